@@ -1,0 +1,7 @@
+add_library(expertd_base INTERFACE)
+target_include_directories(expertd_base INTERFACE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(expertd_base INTERFACE
+  EXPERTD_VERSION="${PROJECT_VERSION}" EXPERTD_CUDA=$<BOOL:${EXPERTD_CUDA}>)
+target_link_libraries(expertd_base INTERFACE
+  absl::cleanup absl::status absl::statusor absl::str_format absl::strings absl::synchronization
+  absl::time Threads::Threads)

@@ -1,0 +1,101 @@
+// The C++ interface of libexpertd. It is inline over the C interface, whose header has each call's
+// contract, so it works with whichever Abseil the program uses.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "expertd/expertd.h"
+
+namespace expertd {
+
+/// One rank's membership of a group. Destroying it leaves the group. Calls set `size` themselves.
+class Group {
+ public:
+  static absl::StatusOr<Group> Join(expertd_join_options options) {
+    options.size = sizeof options;
+    expertd_group* group = nullptr;
+    if (auto status = ToStatus(expertd_join(&options, &group)); !status.ok()) return status;
+    return Group(group);
+  }
+
+  static absl::StatusOr<uint64_t> SlotBytes(const expertd_shape& shape, int ranks) {
+    uint64_t bytes = 0;
+    if (auto status = ToStatus(expertd_slot_bytes(&shape, ranks, &bytes)); !status.ok()) return status;
+    return bytes;
+  }
+
+  static absl::StatusOr<uint64_t> HandleBytes(const expertd_shape& shape, int ranks, int tokens,
+                                              int capacity) {
+    uint64_t bytes = 0;
+    auto status = ToStatus(expertd_handle_bytes(&shape, ranks, tokens, capacity, &bytes));
+    if (!status.ok()) return status;
+    return bytes;
+  }
+
+  absl::Status Leave() { return ToStatus(expertd_leave(group_.release())); }
+
+  expertd_group_info info() const {
+    expertd_group_info info{};
+    info.size = sizeof info;
+    expertd_get_info(get(), &info);
+    return info;
+  }
+
+  absl::StatusOr<void*> Allocate(uint64_t bytes) {
+    void* buffer = nullptr;
+    if (auto status = ToStatus(expertd_alloc(get(), bytes, &buffer)); !status.ok()) return status;
+    return buffer;
+  }
+  absl::Status Free(void* buffer) { return ToStatus(expertd_free(get(), buffer)); }
+
+  absl::Status Register(void* buffer, uint64_t bytes) {
+    return ToStatus(expertd_register(get(), buffer, bytes));
+  }
+  absl::Status Register(void* buffer, uint64_t bytes, int fd) {
+    return ToStatus(expertd_register_fd(get(), buffer, bytes, fd));
+  }
+  absl::Status Unregister(void* buffer) { return ToStatus(expertd_unregister(get(), buffer)); }
+
+  absl::Status Dispatch(expertd_dispatch_args args) {
+    args.size = sizeof args;
+    return ToStatus(expertd_dispatch(get(), &args));
+  }
+  absl::Status Count(expertd_dispatch_args args) {
+    args.size = sizeof args;
+    return ToStatus(expertd_count(get(), &args));
+  }
+  absl::Status Combine(expertd_combine_args args) {
+    args.size = sizeof args;
+    return ToStatus(expertd_combine(get(), &args));
+  }
+  absl::Status Barrier(const expertd_launch& launch = {}) {
+    return ToStatus(expertd_barrier(get(), &launch));
+  }
+  absl::Status Ping(const expertd_launch& launch = {}) {
+    return ToStatus(expertd_ping(get(), &launch));
+  }
+
+  absl::Status Quiet(void* stream = nullptr) { return ToStatus(expertd_quiet(get(), stream)); }
+  absl::Status Check() { return ToStatus(expertd_check(get())); }
+
+  expertd_group* get() const { return group_.get(); }
+
+ private:
+  struct Leaver {
+    void operator()(expertd_group* group) const { expertd_leave(group); }
+  };
+
+  explicit Group(expertd_group* group) : group_(group) {}
+
+  static absl::Status ToStatus(expertd_code code) {
+    if (code == EXPERTD_OK) return absl::OkStatus();
+    return {static_cast<absl::StatusCode>(code), expertd_last_error()->message};
+  }
+
+  std::unique_ptr<expertd_group, Leaver> group_;
+};
+
+}  // namespace expertd

@@ -1,0 +1,338 @@
+/* The C interface of libexpertd: dispatch and combine through a node's daemon.
+ *
+ * A struct that begins with `size` grows only at its end. Zero it, set `size` to its sizeof, and
+ * fill in what you need: zero is the default of every field.
+ *
+ * Operations are collective: every rank of a group issues the same ones in the same order on each
+ * lane. Two threads may use one group at once, each on a lane of its own.
+ *
+ * On the CUDA backend every buffer is device memory, and an operation is queued on `stream`. On the
+ * CPU backend every buffer is host memory, and an operation has ended when its call returns. On
+ * both, the call's own result says only whether the operation was accepted. A refused operation
+ * changes nothing and no peer learns of it. Failures of accepted ones come from expertd_quiet() and
+ * expertd_check(). */
+#ifndef EXPERTD_EXPERTD_H_
+#define EXPERTD_EXPERTD_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define EXPERTD_API __attribute__((visibility("default")))
+
+/** The numbers are those of gRPC's and Abseil's status codes. */
+typedef enum expertd_code {
+  EXPERTD_OK = 0,
+  EXPERTD_CANCELLED = 1,
+  EXPERTD_UNKNOWN = 2,
+  EXPERTD_INVALID_ARGUMENT = 3,
+  EXPERTD_DEADLINE_EXCEEDED = 4,
+  EXPERTD_NOT_FOUND = 5,
+  EXPERTD_ALREADY_EXISTS = 6,
+  EXPERTD_PERMISSION_DENIED = 7,
+  EXPERTD_RESOURCE_EXHAUSTED = 8,
+  EXPERTD_FAILED_PRECONDITION = 9,
+  EXPERTD_ABORTED = 10,
+  EXPERTD_OUT_OF_RANGE = 11,
+  EXPERTD_UNIMPLEMENTED = 12,
+  EXPERTD_INTERNAL = 13,
+  EXPERTD_UNAVAILABLE = 14,
+  EXPERTD_DATA_LOSS = 15,
+  EXPERTD_UNAUTHENTICATED = 16
+} expertd_code;
+
+typedef enum expertd_backend { EXPERTD_BACKEND_CPU = 0, EXPERTD_BACKEND_CUDA = 1 } expertd_backend;
+
+/** Who runs a command that comes by doorbell. */
+typedef enum expertd_placement {
+  EXPERTD_PLACEMENT_AUTO = 0,
+  /** A kernel on the worker's own stream. Buffers may lie anywhere. */
+  EXPERTD_PLACEMENT_INLINE = 1,
+  /** The engine's persistent kernel. Buffers must be allocated in the window or registered. */
+  EXPERTD_PLACEMENT_DAEMON = 2
+} expertd_placement;
+
+/** How commands leave the worker. */
+typedef enum expertd_entry {
+  /** From the worker's stream, with no RPC. CUDA graphs can capture it. */
+  EXPERTD_ENTRY_DOORBELL = 0,
+  /** By the Launch RPC, to the engine. The call waits for `stream`, then for the operation. Buffers
+   * must be allocated in the window or registered. */
+  EXPERTD_ENTRY_GRPC = 1
+} expertd_entry;
+
+/** The order of the rows that a dispatch delivers. Within it they go by source rank, then token. */
+typedef enum expertd_layout {
+  /** [capacity][hidden]: one row for each token that chose any of this rank's experts. */
+  EXPERTD_LAYOUT_TOKEN = 0,
+  /** [local experts][ranks * max_tokens][hidden]: one row for each token that chose the expert. */
+  EXPERTD_LAYOUT_EXPERT = 1
+} expertd_layout;
+
+/** What a dispatch takes and delivers. FP8 is E4M3; a value is its byte times its block's scale. */
+typedef enum expertd_format {
+  EXPERTD_FORMAT_BF16 = 0,
+  /** FP8 rows and their scales, delivered as they are. */
+  EXPERTD_FORMAT_FP8 = 1,
+  /** BF16 rows, delivered as FP8 with one FP32 scale for each 128 values. With `largest` as the
+   * block's largest magnitude, but at least 1e-4, the scale is largest / 448 and a byte is
+   * value * (448 / largest), rounded to nearest even. A block with Inf or NaN becomes all NaN. */
+  EXPERTD_FORMAT_CAST_FP8 = 2,
+  /** The same, with the scale rounded up to a power of two, and a byte of value / scale. */
+  EXPERTD_FORMAT_CAST_FP8_POW2 = 3
+} expertd_format;
+
+/** How delivered scales are stored. `rows` is the capacity of the whole token layout, or of one
+ * expert; the expert layout repeats the pattern for each local expert. */
+typedef enum expertd_scale_layout {
+  /** float [rows][scale words] */
+  EXPERTD_SCALES_BY_ROW = 0,
+  /** float [scale words][rows] */
+  EXPERTD_SCALES_BY_COLUMN = 1,
+  /** uint8 [ceil(scale words / 4)][rows][4]: the exponent of each power-of-two scale. */
+  EXPERTD_SCALES_UE8M0 = 2
+} expertd_scale_layout;
+
+typedef enum expertd_phase {
+  EXPERTD_PHASE_BOTH = 0,
+  /** Publishes this rank's rows and waits for nobody. `x` is free once it has run. The lane's next
+   * operation must be the receive half, with the same arguments. */
+  EXPERTD_PHASE_SEND = 1,
+  EXPERTD_PHASE_RECEIVE = 2
+} expertd_phase;
+
+typedef enum expertd_id_type { EXPERTD_IDS_INT32 = 0, EXPERTD_IDS_INT64 = 1 } expertd_id_type;
+
+/** What all ranks of one operation agree on. Rank r holds experts / ranks consecutive experts, and
+ * one more if r < experts % ranks. */
+typedef struct expertd_shape {
+  expertd_layout layout;
+  expertd_format format;
+  /** Values in a row: a multiple of 8, up to 32,768. */
+  int32_t hidden;
+  /** Experts in the whole group, up to 4,096. */
+  int32_t experts;
+  /** Ids for each token, up to 32. */
+  int32_t topk;
+  /** The most tokens that any rank sends. The expert layout and split calls need it; otherwise 0
+   * states no maximum. */
+  int32_t max_tokens;
+  /** With EXPERTD_FORMAT_FP8: 4-byte words of scales for each row. 0 means ceil(hidden / 128). */
+  int32_t scale_words;
+} expertd_shape;
+
+/** When and where an operation runs. */
+typedef struct expertd_launch {
+  /** A cudaStream_t. The CPU backend ignores it. */
+  void* stream;
+  /** 0 or 1. */
+  int32_t lane;
+  expertd_phase phase;
+  /** SMs for an inline kernel; 0 means the group's. The persistent kernel always has the group's. */
+  int32_t sms;
+} expertd_launch;
+
+typedef struct expertd_join_options {
+  size_t size;
+  /** The daemon's socket. NULL means $EXPERTD_SOCKET, else /run/expertd/expertd.sock. */
+  const char* socket;
+  /** The group's name: 1 to 128 bytes of UTF-8. */
+  const char* group;
+  int32_t rank;
+  int32_t ranks;
+  /** With CUDA, the rank lives on the calling thread's current device. */
+  expertd_backend backend;
+  /** $EXPERTD_PLACEMENT (auto, inline or daemon) overrides it. */
+  expertd_placement placement;
+  expertd_entry entry;
+  /** SMs that an operation occupies; 0 means 16. */
+  int32_t sms;
+  /** The size of each of the window's 4 * ranks slots; 0 means 256 MiB shared among them. A batch
+   * that does not fit a slot goes in rounds. See expertd_slot_bytes(). All ranks give the same. */
+  uint64_t slot_bytes;
+  /** Room in the window for expertd_alloc(). All ranks give the same. */
+  uint64_t heap_bytes;
+  /** How long to wait for a peer, in the join and in each operation; 0 means the daemon's setting,
+   * which is 100 s unless set. */
+  int64_t timeout_ms;
+  /** How long the persistent kernel stays resident with nothing to do; 0 means the daemon's
+   * setting, and a negative value parks it after every command. */
+  int64_t park_after_us;
+  /** The sequence number of the first operation on each lane, below 2^47. All ranks give the same. */
+  uint64_t first_sequence;
+} expertd_join_options;
+
+typedef struct expertd_group_info {
+  size_t size;
+  int32_t rank;
+  int32_t ranks;
+  /** Never EXPERTD_PLACEMENT_AUTO. */
+  expertd_placement placement;
+  int32_t sms;
+  /** Why this placement was taken. It lives as long as the group. */
+  const char* placement_reason;
+  uint64_t slot_bytes;
+  uint64_t heap_bytes;
+  uint64_t window_bytes;
+} expertd_group_info;
+
+/** Rows are 16-byte aligned buffers (`x`, `out`, `handle`, biases); the rest need the alignment of
+ * their elements. A buffer of no elements may be NULL. "Rows" in the sizes below is `capacity` in
+ * the token layout, and [local experts][ranks * max_tokens] in the expert layout. */
+typedef struct expertd_dispatch_args {
+  size_t size;
+  expertd_shape shape;
+  expertd_launch launch;
+  /** This rank's tokens; may be 0. */
+  int32_t tokens;
+  /** Token layout: rows that the outputs can hold. expertd_count() tells how many will come. */
+  int32_t capacity;
+
+  /** [tokens][hidden], BF16 or FP8. */
+  const void* x;
+  /** Bytes from one row of `x` to the next: a multiple of 16 (of 8 for FP8). 0 means dense. */
+  int64_t x_stride;
+  /** With EXPERTD_FORMAT_FP8: [tokens][scale words]. */
+  const void* x_scales;
+  /** Words from one row of `x_scales` to the next, and from one word of a row to the next. Both 0
+   * means dense rows. */
+  int64_t x_scales_row_stride;
+  int64_t x_scales_word_stride;
+  /** [tokens][topk] experts; -1 means none. */
+  const void* ids;
+  /** The type of `ids` and of `out_ids`. */
+  expertd_id_type id_type;
+  /** Nonzero: take the routing from `handle`, which an earlier dispatch filled and which stays as
+   * it is. `ids` is not read. */
+  int32_t reuse_handle;
+  /** Optional, token layout: [tokens][topk], delivered to `out_weights`. */
+  const float* weights;
+
+  /** expertd_handle_bytes() of the caller's memory, which receives the routing. It holds nothing
+   * of the group's: keep any number, use each any number of times, and free it like any buffer. */
+  void* handle;
+  /** [rows][hidden], BF16 or FP8. Unused rows are left as they were. */
+  void* out;
+  /** With any FP8 format. */
+  void* out_scales;
+  expertd_scale_layout scale_layout;
+  /** Optional, token layout: [rows][topk] local experts, with -1 for other ranks' experts and
+   * throughout unused rows. */
+  void* out_ids;
+  /** Optional, token layout: [rows][topk], with 0 where `out_ids` has -1 in a used row. */
+  float* out_weights;
+  /** Optional: [rows], each row's index among its source's tokens. */
+  int32_t* out_tokens;
+  /** Optional: [local experts]. In the expert layout, the expert's rows; a token that names an
+   * expert twice has one row there. In the token layout, how often the expert is in `out_ids`. */
+  int32_t* expert_counts;
+  /** Optional: rows from each source, as [ranks] in the token layout and as [local experts][ranks]
+   * in the expert layout. A failed dispatch sets all counts to 0. */
+  int32_t* source_counts;
+} expertd_dispatch_args;
+
+/** For each token, combine takes one BF16 part from each rank that received it, and adds the parts
+ * in FP32, in the order in which the token's ids first name the ranks; then come the biases.
+ *
+ * Expert layout: a rank's part is the FP32 sum, by fused multiply-add in the order of the ids, of
+ * weight * row for each id on that rank, rounded to BF16. Without `weights` each weight is 1.
+ *
+ * Token layout: a rank's part is its row. With `weights` it is the row times the FP32 sum of the
+ * weights of the token's ids on that rank, rounded to BF16.
+ *
+ * All sums start from +0. A failed combine fills `out` with NaN. */
+typedef struct expertd_combine_args {
+  size_t size;
+  /** The dispatch's shape. `hidden` may differ; `format` and `scale_words` are ignored. */
+  expertd_shape shape;
+  expertd_launch launch;
+  /** As in the dispatch. */
+  int32_t tokens;
+  /** Token layout: rows in `x`, no fewer than the dispatch delivered and no more than its
+   * `capacity`. */
+  int32_t capacity;
+
+  const void* handle;
+  /** [rows][hidden] BF16: the experts' outputs. Unused rows are never read. */
+  const void* x;
+  /** Optional: [tokens][topk]. */
+  const float* weights;
+  /** Optional: [tokens][hidden] BF16 each. */
+  const void* biases[2];
+  /** Optional, token layout, on all ranks or none: [rows][topk]. Each token's are added up over the
+   * ranks that received it, into `out_weights`, which is [tokens][topk]. */
+  const float* x_weights;
+  float* out_weights;
+  /** [tokens][hidden] BF16. */
+  void* out;
+} expertd_combine_args;
+
+/** The calling thread's last failure. The strings last until its next failing call. */
+typedef struct expertd_error {
+  expertd_code code;
+  const char* message;
+  /** For the failure of an accepted operation: its name, lane and sequence number, and the rank at
+   * fault. Otherwise "", -1, -1 and -1. */
+  const char* operation;
+  int32_t lane;
+  int32_t rank;
+  int64_t sequence;
+} expertd_error;
+
+typedef struct expertd_group expertd_group;
+
+EXPERTD_API const char* expertd_version(void);
+EXPERTD_API const expertd_error* expertd_last_error(void);
+
+/** Waits for the daemon, then for all ranks. The membership ends with expertd_leave() or with the
+ * process. */
+EXPERTD_API expertd_code expertd_join(const expertd_join_options* options, expertd_group** group);
+/** Frees the group and its window, whatever it returns. Call expertd_quiet() first: operations that
+ * still wait for a peer are cancelled. */
+EXPERTD_API expertd_code expertd_leave(expertd_group* group);
+EXPERTD_API expertd_code expertd_get_info(const expertd_group* group, expertd_group_info* info);
+
+/** The `slot_bytes` with which `shape.max_tokens` tokens go in one round, both ways, and so can go
+ * in split calls. */
+EXPERTD_API expertd_code expertd_slot_bytes(const expertd_shape* shape, int32_t ranks,
+                                            uint64_t* bytes);
+EXPERTD_API expertd_code expertd_handle_bytes(const expertd_shape* shape, int32_t ranks,
+                                              int32_t tokens, int32_t capacity, uint64_t* bytes);
+
+/** Allocates in the window's heap, aligned to 256 bytes; sizes are rounded up to that. Peers read
+ * token-layout rows that lie there in place, which saves a copy. */
+EXPERTD_API expertd_code expertd_alloc(expertd_group* group, uint64_t bytes, void** buffer);
+EXPERTD_API expertd_code expertd_free(expertd_group* group, void* buffer);
+
+/** Shows cudaMalloc memory to this rank's engine, by CUDA IPC handle. */
+EXPERTD_API expertd_code expertd_register(expertd_group* group, void* buffer, uint64_t bytes);
+/** Shows the first `bytes` of an allocation to this rank's engine. `fd` is its exported VMM handle,
+ * or on the CPU backend its memfd, and `buffer` is where the caller has mapped it. With VMM, `bytes`
+ * is the allocation's whole size. The caller keeps `fd`. */
+EXPERTD_API expertd_code expertd_register_fd(expertd_group* group, void* buffer, uint64_t bytes,
+                                             int fd);
+EXPERTD_API expertd_code expertd_unregister(expertd_group* group, void* buffer);
+
+EXPERTD_API expertd_code expertd_dispatch(expertd_group* group, const expertd_dispatch_args* args);
+/** Delivers only the counts that the same dispatch would. It reads `ids` and no other input. */
+EXPERTD_API expertd_code expertd_count(expertd_group* group, const expertd_dispatch_args* args);
+EXPERTD_API expertd_code expertd_combine(expertd_group* group, const expertd_combine_args* args);
+/** Ends once every rank has reached the same barrier on the lane. */
+EXPERTD_API expertd_code expertd_barrier(expertd_group* group, const expertd_launch* launch);
+/** An empty command, for this rank alone: it costs what the way to the kernel and back costs. */
+EXPERTD_API expertd_code expertd_ping(expertd_group* group, const expertd_launch* launch);
+
+/** Waits for all that was queued on `stream`, then does what expertd_check() does. */
+EXPERTD_API expertd_code expertd_quiet(expertd_group* group, void* stream);
+/** Returns the first failure since the last report, and forgets those behind it. It does not wait.
+ * After a timeout or the loss of a rank, every later operation of the group fails at once. */
+EXPERTD_API expertd_code expertd_check(expertd_group* group);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* EXPERTD_EXPERTD_H_ */

@@ -1,0 +1,2 @@
+add_library(expertd_kernels INTERFACE)
+target_link_libraries(expertd_kernels INTERFACE expertd_base)

@@ -1,0 +1,99 @@
+// What the host needs of a device, the same for a GPU and for the CPU.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/time/time.h"
+#include "base/fd.h"
+#include "base/status.h"
+#include "kernels/protocol/window.h"
+
+namespace expertd {
+
+enum class BackendKind { kCpu, kCuda };
+
+/// Memory at an address that the backend's kernels can use. The last owner unmaps or frees it.
+using Mapping = std::shared_ptr<std::byte>;
+
+/// A cudaStream_t. The CPU backend ignores streams: its calls end before they return.
+using Stream = void*;
+
+/// cudaMalloc memory, as another process can open it.
+struct IpcHandle {
+  std::array<char, 64> handle;
+  /// From the start of the allocation to the buffer.
+  uint64_t offset;
+};
+
+struct ServeOptions {
+  int sms;
+  /// Zero parks the kernel after every command.
+  absl::Duration park_after;
+};
+
+/// The persistent kernels of a rank, one for each lane. The destructor lets running commands end
+/// and leaves nothing queued on the device. A command rung meanwhile waits for the next Server.
+class Server {
+ public:
+  virtual ~Server() = default;
+};
+
+/// Any thread may call any method; none changes the thread's current device for good. Whatever a
+/// backend returns must be destroyed before it.
+class Backend {
+ public:
+  /// `device` is a GPU's UUID as device() gives it; empty means the calling thread's current one.
+  /// Fails with the reason where there is no driver, no such GPU, or no CUDA in this build.
+  static absl::StatusOr<std::unique_ptr<Backend>> Open(BackendKind kind, std::string_view device = {});
+
+  virtual ~Backend() = default;
+
+  /// "cpu", or a UUID as in "GPU-8f6c0e1a-...".
+  virtual std::string device() const = 0;
+  /// For people: "CPU", or a model name.
+  virtual std::string name() const = 0;
+  /// The most SMs that a kernel can have.
+  virtual int max_sms() const = 0;
+
+  /// Private memory: cudaMalloc, or the C heap. Aligned to 256 bytes.
+  virtual absl::StatusOr<Mapping> Allocate(uint64_t bytes) = 0;
+  /// Memory that lives while a descriptor or a mapping does: a VMM allocation, or a sealed memfd.
+  /// `bytes` is a multiple of kWindowAlignment.
+  virtual absl::StatusOr<Fd> CreateShared(uint64_t bytes) = 0;
+  /// Maps `bytes_each` of each descriptor, side by side. Fails if one is smaller.
+  virtual absl::StatusOr<Mapping> MapShared(std::span<const int> fds, uint64_t bytes_each) = 0;
+  virtual absl::StatusOr<IpcHandle> ExportIpc(void* buffer, uint64_t bytes) = 0;
+  /// Maps the buffer, after checking that it lies within its allocation.
+  virtual absl::StatusOr<Mapping> OpenIpc(const IpcHandle& handle, uint64_t bytes) = 0;
+  /// Makes page-aligned host memory, such as a board, visible to kernels.
+  virtual absl::StatusOr<Mapping> Pin(void* host, uint64_t bytes) = 0;
+
+  /// A stream that does not synchronise with any other.
+  virtual absl::StatusOr<std::shared_ptr<void>> CreateStream() = 0;
+  /// Either side may be host memory, which must stay valid until the stream is synchronised.
+  virtual absl::Status Copy(void* to, const void* from, uint64_t bytes, Stream stream) = 0;
+  virtual absl::Status Fill(void* to, uint8_t value, uint64_t bytes, Stream stream) = 0;
+  /// Refuses a stream that is being captured.
+  virtual absl::Status Synchronize(Stream stream) = 0;
+
+  /// Runs a command on the stream. Its buffers are addresses, and it has passed CheckCommand().
+  virtual absl::Status Run(const View& view, const Command& command, int sms, Stream stream) = 0;
+  /// Hands a command to the persistent kernel of `lane`, and holds the stream until it has ended.
+  /// Its buffers are references. That kernel checks it, and puts a refusal on the board.
+  virtual absl::Status Ring(const View& view, int lane, const Command& command, Stream stream) = 0;
+  /// Starts the persistent kernels. `regions` is indexed by region and is copied. `board` is the
+  /// host's address of view.board.
+  virtual absl::StatusOr<std::unique_ptr<Server>> Serve(const View& view, Board& board,
+                                                        std::span<const Region> regions,
+                                                        const ServeOptions& options) = 0;
+};
+
+/// Prepares the control words of a new window, which is mapped at `window`, and waits for that.
+absl::Status InitializeWindow(Backend& backend, std::byte* window, uint64_t first_sequence);
+
+}  // namespace expertd

@@ -1,0 +1,90 @@
+// A command: all that one rank says about one operation. The enumerations have the values of their
+// twins in the public C header, which documents them.
+#pragma once
+
+#include "kernels/protocol/limits.h"
+#include "kernels/protocol/portable.h"
+
+namespace expertd {
+
+enum class Op : int32_t { kPing = 1, kBarrier, kCount, kDispatch, kCombine };
+enum class Phase : int32_t { kBoth, kSend, kReceive };
+enum class Layout : int32_t { kToken, kExpert };
+enum class Format : int32_t { kBf16, kFp8, kCastFp8, kCastFp8Pow2 };
+enum class ScaleLayout : int32_t { kByRow, kByColumn, kUe8m0 };
+enum class IdType : int32_t { kInt32, kInt64 };
+
+/// Values that share one FP8 scale.
+constexpr int kScaleBlock = 128;
+
+struct Shape {
+  Layout layout;
+  Format format;
+  int32_t hidden;
+  int32_t experts;
+  int32_t topk;
+  int32_t max_tokens;
+  int32_t scale_words;
+};
+
+/// The buffers of a command, named as in the public header. Combine's `x_weights` is kXWeights.
+enum Buffer : int32_t {
+  kX,
+  kXScales,
+  kXWeights,
+  kIds,
+  kWeights,
+  kBias0,
+  kBias1,
+  kHandle,
+  kOut,
+  kOutScales,
+  kOutIds,
+  kOutWeights,
+  kOutTokens,
+  kExpertCounts,
+  kSourceCounts,
+  kBuffers
+};
+
+/// Fields hold what the caller gave, with 0 for a default, as in the public header.
+struct Command {
+  Op op;
+  Phase phase;
+  int32_t lane;
+  Shape shape;
+  int32_t tokens;
+  int32_t capacity;
+  IdType id_type;
+  ScaleLayout scale_layout;
+  int32_t reuse_handle;
+  int32_t reserved;
+  int64_t x_stride;
+  int64_t x_scales_row_stride;
+  int64_t x_scales_word_stride;
+  /// References on the way to an engine, and addresses in a command that is run. 0 is none.
+  uint64_t buffers[kBuffers];
+
+  template <class T = std::byte>
+  EXPERTD_HD T* buffer(Buffer which) const {
+    return reinterpret_cast<T*>(buffers[which]);  // NOLINT(performance-no-int-to-ptr)
+  }
+};
+
+/// Memory of a worker's that its engine can see, at the engine's address for it.
+struct Region {
+  uint64_t address;
+  uint64_t bytes;
+};
+
+/// Region 0 is never used, so that no reference is 0. Registered buffers follow the heap.
+constexpr uint32_t kHeapRegion = 1;
+constexpr int kOffsetBits = 48;
+constexpr uint64_t kMaxOffset = (uint64_t{1} << kOffsetBits) - 1;
+
+/// Names a place in a region in a way that worker and engine both understand.
+EXPERTD_HD constexpr uint64_t MakeReference(uint32_t region, uint64_t offset) {
+  return uint64_t{region} << kOffsetBits | offset;
+}
+
+}  // namespace expertd

@@ -1,0 +1,56 @@
+// What lets one source compile for the host and for the device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define EXPERTD_HD __host__ __device__ __forceinline__
+/// For failure paths, which should stay out of the instruction cache.
+#define EXPERTD_COLD inline __host__ __device__ __noinline__
+#else
+#define EXPERTD_HD inline
+#define EXPERTD_COLD inline
+#endif
+
+namespace expertd {
+
+template <class T>
+EXPERTD_HD constexpr T Min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+EXPERTD_HD constexpr T Max(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+EXPERTD_HD constexpr T CeilDiv(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+EXPERTD_HD constexpr uint64_t AlignUp(uint64_t bytes, uint64_t alignment) {
+  return CeilDiv(bytes, alignment) * alignment;
+}
+
+EXPERTD_HD int PopCount(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
+/// Whether 0 <= index < limit, for a limit that is not negative.
+EXPERTD_HD constexpr bool InRange(int64_t index, int64_t limit) {
+  return static_cast<uint64_t>(index) < static_cast<uint64_t>(limit);
+}
+
+/// The object that lies `offset` bytes behind `base`.
+template <class T>
+EXPERTD_HD T* At(std::byte* base, uint64_t offset) {
+  return reinterpret_cast<T*>(base + offset);
+}
+
+}  // namespace expertd

@@ -1,0 +1,9 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_subdirectory(reference)
+add_subdirectory(support)
+add_subdirectory(protocol)
+add_subdirectory(operations)
+add_subdirectory(daemon)
+add_subdirectory(cli)
