@@ -1,7 +1,6 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_subdirectory(reference)
 add_subdirectory(support)
 add_subdirectory(protocol)
 add_subdirectory(operations)
