@@ -1,0 +1,89 @@
+# shellcheck shell=bash
+# What scripts/demo, scripts/test, scripts/lint and .ci/run share. Source it; do not run it.
+
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+build=$root/build
+
+build_packages=(cmake g++ libabsl-dev libcli11-dev libgrpc++-dev libprotobuf-dev libspdlog-dev
+  ninja-build pkg-config protobuf-compiler protobuf-compiler-grpc)
+# shellcheck disable=SC2034  # The scripts that source this one use it.
+test_packages=("${build_packages[@]}" libgmock-dev libgtest-dev python3 python3-grpcio
+  python3-protobuf)
+
+# The oldest toolkit that can build for sm_100.
+readonly min_cuda=12.8
+
+note() {
+  echo "expertd: $*" >&2
+}
+
+die() {
+  note "$@"
+  exit 1
+}
+
+# Installs those of the named packages that are missing. Where there is no apt, it only names them.
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    note "this is not Debian or Ubuntu, so the equivalents of these must be installed: $*"
+    return
+  fi
+  local package missing=() sudo=()
+  for package; do
+    if [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) != installed* ]]; then
+      missing+=("$package")
+    fi
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "ask an administrator to run: apt-get install ${missing[*]}"
+    sudo=(sudo)
+  fi
+  note "installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq >&2 || note "some package lists could not be updated"
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# Prints the path of an nvcc that is new enough, or fails.
+find_nvcc() {
+  local nvcc version
+  for nvcc in "${CUDACXX:-}" "$(command -v nvcc)" /usr/local/cuda/bin/nvcc; do
+    [[ -x $nvcc ]] || continue
+    version=$("$nvcc" --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
+    if printf '%s\n' "$min_cuda" "$version" | sort --check=quiet --version-sort; then
+      echo "$nvcc"
+      return
+    fi
+    note "ignoring $nvcc: it is CUDA $version, and the kernels need $min_cuda"
+  done
+  return 1
+}
+
+# usage: configure FOLDER [CMAKE_OPTION...]
+configure() {
+  local folder=$1 generator=()
+  shift
+  [[ -f $folder/CMakeCache.txt ]] || generator=(-G Ninja)
+  cmake -S "$root" -B "$folder" "${generator[@]}" --log-level=WARNING "$@" >&2
+}
+
+# Configures build/, with the CUDA backend if there is a compiler for it and $EXPERTD_CUDA is not OFF.
+configure_build() {
+  local nvcc
+  if [[ ${EXPERTD_CUDA:-} != OFF ]] && nvcc=$(find_nvcc); then
+    configure "$build" -DEXPERTD_CUDA=ON -DCMAKE_CUDA_COMPILER="$nvcc" "$@"
+  else
+    note "building without the CUDA backend"
+    configure "$build" -DEXPERTD_CUDA=OFF "$@"
+  fi
+}
+
+# usage: compile FOLDER [TARGET...]
+compile() {
+  local folder=$1
+  shift
+  cmake --build "$folder" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "${@:-all}" >&2
+}
