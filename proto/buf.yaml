@@ -1,0 +1,5 @@
+version: v1
+lint:
+  use: [DEFAULT, COMMENTS]
+breaking:
+  use: [FILE]

@@ -1,0 +1,34 @@
+// Where a daemon's sockets are, and descriptors over Unix sockets.
+#pragma once
+
+#include <sys/un.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/fd.h"
+#include "base/status.h"
+
+namespace expertd {
+
+inline constexpr std::string_view kDefaultSocket = "/run/expertd/expertd.sock";
+
+/// `given` unless it is empty, else $EXPERTD_SOCKET, else the default. Fails if the path leaves no
+/// room in a socket address for the fd socket's.
+absl::StatusOr<std::string> SocketPath(std::string_view given = {});
+
+/// The fd socket that lies beside the gRPC socket `socket`.
+std::string FdSocketPath(std::string_view socket);
+
+absl::StatusOr<sockaddr_un> UnixAddress(const std::string& path);
+
+/// Sends all of `data`, which is not empty, with `fds` on its first byte. Raises no SIGPIPE.
+absl::Status SendWithFds(int socket, std::string_view data, std::span<const int> fds = {});
+
+/// Receives once into `data`, and appends any descriptors to `fds`. Returns the number of bytes,
+/// which is 0 when the peer has closed.
+absl::StatusOr<size_t> ReceiveWithFds(int socket, std::span<char> data, std::vector<Fd>& fds);
+
+}  // namespace expertd
