@@ -1,0 +1,51 @@
+// A daemon of a test's own.
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/status.h"
+
+namespace expertd::test {
+
+/// The path of a program that is built into the same folder as the running one.
+std::string ProgramPath(std::string_view name);
+
+/// An `expertd` child process on a socket in a new temporary folder. Starting it touches neither
+/// gRPC nor CUDA. It gets SIGTERM when this object, or the thread that started it, ends.
+class Daemon {
+ public:
+  /// Returns once the socket accepts connections. `flags` follow `--socket`.
+  static absl::StatusOr<std::unique_ptr<Daemon>> Start(const std::vector<std::string>& flags = {});
+
+  Daemon(const Daemon&) = delete;
+  Daemon& operator=(const Daemon&) = delete;
+  ~Daemon();
+
+  const std::string& socket() const { return socket_; }
+  /// -1 once it has been stopped.
+  pid_t pid() const { return pid_; }
+  /// All that the daemon and its engines have printed.
+  std::string Log() const;
+
+  /// Sends SIGTERM and waits. Fails unless the daemon exits with status 0 within a minute. One that
+  /// does not exit is left running, as its engines may have kernels on a shared GPU.
+  absl::Status Stop();
+
+ private:
+  explicit Daemon(const std::string& folder);
+
+  absl::Status Spawn(const std::vector<std::string>& flags);
+  absl::Status AwaitSocket();
+
+  const std::string folder_;
+  const std::string socket_;
+  const std::string log_;
+  pid_t pid_ = -1;
+};
+
+}  // namespace expertd::test
