@@ -1,0 +1,172 @@
+// The C interface: checks pointers, and lets neither a Status nor an exception out.
+
+#include <exception>
+#include <new>
+
+#include "client/arguments.h"
+#include "client/commands.h"
+#include "client/errors.h"
+#include "client/member.h"
+#include "expertd/expertd.h"
+#include "kernels/host/commands.h"
+
+namespace expertd::client {
+namespace {
+
+Member* ToMember(expertd_group* group) { return reinterpret_cast<Member*>(group); }
+
+template <class Body>
+expertd_code Call(Body body) {
+  try {
+    return Report(body());
+  } catch (const std::bad_alloc&) {
+    return Report(absl::ResourceExhaustedError("out of memory"));
+  } catch (const std::exception& exception) {
+    return Report(absl::InternalError(exception.what()));
+  }
+}
+
+template <class Body>
+expertd_code CallMember(expertd_group* group, Body body) {
+  return Call([&]() -> absl::Status {
+    EXPERTD_RETURN_IF_ERROR(CheckNotNull(group, "group"));
+    const Member::Use use(*ToMember(group));
+    return body(*ToMember(group));
+  });
+}
+
+template <class Body>
+expertd_code CallWithBuffer(expertd_group* group, const void* buffer, Body body) {
+  return CallMember(group, [&](Member& member) {
+    EXPERTD_RETURN_IF_ERROR(CheckNotNull(buffer, "buffer"));
+    return body(member);
+  });
+}
+
+template <class Args>
+expertd_code SubmitBatch(expertd_group* group, const Args* theirs, Command (*make)(const Args&)) {
+  return CallMember(group, [&](Member& member) {
+    EXPERTD_ASSIGN_OR_RETURN(const Args args, ReadSized(theirs, "args"));
+    return member.Submit(make(args), args.launch);
+  });
+}
+
+expertd_code SubmitBare(expertd_group* group, Op op, const expertd_launch* launch) {
+  return CallMember(group, [&](Member& member) {
+    EXPERTD_RETURN_IF_ERROR(CheckNotNull(launch, "launch"));
+    return member.Submit(BareCommand(op, *launch), *launch);
+  });
+}
+
+template <class Measure>
+expertd_code ComputeSize(const expertd_shape* shape, uint64_t* bytes, Measure measure) {
+  return Call([&] {
+    EXPERTD_RETURN_IF_ERROR(CheckNotNull(shape, "shape"));
+    EXPERTD_RETURN_IF_ERROR(CheckNotNull(bytes, "bytes"));
+    EXPERTD_ASSIGN_OR_RETURN(*bytes, measure(ToShape(*shape)));
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+
+// With C linkage these are the functions that the header declares, whatever their namespace.
+extern "C" {
+
+const char* expertd_version() { return EXPERTD_VERSION; }
+
+const expertd_error* expertd_last_error() { return &LastError(); }
+
+expertd_code expertd_join(const expertd_join_options* options, expertd_group** group) {
+  return Call([&] {
+    EXPERTD_RETURN_IF_ERROR(CheckNotNull(group, "group"));
+    *group = nullptr;
+    EXPERTD_ASSIGN_OR_RETURN(const expertd_join_options ours, ReadSized(options, "options"));
+    EXPERTD_ASSIGN_OR_RETURN(const Settings settings, MakeSettings(ours));
+    EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Member> member, Member::Join(settings));
+    *group = reinterpret_cast<expertd_group*>(member.release());
+    return absl::OkStatus();
+  });
+}
+
+expertd_code expertd_leave(expertd_group* group) {
+  return Call([&] {
+    EXPERTD_RETURN_IF_ERROR(CheckNotNull(group, "group"));
+    return Member::Leave(std::unique_ptr<Member>(ToMember(group)));
+  });
+}
+
+expertd_code expertd_get_info(const expertd_group* group, expertd_group_info* info) {
+  return CallMember(const_cast<expertd_group*>(group), [&](const Member& member) {
+    const expertd_group_info ours = member.info();
+    return WriteSized(&ours, sizeof ours, info, "info");
+  });
+}
+
+expertd_code expertd_slot_bytes(const expertd_shape* shape, int32_t ranks, uint64_t* bytes) {
+  return ComputeSize(shape, bytes, [&](const Shape& ours) { return SlotBytesFor(ours, ranks); });
+}
+
+expertd_code expertd_handle_bytes(const expertd_shape* shape, int32_t ranks, int32_t tokens,
+                                  int32_t capacity, uint64_t* bytes) {
+  return ComputeSize(shape, bytes, [&](const Shape& ours) {
+    return HandleBytesFor(ours, ranks, tokens, capacity);
+  });
+}
+
+expertd_code expertd_alloc(expertd_group* group, uint64_t bytes, void** buffer) {
+  return CallWithBuffer(group, buffer, [&](Member& member) {
+    *buffer = nullptr;
+    EXPERTD_ASSIGN_OR_RETURN(*buffer, member.Allocate(bytes));
+    return absl::OkStatus();
+  });
+}
+
+expertd_code expertd_free(expertd_group* group, void* buffer) {
+  return CallWithBuffer(group, buffer, [&](Member& member) { return member.Free(buffer); });
+}
+
+expertd_code expertd_register(expertd_group* group, void* buffer, uint64_t bytes) {
+  return CallWithBuffer(
+      group, buffer, [&](Member& member) { return member.Register(buffer, bytes, std::nullopt); });
+}
+
+expertd_code expertd_register_fd(expertd_group* group, void* buffer, uint64_t bytes, int fd) {
+  return CallWithBuffer(group, buffer,
+                        [&](Member& member) { return member.Register(buffer, bytes, fd); });
+}
+
+expertd_code expertd_unregister(expertd_group* group, void* buffer) {
+  return CallWithBuffer(group, buffer, [&](Member& member) { return member.Unregister(buffer); });
+}
+
+expertd_code expertd_dispatch(expertd_group* group, const expertd_dispatch_args* args) {
+  return SubmitBatch(group, args, DispatchCommand);
+}
+
+expertd_code expertd_count(expertd_group* group, const expertd_dispatch_args* args) {
+  return SubmitBatch(group, args, CountCommand);
+}
+
+expertd_code expertd_combine(expertd_group* group, const expertd_combine_args* args) {
+  return SubmitBatch(group, args, CombineCommand);
+}
+
+expertd_code expertd_barrier(expertd_group* group, const expertd_launch* launch) {
+  return SubmitBare(group, Op::kBarrier, launch);
+}
+
+expertd_code expertd_ping(expertd_group* group, const expertd_launch* launch) {
+  return SubmitBare(group, Op::kPing, launch);
+}
+
+expertd_code expertd_quiet(expertd_group* group, void* stream) {
+  return CallMember(group, [&](Member& member) { return member.Quiet(stream); });
+}
+
+expertd_code expertd_check(expertd_group* group) {
+  return CallMember(group, [](Member& member) { return member.Check(); });
+}
+
+}  // extern "C"
+}  // namespace expertd::client

@@ -1,0 +1,29 @@
+// Checks what callers pass. They may have been built with another version's header.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/status.h"
+
+namespace expertd::client {
+
+absl::Status CheckNotNull(const void* pointer, const char* name);
+absl::Status CheckRange(const char* name, int64_t value, int64_t least, int64_t most);
+
+/// Copies as much of `theirs` as `ours` holds. What is left of `theirs` must be zero: a field that
+/// this version does not know can be ignored only while it has its default.
+absl::Status ReadSized(const void* theirs, void* ours, size_t our_size, const char* name);
+
+/// Copies as much of `ours` as `theirs` holds, and zeroes what is left of it. Its `size` stays.
+absl::Status WriteSized(const void* ours, size_t our_size, void* theirs, const char* name);
+
+/// The fields that an older caller lacks are zero in the result.
+template <class T>
+absl::StatusOr<T> ReadSized(const T* theirs, const char* name) {
+  T ours{};
+  EXPERTD_RETURN_IF_ERROR(ReadSized(theirs, &ours, sizeof ours, name));
+  return ours;
+}
+
+}  // namespace expertd::client

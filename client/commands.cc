@@ -1,0 +1,94 @@
+#include "client/commands.h"
+
+#include <bit>
+
+// A C caller can put any number into an enumeration, which C++ may not then load as one. So they
+// are converted by their bits.
+
+namespace expertd::client {
+namespace {
+
+static_assert(std::bit_cast<Phase>(EXPERTD_PHASE_SEND) == Phase::kSend &&
+              std::bit_cast<Phase>(EXPERTD_PHASE_RECEIVE) == Phase::kReceive);
+static_assert(std::bit_cast<Layout>(EXPERTD_LAYOUT_EXPERT) == Layout::kExpert);
+static_assert(std::bit_cast<Format>(EXPERTD_FORMAT_FP8) == Format::kFp8 &&
+              std::bit_cast<Format>(EXPERTD_FORMAT_CAST_FP8) == Format::kCastFp8 &&
+              std::bit_cast<Format>(EXPERTD_FORMAT_CAST_FP8_POW2) == Format::kCastFp8Pow2);
+static_assert(std::bit_cast<ScaleLayout>(EXPERTD_SCALES_BY_COLUMN) == ScaleLayout::kByColumn &&
+              std::bit_cast<ScaleLayout>(EXPERTD_SCALES_UE8M0) == ScaleLayout::kUe8m0);
+static_assert(std::bit_cast<IdType>(EXPERTD_IDS_INT64) == IdType::kInt64);
+
+uint64_t Address(const void* buffer) { return reinterpret_cast<uintptr_t>(buffer); }
+
+template <class Args>
+Command BatchCommand(Op op, const Args& args) {
+  Command command = BareCommand(op, args.launch);
+  command.shape = ToShape(args.shape);
+  command.tokens = args.tokens;
+  command.capacity = args.capacity;
+  return command;
+}
+
+Command RoutingCommand(Op op, const expertd_dispatch_args& args) {
+  Command command = BatchCommand(op, args);
+  command.id_type = std::bit_cast<IdType>(args.id_type);
+  command.buffers[kIds] = Address(args.ids);
+  command.buffers[kExpertCounts] = Address(args.expert_counts);
+  command.buffers[kSourceCounts] = Address(args.source_counts);
+  return command;
+}
+
+}  // namespace
+
+Shape ToShape(const expertd_shape& shape) {
+  return {.layout = std::bit_cast<Layout>(shape.layout),
+          .format = std::bit_cast<Format>(shape.format),
+          .hidden = shape.hidden,
+          .experts = shape.experts,
+          .topk = shape.topk,
+          .max_tokens = shape.max_tokens,
+          .scale_words = shape.scale_words};
+}
+
+Command BareCommand(Op op, const expertd_launch& launch) {
+  return {.op = op, .phase = std::bit_cast<Phase>(launch.phase), .lane = launch.lane};
+}
+
+Command CountCommand(const expertd_dispatch_args& args) { return RoutingCommand(Op::kCount, args); }
+
+Command DispatchCommand(const expertd_dispatch_args& args) {
+  Command command = RoutingCommand(Op::kDispatch, args);
+  command.scale_layout = std::bit_cast<ScaleLayout>(args.scale_layout);
+  command.reuse_handle = args.reuse_handle != 0;
+  command.x_stride = args.x_stride;
+  command.x_scales_row_stride = args.x_scales_row_stride;
+  command.x_scales_word_stride = args.x_scales_word_stride;
+  if (command.reuse_handle) command.buffers[kIds] = 0;
+  command.buffers[kX] = Address(args.x);
+  command.buffers[kXScales] = Address(args.x_scales);
+  command.buffers[kWeights] = Address(args.weights);
+  command.buffers[kHandle] = Address(args.handle);
+  command.buffers[kOut] = Address(args.out);
+  command.buffers[kOutScales] = Address(args.out_scales);
+  command.buffers[kOutIds] = Address(args.out_ids);
+  command.buffers[kOutWeights] = Address(args.out_weights);
+  command.buffers[kOutTokens] = Address(args.out_tokens);
+  return command;
+}
+
+Command CombineCommand(const expertd_combine_args& args) {
+  Command command = BatchCommand(Op::kCombine, args);
+  command.shape.format = Format::kBf16;
+  command.shape.scale_words = 0;
+  command.buffers[kHandle] = Address(args.handle);
+  command.buffers[kX] = Address(args.x);
+  command.buffers[kWeights] = Address(args.weights);
+  command.buffers[kBias0] = Address(args.biases[0]);
+  command.buffers[kBias1] = Address(args.biases[1]);
+  command.buffers[kXWeights] = Address(args.x_weights);
+  command.buffers[kOutWeights] = Address(args.out_weights);
+  command.buffers[kOut] = Address(args.out);
+  return command;
+}
+
+}  // namespace expertd::client

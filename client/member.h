@@ -1,0 +1,73 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "client/memory.h"
+#include "client/regions.h"
+#include "client/session.h"
+
+namespace expertd::client {
+
+/// One rank of a group, in its worker: what an expertd_group is. The public header has each call's
+/// contract. Any thread may call any method while it holds a Use.
+class Member {
+ public:
+  /// Keeps Leave() from unmapping what a call in another thread still uses.
+  class Use {
+   public:
+    explicit Use(Member& member) : uses_(member.uses_) { ++uses_; }
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+    ~Use() { --uses_; }
+
+   private:
+    std::atomic<int>& uses_;
+  };
+
+  static absl::StatusOr<std::unique_ptr<Member>> Join(const Settings& settings);
+  /// Cancels operations that still wait for a peer, and waits for them to end.
+  static absl::Status Leave(std::unique_ptr<Member> member);
+
+  expertd_group_info info() const;
+
+  absl::StatusOr<void*> Allocate(uint64_t bytes);
+  absl::Status Free(void* buffer);
+
+  /// Registers by `fd` if there is one, and else by CUDA IPC handle.
+  absl::Status Register(void* buffer, uint64_t bytes, std::optional<int> fd)
+      ABSL_LOCKS_EXCLUDED(registration_);
+  absl::Status Unregister(void* buffer) ABSL_LOCKS_EXCLUDED(registration_);
+
+  /// Takes a command whose buffers are addresses. By doorbell it makes no RPC, system call or
+  /// allocation unless it refuses.
+  absl::Status Submit(Command command, const expertd_launch& launch);
+  absl::Status Quiet(Stream stream);
+  absl::Status Check();
+
+ private:
+  Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,
+         std::unique_ptr<Session> session, GroupMemory memory);
+
+  /// Fails once the board says that this rank can run nothing more.
+  absl::Status CheckServed() const;
+  std::string DescribeRank(int rank) const;
+
+  const std::string group_;
+  const expertd_entry entry_;
+  std::unique_ptr<Session> session_;
+  const Terms terms_;
+  const std::unique_ptr<Backend> backend_;
+  const int max_sms_;
+  const GroupMemory memory_;
+  RegionMap regions_;
+  /// Makes the engine's regions and `regions_` change together. Operations never take it.
+  absl::Mutex registration_;
+  std::atomic<int> uses_ = 0;
+};
+
+}  // namespace expertd::client

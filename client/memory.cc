@@ -1,0 +1,43 @@
+#include "client/memory.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+
+namespace expertd::client {
+namespace {
+
+absl::StatusOr<std::shared_ptr<Board>> MapBoard(const Fd& fd) {
+  void* page = mmap(nullptr, kBoardBytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0);
+  if (page == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot map the board");
+  return std::shared_ptr<Board>(static_cast<Board*>(page),
+                                [](Board* board) { munmap(board, kBoardBytes); });
+}
+
+}  // namespace
+
+absl::StatusOr<GroupMemory> GroupMemory::Map(Backend& backend, const GroupFds& fds,
+                                             const WindowLayout& layout, int rank) {
+  if (std::ssize(fds.windows) != layout.ranks) {
+    return absl::InternalError(absl::StrFormat("the daemon gave %d windows for %d ranks",
+                                               fds.windows.size(), layout.ranks));
+  }
+  std::vector<int> windows;
+  for (const Fd& fd : fds.windows) windows.push_back(fd.get());
+
+  GroupMemory memory;
+  EXPERTD_ASSIGN_OR_RETURN(memory.board_, MapBoard(fds.board));
+  EXPERTD_ASSIGN_OR_RETURN(memory.pinned_board_, backend.Pin(memory.board_.get(), kBoardBytes));
+  EXPERTD_ASSIGN_OR_RETURN(memory.windows_, backend.MapShared(windows, layout.bytes()));
+  memory.view_ = {.windows = memory.windows_.get(),
+                  .window_bytes = layout.bytes(),
+                  .layout = layout,
+                  .rank = rank,
+                  .board = At<Board>(memory.pinned_board_.get(), 0)};
+  return memory;
+}
+
+}  // namespace expertd::client

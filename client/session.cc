@@ -1,0 +1,177 @@
+#include "client/session.h"
+
+#include <grpcpp/client_context.h>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "client/await_daemon.h"
+#include "expertd/v1/worker.grpc.pb.h"
+#include "proto/channel.h"
+#include "proto/convert.h"
+
+namespace expertd::client {
+namespace {
+
+using Stub = v1::WorkerService::Stub;
+
+// The daemon applies the group's timeout itself, and its error names the rank at fault. Deadlines
+// here are only for a daemon that has stopped answering, so they lie well behind that timeout.
+constexpr absl::Duration kGrace = absl::Minutes(2);
+constexpr absl::Duration kLeavePatience = absl::Seconds(30);
+
+absl::Duration Patience(int64_t timeout_ms) { return 2 * absl::Milliseconds(timeout_ms) + kGrace; }
+
+absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const expertd_join_options& options,
+                                                const std::string& device) {
+  v1::JoinRequest request;
+  request.set_group(options.group);
+  // Protobuf is the judge of UTF-8, and the daemon could only say that the request is unreadable.
+  if (!request.ParseFromString(request.SerializeAsString())) {
+    return absl::InvalidArgumentError("the name in `group` is not UTF-8");
+  }
+  request.set_rank(options.rank);
+  request.set_ranks(options.ranks);
+  request.set_backend(ToWireEnum<v1::Backend>(options.backend));
+  if (options.backend == EXPERTD_BACKEND_CUDA) request.set_device(device);
+  request.set_placement(static_cast<v1::Placement>(options.placement));
+  request.set_entry(ToWireEnum<v1::Entry>(options.entry));
+  request.set_sms(options.sms);
+  request.set_slot_bytes(options.slot_bytes);
+  request.set_heap_bytes(options.heap_bytes);
+  request.set_timeout_ms(options.timeout_ms);
+  request.set_park_after_us(options.park_after_us);
+  request.set_first_sequence(options.first_sequence);
+  request.set_protocol_version(kProtocolVersion);
+  return request;
+}
+
+class GrpcSession final : public Session {
+ public:
+  explicit GrpcSession(const std::string& socket) : socket_(socket), stub_(OpenChannel(socket)) {}
+
+  absl::Status Open(const v1::JoinRequest& request) {
+    // Without a timeout of the caller's, the daemon's own is not known yet.
+    const absl::Duration patience =
+        request.timeout_ms() == 0 ? absl::InfiniteDuration() : Patience(request.timeout_ms());
+    EXPERTD_ASSIGN_OR_RETURN(const auto response, Exchange(&Stub::Join, request, patience));
+    secret_ = response.session();
+    fd_token_ = response.fd_token();
+    patience_ = Patience(response.timeout_ms());
+    terms_ = {.layout = FromProto(response.layout()),
+              .placement = static_cast<expertd_placement>(response.placement()),
+              .placement_reason = response.placement_reason(),
+              .sms = response.sms(),
+              .worker_pids = {response.worker_pids().begin(), response.worker_pids().end()}};
+    return absl::OkStatus();
+  }
+
+  const Terms& terms() const override { return terms_; }
+
+  absl::StatusOr<GroupFds> FetchFds() override { return FetchGroupFds(socket_, fd_token_); }
+
+  absl::Status Leave() override {
+    v1::LeaveRequest request;
+    request.set_session(secret_);
+    return Exchange(&Stub::Leave, request, kLeavePatience).status();
+  }
+
+  absl::StatusOr<uint64_t> Allocate(uint64_t bytes) override {
+    v1::AllocateRequest request;
+    request.set_bytes(bytes);
+    EXPERTD_ASSIGN_OR_RETURN(const auto response, Call(&Stub::Allocate, request));
+    return response.buffer().offset();
+  }
+
+  absl::Status Free(uint64_t offset) override {
+    v1::FreeRequest request;
+    request.mutable_buffer()->set_region(kHeapRegion);
+    request.mutable_buffer()->set_offset(offset);
+    return Call(&Stub::Free, request).status();
+  }
+
+  absl::StatusOr<uint32_t> RegisterIpc(const IpcHandle& handle, uint64_t bytes) override {
+    v1::RegisterRequest request;
+    request.mutable_ipc()->set_handle(handle.handle.data(), handle.handle.size());
+    request.mutable_ipc()->set_offset(handle.offset);
+    return Register(request, bytes);
+  }
+
+  absl::StatusOr<uint32_t> RegisterFd(int fd, uint64_t bytes) override {
+    v1::CreateFdTokenRequest token_request;
+    EXPERTD_ASSIGN_OR_RETURN(const auto token, Call(&Stub::CreateFdToken, token_request));
+    EXPERTD_RETURN_IF_ERROR(DepositFd(socket_, token.fd_token(), fd));
+    v1::RegisterRequest request;
+    request.set_fd_token(token.fd_token());
+    return Register(request, bytes);
+  }
+
+  absl::Status Unregister(uint32_t region) override {
+    v1::UnregisterRequest request;
+    request.set_region(region);
+    return Call(&Stub::Unregister, request).status();
+  }
+
+  absl::Status Launch(const Command& command, int sms) override {
+    v1::LaunchRequest request;
+    *request.mutable_command() = ToProto(command);
+    request.set_sms(sms);
+    request.set_wait(true);
+    request.set_keep_failure(true);
+    return Call(&Stub::Launch, request).status();
+  }
+
+ private:
+  template <class Request, class Response>
+  using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Response*);
+
+  template <class Request, class Response>
+  absl::StatusOr<Response> Exchange(Method<Request, Response> method, const Request& request,
+                                    absl::Duration patience) {
+    grpc::ClientContext context;
+    const absl::Time deadline = absl::Now() + patience;
+    context.set_deadline(absl::ToChronoTime(deadline));
+    Response response;
+    const absl::Status status = FromGrpc((stub_.*method)(&context, request, &response));
+    if (status.ok()) return response;
+    if (absl::IsDeadlineExceeded(status) && absl::Now() >= deadline) {
+      return absl::DeadlineExceededError(absl::StrFormat("the daemon at %s did not answer in %s",
+                                                         socket_, absl::FormatDuration(patience)));
+    }
+    if (!absl::IsUnavailable(status)) return status;
+    return absl::UnavailableError(
+        absl::StrFormat("the daemon at %s cannot serve this rank: %s", socket_, status.message()));
+  }
+
+  /// Makes a call in the membership's name.
+  template <class Request, class Response>
+  absl::StatusOr<Response> Call(Method<Request, Response> method, Request& request) {
+    request.set_session(secret_);
+    return Exchange(method, request, patience_);
+  }
+
+  absl::StatusOr<uint32_t> Register(v1::RegisterRequest& request, uint64_t bytes) {
+    request.set_bytes(bytes);
+    EXPERTD_ASSIGN_OR_RETURN(const auto response, Call(&Stub::Register, request));
+    return response.region();
+  }
+
+  const std::string socket_;
+  Stub stub_;
+  std::string secret_;
+  std::string fd_token_;
+  absl::Duration patience_;
+  Terms terms_{};
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Session>> Session::Join(const Settings& settings,
+                                                       const std::string& device) {
+  EXPERTD_ASSIGN_OR_RETURN(const auto request, MakeJoinRequest(settings.options, device));
+  EXPERTD_RETURN_IF_ERROR(AwaitDaemon(settings.socket, settings.daemon_wait));
+  auto session = std::make_unique<GrpcSession>(settings.socket);
+  EXPERTD_RETURN_IF_ERROR(session->Open(request));
+  return session;
+}
+
+}  // namespace expertd::client

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "client/settings.h"
+#include "kernels/host/backend.h"
+#include "proto/fd_socket.h"
+
+namespace expertd::client {
+
+/// What the daemon settles at the join.
+struct Terms {
+  WindowLayout layout;
+  expertd_placement placement;
+  std::string placement_reason;
+  int sms;
+  /// By rank; 0 where the daemon does not know.
+  std::vector<int> worker_pids;
+};
+
+/// A membership as the daemon knows it, and the calls that go to the daemon. It has a connection of
+/// its own, whose closing the daemon takes as the worker's death. Any thread may call any method.
+/// The class is abstract so that only one file includes gRPC.
+class Session {
+ public:
+  /// Waits for the daemon, then for all ranks. `device` is as Backend::device() gives it.
+  static absl::StatusOr<std::unique_ptr<Session>> Join(const Settings& settings,
+                                                       const std::string& device);
+
+  virtual ~Session() = default;
+
+  virtual const Terms& terms() const = 0;
+  /// Works once.
+  virtual absl::StatusOr<GroupFds> FetchFds() = 0;
+  virtual absl::Status Leave() = 0;
+
+  /// Returns an offset in the heap.
+  virtual absl::StatusOr<uint64_t> Allocate(uint64_t bytes) = 0;
+  virtual absl::Status Free(uint64_t offset) = 0;
+
+  /// Each returns the new region.
+  virtual absl::StatusOr<uint32_t> RegisterIpc(const IpcHandle& handle, uint64_t bytes) = 0;
+  virtual absl::StatusOr<uint32_t> RegisterFd(int fd, uint64_t bytes) = 0;
+  virtual absl::Status Unregister(uint32_t region) = 0;
+
+  /// Waits for the end of a command whose buffers are references. An error is a refusal; the
+  /// failure of an accepted command stays on the board.
+  virtual absl::Status Launch(const Command& command, int sms) = 0;
+};
+
+}  // namespace expertd::client

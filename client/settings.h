@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "absl/time/time.h"
+#include "base/status.h"
+#include "expertd/expertd.h"
+
+namespace expertd::client {
+
+/// A caller's options, once the environment has had its say.
+struct Settings {
+  /// Its enumerations are in range. Its strings are the caller's, and last only for the join.
+  expertd_join_options options;
+  std::string socket;
+  /// How long to wait for a daemon that is not there yet.
+  absl::Duration daemon_wait;
+};
+
+/// Refuses what should not have to wait for a daemon to be refused.
+absl::StatusOr<Settings> MakeSettings(const expertd_join_options& options);
+
+}  // namespace expertd::client
