@@ -29,15 +29,6 @@ Command BatchCommand(Op op, const Args& args) {
   return command;
 }
 
-Command RoutingCommand(Op op, const expertd_dispatch_args& args) {
-  Command command = BatchCommand(op, args);
-  command.id_type = std::bit_cast<IdType>(args.id_type);
-  command.buffers[kIds] = Address(args.ids);
-  command.buffers[kExpertCounts] = Address(args.expert_counts);
-  command.buffers[kSourceCounts] = Address(args.source_counts);
-  return command;
-}
-
 }  // namespace
 
 Shape ToShape(const expertd_shape& shape) {
@@ -54,18 +45,17 @@ Command BareCommand(Op op, const expertd_launch& launch) {
   return {.op = op, .phase = std::bit_cast<Phase>(launch.phase), .lane = launch.lane};
 }
 
-Command CountCommand(const expertd_dispatch_args& args) { return RoutingCommand(Op::kCount, args); }
-
 Command DispatchCommand(const expertd_dispatch_args& args) {
-  Command command = RoutingCommand(Op::kDispatch, args);
+  Command command = BatchCommand(Op::kDispatch, args);
+  command.id_type = std::bit_cast<IdType>(args.id_type);
   command.scale_layout = std::bit_cast<ScaleLayout>(args.scale_layout);
   command.reuse_handle = args.reuse_handle != 0;
   command.x_stride = args.x_stride;
   command.x_scales_row_stride = args.x_scales_row_stride;
   command.x_scales_word_stride = args.x_scales_word_stride;
-  if (command.reuse_handle) command.buffers[kIds] = 0;
   command.buffers[kX] = Address(args.x);
   command.buffers[kXScales] = Address(args.x_scales);
+  command.buffers[kIds] = Address(args.ids);
   command.buffers[kWeights] = Address(args.weights);
   command.buffers[kHandle] = Address(args.handle);
   command.buffers[kOut] = Address(args.out);
@@ -73,6 +63,14 @@ Command DispatchCommand(const expertd_dispatch_args& args) {
   command.buffers[kOutIds] = Address(args.out_ids);
   command.buffers[kOutWeights] = Address(args.out_weights);
   command.buffers[kOutTokens] = Address(args.out_tokens);
+  command.buffers[kExpertCounts] = Address(args.expert_counts);
+  command.buffers[kSourceCounts] = Address(args.source_counts);
+  return command;
+}
+
+Command CountCommand(const expertd_dispatch_args& args) {
+  Command command = DispatchCommand(args);
+  command.op = Op::kCount;
   return command;
 }
 

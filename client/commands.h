@@ -11,9 +11,8 @@ Shape ToShape(const expertd_shape& shape);
 
 /// For an operation that has neither shape nor buffers.
 Command BareCommand(Op op, const expertd_launch& launch);
-/// Leaves out all that counting does not use, so that a dispatch's own arguments serve.
-Command CountCommand(const expertd_dispatch_args& args);
 Command DispatchCommand(const expertd_dispatch_args& args);
+Command CountCommand(const expertd_dispatch_args& args);
 Command CombineCommand(const expertd_combine_args& args);
 
 }  // namespace expertd::client
