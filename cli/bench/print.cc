@@ -1,0 +1,109 @@
+#include "cli/bench/print.h"
+
+#include <cerrno>
+#include <cmath>
+#include <cstdio>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "cli/json.h"
+#include "cli/text.h"
+
+namespace expertd::cli {
+namespace {
+
+std::string Number(double value) { return absl::StrFormat("%.*f", value < 100 ? 2 : 1, value); }
+
+std::string DescribeGroup(const Report& report) {
+  std::string text = absl::StrFormat("%s, %d rank%s, by %s, placement %s (%s)\n", report.device(),
+                                     report.ranks(), report.ranks() == 1 ? "" : "s", report.entry(),
+                                     report.placement(), report.placement_reason());
+  if (report.gpus() == 0) return text;
+  absl::StrAppendFormat(&text, "%d GPU%s, %d SMs a rank, MPS %s\n", report.gpus(),
+                        report.gpus() == 1 ? "" : "s", report.sms(), report.mps() ? "on" : "off");
+  if (report.ranks_share_gpu()) text += "ranks share a GPU, so their rows cross no link\n";
+  if (!report.mps() && (report.ranks_share_gpu() || report.placement() == "daemon")) {
+    text += "without MPS, processes take turns on a GPU: these times measure its time slices\n";
+  }
+  return text;
+}
+
+std::string DescribeWork(const Report& report) {
+  std::string text = absl::StrFormat(
+      "%d tokens a rank, hidden %d, %d experts, top-%d; %s layout, %s, %s buffers%s\n",
+      report.tokens(), report.hidden(), report.experts(), report.topk(), report.layout(),
+      report.format(), report.buffers(), report.split() ? ", split calls" : "");
+  if (report.has_routing_tokens()) {
+    absl::StrAppendFormat(&text,
+                          "all %.0f tokens of the routing log are verified (%.0f of warm-up)\n",
+                          report.routing_tokens(), report.routing_warm_up_tokens());
+  }
+  return text + (report.verified() ? "verified: every output matches the reference\n"
+                                   : "NOT VERIFIED: an output differs from the reference\n");
+}
+
+std::string TransferTable(const Report& r) {
+  return FormatTable(
+      {{"", "p50 us", "p99 us", "GB/s", "copy us", "x copy", "samples"},
+       {"dispatch", Number(r.dispatch_us()), Number(r.dispatch_p99_us()),
+        Number(r.dispatch_gb_per_s()), Number(r.dispatch_copy_us()), Number(r.dispatch_over_copy()),
+        absl::StrCat(r.dispatch_samples())},
+       {"combine", Number(r.combine_us()), Number(r.combine_p99_us()), Number(r.combine_gb_per_s()),
+        Number(r.combine_copy_us()), Number(r.combine_over_copy()),
+        absl::StrCat(r.combine_samples())},
+       {"pair", Number(r.pair_us()), Number(r.pair_p99_us()), Number(r.pair_gb_per_s()),
+        Number(r.dispatch_copy_us() + r.combine_copy_us()), Number(r.pair_over_copy()),
+        absl::StrCat(r.pair_samples())}});
+}
+
+std::string EmptyTable(const Report& r) {
+  const std::string samples = absl::StrCat(r.empty_samples());
+  std::vector<std::vector<std::string>> rows = {
+      {"", "p50 us", "p99 us", "samples"},
+      {"empty command", Number(r.empty_us()), Number(r.empty_p99_us()), samples}};
+  if (r.has_round_trip_us()) {
+    rows.push_back(
+        {"bare round trip", Number(r.round_trip_us()), Number(r.round_trip_p99_us()), samples});
+    rows.push_back({"ratio", Number(r.empty_over_round_trip())});
+  }
+  return FormatTable(rows);
+}
+
+std::string ToText(const Report& report) {
+  std::string text = DescribeGroup(report);
+  if (report.has_layout()) text += DescribeWork(report);
+  if (report.calls_per_sample() > 1) {
+    absl::StrAppendFormat(&text, "a sample is the mean of %d calls in a graph\n",
+                          report.calls_per_sample());
+  }
+  if (report.has_dispatch_us()) text += "\n" + TransferTable(report);
+  if (report.has_empty_us()) text += "\n" + EmptyTable(report);
+  return text + "\n";
+}
+
+/// Protobuf would print all 17 digits of a measurement.
+Report Rounded(Report report) {
+  const auto* reflection = Report::GetReflection();
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  reflection->ListFields(report, &fields);
+  for (const auto* field : fields) {
+    if (field->type() != google::protobuf::FieldDescriptor::TYPE_DOUBLE) continue;
+    const double value = reflection->GetDouble(report, field);
+    reflection->SetDouble(&report, field, std::round(value * 1000) / 1000);
+  }
+  return report;
+}
+
+}  // namespace
+
+absl::Status Print(const Report& report, bool json) {
+  EXPERTD_ASSIGN_OR_RETURN(const std::string text,
+                           json ? ToJsonLine(Rounded(report)) : ToText(report));
+  if (std::fputs(text.c_str(), stdout) == EOF || std::fflush(stdout) == EOF) {
+    return absl::ErrnoToStatus(errno, "cannot write the report");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace expertd::cli

@@ -1,0 +1,96 @@
+#include "cli/bench/private_daemon.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+#include <iterator>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "base/fd.h"
+#include "base/status.h"
+#include "cli/bench/process.h"
+#include "proto/unix_socket.h"
+
+namespace expertd::cli {
+namespace {
+
+bool Listens(const std::string& path) {
+  const auto address = UnixAddress(path);
+  const Fd probe(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0));
+  return address.ok() &&
+         connect(probe.get(), reinterpret_cast<const sockaddr*>(&*address), sizeof *address) == 0;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<PrivateDaemon>> PrivateDaemon::Start(absl::Duration timeout) {
+  // Not $TMPDIR, which job schedulers make longer than a socket's path may be.
+  std::string directory = "/tmp/expertctl-XXXXXX";
+  if (mkdtemp(directory.data()) == nullptr) {
+    return absl::ErrnoToStatus(errno, "cannot create a directory in /tmp");
+  }
+  std::unique_ptr<PrivateDaemon> daemon(new PrivateDaemon(directory));
+  EXPERTD_ASSIGN_OR_RETURN(daemon->pid_, Fork([&] { return daemon->Exec(); }));
+  if (absl::Status status = daemon->AwaitSocket(timeout); !status.ok()) {
+    return daemon->WithLog(status);
+  }
+  return daemon;
+}
+
+PrivateDaemon::~PrivateDaemon() {
+  if (pid_ > 0) {
+    kill(pid_, SIGTERM);
+    waitpid(pid_, nullptr, 0);
+  }
+  std::error_code ignored;
+  std::filesystem::remove_all(directory_, ignored);
+}
+
+absl::Status PrivateDaemon::WithLog(const absl::Status& error) const {
+  std::ifstream file(log());
+  std::string text(std::istreambuf_iterator<char>(file), {});
+  absl::StripAsciiWhitespace(&text);
+  if (text.empty()) return error;
+  return {error.code(), absl::StrCat(error.message(), "\nThe private daemon's log:\n", text)};
+}
+
+int PrivateDaemon::Exec() const {
+  const Fd output(open(log().c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
+  dup2(output.get(), STDOUT_FILENO);
+  dup2(output.get(), STDERR_FILENO);
+  setenv("EXPERTD_SOCKET", socket().c_str(), /*overwrite=*/1);
+  std::error_code ignored;
+  const auto beside =
+      std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename("expertd");
+  execl(beside.c_str(), beside.c_str(), nullptr);
+  execlp("expertd", "expertd", nullptr);
+  std::perror("cannot run expertd from beside expertctl or from PATH");
+  return EXIT_FAILURE;
+}
+
+absl::Status PrivateDaemon::AwaitSocket(absl::Duration timeout) {
+  const absl::Time deadline = absl::Now() + timeout;
+  while (!Listens(socket())) {
+    if (int wait_status = 0; waitpid(pid_, &wait_status, WNOHANG) == pid_) {
+      pid_ = 0;
+      return absl::InternalError("the private daemon " + DescribeExit(wait_status));
+    }
+    if (absl::Now() > deadline) {
+      return absl::DeadlineExceededError("the private daemon did not listen within " +
+                                         absl::FormatDuration(timeout));
+    }
+    absl::SleepFor(absl::Milliseconds(5));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace expertd::cli

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "google/protobuf/message.h"
+
+namespace expertd::cli {
+
+/// One line, with the field names of the .proto. Only unset messages and `optional` fields are
+/// left out, so that a script finds zeros, `false` and empty lists.
+absl::StatusOr<std::string> ToJsonLine(const google::protobuf::Message& message);
+
+}  // namespace expertd::cli

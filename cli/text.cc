@@ -1,0 +1,64 @@
+#include "cli/text.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+
+namespace expertd::cli {
+namespace {
+
+/// Code points, which is the width on a terminal for most scripts.
+size_t Width(std::string_view text) {
+  return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+}  // namespace
+
+std::string Printable(std::string_view text) {
+  std::string printable;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    // Terminals also obey U+0080 to U+009F, which UTF-8 writes as C2 80 to C2 9F.
+    if (byte == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80) {
+      absl::StrAppendFormat(&printable, "\\u%04x", static_cast<unsigned char>(text[++i]));
+    } else if (absl::ascii_iscntrl(byte)) {
+      absl::StrAppendFormat(&printable, "\\x%02x", byte);
+    } else {
+      printable.append(byte == '\\' ? 2 : 1, text[i]);
+    }
+  }
+  return printable;
+}
+
+std::string FormatBytes(uint64_t bytes) {
+  if (bytes < 1024) return absl::StrFormat("%d B", bytes);
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  double amount = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit) amount /= 1024;
+  return absl::StrFormat("%.1f %s", amount, kUnits[unit]);
+}
+
+std::string FormatTable(const std::vector<std::vector<std::string>>& rows,
+                        std::string_view indent) {
+  constexpr size_t kGap = 2;
+  std::vector<size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+  }
+  std::string table;
+  for (const auto& row : rows) {
+    std::string line(indent);
+    for (size_t i = 0; i < row.size(); ++i) {
+      line.append(row[i]).append(widths[i] - Width(row[i]) + kGap, ' ');
+    }
+    absl::StripTrailingAsciiWhitespace(&line);
+    table.append(line).push_back('\n');
+  }
+  return table;
+}
+
+}  // namespace expertd::cli
