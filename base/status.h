@@ -5,10 +5,10 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
-#define EXPERTD_RETURN_IF_ERROR(expression)                               \
-  do {                                                                    \
+#define EXPERTD_RETURN_IF_ERROR(expression)                                 \
+  do {                                                                      \
     if (absl::Status returned_status = (expression); !returned_status.ok()) \
-      return returned_status;                                             \
+      return returned_status;                                               \
   } while (false)
 
 #define EXPERTD_JOIN_TOKENS_(a, b) a##b

@@ -49,7 +49,8 @@ class Backend {
  public:
   /// `device` is a GPU's UUID as device() gives it; empty means the calling thread's current one.
   /// Fails with the reason where there is no driver, no such GPU, or no CUDA in this build.
-  static absl::StatusOr<std::unique_ptr<Backend>> Open(BackendKind kind, std::string_view device = {});
+  static absl::StatusOr<std::unique_ptr<Backend>> Open(BackendKind kind,
+                                                       std::string_view device = {});
 
   virtual ~Backend() = default;
 

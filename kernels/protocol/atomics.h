@@ -55,6 +55,11 @@ EXPERTD_HD void AddRelease(uint64_t& word, uint64_t value) {
   AtomicWord<kScope>(word).fetch_add(value, order::memory_order_release);
 }
 
+template <Scope kScope = Scope::kSystem>
+EXPERTD_HD uint64_t AddAcquireRelease(uint64_t& word, uint64_t value) {
+  return AtomicWord<kScope>(word).fetch_add(value, order::memory_order_acq_rel);
+}
+
 /// Returns whether `word` was `expected`, and so became `value`.
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD bool Replace(uint64_t& word, uint64_t expected, uint64_t value) {

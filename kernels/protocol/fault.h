@@ -30,12 +30,12 @@ enum class Cause : int32_t {
   kPoisonedHandle,  ///< The handle on `rank` is from a dispatch that failed.
 
   // Failures that break the group. `subject` is the rank that found them.
-  kTimeout,      ///< `rank` was awaited for `found` milliseconds.
-  kPeerLeft,     ///< `rank` is gone.
-  kCancelled,    ///< `rank` left, or the daemon stopped, during the operation.
-  kCorrupt,      ///< Routing that `rank` published, or keeps in its handle, is out of range.
-  kEngineSilent, ///< The engine of `rank` did not answer the doorbell in `found` milliseconds.
-  kEngineLost,   ///< The engine of `rank` has ended.
+  kTimeout,       ///< `rank` was awaited for `found` milliseconds.
+  kPeerLeft,      ///< `rank` is gone.
+  kCancelled,     ///< `rank` left, or the daemon stopped, during the operation.
+  kCorrupt,       ///< Routing that `rank` published, or keeps in its handle, is out of range.
+  kEngineSilent,  ///< The engine of `rank` did not answer the doorbell in `found` milliseconds.
+  kEngineLost,    ///< The engine of `rank` has ended.
 };
 
 enum class Field : int32_t {

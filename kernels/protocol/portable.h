@@ -13,6 +13,12 @@
 #define EXPERTD_COLD inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define EXPERTD_UNROLL _Pragma("unroll")
+#else
+#define EXPERTD_UNROLL
+#endif
+
 namespace expertd {
 
 template <class T>
@@ -41,6 +47,12 @@ EXPERTD_HD int PopCount(uint32_t bits) {
   return __builtin_popcount(bits);
 #endif
 }
+
+/// The index of the lowest set bit. `bits` is not 0.
+EXPERTD_HD int LowestBit(uint32_t bits) { return PopCount((bits - 1) & ~bits); }
+
+/// The bits below `index`, which is less than 32.
+EXPERTD_HD constexpr uint32_t BitsBelow(int index) { return (uint32_t{1} << index) - 1; }
 
 /// Whether 0 <= index < limit, for a limit that is not negative.
 EXPERTD_HD constexpr bool InRange(int64_t index, int64_t limit) {

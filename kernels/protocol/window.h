@@ -12,13 +12,21 @@ constexpr int kDepth = 2;
 /// What the blocks of one kernel add to a counter in all, however many they are.
 constexpr uint64_t kWhole = kMaxSms;
 
+/// One block's part of kWhole.
+EXPERTD_HD uint64_t ShareOfWhole(int block, int blocks) {
+  return block == 0 ? kWhole - (blocks - 1) : 1;
+}
+
+/// The value of a flag once the publication of `step` is complete.
+EXPERTD_HD constexpr uint64_t FlagAfter(uint64_t step) { return (step / kDepth + 1) * kWhole; }
+
 /// The way from a worker's stream to the persistent kernel of one lane. See doorbell.h.
 struct Doorbell {
   static constexpr int kWords = sizeof(Command) / sizeof(uint32_t);
   static constexpr int kGenerationBits = 48;
 
-  /// The generation of the kernel that serves the next command, and above it how many commands
-  /// have been rung in that generation.
+  /// The generation of the kernel that serves the next command, and above it the low bits of how
+  /// many commands have been rung.
   alignas(128) uint64_t bell;
   /// The kernel of generation n waits for this to reach n.
   alignas(128) uint64_t wake;
@@ -44,18 +52,14 @@ struct LaneControl {
   LaneState state;
   /// Blocks that have finished the current command; see Finish().
   alignas(128) uint64_t finished;
-  /// Nonzero once a block has put the current command's failure on the board.
-  uint64_t reported;
   /// By source: grows by kWhole when its publication for a step of this parity is complete.
   alignas(128) uint64_t flags[kDepth][kMaxRanks];
   /// By source: 1 + the last step for which it has published combine weights.
   uint64_t weight_flags[kMaxRanks];
   /// By reader: grows by kWhole when it is done with rows that this rank lent in place.
   uint64_t credits[kMaxRanks];
-  /// Between the rounds of a dispatch: rows already sent to each expert and to each rank.
-  uint32_t sent[kMaxExperts + kMaxRanks];
-  /// In a dispatch of several rounds: the same for the whole batch.
-  uint32_t totals[kMaxExperts + kMaxRanks];
+  /// After a round of this parity: rows that the dispatch has sent to each expert and each rank.
+  uint32_t sent[kDepth][kMaxExperts + kMaxRanks];
   Doorbell doorbell;
 };
 
@@ -85,7 +89,9 @@ struct WindowLayout {
     return kControlBytes + static_cast<uint64_t>(set * ranks + source) * slot_bytes;
   }
   EXPERTD_HD uint64_t heap_offset() const { return slot_offset(kLanes, 0, 0); }
-  EXPERTD_HD uint64_t bytes() const { return AlignUp(heap_offset() + heap_bytes, kWindowAlignment); }
+  EXPERTD_HD uint64_t bytes() const {
+    return AlignUp(heap_offset() + heap_bytes, kWindowAlignment);
+  }
 };
 
 /// A rank's view of its group, in the addresses of the process that runs its kernels.

@@ -23,7 +23,8 @@ class Group {
 
   static absl::StatusOr<uint64_t> SlotBytes(const expertd_shape& shape, int ranks) {
     uint64_t bytes = 0;
-    if (auto status = ToStatus(expertd_slot_bytes(&shape, ranks, &bytes)); !status.ok()) return status;
+    if (auto status = ToStatus(expertd_slot_bytes(&shape, ranks, &bytes)); !status.ok())
+      return status;
     return bytes;
   }
 

@@ -1,0 +1,124 @@
+#include "kernels/cpu/backend.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cpu/server.h"
+#include "kernels/cpu/team.h"
+#include "kernels/protocol/doorbell.h"
+
+namespace expertd::cpu {
+namespace {
+
+absl::Status NoIpc() {
+  return absl::InvalidArgumentError(
+      "the CPU backend has no CUDA IPC handles; register a memfd, or allocate in the window");
+}
+
+class CpuBackend : public Backend {
+ public:
+  std::string device() const override { return "cpu"; }
+  std::string name() const override { return "CPU"; }
+  int max_sms() const override { return kMaxSms; }
+
+  absl::StatusOr<Mapping> Allocate(uint64_t bytes) override {
+    void* memory = std::aligned_alloc(kHeapAlignment, AlignUp(bytes + 1, kHeapAlignment));
+    if (memory == nullptr) {
+      return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
+    }
+    return Mapping(static_cast<std::byte*>(memory), std::free);
+  }
+
+  absl::StatusOr<Fd> CreateShared(uint64_t bytes) override {
+    Fd fd(memfd_create("expertd-window", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    if (!fd.valid() || ftruncate(fd.get(), static_cast<off_t>(bytes)) != 0 ||
+        fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+      return absl::ErrnoToStatus(errno, absl::StrCat("cannot create ", bytes, " shared bytes"));
+    }
+    return fd;
+  }
+
+  absl::StatusOr<Mapping> MapShared(std::span<const int> fds, uint64_t bytes_each) override {
+    const uint64_t bytes = fds.size() * bytes_each;
+    void* base =
+        mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base == MAP_FAILED) {
+      return absl::ErrnoToStatus(errno, absl::StrCat("cannot reserve ", bytes, " bytes"));
+    }
+    Mapping mapping(static_cast<std::byte*>(base), [bytes](std::byte* at) { munmap(at, bytes); });
+    std::byte* at = mapping.get();
+    for (const int fd : fds) {
+      struct stat file {};
+      if (fstat(fd, &file) != 0) return absl::ErrnoToStatus(errno, "cannot inspect shared memory");
+      if (static_cast<uint64_t>(file.st_size) < bytes_each) {
+        return absl::InvalidArgumentError(absl::StrCat("the descriptor holds ", file.st_size,
+                                                       " bytes, fewer than the ", bytes_each,
+                                                       " asked"));
+      }
+      if (mmap(at, bytes_each, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
+          MAP_FAILED) {
+        return absl::ErrnoToStatus(errno, "cannot map shared memory");
+      }
+      at += bytes_each;
+    }
+    return mapping;
+  }
+
+  absl::StatusOr<IpcHandle> ExportIpc(void*, uint64_t) override { return NoIpc(); }
+  absl::StatusOr<Mapping> OpenIpc(const IpcHandle&, uint64_t) override { return NoIpc(); }
+
+  absl::StatusOr<Mapping> Pin(void* host, uint64_t) override {
+    return Mapping(static_cast<std::byte*>(host), [](std::byte*) {});
+  }
+
+  absl::StatusOr<std::shared_ptr<void>> CreateStream() override { return std::shared_ptr<void>(); }
+
+  absl::Status Copy(void* to, const void* from, uint64_t bytes, Stream) override {
+    if (bytes != 0) std::memcpy(to, from, bytes);
+    return absl::OkStatus();
+  }
+
+  absl::Status Fill(void* to, uint8_t value, uint64_t bytes, Stream) override {
+    if (bytes != 0) std::memset(to, value, bytes);
+    return absl::OkStatus();
+  }
+
+  absl::Status Synchronize(Stream) override { return absl::OkStatus(); }
+
+  absl::Status Run(const View& view, const Command& command, int, Stream) override {
+    struct Memory {
+      PlanScratch scratch;
+      BlockState block;
+    };
+    // Too large for the small stacks that some threads have.
+    static thread_local const auto memory = std::make_unique<Memory>();
+    Team team(&memory->scratch);
+    expertd::Run(team, view, command, GeometryToRun(view, command), memory->block);
+    return absl::OkStatus();
+  }
+
+  absl::Status Ring(const View& view, int lane, const Command& command, Stream) override {
+    Team team(nullptr);
+    RingState state{};
+    expertd::Ring(team, view, lane, command, state);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::unique_ptr<Server>> Serve(const View& view, Board&,
+                                                std::span<const Region> regions,
+                                                const ServeOptions& options) override {
+    return StartServer(view, regions, options);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> OpenBackend() { return std::make_unique<CpuBackend>(); }
+
+}  // namespace expertd::cpu

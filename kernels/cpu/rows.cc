@@ -1,0 +1,108 @@
+#include "kernels/cpu/rows.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "kernels/protocol/fp8_scale.h"
+
+namespace expertd::cpu {
+namespace {
+
+// The loops below have no branches, so that they vectorise.
+
+inline float FromBf16(uint16_t bits) { return BitCast<float>(uint32_t{bits} << 16); }
+
+inline uint16_t ToBf16(float value) {
+  const auto bits = BitCast<uint32_t>(value);
+  const uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return static_cast<uint16_t>((bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : rounded);
+}
+
+/// E4M3, rounded to nearest even and saturated.
+inline uint8_t ToFp8(float value) {
+  constexpr uint32_t kSmallestNormal = 121U << 23;
+  // Adding 2^14 leaves a subnormal's multiples of 2^-9 in the low bits, rounded by the FPU.
+  constexpr float kSubnormalShift = 16384.0F;
+  const auto bits = BitCast<uint32_t>(value);
+  const uint32_t magnitude = bits & 0x7fffffff;
+  const uint32_t normal = ((magnitude + 0x7ffff + (magnitude >> 20 & 1)) >> 20) - (120U << 3);
+  const uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(magnitude) + kSubnormalShift) & 0xf;
+  const uint32_t finite = magnitude < kSmallestNormal ? subnormal : std::min(normal, 0x7eU);
+  return static_cast<uint8_t>(magnitude > 0x7f800000 ? 0x7f : finite | (bits >> 24 & 0x80));
+}
+
+float CastBlock(const uint16_t* from, int values, bool pow2, uint8_t* to) {
+  uint16_t largest = 0;
+  for (int i = 0; i < values; ++i) largest = std::max<uint16_t>(largest, from[i] & 0x7fff);
+  const Fp8Scale scale = Fp8Scale::For(largest, pow2);
+  for (int i = 0; i < values; ++i) to[i] = ToFp8(FromBf16(from[i]) * scale.factor);
+  return scale.scale;
+}
+
+constexpr int kSumValues = 512;
+
+// Without the instruction, each fused multiply-add is a library call. Sanitizers cannot run the
+// resolver that picks a clone.
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
+__attribute__((target_clones("fma", "default")))
+#endif
+void SumColumns(std::span<const Term> terms, int first, int values, uint16_t* to) {
+  std::array<float, kSumValues> total{};
+  std::array<float, kSumValues> part{};
+  for (const Term& term : terms) {
+    const uint16_t* row = reinterpret_cast<const uint16_t*>(term.row) + first;
+    if (term.fold == Fold::kAdd) {
+      for (int i = 0; i < values; ++i) total[i] += FromBf16(row[i]);
+      continue;
+    }
+    for (int i = 0; i < values; ++i) part[i] = std::fma(term.weight, FromBf16(row[i]), part[i]);
+    if (term.fold != Fold::kClose) continue;
+    for (int i = 0; i < values; ++i) {
+      total[i] += FromBf16(ToBf16(part[i]));
+      part[i] = 0.0F;
+    }
+  }
+  for (int i = 0; i < values; ++i) to[first + i] = ToBf16(total[i]);
+}
+
+}  // namespace
+
+void CopyRow(std::span<const Term> to, const std::byte* from, int bytes) {
+  for (const Term& place : to) {
+    if (place.row != nullptr) std::memcpy(place.row, from, bytes);
+  }
+}
+
+void CastRow(std::span<const Term> to, const std::byte* from, int values, bool pow2,
+             int64_t scales_offset) {
+  std::array<uint8_t, kMaxHidden> row;
+  std::array<float, kMaxHidden / kScaleBlock> scales;
+  const int blocks = CeilDiv(values, kScaleBlock);
+  for (int block = 0; block < blocks; ++block) {
+    const int first = block * kScaleBlock;
+    scales[block] = CastBlock(reinterpret_cast<const uint16_t*>(from) + first,
+                              std::min(kScaleBlock, values - first), pow2, &row[first]);
+  }
+  for (const Term& place : to) {
+    if (place.row == nullptr) continue;
+    std::memcpy(place.row, row.data(), values);
+    std::memcpy(place.row + scales_offset, scales.data(), blocks * sizeof(float));
+  }
+}
+
+void GatherRows(std::span<const Term> from, int bytes, std::byte* to, uint64_t stride) {
+  for (const Term& term : from) {
+    std::memcpy(to, term.row, bytes);
+    to += stride;
+  }
+}
+
+void SumRows(std::span<const Term> from, int values, std::byte* to) {
+  for (int first = 0; first < values; first += kSumValues) {
+    SumColumns(from, first, std::min(kSumValues, values - first), reinterpret_cast<uint16_t*>(to));
+  }
+}
+
+}  // namespace expertd::cpu

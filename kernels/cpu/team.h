@@ -1,0 +1,65 @@
+#pragma once
+
+#include "kernels/cpu/rows.h"
+
+namespace expertd::cpu {
+
+/// The calling thread, as a team of one block of one warp of one lane.
+class Team {
+ public:
+  explicit Team(PlanScratch* scratch) : scratch_(scratch) {}
+
+  static int block() { return 0; }
+  static int blocks() { return 1; }
+  static int thread() { return 0; }
+  static int threads() { return 1; }
+  static int warp() { return 0; }
+  static int warps() { return 1; }
+  static int lane() { return 0; }
+  static int lanes() { return 1; }
+
+  static void Sync() {}
+  static bool SyncAny(bool value) { return value; }
+  static void SyncWarp() {}
+
+  static uint64_t Now();
+  /// Yields, and sleeps once a wait is long, so that many ranks can share few cores.
+  static void Pause(uint64_t waited_ns);
+
+  static void PublishWord(uint64_t& word, uint64_t value) { StoreRelease(word, value); }
+  static void Wake(uint64_t& word, uint64_t value);
+  /// Sleeps until Wake(), unless `word` is no longer `seen`. It may return early.
+  static void Sleep(uint64_t& word, uint64_t seen);
+
+  PlanScratch& plan_scratch() const { return *scratch_; }
+
+  template <class Prepare>
+  static void CopyRow(WarpState& warp, int count, const std::byte* from, int bytes,
+                      Prepare prepare) {
+    prepare();
+    cpu::CopyRow(Terms(warp, count), from, bytes);
+  }
+  template <class Prepare>
+  static void CastRow(WarpState& warp, int count, const std::byte* from, int values, bool pow2,
+                      int64_t scales_offset, Prepare prepare) {
+    prepare();
+    cpu::CastRow(Terms(warp, count), from, values, pow2, scales_offset);
+  }
+  static void GatherRows(WarpState& warp, int count, int bytes, std::byte* to, uint64_t stride) {
+    cpu::GatherRows(Terms(warp, count), bytes, to, stride);
+  }
+  static void SumRows(WarpState& warp, int count, int values, std::byte* to) {
+    cpu::SumRows(Terms(warp, count), values, to);
+  }
+  static void DrainRows() {}
+  static void FenceRows() {}
+
+ private:
+  static std::span<const Term> Terms(const WarpState& warp, int count) {
+    return {warp.terms, static_cast<size_t>(count)};
+  }
+
+  PlanScratch* scratch_;
+};
+
+}  // namespace expertd::cpu

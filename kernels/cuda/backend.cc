@@ -1,0 +1,93 @@
+#include "kernels/cuda/backend.h"
+
+#include "kernels/cuda/server.h"
+#include "kernels/protocol/geometry.h"
+
+namespace expertd::gpu {
+namespace {
+
+cudaStream_t Native(Stream stream) { return static_cast<cudaStream_t>(stream); }
+
+class CudaBackend : public Backend {
+ public:
+  explicit CudaBackend(DevicePtr device) : device_(std::move(device)) {}
+
+  std::string device() const override { return device_->uuid(); }
+  std::string name() const override { return device_->name(); }
+  int max_sms() const override { return Min(device_->sms(), kMaxSms); }
+
+  absl::StatusOr<Mapping> Allocate(uint64_t bytes) override {
+    return gpu::Allocate(device_, bytes);
+  }
+  absl::StatusOr<Fd> CreateShared(uint64_t bytes) override {
+    return gpu::CreateShared(device_, bytes);
+  }
+  absl::StatusOr<Mapping> MapShared(std::span<const int> fds, uint64_t bytes_each) override {
+    return gpu::MapShared(device_, fds, bytes_each);
+  }
+  absl::StatusOr<IpcHandle> ExportIpc(void* buffer, uint64_t bytes) override {
+    return gpu::ExportIpc(device_, buffer, bytes);
+  }
+  absl::StatusOr<Mapping> OpenIpc(const IpcHandle& handle, uint64_t bytes) override {
+    return gpu::OpenIpc(device_, handle, bytes);
+  }
+  absl::StatusOr<Mapping> Pin(void* host, uint64_t bytes) override {
+    return gpu::Pin(device_, host, bytes);
+  }
+  absl::StatusOr<std::shared_ptr<void>> CreateStream() override {
+    return gpu::CreateStream(device_);
+  }
+
+  absl::Status Copy(void* to, const void* from, uint64_t bytes, Stream stream) override {
+    const Device::Scope scope(*device_);
+    return Device::Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, Native(stream)),
+                         "copy memory");
+  }
+
+  absl::Status Fill(void* to, uint8_t value, uint64_t bytes, Stream stream) override {
+    const Device::Scope scope(*device_);
+    return Device::Check(cudaMemsetAsync(to, value, bytes, Native(stream)), "fill memory");
+  }
+
+  absl::Status Synchronize(Stream stream) override {
+    const Device::Scope scope(*device_);
+    cudaStreamCaptureStatus capture{};
+    EXPERTD_RETURN_IF_ERROR(
+        Device::Check(cudaStreamIsCapturing(Native(stream), &capture), "inspect the stream"));
+    if (capture != cudaStreamCaptureStatusNone) {
+      return absl::FailedPreconditionError(
+          "cannot wait for a stream that is being captured; a graph takes only doorbell calls");
+    }
+    return Device::Check(cudaStreamSynchronize(Native(stream)), "wait for the stream");
+  }
+
+  absl::Status Run(const View& view, const Command& command, int sms, Stream stream) override {
+    const Device::Scope scope(*device_);
+    const Geometry geometry = GeometryToRun(view, command);
+    return Device::Launch(InlineKernel(), HasShape(command.op) ? sms : 1, Native(stream), true,
+                          {&view, &command, &geometry});
+  }
+
+  absl::Status Ring(const View& view, int lane, const Command& command, Stream stream) override {
+    const Device::Scope scope(*device_);
+    return Device::Launch(RingKernel(), 1, Native(stream), true, {&view, &lane, &command});
+  }
+
+  absl::StatusOr<std::unique_ptr<Server>> Serve(const View& view, Board& board,
+                                                std::span<const Region> regions,
+                                                const ServeOptions& options) override {
+    return StartServer(device_, view, board, regions, options);
+  }
+
+ private:
+  const DevicePtr device_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device) {
+  EXPERTD_ASSIGN_OR_RETURN(DevicePtr opened, Device::Open(device));
+  return std::make_unique<CudaBackend>(std::move(opened));
+}
+
+}  // namespace expertd::gpu

@@ -1,0 +1,133 @@
+#include "kernels/cuda/device.h"
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+
+namespace expertd::gpu {
+namespace {
+
+std::string UuidText(const cudaUUID_t& uuid) {
+  std::string text = absl::BytesToHexString(absl::string_view(uuid.bytes, sizeof uuid.bytes));
+  for (const size_t at : {20, 16, 12, 8}) text.insert(at, "-");
+  return "GPU-" + text;
+}
+
+}  // namespace
+
+Device::Scope::Scope(const Device& device) : device_(device) {
+  device_.driver_.cuCtxPushCurrent(device_.context_);
+}
+
+Device::Scope::~Scope() {
+  CUcontext popped = nullptr;
+  device_.driver_.cuCtxPopCurrent(&popped);
+}
+
+absl::StatusOr<std::shared_ptr<Device>> Device::Open(std::string_view uuid) {
+  auto device = std::make_shared<Device>();
+  EXPERTD_RETURN_IF_ERROR(device->Select(uuid));
+  EXPERTD_RETURN_IF_ERROR(device->LoadDriver());
+  const Driver& driver = device->driver_;
+  EXPERTD_RETURN_IF_ERROR(
+      device->Check(driver.cuDeviceGet(&device->handle_, device->ordinal_), "find the GPU"));
+  EXPERTD_RETURN_IF_ERROR(
+      device->Check(driver.cuDevicePrimaryCtxRetain(&device->context_, device->handle_),
+                    "create a CUDA context"));
+  EXPERTD_RETURN_IF_ERROR(device->LoadKernels());
+  return device;
+}
+
+Device::~Device() {
+  if (context_ != nullptr) driver_.cuDevicePrimaryCtxRelease(handle_);
+}
+
+absl::Status Device::Select(std::string_view uuid) {
+  int count = 0;
+  if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("no usable GPU or driver: ", cudaGetErrorString(error)));
+  }
+  int current = 0;
+  EXPERTD_RETURN_IF_ERROR(Check(cudaGetDevice(&current), "find the current GPU"));
+  for (ordinal_ = 0; ordinal_ < count; ++ordinal_) {
+    if (uuid.empty() && ordinal_ != current) continue;
+    cudaDeviceProp properties{};
+    EXPERTD_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, ordinal_), "inspect a GPU"));
+    uuid_ = UuidText(properties.uuid);
+    if (!uuid.empty() && uuid != uuid_) continue;
+    name_ = properties.name;
+    sms_ = properties.multiProcessorCount;
+    if (properties.sharedMemPerBlockOptin >= PersistentKernel().shared_bytes &&
+        properties.major >= 9) {
+      return absl::OkStatus();
+    }
+    return absl::FailedPreconditionError(absl::StrCat(
+        name_, " is sm_", properties.major, properties.minor, "; expertd needs sm_90 or sm_100"));
+  }
+  return absl::NotFoundError(absl::StrCat("none of the ", count, " visible GPUs is ",
+                                          absl::CEscape(std::string(uuid)),
+                                          "; check CUDA_VISIBLE_DEVICES"));
+}
+
+absl::Status Device::LoadDriver() {
+  const auto load = [](const char* name, auto& function) {
+    constexpr unsigned kInterfaceVersion = 12000;
+    void* address = nullptr;
+    cudaGetDriverEntryPointByVersion(name, &address, kInterfaceVersion, cudaEnableLegacyStream);
+    function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(address);
+    if (address != nullptr) return absl::OkStatus();
+    return absl::FailedPreconditionError(absl::StrCat("the CUDA driver has no ", name));
+  };
+#define EXPERTD_LOAD(name) EXPERTD_RETURN_IF_ERROR(load(#name, driver_.name));
+  EXPERTD_DRIVER_FUNCTIONS(EXPERTD_LOAD)
+#undef EXPERTD_LOAD
+  return absl::OkStatus();
+}
+
+/// Loading a kernel at its first launch can wait for running ones, which may be waiting for it.
+absl::Status Device::LoadKernels() const {
+  const Scope scope(*this);
+  for (const Kernel& kernel : {InlineKernel(), PersistentKernel(), RingKernel()}) {
+    EXPERTD_RETURN_IF_ERROR(
+        Check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   static_cast<int>(kernel.shared_bytes)),
+              "load a kernel"));
+    // An SM keeps one split of its memory while any kernel runs on it. With the usual split, a
+    // waiting ringer would keep the kernel that it waits for off its SM.
+    EXPERTD_RETURN_IF_ERROR(
+        Check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                   cudaSharedmemCarveoutMaxShared),
+              "load a kernel"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Device::Check(CUresult result, const char* what) const {
+  if (result == CUDA_SUCCESS) return absl::OkStatus();
+  const char* text = nullptr;
+  driver_.cuGetErrorString(result, &text);
+  return {result == CUDA_ERROR_OUT_OF_MEMORY ? absl::StatusCode::kResourceExhausted
+                                             : absl::StatusCode::kInternal,
+          absl::StrCat("cannot ", what, ": ", text != nullptr ? text : "unknown CUDA error")};
+}
+
+absl::Status Device::Check(cudaError_t error, const char* what) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  cudaGetLastError();  // Or the caller's next check would find it.
+  return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
+                                             : absl::StatusCode::kInternal,
+          absl::StrCat("cannot ", what, ": ", cudaGetErrorString(error))};
+}
+
+absl::Status Device::Launch(const Kernel& kernel, int blocks, cudaStream_t stream, bool early,
+                            std::initializer_list<const void*> arguments) {
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(kernel.threads), kernel.shared_bytes,
+                                  stream,       &attribute,           early ? 1U : 0U};
+  return Check(cudaLaunchKernelExC(&config, kernel.function, const_cast<void**>(arguments.begin())),
+               "launch a kernel");
+}
+
+}  // namespace expertd::gpu

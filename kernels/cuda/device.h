@@ -1,0 +1,94 @@
+// One GPU, and the parts of CUDA's driver interface that the backend needs. The driver is loaded at
+// run time, so programs start where there is none.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "base/status.h"
+#include "kernels/cuda/kernels.h"
+
+#define EXPERTD_DRIVER_FUNCTIONS(F)         \
+  F(cuCtxPopCurrent)                        \
+  F(cuCtxPushCurrent)                       \
+  F(cuDeviceGet)                            \
+  F(cuDevicePrimaryCtxRelease)              \
+  F(cuDevicePrimaryCtxRetain)               \
+  F(cuGetErrorString)                       \
+  F(cuMemAddressFree)                       \
+  F(cuMemAddressReserve)                    \
+  F(cuMemCreate)                            \
+  F(cuMemExportToShareableHandle)           \
+  F(cuMemGetAddressRange)                   \
+  F(cuMemGetAllocationPropertiesFromHandle) \
+  F(cuMemImportFromShareableHandle)         \
+  F(cuMemMap)                               \
+  F(cuMemRelease)                           \
+  F(cuMemSetAccess)                         \
+  F(cuMemUnmap)                             \
+  F(cuStreamWaitValue64)                    \
+  F(cuStreamWriteValue64)
+
+namespace expertd::gpu {
+
+struct Driver {
+#define EXPERTD_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT
+  EXPERTD_DRIVER_FUNCTIONS(EXPERTD_DECLARE)
+#undef EXPERTD_DECLARE
+};
+
+/// Holds a GPU's primary context, the one that the CUDA runtime and PyTorch use too.
+class Device {
+ public:
+  /// Makes the device current on this thread while it lives.
+  class Scope {
+   public:
+    explicit Scope(const Device& device);
+    Scope(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const Device& device_;
+  };
+
+  /// `uuid` is empty for the calling thread's current device.
+  static absl::StatusOr<std::shared_ptr<Device>> Open(std::string_view uuid);
+
+  Device() = default;
+  Device(const Device&) = delete;
+  ~Device();
+
+  const Driver& driver() const { return driver_; }
+  int ordinal() const { return ordinal_; }
+  const std::string& uuid() const { return uuid_; }
+  const std::string& name() const { return name_; }
+  int sms() const { return sms_; }
+
+  /// `what` completes "cannot ...".
+  absl::Status Check(CUresult result, const char* what) const;
+  static absl::Status Check(cudaError_t error, const char* what);
+
+  /// With `early`, the kernel may start while the one before it ends, and must wait for that
+  /// itself. The device is current.
+  static absl::Status Launch(const Kernel& kernel, int blocks, cudaStream_t stream, bool early,
+                             std::initializer_list<const void*> arguments);
+
+ private:
+  absl::Status LoadDriver();
+  absl::Status Select(std::string_view uuid);
+  absl::Status LoadKernels() const;
+
+  Driver driver_;
+  int ordinal_ = 0;
+  CUdevice handle_ = 0;
+  CUcontext context_ = nullptr;
+  std::string uuid_;
+  std::string name_;
+  int sms_ = 0;
+};
+
+}  // namespace expertd::gpu

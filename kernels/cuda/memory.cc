@@ -1,0 +1,174 @@
+#include "kernels/cuda/memory.h"
+
+#include <bit>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+
+namespace expertd::gpu {
+namespace {
+
+/// Owns `memory`. No kernel may still use what is freed, so this first waits for the device.
+template <class Free>
+Mapping Own(const DevicePtr& device, void* memory, Free free) {
+  return Mapping(static_cast<std::byte*>(memory), [device, free](std::byte*) {
+    const Device::Scope scope(*device);
+    cudaDeviceSynchronize();
+    free();
+    cudaGetLastError();
+  });
+}
+
+/// The offset of a buffer in its allocation, which must hold all of it.
+absl::StatusOr<uint64_t> OffsetInAllocation(const Device& device, const void* start,
+                                            uint64_t offset, uint64_t bytes) {
+  const auto address = reinterpret_cast<CUdeviceptr>(start);
+  CUdeviceptr base = 0;
+  size_t size = 0;
+  if (device.driver().cuMemGetAddressRange(&base, &size, address) != CUDA_SUCCESS) {
+    return absl::InvalidArgumentError("the buffer is not device memory");
+  }
+  const uint64_t room = base + size - address;
+  if (offset > room || bytes > room - offset) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the buffer of ", bytes, " bytes passes the end of its allocation of ", size));
+  }
+  return address - base + offset;
+}
+
+/// Ranks raise flags in one another's windows by atomic additions, which PCIe does not carry.
+absl::Status CheckReach(const Device& device, CUmemGenericAllocationHandle handle) {
+  CUmemAllocationProp properties{};
+  EXPERTD_RETURN_IF_ERROR(
+      device.Check(device.driver().cuMemGetAllocationPropertiesFromHandle(&properties, handle),
+                   "inspect shared memory"));
+  const int owner = properties.location.id;
+  int atomics = 1;
+  if (owner != device.ordinal() &&
+      cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, device.ordinal(),
+                                owner) != cudaSuccess) {
+    cudaGetLastError();  // This process cannot see that GPU; mapping its memory will tell.
+  }
+  if (atomics != 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("GPU ", device.ordinal(), " has no atomic access to GPU ", owner,
+                   "; the GPUs of a node must be joined by NVLink"));
+}
+
+absl::Status MapOne(const Device& device, int fd, CUdeviceptr at, uint64_t bytes) {
+  const Driver& driver = device.driver();
+  CUmemGenericAllocationHandle handle = 0;
+  void* shareable = std::bit_cast<void*>(static_cast<intptr_t>(fd));
+  if (driver.cuMemImportFromShareableHandle(&handle, shareable,
+                                            CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0) {
+    return absl::InvalidArgumentError(
+        "the descriptor is not an exported VMM allocation on a GPU that this process can see");
+  }
+  const absl::Cleanup release = [&] { driver.cuMemRelease(handle); };
+  EXPERTD_RETURN_IF_ERROR(CheckReach(device, handle));
+  if (driver.cuMemMap(at, bytes, 0, handle, 0) == CUDA_SUCCESS) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("cannot map the VMM allocation as ", bytes, " bytes; give its whole size"));
+}
+
+}  // namespace
+
+absl::StatusOr<Mapping> Allocate(const DevicePtr& device, uint64_t bytes) {
+  const Device::Scope scope(*device);
+  void* memory = nullptr;
+  EXPERTD_RETURN_IF_ERROR(
+      Device::Check(cudaMalloc(&memory, Max<uint64_t>(bytes, 1)), "allocate GPU memory"));
+  return Own(device, memory, [memory] { cudaFree(memory); });
+}
+
+absl::StatusOr<Fd> CreateShared(const DevicePtr& device, uint64_t bytes) {
+  const Device::Scope scope(*device);
+  const Driver& driver = device->driver();
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device->ordinal()};
+  CUmemGenericAllocationHandle handle = 0;
+  EXPERTD_RETURN_IF_ERROR(
+      device->Check(driver.cuMemCreate(&handle, bytes, &properties, 0),
+                    absl::StrCat("allocate ", bytes, " bytes of GPU memory").c_str()));
+  const absl::Cleanup release = [&] { driver.cuMemRelease(handle); };
+  int fd = -1;
+  EXPERTD_RETURN_IF_ERROR(device->Check(
+      driver.cuMemExportToShareableHandle(&fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
+      "export GPU memory"));
+  return Fd(fd);
+}
+
+absl::StatusOr<Mapping> MapShared(const DevicePtr& device, std::span<const int> fds,
+                                  uint64_t bytes_each) {
+  if (bytes_each == 0 || bytes_each % kWindowAlignment != 0) {
+    return absl::InvalidArgumentError(absl::StrCat("a VMM allocation is a multiple of ",
+                                                   kWindowAlignment, " bytes, not ", bytes_each));
+  }
+  const Device::Scope scope(*device);
+  const Driver& driver = device->driver();
+  const uint64_t bytes = fds.size() * bytes_each;
+  CUdeviceptr base = 0;
+  EXPERTD_RETURN_IF_ERROR(device->Check(
+      driver.cuMemAddressReserve(&base, bytes, kWindowAlignment, 0, 0), "reserve GPU addresses"));
+  uint64_t mapped = 0;
+  absl::Status status;
+  for (const int fd : fds) {
+    status = MapOne(*device, fd, base + mapped, bytes_each);
+    if (!status.ok()) break;
+    mapped += bytes_each;
+  }
+  if (status.ok()) {
+    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device->ordinal()},
+                                 CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    status = device->Check(driver.cuMemSetAccess(base, bytes, &access, 1),
+                           "reach shared memory from this GPU");
+  }
+  const auto unmap = [&driver, base, bytes, bytes_each, mapped] {
+    for (uint64_t at = 0; at < mapped; at += bytes_each) driver.cuMemUnmap(base + at, bytes_each);
+    driver.cuMemAddressFree(base, bytes);
+  };
+  if (status.ok()) return Own(device, std::bit_cast<void*>(base), unmap);
+  unmap();
+  return status;
+}
+
+absl::StatusOr<IpcHandle> ExportIpc(const DevicePtr& device, void* buffer, uint64_t bytes) {
+  const Device::Scope scope(*device);
+  EXPERTD_ASSIGN_OR_RETURN(const uint64_t offset, OffsetInAllocation(*device, buffer, 0, bytes));
+  cudaIpcMemHandle_t handle{};
+  if (cudaIpcGetMemHandle(&handle, static_cast<std::byte*>(buffer) - offset) != cudaSuccess) {
+    cudaGetLastError();
+    return absl::InvalidArgumentError(
+        "the buffer has no CUDA IPC handle; memory that is not from cudaMalloc needs its VMM fd");
+  }
+  return IpcHandle{std::bit_cast<decltype(IpcHandle::handle)>(handle), offset};
+}
+
+absl::StatusOr<Mapping> OpenIpc(const DevicePtr& device, const IpcHandle& handle, uint64_t bytes) {
+  const Device::Scope scope(*device);
+  void* base = nullptr;
+  EXPERTD_RETURN_IF_ERROR(
+      Device::Check(cudaIpcOpenMemHandle(&base, std::bit_cast<cudaIpcMemHandle_t>(handle.handle),
+                                         cudaIpcMemLazyEnablePeerAccess),
+                    "open the CUDA IPC handle (across PID namespaces, use a VMM fd)"));
+  const auto close = [base] { cudaIpcCloseMemHandle(base); };
+  const absl::Status fits = OffsetInAllocation(*device, base, handle.offset, bytes).status();
+  if (fits.ok()) return Own(device, static_cast<std::byte*>(base) + handle.offset, close);
+  close();
+  return fits;
+}
+
+absl::StatusOr<Mapping> Pin(const DevicePtr& device, void* host, uint64_t bytes) {
+  const Device::Scope scope(*device);
+  EXPERTD_RETURN_IF_ERROR(
+      Device::Check(cudaHostRegister(host, bytes, cudaHostRegisterMapped), "pin host memory"));
+  void* address = nullptr;
+  const cudaError_t error = cudaHostGetDevicePointer(&address, host, 0);
+  Mapping mapping = Own(device, address, [host] { cudaHostUnregister(host); });
+  EXPERTD_RETURN_IF_ERROR(Device::Check(error, "map host memory"));
+  return mapping;
+}
+
+}  // namespace expertd::gpu

@@ -1,0 +1,19 @@
+// GPU memory that processes share. kernels/host/backend.h has each function's contract.
+#pragma once
+
+#include "kernels/cuda/device.h"
+#include "kernels/host/backend.h"
+
+namespace expertd::gpu {
+
+using DevicePtr = std::shared_ptr<const Device>;
+
+absl::StatusOr<Mapping> Allocate(const DevicePtr& device, uint64_t bytes);
+absl::StatusOr<Fd> CreateShared(const DevicePtr& device, uint64_t bytes);
+absl::StatusOr<Mapping> MapShared(const DevicePtr& device, std::span<const int> fds,
+                                  uint64_t bytes_each);
+absl::StatusOr<IpcHandle> ExportIpc(const DevicePtr& device, void* buffer, uint64_t bytes);
+absl::StatusOr<Mapping> OpenIpc(const DevicePtr& device, const IpcHandle& handle, uint64_t bytes);
+absl::StatusOr<Mapping> Pin(const DevicePtr& device, void* host, uint64_t bytes);
+
+}  // namespace expertd::gpu

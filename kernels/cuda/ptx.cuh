@@ -1,0 +1,102 @@
+// Inline PTX, under plain names.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace expertd::ptx {
+
+__device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ uint64_t NowNs() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+/// Waits for the kernel before this one in the stream, where this one was allowed to start early.
+__device__ __forceinline__ void AwaitEarlierKernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+/// Orders ordinary accesses and bulk copies, in global and in shared memory.
+__device__ __forceinline__ void FenceProxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+__device__ __forceinline__ void FenceProxyShared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// A barrier that one thread arrives at.
+__device__ __forceinline__ void InitBarrier(uint32_t barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void ArriveExpecting(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+/// Waits for copies that are already under way, and so for no other thread or rank.
+__device__ __forceinline__ void AwaitBarrier(uint32_t barrier, uint32_t parity) {
+  uint32_t done;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+        "p; }"
+        : "=r"(done)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (done == 0);
+}
+
+/// Addresses and sizes of bulk copies are multiples of 16.
+__device__ __forceinline__ void BulkLoad(uint32_t to, const void* from, uint32_t bytes,
+                                         uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+__device__ __forceinline__ void BulkStore(void* to, uint32_t from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void CommitBulkStores() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+/// After this, the shared memory that this thread's stores came from may be written again.
+__device__ __forceinline__ void AwaitBulkStoreReads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ __forceinline__ void AwaitBulkStores() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+/// Two floats as BF16, with `low` in the low half.
+__device__ __forceinline__ uint32_t PackBf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+/// Two floats as saturated E4M3, with `low` in the low byte.
+__device__ __forceinline__ uint32_t PackFp8(float low, float high) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ float LowBf16(uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ __forceinline__ float HighBf16(uint32_t pair) {
+  return __uint_as_float(pair & 0xffff0000);
+}
+
+}  // namespace expertd::ptx

@@ -1,0 +1,90 @@
+#include "kernels/host/commands.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/host/failures.h"
+#include "kernels/protocol/check.h"
+
+namespace expertd {
+namespace {
+
+Geometry GeometryIfAny(const View& view, const Command& command) {
+  return HasShape(command.op) ? Geometry::For(view, command) : Geometry{};
+}
+
+absl::Status CheckRanks(int ranks) {
+  if (ranks < 1 || ranks > kMaxRanks) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("ranks is ", ranks, "; a group has 1 to ", kMaxRanks));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckCommand(const View& view, const Command& command) {
+  Fault fault = CheckFields(command);
+  if (!fault && HasShape(command.op)) {
+    const Geometry geometry = Geometry::For(view, command);
+    fault = CheckRoom(view, command, geometry);
+    for (int i = 0; i < kBuffers && !fault; ++i) {
+      const auto buffer = static_cast<Buffer>(i);
+      fault = CheckBuffer(NeedOf(view, command, geometry, buffer), buffer, command.buffers[i]);
+    }
+  }
+  return fault ? RefusalStatus(command.op, fault) : absl::OkStatus();
+}
+
+absl::Status ResolveCommand(const View& view, std::span<const Region> regions, Command& command) {
+  const Geometry geometry = GeometryIfAny(view, command);
+  const Command referenced = command;
+  for (int i = 0; i < kBuffers; ++i) {
+    const auto buffer = static_cast<Buffer>(i);
+    const Fault fault = ResolveBuffer(NeedOf(view, referenced, geometry, buffer), buffer,
+                                      regions.data(), regions.size(), command.buffers[i]);
+    if (fault) return RefusalStatus(command.op, fault);
+  }
+  return absl::OkStatus();
+}
+
+uint64_t BytesOfBuffer(const View& view, const Command& command, Buffer buffer) {
+  return NeedOf(view, command, GeometryIfAny(view, command), buffer).bytes;
+}
+
+absl::StatusOr<uint64_t> SlotBytesFor(const Shape& shape, int ranks) {
+  EXPERTD_RETURN_IF_ERROR(CheckRanks(ranks));
+  if (const Fault fault = CheckShape(shape)) return RefusalStatus(Op::kDispatch, fault);
+  const int tokens = std::max(shape.max_tokens, 1);
+  const uint64_t dispatch = SlotLayout::ForDispatch(shape, ranks).bytes(tokens, 1);
+  const uint64_t combine = SlotLayout::ForCombine(shape).bytes(tokens, UnsummedRows(shape, ranks));
+  return AlignUp(std::max({dispatch, combine, kMinSlotBytes}), kSlotAlignment);
+}
+
+absl::StatusOr<uint64_t> HandleBytesFor(const Shape& shape, int ranks, int tokens, int capacity) {
+  EXPERTD_RETURN_IF_ERROR(CheckRanks(ranks));
+  if (const Fault fault = CheckBatch(shape, tokens, capacity)) {
+    return RefusalStatus(Op::kDispatch, fault);
+  }
+  return HandleLayout::For(shape, ranks, tokens, capacity).bytes;
+}
+
+absl::StatusOr<WindowLayout> MakeWindowLayout(int ranks, uint64_t slot_bytes, uint64_t heap_bytes) {
+  constexpr uint64_t kDefaultBytesOfSlots = uint64_t{256} << 20;
+  EXPERTD_RETURN_IF_ERROR(CheckRanks(ranks));
+  if (slot_bytes == 0) {
+    slot_bytes = kDefaultBytesOfSlots / kLanes / kDepth / ranks / kSlotAlignment * kSlotAlignment;
+  }
+  if (slot_bytes < kMinSlotBytes || slot_bytes > kMaxSlotBytes) {
+    return absl::InvalidArgumentError(absl::StrCat("slot_bytes is ", slot_bytes, "; it must be ",
+                                                   kMinSlotBytes, " to ", kMaxSlotBytes));
+  }
+  if (heap_bytes > kMaxHeapBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("heap_bytes is ", heap_bytes, "; the most is ", kMaxHeapBytes));
+  }
+  return WindowLayout{ranks, AlignUp(slot_bytes, kSlotAlignment),
+                      AlignUp(heap_bytes, kHeapAlignment)};
+}
+
+}  // namespace expertd

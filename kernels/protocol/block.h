@@ -1,0 +1,133 @@
+// What the threads of one block share while they run a command.
+//
+// The protocol is written for a Team: a grid of blocks, each of warps, each of lanes. It offers
+//
+//   block() blocks() thread() threads() warp() warps() lane() lanes()
+//   Sync()  SyncAny(bool)  SyncWarp()      barriers; SyncAny returns the OR of all threads' values
+//   Now()  Pause(waited_ns)                a clock in nanoseconds, and what to do between polls
+//   plan_scratch()                         memory that may overlap the row movers' own
+//
+// and the row movers, which a whole warp calls together, and which alone have two forms:
+//
+//   CopyRow(warp, n, from, bytes, prepare)   copies to each warp.terms[0..n).row that is not null.
+//                                            `prepare` fills those in while the row is on its way.
+//   CastRow(warp, n, from, values, pow2, scales_offset, prepare)
+//                                            the same as FP8, with scales at row + scales_offset
+//   GatherRows(warp, n, bytes, to, stride)   copies terms[i].row to `to + i * stride`
+//   SumRows(warp, n, values, to)             adds the terms up as each one's Fold says
+//   DrainRows()                              waits until this thread's stores of rows are complete
+//   FenceRows()                              orders earlier accesses before later moves of rows
+#pragma once
+
+#include "kernels/protocol/atomics.h"
+#include "kernels/protocol/geometry.h"
+
+namespace expertd {
+
+constexpr int kMaxWarps = 16;
+constexpr int kBiases = 2;
+
+/// How a term enters a sum.
+enum class Fold : int16_t {
+  /// total += row
+  kAdd,
+  /// part = fma(weight, row, part)
+  kOpen,
+  /// The same, then total += bf16(part), and part = 0.
+  kClose,
+};
+
+/// A row that a warp reads or writes.
+struct alignas(16) Term {
+  std::byte* row;
+  float weight;
+  Fold fold;
+  int16_t rank;
+};
+
+/// The token that a warp works on. The arrays are indexed by the token's ids.
+struct WarpState {
+  Term terms[kMaxTopk + kBiases];
+  int32_t experts[kMaxTopk];
+  int32_t ranks[kMaxTopk];
+  int32_t rows[kMaxTopk];
+  int32_t keys[kMaxTopk];
+  float weights[kMaxTopk];
+  int32_t token;
+};
+
+struct PlanScratch {
+  static constexpr int kBitmapWords = kMaxExperts + 128;
+  static constexpr int kTileIds = 16384;
+
+  /// Rows so far for each of the destination's experts, and behind them for the destination.
+  uint32_t running[kMaxExperts + 1];
+  /// One bit for each token of a tile and each thing counted, and the count before each word.
+  uint32_t bitmap[kBitmapWords];
+  uint32_t before[kBitmapWords];
+  int16_t experts[kTileIds];
+  /// The complement of the index of the first id that is out of range, or 0.
+  uint32_t first_bad;
+};
+
+struct BlockState {
+  WarpState warps[kMaxWarps];
+  /// What each source has published in the current step.
+  Extent sources[kMaxNodeRanks];
+  /// The first entry of each rank: in the whole batch, and in the work of the current round.
+  int32_t starts[kMaxNodeRanks + 1];
+  int32_t round_starts[kMaxNodeRanks + 1];
+  /// Combine: each rank's entries in the current round.
+  int32_t begins[kMaxNodeRanks];
+  int32_t ends[kMaxNodeRanks];
+  /// Dispatch: [source][local expert], the rows from that source and those before it.
+  uint32_t counts[kMaxExperts + kMaxNodeRanks];
+  uint32_t fault_claimed;
+  Fault fault;
+  uint64_t finished;
+};
+
+/// One thread's hold on the command that it runs.
+template <class Team>
+struct Context {
+  Team& team;
+  const View& view;
+  const Command& command;
+  const Geometry& geometry;
+  BlockState& block;
+  LaneState state;
+  /// Names the dispatch whose handle this command reads, or 0.
+  int32_t dispatch = 0;
+  /// Whether this thread has called Fail().
+  bool failed = false;
+  /// Whether block.sources holds a publication of every rank.
+  bool heard_all = false;
+
+  EXPERTD_HD int rank() const { return view.rank; }
+  EXPERTD_HD int ranks() const { return view.ranks(); }
+  EXPERTD_HD const Shape& shape() const { return command.shape; }
+  EXPERTD_HD bool by_token() const { return command.shape.layout == Layout::kToken; }
+  EXPERTD_HD bool sends() const { return command.phase != Phase::kReceive; }
+  EXPERTD_HD bool receives() const { return command.phase != Phase::kSend; }
+  EXPERTD_HD WarpState& warp() const { return block.warps[team.warp()]; }
+  EXPERTD_HD LaneControl& lane(int of) const { return view.control(of).lanes[command.lane]; }
+
+  EXPERTD_HD uint64_t slot_offset(int source) const {
+    return view.layout.slot_offset(command.lane, state.step, source);
+  }
+  /// This rank's slot in the window of `reader`.
+  EXPERTD_HD std::byte* slot_to(int reader) const {
+    return view.window(reader) + slot_offset(rank());
+  }
+  EXPERTD_HD std::byte* slot_from(int source) const {
+    return view.window(rank()) + slot_offset(source);
+  }
+
+  /// Ends the command in failure. The block keeps the first fault that any of its threads gives.
+  EXPERTD_HD void Fail(const Fault& fault) {
+    failed = true;
+    if (BlockOr(block.fault_claimed, 1) == 0) block.fault = fault;
+  }
+};
+
+}  // namespace expertd

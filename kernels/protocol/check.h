@@ -1,0 +1,211 @@
+// Whether a command may run. The persistent kernel and the host apply the same checks.
+#pragma once
+
+#include "kernels/protocol/geometry.h"
+
+namespace expertd {
+
+EXPERTD_HD Fault BadField(Field field, int64_t value) {
+  return {Cause::kBadField, -1, static_cast<int64_t>(field), value};
+}
+
+template <class Enum>
+EXPERTD_HD bool UpTo(Enum value, Enum last) {
+  return InRange(static_cast<int64_t>(value), static_cast<int64_t>(last) + 1);
+}
+
+EXPERTD_HD Fault CheckShape(const Shape& shape) {
+  if (!UpTo(shape.layout, Layout::kExpert)) {
+    return BadField(Field::kLayout, static_cast<int>(shape.layout));
+  }
+  if (!UpTo(shape.format, Format::kCastFp8Pow2)) {
+    return BadField(Field::kFormat, static_cast<int>(shape.format));
+  }
+  if (shape.hidden < 1 || shape.hidden > kMaxHidden || shape.hidden % kHiddenMultiple != 0) {
+    return BadField(Field::kHidden, shape.hidden);
+  }
+  if (shape.experts < 1 || shape.experts > kMaxExperts) {
+    return BadField(Field::kExperts, shape.experts);
+  }
+  if (shape.topk < 1 || shape.topk > kMaxTopk) return BadField(Field::kTopk, shape.topk);
+  if (!UpTo(shape.max_tokens, kMaxTokens) ||
+      (shape.layout == Layout::kExpert && shape.max_tokens == 0)) {
+    return BadField(Field::kMaxTokens, shape.max_tokens);
+  }
+  if (!UpTo(shape.scale_words, kMaxScaleWords)) {
+    return BadField(Field::kScaleWords, shape.scale_words);
+  }
+  return {};
+}
+
+EXPERTD_HD Fault CheckBatch(const Shape& shape, int tokens, int capacity) {
+  if (const Fault fault = CheckShape(shape)) return fault;
+  if (shape.max_tokens != 0 && tokens > shape.max_tokens) {
+    return {Cause::kTooManyTokens, -1, 0, tokens, shape.max_tokens};
+  }
+  if (!UpTo(tokens, kMaxTokens)) return BadField(Field::kTokens, tokens);
+  if (!UpTo(capacity, kMaxCapacity)) return BadField(Field::kCapacity, capacity);
+  return {};
+}
+
+EXPERTD_HD Fault CheckInputFields(const Command& command) {
+  const Shape& shape = command.shape;
+  if (!UpTo(command.id_type, IdType::kInt64)) {
+    return BadField(Field::kIdType, static_cast<int>(command.id_type));
+  }
+  if (!UpTo(command.scale_layout, ScaleLayout::kUe8m0) ||
+      (command.scale_layout == ScaleLayout::kUe8m0 && shape.format != Format::kCastFp8Pow2)) {
+    return BadField(Field::kScaleLayout, static_cast<int>(command.scale_layout));
+  }
+  const int value_bytes = shape.format == Format::kFp8 ? 1 : 2;
+  if (command.x_stride != 0 && (command.op == Op::kCombine || command.x_stride > kMaxStride ||
+                                command.x_stride < int64_t{shape.hidden} * value_bytes ||
+                                (command.x_stride & (kHiddenMultiple * value_bytes - 1)) != 0)) {
+    return BadField(Field::kXStride, command.x_stride);
+  }
+  if (!UpTo(command.x_scales_row_stride, kMaxStride)) {
+    return BadField(Field::kXScalesStride, command.x_scales_row_stride);
+  }
+  if (!UpTo(command.x_scales_word_stride, kMaxStride)) {
+    return BadField(Field::kXScalesStride, command.x_scales_word_stride);
+  }
+  return {};
+}
+
+/// Checks all that needs no geometry.
+EXPERTD_HD Fault CheckFields(const Command& command) {
+  if (command.op < Op::kPing || command.op > Op::kCombine) {
+    return BadField(Field::kOp, static_cast<int>(command.op));
+  }
+  if (!InRange(command.lane, kLanes)) return BadField(Field::kLane, command.lane);
+  if (!UpTo(command.phase, Phase::kReceive)) {
+    return BadField(Field::kPhase, static_cast<int>(command.phase));
+  }
+  if (!HasShape(command.op)) return {};
+  if (const Fault fault = CheckBatch(command.shape, command.tokens, command.capacity)) return fault;
+  if (command.phase != Phase::kBoth && command.shape.max_tokens == 0) {
+    return BadField(Field::kMaxTokens, 0);
+  }
+  return CheckInputFields(command);
+}
+
+/// Checks that the window's slots can carry the command.
+EXPERTD_HD Fault CheckRoom(const View& view, const Command& command, const Geometry& geometry) {
+  const auto have = static_cast<int64_t>(view.layout.slot_bytes);
+  if (geometry.round_tokens == 0) {
+    return {Cause::kSlotTooSmall, -1, 0, have, static_cast<int64_t>(geometry.slot.bytes(1, 1))};
+  }
+  if (command.phase != Phase::kBoth && !geometry.unsummed_fits) {
+    const uint64_t need = geometry.slot.bytes(command.shape.max_tokens, geometry.unsummed_rows);
+    return {Cause::kSplitTooLarge, -1, 0, have, static_cast<int64_t>(need)};
+  }
+  return {};
+}
+
+/// What a command wants of one of its buffers.
+struct BufferNeed {
+  /// kIgnored is for a buffer of the dispatch that a count or a reused handle makes needless.
+  enum Use { kUnused, kIgnored, kOptional, kRequired };
+  Use use = kUnused;
+  uint64_t bytes = 0;
+  uint64_t alignment = 4;
+};
+
+EXPERTD_HD BufferNeed NeedOfDispatch(const View& view, const Command& command, const Geometry& g,
+                                     Buffer buffer) {
+  using enum BufferNeed::Use;
+  const Shape& shape = command.shape;
+  const uint64_t id_bytes = command.id_type == IdType::kInt64 ? 8 : 4;
+  const uint64_t ids = static_cast<uint64_t>(command.tokens) * shape.topk;
+  const uint64_t rows = g.rows;
+  const uint64_t experts = g.experts.count(view.rank);
+  const bool by_token = shape.layout == Layout::kToken;
+  const BufferNeed::Use token_only = by_token ? kOptional : kUnused;
+  switch (buffer) {
+    case kX: return {kRequired, g.x_bytes(command), 16};
+    case kXScales:
+      if (shape.format != Format::kFp8) return {};
+      return {kRequired, g.x_scales_bytes(command)};
+    case kIds:
+      if (command.reuse_handle != 0) return {kIgnored};
+      return {kRequired, ids * id_bytes, id_bytes};
+    case kWeights: return {command.buffers[kOutWeights] != 0 ? kRequired : token_only, ids * 4};
+    case kHandle: return {kRequired, g.handle.bytes, 16};
+    case kOut: return {kRequired, rows * shape.hidden * g.value_bytes, 16};
+    case kOutScales:
+      return {g.scale_words != 0 ? kRequired : kUnused,
+              rows * (command.scale_layout == ScaleLayout::kUe8m0 ? AlignUp(g.scale_words, 4)
+                                                                  : g.scale_words * sizeof(float))};
+    case kOutIds: return {token_only, rows * shape.topk * id_bytes, id_bytes};
+    case kOutWeights: return {token_only, rows * shape.topk * 4};
+    case kOutTokens: return {kOptional, rows * 4};
+    case kExpertCounts: return {kOptional, experts * 4};
+    case kSourceCounts: return {kOptional, (by_token ? 1 : experts) * view.ranks() * 4};
+    default: return {};
+  }
+}
+
+EXPERTD_HD BufferNeed NeedOfCombine(const Command& command, const Geometry& g, Buffer buffer) {
+  using enum BufferNeed::Use;
+  const Shape& shape = command.shape;
+  const uint64_t weight_bytes = shape.topk * sizeof(float);
+  const uint64_t row_bytes = uint64_t{2} * shape.hidden;
+  const bool carries = command.buffers[kXWeights] != 0 || command.buffers[kOutWeights] != 0;
+  const BufferNeed::Use carried = carries && shape.layout == Layout::kToken ? kRequired : kUnused;
+  switch (buffer) {
+    case kX: return {kRequired, g.rows * row_bytes, 16};
+    case kXWeights: return {carried, g.rows * weight_bytes};
+    case kWeights: return {kOptional, command.tokens * weight_bytes};
+    case kBias0:
+    case kBias1: return {kOptional, command.tokens * row_bytes, 16};
+    case kHandle: return {kRequired, g.handle.bytes, 16};
+    case kOut: return {kRequired, command.tokens * row_bytes, 16};
+    case kOutWeights: return {carried, command.tokens * weight_bytes};
+    default: return {};
+  }
+}
+
+EXPERTD_HD BufferNeed NeedOf(const View& view, const Command& command, const Geometry& geometry,
+                             Buffer buffer) {
+  if (!HasShape(command.op)) return {};
+  if (command.op == Op::kCombine) return NeedOfCombine(command, geometry, buffer);
+  const bool counted = buffer == kIds || buffer == kExpertCounts || buffer == kSourceCounts ||
+                       (buffer == kHandle && command.reuse_handle != 0);
+  if (command.op == Op::kCount && !counted) return {BufferNeed::kIgnored};
+  const BufferNeed need = NeedOfDispatch(view, command, geometry, buffer);
+  return need.use == BufferNeed::kUnused ? BufferNeed{} : need;
+}
+
+/// `value` is the buffer's address or reference.
+EXPERTD_HD Fault CheckBuffer(const BufferNeed& need, Buffer buffer, uint64_t value) {
+  if (value == 0) {
+    if (need.use != BufferNeed::kRequired || need.bytes == 0) return {};
+    return {Cause::kMissingBuffer, -1, buffer};
+  }
+  if (need.use == BufferNeed::kUnused) return {Cause::kUnusedBuffer, -1, buffer};
+  if (need.bytes != 0 && (value & (need.alignment - 1)) != 0) {
+    return {Cause::kMisaligned, -1, buffer, 0, static_cast<int64_t>(need.alignment)};
+  }
+  return {};
+}
+
+/// Turns a reference into an address. A buffer of which nothing is needed becomes 0.
+EXPERTD_HD Fault ResolveBuffer(const BufferNeed& need, Buffer buffer, const Region* regions,
+                               uint64_t region_count, uint64_t& value) {
+  if (value == 0 || need.bytes == 0) {
+    value = 0;
+    return {};
+  }
+  const uint64_t index = value >> kOffsetBits;
+  const uint64_t offset = value & kMaxOffset;
+  const Region region = index < region_count ? regions[index] : Region{};
+  if (region.address == 0) return {Cause::kUnknownRegion, -1, buffer, static_cast<int64_t>(index)};
+  if (offset + need.bytes > region.bytes) {
+    return {Cause::kOutsideRegion, -1, buffer, static_cast<int64_t>(offset + need.bytes),
+            static_cast<int64_t>(region.bytes)};
+  }
+  value = region.address + offset;
+  return CheckBuffer(need, buffer, value);
+}
+
+}  // namespace expertd

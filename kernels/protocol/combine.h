@@ -1,0 +1,89 @@
+#pragma once
+
+#include "kernels/protocol/combine_receive.h"
+
+namespace expertd {
+
+/// Loads where each owner's entries start, and checks them and the header against the command.
+/// Every thread returns the same.
+template <class Team>
+EXPERTD_HD Fault OpenHandle(Context<Team>& c, const HandleHeader& handle) {
+  const int32_t* starts = InHandle<int32_t>(c, HandleLayout::kStarts);
+  bool disordered = !InRange(handle.most_tokens, kMaxTokens + 1) ||
+                    handle.most_tokens < c.command.tokens ||
+                    (c.shape().max_tokens != 0 && handle.most_tokens > c.shape().max_tokens);
+  for (int owner = c.team.thread(); owner <= c.ranks(); owner += c.team.threads()) {
+    const int32_t start = starts[owner];
+    disordered |= start < (owner == 0 ? 0 : starts[owner - 1]);
+    c.block.starts[owner] = start;
+  }
+  disordered = c.team.SyncAny(disordered);
+  if (const Fault fault = FaultInHandle(c, handle)) return fault;
+  if (disordered) return {Cause::kBadHandle, c.rank(), static_cast<int64_t>(Field::kMagic)};
+  const int received = c.block.starts[c.ranks()];
+  if (received <= c.geometry.capacity) return {};
+  return {Cause::kOverflow, c.rank(), 0, received, c.geometry.capacity};
+}
+
+template <class Team>
+EXPERTD_HD CombineRound PlanRound(const Context<Team>& c, int most_tokens, int first_token) {
+  const Geometry& g = c.geometry;
+  const bool weights_first =
+      !c.by_token() && (most_tokens > kMostUnsummedTokens || !g.unsummed_fits);
+  return {first_token, Min(g.round_tokens, most_tokens - first_token),
+          most_tokens <= g.round_tokens, weights_first,
+          c.by_token() || (weights_first && c.command.phase == Phase::kBoth)};
+}
+
+/// Whether no rank needs its slots for this operation, which then takes one round at any size.
+template <class Team>
+EXPERTD_HD bool AllInPlace(const Context<Team>& c) {
+  for (int source = 0; source < c.ranks(); ++source) {
+    if (c.block.sources[source].rounds != 0) return false;
+  }
+  return true;
+}
+
+template <class Team>
+EXPERTD_HD void Combine(Context<Team>& c) {
+  const HandleHeader handle = *InHandle<HandleHeader>(c, 0);
+  const Fault fault = OpenHandle(c, handle);
+  c.dispatch = handle.dispatch;
+  const int most_tokens = fault ? 0 : handle.most_tokens;
+  int first_token = 0;
+  do {
+    const CombineRound round = PlanRound(c, most_tokens, first_token);
+    if (c.sends() && fault) SendFault(c, fault);
+    if (c.sends() && !fault && !SendCombine(c, round)) return;
+    if (!c.receives()) return;
+    bool published = AwaitPublications(
+        c, [] {},
+        [&](int source, const Extent& e) {
+          return fault || SoundCombineExtent(c, round, source, e);
+        });
+    if (published && fault) {  // The handle has gone bad since the send half.
+      c.Fail(fault);
+      published = false;
+    }
+    const int tokens = published && AllInPlace(c) ? most_tokens : round.tokens;
+    if (published) SumTokens(c, first_token, Max(Min(tokens, c.command.tokens - first_token), 0));
+    ++c.state.step;
+    if (!published) return;
+    first_token += tokens;
+  } while (first_token < most_tokens);
+}
+
+/// Fills the results with NaN. The last block to finish calls this, when all others have written.
+template <class Team>
+EXPERTD_HD void PoisonCombine(Context<Team>& c) {
+  constexpr uint32_t kNanAsBf16OrFloat = 0x7fff7fff;
+  const auto fill = [&](Buffer buffer, int64_t words) {
+    uint32_t* to = c.command.template buffer<uint32_t>(buffer);
+    if (to == nullptr) return;
+    for (int64_t i = c.team.thread(); i < words; i += c.team.threads()) to[i] = kNanAsBf16OrFloat;
+  };
+  fill(kOut, int64_t{c.command.tokens} * c.shape().hidden / 2);
+  fill(kOutWeights, int64_t{c.command.tokens} * c.shape().topk);
+}
+
+}  // namespace expertd

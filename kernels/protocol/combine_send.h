@@ -1,0 +1,217 @@
+// The send half of a combine: the experts' rows go back towards the ranks that own the tokens.
+#pragma once
+
+#include "kernels/protocol/handle.h"
+#include "kernels/protocol/publication.h"
+
+namespace expertd {
+
+/// One round of a combine covers the same range of every owner's tokens.
+struct CombineRound {
+  int first_token;
+  int tokens;
+  /// Whether it is the only round.
+  bool whole;
+  /// Whether owners publish their weights, so that ranks with a fused call can sum early.
+  bool weights_first;
+  /// Whether this rank sends one row for each token.
+  bool summed;
+};
+
+template <class Team>
+EXPERTD_HD float* SlotWeights(const Context<Team>& c, std::byte* slot, int index) {
+  return At<float>(slot, c.geometry.slot.records) + int64_t{index} * c.shape().topk;
+}
+
+/// Gives each rank the weights of this rank's tokens, under a flag of their own.
+template <class Team>
+EXPERTD_HD void PublishWeights(Context<Team>& c, const CombineRound& round, int reader) {
+  const int topk = c.shape().topk;
+  const int tokens = Min(round.tokens, c.command.tokens - round.first_token);
+  const float* from = c.command.template buffer<float>(kWeights);
+  float* to = SlotWeights(c, c.slot_to(reader), 0);
+  ForEachLoaded(
+      c.team, tokens * topk,
+      [&](int i) { return from != nullptr ? from[round.first_token * topk + i] : 1.0F; },
+      [&](int i, float weight) { to[i] = weight; });
+  c.team.Sync();
+  if (c.team.thread() == 0) StoreRelease(c.lane(reader).weight_flags[c.rank()], c.state.step + 1);
+}
+
+/// A peer that publishes the step without weights has a header that will fail the operation.
+template <class Team>
+EXPERTD_HD bool AwaitWeights(Context<Team>& c) {
+  return AwaitRanks(c, [&](int owner) {
+    return LoadAcquire(c.lane(c.rank()).weight_flags[owner]) > c.state.step ||
+           HasPublished(c, owner);
+  });
+}
+
+template <class Team>
+EXPERTD_HD int TokenOfEntry(const Context<Team>& c, int entry) {
+  const uint64_t received = c.geometry.handle.received;
+  if (c.by_token()) return InHandle<int32_t>(c, received)[entry];
+  return InHandle<Received>(c, received)[int64_t{entry} * c.shape().topk].token;
+}
+
+/// Sets block.begins and block.ends to each owner's entries in this round. An owner's entries are
+/// in order of token, so the round ends at the one place where they pass its last token.
+template <class Team>
+EXPERTD_HD void FindRoundEntries(Context<Team>& c, const CombineRound& round) {
+  BlockState& block = c.block;
+  if (!round.whole) c.team.Sync();
+  for (int owner = c.team.thread(); owner < c.ranks(); owner += c.team.threads()) {
+    block.begins[owner] = round.first_token == 0 ? block.starts[owner] : block.ends[owner];
+    block.ends[owner] = round.whole ? block.starts[owner + 1] : block.begins[owner];
+  }
+  c.team.Sync();
+  if (round.whole) return;
+  const int limit = round.first_token + round.tokens;
+  ForEachLoaded(
+      c.team, c.ranks() * round.tokens,
+      [&](int i) {
+        const int owner = i / round.tokens;
+        const int entry = block.begins[owner] + i % round.tokens;
+        const int end = block.starts[owner + 1];
+        const int token = entry < end ? TokenOfEntry(c, entry) : limit;
+        const int next = entry + 1 < end ? TokenOfEntry(c, entry + 1) : limit;
+        return token < limit && next >= limit ? entry + 1 : 0;
+      },
+      [&](int i, int end) {
+        if (end != 0) BlockMax(reinterpret_cast<uint32_t&>(block.ends[i / round.tokens]), end);
+      });
+  c.team.Sync();
+}
+
+/// Where a token-layout row is for its owner. Only a fused call still has its input when it sums.
+template <class Team>
+EXPERTD_HD Where WhereFor(const Context<Team>& c, int owner) {
+  if (c.by_token() && owner == c.rank() && c.receives()) return Where::kOwn;
+  return c.geometry.where;
+}
+
+template <class Team>
+EXPERTD_HD uint64_t CombineRowsOffset(const Context<Team>& c, const CombineRound& round) {
+  return c.slot_offset(c.rank()) + c.geometry.slot.rows(round.tokens);
+}
+
+template <class Team>
+EXPERTD_HD Extent CombineExtent(const Context<Team>& c, const CombineRound& round, int owner) {
+  Extent extent{WhereFor(c, owner), round.summed ? 1 : 0, round.first_token, round.tokens};
+  extent.entries = c.block.starts[owner + 1] - c.block.starts[owner];
+  const bool in_place = c.geometry.where == Where::kLent || c.geometry.rows == 0;
+  extent.rounds = in_place && c.command.buffers[kXWeights] == 0 ? 0 : 1;
+  if (extent.where == Where::kPushed) {
+    extent.row_stride = static_cast<int32_t>(c.geometry.slot.row_stride);
+    extent.rows = CombineRowsOffset(c, round);
+  } else {
+    extent.row_stride = c.geometry.x_stride;
+    extent.rows = c.command.buffers[kX] - reinterpret_cast<uint64_t>(c.view.window(c.rank())) +
+                  static_cast<uint64_t>(c.block.starts[owner]) * extent.row_stride;
+  }
+  return extent;
+}
+
+/// Pushes a row of the token layout, and its weights if those travel, to its token's place.
+template <class Team>
+EXPERTD_HD void ReturnRow(Context<Team>& c, const CombineRound& round, int owner, int entry,
+                          Part part) {
+  const Geometry& g = c.geometry;
+  const auto prepare = [&] {
+    const int64_t index = int64_t{TokenOfEntry(c, entry)} - round.first_token;
+    const bool sound = InRange(index, round.tokens);
+    if (!sound) FailCorrupt(c, c.rank());
+    const uint64_t offset =
+        CombineRowsOffset(c, round) + index * g.slot.row_stride + 2 * part.first;
+    const float* weights = c.command.template buffer<float>(kXWeights);
+    ForEachId(c, [&](int k) {
+      if (k == 0) c.warp().terms[0].row = sound ? c.view.window(owner) + offset : nullptr;
+      if (!sound || weights == nullptr || part.first != 0) return;
+      SlotWeights(c, c.slot_to(owner), static_cast<int>(index))[k] =
+          weights[int64_t{entry} * c.shape().topk + k];
+    });
+  };
+  if (WhereFor(c, owner) != Where::kPushed) return prepare();
+  const std::byte* from = c.command.buffer(kX) + int64_t{entry} * g.x_stride + 2 * part.first;
+  c.team.CopyRow(c.warp(), 1, from, 2 * part.values, prepare);
+}
+
+/// Pushes what this rank's experts made of one token: their weighted sum, or each distinct row in
+/// the order of the ids.
+template <class Team>
+EXPERTD_HD void ReturnExpertRows(Context<Team>& c, const CombineRound& round, int owner, int entry,
+                                 Part part) {
+  const Geometry& g = c.geometry;
+  WarpState& warp = c.warp();
+  const Received* received =
+      InHandle<Received>(c, g.handle.received) + int64_t{entry} * c.shape().topk;
+  ForEachId(c, [&](int k) {
+    const Received id = received[k];
+    if (k == 0) warp.token = id.token;
+    warp.rows[k] = id.row;
+  });
+  const int64_t index = int64_t{warp.token} - round.first_token;
+  uint32_t used = IdsWhere(c, [&](int k) { return InRange(warp.rows[k], g.rows); });
+  if (!round.summed) {
+    ForEachId(c, [&](int k) { warp.keys[k] = LowestBit(IdsLike(c, warp.rows, k)); });
+    used &= IdsWhere(c, [&](int k) { return warp.keys[k] == k; });
+  }
+  const int count = PopCount(used);
+  if (!InRange(index, round.tokens) || count == 0 || (!round.summed && count > g.unsummed_rows)) {
+    return FailCorrupt(c, c.rank());
+  }
+  const float* weights = SlotWeights(c, c.slot_from(owner), static_cast<int>(index));
+  ForEachId(c, [&](int k) {
+    if ((used >> k & 1) == 0) return;
+    warp.terms[PopCount(used & BitsBelow(k))] = {
+        c.command.buffer(kX) + int64_t{warp.rows[k]} * g.x_stride + 2 * part.first,
+        round.summed ? weights[k] : 1.0F, used >> k == 1 ? Fold::kClose : Fold::kOpen};
+  });
+  std::byte* to = c.view.window(owner) + CombineRowsOffset(c, round) + 2 * part.first +
+                  index * (round.summed ? 1 : g.unsummed_rows) * g.slot.row_stride;
+  if (round.summed) {
+    c.team.SumRows(warp, count, part.values, to);
+  } else {
+    c.team.GatherRows(warp, count, 2 * part.values, to, g.slot.row_stride);
+  }
+}
+
+/// Returns false if a wait was given up. The flags then stay down.
+template <class Team>
+EXPERTD_HD bool SendCombine(Context<Team>& c, const CombineRound& round) {
+  // Tokens have unequal numbers of rows on a rank; smaller parts even that out among the warps.
+  constexpr int kSharesOfSums = 2;
+  ForEachOwnPeer(c, c.ranks(), [&](int owner) {
+    if (round.weights_first) PublishWeights(c, round, owner);
+    if (c.team.thread() == 0) WriteHeader(c, owner, CombineExtent(c, round, owner), {});
+  });
+  FindRoundEntries(c, round);
+  PrefixOverRanks(c, c.block.round_starts, [&](int owner) {
+    const bool moves = WhereFor(c, owner) == Where::kPushed || c.command.buffers[kXWeights] != 0;
+    return moves ? c.block.ends[owner] - c.block.begins[owner] : 0;
+  });
+  const bool sums = round.summed && !c.by_token();
+  if (!sums) {
+    c.team.Sync();
+  } else if (!AwaitWeights(c)) {
+    return false;
+  }
+  ForEachEntry(c, sums ? kSharesOfSums : 1, [&](int owner, int index, Part part) {
+    const int entry = c.block.begins[owner] + index;
+    if (c.by_token()) return ReturnRow(c, round, owner, entry, part);
+    ReturnExpertRows(c, round, owner, entry, part);
+  });
+  RaiseFlags(c);
+  return true;
+}
+
+/// Publishes only that this rank cannot take part.
+template <class Team>
+EXPERTD_HD void SendFault(Context<Team>& c, const Fault& fault) {
+  ForEachOwnPeer(c, c.ranks(), [&](int owner) {
+    if (c.team.thread() == 0) WriteHeader(c, owner, {WhereFor(c, owner)}, fault);
+  });
+  RaiseFlags(c);
+}
+
+}  // namespace expertd

@@ -1,0 +1,210 @@
+// The receive half of a dispatch: each row is read once, and written to all its places.
+#pragma once
+
+#include "kernels/protocol/handle.h"
+#include "kernels/protocol/publication.h"
+
+namespace expertd {
+
+template <class Team>
+EXPERTD_HD int LocalExperts(const Context<Team>& c) {
+  return c.geometry.experts.count(c.rank());
+}
+
+template <class Team>
+EXPERTD_HD bool SoundDispatchExtent(const Context<Team>& c, const Extent& e) {
+  const Geometry& g = c.geometry;
+  const int max_tokens = c.shape().max_tokens != 0 ? c.shape().max_tokens : kMaxTokens;
+  if (!InRange(e.batch_tokens, max_tokens + 1) || !InRange(e.rounds, kMaxTokens + 1) ||
+      !InRange(e.batch_entries, e.batch_tokens + 1) || !InRange(e.tokens, e.batch_tokens + 1) ||
+      !InRange(e.first_token, e.batch_tokens - e.tokens + 1) || !InRange(e.entries, e.tokens + 1) ||
+      !InRange(e.first_entry, e.batch_tokens + 1) ||
+      g.slot.scales(e.entries) > c.view.layout.slot_bytes) {
+    return false;
+  }
+  const uint64_t row_bytes = static_cast<uint64_t>(c.shape().hidden) * g.value_bytes;
+  const uint64_t scale_span = ((g.scale_words - 1) * uint64_t{1} * e.scale_word_stride + 1) * 4;
+  return InWindow(c.view, e.rows, e.tokens, e.row_stride, row_bytes) &&
+         ((e.rows | e.row_stride) & 7) == 0 &&
+         (g.scale_words == 0 ||
+          (e.scale_word_stride >= 0 && (e.scales & 3) == 0 &&
+           InWindow(c.view, e.scales, e.tokens, int64_t{4} * e.scale_row_stride, scale_span)));
+}
+
+/// Loads each source's totals for each local expert.
+template <class Team>
+EXPERTD_HD void LoadTotals(Context<Team>& c) {
+  const uint32_t experts = LocalExperts(c);
+  ForEachLoaded(
+      c.team, c.ranks() * static_cast<int>(experts),
+      [&](uint32_t i) { return At<uint32_t>(c.slot_from(i / experts), kHeaderBytes)[i % experts]; },
+      [&](int i, uint32_t total) { c.block.counts[i] = total; });
+}
+
+/// Sums the totals over sources, which fixes the place of every row of the batch.
+template <class Team>
+EXPERTD_HD void PlaceSources(Context<Team>& c) {
+  const int experts = LocalExperts(c);
+  for (int expert = c.team.threads() - 1 - c.team.thread(); expert < experts;
+       expert += c.team.threads()) {
+    uint32_t sum = 0;
+    for (int source = 0; source < c.ranks(); ++source) {
+      sum = c.block.counts[source * experts + expert] += sum;
+    }
+  }
+  PrefixOverRanks(c, c.block.starts, [&](int s) { return c.block.sources[s].batch_entries; });
+}
+
+/// The rows of an expert that come from the sources before `source`.
+template <class Team>
+EXPERTD_HD uint32_t RowsBefore(const Context<Team>& c, int source, int expert) {
+  return source == 0 ? 0 : c.block.counts[(source - 1) * LocalExperts(c) + expert];
+}
+
+template <class Team>
+EXPERTD_HD void StoreOutId(Context<Team>& c, int64_t index, int expert) {
+  if (c.command.id_type == IdType::kInt64) {
+    c.command.template buffer<int64_t>(kOutIds)[index] = expert;
+  } else {
+    c.command.template buffer<int32_t>(kOutIds)[index] = expert;
+  }
+}
+
+/// Reads an entry into the warp's state: its token, and for each id the expert, the weight and the
+/// row within that expert, or within the token layout. An id that leads nowhere has the row -1.
+template <class Team>
+EXPERTD_HD void LoadEntry(Context<Team>& c, int source, int index, int entry) {
+  WarpState& warp = c.warp();
+  const Choice* choices =
+      At<Choice>(c.slot_from(source), c.geometry.slot.records) + int64_t{index} * c.shape().topk;
+  ForEachId(c, [&](int k) {
+    const Choice choice = choices[k];
+    int expert = choice.expert;
+    int64_t row = c.by_token() && k == 0 ? entry : -1;
+    bool sound = expert == -1 || InRange(expert, LocalExperts(c));
+    if (sound && expert >= 0 && !c.by_token()) {
+      row = int64_t{RowsBefore(c, source, expert)} + choice.position;
+      sound = InRange(row, c.geometry.capacity);
+    }
+    if (!sound) {
+      FailCorrupt(c, source);
+      expert = -1;
+      row = -1;
+    }
+    if (k == 0) warp.token = choice.token;
+    warp.experts[k] = expert;
+    warp.rows[k] = static_cast<int32_t>(row);
+    warp.weights[k] = choice.weight;
+  });
+}
+
+/// The index, in the whole layout, of the row that the id `k` leads to.
+template <class Team>
+EXPERTD_HD int64_t LayoutRow(const Context<Team>& c, int k) {
+  const WarpState& warp = c.warp();
+  return warp.rows[k] + (c.by_token() ? 0 : int64_t{warp.experts[k]} * c.geometry.capacity);
+}
+
+/// Writes an entry's routing to the handle and to the optional outputs.
+template <class Team>
+EXPERTD_HD void DeliverRouting(Context<Team>& c, int entry) {
+  const WarpState& warp = c.warp();
+  const Command& command = c.command;
+  const bool fills_handle = command.reuse_handle == 0;
+  for (int k = c.team.lane(); k < c.shape().topk; k += c.team.lanes()) {
+    const int64_t index = int64_t{entry} * c.shape().topk + k;
+    const bool placed = warp.rows[k] >= 0;
+    if (placed && command.buffers[kOutTokens] != 0) {
+      command.buffer<int32_t>(kOutTokens)[LayoutRow(c, k)] = warp.token;
+    }
+    if (!c.by_token()) {
+      const Received received{warp.token, placed ? static_cast<int32_t>(LayoutRow(c, k)) : -1};
+      if (fills_handle) InHandle<Received>(c, c.geometry.handle.received)[index] = received;
+      continue;
+    }
+    if (k == 0 && fills_handle)
+      InHandle<int32_t>(c, c.geometry.handle.received)[entry] = warp.token;
+    if (command.buffers[kOutIds] != 0) StoreOutId(c, index, warp.experts[k]);
+    if (command.buffers[kOutWeights] != 0)
+      command.buffer<float>(kOutWeights)[index] = warp.weights[k];
+  }
+}
+
+/// Writes a row's scales beside each of its first `places` places.
+template <class Team>
+EXPERTD_HD void DeliverScales(Context<Team>& c, const uint32_t* from, int word_stride, int places) {
+  const WarpState& warp = c.warp();
+  const int words = c.geometry.scale_words;
+  const int64_t capacity = c.geometry.capacity;
+  const ScaleLayout layout = c.command.scale_layout;
+  const int packed = layout == ScaleLayout::kUe8m0 ? CeilDiv(words, 4) : words;
+  const auto load = [&](int column) {
+    if (layout != ScaleLayout::kUe8m0) return from[int64_t{column} * word_stride];
+    uint32_t exponents = 0;
+    EXPERTD_UNROLL
+    for (int byte = 0; byte < 4; ++byte) {
+      const int64_t word = 4 * column + byte;
+      if (word < words) exponents |= (from[word * word_stride] >> 23 & 0xff) << 8 * byte;
+    }
+    return exponents;
+  };
+  const int64_t row_step = layout == ScaleLayout::kByRow ? packed : 1;
+  const int64_t column_step = layout == ScaleLayout::kByRow ? 1 : capacity;
+  for (int column = c.team.lane(); column < packed; column += 2 * c.team.lanes()) {
+    const int second = column + c.team.lanes();
+    const uint32_t values[2] = {load(column), second < packed ? load(second) : 0};
+    for (int k = 0; k < places; ++k) {
+      if (warp.rows[k] < 0) continue;
+      uint32_t* to = c.command.template buffer<uint32_t>(kOutScales) + warp.rows[k] * row_step +
+                     (c.by_token() ? 0 : warp.experts[k] * capacity * packed);
+      to[column * column_step] = values[0];
+      if (second < packed) to[second * column_step] = values[1];
+    }
+  }
+}
+
+template <class Team>
+EXPERTD_HD void DeliverRows(Context<Team>& c) {
+  const Geometry& g = c.geometry;
+  const int places = c.by_token() ? 1 : c.shape().topk;
+  const int64_t row_bytes = int64_t{c.shape().hidden} * g.value_bytes;
+  ForEachEntry(c, 1, [&](int source, int index, Part part) {
+    WarpState& warp = c.warp();
+    const Extent& extent = c.block.sources[source];
+    const int entry = c.block.starts[source] + extent.first_entry + index;
+    LoadEntry(c, source, index, entry);
+    const int64_t token = int64_t{warp.token} - extent.first_token;
+    if (!InRange(token, extent.tokens) || entry >= c.block.starts[source + 1]) {
+      return FailCorrupt(c, source);
+    }
+    std::byte* window = WindowOf(c, source, extent);
+    const int offset = part.first * g.value_bytes;
+    const std::byte* from = window + extent.rows + token * extent.row_stride + offset;
+    c.team.CopyRow(warp, places, from, part.values * g.value_bytes, [&] {
+      ForEachId(c, [&](int k) {
+        warp.terms[k].row = warp.rows[k] < 0
+                                ? nullptr
+                                : c.command.buffer(kOut) + LayoutRow(c, k) * row_bytes + offset;
+      });
+      if (part.first != 0) return;
+      DeliverRouting(c, entry);
+      if (g.scale_words == 0) return;
+      DeliverScales(c, At<uint32_t>(window, extent.scales) + token * extent.scale_row_stride,
+                    extent.scale_word_stride, places);
+    });
+  });
+}
+
+/// Marks the rows of the token layout from `used` on as belonging to no expert.
+template <class Team>
+EXPERTD_HD void PadOutIds(Context<Team>& c, int used) {
+  if (c.command.op != Op::kDispatch || c.command.buffers[kOutIds] == 0) return;
+  const int64_t topk = c.shape().topk;
+  const int threads = c.team.blocks() * c.team.threads();
+  for (int64_t i = used * topk + c.team.block() * c.team.threads() + c.team.thread();
+       i < c.geometry.rows * topk; i += threads) {
+    StoreOutId(c, i, -1);
+  }
+}
+
+}  // namespace expertd

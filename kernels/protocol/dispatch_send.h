@@ -1,0 +1,164 @@
+// The send half of a dispatch: routing to every rank, and rows to wherever they are published.
+#pragma once
+
+#include "kernels/protocol/plan.h"
+#include "kernels/protocol/publication.h"
+
+namespace expertd {
+
+/// The part of this rank's extent that is the same for every reader.
+template <class Team>
+EXPERTD_HD Extent DispatchExtent(const Context<Team>& c, int round) {
+  const Geometry& g = c.geometry;
+  const int tokens = c.command.tokens;
+  Extent extent{g.where};
+  extent.batch_tokens = tokens;
+  extent.rounds = 1;
+  if (c.command.op == Op::kCount) return extent;
+  if (tokens > g.round_tokens) extent.rounds = CeilDiv(tokens, g.round_tokens);
+  extent.first_token = round < extent.rounds ? round * g.round_tokens : tokens;
+  extent.tokens = Min(g.round_tokens, tokens - extent.first_token);
+  if (g.where == Where::kLent) {
+    const auto window = reinterpret_cast<uint64_t>(c.view.window(c.rank()));
+    const uint64_t first = extent.first_token;
+    extent.row_stride = g.x_stride;
+    extent.scale_row_stride = g.x_scale_row_stride;
+    extent.scale_word_stride = g.x_scale_word_stride;
+    extent.rows = c.command.buffers[kX] - window + first * g.x_stride;
+    extent.scales =
+        c.command.buffers[kXScales] - window + first * g.x_scale_row_stride * sizeof(float);
+  } else {
+    extent.row_stride = static_cast<int32_t>(g.slot.row_stride);
+    extent.scale_row_stride = g.scale_words;
+    extent.scale_word_stride = 1;
+    extent.rows = c.slot_offset(c.rank()) + g.slot.rows(extent.tokens);
+    extent.scales = c.slot_offset(c.rank()) + g.slot.scales(extent.tokens);
+  }
+  return extent;
+}
+
+/// Writes one of `shares` shares of this round's entries into the reader's slot. The block with the
+/// last share has counted them all, and also writes the header and, in round 0, the totals.
+template <class Team>
+EXPERTD_HD void PublishRouting(Context<Team>& c, int round, Extent extent, int reader, int share,
+                               int shares) {
+  Planner planner(c, reader);
+  std::byte* slot = c.slot_to(reader);
+  auto& sent = c.lane(c.rank()).sent;
+  const bool last = share == shares - 1;
+  const int each = CeilDiv(extent.tokens, shares);
+  const int begin = extent.first_token + Min(share * each, extent.tokens);
+  const int end = extent.first_token + Min((share + 1) * each, extent.tokens);
+
+  extent.first_entry = planner.Start(round == 0 ? nullptr : sent[(round - 1) % kDepth]);
+  // The three scans are the round's earlier shares, this share, and the later rounds.
+  for (int scan = share == 0 ? 1 : 0; scan < 3; ++scan) {
+    const int from = scan == 0 ? extent.first_token : scan == 1 ? begin : end;
+    const int to = scan == 0 ? begin : scan == 1 ? end : extent.batch_tokens;
+    planner.Scan(from, to, scan == 1 ? At<Choice>(slot, c.geometry.slot.records) : nullptr,
+                 extent.first_entry);
+    if (scan != 1) continue;
+    if (!last) return;
+    extent.entries = planner.entries() - extent.first_entry;
+    planner.Save(sent[round % kDepth]);
+    if (round != 0 || end == extent.batch_tokens) break;
+  }
+  extent.batch_entries = planner.entries();
+  if (round == 0) planner.WriteTotals(At<uint32_t>(slot, kHeaderBytes));
+  if (c.team.thread() == 0) WriteHeader(c, reader, extent, planner.fault());
+}
+
+/// Lists in warp.terms, once each, the places that get a token's row: `offset` in each window.
+template <class Team>
+EXPERTD_HD void ListDestinations(Context<Team>& c, int token, uint64_t offset) {
+  WarpState& warp = c.warp();
+  if (c.geometry.where == Where::kOutbox) {
+    if (c.team.lane() == 0) warp.terms[0].row = c.view.window(c.rank()) + offset;
+    c.team.SyncWarp();
+    return;
+  }
+  ForEachId(c, [&](int k) {
+    const int64_t id = LoadId(c, token * c.shape().topk + k);
+    const bool valid = InRange(id, c.shape().experts);
+    warp.ranks[k] = valid ? c.geometry.experts.rank_of(static_cast<int>(id)) : -1;
+  });
+  ForEachId(c, [&](int k) {
+    const bool first = warp.ranks[k] >= 0 && LowestBit(IdsLike(c, warp.ranks, k)) == k;
+    warp.terms[k].row = first ? c.view.window(warp.ranks[k]) + offset : nullptr;
+  });
+}
+
+/// Copies the scales that came with an FP8 row to `distance` bytes behind each listed row.
+template <class Team>
+EXPERTD_HD void PublishScales(Context<Team>& c, int token, int destinations, int64_t distance) {
+  const Geometry& g = c.geometry;
+  const uint32_t* from =
+      c.command.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
+  for (int word = c.team.lane(); word < g.scale_words; word += c.team.lanes()) {
+    const uint32_t scale = from[int64_t{word} * g.x_scale_word_stride];
+    for (int i = 0; i < destinations; ++i) {
+      std::byte* row = c.warp().terms[i].row;
+      if (row != nullptr) reinterpret_cast<uint32_t*>(row + distance)[word] = scale;
+    }
+  }
+}
+
+/// Reads each row once, casts it if asked to, and writes it to the outbox or to its readers' slots.
+template <class Team>
+EXPERTD_HD void PublishRows(Context<Team>& c, const Extent& extent, int blocks) {
+  const Geometry& g = c.geometry;
+  const Format format = c.shape().format;
+  const int destinations = g.where == Where::kOutbox ? 1 : c.shape().topk;
+  ForEachPart(c, blocks, extent.tokens, 1, [&](int index, Part part) {
+    const int token = extent.first_token + index;
+    const std::byte* from =
+        c.command.buffer(kX) + int64_t{token} * g.x_stride + int64_t{part.first} * g.x_value_bytes;
+    const uint64_t row = extent.rows + index * g.slot.row_stride + part.first * g.value_bytes;
+    const auto to_scales = static_cast<int64_t>(extent.scales + index * g.slot.scale_bytes +
+                                                part.first / kScaleBlock * sizeof(float) - row);
+    if (g.x_value_bytes != g.value_bytes) {
+      c.team.CastRow(c.warp(), destinations, from, part.values, format == Format::kCastFp8Pow2,
+                     to_scales, [&] { ListDestinations(c, token, row); });
+      return;
+    }
+    c.team.CopyRow(c.warp(), destinations, from, part.values * g.value_bytes, [&] {
+      ListDestinations(c, token, row);
+      if (g.scale_words != 0 && part.first == 0) PublishScales(c, token, destinations, to_scales);
+    });
+  });
+}
+
+/// `fault` is what keeps this rank from sending anything.
+template <class Team>
+EXPERTD_HD void SendDispatch(Context<Team>& c, int round, const Fault& fault) {
+  constexpr int kFewestTokensOfShare = 256;
+  const Extent extent = DispatchExtent(c, round);
+  const int blocks = c.team.blocks();
+  const bool lent = extent.where == Where::kLent;
+  if (round != 0) c.team.DrainRows();  // The planner's scratch may overlap rows on their way.
+
+  // Blocks that have no rows to write share the planning.
+  const int shares =
+      lent ? Max(Min(blocks / c.ranks(), extent.tokens / kFewestTokensOfShare), 1) : 1;
+  bool planned = false;
+  ForEachOwnPeer(c, c.ranks() * shares, [&](int task) {
+    if (!fault) {
+      PublishRouting(c, round, extent, task % c.ranks(), task / c.ranks(), shares);
+      planned = true;
+    } else if (c.team.thread() == 0 && task < c.ranks()) {
+      WriteHeader(c, task, extent, fault);
+    }
+  });
+  // Where there are blocks to spare, those that plan write no rows.
+  const int writers = blocks >= 4 * c.ranks() ? blocks - c.ranks() : blocks;
+  if (!lent && !fault && c.team.block() < writers) {
+    if (planned) {
+      c.team.FenceRows();
+      c.team.Sync();
+    }
+    PublishRows(c, extent, writers);
+  }
+  RaiseFlags(c);
+}
+
+}  // namespace expertd

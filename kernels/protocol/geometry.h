@@ -1,0 +1,182 @@
+// Every size and offset that follows from a command, for host and device alike.
+#pragma once
+
+#include "kernels/protocol/formats.h"
+#include "kernels/protocol/window.h"
+
+namespace expertd {
+
+/// An expert-layout dispatch of up to this many tokens pushes, which saves a dependent crossing. A
+/// larger one writes each row once, to its outbox.
+constexpr int kMostPushedTokens = 256;
+
+/// An expert-layout combine of larger batches than this fetches the weights and sums early. That
+/// costs a crossing, and saves more than it costs by sending fewer rows.
+constexpr int kMostUnsummedTokens = 16;
+
+constexpr uint64_t kRowAlignment = 128;
+
+/// Consecutive experts on each rank. The first ranks have one more where they do not divide evenly.
+struct ExpertMap {
+  int32_t fewest;
+  int32_t larger_ranks;
+
+  EXPERTD_HD static ExpertMap For(int experts, int ranks) {
+    return {experts / ranks, experts % ranks};
+  }
+  EXPERTD_HD int first(int rank) const { return rank * fewest + Min(rank, larger_ranks); }
+  EXPERTD_HD int count(int rank) const { return fewest + (rank < larger_ranks ? 1 : 0); }
+  EXPERTD_HD int most() const { return count(0); }
+  EXPERTD_HD int rank_of(int expert) const {
+    const bool larger = expert < first(larger_ranks);
+    return static_cast<uint32_t>(larger ? expert : expert - larger_ranks) /
+           static_cast<uint32_t>(larger ? fewest + 1 : fewest);
+  }
+};
+
+/// Scale words that a dispatch delivers with each row.
+EXPERTD_HD int ScaleWords(const Shape& shape) {
+  if (shape.format == Format::kBf16) return 0;
+  if (shape.format == Format::kFp8 && shape.scale_words != 0) return shape.scale_words;
+  return CeilDiv(shape.hidden, kScaleBlock);
+}
+
+/// A slot is a header, a table, records of a fixed size for each token, then scales, then rows.
+struct SlotLayout {
+  /// Dispatch: the table has each local expert's total, and a record is an entry. Combine: there is
+  /// no table, and a record is a token's weights.
+  uint64_t records;
+  uint64_t record_bytes;
+  uint64_t scale_bytes;
+  uint64_t row_stride;
+
+  EXPERTD_HD static SlotLayout ForDispatch(const Shape& shape, int ranks) {
+    const uint64_t table = ExpertMap::For(shape.experts, ranks).most() * sizeof(uint32_t);
+    const uint64_t row = shape.format == Format::kBf16 ? 2 * shape.hidden : shape.hidden;
+    return {kHeaderBytes + AlignUp(table, kRowAlignment), shape.topk * sizeof(Choice),
+            ScaleWords(shape) * sizeof(float), AlignUp(row, kRowAlignment)};
+  }
+  EXPERTD_HD static SlotLayout ForCombine(const Shape& shape) {
+    return {kHeaderBytes, shape.topk * sizeof(float), 0,
+            AlignUp(uint64_t{2} * shape.hidden, kRowAlignment)};
+  }
+
+  EXPERTD_HD uint64_t scales(int tokens) const { return records + tokens * record_bytes; }
+  EXPERTD_HD uint64_t rows(int tokens) const {
+    return AlignUp(scales(tokens) + tokens * scale_bytes, kRowAlignment);
+  }
+  EXPERTD_HD uint64_t token_bytes(int rows_each) const {
+    return record_bytes + scale_bytes + rows_each * row_stride;
+  }
+  EXPERTD_HD uint64_t bytes(int tokens, int rows_each) const {
+    return records + kRowAlignment + tokens * token_bytes(rows_each);
+  }
+  /// The inverse of bytes().
+  EXPERTD_HD int tokens_in(uint64_t slot_bytes, int rows_each) const {
+    if (slot_bytes < bytes(0, 0)) return 0;
+    return static_cast<int>(
+        Min<uint64_t>((slot_bytes - bytes(0, 0)) / token_bytes(rows_each), kMaxTokens));
+  }
+};
+
+/// The most rows that one rank has for one token in a combine that does not sum early.
+EXPERTD_HD int UnsummedRows(const Shape& shape, int ranks) {
+  if (shape.layout == Layout::kToken) return 1;
+  return Min(shape.topk, ExpertMap::For(shape.experts, ranks).most());
+}
+
+struct Geometry {
+  ExpertMap experts;
+  SlotLayout slot;
+  HandleLayout handle;
+  /// Bytes of one value, and between rows, in `x`.
+  int32_t x_value_bytes;
+  int32_t x_stride;
+  int32_t x_scale_row_stride;
+  int32_t x_scale_word_stride;
+  /// Bytes of one value as it travels and is delivered.
+  int32_t value_bytes;
+  int32_t scale_words;
+  /// Entries that this rank can receive: the rows of the token layout, or of one expert.
+  int32_t capacity;
+  /// Rows of the whole layout.
+  int64_t rows;
+  int32_t unsummed_rows;
+  /// Whether a whole batch of unsummed rows fits a slot.
+  bool unsummed_fits;
+  /// For publications to other ranks.
+  Where where;
+  int32_t round_tokens;
+
+  /// `command` is a count, dispatch or combine whose fields are in range.
+  EXPERTD_HD static Geometry For(const View& view, const Command& command) {
+    const Shape& shape = command.shape;
+    const bool combine = command.op == Op::kCombine;
+    const int ranks = view.ranks();
+    Geometry g{};
+    g.experts = ExpertMap::For(shape.experts, ranks);
+    g.slot = combine ? SlotLayout::ForCombine(shape) : SlotLayout::ForDispatch(shape, ranks);
+    g.handle = HandleLayout::For(shape, ranks, command.tokens, command.capacity);
+    g.x_value_bytes = !combine && shape.format == Format::kFp8 ? 1 : 2;
+    g.value_bytes = combine || shape.format == Format::kBf16 ? 2 : 1;
+    g.scale_words = combine ? 0 : ScaleWords(shape);
+    const bool dense_scales = command.x_scales_row_stride == 0 && command.x_scales_word_stride == 0;
+    g.x_stride = command.x_stride != 0 ? static_cast<int32_t>(command.x_stride)
+                                       : shape.hidden * g.x_value_bytes;
+    g.x_scale_row_stride =
+        dense_scales ? g.scale_words : static_cast<int32_t>(command.x_scales_row_stride);
+    g.x_scale_word_stride = dense_scales ? 1 : static_cast<int32_t>(command.x_scales_word_stride);
+    const bool by_token = shape.layout == Layout::kToken;
+    g.capacity = by_token ? command.capacity : ranks * shape.max_tokens;
+    g.rows = int64_t{g.capacity} * (by_token ? 1 : g.experts.count(view.rank));
+    g.unsummed_rows = combine ? UnsummedRows(shape, ranks) : 1;
+    g.unsummed_fits = g.slot.bytes(shape.max_tokens, g.unsummed_rows) <= view.layout.slot_bytes;
+    g.where = combine || (!by_token && command.tokens <= kMostPushedTokens) ? Where::kPushed
+                                                                            : Where::kOutbox;
+    g.round_tokens = g.slot.tokens_in(view.layout.slot_bytes, 1);
+    return g;
+  }
+
+  /// Bytes from the start of `x` to the end of its last row, in dispatch.
+  EXPERTD_HD uint64_t x_bytes(const Command& command) const {
+    if (command.tokens == 0) return 0;
+    return (command.tokens - uint64_t{1}) * x_stride +
+           static_cast<uint64_t>(command.shape.hidden) * x_value_bytes;
+  }
+  EXPERTD_HD uint64_t x_scales_bytes(const Command& command) const {
+    if (command.tokens == 0) return 0;
+    return sizeof(float) * ((command.tokens - uint64_t{1}) * x_scale_row_stride +
+                            (scale_words - uint64_t{1}) * x_scale_word_stride + 1);
+  }
+
+  /// Lets peers read the rows in place if they can. The command's buffers are addresses.
+  EXPERTD_HD void LendIfInWindow(const View& view, const Command& command) {
+    if (command.shape.layout != Layout::kToken || command.phase != Phase::kBoth) return;
+    const auto in_heap = [&](Buffer buffer, uint64_t bytes) {
+      const uint64_t offset = command.buffers[buffer] - reinterpret_cast<uint64_t>(view.heap());
+      return offset <= view.layout.heap_bytes && bytes <= view.layout.heap_bytes - offset;
+    };
+    if (command.op == Op::kCombine) {
+      if (in_heap(kX, static_cast<uint64_t>(rows) * x_stride)) where = Where::kLent;
+    } else if (command.op == Op::kDispatch && x_value_bytes == value_bytes &&
+               in_heap(kX, x_bytes(command)) &&
+               (scale_words == 0 || in_heap(kXScales, x_scales_bytes(command)))) {
+      where = Where::kLent;
+      round_tokens = slot.tokens_in(view.layout.slot_bytes, 0);
+    }
+  }
+};
+
+EXPERTD_HD bool HasShape(Op op) {
+  return op == Op::kCount || op == Op::kDispatch || op == Op::kCombine;
+}
+
+/// The geometry of a checked command whose buffers are addresses.
+EXPERTD_HD Geometry GeometryToRun(const View& view, const Command& command) {
+  if (!HasShape(command.op)) return {};
+  Geometry geometry = Geometry::For(view, command);
+  geometry.LendIfInWindow(view, command);
+  return geometry;
+}
+
+}  // namespace expertd

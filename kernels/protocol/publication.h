@@ -1,0 +1,181 @@
+// One step of an operation: every rank publishes to every rank, then waits for them all.
+#pragma once
+
+#include "kernels/protocol/wait.h"
+#include "kernels/protocol/work.h"
+
+namespace expertd {
+
+/// Whether a combine carries `x_weights` back. A rank with neither rows nor tokens has no buffer to
+/// show that by, and agrees with both answers.
+template <class Team>
+EXPERTD_HD int32_t CarriesWeights(const Context<Team>& c) {
+  if (c.command.op != Op::kCombine || !c.by_token()) return 0;
+  if (c.command.tokens == 0 && c.command.capacity == 0) return -1;
+  return c.command.buffers[kXWeights] != 0 || c.command.buffers[kOutWeights] != 0 ? 1 : 0;
+}
+
+template <class Team>
+EXPERTD_HD Agreement AgreementOf(const Context<Team>& c) {
+  const auto op = static_cast<int32_t>(c.command.op);
+  if (!HasShape(c.command.op)) return {{op}};
+  const Shape& shape = c.shape();
+  const auto format = c.command.op == Op::kCombine ? Format::kBf16 : shape.format;
+  return {{op, static_cast<int32_t>(shape.layout), static_cast<int32_t>(format), shape.hidden,
+           shape.experts, shape.topk, shape.max_tokens, c.geometry.scale_words, c.dispatch,
+           CarriesWeights(c)}};
+}
+
+/// The block that does, for one peer, what a single block must. The last blocks go first, since
+/// the first ones have the rows of a small batch.
+template <class Team, class Visit>
+EXPERTD_HD void ForEachOwnPeer(Context<Team>& c, int tasks, Visit visit) {
+  const int blocks = c.team.blocks();
+  for (int task = blocks - 1 - c.team.block(); task < tasks; task += blocks) visit(task);
+}
+
+/// One thread calls this for each reader.
+template <class Team>
+EXPERTD_HD void WriteHeader(Context<Team>& c, int reader, const Extent& extent,
+                            const Fault& fault) {
+  *At<Header>(c.slot_to(reader), 0) = {c.state.step, AgreementOf(c), extent, fault};
+}
+
+/// Adds this block's share to the rank's flag in every window. Release order, behind the completion
+/// of all its stores: a reader that sees the whole flag sees headers, routing and rows.
+template <class Team>
+EXPERTD_HD void RaiseFlags(Context<Team>& c) {
+  c.team.DrainRows();
+  c.team.Sync();
+  const uint64_t share = ShareOfWhole(c.team.block(), c.team.blocks());
+  for (int reader = c.team.thread(); reader < c.ranks(); reader += c.team.threads()) {
+    AddRelease(c.lane(reader).flags[c.state.step % kDepth][c.rank()], share);
+  }
+  // Behind the release, which would otherwise wait for this store to cross the PCIe bus.
+  if (c.team.thread() == 0 && c.team.block() == 0) {
+    StoreRelaxed(c.view.board->lanes[c.command.lane].posted,
+                 PackProgress(c.command.op, c.state.sequence));
+  }
+}
+
+template <class Team>
+EXPERTD_HD bool HasPublished(const Context<Team>& c, int source) {
+  return LoadAcquire(c.lane(c.rank()).flags[c.state.step % kDepth][source]) >=
+         FlagAfter(c.state.step);
+}
+
+/// Waits until done(peer) for every rank. Returns whether the whole block saw that.
+template <class Team, class Done>
+EXPERTD_HD bool AwaitRanks(Context<Team>& c, Done done) {
+  Revocation given_up;
+  for (int peer = c.team.thread(); peer < c.ranks() && !given_up; peer += c.team.threads()) {
+    given_up = Await(c.team, c.view, c.command.lane, peer, [&] { return done(peer); });
+  }
+  if (given_up) c.Fail(given_up.fault());
+  return !c.team.SyncAny(static_cast<bool>(given_up));
+}
+
+/// Breaks the group over routing of `rank`'s that points outside its bounds.
+template <class Team>
+EXPERTD_HD void FailCorrupt(Context<Team>& c, int rank) {
+  c.Fail(Revoke(c.view, Revocation::For(Cause::kCorrupt, rank, c.rank())).fault());
+}
+
+/// What a header says is wrong with the operation. All ranks see the same headers, so they all find
+/// a fault or none does.
+template <class Team>
+EXPERTD_HD Fault FaultInHeader(const Context<Team>& c, int source, const Header& header) {
+  if (header.fault) return header.fault;
+  const Agreement ours = AgreementOf(c);
+  Fault fault;
+  EXPERTD_UNROLL
+  for (int field = Agreement::kFields - 1; field >= 0; --field) {
+    const int32_t theirs = header.agreement.values[field];
+    if (theirs != ours.values[field] && theirs >= 0 && ours.values[field] >= 0) {
+      fault = {Cause::kMismatch, source, field, theirs, ours.values[field]};
+    }
+  }
+  return fault;
+}
+
+/// Whether `count` things of `bytes` each, `stride` apart, lie within a window.
+EXPERTD_HD bool InWindow(const View& view, uint64_t offset, int64_t count, int64_t stride,
+                         uint64_t bytes) {
+  return count == 0 || (InRange(stride, 4 * kMaxStride + 1) && offset < view.window_bytes &&
+                        offset + (count - 1) * stride + bytes <= view.window_bytes);
+}
+
+/// Waits for every rank's publication and copies each extent to block.sources. It calls
+/// `meanwhile` while the headers load, and sound(source, extent) to check each extent's bounds.
+/// Returns, alike for the whole block, whether the step can go on.
+template <class Team, class Meanwhile, class Sound>
+EXPERTD_HD bool AwaitPublications(Context<Team>& c, Meanwhile meanwhile, Sound sound) {
+  c.heard_all = AwaitRanks(c, [&](int source) { return HasPublished(c, source); });
+  if (!c.heard_all) return false;
+  c.team.FenceRows();
+  bool bad = false;
+  // The last threads take the headers, so that the first are free for `meanwhile`.
+  for (int source = c.team.threads() - 1 - c.team.thread(); source < c.ranks();
+       source += c.team.threads()) {
+    const Revocation revoked{LoadRelaxed(c.view.control(c.rank()).revocation)};
+    const Header header = *At<Header>(c.slot_from(source), 0);
+    c.block.sources[source] = header.extent;
+    const Fault fault = revoked ? revoked.fault() : FaultInHeader(c, source, header);
+    if (fault) {
+      c.Fail(fault);
+      bad = true;
+    } else if (header.step != c.state.step || !sound(source, header.extent)) {
+      FailCorrupt(c, source);
+      bad = true;
+    }
+  }
+  meanwhile();
+  return !c.team.SyncAny(bad);
+}
+
+/// Where the offsets of a source's extent count from.
+template <class Team>
+EXPERTD_HD std::byte* WindowOf(const Context<Team>& c, int source, const Extent& extent) {
+  return c.view.window(extent.where == Where::kPushed ? c.rank() : source);
+}
+
+/// After the block's last pull: credits the ranks that lent rows, and fails if one of them gave up
+/// waiting for that, since its rows may then have changed under the pull.
+template <class Team>
+EXPERTD_HD void ReturnLoans(Context<Team>& c) {
+  if (!c.heard_all) return;
+  c.team.Sync();
+  for (int source = c.team.thread(); source < c.ranks(); source += c.team.threads()) {
+    if (source == c.rank() || c.block.sources[source].where != Where::kLent) continue;
+    AddRelease(c.lane(source).credits[c.rank()], ShareOfWhole(c.team.block(), c.team.blocks()));
+    if (const Revocation revoked = LoadRevocation(c.view)) c.Fail(revoked.fault());
+  }
+}
+
+/// Holds the command until nobody reads its input any more.
+template <class Team>
+EXPERTD_HD void AwaitCredits(Context<Team>& c) {
+  if (c.geometry.where != Where::kLent) return;
+  const uint64_t owed = ++c.state.loans * kWhole;
+  if (c.team.block() != 0 || !c.heard_all) return;
+  AwaitRanks(c, [&](int reader) {
+    return reader == c.rank() || LoadAcquire(c.lane(c.rank()).credits[reader]) >= owed;
+  });
+}
+
+/// A step with nothing in it.
+template <class Team>
+EXPERTD_HD void Barrier(Context<Team>& c) {
+  if (c.sends()) {
+    ForEachOwnPeer(c, c.ranks(), [&](int reader) {
+      if (c.team.thread() == 0) WriteHeader(c, reader, {}, {});
+    });
+    RaiseFlags(c);
+  }
+  if (!c.receives()) return;
+  AwaitPublications(
+      c, [] {}, [](int, const Extent&) { return true; });
+  ++c.state.step;
+}
+
+}  // namespace expertd

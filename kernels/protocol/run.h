@@ -1,0 +1,96 @@
+// Runs one command on a team. Every placement and every backend calls Run().
+#pragma once
+
+#include "kernels/protocol/combine.h"
+#include "kernels/protocol/dispatch.h"
+
+namespace expertd {
+
+EXPERTD_HD LaneState LoadLaneState(const LaneState& state) {
+  return {LoadRelaxed<Scope::kGpu>(state.sequence), LoadRelaxed<Scope::kGpu>(state.step),
+          LoadRelaxed<Scope::kGpu>(state.loans), LoadRelaxed<Scope::kGpu>(state.half_done)};
+}
+
+EXPERTD_HD void StoreLaneState(LaneState& to, const LaneState& state) {
+  StoreRelaxed<Scope::kGpu>(to.sequence, state.sequence);
+  StoreRelaxed<Scope::kGpu>(to.step, state.step);
+  StoreRelaxed<Scope::kGpu>(to.loans, state.loans);
+  StoreRelaxed<Scope::kGpu>(to.half_done, state.half_done);
+}
+
+/// What keeps the lane from taking the command at all.
+template <class Team>
+EXPERTD_HD Fault FaultOfLane(const Context<Team>& c) {
+  const Revocation revoked{LoadRelaxed(c.view.control(c.rank()).revocation)};
+  if (revoked) return revoked.fault();
+  if (c.state.half_done != 0 && c.sends()) return {Cause::kReceiveMissing};
+  if (c.state.half_done == 0 && !c.sends()) return {Cause::kSendMissing};
+  return {};
+}
+
+/// What a block learns when it finishes.
+struct Verdict {
+  /// No other block is still at work.
+  bool last;
+  /// No block that has finished has failed.
+  bool succeeded;
+};
+
+/// Counts this block as finished. The first block to fail puts its fault on the board.
+template <class Team>
+EXPERTD_HD Verdict Finish(Context<Team>& c) {
+  constexpr uint64_t kFailedBlock = uint64_t{1} << 32;
+  uint64_t& finished = c.lane(c.rank()).finished;
+  c.team.DrainRows();
+  const bool failed = c.team.SyncAny(c.failed);
+  if (c.team.thread() == 0) {
+    if (failed && AddRelaxed<Scope::kGpu>(finished, kFailedBlock) < kFailedBlock) {
+      PostFailure(c.view, {c.block.fault, c.command.op, c.command.lane, c.state.sequence});
+    }
+    c.block.finished = AddAcquireRelease<Scope::kGpu>(finished, 1) + 1;
+    if (c.block.finished % kFailedBlock == static_cast<uint64_t>(c.team.blocks())) {
+      StoreRelaxed<Scope::kGpu>(finished, 0);
+    }
+  }
+  c.team.Sync();
+  return {c.block.finished % kFailedBlock == static_cast<uint64_t>(c.team.blocks()),
+          c.block.finished < kFailedBlock};
+}
+
+/// `command` has passed the checks, and its buffers are addresses. All blocks of the team must be
+/// able to run at the same time.
+template <class Team>
+EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const Geometry& geometry,
+                    BlockState& block) {
+  if (command.op == Op::kPing) return;
+  LaneState& state = view.control(view.rank).lanes[command.lane].state;
+  Context<Team> c{team, view, command, geometry, block, LoadLaneState(state)};
+  if (team.thread() == 0) block.fault_claimed = 0;
+  const Fault refusal = FaultOfLane(c);
+  // A revocation may arrive between two threads' loads. Those that saw it know why.
+  const bool refused = team.SyncAny(static_cast<bool>(refusal));
+  if (refusal) c.Fail(refusal);
+
+  const bool dispatches = command.op == Op::kDispatch || command.op == Op::kCount;
+  int most_tokens = 0;
+  if (!refused) {
+    if (dispatches) most_tokens = Dispatch(c);
+    if (command.op == Op::kCombine) Combine(c);
+    if (command.op == Op::kBarrier) Barrier(c);
+    ReturnLoans(c);
+    AwaitCredits(c);
+  } else if (dispatches && c.receives()) {
+    PadOutIds(c, 0);
+  }
+
+  const Verdict verdict = Finish(c);
+  if (!verdict.last) return;
+  if (dispatches && c.receives()) CloseDispatch(c, verdict.succeeded, most_tokens);
+  if (command.op == Op::kCombine && c.receives() && !verdict.succeeded) PoisonCombine(c);
+  if (refused || team.thread() != 0) return;
+  c.state.half_done = c.receives() ? 0 : 1;
+  if (c.receives()) ++c.state.sequence;
+  StoreLaneState(state, c.state);
+}
+
+}  // namespace expertd

@@ -1,0 +1,100 @@
+// The one way to wait, and what happens when a wait is given up.
+#pragma once
+
+#include "kernels/protocol/atomics.h"
+#include "kernels/protocol/window.h"
+
+namespace expertd {
+
+/// A wait looks at the board only this often, since a GPU's read of it crosses the PCIe bus.
+constexpr uint64_t kBoardIntervalNs = 200'000;
+
+/// A fault that breaks the group, in one word.
+struct Revocation {
+  uint64_t word = 0;
+
+  EXPERTD_HD static Revocation For(Cause cause, int blamed, int finder, uint64_t waited_ns = 0) {
+    return {static_cast<uint64_t>(cause) | static_cast<uint64_t>(blamed) << 8 |
+            static_cast<uint64_t>(finder) << 20 | waited_ns / 1'000'000 << 32};
+  }
+  EXPERTD_HD explicit operator bool() const { return word != 0; }
+  EXPERTD_HD Fault fault() const {
+    return {static_cast<Cause>(word & 0xff), static_cast<int32_t>(word >> 8 & 0xfff),
+            static_cast<int64_t>(word >> 20 & 0xfff), static_cast<int64_t>(word >> 32)};
+  }
+};
+
+EXPERTD_HD Revocation LoadRevocation(const View& view) {
+  return {LoadAcquire(view.control(view.rank).revocation)};
+}
+
+/// Tells every rank that this one waits no more, and may reuse memory without their credits. Each
+/// rank keeps the first revocation that reaches it, so one fault does not cascade into others.
+EXPERTD_COLD Revocation Revoke(const View& view, Revocation revocation) {
+  for (int rank = 0; rank < view.ranks(); ++rank) {
+    Replace(view.control(rank).revocation, 0, revocation.word);
+  }
+  return LoadRevocation(view);
+}
+
+/// Why a slow wait for `peer` should end, if it should. A rank that waits for its own engine gives
+/// -1, and leaves the engine time to report what it is waiting for.
+EXPERTD_COLD Revocation ReasonToGiveUp(const View& view, int lane, int peer, uint64_t waited_ns) {
+  constexpr uint64_t kEngineGraceNs = 2'000'000'000;
+  Board& board = *view.board;
+  const auto abort = static_cast<Abort>(LoadRelaxed(board.abort));
+  const uint64_t timeout_ns = LoadRelaxed(board.timeout_ns);
+  const int rank = view.rank;
+  if (abort == Abort::kEngineLost) return Revocation::For(Cause::kEngineLost, rank, rank);
+  if (peer < 0) {
+    const uint64_t limit = (abort == Abort::kNone ? 2 * timeout_ns : 0) + kEngineGraceNs;
+    if (waited_ns < limit) return {};
+    return Revocation::For(Cause::kEngineSilent, rank, rank, waited_ns);
+  }
+  if (const Revocation earlier = LoadRevocation(view)) return earlier;
+  if (abort != Abort::kNone) return Revocation::For(Cause::kCancelled, rank, rank);
+  if ((LoadAcquire(board.gone[peer / 64]) >> peer % 64 & 1) != 0) {
+    return Revocation::For(Cause::kPeerLeft, peer, rank);
+  }
+  if (waited_ns >= timeout_ns) return Revocation::For(Cause::kTimeout, peer, rank, waited_ns);
+  StoreRelaxed(board.lanes[lane].waiting_for, peer + 1);
+  return {};
+}
+
+/// Polls until done(), which it returns as an empty revocation, or until the wait is given up.
+template <class Team, class Done>
+EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Done done) {
+  if (done()) return {};
+  const uint64_t start = team.Now();
+  uint64_t looked = 0;
+  Revocation reason;
+  while (!done()) {
+    // The reason comes before the last poll: a peer may post and then leave.
+    if (reason) {
+      StoreRelaxed(view.board->lanes[lane].waiting_for, 0);
+      return Revoke(view, reason);
+    }
+    const uint64_t waited = team.Now() - start;
+    if (waited - looked >= kBoardIntervalNs) {
+      looked = waited;
+      reason = ReasonToGiveUp(view, lane, peer, waited);
+    }
+    team.Pause(waited);
+  }
+  if (looked != 0 && peer >= 0) StoreRelaxed(view.board->lanes[lane].waiting_for, 0);
+  return {};
+}
+
+EXPERTD_COLD void PostFailure(const View& view, const Failure& failure) {
+  const uint64_t number = AddRelaxed<Scope::kGpu>(view.control(view.rank).failures, 1);
+  Board::Entry& entry = view.board->failures[number % Board::kFailures];
+  // A full board keeps its oldest failures, which are the ones that explain the rest.
+  if (number - LoadAcquire(view.board->failures_taken) >= Board::kFailures) {
+    AddRelaxed<Scope::kGpu>(view.control(view.rank).failures, ~uint64_t{0});
+    return;
+  }
+  entry.failure = failure;
+  StoreRelease(entry.number, number + 1);
+}
+
+}  // namespace expertd
