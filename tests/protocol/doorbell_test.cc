@@ -1,0 +1,104 @@
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "absl/time/clock.h"
+#include "tests/protocol/trip.h"
+
+namespace expertd::test {
+namespace {
+
+using testing::HasSubstr;
+
+reference::Batch SmallBatch(expertd_layout layout) {
+  return MakeBatch({layout, EXPERTD_FORMAT_FP8, 136, 5, 3, 20}, {20, 9},
+                   reference::Routing::kRagged, 5);
+}
+
+void ExpectGroupWorks(LocalGroup& group) {
+  for (const expertd_layout layout : {EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT}) {
+    const auto batch = SmallBatch(layout);
+    group.OnEachRank(
+        [&](LocalRank& rank) { Trip(rank, batch, {.in_window = true}).RunAndCheck(); });
+  }
+}
+
+TEST(Doorbell, ServesResidentAndParked) {
+  LocalGroup group({.ranks = 2});
+  const LocalRank::Serving resident(group[0], absl::Hours(1));
+  const LocalRank::Serving parked(group[1], absl::ZeroDuration());
+  ExpectGroupWorks(group);
+  absl::SleepFor(absl::Milliseconds(200));
+  ExpectGroupWorks(group);
+  EXPECT_EQ(resident.generations(), 1);
+  EXPECT_GT(parked.generations(), 1);
+}
+
+TEST(Doorbell, LosesNoRingThatRacesWithParkingOrWrapsItsCount) {
+  constexpr uint64_t kFirst = (1 << 16) - 100;
+  constexpr int kRings = 400;
+  LocalGroup group({.ranks = 1, .grid = {2, 1, 2}, .first_sequence = kFirst});
+  const LocalRank::Serving serving(group[0], absl::Microseconds(100));
+  for (int ring = 0; ring < kRings; ++ring) {
+    group[0].Run({Op::kBarrier});
+    absl::SleepFor(absl::Microseconds(ring % 200));
+  }
+  EXPECT_EQ(group[0].TakeError(), "");
+  EXPECT_EQ(LoadRelaxed(group[0].view().control(0).lanes[0].state.sequence), kFirst + kRings);
+}
+
+TEST(Doorbell, GarbageIsRefusedForThatRankAlone) {
+  LocalGroup group({.ranks = 2});
+  const LocalRank::Serving first(group[0], absl::Hours(1));
+  const LocalRank::Serving second(group[1], absl::Hours(1));
+  const auto batch = SmallBatch(EXPERTD_LAYOUT_EXPERT);
+  const Command valid = Trip(group[0], batch, {.in_window = true}).dispatch;
+  std::mt19937 random(9);
+  for (int attempt = 0; attempt < Doorbell::kWords; ++attempt) {
+    // Valid up to some word, so that every check is reached. Addresses are no references.
+    auto words = std::bit_cast<std::array<uint32_t, Doorbell::kWords>>(valid);
+    std::generate(words.begin() + attempt, words.end(), std::ref(random));
+    group[0].Ring(0, std::bit_cast<Command>(words));
+    ASSERT_THAT(group[0].TakeError(), HasSubstr("was refused")) << "from word " << attempt;
+  }
+  EXPECT_EQ(group[1].TakeError(), "");
+  ExpectGroupWorks(group);
+}
+
+TEST(Doorbell, ABufferMayEndAtTheEndOfItsRegionAndNoFurther) {
+  LocalGroup group({.ranks = 1, .heap_bytes = 4096});
+  const LocalRank::Serving serving(group[0], absl::Hours(1));
+  Command count{.op = Op::kCount, .shape = {Layout::kToken, Format::kBf16, 8, 4, 1}};
+  count.buffers[kExpertCounts] = MakeReference(kHeapRegion, 4096 - 16);
+  group[0].Ring(0, count);
+  EXPECT_EQ(group[0].TakeError(), "");
+  count.buffers[kExpertCounts] += 4;
+  group[0].Ring(0, count);
+  EXPECT_THAT(group[0].TakeError(),
+              HasSubstr("expert_counts would end at byte 4100 of a region of 4096 bytes"));
+}
+
+TEST(Doorbell, AnOverwrittenBellIsReportedAndMended) {
+  LocalGroup group({.ranks = 2});
+  const LocalRank::Serving first(group[0], absl::Hours(1));
+  const LocalRank::Serving second(group[1], absl::Hours(1));
+  group[0].Run({Op::kPing});
+  StoreRelaxed(group[0].doorbell(0).bell, 0x0123456789abcdef);
+  std::string error;
+  for (int tries = 0; error.empty() && tries < 20'000; ++tries) {
+    absl::SleepFor(absl::Milliseconds(1));
+    error = group[0].TakeError();
+  }
+  EXPECT_THAT(error, HasSubstr("the doorbell was overwritten"));
+  ExpectGroupWorks(group);
+}
+
+TEST(Doorbell, ARingerGivesUpOnALostEngine) {
+  LocalGroup group({.ranks = 1});
+  StoreRelaxed(group[0].board().abort, static_cast<uint64_t>(Abort::kEngineLost));
+  group[0].Ring(0, {Op::kBarrier});
+  EXPECT_THAT(group[0].TakeError(), HasSubstr("the engine of rank 0 has ended"));
+}
+
+}  // namespace
+}  // namespace expertd::test

@@ -1,0 +1,154 @@
+// A GPU's grid, acted out by threads, so that sanitizers see the protocol's barriers and atomics.
+#pragma once
+
+#include <atomic>
+#include <barrier>
+#include <deque>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "kernels/cpu/team.h"
+#include "kernels/protocol/doorbell.h"
+
+namespace expertd::test {
+
+struct GridShape {
+  int blocks;
+  int warps;
+  int lanes;
+};
+
+/// Bytes of rows that a rank has moved across the link to other ranks' windows.
+struct Traffic {
+  std::atomic<int64_t> written = 0;
+  std::atomic<int64_t> read = 0;
+};
+
+struct BlockMemory {
+  explicit BlockMemory(const GridShape& shape) : barrier(shape.warps * shape.lanes) {
+    for (int warp = 0; warp < shape.warps; ++warp) warp_barriers.emplace_back(shape.lanes);
+    // A GPU's shared memory starts as garbage too.
+    std::memset(static_cast<void*>(&scratch), 0xa5, sizeof scratch);
+    std::memset(static_cast<void*>(&block), 0xa5, sizeof block);
+  }
+
+  PlanScratch scratch;
+  BlockState block;
+  ServeState serve;
+  std::barrier<> barrier;
+  std::deque<std::barrier<>> warp_barriers;
+  /// The number of the last vote in which a thread said yes.
+  std::atomic<int64_t> yes = 0;
+};
+
+/// One thread's place in the grid.
+class GridTeam : public cpu::Team {
+ public:
+  GridTeam(const GridShape& shape, int block, int thread, BlockMemory& memory, const View& view,
+           Traffic& traffic)
+      : cpu::Team(&memory.scratch),
+        shape_(shape),
+        block_(block),
+        thread_(thread),
+        memory_(memory),
+        view_(view),
+        traffic_(traffic) {}
+
+  int block() const { return block_; }
+  int blocks() const { return shape_.blocks; }
+  int thread() const { return thread_; }
+  int threads() const { return shape_.warps * shape_.lanes; }
+  int warp() const { return thread_ / shape_.lanes; }
+  int warps() const { return shape_.warps; }
+  int lane() const { return thread_ % shape_.lanes; }
+  int lanes() const { return shape_.lanes; }
+  BlockMemory& memory() const { return memory_; }
+
+  void Sync() { memory_.barrier.arrive_and_wait(); }
+  void SyncWarp() { memory_.warp_barriers[warp()].arrive_and_wait(); }
+  bool SyncAny(bool value) {
+    ++votes_;
+    if (value) memory_.yes = votes_;
+    Sync();
+    const bool any = memory_.yes == votes_;
+    Sync();
+    return any;
+  }
+
+  template <class Prepare>
+  void CopyRow(WarpState& warp, int count, const std::byte* from, int bytes, Prepare prepare) {
+    prepare();
+    OnOneLane([&] {
+      Count(traffic_.read, from, bytes);
+      CountTerms(traffic_.written, warp, count, bytes);
+      cpu::Team::CopyRow(warp, count, from, bytes, [] {});
+    });
+  }
+  template <class Prepare>
+  void CastRow(WarpState& warp, int count, const std::byte* from, int values, bool pow2,
+               int64_t scales_offset, Prepare prepare) {
+    prepare();
+    OnOneLane([&] {
+      CountTerms(traffic_.written, warp, count, values);
+      cpu::Team::CastRow(warp, count, from, values, pow2, scales_offset, [] {});
+    });
+  }
+  void GatherRows(WarpState& warp, int count, int bytes, std::byte* to, uint64_t stride) {
+    OnOneLane([&] {
+      Count(traffic_.written, to, count * bytes);
+      cpu::Team::GatherRows(warp, count, bytes, to, stride);
+    });
+  }
+  void SumRows(WarpState& warp, int count, int values, std::byte* to) {
+    OnOneLane([&] {
+      CountTerms(traffic_.read, warp, count, 2 * values);
+      Count(traffic_.written, to, 2 * values);
+      cpu::Team::SumRows(warp, count, values, to);
+    });
+  }
+
+ private:
+  template <class Move>
+  void OnOneLane(Move move) {
+    SyncWarp();
+    if (lane() == lanes() - 1) move();
+    SyncWarp();
+  }
+
+  void Count(std::atomic<int64_t>& total, const std::byte* row, int bytes) const {
+    const auto within = [&](int first, int end) {
+      return std::less_equal<>()(view_.window(first), row) && std::less<>()(row, view_.window(end));
+    };
+    if (within(0, view_.ranks()) && !within(view_.rank, view_.rank + 1)) total += bytes;
+  }
+  void CountTerms(std::atomic<int64_t>& total, const WarpState& warp, int count, int bytes) const {
+    for (int i = 0; i < count; ++i) Count(total, warp.terms[i].row, bytes);
+  }
+
+  const GridShape shape_;
+  const int block_;
+  const int thread_;
+  BlockMemory& memory_;
+  const View& view_;
+  Traffic& traffic_;
+  int64_t votes_ = 0;
+};
+
+/// Runs kernel(team) on every thread of a grid, and waits for them all.
+template <class Kernel>
+void LaunchGrid(const GridShape& shape, const View& view, Traffic& traffic, Kernel kernel) {
+  std::vector<std::unique_ptr<BlockMemory>> memories;
+  std::vector<std::jthread> threads;
+  for (int block = 0; block < shape.blocks; ++block) {
+    BlockMemory* memory = memories.emplace_back(std::make_unique<BlockMemory>(shape)).get();
+    for (int thread = 0; thread < shape.warps * shape.lanes; ++thread) {
+      threads.emplace_back([&, block, thread, memory] {
+        GridTeam team(shape, block, thread, *memory, view, traffic);
+        kernel(team);
+      });
+    }
+  }
+}
+
+}  // namespace expertd::test

@@ -1,0 +1,98 @@
+#include "tests/protocol/local_group.h"
+
+#include <gtest/gtest.h>
+
+#include "kernels/host/commands.h"
+#include "kernels/host/failures.h"
+
+namespace expertd::test {
+
+LocalRank::LocalRank(const View& view, const LocalOptions& options)
+    : view_(view), grid_(options.grid) {
+  view_.board = &board_;
+  board_.timeout_ns = absl::ToInt64Nanoseconds(options.timeout);
+}
+
+std::byte* LocalRank::Allocate(uint64_t bytes, bool in_window) {
+  if (!in_window) return blocks_.emplace_back(bytes, std::byte{kPoison}).data();
+  std::byte* memory = view_.heap() + heap_used_;
+  heap_used_ += AlignUp(bytes, kHeapAlignment);
+  if (heap_used_ > view_.layout.heap_bytes) throw std::bad_alloc();
+  std::memset(memory, kPoison, bytes);
+  return memory;
+}
+
+void LocalRank::Run(Command command) {
+  ASSERT_EQ(CheckCommand(view_, command), absl::OkStatus());
+  if (served_) {
+    for (uint64_t& buffer : command.buffers) {
+      if (buffer == 0) continue;
+      buffer = MakeReference(kHeapRegion, buffer - reinterpret_cast<uint64_t>(view_.heap()));
+    }
+    return Ring(command.lane, command);
+  }
+  const Geometry geometry = GeometryToRun(view_, command);
+  LaunchGrid(grid_, view_, traffic_, [&](GridTeam& team) {
+    expertd::Run(team, view_, command, geometry, team.memory().block);
+  });
+}
+
+void LocalRank::Ring(int lane, const Command& command) {
+  RingState state{};
+  LaunchGrid({1, 1, grid_.lanes}, view_, traffic_,
+             [&](GridTeam& team) { expertd::Ring(team, view_, lane, command, state); });
+}
+
+std::string LocalRank::TakeError() {
+  const std::optional<Failure> failure = TakeFailure(board_);
+  return failure ? std::string(FailureStatus(*failure, {"test", rank()}).message()) : "";
+}
+
+LocalRank::Serving::Serving(LocalRank& rank, absl::Duration park_after) : rank_(rank) {
+  rank.served_ = true;
+  StoreRelaxed(rank.board_.draining, 0);
+  const uint64_t first = GenerationOf(LoadRelaxed(rank.doorbell(0).bell));
+  thread_ = std::jthread([this, park_after, first](const std::stop_token& stop) {
+    const View& view = rank_.view_;
+    const Region regions[] = {{},
+                              {reinterpret_cast<uint64_t>(view.heap()), view.layout.heap_bytes}};
+    Service service{0, first, static_cast<uint64_t>(absl::ToInt64Nanoseconds(park_after)), regions,
+                    2};
+    while (!stop.stop_requested()) {
+      if (LoadAcquire(rank_.doorbell(0).wake) < service.generation) {
+        std::this_thread::yield();
+        continue;
+      }
+      ++generations_;
+      LaunchGrid(rank_.grid_, view, rank_.traffic_, [&](GridTeam& team) {
+        Serve(team, view, service, team.memory().serve, team.memory().block);
+      });
+      ++service.generation;
+    }
+  });
+}
+
+LocalRank::Serving::~Serving() {
+  rank_.served_ = false;
+  StoreRelaxed(rank_.board_.draining, 1);
+}
+
+LocalGroup::LocalGroup(const LocalOptions& options) {
+  const WindowLayout layout =
+      MakeWindowLayout(options.ranks, options.slot_bytes, options.heap_bytes).value();
+  const std::unique_ptr<Backend> backend = Backend::Open(BackendKind::kCpu).value();
+  windows_ = backend->Allocate(options.ranks * layout.bytes()).value();
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    const View view{windows_.get(), layout.bytes(), layout, rank};
+    EXPECT_EQ(InitializeWindow(*backend, view.window(rank), options.first_sequence),
+              absl::OkStatus());
+    ranks_.emplace_back(view, options);
+  }
+}
+
+void LocalGroup::OnEachRank(const std::function<void(LocalRank&)>& body) {
+  std::vector<std::jthread> threads;
+  for (LocalRank& rank : ranks_) threads.emplace_back([&] { body(rank); });
+}
+
+}  // namespace expertd::test

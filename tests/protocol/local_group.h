@@ -1,0 +1,80 @@
+// A whole group in one process, with no daemon.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "kernels/host/backend.h"
+#include "tests/protocol/grid.h"
+
+namespace expertd::test {
+
+struct LocalOptions {
+  int ranks = 3;
+  GridShape grid = {2, 2, 2};
+  uint64_t slot_bytes = 1 << 20;
+  uint64_t heap_bytes = 8 << 20;
+  uint64_t first_sequence = 0;
+  absl::Duration timeout = absl::Seconds(60);
+};
+
+class LocalRank {
+ public:
+  LocalRank(const View& view, const LocalOptions& options);
+
+  const View& view() const { return view_; }
+  int rank() const { return view_.rank; }
+  Board& board() { return board_; }
+  Traffic& traffic() { return traffic_; }
+  Doorbell& doorbell(int lane) const { return view_.control(rank()).lanes[lane].doorbell; }
+
+  /// Memory that lasts as long as the rank, filled with kPoison. Outside the window its size is
+  /// exact, so that AddressSanitizer sees any access beyond it.
+  std::byte* Allocate(uint64_t bytes, bool in_window);
+  static constexpr uint8_t kPoison = 0xcd;
+
+  /// Checks the command as a client does, and runs it: inline, or through the doorbell while a
+  /// Serving lives, in which case its buffers must be in the window.
+  void Run(Command command);
+  /// Rings with a command as it is.
+  void Ring(int lane, const Command& command);
+  /// The message of the first failure since the last call, or "".
+  std::string TakeError();
+
+  /// Plays the engine of lane 0, generation after generation.
+  class Serving {
+   public:
+    Serving(LocalRank& rank, absl::Duration park_after);
+    ~Serving();
+    int generations() const { return generations_; }
+
+   private:
+    LocalRank& rank_;
+    std::atomic<int> generations_ = 0;
+    std::jthread thread_;
+  };
+
+ private:
+  View view_;
+  const GridShape grid_;
+  Board board_{};
+  Traffic traffic_;
+  uint64_t heap_used_ = 0;
+  bool served_ = false;
+  std::vector<std::vector<std::byte>> blocks_;
+};
+
+class LocalGroup {
+ public:
+  explicit LocalGroup(const LocalOptions& options);
+
+  LocalRank& operator[](int rank) { return ranks_[rank]; }
+  /// Runs `body` for all ranks at once.
+  void OnEachRank(const std::function<void(LocalRank&)>& body);
+
+ private:
+  Mapping windows_;
+  std::deque<LocalRank> ranks_;
+};
+
+}  // namespace expertd::test

@@ -1,0 +1,118 @@
+// A rank that fails, or whose memory is garbage, gives its peers an error and never a wrong row.
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "kernels/host/commands.h"
+#include "tests/protocol/trip.h"
+
+namespace expertd::test {
+namespace {
+
+using testing::Each;
+using testing::HasSubstr;
+
+class Trust : public testing::TestWithParam<expertd_layout> {
+ protected:
+  static void ExpectNoRows(const Trip& trip) {
+    EXPECT_THAT(std::span(trip.dispatch.buffer<const int32_t>(kExpertCounts), 3), Each(0));
+  }
+  static void ExpectNan(const Trip& trip) {
+    const size_t values = static_cast<size_t>(trip.combine.tokens) * trip.combine.shape.hidden;
+    EXPECT_TRUE(std::ranges::all_of(std::span(trip.combine.buffer<reference::Bf16>(kOut), values),
+                                    reference::IsBf16Nan));
+  }
+  static void Scribble(std::byte* memory, uint64_t bytes, std::mt19937& random) {
+    // Small numbers pass more checks than random bits do.
+    const uint32_t value = random() % 2 == 0 ? random() : random() % 64 - 2;
+    std::memcpy(memory + random() % (bytes / 4) * 4, &value, 4);
+  }
+
+  const reference::Batch batch_ = MakeBatch({GetParam(), EXPERTD_FORMAT_CAST_FP8, 264, 6, 3, 20},
+                                            {20, 17}, reference::Routing::kUniform, 11);
+};
+
+TEST_P(Trust, ABadIdFailsTheOperationOnEveryRankAndLeavesTheGroupUsable) {
+  LocalGroup group({.ranks = 2});
+  group.OnEachRank([&](LocalRank& rank) {
+    Trip trip(rank, batch_, {.in_window = true});
+    if (rank.rank() == 1) trip.dispatch.buffer<int32_t>(kIds)[5 * 3 + 1] = 6;
+    rank.Run(trip.dispatch);
+    EXPECT_THAT(rank.TakeError(), HasSubstr("token 5 of rank 1 has the expert id 6"));
+    ExpectNoRows(trip);
+    rank.Run(trip.combine);
+    EXPECT_THAT(rank.TakeError(), HasSubstr("is from a dispatch that failed"));
+    ExpectNan(trip);
+    Trip(rank, batch_, {.in_window = true}).RunAndCheck();
+  });
+}
+
+TEST_P(Trust, ACombineAgainstABarrierEndsWithoutATimeout) {
+  LocalGroup group({.ranks = 2});
+  group.OnEachRank([&](LocalRank& rank) {
+    Trip trip(rank, batch_, {.in_window = true});
+    rank.Run(trip.dispatch);
+    rank.Run(rank.rank() == 0 ? trip.combine : Command{Op::kBarrier});
+    EXPECT_THAT(rank.TakeError(), HasSubstr("ranks disagree: the operation is"));
+    Trip(rank, batch_, {.in_window = true}).RunAndCheck();
+  });
+}
+
+TEST_P(Trust, ARankThatComesAfterItsPeerGaveUpGetsAnErrorAndNotStaleRows) {
+  LocalGroup group({.ranks = 2, .timeout = absl::Milliseconds(20)});
+  for (int rank = 0; rank < 2; ++rank) {
+    const Trip trip(group[rank], batch_, {.in_window = true});
+    group[rank].Run(trip.dispatch);
+    EXPECT_THAT(group[rank].TakeError(), HasSubstr("for rank 1, which has not posted"));
+    ExpectNoRows(trip);
+    group[rank].Run(trip.combine);
+    EXPECT_THAT(group[rank].TakeError(), HasSubstr("timed out"));
+    ExpectNan(trip);
+  }
+}
+
+// What these two guard against is an access out of bounds, which AddressSanitizer reports. Without
+// it, they still show that the operations end and that the checks fire.
+TEST_P(Trust, GarbageInAHandleStaysWithinBounds) {
+  std::mt19937 random(13);
+  int failed = 0;
+  for (int attempt = 0; attempt < 60; ++attempt) {
+    LocalGroup group({.ranks = 2, .grid = {1, 1, 1}, .timeout = absl::Seconds(1)});
+    std::array trips = {Trip(group[0], batch_), Trip(group[1], batch_)};
+    group.OnEachRank([&](LocalRank& rank) { rank.Run(trips[rank.rank()].dispatch); });
+    const Command& combine = trips[0].combine;
+    const uint64_t bytes = BytesOfBuffer(group[0].view(), combine, kHandle);
+    for (int word = 0; word < 3; ++word) Scribble(combine.buffer(kHandle), bytes, random);
+    group.OnEachRank([&](LocalRank& rank) { rank.Run(trips[rank.rank()].combine); });
+    if (group[0].TakeError().empty()) continue;
+    ++failed;
+    ExpectNan(trips[0]);
+  }
+  EXPECT_GT(failed, 20);
+}
+
+TEST_P(Trust, GarbageInAPeersRoutingStaysWithinBounds) {
+  std::mt19937 random(17);
+  int failed = 0;
+  for (int attempt = 0; attempt < 120; ++attempt) {
+    LocalGroup group({.ranks = 2, .grid = {1, 1, 1}, .timeout = absl::Milliseconds(20)});
+    std::array trips = {Trip(group[0], batch_), Trip(group[1], batch_)};
+    for (int rank = 0; rank < 2; ++rank)
+      group[rank].Run(InPhase(trips[rank].dispatch, Phase::kSend));
+    const View& view = group[0].view();
+    std::byte* slot = view.window(0) + view.layout.slot_offset(0, 0, 1);
+    Scribble(slot, attempt % 2 == 0 ? sizeof(Header) : 1024, random);
+    group[0].Run(InPhase(trips[0].dispatch, Phase::kReceive));
+    if (group[0].TakeError().empty()) continue;
+    ++failed;
+    ExpectNoRows(trips[0]);
+  }
+  EXPECT_GT(failed, 30);
+}
+
+INSTANTIATE_TEST_SUITE_P(Layouts, Trust,
+                         testing::Values(EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT));
+
+}  // namespace
+}  // namespace expertd::test
