@@ -1,0 +1,22 @@
+add_executable(client_unit_test
+  arguments_test.cc errors_test.cc regions_test.cc settings_test.cc)
+target_link_libraries(client_unit_test PRIVATE
+  expertd_client_core expertd_test_support GTest::gtest_main)
+
+add_executable(client_test allocations.cc library_test.cc package_test.cc)
+target_link_libraries(client_test PRIVATE
+  expertd::cxx expertd_proto expertd_test_support GTest::gtest_main)
+add_dependencies(client_test example_worker expertctl expertd)
+set_source_files_properties(package_test.cc PROPERTIES COMPILE_DEFINITIONS
+  "BUILD_DIR=\"${PROJECT_BINARY_DIR}\";CMAKE=\"${CMAKE_COMMAND}\";\
+GENERATOR=\"${CMAKE_GENERATOR}\";LIBRARY=\"$<TARGET_FILE:expertd_client>\";\
+SCRATCH_DIR=\"${CMAKE_CURRENT_BINARY_DIR}/scratch\";SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
+
+# Only package_test.cc links this file, against the installation. Here it gets a compile command for
+# clang-tidy.
+add_library(client_c_program OBJECT consumer/ping.c)
+target_link_libraries(client_c_program PRIVATE expertd::client)
+
+foreach(test client_unit_test client_test)
+  gtest_discover_tests(${test} DISCOVERY_TIMEOUT 60 PROPERTIES LABELS client)
+endforeach()
