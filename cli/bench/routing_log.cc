@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "cli/text.h"
 #include "google/protobuf/struct.pb.h"
@@ -55,8 +56,11 @@ class Parser {
   }
 
   absl::Status AddLine(absl::string_view text, int64_t number) {
+    // Python writes these, which JSON lacks, and weights from a warm-up may hold them.
+    const std::string json =
+        absl::StrReplaceAll(text, {{"NaN", "null"}, {"-Infinity", "null"}, {"Infinity", "null"}});
     Struct line;
-    if (!google::protobuf::util::JsonStringToMessage(std::string(text), &line).ok()) {
+    if (!google::protobuf::util::JsonStringToMessage(json, &line).ok()) {
       return Invalid("%s is not one whole JSON object", Excerpt(text));
     }
     if (const Value* ids = Find(line, "topk_ids")) return AddIds(*ids, number);

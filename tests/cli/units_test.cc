@@ -32,7 +32,7 @@ TEST(RoutingLog, ReadsVllmsLogAsWindowsSavesIt) {
             "\r\n\r\n"
             R"({"type": "route", "req_id": "r1", "topk_ids": [3, 12], "topk_weights": [0.7, 3e-1]})"
             "\r\n  \r\n"
-            R"({"topk_ids":[0.0,-1],"topk_weights":null})"));
+            R"({"topk_ids":[0.0,-1],"topk_weights":[NaN,-Infinity]})"));
   EXPECT_THAT(log.ids, ElementsAre(3, 12, 0, -1));
   EXPECT_EQ(log.topk, 2);
   EXPECT_EQ(log.experts, 13);
