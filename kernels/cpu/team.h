@@ -22,6 +22,16 @@ class Team {
   static bool SyncAny(bool value) { return value; }
   static void SyncWarp() {}
 
+  template <class Test>
+  static uint32_t IdsWhere(int topk, Test test) {
+    uint32_t bits = 0;
+    for (int k = 0; k < topk; ++k) bits |= test(k) ? uint32_t{1} << k : 0;
+    return bits;
+  }
+  static uint32_t IdsLike(int topk, const int32_t* values, int k) {
+    return IdsWhere(topk, [&](int other) { return values[other] == values[k]; });
+  }
+
   static uint64_t Now();
   /// Yields, and sleeps once a wait is long, so that many ranks can share few cores.
   static void Pause(uint64_t waited_ns);

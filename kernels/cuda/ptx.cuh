@@ -21,8 +21,11 @@ __device__ __forceinline__ void AwaitEarlierKernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-/// Orders ordinary accesses and bulk copies, in global and in shared memory.
-__device__ __forceinline__ void FenceProxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
+// These order ordinary accesses and bulk copies. The fence for both spaces at once is far slower.
+
+__device__ __forceinline__ void FenceProxyGlobal() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 __device__ __forceinline__ void FenceProxyShared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -32,6 +32,7 @@ class RowMovers {
     // Two even pieces overlap better than a full one and a scrap.
     const int most =
         bytes > kStageBytes && bytes <= 2 * kStageBytes ? AlignUp(bytes / 2, 128) : kStageBytes;
+#pragma unroll 1
     for (int done = 0; done < bytes; done += most) {
       const int piece = Min(most, bytes - done);
       FreeStage();
@@ -59,23 +60,25 @@ class RowMovers {
     static_assert(kMostValues % 512 == 0 && 3 * kMostValues + 128 <= kStageBytes);
     std::byte* cast = stage_ + 2 * kMostValues;
     float* scales = reinterpret_cast<float*>(stage_ + 3 * kMostValues);
+#pragma unroll 1
     for (int done = 0; done < values; done += kMostValues) {
       const int piece = Min(kMostValues, values - done);
       FreeStage();
       Load(from + 2 * done, 2 * piece);
       if (done == 0) prepare();
       AwaitLoads();
+#pragma unroll 1
       for (int first = 0; first < piece; first += 16 * kLanesOfWarp) {
         CastSixteen(first + 16 * lane(), piece, pow2, cast, scales);
       }
       ptx::FenceProxyShared();
       __syncwarp();
       // Slots pad their rows, so the last piece may be rounded up.
-      StoreToAll(warp, count, done, cast, AlignUp(piece, 16));
+      const uint32_t places = StoreToAll(warp, count, done, cast, AlignUp(piece, 16));
       if (lane() >= CeilDiv(piece, kScaleBlock)) continue;
-      for (int i = 0; i < count; ++i) {
-        std::byte* row = warp.terms[i].row;
-        if (row == nullptr) continue;
+#pragma unroll 1
+      for (uint32_t rest = places; rest != 0; rest &= rest - 1) {
+        std::byte* row = warp.terms[LowestBit(rest)].row;
         reinterpret_cast<float*>(row + scales_offset)[done / kScaleBlock + lane()] = scales[lane()];
       }
     }
@@ -84,6 +87,7 @@ class RowMovers {
   __device__ __forceinline__ void GatherRows(WarpState& warp, int count, int bytes, std::byte* to,
                                              uint64_t stride) {
     const int most = PieceBytes(count);
+#pragma unroll 1
     for (int done = 0; done < bytes; done += most) {
       const int piece = Min(most, bytes - done);
       LoadTerms(warp, count, done, piece);
@@ -97,9 +101,11 @@ class RowMovers {
 
   __device__ __forceinline__ void SumRows(WarpState& warp, int count, int values, std::byte* to) {
     const int most = PieceBytes(Max(count, 1));
+#pragma unroll 1
     for (int done = 0; done < 2 * values; done += most) {
       const int piece = Min(most, 2 * values - done);
       LoadTerms(warp, count, done, piece);
+#pragma unroll 1
       for (int at = 16 * lane(); at < piece; at += 2 * 16 * kLanesOfWarp) {
         SumTwoVectors(warp, count, piece, at, to + done);
       }
@@ -108,15 +114,18 @@ class RowMovers {
 
   __device__ __forceinline__ static void DrainRows() {
     ptx::AwaitBulkStores();
-    ptx::FenceProxy();
+    ptx::FenceProxyGlobal();
   }
-  __device__ __forceinline__ static void FenceRows() { ptx::FenceProxy(); }
+  __device__ __forceinline__ static void FenceRows() {
+    ptx::FenceProxyGlobal();
+    ptx::FenceProxyShared();
+  }
 
  private:
   /// The most of each of `count` rows that the stage holds, in whole steps of a warp if possible.
   __device__ __forceinline__ static int PieceBytes(uint32_t count) {
-    const int bytes = kStageBytes / count;
-    return bytes & (bytes >= 1024 ? ~1023 : ~15);
+    const auto bytes = static_cast<int>(__fdividef(kStageBytes, static_cast<float>(count)));
+    return (bytes + 1) & (bytes >= 1023 ? ~1023 : ~15);
   }
 
   __device__ __forceinline__ static void FreeStage() {
@@ -141,6 +150,7 @@ class RowMovers {
     FreeStage();
     if (lane() == 0) ptx::ArriveExpecting(barrier_, count * piece);
     __syncwarp();
+#pragma unroll 1
     for (int i = lane(); i < count; i += kLanesOfWarp) {
       ptx::BulkLoad(ptx::SharedAddress(stage_ + i * piece), warp.terms[i].row + offset, piece,
                     barrier_);
@@ -157,15 +167,19 @@ class RowMovers {
     }
   }
 
-  __device__ __forceinline__ static void StoreToAll(const WarpState& warp, int count, int offset,
-                                                    const std::byte* from, int bytes) {
+  /// Returns a bit for each term that has a row.
+  __device__ __forceinline__ static uint32_t StoreToAll(const WarpState& warp, int count,
+                                                        int offset, const std::byte* from,
+                                                        int bytes) {
     std::byte* row = lane() < count ? warp.terms[lane()].row : nullptr;
     const bool odd = row != nullptr && ((reinterpret_cast<uint64_t>(row) | bytes) & 15) != 0;
     if (row != nullptr && !odd) ptx::BulkStore(row + offset, ptx::SharedAddress(from), bytes);
     ptx::CommitBulkStores();
+#pragma unroll 1
     for (uint32_t rest = __ballot_sync(kAllLanes, odd); rest != 0; rest &= rest - 1) {
       CopyWords(warp.terms[__ffs(rest) - 1].row + offset, from, bytes);
     }
+    return __ballot_sync(kAllLanes, row != nullptr);
   }
 
   /// Casts the staged values from `first` on. Eight neighbouring lanes share a block, and a scale.

@@ -39,6 +39,14 @@ class Team : public Threads, public RowMovers {
   __device__ explicit Team(SharedMemory& shared)
       : RowMovers(shared.stages[warp()], &shared.barriers[warp()]), shared_(shared) {}
 
+  template <class Test>
+  __device__ static uint32_t IdsWhere(int topk, Test test) {
+    return __ballot_sync(kAllLanes, lane() < topk && test(lane()));
+  }
+  __device__ static uint32_t IdsLike(int topk, const int32_t* values, int k) {
+    return __match_any_sync(kAllLanes >> (kLanesOfWarp - topk), values[k]);
+  }
+
   __device__ PlanScratch& plan_scratch() const { return shared_.plan; }
 
  private:

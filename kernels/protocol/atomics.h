@@ -5,67 +5,92 @@
 
 #include "kernels/protocol/portable.h"
 
-#ifdef __CUDACC__
-#include <cuda/atomic>
-#endif
-
 namespace expertd {
 
 /// Who shares a word. The host makes no difference between them.
 enum class Scope { kGpu, kSystem };
 
+// On the GPU these words are always in global memory. libcu++ cannot be told so: each of its
+// atomics also tests for shared memory, and none is a reduction, which needs no reply from across a
+// link.
 #ifdef __CUDA_ARCH__
-namespace order = cuda::std;
-template <Scope kScope>
-using AtomicWord = cuda::atomic_ref<uint64_t, kScope == Scope::kGpu ? cuda::thread_scope_device
-                                                                    : cuda::thread_scope_system>;
+#define EXPERTD_ATOMIC(host, operation, rest, ...)                     \
+  if constexpr (kScope == Scope::kGpu) {                               \
+    asm volatile(operation ".gpu.global" rest __VA_ARGS__ : "memory"); \
+  } else {                                                             \
+    asm volatile(operation ".sys.global" rest __VA_ARGS__ : "memory"); \
+  }
 #else
-namespace order = std;
-template <Scope>
-using AtomicWord = std::atomic_ref<uint64_t>;
+#define EXPERTD_ATOMIC(host, ...)                                    \
+  const std::atomic_ref<uint64_t> atom(const_cast<uint64_t&>(word)); \
+  host
 #endif
 
+// clang-format off
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD uint64_t LoadRelaxed(const uint64_t& word) {
-  return AtomicWord<kScope>(const_cast<uint64_t&>(word)).load(order::memory_order_relaxed);
+  uint64_t value = 0;
+  EXPERTD_ATOMIC(value = atom.load(std::memory_order_relaxed),
+                 "ld.relaxed", ".u64 %0, [%1];", : "=l"(value) : "l"(&word));
+  return value;
 }
 
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD uint64_t LoadAcquire(const uint64_t& word) {
-  return AtomicWord<kScope>(const_cast<uint64_t&>(word)).load(order::memory_order_acquire);
+  uint64_t value = 0;
+  EXPERTD_ATOMIC(value = atom.load(std::memory_order_acquire),
+                 "ld.acquire", ".u64 %0, [%1];", : "=l"(value) : "l"(&word));
+  return value;
 }
 
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD void StoreRelaxed(uint64_t& word, uint64_t value) {
-  AtomicWord<kScope>(word).store(value, order::memory_order_relaxed);
+  EXPERTD_ATOMIC(atom.store(value, std::memory_order_relaxed),
+                 "st.relaxed", ".u64 [%0], %1;", : : "l"(&word), "l"(value));
 }
 
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD void StoreRelease(uint64_t& word, uint64_t value) {
-  AtomicWord<kScope>(word).store(value, order::memory_order_release);
-}
-
-template <Scope kScope = Scope::kSystem>
-EXPERTD_HD uint64_t AddRelaxed(uint64_t& word, uint64_t value) {
-  return AtomicWord<kScope>(word).fetch_add(value, order::memory_order_relaxed);
+  EXPERTD_ATOMIC(atom.store(value, std::memory_order_release),
+                 "st.release", ".u64 [%0], %1;", : : "l"(&word), "l"(value));
 }
 
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD void AddRelease(uint64_t& word, uint64_t value) {
-  AtomicWord<kScope>(word).fetch_add(value, order::memory_order_release);
+  EXPERTD_ATOMIC(atom.fetch_add(value, std::memory_order_release),
+                 "red.release", ".add.u64 [%0], %1;", : : "l"(&word), "l"(value));
 }
 
+/// Returns the old value.
+template <Scope kScope = Scope::kSystem>
+EXPERTD_HD uint64_t AddRelaxed(uint64_t& word, uint64_t value) {
+  uint64_t old = 0;
+  EXPERTD_ATOMIC(old = atom.fetch_add(value, std::memory_order_relaxed),
+                 "atom.relaxed", ".add.u64 %0, [%1], %2;", : "=l"(old) : "l"(&word), "l"(value));
+  return old;
+}
+
+/// Returns the old value.
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD uint64_t AddAcquireRelease(uint64_t& word, uint64_t value) {
-  return AtomicWord<kScope>(word).fetch_add(value, order::memory_order_acq_rel);
+  uint64_t old = 0;
+  EXPERTD_ATOMIC(old = atom.fetch_add(value, std::memory_order_acq_rel),
+                 "atom.acq_rel", ".add.u64 %0, [%1], %2;", : "=l"(old) : "l"(&word), "l"(value));
+  return old;
 }
 
 /// Returns whether `word` was `expected`, and so became `value`.
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD bool Replace(uint64_t& word, uint64_t expected, uint64_t value) {
-  return AtomicWord<kScope>(word).compare_exchange_strong(expected, value,
-                                                          order::memory_order_acq_rel);
+  uint64_t old = expected;
+  EXPERTD_ATOMIC(atom.compare_exchange_strong(old, value, std::memory_order_acq_rel),
+                 "atom.acq_rel", ".cas.b64 %0, [%1], %2, %3;",
+                 : "=l"(old) : "l"(&word), "l"(expected), "l"(value));
+  return old == expected;
 }
+// clang-format on
+
+#undef EXPERTD_ATOMIC
 
 // Relaxed updates of a word that only one block's threads share. Each returns the old value.
 

@@ -5,6 +5,8 @@
 //   block() blocks() thread() threads() warp() warps() lane() lanes()
 //   Sync()  SyncAny(bool)  SyncWarp()      barriers; SyncAny returns the OR of all threads' values
 //   Now()  Pause(waited_ns)                a clock in nanoseconds, and what to do between polls
+//   IdsWhere(topk, test)                   for a whole warp: a bit for each id k with test(k)
+//   IdsLike(topk, values, k)               for all ids at once: a bit for each with the value of k
 //   plan_scratch()                         memory that may overlap the row movers' own
 //
 // and the row movers, which a whole warp calls together, and which alone have two forms:
@@ -51,7 +53,9 @@ struct WarpState {
   int32_t experts[kMaxTopk];
   int32_t ranks[kMaxTopk];
   int32_t rows[kMaxTopk];
-  int32_t keys[kMaxTopk];
+  /// The ids that name the same rank, and the first id that names the same expert.
+  uint32_t same_rank[kMaxTopk];
+  int8_t first_alike[kMaxTopk];
   float weights[kMaxTopk];
   int32_t token;
 };

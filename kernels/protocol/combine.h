@@ -12,11 +12,11 @@ EXPERTD_HD Fault OpenHandle(Context<Team>& c, const HandleHeader& handle) {
   bool disordered = !InRange(handle.most_tokens, kMaxTokens + 1) ||
                     handle.most_tokens < c.command.tokens ||
                     (c.shape().max_tokens != 0 && handle.most_tokens > c.shape().max_tokens);
-  for (int owner = c.team.thread(); owner <= c.ranks(); owner += c.team.threads()) {
+  ForEach(c.team, c.ranks() + 1, [&](int owner) {
     const int32_t start = starts[owner];
     disordered |= start < (owner == 0 ? 0 : starts[owner - 1]);
     c.block.starts[owner] = start;
-  }
+  });
   disordered = c.team.SyncAny(disordered);
   if (const Fault fault = FaultInHandle(c, handle)) return fault;
   if (disordered) return {Cause::kBadHandle, c.rank(), static_cast<int64_t>(Field::kMagic)};
@@ -38,6 +38,7 @@ EXPERTD_HD CombineRound PlanRound(const Context<Team>& c, int most_tokens, int f
 /// Whether no rank needs its slots for this operation, which then takes one round at any size.
 template <class Team>
 EXPERTD_HD bool AllInPlace(const Context<Team>& c) {
+  EXPERTD_ROLLED
   for (int source = 0; source < c.ranks(); ++source) {
     if (c.block.sources[source].rounds != 0) return false;
   }
@@ -80,7 +81,7 @@ EXPERTD_HD void PoisonCombine(Context<Team>& c) {
   const auto fill = [&](Buffer buffer, int64_t words) {
     uint32_t* to = c.command.template buffer<uint32_t>(buffer);
     if (to == nullptr) return;
-    for (int64_t i = c.team.thread(); i < words; i += c.team.threads()) to[i] = kNanAsBf16OrFloat;
+    ForEach(c.team, words, [&](int64_t i) { to[i] = kNanAsBf16OrFloat; });
   };
   fill(kOut, int64_t{c.command.tokens} * c.shape().hidden / 2);
   fill(kOutWeights, int64_t{c.command.tokens} * c.shape().topk);

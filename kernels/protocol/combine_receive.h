@@ -43,29 +43,23 @@ EXPERTD_HD void LoadToken(Context<Team>& c, int token) {
   });
 }
 
-/// Orders a token's terms: by the first id that names the rank, then by id. The lowest bit says
-/// whether this is the first id to name its expert.
-constexpr int32_t kNoTerm = 1 << 20;
-EXPERTD_HD int32_t TermKey(int first_of_rank, int k, bool first_of_expert) {
-  return (first_of_rank * kMaxTopk + k) * 2 + (first_of_expert ? 1 : 0);
-}
-
-/// The term that the id `k` stands for. `same_rank` has the ids that name its rank.
+/// The term that the id `k` stands for. `distinct` has the first id that names each expert.
 template <class Team>
-EXPERTD_HD Term MakeTerm(Context<Team>& c, int token, int k, uint32_t same_rank, Part part) {
+EXPERTD_HD Term MakeTerm(Context<Team>& c, int token, int k, uint32_t distinct, Part part) {
   const WarpState& warp = c.warp();
   const int rank = warp.ranks[k];
+  const uint32_t same_rank = warp.same_rank[k];
   const Extent& extent = c.block.sources[rank];
   Term term{nullptr, 1.0F, Fold::kAdd, static_cast<int16_t>(rank)};
   int64_t row = extent.where == Where::kPushed ? token - extent.first_token : warp.rows[k];
   if (extent.summed == 0) {
-    const uint32_t distinct = IdsWhere(c, [&](int j) { return (warp.keys[j] & 1) != 0; });
-    const uint32_t earlier = BitsBelow(LowestBit(IdsLike(c, warp.experts, k)));
+    const uint32_t earlier = BitsBelow(warp.first_alike[k]);
     row = row * c.geometry.unsummed_rows + PopCount(same_rank & distinct & earlier);
     term.weight = warp.weights[k];
     term.fold = same_rank >> k == 1 ? Fold::kClose : Fold::kOpen;
   } else if (c.by_token() && c.command.buffers[kWeights] != 0) {
     term.weight = 0.0F;
+    EXPERTD_ROLLED
     for (uint32_t ids = same_rank; ids != 0; ids &= ids - 1) {
       term.weight += warp.weights[LowestBit(ids)];
     }
@@ -79,26 +73,34 @@ EXPERTD_HD Term MakeTerm(Context<Team>& c, int token, int k, uint32_t same_rank,
   return term;
 }
 
-/// Fills warp.terms with the rows of the loaded token, and returns how many there are.
+/// Fills warp.terms with the rows of the loaded token, in the order in which its ids first name the
+/// ranks and then in the order of the ids. Returns how many there are.
 template <class Team>
 EXPERTD_HD int ListTerms(Context<Team>& c, int token, Part part) {
   WarpState& warp = c.warp();
+  const int topk = c.shape().topk;
   ForEachId(c, [&](int k) {
+    warp.same_rank[k] = c.team.IdsLike(topk, warp.ranks, k);
+    warp.first_alike[k] = static_cast<int8_t>(LowestBit(c.team.IdsLike(topk, warp.experts, k)));
+  });
+  const uint32_t leaders =
+      c.team.IdsWhere(topk, [&](int k) { return LowestBit(warp.same_rank[k]) == k; });
+  const uint32_t distinct = c.team.IdsWhere(topk, [&](int k) { return warp.first_alike[k] == k; });
+  const uint32_t used = c.team.IdsWhere(topk, [&](int k) {
     const int rank = warp.ranks[k];
-    const int first = LowestBit(IdsLike(c, warp.ranks, k));
-    if (rank < 0 || c.block.sources[rank].summed != 0) {
-      warp.keys[k] = rank >= 0 && first == k ? TermKey(first, k, true) : kNoTerm;
-    } else {
-      warp.keys[k] = TermKey(first, k, LowestBit(IdsLike(c, warp.experts, k)) == k);
-    }
+    return rank >= 0 && ((leaders >> k & 1) != 0 || c.block.sources[rank].summed == 0);
   });
   ForEachId(c, [&](int k) {
-    const int32_t key = warp.keys[k];
-    if (key == kNoTerm) return;
-    const int place = PopCount(IdsWhere(c, [&](int j) { return warp.keys[j] < key; }));
-    warp.terms[place] = MakeTerm(c, token, k, IdsLike(c, warp.ranks, k), part);
+    if ((used >> k & 1) == 0) return;
+    uint32_t earlier = warp.same_rank[k] & BitsBelow(k);
+    EXPERTD_ROLLED
+    for (uint32_t ids = leaders & BitsBelow(LowestBit(warp.same_rank[k])); ids != 0;
+         ids &= ids - 1) {
+      earlier |= warp.same_rank[LowestBit(ids)];
+    }
+    warp.terms[PopCount(used & earlier)] = MakeTerm(c, token, k, distinct, part);
   });
-  return PopCount(IdsWhere(c, [&](int k) { return warp.keys[k] != kNoTerm; }));
+  return PopCount(used);
 }
 
 /// Adds up the `x_weights` that came back from the ranks of the first `terms` terms.
@@ -107,6 +109,7 @@ EXPERTD_HD void SumWeights(Context<Team>& c, int token, int index, int terms) {
   float* to = c.command.template buffer<float>(kOutWeights) + int64_t{token} * c.shape().topk;
   ForEachId(c, [&](int k) {
     float sum = 0.0F;
+    EXPERTD_ROLLED
     for (int i = 0; i < terms; ++i) {
       sum += SlotWeights(c, c.slot_from(c.warp().terms[i].rank), index)[k];
     }

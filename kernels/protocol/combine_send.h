@@ -60,10 +60,10 @@ template <class Team>
 EXPERTD_HD void FindRoundEntries(Context<Team>& c, const CombineRound& round) {
   BlockState& block = c.block;
   if (!round.whole) c.team.Sync();
-  for (int owner = c.team.thread(); owner < c.ranks(); owner += c.team.threads()) {
+  ForEach(c.team, c.ranks(), [&](int owner) {
     block.begins[owner] = round.first_token == 0 ? block.starts[owner] : block.ends[owner];
     block.ends[owner] = round.whole ? block.starts[owner + 1] : block.begins[owner];
-  }
+  });
   c.team.Sync();
   if (round.whole) return;
   const int limit = round.first_token + round.tokens;
@@ -151,11 +151,13 @@ EXPERTD_HD void ReturnExpertRows(Context<Team>& c, const CombineRound& round, in
     warp.rows[k] = id.row;
   });
   const int64_t index = int64_t{warp.token} - round.first_token;
-  uint32_t used = IdsWhere(c, [&](int k) { return InRange(warp.rows[k], g.rows); });
-  if (!round.summed) {
-    ForEachId(c, [&](int k) { warp.keys[k] = LowestBit(IdsLike(c, warp.rows, k)); });
-    used &= IdsWhere(c, [&](int k) { return warp.keys[k] == k; });
-  }
+  const int topk = c.shape().topk;
+  ForEachId(c, [&](int k) {
+    warp.first_alike[k] = static_cast<int8_t>(LowestBit(c.team.IdsLike(topk, warp.rows, k)));
+  });
+  const uint32_t used = c.team.IdsWhere(topk, [&](int k) {
+    return InRange(warp.rows[k], g.rows) && (round.summed || warp.first_alike[k] == k);
+  });
   const int count = PopCount(used);
   if (!InRange(index, round.tokens) || count == 0 || (!round.summed && count > g.unsummed_rows)) {
     return FailCorrupt(c, c.rank());

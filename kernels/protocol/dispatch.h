@@ -17,6 +17,7 @@ template <class Team>
 EXPERTD_HD DispatchOutcome OpenDispatch(Context<Team>& c) {
   DispatchOutcome outcome;
   if (c.command.op == Op::kCount) return outcome;
+  EXPERTD_ROLLED
   for (int source = 0; source < c.ranks(); ++source) {
     outcome.rounds = Max(outcome.rounds, c.block.sources[source].rounds);
     outcome.most_tokens = Max(outcome.most_tokens, c.block.sources[source].batch_tokens);
@@ -38,6 +39,7 @@ EXPERTD_HD int Dispatch(Context<Team>& c) {
     c.dispatch = handle.dispatch;
   }
   DispatchOutcome outcome;
+  EXPERTD_ROLLED
   for (int round = 0; round < outcome.rounds; ++round) {
     if (c.sends()) SendDispatch(c, round, fault);
     if (!c.receives()) return 0;
@@ -67,9 +69,7 @@ EXPERTD_HD void CloseDispatch(Context<Team>& c, bool succeeded, int most_tokens)
   const int ranks = c.ranks();
   const auto for_each = [&](int32_t* to, int count, auto value) {
     if (to == nullptr) return;
-    for (int i = c.team.thread(); i < count; i += c.team.threads()) {
-      to[i] = succeeded ? static_cast<int32_t>(value(i)) : 0;
-    }
+    ForEach(c.team, count, [&](int i) { to[i] = succeeded ? static_cast<int32_t>(value(i)) : 0; });
   };
   for_each(command.buffer<int32_t>(kExpertCounts), experts,
            [&](int expert) { return RowsBefore(c, ranks, expert); });

@@ -34,24 +34,24 @@ EXPERTD_HD bool SoundDispatchExtent(const Context<Team>& c, const Extent& e) {
 /// Loads each source's totals for each local expert.
 template <class Team>
 EXPERTD_HD void LoadTotals(Context<Team>& c) {
-  const uint32_t experts = LocalExperts(c);
-  ForEachLoaded(
-      c.team, c.ranks() * static_cast<int>(experts),
-      [&](uint32_t i) { return At<uint32_t>(c.slot_from(i / experts), kHeaderBytes)[i % experts]; },
-      [&](int i, uint32_t total) { c.block.counts[i] = total; });
+  const int experts = LocalExperts(c);
+  ForEach(c.team, c.ranks() * experts, [&](int i) {
+    const int source = c.geometry.experts.by_count(c.rank()).Into(i);
+    c.block.counts[i] = At<uint32_t>(c.slot_from(source), kHeaderBytes)[i - source * experts];
+  });
 }
 
 /// Sums the totals over sources, which fixes the place of every row of the batch.
 template <class Team>
 EXPERTD_HD void PlaceSources(Context<Team>& c) {
   const int experts = LocalExperts(c);
-  for (int expert = c.team.threads() - 1 - c.team.thread(); expert < experts;
-       expert += c.team.threads()) {
+  ForEachOnLastThreads(c.team, experts, [&](int expert) {
     uint32_t sum = 0;
+    EXPERTD_ROLLED
     for (int source = 0; source < c.ranks(); ++source) {
       sum = c.block.counts[source * experts + expert] += sum;
     }
-  }
+  });
   PrefixOverRanks(c, c.block.starts, [&](int s) { return c.block.sources[s].batch_entries; });
 }
 
@@ -111,7 +111,7 @@ EXPERTD_HD void DeliverRouting(Context<Team>& c, int entry) {
   const WarpState& warp = c.warp();
   const Command& command = c.command;
   const bool fills_handle = command.reuse_handle == 0;
-  for (int k = c.team.lane(); k < c.shape().topk; k += c.team.lanes()) {
+  ForEachId(c, [&](int k) {
     const int64_t index = int64_t{entry} * c.shape().topk + k;
     const bool placed = warp.rows[k] >= 0;
     if (placed && command.buffers[kOutTokens] != 0) {
@@ -120,14 +120,14 @@ EXPERTD_HD void DeliverRouting(Context<Team>& c, int entry) {
     if (!c.by_token()) {
       const Received received{warp.token, placed ? static_cast<int32_t>(LayoutRow(c, k)) : -1};
       if (fills_handle) InHandle<Received>(c, c.geometry.handle.received)[index] = received;
-      continue;
+      return;
     }
     if (k == 0 && fills_handle)
       InHandle<int32_t>(c, c.geometry.handle.received)[entry] = warp.token;
     if (command.buffers[kOutIds] != 0) StoreOutId(c, index, warp.experts[k]);
     if (command.buffers[kOutWeights] != 0)
       command.buffer<float>(kOutWeights)[index] = warp.weights[k];
-  }
+  });
 }
 
 /// Writes a row's scales beside each of its first `places` places.
@@ -150,11 +150,14 @@ EXPERTD_HD void DeliverScales(Context<Team>& c, const uint32_t* from, int word_s
   };
   const int64_t row_step = layout == ScaleLayout::kByRow ? packed : 1;
   const int64_t column_step = layout == ScaleLayout::kByRow ? 1 : capacity;
+  const uint32_t placed = c.team.IdsWhere(places, [&](int k) { return warp.rows[k] >= 0; });
+  EXPERTD_ROLLED
   for (int column = c.team.lane(); column < packed; column += 2 * c.team.lanes()) {
     const int second = column + c.team.lanes();
     const uint32_t values[2] = {load(column), second < packed ? load(second) : 0};
-    for (int k = 0; k < places; ++k) {
-      if (warp.rows[k] < 0) continue;
+    EXPERTD_ROLLED
+    for (uint32_t ids = placed; ids != 0; ids &= ids - 1) {
+      const int k = LowestBit(ids);
       uint32_t* to = c.command.template buffer<uint32_t>(kOutScales) + warp.rows[k] * row_step +
                      (c.by_token() ? 0 : warp.experts[k] * capacity * packed);
       to[column * column_step] = values[0];
@@ -201,6 +204,7 @@ EXPERTD_HD void PadOutIds(Context<Team>& c, int used) {
   if (c.command.op != Op::kDispatch || c.command.buffers[kOutIds] == 0) return;
   const int64_t topk = c.shape().topk;
   const int threads = c.team.blocks() * c.team.threads();
+  EXPERTD_ROLLED
   for (int64_t i = used * topk + c.team.block() * c.team.threads() + c.team.thread();
        i < c.geometry.rows * topk; i += threads) {
     StoreOutId(c, i, -1);

@@ -46,12 +46,13 @@ EXPERTD_HD void PublishRouting(Context<Team>& c, int round, Extent extent, int r
   std::byte* slot = c.slot_to(reader);
   auto& sent = c.lane(c.rank()).sent;
   const bool last = share == shares - 1;
-  const int each = CeilDiv(extent.tokens, shares);
+  const int each = shares == 1 ? extent.tokens : CeilDiv(extent.tokens, shares);
   const int begin = extent.first_token + Min(share * each, extent.tokens);
   const int end = extent.first_token + Min((share + 1) * each, extent.tokens);
 
   extent.first_entry = planner.Start(round == 0 ? nullptr : sent[(round - 1) % kDepth]);
   // The three scans are the round's earlier shares, this share, and the later rounds.
+  EXPERTD_ROLLED
   for (int scan = share == 0 ? 1 : 0; scan < 3; ++scan) {
     const int from = scan == 0 ? extent.first_token : scan == 1 ? begin : end;
     const int to = scan == 0 ? begin : scan == 1 ? end : extent.batch_tokens;
@@ -83,7 +84,8 @@ EXPERTD_HD void ListDestinations(Context<Team>& c, int token, uint64_t offset) {
     warp.ranks[k] = valid ? c.geometry.experts.rank_of(static_cast<int>(id)) : -1;
   });
   ForEachId(c, [&](int k) {
-    const bool first = warp.ranks[k] >= 0 && LowestBit(IdsLike(c, warp.ranks, k)) == k;
+    const bool first =
+        LowestBit(c.team.IdsLike(c.shape().topk, warp.ranks, k)) == k && warp.ranks[k] >= 0;
     warp.terms[k].row = first ? c.view.window(warp.ranks[k]) + offset : nullptr;
   });
 }
@@ -94,8 +96,10 @@ EXPERTD_HD void PublishScales(Context<Team>& c, int token, int destinations, int
   const Geometry& g = c.geometry;
   const uint32_t* from =
       c.command.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
+  EXPERTD_ROLLED
   for (int word = c.team.lane(); word < g.scale_words; word += c.team.lanes()) {
     const uint32_t scale = from[int64_t{word} * g.x_scale_word_stride];
+    EXPERTD_ROLLED
     for (int i = 0; i < destinations; ++i) {
       std::byte* row = c.warp().terms[i].row;
       if (row != nullptr) reinterpret_cast<uint32_t*>(row + distance)[word] = scale;
@@ -143,7 +147,8 @@ EXPERTD_HD void SendDispatch(Context<Team>& c, int round, const Fault& fault) {
   bool planned = false;
   ForEachOwnPeer(c, c.ranks() * shares, [&](int task) {
     if (!fault) {
-      PublishRouting(c, round, extent, task % c.ranks(), task / c.ranks(), shares);
+      const int share = task < c.ranks() ? 0 : task / c.ranks();
+      PublishRouting(c, round, extent, task - share * c.ranks(), share, shares);
       planned = true;
     } else if (c.team.thread() == 0 && task < c.ranks()) {
       WriteHeader(c, task, extent, fault);

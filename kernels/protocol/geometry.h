@@ -20,18 +20,21 @@ constexpr uint64_t kRowAlignment = 128;
 struct ExpertMap {
   int32_t fewest;
   int32_t larger_ranks;
+  Divisor by_fewest;
+  Divisor by_most;
 
   EXPERTD_HD static ExpertMap For(int experts, int ranks) {
-    return {experts / ranks, experts % ranks};
+    const int fewest = experts / ranks;
+    return {fewest, experts - fewest * ranks, Divisor::For(fewest), Divisor::For(fewest + 1)};
   }
   EXPERTD_HD int first(int rank) const { return rank * fewest + Min(rank, larger_ranks); }
   EXPERTD_HD int count(int rank) const { return fewest + (rank < larger_ranks ? 1 : 0); }
-  EXPERTD_HD int most() const { return count(0); }
+
   EXPERTD_HD int rank_of(int expert) const {
-    const bool larger = expert < first(larger_ranks);
-    return static_cast<uint32_t>(larger ? expert : expert - larger_ranks) /
-           static_cast<uint32_t>(larger ? fewest + 1 : fewest);
+    return expert < first(larger_ranks) ? by_most.Into(expert)
+                                        : by_fewest.Into(expert - larger_ranks);
   }
+  EXPERTD_HD Divisor by_count(int rank) const { return rank < larger_ranks ? by_most : by_fewest; }
 };
 
 /// Scale words that a dispatch delivers with each row.
@@ -51,7 +54,7 @@ struct SlotLayout {
   uint64_t row_stride;
 
   EXPERTD_HD static SlotLayout ForDispatch(const Shape& shape, int ranks) {
-    const uint64_t table = ExpertMap::For(shape.experts, ranks).most() * sizeof(uint32_t);
+    const uint64_t table = CeilDiv(shape.experts, ranks) * sizeof(uint32_t);
     const uint64_t row = shape.format == Format::kBf16 ? 2 * shape.hidden : shape.hidden;
     return {kHeaderBytes + AlignUp(table, kRowAlignment), shape.topk * sizeof(Choice),
             ScaleWords(shape) * sizeof(float), AlignUp(row, kRowAlignment)};
@@ -82,11 +85,12 @@ struct SlotLayout {
 /// The most rows that one rank has for one token in a combine that does not sum early.
 EXPERTD_HD int UnsummedRows(const Shape& shape, int ranks) {
   if (shape.layout == Layout::kToken) return 1;
-  return Min(shape.topk, ExpertMap::For(shape.experts, ranks).most());
+  return Min(shape.topk, CeilDiv(shape.experts, ranks));
 }
 
 struct Geometry {
   ExpertMap experts;
+  Divisor by_topk;
   SlotLayout slot;
   HandleLayout handle;
   /// Bytes of one value, and between rows, in `x`.
@@ -115,6 +119,7 @@ struct Geometry {
     const int ranks = view.ranks();
     Geometry g{};
     g.experts = ExpertMap::For(shape.experts, ranks);
+    g.by_topk = Divisor::For(shape.topk);
     g.slot = combine ? SlotLayout::ForCombine(shape) : SlotLayout::ForDispatch(shape, ranks);
     g.handle = HandleLayout::For(shape, ranks, command.tokens, command.capacity);
     g.x_value_bytes = !combine && shape.format == Format::kFp8 ? 1 : 2;

@@ -43,8 +43,9 @@ class Planner {
   /// Counts the tokens from `begin` to `end`. Unless `entries` is null, it also writes their
   /// entries there, where `first_entry` comes first, and their routing into the handle.
   EXPERTD_HD void Scan(int begin, int end, Choice* entries, int first_entry) {
-    const int tile = 32 * Min(PlanScratch::kBitmapWords / columns_,
-                              PlanScratch::kTileIds / 32 / c_.shape().topk);
+    const int tile = 32 * Min(Max(PlanScratch::kBitmapWords >> BitWidth(columns_ - 1), 1),
+                              c_.geometry.by_topk.Into(PlanScratch::kTileIds / 32));
+    EXPERTD_ROLLED
     for (int first = begin; first < end; first += tile) {
       const int tokens = Min(tile, end - first);
       Mark(first, tokens);
@@ -60,9 +61,7 @@ class Planner {
   EXPERTD_HD int entries() const { return static_cast<int>(scratch_.running[experts_]); }
 
   EXPERTD_HD void WriteTotals(uint32_t* totals) {
-    for (int expert = c_.team.thread(); expert < experts_; expert += c_.team.threads()) {
-      totals[expert] = scratch_.running[expert];
-    }
+    ForEach(c_.team, experts_, [&](int expert) { totals[expert] = scratch_.running[expert]; });
   }
 
   EXPERTD_HD Fault fault() const {
@@ -75,9 +74,9 @@ class Planner {
  private:
   template <class Visit>
   EXPERTD_HD void ForEachCount(Visit visit) {
-    for (int own = c_.team.thread(); own <= experts_; own += c_.team.threads()) {
+    ForEach(c_.team, experts_ + 1, [&](int own) {
       visit(own, own < experts_ ? first_expert_ + own : kMaxExperts + destination_);
-    }
+    });
   }
 
   /// The bitmap has a column for each expert that needs positions, and last one for the rank.
@@ -93,9 +92,7 @@ class Planner {
   /// Sets each token's bits. A token that names an expert twice sets one bit, and so has one row.
   EXPERTD_HD void Mark(int first, int tokens) {
     const int topk = c_.shape().topk;
-    for (int at = c_.team.thread(); at < CeilDiv(tokens, 32) * columns_; at += c_.team.threads()) {
-      scratch_.bitmap[at] = 0;
-    }
+    ForEach(c_.team, CeilDiv(tokens, 32) * columns_, [&](int at) { scratch_.bitmap[at] = 0; });
     c_.team.Sync();
     ForEachLoaded(
         c_.team, tokens * topk, [&](int i) { return LoadId(c_, first * topk + i); },
@@ -105,7 +102,7 @@ class Planner {
           scratch_.experts[i] = static_cast<int16_t>(valid ? id : -1);
           if (!valid || !InRange(id - first_expert_, experts_)) return;
           const int expert = static_cast<int>(id) - first_expert_;
-          const uint32_t token = i / topk;
+          const uint32_t token = c_.geometry.by_topk.Into(i);
           const uint32_t bit = uint32_t{1} << token % 32;
           BlockOr(scratch_.bitmap[word(token, columns_ - 1)], bit);
           if (c_.by_token()) {
@@ -118,15 +115,16 @@ class Planner {
   }
 
   EXPERTD_HD void Accumulate(int tokens) {
-    for (int column = c_.team.thread(); column < columns_; column += c_.team.threads()) {
+    ForEach(c_.team, columns_, [&](int column) {
       uint32_t& running = scratch_.running[c_.by_token() ? experts_ : column];
       uint32_t count = running;
+      EXPERTD_ROLLED
       for (int token = 0; token < tokens; token += 32) {
         scratch_.before[word(token, column)] = count;
         count += PopCount(scratch_.bitmap[word(token, column)]);
       }
       running = count;
-    }
+    });
     c_.team.Sync();
   }
 
@@ -139,7 +137,7 @@ class Planner {
         c_.team, tokens * topk,
         [&](int i) { return weights != nullptr ? weights[first * topk + i] : 0.0F; },
         [&](uint32_t i, float weight) {
-          const uint32_t token = i / topk;
+          const uint32_t token = c_.geometry.by_topk.Into(i);
           const int id = scratch_.experts[i];
           if (id < 0 && fills_handle && destination_ == c_.rank()) sent[i] = {-1, -1};
           if ((scratch_.bitmap[word(token, columns_ - 1)] >> token % 32 & 1) == 0) return;

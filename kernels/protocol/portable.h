@@ -15,8 +15,12 @@
 
 #ifdef __CUDA_ARCH__
 #define EXPERTD_UNROLL _Pragma("unroll")
+/// Most loops run once or twice. A small operation's time goes into fetching its instructions, and
+/// the compiler's unrolling would triple those.
+#define EXPERTD_ROLLED _Pragma("unroll 1")
 #else
 #define EXPERTD_UNROLL
+#define EXPERTD_ROLLED
 #endif
 
 namespace expertd {
@@ -50,6 +54,28 @@ EXPERTD_HD int PopCount(uint32_t bits) {
 
 /// The index of the lowest set bit. `bits` is not 0.
 EXPERTD_HD int LowestBit(uint32_t bits) { return PopCount((bits - 1) & ~bits); }
+
+/// The number of bits that `value` needs.
+EXPERTD_HD int BitWidth(uint32_t value) {
+#ifdef __CUDA_ARCH__
+  return 32 - __clz(static_cast<int>(value));
+#else
+  return value == 0 ? 0 : 32 - __builtin_clz(value);
+#endif
+}
+
+/// Divides by multiplying, which a GPU does twenty times as fast. It is exact while the product of
+/// dividend and divisor is below 2^31.
+struct Divisor {
+  uint32_t factor;
+
+  EXPERTD_HD static Divisor For(uint32_t divisor) {
+    return {(uint32_t{1} << 31) / Max(divisor, 1U) + 1};
+  }
+  EXPERTD_HD int Into(uint32_t dividend) const {
+    return static_cast<int>(uint64_t{dividend} * factor >> 31);
+  }
+};
 
 /// The bits below `index`, which is less than 32.
 EXPERTD_HD constexpr uint32_t BitsBelow(int index) { return (uint32_t{1} << index) - 1; }

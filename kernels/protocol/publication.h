@@ -31,6 +31,7 @@ EXPERTD_HD Agreement AgreementOf(const Context<Team>& c) {
 template <class Team, class Visit>
 EXPERTD_HD void ForEachOwnPeer(Context<Team>& c, int tasks, Visit visit) {
   const int blocks = c.team.blocks();
+  EXPERTD_ROLLED
   for (int task = blocks - 1 - c.team.block(); task < tasks; task += blocks) visit(task);
 }
 
@@ -48,9 +49,9 @@ EXPERTD_HD void RaiseFlags(Context<Team>& c) {
   c.team.DrainRows();
   c.team.Sync();
   const uint64_t share = ShareOfWhole(c.team.block(), c.team.blocks());
-  for (int reader = c.team.thread(); reader < c.ranks(); reader += c.team.threads()) {
+  ForEach(c.team, c.ranks(), [&](int reader) {
     AddRelease(c.lane(reader).flags[c.state.step % kDepth][c.rank()], share);
-  }
+  });
   // Behind the release, which would otherwise wait for this store to cross the PCIe bus.
   if (c.team.thread() == 0 && c.team.block() == 0) {
     StoreRelaxed(c.view.board->lanes[c.command.lane].posted,
@@ -68,9 +69,10 @@ EXPERTD_HD bool HasPublished(const Context<Team>& c, int source) {
 template <class Team, class Done>
 EXPERTD_HD bool AwaitRanks(Context<Team>& c, Done done) {
   Revocation given_up;
-  for (int peer = c.team.thread(); peer < c.ranks() && !given_up; peer += c.team.threads()) {
+  ForEach(c.team, c.ranks(), [&](int peer) {
+    if (given_up) return;
     given_up = Await(c.team, c.view, c.command.lane, peer, [&] { return done(peer); });
-  }
+  });
   if (given_up) c.Fail(given_up.fault());
   return !c.team.SyncAny(static_cast<bool>(given_up));
 }
@@ -114,9 +116,7 @@ EXPERTD_HD bool AwaitPublications(Context<Team>& c, Meanwhile meanwhile, Sound s
   if (!c.heard_all) return false;
   c.team.FenceRows();
   bool bad = false;
-  // The last threads take the headers, so that the first are free for `meanwhile`.
-  for (int source = c.team.threads() - 1 - c.team.thread(); source < c.ranks();
-       source += c.team.threads()) {
+  ForEachOnLastThreads(c.team, c.ranks(), [&](int source) {
     const Revocation revoked{LoadRelaxed(c.view.control(c.rank()).revocation)};
     const Header header = *At<Header>(c.slot_from(source), 0);
     c.block.sources[source] = header.extent;
@@ -128,7 +128,7 @@ EXPERTD_HD bool AwaitPublications(Context<Team>& c, Meanwhile meanwhile, Sound s
       FailCorrupt(c, source);
       bad = true;
     }
-  }
+  });
   meanwhile();
   return !c.team.SyncAny(bad);
 }
@@ -145,11 +145,11 @@ template <class Team>
 EXPERTD_HD void ReturnLoans(Context<Team>& c) {
   if (!c.heard_all) return;
   c.team.Sync();
-  for (int source = c.team.thread(); source < c.ranks(); source += c.team.threads()) {
-    if (source == c.rank() || c.block.sources[source].where != Where::kLent) continue;
+  ForEach(c.team, c.ranks(), [&](int source) {
+    if (source == c.rank() || c.block.sources[source].where != Where::kLent) return;
     AddRelease(c.lane(source).credits[c.rank()], ShareOfWhole(c.team.block(), c.team.blocks()));
     if (const Revocation revoked = LoadRevocation(c.view)) c.Fail(revoked.fault());
-  }
+  });
 }
 
 /// Holds the command until nobody reads its input any more.

@@ -31,6 +31,7 @@ EXPERTD_HD Revocation LoadRevocation(const View& view) {
 /// Tells every rank that this one waits no more, and may reuse memory without their credits. Each
 /// rank keeps the first revocation that reaches it, so one fault does not cascade into others.
 EXPERTD_COLD Revocation Revoke(const View& view, Revocation revocation) {
+  EXPERTD_ROLLED
   for (int rank = 0; rank < view.ranks(); ++rank) {
     Replace(view.control(rank).revocation, 0, revocation.word);
   }
