@@ -1,0 +1,22 @@
+find_package(CLI11 REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(spdlog REQUIRED)
+find_library(GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
+
+# The parts that have unit tests.
+add_library(expertd_daemon_parts STATIC
+  supervisor/fd_tokens.cc supervisor/heap.cc supervisor/secret.cc)
+target_link_libraries(expertd_daemon_parts PUBLIC expertd_base)
+
+add_executable(expertd
+  board_page.cc flags.cc link.cc log.cc main.cc
+  engine/device.cc engine/engine.cc engine/job.cc engine/region_table.cc engine/run.cc
+  engine/work_queue.cc
+  supervisor/admin_service.cc supervisor/children.cc supervisor/denial_server.cc
+  supervisor/engine_client.cc supervisor/event_loop.cc supervisor/fd_front.cc
+  supervisor/grpc_front.cc supervisor/join_plan.cc supervisor/listener.cc supervisor/member.cc
+  supervisor/membership.cc supervisor/registry.cc supervisor/run.cc supervisor/worker_service.cc)
+expertd_generate_protos(expertd ROOT ${PROJECT_SOURCE_DIR} NAMES daemon/engine)
+target_link_libraries(expertd PRIVATE
+  expertd_daemon_parts expertd_kernels ${GRPC_REFLECTION} expertd_proto CLI11::CLI11 spdlog::spdlog)
+install(TARGETS expertd)

@@ -22,7 +22,7 @@ function(expertd_generate_protos target)
   foreach(name IN LISTS arg_NAMES)
     set(stem ${EXPERTD_GENERATED_DIR}/${name}.${suffix})
     add_custom_command(OUTPUT ${stem}.h ${stem}.cc
-      COMMAND protobuf::protoc --experimental_allow_proto3_optional ${flags}
+      COMMAND ${Protobuf_PROTOC_EXECUTABLE} --experimental_allow_proto3_optional ${flags}
               -I ${PROJECT_SOURCE_DIR}/proto -I ${arg_ROOT} ${arg_ROOT}/${name}.proto
       DEPENDS ${arg_ROOT}/${name}.proto ${EXPERTD_PUBLIC_PROTOS}
       VERBATIM)

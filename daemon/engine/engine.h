@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "daemon/engine/device.h"
+#include "daemon/engine/job.h"
+#include "daemon/engine/region_table.h"
+#include "daemon/engine/work_queue.h"
+#include "daemon/link.h"
+
+namespace expertd {
+
+/// Serves a rank's requests. Commands run on one thread for each lane, and changes of the region
+/// table on a third, so that the thread which reads the link never waits for the device.
+class Engine {
+ public:
+  Engine(const Device& device, Link& link) : device_(device), link_(link) {}
+  /// Aborts the rank's waits, then lets all kernels end.
+  ~Engine();
+
+  /// Needs the device's windows to be mapped.
+  absl::Status Start();
+
+  /// Replies now or later. One thread calls it.
+  void Handle(wire::Request& request, std::vector<Fd> fds);
+
+ private:
+  struct Lane {
+    std::shared_ptr<void> stream;
+    std::atomic<int> jobs = 0;
+    std::atomic<uint64_t> write_bytes = 0;
+    WorkQueue queue;
+  };
+
+  absl::Status Launch(uint64_t id, v1::LaunchRequest& request) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Quiet(uint64_t id);
+  absl::StatusOr<uint32_t> AddRegion(const v1::RegisterRequest& request, std::span<const Fd> fds)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status RemoveRegion(uint32_t region) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  /// Runs `change` once queued commands have ended, with no kernel of this process on the device:
+  /// the driver may wait for all of them when it closes a mapping.
+  absl::Status WhileIdle(absl::FunctionRef<void()> change);
+  absl::Status StartServer() ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Ends the engine unless `status` is OK, as a device's error leaves its context unusable.
+  /// Returns what to tell the worker.
+  absl::Status EndOnError(const absl::Status& status);
+
+  const Device& device_;
+  Link& link_;
+  std::atomic<bool> broken_ = false;
+
+  /// Also held from the check of a job until it is queued, so that a region which is removed has
+  /// all its jobs in the queues.
+  absl::Mutex mutex_;
+  RegionTable table_ ABSL_GUARDED_BY(mutex_);
+
+  // Destroyed from the bottom up: changes need the lanes, whose commands need the server.
+  std::unique_ptr<Server> server_;
+  std::array<Lane, kLanes> lanes_;
+  WorkQueue changes_;
+};
+
+}  // namespace expertd

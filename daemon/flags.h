@@ -1,0 +1,12 @@
+#pragma once
+
+#include <variant>
+
+#include "daemon/supervisor/settings.h"
+
+namespace expertd {
+
+/// The settings, or the status to exit with once help, the version or an error has been printed.
+std::variant<Settings, int> ParseFlags(int argc, char** argv);
+
+}  // namespace expertd

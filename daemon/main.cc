@@ -1,0 +1,40 @@
+#include <algorithm>
+#include <csignal>
+#include <string_view>
+
+#include "daemon/engine/run.h"
+#include "daemon/flags.h"
+#include "daemon/link.h"
+#include "daemon/log.h"
+#include "daemon/supervisor/run.h"
+
+namespace expertd {
+namespace {
+
+int ExitStatus(const absl::Status& status) {
+  if (status.ok()) return 0;
+  Log(LogLevel::kError, status.message());
+  return 1;
+}
+
+int Main(int argc, char** argv) {
+  // A log that nobody reads any more must not end the process.
+  std::signal(SIGPIPE, SIG_IGN);
+
+  if (argc == 3 && std::string_view(argv[1]) == kEngineArgument) {
+    const auto* name = std::find(kLogLevelNames.begin(), kLogLevelNames.end() - 1, argv[2]);
+    StartLog("engine", static_cast<LogLevel>(name - kLogLevelNames.begin()));
+    return ExitStatus(RunEngine(Fd(kEngineLinkFd)));
+  }
+
+  const std::variant<Settings, int> parsed = ParseFlags(argc, argv);
+  const auto* settings = std::get_if<Settings>(&parsed);
+  if (settings == nullptr) return *std::get_if<int>(&parsed);
+  StartLog("expertd", settings->log_level);
+  return ExitStatus(RunSupervisor(*settings));
+}
+
+}  // namespace
+}  // namespace expertd
+
+int main(int argc, char** argv) { return expertd::Main(argc, argv); }

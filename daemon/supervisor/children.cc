@@ -1,0 +1,128 @@
+#include "daemon/supervisor/children.h"
+
+#include <spawn.h>
+#include <sys/timerfd.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+#include "daemon/link.h"
+
+namespace expertd {
+namespace {
+
+constexpr absl::Duration kGrace = absl::Seconds(30);
+
+/// Loading a kernel lazily waits for the device to be idle, which it is not under a persistent
+/// kernel; and a stream that waits must not share its hardware queue with the one that releases it.
+constexpr const char* kCudaVariables[] = {"CUDA_MODULE_LOADING=EAGER",
+                                          "CUDA_DEVICE_MAX_CONNECTIONS=8"};
+
+absl::Duration MonotonicNow() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return absl::DurationFromTimespec(now);
+}
+
+std::vector<const char*> EngineEnvironment(bool cuda) {
+  std::vector<const char*> variables;
+  for (char** variable = environ; *variable != nullptr; ++variable) variables.push_back(*variable);
+  if (cuda) {
+    for (const std::string_view ours : kCudaVariables) {
+      const std::string_view name = ours.substr(0, ours.find('=') + 1);
+      std::erase_if(variables, [&](std::string_view theirs) { return theirs.starts_with(name); });
+      variables.push_back(ours.data());
+    }
+  }
+  variables.push_back(nullptr);
+  return variables;
+}
+
+std::string DescribeExit(int status) {
+  return WIFSIGNALED(status) ? absl::StrFormat("was killed by signal %d", WTERMSIG(status))
+                             : absl::StrFormat("exited with status %d", WEXITSTATUS(status));
+}
+
+}  // namespace
+
+absl::StatusOr<pid_t> Children::Spawn(int link, bool cuda, OnExit on_exit) {
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  const absl::Cleanup destroy = [&] { posix_spawn_file_actions_destroy(&actions); };
+  posix_spawn_file_actions_adddup2(&actions, link, kEngineLinkFd);
+  posix_spawn_file_actions_addclosefrom_np(&actions, kEngineLinkFd + 1);
+
+  const std::string level(kLogLevelNames[static_cast<size_t>(log_level_)]);
+  const char* arguments[] = {"expertd", kEngineArgument, level.c_str(), nullptr};
+  const std::vector<const char*> environment = EngineEnvironment(cuda);
+
+  // The child inherits the mask that blocks SIGINT and SIGTERM, so they cannot end it before it
+  // ignores them. The lock keeps Reap() from missing a child that ends at once.
+  const absl::MutexLock lock(&mutex_);
+  pid_t pid = 0;
+  const int error =
+      posix_spawn(&pid, "/proc/self/exe", &actions, nullptr, const_cast<char**>(arguments),
+                  const_cast<char**>(environment.data()));
+  if (error != 0) return absl::ErrnoToStatus(error, "cannot start an engine");
+  children_[pid] = {std::move(on_exit)};
+  return pid;
+}
+
+void Children::Dismiss(pid_t pid) {
+  const absl::MutexLock lock(&mutex_);
+  const auto child = children_.find(pid);
+  if (child == children_.end()) return;
+  child->second.kill_at = std::min(child->second.kill_at, MonotonicNow() + kGrace);
+  SetTimer();
+}
+
+void Children::Reap() {
+  for (;;) {
+    int status = 0;
+    pid_t pid = 0;
+    OnExit on_exit;
+    {
+      const absl::MutexLock lock(&mutex_);
+      pid = waitpid(-1, &status, WNOHANG);
+      if (pid <= 0) return;
+      // As a container's first process, the supervisor also inherits orphans.
+      auto child = children_.extract(pid);
+      if (child.empty()) continue;
+      on_exit = std::move(child.mapped().on_exit);
+      SetTimer();
+    }
+    on_exit(pid, DescribeExit(status));
+  }
+}
+
+void Children::KillOverdue() {
+  const absl::MutexLock lock(&mutex_);
+  for (auto& [pid, child] : children_) {
+    if (child.kill_at > MonotonicNow()) continue;
+    Log(LogLevel::kError, absl::StrFormat("killing engine %d, which was told to end %s ago", pid,
+                                          absl::FormatDuration(kGrace)));
+    kill(pid, SIGKILL);
+    child.kill_at = absl::InfiniteDuration();
+  }
+  SetTimer();
+}
+
+bool Children::empty() const {
+  const absl::MutexLock lock(&mutex_);
+  return children_.empty();
+}
+
+void Children::SetTimer() {
+  absl::Duration next = absl::InfiniteDuration();
+  for (const auto& [pid, child] : children_) next = std::min(next, child.kill_at);
+  // Zeros disarm the timer. Either setting clears an expiry.
+  itimerspec setting{};
+  if (next != absl::InfiniteDuration()) setting.it_value = absl::ToTimespec(next);
+  timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
+}
+
+}  // namespace expertd

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "base/status.h"
+
+namespace expertd {
+
+/// Hands out offsets in a window's heap, by best fit. Its records are in the supervisor's own
+/// memory, where no worker can damage them. It is not thread-safe.
+class Heap {
+ public:
+  explicit Heap(uint64_t bytes);
+
+  /// Sizes are rounded up to a multiple of kHeapAlignment, and to no less than that.
+  absl::StatusOr<uint64_t> Allocate(uint64_t bytes);
+  absl::Status Free(uint64_t offset);
+
+  uint64_t used_bytes() const { return used_bytes_; }
+
+ private:
+  using Ranges = std::map<uint64_t, uint64_t>;
+
+  void AddGap(uint64_t offset, uint64_t bytes);
+  void RemoveGap(Ranges::iterator gap);
+
+  const uint64_t bytes_;
+  uint64_t used_bytes_ = 0;
+  /// Sizes by offset.
+  Ranges buffers_;
+  /// The same for free ranges, of which no two touch.
+  Ranges gaps_;
+  /// The gaps again, as (size, offset).
+  std::set<std::pair<uint64_t, uint64_t>> gaps_by_size_;
+};
+
+}  // namespace expertd

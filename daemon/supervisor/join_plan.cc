@@ -1,0 +1,118 @@
+#include "daemon/supervisor/join_plan.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "daemon/log.h"
+#include "kernels/host/commands.h"
+
+namespace expertd {
+namespace {
+
+constexpr int64_t kMaxNameBytes = 128;
+
+absl::Status CheckRange(const char* what, int64_t value, int64_t least, int64_t most) {
+  if (value >= least && value <= most) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s is %d, but must be from %d to %d", what, value, least, most));
+}
+
+absl::Status CheckFields(const v1::JoinRequest& request) {
+  if (request.protocol_version() != 0 && request.protocol_version() != kProtocolVersion) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the client has protocol version %d, and the daemon (expertd %s) has version %d; install "
+        "the same release of both",
+        request.protocol_version(), EXPERTD_VERSION, kProtocolVersion));
+  }
+  EXPERTD_RETURN_IF_ERROR(
+      CheckRange("the length of `group`", std::ssize(request.group()), 1, kMaxNameBytes));
+  EXPERTD_RETURN_IF_ERROR(
+      CheckRange("the length of `device`", std::ssize(request.device()), 0, kMaxNameBytes));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`ranks`", request.ranks(), 1, kMaxRanks));
+  if (request.ranks() > kMaxNodeRanks) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "`ranks` is %d, but a node holds at most %d ranks of a group, and a group lies on one node",
+        request.ranks(), kMaxNodeRanks));
+  }
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`rank`", request.rank(), 0, request.ranks() - 1));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`backend`", request.backend(), 0, v1::Backend_MAX));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`placement`", request.placement(), 0, v1::Placement_MAX));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`entry`", request.entry(), 0, v1::Entry_MAX));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`sms`", request.sms(), 0, kMaxSms));
+  if (request.timeout_ms() < 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("`timeout_ms` is %d, but must not be negative", request.timeout_ms()));
+  }
+  if (request.first_sequence() > kMaxFirstSequence) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("`first_sequence` is %d, but must be at most %d", request.first_sequence(),
+                        kMaxFirstSequence));
+  }
+  return absl::OkStatus();
+}
+
+void FillDefaults(const Settings& settings, v1::JoinRequest& request) {
+  if (request.backend() == v1::BACKEND_UNSPECIFIED) request.set_backend(v1::BACKEND_CPU);
+  if (request.entry() == v1::ENTRY_UNSPECIFIED) {
+    request.set_entry(request.protocol_version() == 0 ? v1::ENTRY_GRPC : v1::ENTRY_DOORBELL);
+  }
+  if (request.timeout_ms() == 0)
+    request.set_timeout_ms(absl::ToInt64Milliseconds(settings.timeout));
+  if (request.park_after_us() == 0) {
+    request.set_park_after_us(absl::ToInt64Microseconds(settings.park_after));
+  }
+}
+
+void ChoosePlacement(JoinPlan& plan) {
+  if (plan.request.placement() != v1::PLACEMENT_UNSPECIFIED) {
+    plan.placement_reason = "the worker asked for it";
+    return;
+  }
+  plan.request.set_placement(v1::PLACEMENT_INLINE);
+  plan.placement_reason =
+      "no transport needs the engine's kernel, and inline is faster and keeps faults in one "
+      "process";
+}
+
+const char* BackendName(const JoinPlan& plan) {
+  return plan.request.backend() == v1::BACKEND_CUDA ? "cuda" : "cpu";
+}
+
+}  // namespace
+
+absl::StatusOr<JoinPlan> PlanJoin(const v1::JoinRequest& request, const Settings& settings) {
+  EXPERTD_RETURN_IF_ERROR(CheckFields(request));
+  JoinPlan plan{request};
+  EXPERTD_ASSIGN_OR_RETURN(
+      plan.layout, MakeWindowLayout(request.ranks(), request.slot_bytes(), request.heap_bytes()));
+  FillDefaults(settings, plan.request);
+  ChoosePlacement(plan);
+  return plan;
+}
+
+absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer) {
+  const auto disagree = [&](const char* field, const absl::AlphaNum& first,
+                            const absl::AlphaNum& second) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the ranks of group ", Quoted(present.request.group()), " disagree on `", field, "`: rank ",
+        present.rank(), " has ", first, ", and rank ", newcomer.rank(), " has ", second));
+  };
+  const WindowLayout& ours = present.layout;
+  const WindowLayout& theirs = newcomer.layout;
+  if (ours.ranks != theirs.ranks) return disagree("ranks", ours.ranks, theirs.ranks);
+  if (present.request.backend() != newcomer.request.backend()) {
+    return disagree("backend", BackendName(present), BackendName(newcomer));
+  }
+  if (ours.slot_bytes != theirs.slot_bytes) {
+    return disagree("slot_bytes", ours.slot_bytes, theirs.slot_bytes);
+  }
+  if (ours.heap_bytes != theirs.heap_bytes) {
+    return disagree("heap_bytes", ours.heap_bytes, theirs.heap_bytes);
+  }
+  if (present.request.first_sequence() != newcomer.request.first_sequence()) {
+    return disagree("first_sequence", present.request.first_sequence(),
+                    newcomer.request.first_sequence());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace expertd

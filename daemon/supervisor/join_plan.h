@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include "base/status.h"
+#include "daemon/supervisor/settings.h"
+#include "expertd/v1/worker.pb.h"
+#include "kernels/protocol/window.h"
+
+namespace expertd {
+
+/// A Join that is valid by itself.
+struct JoinPlan {
+  /// With the daemon's choices and settings in place of defaults, except that of `sms`.
+  v1::JoinRequest request;
+  WindowLayout layout{};
+  std::string placement_reason;
+
+  int rank() const { return request.rank(); }
+  absl::Duration timeout() const { return absl::Milliseconds(request.timeout_ms()); }
+};
+
+absl::StatusOr<JoinPlan> PlanJoin(const v1::JoinRequest& request, const Settings& settings);
+
+/// Fails, with both ranks and both values, if the two cannot be in one group.
+absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer);
+
+}  // namespace expertd

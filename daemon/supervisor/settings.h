@@ -1,0 +1,24 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "daemon/log.h"
+
+namespace expertd {
+
+/// What the operator chose. docs/daemon.md describes each.
+struct Settings {
+  /// Empty means the default.
+  std::string socket;
+  std::vector<uid_t> allowed_uids;
+  absl::Duration timeout = absl::Seconds(100);
+  absl::Duration park_after = absl::Microseconds(50);
+  LogLevel log_level = LogLevel::kInfo;
+  bool exit_with_parent = false;
+};
+
+}  // namespace expertd
