@@ -1,0 +1,23 @@
+add_library(expertd_test_stub STATIC stub.cc)
+target_link_libraries(expertd_test_stub PUBLIC expertd_proto)
+
+add_executable(idle_worker idle_worker.cc)
+target_link_libraries(idle_worker PRIVATE expertd_test_stub)
+
+add_executable(daemon_test
+  failure_test.cc fixture.cc heap_test.cc join_test.cc lifecycle_test.cc program.cc request_test.cc
+  resource_test.cc)
+target_link_libraries(daemon_test PRIVATE
+  expertd_daemon_parts expertd_test_stub expertd_test_support GTest::gtest_main)
+add_dependencies(daemon_test expertd idle_worker)
+gtest_discover_tests(daemon_test TEST_PREFIX daemon. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+  PROPERTIES TIMEOUT 300)
+
+# The distribution's grpcio belongs to the distribution's Python, which may not be first on the PATH.
+find_program(EXPERTD_GRPCIO_PYTHON python3 HINTS /usr/bin REQUIRED)
+find_program(GRPC_PYTHON_PLUGIN grpc_python_plugin REQUIRED)
+add_test(NAME daemon.grpcio
+  COMMAND ${EXPERTD_GRPCIO_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/grpcio_test.py
+          $<TARGET_FILE:expertd> ${PROJECT_SOURCE_DIR}/proto ${Protobuf_PROTOC_EXECUTABLE}
+          ${GRPC_PYTHON_PLUGIN})
+set_tests_properties(daemon.grpcio PROPERTIES TIMEOUT 300)
