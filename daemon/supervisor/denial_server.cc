@@ -40,6 +40,11 @@ DenialServer::DenialServer(const Connections& connections) : connections_(connec
 
 DenialServer::~DenialServer() {
   server_->Shutdown(std::chrono::system_clock::now());
+  {
+    const absl::MutexLock lock(&mutex_);
+    closed_ = true;
+    queue_->Shutdown();
+  }
   thread_.join();
 }
 
@@ -53,12 +58,8 @@ void DenialServer::Run() {
   bool ok = false;
   while (queue_->Next(&tag, &ok)) {
     std::unique_ptr<Call> call(static_cast<Call*>(tag));
-    if (call->answered) continue;
-    if (!ok) {
-      // The one request for a call fails only at shutdown, and nothing is queued after it.
-      queue_->Shutdown();
-      continue;
-    }
+    const absl::MutexLock lock(&mutex_);
+    if (call->answered || !ok || closed_) continue;
     AwaitCall();
     const auto connection = connections_.Find(call->context.peer());
     const grpc::Status denial =

@@ -6,6 +6,7 @@
 #include <memory>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "daemon/supervisor/connections.h"
 
 namespace expertd {
@@ -24,12 +25,15 @@ class DenialServer {
   struct Call;
 
   void AwaitCall();
-  void Run();
+  void Run() ABSL_LOCKS_EXCLUDED(mutex_);
 
   const Connections& connections_;
   grpc::AsyncGenericService service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
+  absl::Mutex mutex_;
+  /// Nothing may be added to a queue that has been shut down.
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 
