@@ -13,19 +13,30 @@ void CrossTheBoundary(Rank& rank) {
   }
 }
 
-GroupOptions Below(uint64_t boundary) { return {.ranks = 2, .first_sequence = boundary - 3}; }
-
-TEST_P(Operations, SequenceCrosses32Bits) {
-  RunGroups(GetParam(), {Below(uint64_t{1} << 32)}, CrossTheBoundary);
+/// The lane's next sequence number, which only an error shows.
+int64_t NextSequence(Rank& rank) {
+  Batch batch = SmallBatch(rank, EXPERTD_LAYOUT_TOKEN);
+  batch.ids[0][0] = -2;
+  EXPECT_TRUE(Fails(Dispatch(rank, batch).Complete(), {"-2"}));
+  return expertd_last_error()->sequence;
 }
+
+/// Joins one group for each power of two, just below it.
+void CrossPowersOfTwo(Mode mode, const std::vector<int>& powers) {
+  std::vector<GroupOptions> groups(powers.size(), {.ranks = 2});
+  for (size_t i = 0; i < powers.size(); ++i) groups[i].first_sequence = (1ULL << powers[i]) - 3;
+  size_t joins = 0;
+  RunGroups(mode, groups, [&](Rank& rank) {
+    CrossTheBoundary(rank);
+    EXPECT_EQ(NextSequence(rank), (int64_t{1} << powers[joins++]) + 3);
+  });
+}
+
+TEST_P(Operations, SequenceCrosses32Bits) { CrossPowersOfTwo(GetParam(), {32}); }
 
 /// A flag grows by 256 for each step, or for every second one, so it gets there that much sooner.
 TEST_P(Long, CountersCross16And31And32Bits) {
-  std::vector<GroupOptions> groups;
-  for (const int bits : {16, 31, 16 - 8, 31 - 8, 32 - 8, 16 - 7, 32 - 7, 47}) {
-    groups.push_back(Below(uint64_t{1} << bits));
-  }
-  RunGroups(GetParam(), groups, CrossTheBoundary);
+  CrossPowersOfTwo(GetParam(), {16, 31, 16 - 8, 31 - 8, 32 - 8, 16 - 7, 32 - 7, 47});
 }
 
 /// The doorbell counts its rings in 16 bits, while the kernel stays resident.

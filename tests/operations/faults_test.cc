@@ -26,6 +26,7 @@ absl::Status Outcome(Rank& rank, absl::Status accepted, int lane = 0) {
 void MissADispatch(Rank& rank, expertd_layout layout) {
   Dispatch earlier(rank, SmallBatch(rank, layout), {.memory = Memory::kHeap});
   EXPECT_OK(earlier.Run());
+  EXPECT_TRUE(rank.worker().Meet());
   Dispatch dispatch(rank, SmallBatch(rank, layout, 2), {.memory = Memory::kHeap});
   Combine combine(earlier);
   if (rank.id() != kCulprit) {
@@ -57,6 +58,8 @@ TEST_P(Faults, APeerThatNeverArrives) {
 void CorruptAHandle(Rank& rank, expertd_layout layout) {
   Dispatch dispatch(rank, SmallBatch(rank, layout, 1, 200));
   EXPECT_OK(dispatch.Run());
+  // Breaking the group would also fail a peer that is still in the dispatch.
+  EXPECT_TRUE(rank.worker().Meet());
   if (rank.id() == kCulprit) {
     const uint64_t sound = dispatch.handle_bytes() / 16;
     EXPECT_OK(rank.device().Fill(static_cast<std::byte*>(dispatch.args().handle) + sound, 0x7e,
