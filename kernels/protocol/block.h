@@ -100,7 +100,8 @@ struct Context {
   const Geometry& geometry;
   BlockState& block;
   LaneState state;
-  /// Names the dispatch whose handle this command reads, or 0.
+  /// Names the dispatch whose handle this command reads, or 0. A bad handle has -1, which agrees
+  /// with every name, so that its own fault is reported and not a mismatch with a peer.
   int32_t dispatch = 0;
   /// Whether this thread has called Fail().
   bool failed = false;

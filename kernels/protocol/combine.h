@@ -49,7 +49,7 @@ template <class Team>
 EXPERTD_HD void Combine(Context<Team>& c) {
   const HandleHeader handle = *InHandle<HandleHeader>(c, 0);
   const Fault fault = OpenHandle(c, handle);
-  c.dispatch = handle.dispatch;
+  c.dispatch = fault ? -1 : handle.dispatch;
   const int most_tokens = fault ? 0 : handle.most_tokens;
   int first_token = 0;
   do {

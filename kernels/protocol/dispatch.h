@@ -36,7 +36,7 @@ EXPERTD_HD int Dispatch(Context<Team>& c) {
   if (c.command.reuse_handle != 0) {
     const HandleHeader handle = *InHandle<HandleHeader>(c, 0);
     fault = FaultInHandle(c, handle);
-    c.dispatch = handle.dispatch;
+    c.dispatch = fault ? -1 : handle.dispatch;
   }
   DispatchOutcome outcome;
   EXPERTD_ROLLED
