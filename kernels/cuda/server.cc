@@ -89,13 +89,14 @@ class KernelServer : public Server {
     return Device::Check(cudaStreamSynchronize(control()), "wake a kernel");
   }
 
-  absl::Status Arm(int lane, uint64_t generation, cudaStream_t stream) const {
+  absl::Status Arm(int lane, uint64_t generation, absl::Duration park_after,
+                   cudaStream_t stream) const {
     EXPERTD_RETURN_IF_ERROR(
         device_->Check(device_->driver().cuStreamWaitValue64(stream, wake_word(lane), generation,
                                                              CU_STREAM_WAIT_VALUE_GEQ),
                        "queue a stream wait"));
     const Service service{lane, generation,
-                          static_cast<uint64_t>(absl::ToInt64Nanoseconds(options_.park_after)),
+                          static_cast<uint64_t>(absl::ToInt64Nanoseconds(park_after)),
                           reinterpret_cast<const Region*>(regions_.get()), region_count_};
     return Device::Launch(PersistentKernel(), options_.sms, stream, false, {&view_, &service});
   }
@@ -112,11 +113,13 @@ class KernelServer : public Server {
           cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming),
           "create an event"));
     }
+    // Nobody rang for the first kernel, so it must not linger on SMs that the other lane may need.
+    EXPERTD_RETURN_IF_ERROR(Arm(lane, generation++, absl::ZeroDuration(), stream));
     for (int batch = 0;; batch = (batch + 1) % kBatches) {
       EXPERTD_RETURN_IF_ERROR(Device::Check(cudaEventSynchronize(used_up[batch]), "run a kernel"));
       if (stopping_) return Device::Check(cudaStreamSynchronize(stream), "run a kernel");
       for (int i = 0; i < kGenerationsOfBatch; ++i) {
-        EXPERTD_RETURN_IF_ERROR(Arm(lane, generation++, stream));
+        EXPERTD_RETURN_IF_ERROR(Arm(lane, generation++, options_.park_after, stream));
       }
       EXPERTD_RETURN_IF_ERROR(
           Device::Check(cudaEventRecord(used_up[batch], stream), "queue an event"));
