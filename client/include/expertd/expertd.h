@@ -51,7 +51,8 @@ typedef enum expertd_placement {
   EXPERTD_PLACEMENT_AUTO = 0,
   /** A kernel on the worker's own stream. Buffers may lie anywhere. */
   EXPERTD_PLACEMENT_INLINE = 1,
-  /** The engine's persistent kernel. Buffers must be allocated in the window or registered. */
+  /** The engine's persistent kernel. It sees buffers that are allocated in the window or
+   * registered; others are staged, given `staging_bytes`. */
   EXPERTD_PLACEMENT_DAEMON = 2
 } expertd_placement;
 
@@ -60,7 +61,7 @@ typedef enum expertd_entry {
   /** From the worker's stream, with no RPC. CUDA graphs can capture it. */
   EXPERTD_ENTRY_DOORBELL = 0,
   /** By the Launch RPC, to the engine. The call waits for `stream`, then for the operation. Buffers
-   * must be allocated in the window or registered. */
+   * are as in EXPERTD_PLACEMENT_DAEMON. */
   EXPERTD_ENTRY_GRPC = 1
 } expertd_entry;
 
@@ -131,7 +132,8 @@ typedef struct expertd_launch {
   /** 0 or 1. */
   int32_t lane;
   expertd_phase phase;
-  /** SMs for an inline kernel; 0 means the group's. The persistent kernel always has the group's. */
+  /** SMs for an inline kernel; 0 means the group's. The persistent kernel always has the group's.
+   */
   int32_t sms;
 } expertd_launch;
 
@@ -161,8 +163,14 @@ typedef struct expertd_join_options {
   /** How long the persistent kernel stays resident with nothing to do; 0 means the daemon's
    * setting, and a negative value parks it after every command. */
   int64_t park_after_us;
-  /** The sequence number of the first operation on each lane, below 2^47. All ranks give the same. */
+  /** The sequence number of the first operation on each lane, below 2^47. All ranks give the same.
+   */
   uint64_t first_sequence;
+  /** Room in the window, beside the heap, for copies of the buffers that the engine cannot see;
+   * each lane has half. An operation's stream copies the used rows in before it and out after it.
+   * 0 refuses such buffers. Inline placement by doorbell needs none and takes none. See
+   * expertd_staging_bytes(). All ranks give the same. */
+  uint64_t staging_bytes;
 } expertd_join_options;
 
 typedef struct expertd_group_info {
@@ -270,6 +278,29 @@ typedef struct expertd_combine_args {
   void* out;
 } expertd_combine_args;
 
+/** Where a rank's own tokens go. Ids outside 0 to experts - 1 count as none. Every element of each
+ * output is written, so none needs clearing. */
+typedef struct expertd_tally_args {
+  size_t size;
+  /** A cudaStream_t. The CPU backend ignores it. */
+  void* stream;
+  /** May be 0. */
+  int32_t tokens;
+  /** As in expertd_shape. The experts are spread over the group's ranks. */
+  int32_t topk;
+  int32_t experts;
+  expertd_id_type id_type;
+  /** [tokens][topk] */
+  const void* ids;
+  /** Optional: [ranks], the tokens that name any of the rank's experts. */
+  int32_t* rank_counts;
+  /** Optional: [experts], how often the expert is in `ids`. */
+  int32_t* expert_counts;
+  /** Optional: [tokens][ranks], 1 where the token names any of the rank's experts and 0 elsewhere.
+   */
+  uint8_t* token_in_rank;
+} expertd_tally_args;
+
 /** The calling thread's last failure. The strings last until its next failing call. */
 typedef struct expertd_error {
   expertd_code code;
@@ -301,6 +332,10 @@ EXPERTD_API expertd_code expertd_slot_bytes(const expertd_shape* shape, int32_t 
                                             uint64_t* bytes);
 EXPERTD_API expertd_code expertd_handle_bytes(const expertd_shape* shape, int32_t ranks,
                                               int32_t tokens, int32_t capacity, uint64_t* bytes);
+/** The `staging_bytes` with which both lanes can stage every buffer of a dispatch or a combine of
+ * up to `tokens` tokens and, in the token layout, up to `capacity` rows. */
+EXPERTD_API expertd_code expertd_staging_bytes(const expertd_shape* shape, int32_t ranks,
+                                               int32_t tokens, int32_t capacity, uint64_t* bytes);
 
 /** Allocates in the window's heap, aligned to 256 bytes; sizes are rounded up to that. Peers read
  * token-layout rows that lie there in place, which saves a copy. */
@@ -310,11 +345,15 @@ EXPERTD_API expertd_code expertd_free(expertd_group* group, void* buffer);
 /** Shows cudaMalloc memory to this rank's engine, by CUDA IPC handle. */
 EXPERTD_API expertd_code expertd_register(expertd_group* group, void* buffer, uint64_t bytes);
 /** Shows the first `bytes` of an allocation to this rank's engine. `fd` is its exported VMM handle,
- * or on the CPU backend its memfd, and `buffer` is where the caller has mapped it. With VMM, `bytes`
- * is the allocation's whole size. The caller keeps `fd`. */
+ * or on the CPU backend its memfd, and `buffer` is where the caller has mapped it. With VMM,
+ * `bytes` is the allocation's whole size. The caller keeps `fd`. */
 EXPERTD_API expertd_code expertd_register_fd(expertd_group* group, void* buffer, uint64_t bytes,
                                              int fd);
 EXPERTD_API expertd_code expertd_unregister(expertd_group* group, void* buffer);
+
+/** Counts this rank's ids, in one kernel. It is no operation: it involves no peer, lane or engine,
+ * and its buffers may lie anywhere. CUDA graphs can capture it. */
+EXPERTD_API expertd_code expertd_tally(expertd_group* group, const expertd_tally_args* args);
 
 EXPERTD_API expertd_code expertd_dispatch(expertd_group* group, const expertd_dispatch_args* args);
 /** Delivers only the counts that the same dispatch would. It reads `ids` and no other input. */
