@@ -114,6 +114,13 @@ expertd_code expertd_handle_bytes(const expertd_shape* shape, int32_t ranks, int
   });
 }
 
+expertd_code expertd_staging_bytes(const expertd_shape* shape, int32_t ranks, int32_t tokens,
+                                   int32_t capacity, uint64_t* bytes) {
+  return ComputeSize(shape, bytes, [&](const Shape& ours) {
+    return StagingArea::BytesFor(ours, ranks, tokens, capacity);
+  });
+}
+
 expertd_code expertd_alloc(expertd_group* group, uint64_t bytes, void** buffer) {
   return CallWithBuffer(group, buffer, [&](Member& member) {
     *buffer = nullptr;
@@ -138,6 +145,13 @@ expertd_code expertd_register_fd(expertd_group* group, void* buffer, uint64_t by
 
 expertd_code expertd_unregister(expertd_group* group, void* buffer) {
   return CallWithBuffer(group, buffer, [&](Member& member) { return member.Unregister(buffer); });
+}
+
+expertd_code expertd_tally(expertd_group* group, const expertd_tally_args* args) {
+  return CallMember(group, [&](Member& member) {
+    EXPERTD_ASSIGN_OR_RETURN(const expertd_tally_args ours, ReadSized(args, "args"));
+    return member.Tally(ours);
+  });
 }
 
 expertd_code expertd_dispatch(expertd_group* group, const expertd_dispatch_args* args) {

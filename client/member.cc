@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "client/arguments.h"
 #include "client/errors.h"
+#include "client/tally.h"
 #include "kernels/host/commands.h"
 #include "kernels/host/failures.h"
 #include "kernels/protocol/atomics.h"
@@ -27,8 +28,13 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings) {
   EXPERTD_ASSIGN_OR_RETURN(GroupMemory memory,
                            GroupMemory::Map(*backend, fds, session->terms().layout, options.rank));
   std::move(leave).Cancel();
-  return std::unique_ptr<Member>(
+  std::unique_ptr<Member> member(
       new Member(options, std::move(backend), std::move(session), std::move(memory)));
+  if (const absl::Status status = member->OpenStaging(options.staging_bytes); !status.ok()) {
+    Leave(std::move(member)).IgnoreError();
+    return status;
+  }
+  return member;
 }
 
 Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,
@@ -41,6 +47,23 @@ Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> bac
       max_sms_(backend_->max_sms()),
       memory_(std::move(memory)),
       regions_(memory_.view()) {}
+
+bool Member::runs_inline() const {
+  return entry_ == EXPERTD_ENTRY_DOORBELL && terms_.placement == EXPERTD_PLACEMENT_INLINE;
+}
+
+absl::Status Member::OpenStaging(uint64_t bytes) {
+  if (bytes == 0 || runs_inline()) return absl::OkStatus();
+  bytes = AlignUp(bytes, kHeapAlignment);
+  EXPERTD_ASSIGN_OR_RETURN(void* start, Allocate(bytes));
+  const StagingArea& area = staging_.emplace(memory_.view(), static_cast<std::byte*>(start), bytes);
+  EXPERTD_ASSIGN_OR_RETURN(const auto stream, backend_->CreateStream());
+  for (int lane = 0; lane < kLanes; ++lane) {
+    EXPERTD_RETURN_IF_ERROR(
+        backend_->Fill(area.lane_start(lane), 0, StagingArea::kHeadBytes, stream.get()));
+  }
+  return backend_->Synchronize(stream.get());
+}
 
 absl::Status Member::Leave(std::unique_ptr<Member> member) {
   Replace(member->memory_.board().abort, static_cast<uint64_t>(Abort::kNone),
@@ -60,7 +83,7 @@ expertd_group_info Member::info() const {
           .sms = terms_.sms,
           .placement_reason = terms_.placement_reason.c_str(),
           .slot_bytes = terms_.layout.slot_bytes,
-          .heap_bytes = terms_.layout.heap_bytes,
+          .heap_bytes = terms_.layout.heap_bytes - (staging_ ? staging_->bytes() : 0),
           .window_bytes = terms_.layout.bytes()};
 }
 
@@ -72,7 +95,8 @@ absl::StatusOr<void*> Member::Allocate(uint64_t bytes) {
 absl::Status Member::Free(void* buffer) {
   const uint64_t offset =
       reinterpret_cast<uintptr_t>(buffer) - reinterpret_cast<uintptr_t>(memory_.view().heap());
-  if (offset < terms_.layout.heap_bytes) return session_->Free(offset);
+  const bool is_staging = staging_ && buffer == staging_->lane_start(0);
+  if (offset < terms_.layout.heap_bytes && !is_staging) return session_->Free(offset);
   return absl::InvalidArgumentError(absl::StrFormat(
       "`buffer` at %p does not come from expertd_alloc() on group \"%s\"", buffer, group_));
 }
@@ -105,14 +129,42 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch) {
   EXPERTD_RETURN_IF_ERROR(CheckRange("sms", launch.sms, 0, max_sms_));
   EXPERTD_RETURN_IF_ERROR(CheckCommand(view, command));
   EXPERTD_RETURN_IF_ERROR(CheckServed());
-  const bool doorbell = entry_ == EXPERTD_ENTRY_DOORBELL;
-  if (doorbell && terms_.placement == EXPERTD_PLACEMENT_INLINE) {
+  if (runs_inline()) {
     return backend_->Run(view, command, launch.sms == 0 ? terms_.sms : launch.sms, launch.stream);
   }
+  if (staging_) {
+    const BufferSet unseen = regions_.FindUnseen(command);
+    if (unseen.any()) return SubmitStaged(command, unseen, launch);
+  }
   EXPERTD_RETURN_IF_ERROR(regions_.Translate(command));
-  if (doorbell) return backend_->Ring(view, command.lane, command, launch.stream);
+  if (entry_ == EXPERTD_ENTRY_DOORBELL) {
+    return backend_->Ring(view, command.lane, command, launch.stream);
+  }
   EXPERTD_RETURN_IF_ERROR(backend_->Synchronize(launch.stream));
   return session_->Launch(command, launch.sms);
+}
+
+absl::Status Member::SubmitStaged(Command command, BufferSet unseen, const expertd_launch& launch) {
+  Staging staging;
+  EXPERTD_RETURN_IF_ERROR(staging_->Plan(unseen, command, staging));
+  EXPERTD_RETURN_IF_ERROR(regions_.Translate(command));
+  if (entry_ == EXPERTD_ENTRY_DOORBELL) {
+    return backend_->RingStaged(memory_.view(), command, staging, launch.stream);
+  }
+  // This refuses a stream that is being captured, before its graph gains a kernel.
+  EXPERTD_RETURN_IF_ERROR(backend_->Synchronize(launch.stream));
+  const auto copy = [&](const StagePlan& plan) {
+    EXPERTD_RETURN_IF_ERROR(backend_->Stage(plan, launch.stream));
+    return backend_->Synchronize(launch.stream);
+  };
+  EXPERTD_RETURN_IF_ERROR(copy(staging.before));
+  EXPERTD_RETURN_IF_ERROR(session_->Launch(command, launch.sms));
+  return copy(staging.after);
+}
+
+absl::Status Member::Tally(const expertd_tally_args& args) {
+  EXPERTD_ASSIGN_OR_RETURN(const TallyJob job, MakeTallyJob(args, terms_.layout.ranks));
+  return backend_->Tally(job, args.stream);
 }
 
 // The Quiet RPC has no part here, since each Launch has waited already. It would also wait for the

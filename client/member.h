@@ -10,6 +10,7 @@
 #include "client/memory.h"
 #include "client/regions.h"
 #include "client/session.h"
+#include "client/staging.h"
 
 namespace expertd::client {
 
@@ -46,6 +47,7 @@ class Member {
   /// Takes a command whose buffers are addresses. By doorbell it makes no RPC, system call or
   /// allocation unless it refuses.
   absl::Status Submit(Command command, const expertd_launch& launch);
+  absl::Status Tally(const expertd_tally_args& args);
   absl::Status Quiet(Stream stream);
   absl::Status Check();
 
@@ -53,6 +55,10 @@ class Member {
   Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,
          std::unique_ptr<Session> session, GroupMemory memory);
 
+  bool runs_inline() const;
+  /// Takes the room that the daemon has added to the heap, before anything else can.
+  absl::Status OpenStaging(uint64_t bytes);
+  absl::Status SubmitStaged(Command command, BufferSet unseen, const expertd_launch& launch);
   /// Fails once the board says that this rank can run nothing more.
   absl::Status CheckServed() const;
   std::string DescribeRank(int rank) const;
@@ -65,6 +71,7 @@ class Member {
   const int max_sms_;
   const GroupMemory memory_;
   RegionMap regions_;
+  std::optional<StagingArea> staging_;
   /// Makes the engine's regions and `regions_` change together. Operations never take it.
   absl::Mutex registration_;
   std::atomic<int> uses_ = 0;

@@ -3,8 +3,8 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
-#include "kernels/host/commands.h"
 #include "kernels/host/failures.h"
+#include "kernels/protocol/check.h"
 
 namespace expertd::client {
 namespace {
@@ -14,8 +14,8 @@ uint64_t Address(const void* buffer) { return reinterpret_cast<uintptr_t>(buffer
 absl::Status Unseen(const Command& command, Buffer buffer) {
   return absl::InvalidArgumentError(absl::StrFormat(
       "%s refused: the engine cannot see `%s` at %#x; allocate it with expertd_alloc(), register "
-      "it with expertd_register() or expertd_register_fd(), or use the doorbell with the inline "
-      "placement",
+      "it with expertd_register() or expertd_register_fd(), join with `staging_bytes`, or use the "
+      "doorbell with the inline placement",
       std::string(OpName(command.op)), std::string(BufferName(buffer)), command.buffers[buffer]));
 }
 
@@ -71,14 +71,28 @@ absl::StatusOr<uint32_t> RegionMap::Remove(const void* buffer) {
   return registered_.extract(found).mapped().region;
 }
 
+BufferSet RegionMap::FindUnseen(const Command& command) const {
+  BufferSet unseen;
+  if (!HasShape(command.op)) return unseen;
+  const Geometry geometry = Geometry::For(view_, command);
+  for (int index = 0; index < kBuffers; ++index) {
+    const uint64_t address = command.buffers[index];
+    unseen[index] = address != 0 &&
+                    NeedOf(view_, command, geometry, static_cast<Buffer>(index)).bytes != 0 &&
+                    !Find(address);
+  }
+  return unseen;
+}
+
 absl::Status RegionMap::Translate(Command& command) const {
   // A buffer's size may depend on which others are given, so sizes come from the original.
   const Command original = command;
+  const Geometry geometry = HasShape(command.op) ? Geometry::For(view_, command) : Geometry{};
   for (int index = 0; index < kBuffers; ++index) {
     const auto buffer = static_cast<Buffer>(index);
     const uint64_t address = original.buffers[buffer];
     command.buffers[buffer] = 0;
-    const uint64_t bytes = address == 0 ? 0 : BytesOfBuffer(view_, original, buffer);
+    const uint64_t bytes = address == 0 ? 0 : NeedOf(view_, original, geometry, buffer).bytes;
     if (bytes == 0) continue;
     const std::optional<Entry> entry = Find(address);
     if (!entry) return Unseen(original, buffer);

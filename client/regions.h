@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -10,6 +11,9 @@
 #include "kernels/protocol/window.h"
 
 namespace expertd::client {
+
+/// Indexed by Buffer.
+using BufferSet = std::bitset<kBuffers>;
 
 /// The memory that a rank's engine can see, at the worker's addresses for it: the heap, and
 /// registered buffers. No two regions overlap. Any thread may call any method.
@@ -22,6 +26,9 @@ class RegionMap {
   void Add(const void* buffer, uint64_t bytes, uint32_t region);
   /// Forgets the registered buffer that starts at `buffer`, and returns its region.
   absl::StatusOr<uint32_t> Remove(const void* buffer);
+
+  /// The buffers that a checked command touches and that start in no region.
+  BufferSet FindUnseen(const Command& command) const;
 
   /// Turns the addresses of a checked command into references, if each buffer lies wholly in one
   /// region. It makes no allocation unless it refuses.

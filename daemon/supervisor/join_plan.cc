@@ -73,6 +73,21 @@ void ChoosePlacement(JoinPlan& plan) {
       "process";
 }
 
+/// A worker that runs its own commands sees all its buffers, and so gets no room for staging.
+absl::Status SettleStaging(JoinPlan& plan) {
+  v1::JoinRequest& request = plan.request;
+  if (request.staging_bytes() > kMaxHeapBytes - plan.layout.heap_bytes) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("`staging_bytes` is %d, but with `heap_bytes` must be at most %d",
+                        request.staging_bytes(), kMaxHeapBytes));
+  }
+  const bool stages =
+      request.placement() == v1::PLACEMENT_DAEMON || request.entry() == v1::ENTRY_GRPC;
+  request.set_staging_bytes(stages ? AlignUp(request.staging_bytes(), kHeapAlignment) : 0);
+  plan.layout.heap_bytes += request.staging_bytes();
+  return absl::OkStatus();
+}
+
 const char* BackendName(const JoinPlan& plan) {
   return plan.request.backend() == v1::BACKEND_CUDA ? "cuda" : "cpu";
 }
@@ -86,6 +101,7 @@ absl::StatusOr<JoinPlan> PlanJoin(const v1::JoinRequest& request, const Settings
       plan.layout, MakeWindowLayout(request.ranks(), request.slot_bytes(), request.heap_bytes()));
   FillDefaults(settings, plan.request);
   ChoosePlacement(plan);
+  EXPERTD_RETURN_IF_ERROR(SettleStaging(plan));
   return plan;
 }
 
@@ -105,8 +121,15 @@ absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer) {
   if (ours.slot_bytes != theirs.slot_bytes) {
     return disagree("slot_bytes", ours.slot_bytes, theirs.slot_bytes);
   }
+  const uint64_t staging_bytes = present.request.staging_bytes();
+  if (staging_bytes != newcomer.request.staging_bytes()) {
+    return disagree("staging_bytes", staging_bytes,
+                    absl::StrCat(newcomer.request.staging_bytes(),
+                                 "; inline placement by doorbell counts as 0"));
+  }
   if (ours.heap_bytes != theirs.heap_bytes) {
-    return disagree("heap_bytes", ours.heap_bytes, theirs.heap_bytes);
+    return disagree("heap_bytes", ours.heap_bytes - staging_bytes,
+                    theirs.heap_bytes - staging_bytes);
   }
   if (present.request.first_sequence() != newcomer.request.first_sequence()) {
     return disagree("first_sequence", present.request.first_sequence(),

@@ -10,6 +10,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/server.h"
+#include "kernels/cpu/stage.h"
+#include "kernels/cpu/tally.h"
 #include "kernels/cpu/team.h"
 #include "kernels/protocol/doorbell.h"
 
@@ -107,6 +109,23 @@ class CpuBackend : public Backend {
     Team team(nullptr);
     RingState state{};
     expertd::Ring(team, view, lane, command, state);
+    return absl::OkStatus();
+  }
+
+  absl::Status RingStaged(const View& view, const Command& command, const Staging& staging,
+                          Stream stream) override {
+    cpu::Stage(staging.before);
+    EXPERTD_RETURN_IF_ERROR(Ring(view, command.lane, command, stream));
+    return Stage(staging.after, stream);
+  }
+
+  absl::Status Stage(const StagePlan& plan, Stream) override {
+    cpu::Stage(plan);
+    return absl::OkStatus();
+  }
+
+  absl::Status Tally(const TallyJob& job, Stream) override {
+    cpu::Tally(job);
     return absl::OkStatus();
   }
 

@@ -1,6 +1,8 @@
 #include "kernels/cuda/backend.h"
 
 #include "kernels/cuda/server.h"
+#include "kernels/cuda/stage.h"
+#include "kernels/host/tally.h"
 #include "kernels/protocol/geometry.h"
 
 namespace expertd::gpu {
@@ -71,6 +73,23 @@ class CudaBackend : public Backend {
   absl::Status Ring(const View& view, int lane, const Command& command, Stream stream) override {
     const Device::Scope scope(*device_);
     return Device::Launch(RingKernel(), 1, Native(stream), true, {&view, &lane, &command});
+  }
+
+  absl::Status RingStaged(const View& view, const Command& command, const Staging& staging,
+                          Stream stream) override {
+    const Device::Scope scope(*device_);
+    return gpu::RingStaged(*device_, view, command, staging, Native(stream));
+  }
+
+  absl::Status Stage(const StagePlan& plan, Stream stream) override {
+    const Device::Scope scope(*device_);
+    return gpu::Stage(*device_, plan, Native(stream));
+  }
+
+  absl::Status Tally(const TallyJob& job, Stream stream) override {
+    const Device::Scope scope(*device_);
+    const ExpertMap experts = ExpertMap::For(job.experts, job.ranks);
+    return Device::Launch(TallyKernel(), job.ranks, Native(stream), true, {&job, &experts});
   }
 
   absl::StatusOr<std::unique_ptr<Server>> Serve(const View& view, Board& board,

@@ -87,7 +87,8 @@ absl::Status Device::LoadDriver() {
 /// Loading a kernel at its first launch can wait for running ones, which may be waiting for it.
 absl::Status Device::LoadKernels() const {
   const Scope scope(*this);
-  for (const Kernel& kernel : {InlineKernel(), PersistentKernel(), RingKernel()}) {
+  for (const Kernel& kernel : {InlineKernel(), PersistentKernel(), RingKernel(), StagedRingKernel(),
+                               StageKernel(), TallyKernel()}) {
     EXPERTD_RETURN_IF_ERROR(
         Check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                    static_cast<int>(kernel.shared_bytes)),

@@ -17,5 +17,11 @@ Kernel InlineKernel();
 Kernel PersistentKernel();
 /// Takes a View, a lane as an int, and a Command with references. It runs as one block.
 Kernel RingKernel();
+/// Takes a View, a Command with references, a Staging, and a bool: whether to run its second plan.
+Kernel StagedRingKernel();
+/// Takes a StagePlan.
+Kernel StageKernel();
+/// Takes a TallyJob and its ExpertMap. It runs as one block for each rank.
+Kernel TallyKernel();
 
 }  // namespace expertd::gpu

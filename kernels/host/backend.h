@@ -15,6 +15,10 @@
 
 namespace expertd {
 
+struct StagePlan;
+struct Staging;
+struct TallyJob;
+
 enum class BackendKind { kCpu, kCuda };
 
 /// Memory at an address that the backend's kernels can use. The last owner unmaps or frees it.
@@ -87,6 +91,11 @@ class Backend {
   /// Hands a command to the persistent kernel of `lane`, and holds the stream until it has ended.
   /// Its buffers are references. That kernel checks it, and puts a refusal on the board.
   virtual absl::Status Ring(const View& view, int lane, const Command& command, Stream stream) = 0;
+  /// Ring() on the command's lane, between the copies of `staging`.
+  virtual absl::Status RingStaged(const View& view, const Command& command, const Staging& staging,
+                                  Stream stream) = 0;
+  virtual absl::Status Stage(const StagePlan& plan, Stream stream) = 0;
+  virtual absl::Status Tally(const TallyJob& job, Stream stream) = 0;
   /// Starts the persistent kernels. `regions` is indexed by region and is copied. `board` is the
   /// host's address of view.board.
   virtual absl::StatusOr<std::unique_ptr<Server>> Serve(const View& view, Board& board,

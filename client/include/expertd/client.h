@@ -36,6 +36,14 @@ class Group {
     return bytes;
   }
 
+  static absl::StatusOr<uint64_t> StagingBytes(const expertd_shape& shape, int ranks, int tokens,
+                                               int capacity) {
+    uint64_t bytes = 0;
+    auto status = ToStatus(expertd_staging_bytes(&shape, ranks, tokens, capacity, &bytes));
+    if (!status.ok()) return status;
+    return bytes;
+  }
+
   absl::Status Leave() { return ToStatus(expertd_leave(group_.release())); }
 
   expertd_group_info info() const {
@@ -59,6 +67,11 @@ class Group {
     return ToStatus(expertd_register_fd(get(), buffer, bytes, fd));
   }
   absl::Status Unregister(void* buffer) { return ToStatus(expertd_unregister(get(), buffer)); }
+
+  absl::Status Tally(expertd_tally_args args) {
+    args.size = sizeof args;
+    return ToStatus(expertd_tally(get(), &args));
+  }
 
   absl::Status Dispatch(expertd_dispatch_args args) {
     args.size = sizeof args;

@@ -169,7 +169,8 @@ typedef struct expertd_join_options {
   /** Room in the window, beside the heap, for copies of the buffers that the engine cannot see;
    * each lane has half. An operation's stream copies the used rows in before it and out after it.
    * 0 refuses such buffers. Inline placement by doorbell needs none and takes none. See
-   * expertd_staging_bytes(). All ranks give the same. */
+   * expertd_staging_bytes(). All ranks give the same, and unless it is 0, either all or none of
+   * them run inline by doorbell. */
   uint64_t staging_bytes;
 } expertd_join_options;
 

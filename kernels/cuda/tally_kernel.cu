@@ -1,0 +1,81 @@
+// Each block reads all ids and writes one rank's part of every output. So nothing is cleared
+// beforehand and no block needs another. A cluster would read less, but it starts only when its
+// blocks fit at once, and the SMs that it needs may be held by peers that wait for this rank.
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/team.cuh"
+#include "kernels/host/tally.h"
+
+namespace expertd::gpu {
+namespace {
+
+constexpr int kTallyThreads = 1024;
+constexpr int kTallyWarps = kTallyThreads / kLanesOfWarp;
+constexpr int kLoadsInFlight = 8;
+
+/// Counts the ids from `first` to `first + experts` into `counts`, and returns how many tokens this
+/// thread found to have any. A warp takes as many whole tokens at a time as it has lanes for.
+template <class Id>
+__device__ int CountIds(const TallyJob& job, int first, int experts, int32_t* counts) {
+  const int lane = threadIdx.x % kLanesOfWarp;
+  const int warp_tokens = kLanesOfWarp / job.topk;
+  const int block_tokens = kTallyWarps * warp_tokens;
+  const int k = lane % job.topk;
+  // Spare lanes have no token.
+  const int own = lane / job.topk < warp_tokens ? lane / job.topk : job.tokens;
+  const uint32_t token_lanes = k == 0 ? kAllLanes >> (kLanesOfWarp - job.topk) << lane : 0;
+  const Id* ids = static_cast<const Id*>(job.ids) + k;
+  uint8_t* const in_rank = k == 0 ? job.token_in_rank : nullptr;
+  int found = 0;
+  for (int base = threadIdx.x / kLanesOfWarp * warp_tokens; base < job.tokens;
+       base += kLoadsInFlight * block_tokens) {
+    Id loaded[kLoadsInFlight];
+#pragma unroll
+    for (int n = 0; n < kLoadsInFlight; ++n) {
+      const int token = base + n * block_tokens + own;
+      loaded[n] = token < job.tokens ? ids[token * job.topk] : -1;
+    }
+#pragma unroll
+    for (int n = 0; n < kLoadsInFlight; ++n) {
+      const int token = base + n * block_tokens + own;
+      const uint64_t expert = static_cast<uint64_t>(loaded[n]) - first;
+      const bool here = expert < static_cast<uint64_t>(experts);
+      if (here) atomicAdd(&counts[expert], 1);
+      const int goes = (__ballot_sync(kAllLanes, here) & token_lanes) != 0 ? 1 : 0;
+      found += goes;
+      if (in_rank != nullptr && token < job.tokens) in_rank[token * job.ranks + blockIdx.x] = goes;
+    }
+  }
+  return found;
+}
+
+__global__ void __launch_bounds__(kTallyThreads)
+    expertd_tally_ids(const __grid_constant__ TallyJob job, const __grid_constant__ ExpertMap map) {
+  __shared__ int32_t counts[kMaxExperts];
+  __shared__ int32_t tokens;
+  const int first = map.first(blockIdx.x);
+  const int experts = map.count(blockIdx.x);
+  for (int i = threadIdx.x; i < experts; i += kTallyThreads) counts[i] = 0;
+  if (threadIdx.x == 0) tokens = 0;
+  __syncthreads();
+  ptx::AwaitEarlierKernel();
+
+  const int found = job.id_type == IdType::kInt64 ? CountIds<int64_t>(job, first, experts, counts)
+                                                  : CountIds<int32_t>(job, first, experts, counts);
+  const int of_warp = __reduce_add_sync(kAllLanes, found);
+  if (threadIdx.x % kLanesOfWarp == 0) atomicAdd(&tokens, of_warp);
+  __syncthreads();
+
+  if (job.rank_counts != nullptr && threadIdx.x == 0) job.rank_counts[blockIdx.x] = tokens;
+  if (job.expert_counts == nullptr) return;
+  for (int i = threadIdx.x; i < experts; i += kTallyThreads) {
+    job.expert_counts[first + i] = counts[i];
+  }
+}
+
+}  // namespace
+
+Kernel TallyKernel() {
+  return {reinterpret_cast<const void*>(expertd_tally_ids), kTallyThreads, 0};
+}
+
+}  // namespace expertd::gpu

@@ -1,0 +1,75 @@
+// What to copy between a caller's buffers and a lane's staging area. The host makes the plan from
+// the command alone, so a graph can replay it; which rows are used is read when the plan runs.
+#pragma once
+
+#include "kernels/protocol/formats.h"
+
+namespace expertd {
+
+/// The most that a warp copies at a time.
+constexpr int kPieceBytes = 2048;
+constexpr int kWordBytes = sizeof(uint32_t);
+
+/// Which rows of a buffer move.
+enum class Rows : int32_t {
+  kAll,
+  /// The first ones, as many as the plan has entries.
+  kEntries,
+  /// The first ones of each expert, as many as `expert_counts` says.
+  kOfExperts,
+  /// Those that the plan's entries name in `received`.
+  kReceived,
+};
+
+/// One side of a move. Addresses and pitches are in bytes, and are multiples of a word.
+struct Strided {
+  std::byte* base;
+  int32_t row_pitch;
+  int32_t word_pitch;
+};
+
+struct Move {
+  /// With no base, the rows are zeroed.
+  Strided from;
+  Strided to;
+  Rows which;
+  /// The rows that exist: in the buffer, or with Rows::kOfExperts in each expert, whose rows take
+  /// `rows * row_bytes` on both sides. No count or handle leads beyond them.
+  int32_t rows;
+  int32_t row_bytes;
+  /// A row is cut into 2^cuts pieces of `piece_bytes`. With 0 bytes, rows lie end to end on both
+  /// sides and are cut as one.
+  int16_t cuts;
+  int16_t piece_bytes;
+};
+
+struct StagePlan {
+  /// A dispatch's outputs, with its handle in three parts.
+  static constexpr int kMaxMoves = 10;
+
+  int32_t move_count;
+  /// The entries are the sum of `terms` counts, but at most `most_entries`.
+  int32_t terms;
+  const int32_t* entry_counts;
+  int32_t most_entries;
+  /// [entries][topk]
+  int32_t topk;
+  const Received* received;
+  /// [experts], each taken as at most `most_entries`. There are none unless a move needs them.
+  const int32_t* expert_counts;
+  int32_t experts;
+  /// For the size of the grid: the pieces that even routing yields, and that any routing can.
+  int64_t likely_pieces;
+  int64_t most_pieces;
+  Move moves[kMaxMoves];
+};
+
+/// The copies around one command.
+struct Staging {
+  StagePlan before;
+  StagePlan after;
+  /// A word of the lane's, on which blocks count themselves. It is 0 between commands.
+  uint64_t* finished;
+};
+
+}  // namespace expertd
