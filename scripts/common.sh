@@ -1,16 +1,25 @@
 # shellcheck shell=bash
-# What scripts/demo, scripts/test, scripts/lint and .ci/run share. Source it; do not run it.
+# What the scripts in this folder and .ci/run share. Source it; do not run it.
 
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
+# shellcheck disable=SC2034  # The scripts that source this one use it.
+test_venv=$(realpath --canonicalize-missing "${EXPERTD_VENV:-$root/build-tools/python}")
 
-build_packages=(cmake g++ libabsl-dev libcli11-dev libgrpc++-dev libprotobuf-dev libspdlog-dev
-  ninja-build pkg-config protobuf-compiler protobuf-compiler-grpc)
+build_packages=(ccache cmake g++ libabsl-dev libcli11-dev libgrpc++-dev libprotobuf-dev
+  libspdlog-dev ninja-build pkg-config protobuf-compiler protobuf-compiler-grpc)
 # shellcheck disable=SC2034  # The scripts that source this one use it.
 test_packages=("${build_packages[@]}" libgmock-dev libgtest-dev python3 python3-grpcio
   python3-protobuf)
+
+# With these, build folders side by side share every object whose preprocessed source is the same.
+# The compilers are named because pip would choose other names for them than CMake does.
+export CC=${CC:-gcc} CXX=${CXX:-g++}
+if command -v ccache >/dev/null || command -v apt-get >/dev/null; then
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$root
+fi
 
 # The oldest toolkit that can build for sm_100.
 readonly min_cuda=12.8
@@ -45,6 +54,16 @@ install_packages() {
   "${sudo[@]}" apt-get update -qq >&2 || note "some package lists could not be updated"
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# usage: provide_venv FOLDER REQUIREMENTS_FILE
+provide_venv() {
+  cmp -s "$2" "$1/requirements.txt" && return
+  install_packages python3-venv
+  note "installing $(basename "$2") into $1"
+  /usr/bin/python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --requirement "$2"
+  cp "$2" "$1/requirements.txt"
 }
 
 # Prints the path of an nvcc that is new enough, or fails.

@@ -1,0 +1,28 @@
+# Names all the missing system packages at once. Otherwise the first find_package() to fail would
+# name one file of one package.
+
+find_package(absl QUIET)
+find_package(CLI11 QUIET)
+find_package(PkgConfig QUIET)
+find_package(Protobuf QUIET)
+find_package(spdlog QUIET)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin)
+if(PKG_CONFIG_FOUND)
+  pkg_check_modules(GRPC QUIET grpc++)
+endif()
+
+set(found absl_FOUND CLI11_FOUND GRPC_FOUND Protobuf_FOUND spdlog_FOUND PKG_CONFIG_FOUND
+  Protobuf_PROTOC_EXECUTABLE GRPC_CPP_PLUGIN)
+set(packages libabsl-dev libcli11-dev libgrpc++-dev libprotobuf-dev libspdlog-dev pkg-config
+  protobuf-compiler protobuf-compiler-grpc)
+set(missing "")
+foreach(variable package IN ZIP_LISTS found packages)
+  if(NOT ${variable})
+    string(APPEND missing " ${package}")
+  endif()
+endforeach()
+if(missing)
+  message(FATAL_ERROR
+    "expertd needs system packages that are missing. On Debian 12, Ubuntu 24.04 or later, run:\n"
+    "  apt-get install${missing}\n")
+endif()
