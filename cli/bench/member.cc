@@ -6,7 +6,7 @@ namespace expertd::cli {
 
 absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Plan& plan, const Team& team,
                                                      const std::string& group, int rank,
-                                                     uint64_t heap_bytes) {
+                                                     uint64_t heap_bytes, uint64_t staging_bytes) {
   const BenchOptions& options = plan.options;
   std::unique_ptr<Member> member(new Member(plan, team, rank));
   // A join waits for the daemon and for every rank, so first make sure that they will come.
@@ -25,7 +25,8 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Plan& plan, const Tea
                                                         .slot_bytes = plan.slot_bytes,
                                                         .heap_bytes = heap_bytes,
                                                         .timeout_ms = options.timeout_ms,
-                                                        .park_after_us = options.park_after_us}));
+                                                        .park_after_us = options.park_after_us,
+                                                        .staging_bytes = staging_bytes}));
   return member;
 }
 
@@ -58,7 +59,8 @@ absl::StatusOr<std::byte*> Member::Allocate(uint64_t bytes) {
     return static_cast<std::byte*>(buffer);
   }
   Mapping& memory = own_memory_.emplace_back();
-  if (!on_gpu() && engine_runs_commands()) {
+  const bool registers = plan_.buffers == Buffers::kOwn && engine_runs_commands();
+  if (!on_gpu() && registers) {
     // An engine can map host memory only through a descriptor.
     bytes = AlignUp(bytes, kWindowAlignment);
     EXPERTD_ASSIGN_OR_RETURN(const Fd fd, backend_->CreateShared(bytes));
@@ -67,7 +69,7 @@ absl::StatusOr<std::byte*> Member::Allocate(uint64_t bytes) {
     return memory.get();
   }
   EXPERTD_ASSIGN_OR_RETURN(memory, backend_->Allocate(bytes));
-  if (engine_runs_commands()) EXPERTD_RETURN_IF_ERROR(group_->Register(memory.get(), bytes));
+  if (registers) EXPERTD_RETURN_IF_ERROR(group_->Register(memory.get(), bytes));
   return memory.get();
 }
 

@@ -21,7 +21,7 @@ class Member {
   /// `plan` and `team` outlive the member.
   static absl::StatusOr<std::unique_ptr<Member>> Join(const Plan& plan, const Team& team,
                                                       const std::string& group, int rank,
-                                                      uint64_t heap_bytes);
+                                                      uint64_t heap_bytes, uint64_t staging_bytes);
 
   Member(const Member&) = delete;
   Member& operator=(const Member&) = delete;

@@ -13,7 +13,7 @@
 
 namespace expertd::cli {
 
-enum class Buffers { kWindow, kOwn };
+enum class Buffers { kWindow, kOwn, kStaged };
 
 /// The words of flags and reports, indexed by enumerator.
 inline constexpr std::array kBackendNames = {"cpu", "cuda"};
@@ -21,7 +21,7 @@ inline constexpr std::array kLayoutNames = {"token", "expert"};
 inline constexpr std::array kPlacementNames = {"auto", "inline", "daemon"};
 inline constexpr std::array kEntryNames = {"doorbell", "grpc"};
 inline constexpr std::array kFormatNames = {"bf16", "fp8", "cast", "cast-pow2"};
-inline constexpr std::array kBuffersNames = {"window", "own"};
+inline constexpr std::array kBuffersNames = {"window", "own", "staged"};
 
 /// The command line. A flag whose default depends on others is optional here.
 struct BenchOptions {

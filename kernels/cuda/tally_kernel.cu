@@ -1,6 +1,8 @@
 // Each block reads all ids and writes one rank's part of every output. So nothing is cleared
 // beforehand and no block needs another. A cluster would read less, but it starts only when its
 // blocks fit at once, and the SMs that it needs may be held by peers that wait for this rank.
+#include <type_traits>
+
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/team.cuh"
 #include "kernels/host/tally.h"
@@ -20,29 +22,31 @@ __device__ int CountIds(const TallyJob& job, int first, int experts, int32_t* co
   const int warp_tokens = kLanesOfWarp / job.topk;
   const int block_tokens = kTallyWarps * warp_tokens;
   const int k = lane % job.topk;
-  // Spare lanes have no token.
-  const int own = lane / job.topk < warp_tokens ? lane / job.topk : job.tokens;
   const uint32_t token_lanes = k == 0 ? kAllLanes >> (kLanesOfWarp - job.topk) << lane : 0;
-  const Id* ids = static_cast<const Id*>(job.ids) + k;
-  uint8_t* const in_rank = k == 0 ? job.token_in_rank : nullptr;
+  const int own = threadIdx.x / kLanesOfWarp * warp_tokens + lane / job.topk;
+  // The thread has a token in each tile that starts before this. Spare lanes have none.
+  const int end = lane / job.topk < warp_tokens ? job.tokens - own : 0;
+  const int stored_end = k == 0 && job.token_in_rank != nullptr ? end : 0;
+  const Id* const ids = static_cast<const Id*>(job.ids);
+  uint32_t id_at = own * job.topk + k;
+  uint32_t flag_at = own * job.ranks + blockIdx.x;
   int found = 0;
-  for (int base = threadIdx.x / kLanesOfWarp * warp_tokens; base < job.tokens;
-       base += kLoadsInFlight * block_tokens) {
+#pragma unroll 1
+  for (int base = 0; base < job.tokens; base += kLoadsInFlight * block_tokens) {
     Id loaded[kLoadsInFlight];
 #pragma unroll
-    for (int n = 0; n < kLoadsInFlight; ++n) {
-      const int token = base + n * block_tokens + own;
-      loaded[n] = token < job.tokens ? ids[token * job.topk] : -1;
+    for (int n = 0; n < kLoadsInFlight; ++n, id_at += block_tokens * job.topk) {
+      loaded[n] = base + n * block_tokens < end ? __ldcg(ids + id_at) : -1;
     }
 #pragma unroll
-    for (int n = 0; n < kLoadsInFlight; ++n) {
-      const int token = base + n * block_tokens + own;
-      const uint64_t expert = static_cast<uint64_t>(loaded[n]) - first;
-      const bool here = expert < static_cast<uint64_t>(experts);
-      if (here) atomicAdd(&counts[expert], 1);
+    for (int n = 0; n < kLoadsInFlight; ++n, flag_at += block_tokens * job.ranks) {
+      using Unsigned = std::make_unsigned_t<Id>;
+      const Unsigned expert = static_cast<Unsigned>(loaded[n]) - first;
+      const bool here = expert < static_cast<Unsigned>(experts);
+      if (here) atomicAdd(&counts[static_cast<uint32_t>(expert)], 1);
       const int goes = (__ballot_sync(kAllLanes, here) & token_lanes) != 0 ? 1 : 0;
       found += goes;
-      if (in_rank != nullptr && token < job.tokens) in_rank[token * job.ranks + blockIdx.x] = goes;
+      if (base + n * block_tokens < stored_end) job.token_in_rank[flag_at] = goes;
     }
   }
   return found;

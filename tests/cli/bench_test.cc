@@ -56,6 +56,7 @@ TEST(Bench, VerifiesFormatsBuffersSplitCallsAndRounds) {
        {"--layout token --format bf16 --buffers own --placement daemon",
         "--layout token --format cast --split", "--layout expert --format cast-pow2 --split",
         "--layout expert --format fp8 --buffers window",
+        "--layout expert --buffers staged --placement daemon",
         "--layout token --buffers own --slot-bytes 32KiB --tokens 500",
         "--layout expert --slot-bytes 32768 --tokens 500"}) {
     EXPECT_TRUE(Flag(Succeed(kSmall + flags), "verified")) << flags;

@@ -14,6 +14,7 @@
 #include "base/fd.h"
 #include "expertd/client.h"
 #include "expertd/v1/admin.grpc.pb.h"
+#include "kernels/protocol/limits.h"
 #include "proto/channel.h"
 #include "tests/client/allocations.h"
 #include "tests/support/daemon.h"
@@ -120,6 +121,8 @@ TEST_F(ClientLibrary, NullArgumentsAreNamed) {
   EXPECT_TRUE(names(expertd_get_info(group, nullptr), "info"));
   EXPECT_TRUE(names(expertd_slot_bytes(nullptr, 1, &bytes), "shape"));
   EXPECT_TRUE(names(expertd_handle_bytes(&kShape, 1, 1, 1, nullptr), "bytes"));
+  EXPECT_TRUE(names(expertd_staging_bytes(&kShape, 1, 1, 1, nullptr), "bytes"));
+  EXPECT_TRUE(names(expertd_tally(group, nullptr), "args"));
   EXPECT_TRUE(names(expertd_alloc(group, 1, nullptr), "buffer"));
   EXPECT_TRUE(names(expertd_free(group, nullptr), "buffer"));
   EXPECT_TRUE(names(expertd_register(group, nullptr, 1), "buffer"));
@@ -162,6 +165,22 @@ TEST_F(ClientLibrary, InfoGivesWhatWasSettled) {
   EXPECT_EQ(info.slot_bytes, options_.slot_bytes);
   EXPECT_EQ(info.heap_bytes, 1024U);
   EXPECT_GT(info.window_bytes, 8 * info.slot_bytes + info.heap_bytes);
+}
+
+TEST_F(ClientLibrary, RanksMustGetTheSameStaging) {
+  options_.staging_bytes = kMaxHeapBytes;
+  EXPECT_TRUE(Fails(Group::Join(options_), StatusCode::kInvalidArgument, {"`staging_bytes`"}));
+  options_.staging_bytes = 8192;
+  options_.ranks = 2;
+  options_.timeout_ms = 2000;
+  auto other = std::async(std::launch::async, Group::Join, options_);
+  options_.rank = 1;
+  options_.placement = EXPERTD_PLACEMENT_DAEMON;
+  const absl::Status ours = Group::Join(options_).status();
+  const absl::Status theirs = other.get().status();
+  // Whichever comes second is refused.
+  EXPECT_TRUE(
+      Fails(absl::IsInvalidArgument(ours) ? ours : theirs, {"`staging_bytes`", "8192", "inline"}));
 }
 
 struct Way {
@@ -212,6 +231,55 @@ TEST_P(ClientWay, OnlyTheGrpcEntryAllocatesOrNeedsTheSupervisor) {
   EXPECT_OK(status);
   EXPECT_EQ(counts[0], 5);
   EXPECT_EQ(allocations == 0, by_doorbell()) << allocations;
+}
+
+TEST_P(ClientWay, StagingTakesRoomOnlyWhereTheEngineRunsCommands) {
+  const uint64_t plain_bytes = Group::Join(options_).value().info().window_bytes;
+  options_.group = "staged";
+  options_.staging_bytes = 8 << 20;
+  ASSERT_OK_AND_ASSIGN(Group group, Group::Join(options_));
+  const bool stages = options_.placement != EXPERTD_PLACEMENT_INLINE;
+  EXPECT_EQ(group.info().window_bytes, plain_bytes + (stages ? options_.staging_bytes : 0));
+  EXPECT_EQ(group.info().heap_bytes, options_.heap_bytes);
+  EXPECT_OK(group.Allocate(options_.heap_bytes));
+  EXPECT_TRUE(Fails(group.Allocate(1), StatusCode::kResourceExhausted));
+}
+
+/// The counts and the handle lie in the heap, and the rest on the stack.
+TEST_P(ClientWay, StagedCallsMixMemoriesAndSpareUnusedRows) {
+  using Rows = std::array<std::array<uint16_t, 8>, 3>;
+  ASSERT_OK_AND_ASSIGN(options_.staging_bytes, Group::StagingBytes(kShape, 1, 3, 3));
+  ASSERT_OK_AND_ASSIGN(Group group, Group::Join(options_));
+  alignas(16) const Rows x = {{{0x3f80}, {0x4000}, {0x4040}}};
+  alignas(16) Rows out = {{{7}, {7}, {7}}};
+  alignas(16) Rows back = out;
+  std::array<int32_t, 3> ids = {1, -1, 0};
+  expertd_dispatch_args args = {.shape = kShape, .tokens = 3, .capacity = 3, .x = &x, .ids = &ids};
+  args.out = &out;
+  ASSERT_OK_AND_ASSIGN(args.handle, group.Allocate(Group::HandleBytes(kShape, 1, 3, 3).value()));
+  args.source_counts = static_cast<int32_t*>(group.Allocate(4).value());
+  ASSERT_OK(group.Barrier());
+
+  const uint64_t before = AllocationsOfThisThread();
+  absl::Status status = group.Dispatch(args);
+  status.Update(group.Combine({.shape = kShape,
+                               .tokens = 3,
+                               .capacity = 3,
+                               .handle = args.handle,
+                               .x = &out,
+                               .out = &back}));
+  status.Update(group.Quiet());
+  EXPECT_EQ(AllocationsOfThisThread() == before, by_doorbell());
+  EXPECT_OK(status);
+  EXPECT_EQ(*args.source_counts, 2);
+  EXPECT_EQ(out, (Rows{x[0], x[2], {7}}));
+  EXPECT_EQ(back, (Rows{x[0], {}, x[2]}));
+
+  out = {};
+  ids[1] = 2;
+  EXPECT_OK(group.Dispatch(args));
+  EXPECT_TRUE(Fails(group.Quiet(), {"dispatch", "token 1"}));
+  EXPECT_EQ(out, Rows{});
 }
 
 TEST_P(ClientWay, FailureComesOnceAndFromQuiet) {

@@ -1,7 +1,8 @@
 add_executable(operations_test
   arena.cc block.cc call.cc combine.cc dispatch.cc rank.cc sparse_rows.cc suite.cc
   counters_test.cc failures_test.cc faults_test.cc formats_test.cc large_test.cc ordering_test.cc
-  random_test.cc refusals_test.cc replay_test.cc rounds_test.cc routing_test.cc shapes_test.cc)
+  random_test.cc refusals_test.cc replay_test.cc rounds_test.cc routing_test.cc shapes_test.cc
+  tally_test.cc)
 target_link_libraries(operations_test PRIVATE
   expertd_client expertd_kernels expertd_reference expertd_test_support GTest::gtest_main)
 # Optimising GoogleTest's macros slows the build, and the reference does the heavy work.
@@ -12,7 +13,8 @@ endif()
 add_dependencies(operations_test expertd)
 
 foreach(backend cpu cuda)
-  foreach(way inline_doorbell inline_grpc daemon_doorbell daemon_grpc)
+  foreach(way inline_doorbell inline_grpc daemon_doorbell daemon_grpc
+      daemon_doorbell_staged daemon_grpc_staged)
     set(instance ${backend}_${way})
     add_test(NAME operations.${instance} COMMAND operations_test --gtest_filter=*${instance})
     set_tests_properties(operations.${instance} PROPERTIES

@@ -13,7 +13,7 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Join(Worker& worker, Backend& device
 }
 
 absl::StatusOr<Mapping> Rank::Take(Memory memory, uint64_t bytes) {
-  if (memory == Memory::kOutside && mode_.in_engine()) memory = Memory::kSharedFd;
+  if (memory == Memory::kOutside && !mode_.takes_any_memory()) memory = Memory::kSharedFd;
   absl::MutexLock lock(&mutex_);
   if (!arenas_.contains(memory)) {
     const uint64_t arena_bytes = group_.info().heap_bytes;

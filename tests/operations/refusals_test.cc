@@ -91,7 +91,9 @@ void BuffersThatTheEngineCannotSee(Rank& rank) {
   Dispatch call(rank, batch);
   call.args().x = last_rows;
   const auto expect_refusal = [&](int shift) {
-    if (rank.mode().in_engine()) ExpectRefusal(call, {"`x`"}, [&](auto& a) { Shift(a.x, shift); });
+    // Staging takes no buffer that starts in a region and runs over its end.
+    if (shift == 0 ? rank.mode().takes_any_memory() : !rank.mode().in_engine()) return;
+    ExpectRefusal(call, {"`x`"}, [&](auto& a) { Shift(a.x, shift); });
   };
 
   expect_refusal(0);

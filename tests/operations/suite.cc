@@ -18,6 +18,8 @@ std::vector<Mode> AllModes() {
     for (const auto placement : {EXPERTD_PLACEMENT_INLINE, EXPERTD_PLACEMENT_DAEMON}) {
       for (const auto entry : {EXPERTD_ENTRY_DOORBELL, EXPERTD_ENTRY_GRPC}) {
         modes.push_back({backend, placement, entry});
+        if (placement == EXPERTD_PLACEMENT_DAEMON)
+          modes.push_back({backend, placement, entry, true});
       }
     }
   }
@@ -56,7 +58,8 @@ expertd_join_options JoinOptions(Mode mode, const GroupOptions& group, const Wor
           .heap_bytes = group.arena_bytes,
           .timeout_ms = absl::ToInt64Milliseconds(group.timeout),
           .park_after_us = group.park_after_us,
-          .first_sequence = group.first_sequence};
+          .first_sequence = group.first_sequence,
+          .staging_bytes = mode.staged ? kLanes * group.arena_bytes : 0};
 }
 
 std::string Describe(const Batch& batch) {
