@@ -1,0 +1,195 @@
+"""A Buffer's low-latency calls, which use the expert layout."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+
+import torch
+
+import expertd
+from deep_ep._base import BufferBase
+from deep_ep._handles import DecodeHandle
+from deep_ep._streams import Gpu, Turn
+from deep_ep.events import EventOverlap
+from expertd._tensors import Cast, address, describe_ids
+from expertd.results import Receive
+
+Hook = Callable[[], None]
+
+
+class DecodeCalls(BufferBase):
+    def low_latency_dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        dispatch_wait_recv_cost_stats: torch.Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[
+        torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        torch.Tensor,
+        DecodeHandle,
+        EventOverlap,
+        Hook | None,
+    ]:
+        """Returns rows by expert (with FP8, and column-major scales), counts, handle, event, hook.
+
+        With `return_recv_hook` the call only sends, and the hook fills the outputs.
+        """
+        self._check_decode(async_finish, return_recv_hook)
+        if use_fp8 and use_ue8m0 and not round_scale:
+            raise expertd.ArgumentError("`use_ue8m0` needs `round_scale`")
+        if dispatch_wait_recv_cost_stats is not None:
+            _warn_of_wait_costs("dispatch_wait_recv_cost_stats")
+        device, max_tokens = x.device, num_max_dispatch_tokens_per_rank
+        local = self._local_experts(num_experts)
+        stats = cumulative_local_expert_recv_stats
+        address("cumulative_local_expert_recv_stats", stats, torch.int32, (local,), device)
+        _, topk, _ = describe_ids(topk_idx, device)
+        cast: Cast | None = ("fp8_pow2" if round_scale else "fp8") if use_fp8 else None
+        with self._lock:
+            gpu = self._gpu(device)
+            sms = self._decode_sms(gpu)
+            group = self._windows.for_decode(
+                device, x.shape[-1], num_experts, topk, max_tokens, sms
+            )
+            with Turn(gpu, None, async_finish, False) as turn:
+                out, scales, counts, routing, receive = group.dispatch_by_expert(
+                    x,
+                    topk_idx,
+                    num_experts,
+                    max_tokens,
+                    cast=cast,
+                    scale_layout="ue8m0" if use_fp8 and use_ue8m0 else "column",
+                    split=return_recv_hook,
+                    sms=sms,
+                    stream=turn.stream,
+                )
+                if stats is not None:
+                    receive = _then_accumulate(receive, turn.stream, stats, counts)
+                event = turn.finish_holding(x, topk_idx, out, scales, counts, routing, stats)
+            hook = receive and self._hook(gpu, receive)
+        received = out if scales is None else (out, scales)
+        return received, counts, DecodeHandle(group, routing), event, hook
+
+    def low_latency_combine(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        handle: DecodeHandle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: torch.Tensor | None = None,
+        combine_wait_recv_cost_stats: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
+        """Returns each token's weighted sum, event and hook. The routing is the dispatch's."""
+        self._check_decode(async_finish, return_recv_hook)
+        if use_logfmt:
+            raise NotImplementedError("`use_logfmt` is not supported: rows return as BF16")
+        if combine_wait_recv_cost_stats is not None:
+            _warn_of_wait_costs("combine_wait_recv_cost_stats")
+        with self._lock:
+            handle = self._own(handle, DecodeHandle, "low_latency_dispatch")
+            routing = handle.routing
+            if topk_idx.shape != (routing.tokens, routing.shape.topk):
+                raise expertd.ArgumentError("`topk_idx` must be the one that was dispatched")
+            if zero_copy:
+                if handle.combine_buffer is None:
+                    raise expertd.ArgumentError(
+                        "`zero_copy` needs get_next_low_latency_combine_buffer(handle) first"
+                    )
+                x = handle.combine_buffer
+            gpu = self._gpu(handle.group.device)
+            with Turn(gpu, None, async_finish, False) as turn:
+                out, _, receive = handle.group.combine(
+                    x,
+                    routing,
+                    weights=topk_weights,
+                    out=out,
+                    split=return_recv_hook,
+                    sms=self._decode_sms(gpu),
+                    stream=turn.stream,
+                )
+                event = turn.finish_holding(x, topk_weights, routing, out)
+            # Callers keep a handle for each layer, which must not keep this much memory each.
+            handle.combine_buffer = None
+            return out, event, receive and self._hook(gpu, receive)
+
+    def get_next_low_latency_combine_buffer(self, handle: DecodeHandle) -> torch.Tensor:
+        """The rows that the handle's next `zero_copy` combine sends, for the caller to fill."""
+        handle = self._own(handle, DecodeHandle, "low_latency_dispatch")
+        if handle.combine_buffer is None:
+            shape = (handle.routing.local_experts, handle.routing.capacity, handle.hidden)
+            device = handle.group.device
+            handle.combine_buffer = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        # Another object, since callers empty the tensors that they are done with in place.
+        return handle.combine_buffer.detach()
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """Queues nothing: expertd's flags only count up, so no call leaves a window dirty."""
+        self._check_decode(False, False)
+
+    def _check_decode(self, async_finish: bool, return_recv_hook: bool) -> None:
+        if not self.low_latency_mode:
+            raise expertd.ArgumentError("low-latency calls need a Buffer with `low_latency_mode`")
+        if async_finish and return_recv_hook:
+            raise expertd.ArgumentError("give `async_finish` or `return_recv_hook`, not both")
+
+    def _decode_sms(self, gpu: Gpu | None) -> int:
+        if gpu is None:
+            return 0
+        return max(min(self.num_sms, gpu.most_sms), 1) if self._num_sms_was_set else gpu.decode_sms
+
+    def _hook(self, gpu: Gpu | None, receive: Receive) -> Hook:
+        """The receive half runs on the stream that sent, and the hook's own stream waits for it."""
+        sender = None if gpu is None else gpu.order.stream
+
+        def hook() -> None:
+            with self._lock:
+                if gpu is None:
+                    receive()
+                    return
+                gpu.order.follow(sender)
+                receive(sender)
+                gpu.order.follow(None)
+
+        return hook
+
+
+def _then_accumulate(
+    receive: Receive | None,
+    stream: torch.cuda.Stream | None,
+    totals: torch.Tensor,
+    counts: torch.Tensor,
+) -> Receive | None:
+    """Adds `counts` to `totals` once they have arrived: now, or behind the receive half."""
+
+    def accumulate(stream: torch.cuda.Stream | None = None) -> None:
+        if receive is not None:
+            receive(stream)
+        if stream is None:
+            totals.add_(counts)
+            return
+        with torch.cuda.stream(stream):
+            totals.add_(counts)
+
+    if receive is not None:
+        return accumulate
+    accumulate(stream)
+    return None
+
+
+def _warn_of_wait_costs(name: str) -> None:
+    warnings.warn(f"`{name}` stays as it is: expertd does not time its waits", stacklevel=3)

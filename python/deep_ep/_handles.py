@@ -1,0 +1,80 @@
+"""Handles. They index like DeepEP's tuples, and compute an entry only when it is read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import expertd
+
+
+class _Handle(Sequence[Any]):
+    __slots__ = ("group", "routing")
+    _ENTRIES: tuple[str | None, ...] = ()
+
+    def __init__(self, group: expertd.Group, routing: expertd.Handle) -> None:
+        self.group = group
+        self.routing = routing
+
+    def __len__(self) -> int:
+        return len(self._ENTRIES)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return tuple(self[i] for i in range(len(self))[index])
+        name = self._ENTRIES[index]
+        return name and getattr(self, name)
+
+    @property
+    def source_tokens(self) -> torch.Tensor:
+        return self.routing.source_tokens
+
+
+class PrefillHandle(_Handle):
+    """The entries that are None describe DeepEP's channels, which expertd does not have."""
+
+    __slots__ = ("is_token_in_rank",)
+    _ENTRIES = ("rank_prefix_matrix", None, None, "source_tokens", "is_token_in_rank", None)
+
+    def __init__(
+        self, group: expertd.Group, routing: expertd.Handle, is_token_in_rank: torch.Tensor | None
+    ) -> None:
+        super().__init__(group, routing)
+        self.is_token_in_rank = is_token_in_rank
+
+    @property
+    def rank_prefix_matrix(self) -> torch.Tensor:
+        """[source, this rank] is where the source's rows end. The other columns are 0."""
+        counts = self.routing.source_counts
+        matrix = counts.new_zeros((self.group.ranks, self.group.ranks))
+        matrix[:, self.group.rank] = counts.cumsum(0)
+        return matrix
+
+
+class DecodeHandle(_Handle):
+    __slots__ = ("combine_buffer",)
+    _ENTRIES = ("source_tokens", "layout_range", "max_tokens", "hidden", "experts")
+
+    def __init__(self, group: expertd.Group, routing: expertd.Handle) -> None:
+        super().__init__(group, routing)
+        self.combine_buffer: torch.Tensor | None = None
+
+    @property
+    def layout_range(self) -> torch.Tensor:
+        """[local expert, source]: the first row in the high 32 bits, the count in the low."""
+        counts = self.routing.source_counts.long()
+        return (counts.cumsum(1) - counts) << 32 | counts
+
+    @property
+    def max_tokens(self) -> int:
+        return self.routing.shape.max_tokens
+
+    @property
+    def hidden(self) -> int:
+        return self.routing.shape.hidden
+
+    @property
+    def experts(self) -> int:
+        return self.routing.shape.experts

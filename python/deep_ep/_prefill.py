@@ -1,0 +1,171 @@
+"""A Buffer's high-throughput calls, which use the token layout."""
+
+from __future__ import annotations
+
+import torch
+
+import expertd
+from deep_ep import _layout
+from deep_ep._base import BufferBase
+from deep_ep._handles import PrefillHandle
+from deep_ep._streams import Gpu, Turn
+from deep_ep.config import Config
+from deep_ep.events import EventOverlap
+
+Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+
+class PrefillCalls(BufferBase):
+    def get_dispatch_layout(
+        self,
+        topk_idx: torch.Tensor,
+        num_experts: int,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[torch.Tensor, None, torch.Tensor, torch.Tensor, EventOverlap]:
+        """Returns tokens for each rank, None, tokens for each expert, is_token_in_rank, event."""
+        self._local_experts(num_experts)
+        device = topk_idx.device
+        with self._lock:
+            group = self._windows.any_on(device)
+            on_comm_stream = allocate_on_comm_stream or group is None
+            with Turn(self._gpu(device), previous_event, async_finish, on_comm_stream) as turn:
+                if group is None:
+                    tally = _layout.tally(topk_idx, num_experts, self.group_size)
+                else:
+                    tally = group.tally(topk_idx, num_experts, stream=turn.stream)
+                event = turn.finish(topk_idx, *tally)
+        return tally.rank_counts, None, tally.expert_counts, tally.token_in_rank, event
+
+    def dispatch(
+        self,
+        x: Rows,
+        handle: PrefillHandle | None = None,
+        num_tokens_per_rank: torch.Tensor | None = None,
+        num_tokens_per_rdma_rank: torch.Tensor | None = None,
+        is_token_in_rank: torch.Tensor | None = None,
+        num_tokens_per_expert: torch.Tensor | None = None,
+        topk_idx: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[
+        Rows,
+        torch.Tensor | None,
+        torch.Tensor | None,
+        list[int] | None,
+        PrefillHandle | None,
+        EventOverlap,
+    ]:
+        """Returns rows, local ids, weights, the count of each local expert, handle and event.
+
+        With `handle` only rows and event are set. With `num_worst_tokens` the outputs have that
+        many rows, the list is empty, and the host does not wait.
+        """
+        rows, scales = x if isinstance(x, tuple) else (x, None)
+        dtype = rows.dtype
+        if scales is None and dtype is not torch.bfloat16:
+            rows = rows.view(torch.bfloat16)  # A dispatch only copies.
+        if topk_idx is None and (topk_weights is not None or (num_worst_tokens and handle is None)):
+            raise expertd.ArgumentError("`topk_weights` and `num_worst_tokens` need `topk_idx`")
+        if expert_alignment < 1:
+            raise expertd.ArgumentError(f"`expert_alignment` is {expert_alignment}; the least is 1")
+        # Routing without ids takes torch operations, which run on the current stream.
+        on_comm_stream = allocate_on_comm_stream or (handle is None and topk_idx is None)
+        counts: list[int] | None = None
+        with self._lock:
+            gpu = self._gpu(rows.device)
+            sms = self._prefill_sms(gpu, config)
+            with Turn(gpu, previous_event, async_finish, on_comm_stream) as turn:
+                if handle is not None:
+                    if topk_idx is not None:
+                        raise expertd.ArgumentError("give `handle` or `topk_idx`, not both")
+                    cached, handle = self._own(handle, PrefillHandle, "dispatch"), None
+                    got = cached.group.redispatch(
+                        rows, cached.routing, scales=scales, sms=sms, stream=turn.stream
+                    )
+                else:
+                    if num_tokens_per_expert is None:
+                        raise expertd.ArgumentError("give `handle` or `num_tokens_per_expert`")
+                    experts = len(num_tokens_per_expert)
+                    self._local_experts(experts)
+                    group = self._windows.for_prefill(rows.device, sms)
+                    if topk_idx is not None:
+                        got = group.dispatch(
+                            rows,
+                            topk_idx,
+                            experts,
+                            weights=topk_weights,
+                            scales=scales,
+                            capacity=num_worst_tokens or None,
+                            sms=sms,
+                            stream=turn.stream,
+                        )
+                    else:
+                        got = _dispatch_without_ids(
+                            group, rows, scales, is_token_in_rank, num_tokens_per_expert, sms
+                        )
+                    counts = [n + -n % expert_alignment for n in got.counts or ()]
+                    handle = PrefillHandle(group, got.handle, is_token_in_rank)
+                event = turn.finish(
+                    *(rows, scales, topk_idx, topk_weights, is_token_in_rank),
+                    *(got.x, got.scales, got.ids, got.weights, got.handle.memory),
+                )
+        out = got.x if got.x.dtype is dtype else got.x.view(dtype)
+        received = out if got.scales is None else (out, got.scales)
+        return received, got.ids, got.weights, counts, handle, event
+
+    def combine(
+        self,
+        x: torch.Tensor,
+        handle: PrefillHandle,
+        topk_weights: torch.Tensor | None = None,
+        bias: torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None = None,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
+        """Returns each token's unweighted sum plus biases, the sums of `topk_weights`, event."""
+        biases = [b for b in (bias if isinstance(bias, tuple) else (bias,)) if b is not None]
+        with self._lock:
+            handle = self._own(handle, PrefillHandle, "dispatch")
+            gpu = self._gpu(handle.group.device)
+            with Turn(gpu, previous_event, async_finish, allocate_on_comm_stream) as turn:
+                out, weights, _ = handle.group.combine(
+                    x,
+                    handle.routing,
+                    biases=biases,
+                    row_weights=topk_weights,
+                    sms=self._prefill_sms(gpu, config),
+                    stream=turn.stream,
+                )
+                event = turn.finish(x, topk_weights, *biases, handle.routing.memory, out, weights)
+        return out, weights, event
+
+    def _prefill_sms(self, gpu: Gpu | None, config: Config | None) -> int:
+        if gpu is None:
+            return 0
+        wanted = self.num_sms if config is None else config.num_sms
+        return max(min(wanted, gpu.most_sms), 1)
+
+
+def _dispatch_without_ids(
+    group: expertd.Group,
+    rows: torch.Tensor,
+    scales: torch.Tensor | None,
+    is_token_in_rank: torch.Tensor | None,
+    num_tokens_per_expert: torch.Tensor,
+    sms: int,
+) -> expertd.TokenRows:
+    if is_token_in_rank is None:
+        raise expertd.ArgumentError("give `handle`, `topk_idx` or `is_token_in_rank`")
+    ids = _layout.ranks_as_ids(is_token_in_rank, len(rows), group.ranks)
+    counts = _layout.sum_over_sources(group, num_tokens_per_expert, sms)
+    got = group.dispatch(rows, ids, group.ranks, scales=scales, sms=sms)
+    return got._replace(ids=None, counts=counts)

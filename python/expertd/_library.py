@@ -1,0 +1,133 @@
+"""libexpertd by ctypes: its structs, its errors and the calls that need no group.
+
+The formats mirror expertd.h. A struct goes to C as the bytes that `struct` packs, which is several
+times faster than filling a ctypes.Structure and leaves nothing for threads to share.
+"""
+
+import ctypes
+import functools
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from expertd.errors import ArgumentError, Error, OperationError
+
+NATIVE = Path(__file__).parent / "_native"
+LIBRARY = NATIVE / "lib" / "libexpertd.so"
+
+LANES = 2
+MOST_EXPERTS = 4096
+SCALE_BLOCK = 128
+TOKEN_LAYOUT, EXPERT_LAYOUT = range(2)
+BF16, FP8, CAST_FP8, CAST_FP8_POW2 = range(4)
+BY_ROW, BY_COLUMN, UE8M0 = range(3)
+BOTH, SEND, RECEIVE = range(3)
+
+JOIN = struct.Struct("=3Q 6i 2Q 2q 2Q")
+INFO = struct.Struct("=Q 4i 4Q")
+TALLY = struct.Struct("=2Q 4i 4Q")
+SHAPE = struct.Struct("=7i")
+# The arguments of a dispatch or a combine are a head, a launch and a body.
+HEAD = struct.Struct("=Q 7i 4x")
+LAUNCH = struct.Struct("=Q 3i 4x")
+DISPATCH = struct.Struct("=2i Q q Q 2q Q 2i 4Q i 4x 5Q")
+COMBINE = struct.Struct("=2i 8Q")
+DISPATCH_BYTES = HEAD.size + LAUNCH.size + DISPATCH.size
+COMBINE_BYTES = HEAD.size + LAUNCH.size + COMBINE.size
+
+_CODES = (
+    "OK",
+    "CANCELLED",
+    "UNKNOWN",
+    "INVALID_ARGUMENT",
+    "DEADLINE_EXCEEDED",
+    "NOT_FOUND",
+    "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+    "UNAUTHENTICATED",
+)
+
+
+class Shape(NamedTuple):
+    layout: int
+    format: int
+    hidden: int
+    experts: int
+    topk: int
+    max_tokens: int = 0
+    scale_words: int = 0
+
+
+class _LastError(ctypes.Structure):
+    _fields_ = (
+        ("code", ctypes.c_int32),
+        ("message", ctypes.c_char_p),
+        ("operation", ctypes.c_char_p),
+        ("lane", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("sequence", ctypes.c_int64),
+    )
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """No function has argtypes: callers wrap each pointer and 64-bit number in its ctypes type."""
+    try:
+        # Local, so that the library's gRPC and Protobuf never meet those of grpcio or torch.
+        library = ctypes.CDLL(str(LIBRARY), ctypes.RTLD_LOCAL)
+    except OSError as error:
+        raise Error(f"cannot load {error}; install the package with pip") from None
+    library.expertd_last_error.restype = ctypes.POINTER(_LastError)
+    return library
+
+
+def last_error() -> Error:
+    """The calling thread's last failure."""
+    last = load().expertd_last_error().contents
+    message, code = last.message.decode(errors="replace"), _CODES[last.code]
+    if last.operation:
+        operation = last.operation.decode()
+        return OperationError(message, code, operation, last.lane, last.sequence, last.rank)
+    return ArgumentError(message) if code == "INVALID_ARGUMENT" else Error(message, code)
+
+
+def succeed(code: int) -> None:
+    if code:
+        raise last_error()
+
+
+def _measure(function: str, shape: Shape, *numbers: int) -> int:
+    size = ctypes.c_uint64()
+    succeed(getattr(load(), function)(SHAPE.pack(*shape), *numbers, ctypes.byref(size)))
+    return size.value
+
+
+@functools.lru_cache(maxsize=1024)
+def handle_bytes(shape: Shape, ranks: int, tokens: int, capacity: int) -> int:
+    return _measure("expertd_handle_bytes", shape, ranks, tokens, capacity)
+
+
+def slot_bytes(*, ranks: int, hidden: int, experts: int, topk: int, max_tokens: int) -> int:
+    """The `slot_bytes` with which expert-layout calls of this shape can be split."""
+    shape = Shape(EXPERT_LAYOUT, BF16, hidden, experts, topk, max_tokens)
+    return _measure("expertd_slot_bytes", shape, ranks)
+
+
+def staging_bytes(
+    *, ranks: int, hidden: int, experts: int, topk: int, max_tokens: int, by_expert: bool
+) -> int:
+    """The `staging_bytes` with which the daemon placement takes ordinary tensors of this shape."""
+    layout = EXPERT_LAYOUT if by_expert else TOKEN_LAYOUT
+    shapes = (Shape(layout, form, hidden, experts, topk, max_tokens) for form in (BF16, CAST_FP8))
+    return max(
+        _measure("expertd_staging_bytes", shape, ranks, max_tokens, ranks * max_tokens)
+        for shape in shapes
+    )

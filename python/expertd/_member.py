@@ -1,0 +1,215 @@
+"""The part of a group that moves no rows: its life, its lanes and its errors."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from expertd import _cuda, _settings
+from expertd import _library as c
+from expertd._membership import Membership
+from expertd.errors import ArgumentError, Error
+from expertd.results import Receive
+from expertd.roster import Roster
+
+_Self = TypeVar("_Self", bound="Member")
+
+
+class _Lane:
+    def __init__(self, device: torch.device) -> None:
+        self.lock = threading.Lock()
+        self.order = _cuda.StreamOrder(device.index) if device.type == "cuda" else None
+        self.awaits_receive = False
+
+
+class _ReceiveHalf:
+    __slots__ = ("_buffers", "_submit")
+
+    def __init__(self, submit: Receive, buffers: tuple[object, ...]) -> None:
+        self._submit: Receive | None = submit
+        self._buffers = buffers
+
+    def __call__(self, stream: torch.cuda.Stream | None = None) -> None:
+        submit, self._submit = self._submit, None
+        if submit is None:
+            raise Error("the receive half of this call has run already")
+        submit(stream)
+
+
+def _resolve(device: torch.device | str | None) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise ArgumentError(f"`device` is {device}; it must be the CPU or an available CUDA GPU")
+    index: int | None = device.index
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+
+class Member:
+    def __init__(
+        self,
+        peers: dist.ProcessGroup | Roster | str,
+        rank: int | None = None,
+        ranks: int | None = None,
+        *,
+        device: torch.device | str | None = None,
+        placement: Literal["auto", "inline", "daemon"] = "auto",
+        sms: int = 0,
+        slot_bytes: int = 0,
+        heap_bytes: int = 0,
+        staging_bytes: int = 0,
+        timeout: float | None = None,
+        watch: bool | None = None,
+    ) -> None:
+        """Joins, and waits for all ranks. `peers` as a name needs `rank` and `ranks`.
+
+        The sizes and `sms` are those of expertd_join_options. `timeout` is in seconds. With
+        `watch`, a failure on the GPU that no call raises within a second ends the process.
+        """
+        self.device = _resolve(device)
+        timeout, watch = _settings.timeout(timeout), _settings.watch(watch)
+        if isinstance(peers, str):
+            if rank is None or ranks is None:
+                raise ArgumentError("a group that is given by name needs `rank` and `ranks`")
+            roster = Roster.named(peers, rank, ranks, timeout=timeout)
+        elif rank is not None or ranks is not None:
+            raise ArgumentError("`rank` and `ranks` go only with a group that is given by name")
+        else:
+            roster = peers if isinstance(peers, Roster) else Roster.over(peers, timeout=timeout)
+        membership = Membership(
+            roster, self.device, placement, sms, slot_bytes, heap_bytes, staging_bytes, timeout
+        )
+        weakref.finalize(self, membership.close_and_report)
+        self.name, self.rank, self.ranks = roster.name, roster.rank, roster.ranks
+        self.placement = membership.placement
+        self.placement_reason = membership.placement_reason
+        self.sms: int = membership.sms
+        self.slot_bytes: int = membership.slot_bytes
+        self.staging_bytes = staging_bytes if self.placement == "daemon" else 0
+        self.window_bytes: int = membership.window_bytes
+        self._membership = membership
+        self._library = c.load()
+        self._on_gpu = self.device.type == "cuda"
+        self._lanes = [_Lane(self.device) for _ in range(c.LANES)]
+        if watch and self._on_gpu:
+            membership.watcher.start()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Waits for the device and leaves. Tensors from `empty` keep the window until they go."""
+        with contextlib.ExitStack() as locks:
+            for lane in self._lanes:
+                locks.enter_context(lane.lock)
+            self._membership.close()
+
+    def local_experts(self, experts: int) -> range:
+        """The experts that this rank holds."""
+        fewest, larger = divmod(experts, self.ranks)
+        first = self.rank * fewest + min(self.rank, larger)
+        return range(first, first + fewest + (self.rank < larger))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        """A tensor in the window's heap, where peers and the engine read it in place.
+
+        This is an RPC, and it waits for the device if a tensor has been dropped since the last.
+        """
+        self._require_open()
+        if any(extent < 0 for extent in shape):
+            raise ArgumentError(f"`shape` is {list(shape)}; no extent can be negative")
+        size = math.prod(shape) * dtype.itemsize
+        if size == 0:
+            return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+        return self._membership.allocate(size).view(dtype).view(tuple(shape))
+
+    def barrier(self, *, lane: int | None = None, stream: torch.cuda.Stream | None = None) -> None:
+        """An operation that ends once every rank has reached it."""
+        self._submit(self._library.expertd_barrier, b"", b"", self._pick(lane), c.BOTH, 0, stream)
+
+    def check(self) -> None:
+        """Raises the first failure since the last report. It does not wait."""
+        self._require_open()
+        self._membership.watcher.ask(self._library.expertd_check)
+
+    def synchronize(self, stream: torch.cuda.Stream | None = None) -> None:
+        """Waits for `stream`, or the current one, and then does what `check` does."""
+        self._require_open()
+        raw = ctypes.c_void_p(self._raw_stream(stream))
+        self._membership.watcher.ask(self._library.expertd_quiet, raw)
+
+    def _require_open(self) -> None:
+        if self._membership.closed:
+            raise Error(f'group "{self.name}" is closed')
+
+    def _raw_stream(self, stream: torch.cuda.Stream | None) -> int:
+        if not self._on_gpu:
+            return 0
+        return _cuda.raw_stream(self.device.index) if stream is None else stream.cuda_stream
+
+    def _pick(self, lane: int | None) -> int:
+        """The default depends on no count of calls, so a graph and eager peers agree on it."""
+        if lane is None:
+            return int(self._lanes[0].awaits_receive)
+        if lane not in (0, 1):
+            raise ArgumentError(f"`lane` is {lane}; it must be 0 or 1")
+        return lane
+
+    def _submit(
+        self,
+        call: Callable[..., int],
+        head: bytes,
+        body: bytes,
+        number: int,
+        phase: int,
+        sms: int,
+        stream: torch.cuda.Stream | None,
+    ) -> None:
+        lane = self._lanes[number]
+        with lane.lock:
+            self._require_open()
+            if lane.awaits_receive and phase != c.RECEIVE:
+                raise Error(
+                    f"lane {number} waits for the receive half of a split call; each of the two "
+                    "lanes holds one such call, so call its `receive` or hook first"
+                )
+            raw = 0 if lane.order is None else lane.order.follow(stream)
+            if call(self._membership.group, head + c.LAUNCH.pack(raw, number, phase, sms) + body):
+                raise c.last_error()
+            lane.awaits_receive = phase == c.SEND
+        if not self._on_gpu and phase != c.SEND:
+            self.check()
+
+    def _run(
+        self,
+        call: Callable[..., int],
+        head: bytes,
+        body: bytes,
+        lane: int | None,
+        sms: int,
+        stream: torch.cuda.Stream | None,
+        split: bool,
+        buffers: tuple[object, ...],
+    ) -> Receive | None:
+        """Runs a whole operation, or its send half. The other half keeps `buffers` alive."""
+        number = self._pick(lane)
+        self._submit(call, head, body, number, c.SEND if split else c.BOTH, sms, stream)
+        if not split:
+            return None
+        half = functools.partial(self._submit, call, head, body, number, c.RECEIVE, sms)
+        return _ReceiveHalf(half, buffers)

@@ -1,0 +1,31 @@
+"""Settings from the environment, for callers that cannot pass them, as those of deep_ep."""
+
+import math
+import os
+
+from expertd.errors import ArgumentError
+
+
+def timeout(given: float | None) -> float | None:
+    """Seconds to wait for the daemon or a peer. None leaves it to the daemon."""
+    name, value = "`timeout`", given
+    if given is None:
+        name, text = "EXPERTD_TIMEOUT", os.environ.get("EXPERTD_TIMEOUT")
+        if not text:
+            return None
+        try:
+            value = float(text)
+        except ValueError:
+            raise ArgumentError(f"{name} is {text!r}; it must be a number of seconds") from None
+    if value is None or not 0 < value < math.inf:
+        raise ArgumentError(f"{name} is {value}; it must be a positive number of seconds")
+    return value
+
+
+def watch(given: bool | None) -> bool:
+    if given is not None:
+        return given
+    text = os.environ.get("EXPERTD_WATCH") or "1"
+    if text not in ("0", "1"):
+        raise ArgumentError(f"EXPERTD_WATCH is {text!r}; it must be 0 or 1")
+    return text == "1"

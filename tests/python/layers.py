@@ -1,0 +1,49 @@
+"""Calls to a deep_ep.Buffer that several tests make."""
+
+from reference import MAX_TOKENS
+
+
+def dispatch(buffer, batch, **overrides):
+    by_rank, _, by_expert, in_rank, _ = buffer.get_dispatch_layout(batch.ids, batch.experts)
+    arguments = {
+        "x": batch.x,
+        "num_tokens_per_rank": by_rank,
+        "is_token_in_rank": in_rank,
+        "num_tokens_per_expert": by_expert,
+        "topk_idx": batch.ids,
+        "topk_weights": batch.weights,
+    }
+    return buffer.dispatch(**{**arguments, **overrides})
+
+
+def prefill_layer(buffer, batch, options=dict, **overrides):
+    """`options` gives the stream arguments of each call."""
+    rows, ids, weights, _, handle, event = dispatch(buffer, batch, **options(), **overrides)
+    finish(event)
+    outputs = batch.run_experts_by_token(rows, ids, weights)
+    out, _, event = buffer.combine(outputs, handle, **options())
+    finish(event)
+    return out
+
+
+def decode_dispatch(buffer, batch, max_tokens=MAX_TOKENS, use_fp8=False, **options):
+    return buffer.low_latency_dispatch(
+        batch.x, batch.ids, max_tokens, batch.experts, use_fp8=use_fp8, **options
+    )
+
+
+def decode_layer(buffer, batch, max_tokens=MAX_TOKENS, **options):
+    rows, _, handle, event, hook = decode_dispatch(buffer, batch, max_tokens, **options)
+    finish(event, hook)
+    out, event, hook = buffer.low_latency_combine(
+        batch.run_experts(rows), batch.ids, batch.weights, handle, **options
+    )
+    finish(event, hook)
+    return out
+
+
+def finish(event, hook=None):
+    if event.event is not None:
+        event.current_stream_wait()
+    if hook is not None:
+        hook()

@@ -1,0 +1,175 @@
+"""A deep_ep.Buffer as a whole: its memory, its life, and the ways that servers drive it."""
+
+import inspect
+import os
+import threading
+import types
+
+import pytest
+import torch
+
+import deep_ep
+import expertd
+from layers import decode_dispatch, decode_layer, prefill_layer
+from programs import eventually, run_python
+from ranks import RANKS, environment
+from reference import EXPERTS, HIDDEN, MAX_TOKENS, Batch, assert_close
+
+cpu_only = pytest.mark.only("cpu")
+
+
+def hinted_buffer(rank, max_tokens=MAX_TOKENS):
+    config = deep_ep.Buffer.get_dispatch_config(RANKS)
+    return rank.new_buffer(
+        config.get_nvl_buffer_size_hint(2 * HIDDEN, RANKS),
+        deep_ep.Buffer.get_low_latency_rdma_size_hint(max_tokens, HIDDEN, RANKS, EXPERTS),
+    )
+
+
+@pytest.mark.parametrize(
+    ("first", "placement"), [("prefill", "inline"), ("decode", "inline"), ("prefill", "daemon")]
+)
+def test_prefill_and_decode_alternate_in_one_window(rank, first, placement):
+    with environment(EXPERTD_PLACEMENT=placement):
+        buffer = hinted_buffer(rank)
+        for seed in range(4):
+            batch = Batch(rank, seed)
+            if (seed % 2 == 0) == (first == "prefill"):
+                out = prefill_layer(buffer, batch)
+            else:
+                buffer.clean_low_latency_buffer(MAX_TOKENS, HIDDEN, EXPERTS)
+                out = decode_layer(buffer, batch, return_recv_hook=True)
+            assert_close(out, batch.layer_output())
+    assert [group.placement for group in buffer._windows.groups] == [placement]
+    buffer.destroy()
+
+
+@cpu_only
+def test_a_larger_shape_gets_a_second_window_and_keeps_the_first(rank):
+    buffer, batch = rank.new_buffer(prefill_bytes=0), Batch(rank)
+    small = decode_dispatch(buffer, batch)[2]
+    assert_close(decode_layer(buffer, batch, 96, return_recv_hook=True), batch.layer_output())
+    assert len(buffer._windows.groups) == 2
+    assert decode_dispatch(buffer, batch)[2].group is small.group
+    buffer.destroy()
+
+
+@cpu_only
+def test_decode_takes_what_its_shape_needs_and_destroy_frees_it(rank):
+    hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, RANKS, 192)
+    buffer = rank.new_buffer(1 << 30, hint)
+    batch = Batch(rank, tokens=(1, 1, 1), hidden=7168, experts=192, topk=8)
+    group = decode_dispatch(buffer, batch, 128)[2].group
+    assert group.window_bytes < hint / 3.5
+    folder = os.path.dirname(buffer._windows._roster.daemon.socket)
+    buffer.destroy()
+    assert eventually(lambda: not os.path.exists(folder))
+    with pytest.raises(expertd.Error, match="destroyed"):
+        decode_dispatch(buffer, batch, 128)
+
+
+def test_two_threads_take_turns_with_a_live_handle_each(rank):
+    buffer, batches, outs = rank.buffer, [Batch(rank, seed) for seed in range(2)], [None, None]
+    turns = [threading.Semaphore(1), threading.Semaphore(0)]
+    on_gpu = rank.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.synchronize()
+
+    def work(index):
+        def give_way():
+            turns[1 - index].release()
+            assert turns[index].acquire(timeout=30)
+
+        if on_gpu:
+            torch.cuda.set_stream(torch.cuda.Stream())
+        batch = batches[index]
+        assert turns[index].acquire(timeout=30)
+        rows, _, handle, _, hook = decode_dispatch(buffer, batch, return_recv_hook=True)
+        give_way()
+        hook()
+        out, _, hook = buffer.low_latency_combine(
+            batch.run_experts(rows), batch.ids, batch.weights, handle, return_recv_hook=True
+        )
+        give_way()
+        hook()
+        outs[index] = out.cpu()
+        turns[1 - index].release()
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for batch, out in zip(batches, outs, strict=True):
+        assert_close(out, batch.layer_output())
+
+
+def test_zeroing_the_raw_buffer_is_harmless(rank):
+    buffer, batch = rank.buffer, Batch(rank)
+    decode_layer(buffer, batch)
+    raw = buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True)
+    assert raw.shape == (buffer.num_rdma_bytes,)
+    raw.zero_()
+    assert buffer.get_local_buffer_tensor(torch.float32, torch.Size((2, 3)), 16).shape == (2, 3)
+    with pytest.raises(ValueError, match="`size`"):
+        buffer.get_local_buffer_tensor(torch.float32, torch.Size((buffer.num_nvl_bytes,)))
+    assert_close(decode_layer(buffer, batch), batch.layer_output())
+
+
+@cpu_only
+def test_the_constructor_takes_hints_and_an_mpi_communicator(rank):
+    comm = types.SimpleNamespace(Get_rank=lambda: rank.index, allgather=rank.gather)
+    buffer = deep_ep.Buffer(
+        None, 4 << 20, num_qps_per_rank=1, allow_mnnvl=True, use_fabric=True, comm=comm
+    )
+    assert (buffer.rank, buffer.group_size, buffer.low_latency_mode) == (rank.index, RANKS, False)
+    batch = Batch(rank)
+    assert_close(prefill_layer(buffer, batch), batch.layer_output())
+    with pytest.raises(ValueError, match="low_latency_mode"):
+        decode_dispatch(buffer, batch)
+    with pytest.raises(NotImplementedError, match="enable_shrink"):
+        deep_ep.Buffer(rank.world, enable_shrink=True)
+
+
+def test_set_num_sms_reaches_the_configs(monkeypatch):
+    monkeypatch.setattr(deep_ep.Buffer, "num_sms", deep_ep.Buffer.num_sms)
+    monkeypatch.setattr(deep_ep._base.BufferBase, "_num_sms_was_set", False)
+    assert deep_ep.Buffer.get_dispatch_config(8) == deep_ep.Config()
+    deep_ep.Buffer.set_num_sms(8)
+    assert deep_ep.Buffer.num_sms == deep_ep.Buffer.get_combine_config(8).num_sms == 8
+
+
+def test_what_servers_look_at_before_they_call():
+    assert "use_fabric" in inspect.signature(deep_ep.Buffer.__init__).parameters
+    assert deep_ep.Buffer.is_sm90_compiled() and deep_ep.topk_idx_t is torch.int64
+    config = deep_ep.Config(num_sms=24, num_max_rdma_chunked_recv_tokens=128)
+    assert config.get_rdma_buffer_size_hint(14336, 8) == 0
+    assert config.get_nvl_buffer_size_hint(14336, 8) <= 1 << 30
+
+
+def test_an_event_runs_its_hook_once_and_can_release_itself():
+    calls, event = [], deep_ep.Buffer.capture()
+    event.register_hook_after_wait(lambda: calls.append(1))
+    event.current_stream_wait()
+    with event(release_handle=True):
+        assert event.event is not None
+    assert calls == [1] and event.event is None
+    with pytest.raises(expertd.Error, match="async_finish"):
+        event.current_stream_wait()
+
+
+@pytest.mark.only("cuda")
+def test_an_nccl_group_serves(device, tmp_path):
+    source = f"""
+import torch, torch.distributed as dist, deep_ep
+dist.init_process_group("nccl", "file://{tmp_path}/store", rank=0, world_size=1)
+buffer = deep_ep.Buffer(dist.group.WORLD, 0, 16 << 20, True, explicitly_destroy=True)
+x = torch.randn(4, 512, device="{device}").bfloat16()
+ids, weights = torch.arange(4, device=x.device).view(4, 1), torch.ones(4, 1, device=x.device)
+rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 8, 4, use_fp8=False)
+assert torch.equal(buffer.low_latency_combine(rows, ids, weights, handle)[0], x)
+buffer.destroy()
+dist.destroy_process_group()
+"""
+    ended = run_python(source, tmp_path)
+    assert ended.returncode == 0, ended.stderr
