@@ -28,7 +28,7 @@ class Gpu:
 
     @functools.cached_property
     def comm_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device, priority=-1)
+        return torch.cuda.Stream(self.device, priority=-1)  # type: ignore[no-untyped-call]
 
 
 class Turn:

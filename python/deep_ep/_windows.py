@@ -65,7 +65,7 @@ class Windows:
         ) or self._join(
             device,
             max(self._prefill_slot, self._slot_within(self._decode_bytes)),
-            max(self._prefill_bytes, self._decode_bytes),
+            self._prefill_bytes + self._decode_bytes,
             sms,
         )
         self._chosen[device] = group

@@ -15,10 +15,9 @@ class EventHandle:
     def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
         self.cuda_event: torch.cuda.Event | None = None
         # A process that has not touched CUDA has queued nothing.
-        if torch.cuda.is_initialized():
-            self.cuda_event = (
-                torch.cuda.current_stream() if stream is None else stream
-            ).record_event()
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            marked = torch.cuda.current_stream() if stream is None else stream
+            self.cuda_event = marked.record_event()
 
     def current_stream_wait(self) -> None:
         if self.cuda_event is not None:

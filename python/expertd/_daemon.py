@@ -43,13 +43,14 @@ class Daemon:
         release = weakref.finalize(self, os.close, _hold(folder))
         # The process's end releases the lock too, and only after its groups have left.
         release.atexit = False
-        path = f"{folder}/expertd.sock"
+        # One level down, because a daemon that starts wants a lock on its socket's folder.
+        path = f"{folder}/run/expertd.sock"
         with open(f"{folder}/keeper", "w") as claim:
             try:
                 fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return path
-            _start_keeper(path, claim.fileno())
+            _start_keeper(folder, path, claim.fileno())
         return path
 
 
@@ -72,15 +73,20 @@ def _hold(folder: str) -> int:
                 return fd
 
 
-def _start_keeper(path: str, claim: int) -> None:
+def _start_keeper(folder: str, path: str, claim: int) -> None:
     """The keeper inherits the locked `claim`, which tells later ranks that it exists."""
     program = NATIVE / "bin" / "expertd"
     keeper = Path(__file__).with_name("_keeper.py")
+    environment = dict(os.environ)
+    # Each rank may see other GPUs, and names its own by UUID. MIG devices are seen only if listed.
+    if "MIG-" not in environment.get("CUDA_VISIBLE_DEVICES", ""):
+        environment.pop("CUDA_VISIBLE_DEVICES", None)
     started = subprocess.run(
-        [sys.executable, "-I", "-S", keeper, program, path],
+        [sys.executable, "-I", "-S", keeper, program, folder, path],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         cwd="/",
+        env=environment,
         pass_fds=[claim],
         start_new_session=True,
         check=False,

@@ -1,6 +1,6 @@
-"""A program that runs a private daemon for as long as any rank holds a lock on its folder.
+"""A program that runs a private daemon for as long as any rank holds a lock on FOLDER.
 
-    _keeper.py DAEMON SOCKET
+    _keeper.py DAEMON FOLDER SOCKET
 
 It exits once the daemon listens, and leaves a detached process behind, so the daemon outlives the
 rank that happened to start it. It imports nothing of the package, which would bring in torch.
@@ -14,8 +14,7 @@ import sys
 import time
 
 
-def keep(program: str, socket: str, ready: int) -> None:
-    folder = os.path.dirname(socket)
+def keep(program: str, folder: str, socket: str, ready: int) -> None:
     command = [program, "--socket", socket, "--log-level", "warning", "--exit-with-parent"]
     with subprocess.Popen(command) as daemon:
         while not os.path.exists(socket + ".fd") and daemon.poll() is None:
@@ -30,10 +29,10 @@ def keep(program: str, socket: str, ready: int) -> None:
 
 
 def main() -> int:
-    program, socket = sys.argv[1:]
+    program, folder, socket = sys.argv[1:]
     reading, writing = os.pipe()
     if os.fork() == 0:
-        keep(program, socket, writing)
+        keep(program, folder, socket, writing)
         return 0
     os.close(writing)
     return 0 if os.read(reading, 1) else 1

@@ -76,9 +76,7 @@ class Membership:
 
         info = ctypes.create_string_buffer(INFO.pack(INFO.size, *[0] * 8))
         succeed(load().expertd_get_info(self.group, info))
-        _, _, _, taken, self.sms, reason, self.slot_bytes, _, self.window_bytes = INFO.unpack_from(
-            info
-        )
+        taken, self.sms, reason, self.slot_bytes, _, self.window_bytes = INFO.unpack_from(info)[3:]
         self.placement: str = _PLACEMENTS[taken]
         self.placement_reason = ctypes.string_at(reason).decode()
 

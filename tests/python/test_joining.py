@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 import uuid
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -40,7 +41,7 @@ def test_ranks_share_a_private_daemon_until_the_last_is_done(rank):
         time.sleep(0.3)
         assert os.path.exists(path)
     del roster
-    assert eventually(lambda: not os.path.exists(os.path.dirname(path)))
+    assert eventually(lambda: not Path(path).parents[1].exists())
 
 
 @cpu_only
@@ -113,6 +114,6 @@ print(roster.daemon.socket, flush=True)
 """
     ended = run_python(source, tmp_path)
     assert ended.returncode == 0, ended.stderr
-    folder = os.path.dirname(ended.stdout.strip())
-    assert folder.startswith("/tmp/expertd-")
-    assert eventually(lambda: not os.path.exists(folder))
+    folder = Path(ended.stdout.strip()).parents[1]
+    assert folder.match("/tmp/expertd-*")
+    assert eventually(lambda: not folder.exists())

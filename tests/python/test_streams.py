@@ -90,10 +90,11 @@ def test_a_hook_may_run_on_another_stream(rank):
 
 def test_an_asynchronous_call_runs_on_the_comm_stream(rank):
     batch = Batch(rank)
-    rows, counts, *_ = decode_dispatch(rank.buffer, batch)
+    decode_layer(rank.buffer, batch, async_finish=True)  # Joining and loading kernels may wait.
     with torch.cuda.stream(rank.buffer.get_comm_stream()):
-        torch.cuda._sleep(50_000_000)
+        torch.cuda._sleep(1_000_000_000)
     rows, counts, _, event, _ = decode_dispatch(rank.buffer, batch, async_finish=True)
-    rank.buffer.get_comm_stream().synchronize()
-    assert event.event.cuda_event.query()
+    torch.cuda.current_stream().synchronize()
+    assert not event.event.cuda_event.query()
+    event.current_stream_wait()
     batch.assert_by_expert(rows, counts)
