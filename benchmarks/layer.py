@@ -26,6 +26,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.multiprocessing.spawn import spawn
 
 import deep_ep
 
@@ -57,7 +58,7 @@ def device_time(step: Step, calls: int) -> float:
         for _ in range(2):
             for _ in range(calls):
                 step()
-            marks.append(torch.cuda.Event(enable_timing=True))
+            marks.append(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
             marks[-1].record()
         marks[1].synchronize()
         return float(marks[0].elapsed_time(marks[1])) * 1000 / calls
@@ -341,9 +342,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     with tempfile.TemporaryDirectory() as folder:
-        ranks = torch.multiprocessing.spawn(
-            worker, (args, f"file://{folder}/store"), args.ranks, join=False
-        )
+        arguments = args, f"file://{folder}/store"
+        ranks = spawn(worker, arguments, args.ranks, join=False)  # type: ignore[no-untyped-call]
         # ranks.join() kills the rest when one fails, and under MPS that can fault the whole GPU.
         for process in ranks.processes:
             process.join()

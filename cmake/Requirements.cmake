@@ -7,11 +7,10 @@ find_package(PkgConfig QUIET)
 find_package(Protobuf QUIET)
 find_package(spdlog QUIET)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin)
-if(PKG_CONFIG_FOUND)
-  pkg_check_modules(GRPC QUIET grpc++)
-endif()
+# Not through pkg-config, which takes many seconds over gRPC's dependencies.
+find_path(GRPC_HEADERS grpcpp/grpcpp.h)
 
-set(found absl_FOUND CLI11_FOUND GRPC_FOUND Protobuf_FOUND spdlog_FOUND PKG_CONFIG_FOUND
+set(found absl_FOUND CLI11_FOUND GRPC_HEADERS Protobuf_FOUND spdlog_FOUND PKG_CONFIG_FOUND
   Protobuf_PROTOC_EXECUTABLE GRPC_CPP_PLUGIN)
 set(packages libabsl-dev libcli11-dev libgrpc++-dev libprotobuf-dev libspdlog-dev pkg-config
   protobuf-compiler protobuf-compiler-grpc)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.multiprocessing.spawn import spawn
 from torch.nn.functional import linear, silu
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
@@ -131,9 +132,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="in rank 0's prompt")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        ranks = torch.multiprocessing.spawn(
-            worker, (args, f"file://{folder}/store"), args.ranks, join=False
-        )
+        arguments = args, f"file://{folder}/store"
+        ranks = spawn(worker, arguments, args.ranks, join=False)  # type: ignore[no-untyped-call]
         # ranks.join() kills the rest when one fails, and under MPS that can fault the whole GPU.
         for process in ranks.processes:
             process.join()

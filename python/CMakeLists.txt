@@ -2,8 +2,6 @@
 
 find_program(patchelf patchelf REQUIRED NO_CACHE)
 find_package(Protobuf REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(GRPC REQUIRED grpc++)
 
 # Two shared gRPC libraries in one process crash it, even under RTLD_LOCAL, and Python may load
 # grpcio's. So the wheel's library is linked again from the same objects, with a hidden gRPC inside.
