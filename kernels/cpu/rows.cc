@@ -99,9 +99,9 @@ void GatherRows(std::span<const Term> from, int bytes, std::byte* to, uint64_t s
   }
 }
 
-void SumRows(std::span<const Term> from, int values, std::byte* to) {
-  for (int first = 0; first < values; first += kSumValues) {
-    SumColumns(from, first, std::min(kSumValues, values - first), reinterpret_cast<uint16_t*>(to));
+void SumRows(std::span<const Term> from, int first, int values, std::byte* to) {
+  for (const int end = first + values; first < end; first += kSumValues) {
+    SumColumns(from, first, std::min(kSumValues, end - first), reinterpret_cast<uint16_t*>(to));
   }
 }
 

@@ -11,6 +11,6 @@ void CopyRow(std::span<const Term> to, const std::byte* from, int bytes);
 void CastRow(std::span<const Term> to, const std::byte* from, int values, bool pow2,
              int64_t scales_offset);
 void GatherRows(std::span<const Term> from, int bytes, std::byte* to, uint64_t stride);
-void SumRows(std::span<const Term> from, int values, std::byte* to);
+void SumRows(std::span<const Term> from, int first, int values, std::byte* to);
 
 }  // namespace expertd::cpu

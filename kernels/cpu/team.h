@@ -32,6 +32,12 @@ class Team {
     return IdsWhere(topk, [&](int other) { return values[other] == values[k]; });
   }
 
+  template <class Get>
+  static int OnOneLane(Get get) {
+    return get();
+  }
+  static void Prefetch(const std::byte*) {}
+
   static uint64_t Now();
   /// Yields, and sleeps once a wait is long, so that many ranks can share few cores.
   static void Pause(uint64_t waited_ns);
@@ -58,8 +64,9 @@ class Team {
   static void GatherRows(WarpState& warp, int count, int bytes, std::byte* to, uint64_t stride) {
     cpu::GatherRows(Terms(warp, count), bytes, to, stride);
   }
-  static void SumRows(WarpState& warp, int count, int values, std::byte* to) {
-    cpu::SumRows(Terms(warp, count), values, to);
+  static int SumPiece(int) { return kMaxHidden; }
+  static void SumRows(const WarpState& warp, int first, int values) {
+    cpu::SumRows(Terms(warp, warp.sum.terms), first, values, warp.sum.to);
   }
   static void DrainRows() {}
   static void FenceRows() {}

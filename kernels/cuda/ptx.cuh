@@ -31,6 +31,10 @@ __device__ __forceinline__ void FenceProxyShared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+__device__ __forceinline__ void Prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 /// A barrier that one thread arrives at.
 __device__ __forceinline__ void InitBarrier(uint32_t barrier) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
@@ -64,6 +68,21 @@ __device__ __forceinline__ void BulkLoad(uint32_t to, const void* from, uint32_t
       : "memory");
 }
 
+/// The same for bytes that nobody reads again, which L2 then gives up before others.
+__device__ __forceinline__ void BulkLoadOnce(uint32_t to, const void* from, uint32_t bytes,
+                                             uint32_t barrier) {
+#ifdef NOHINT
+  return BulkLoad(to, from, bytes, barrier);
+#endif
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 __device__ __forceinline__ void BulkStore(void* to, uint32_t from, uint32_t bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
                "r"(bytes)
@@ -81,6 +100,12 @@ __device__ __forceinline__ void AwaitBulkStoreReads() {
 
 __device__ __forceinline__ void AwaitBulkStores() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+/// A store that the compiler knows to miss shared memory, so that it keeps what it has read there.
+__device__ __forceinline__ void Store(void* to, uint4 value) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x), "r"(value.y),
+               "r"(value.z), "r"(value.w));
 }
 
 /// Two floats as BF16, with `low` in the low half.

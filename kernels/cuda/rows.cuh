@@ -13,7 +13,29 @@ namespace expertd::gpu {
 
 constexpr int kLanesOfWarp = 32;
 constexpr uint32_t kAllLanes = 0xffffffff;
+/// What a warp takes at once, 16 bytes in each lane.
+constexpr int kStepBytes = 16 * kLanesOfWarp;
+/// Lanes that cast one block of scales together.
+constexpr int kLanesOfBlock = 4;
 constexpr int kStageBytes = 11 * 1024;
+
+/// FP32 sums of eight BF16 values side by side.
+struct Eight {
+  float sums[8] = {};
+
+  __device__ __forceinline__ void Add(float weight, uint4 values) {
+    const uint32_t pairs[4] = {values.x, values.y, values.z, values.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sums[2 * i] = fmaf(weight, ptx::LowBf16(pairs[i]), sums[2 * i]);
+      sums[2 * i + 1] = fmaf(weight, ptx::HighBf16(pairs[i]), sums[2 * i + 1]);
+    }
+  }
+  __device__ __forceinline__ uint4 Rounded() const {
+    const auto pair = [&](int i) { return ptx::PackBf16(sums[2 * i], sums[2 * i + 1]); };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+};
 
 class RowMovers {
  public:
@@ -57,7 +79,7 @@ class RowMovers {
                                           int values, bool pow2, int64_t scales_offset,
                                           Prepare prepare) {
     constexpr int kMostValues = 3584;
-    static_assert(kMostValues % 512 == 0 && 3 * kMostValues + 128 <= kStageBytes);
+    static_assert(kMostValues % kScaleBlock == 0 && 3 * kMostValues + 128 <= kStageBytes);
     std::byte* cast = stage_ + 2 * kMostValues;
     float* scales = reinterpret_cast<float*>(stage_ + 3 * kMostValues);
 #pragma unroll 1
@@ -68,8 +90,8 @@ class RowMovers {
       if (done == 0) prepare();
       AwaitLoads();
 #pragma unroll 1
-      for (int first = 0; first < piece; first += 16 * kLanesOfWarp) {
-        CastSixteen(first + 16 * lane(), piece, pow2, cast, scales);
+      for (int block = 0; block * kScaleBlock < piece; block += kLanesOfWarp / kLanesOfBlock) {
+        CastBlock(block + lane() / kLanesOfBlock, piece, pow2, cast, scales);
       }
       ptx::FenceProxyShared();
       __syncwarp();
@@ -99,16 +121,23 @@ class RowMovers {
     }
   }
 
-  __device__ __forceinline__ void SumRows(WarpState& warp, int count, int values, std::byte* to) {
-    const int most = PieceBytes(Max(count, 1));
+  __device__ __forceinline__ static int SumPiece(int terms) {
+    return PieceBytes(Max(terms, 1)) / 2;
+  }
+
+  __device__ __forceinline__ void SumRows(const WarpState& warp, int first, int values) {
+    const Sum sum = warp.sum;
+    const int piece = 2 * values;
+    LoadTerms(warp, sum.terms, 2 * first, piece);
+    std::byte* to = sum.to + 2 * first;
+    if (sum.plain) {
 #pragma unroll 1
-    for (int done = 0; done < 2 * values; done += most) {
-      const int piece = Min(most, 2 * values - done);
-      LoadTerms(warp, count, done, piece);
+      for (int at = 16 * lane(); at < piece; at += 2 * kStepBytes)
+        SumPlain(warp, sum.terms, piece, at, to);
+    } else {
 #pragma unroll 1
-      for (int at = 16 * lane(); at < piece; at += 2 * 16 * kLanesOfWarp) {
-        SumTwoVectors(warp, count, piece, at, to + done);
-      }
+      for (int at = 16 * lane(); at < piece; at += kStepBytes)
+        SumParts(warp, sum.terms, piece, at, to);
     }
   }
 
@@ -125,7 +154,7 @@ class RowMovers {
   /// The most of each of `count` rows that the stage holds, in whole steps of a warp if possible.
   __device__ __forceinline__ static int PieceBytes(uint32_t count) {
     const auto bytes = static_cast<int>(__fdividef(kStageBytes, static_cast<float>(count)));
-    return (bytes + 1) & (bytes >= 1023 ? ~1023 : ~15);
+    return (bytes + 1) & (bytes >= 1023 ? ~1023 : bytes >= 511 ? ~511 : ~15);
   }
 
   __device__ __forceinline__ static void FreeStage() {
@@ -152,8 +181,8 @@ class RowMovers {
     __syncwarp();
 #pragma unroll 1
     for (int i = lane(); i < count; i += kLanesOfWarp) {
-      ptx::BulkLoad(ptx::SharedAddress(stage_ + i * piece), warp.terms[i].row + offset, piece,
-                    barrier_);
+      ptx::BulkLoadOnce(ptx::SharedAddress(stage_ + i * piece), warp.terms[i].row + offset, piece,
+                        barrier_);
     }
     AwaitLoads();
   }
@@ -182,65 +211,71 @@ class RowMovers {
     return __ballot_sync(kAllLanes, row != nullptr);
   }
 
-  /// Casts the staged values from `first` on. Eight neighbouring lanes share a block, and a scale.
-  __device__ __forceinline__ void CastSixteen(int first, int values, bool pow2, std::byte* cast,
-                                              float* scales) const {
-    const uint4* from = reinterpret_cast<const uint4*>(stage_) + first / 8;
-    const uint4 low = first < values ? from[0] : uint4{};
-    const uint4 high = first + 8 < values ? from[1] : uint4{};
-    const uint32_t pairs[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  /// Casts one block of the staged values, which four neighbouring lanes share.
+  __device__ __forceinline__ void CastBlock(int block, int values, bool pow2, std::byte* cast,
+                                            float* scales) const {
+    constexpr int kVectors = kScaleBlock / 8 / kLanesOfBlock;
+    const int first = block * kScaleBlock + lane() % kLanesOfBlock * 8;
+    uint4 vectors[kVectors];
     uint32_t largest = 0;
 #pragma unroll
-    for (const uint32_t pair : pairs) largest = __vmaxu2(largest, pair & 0x7fff7fff);
+    for (int i = 0; i < kVectors; ++i) {
+      const int at = first + i * 8 * kLanesOfBlock;
+      const uint4 v = vectors[i] = at < values ? Staged(2 * at) : uint4{};
+      constexpr uint32_t kMagnitudes = 0x7fff7fff;
+      largest = __vimax3_u16x2(largest, v.x & kMagnitudes, v.y & kMagnitudes);
+      largest = __vimax3_u16x2(largest, v.z & kMagnitudes, v.w & kMagnitudes);
+    }
     largest = Max(largest >> 16, largest & 0xffff);
 #pragma unroll
-    for (int distance = 1; distance < 8; distance *= 2) {
+    for (int distance = 1; distance < kLanesOfBlock; distance *= 2) {
       largest = Max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
     }
+    if (block * kScaleBlock >= values) return;
     const Fp8Scale scale = Fp8Scale::For(largest, pow2);
     const auto two = [&](uint32_t pair) {
       return ptx::PackFp8(ptx::LowBf16(pair) * scale.factor, ptx::HighBf16(pair) * scale.factor);
     };
-    const auto four = [&](int i) { return two(pairs[i]) | two(pairs[i + 1]) << 16; };
-    *reinterpret_cast<uint4*>(cast + first) = {four(0), four(2), four(4), four(6)};
-    if (lane() % 8 == 0) scales[first / kScaleBlock] = scale.scale;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const uint4 v = vectors[i];
+      *reinterpret_cast<uint2*>(cast + first + i * 8 * kLanesOfBlock) = {two(v.x) | two(v.y) << 16,
+                                                                         two(v.z) | two(v.w) << 16};
+    }
+    scales[block] = scale.scale;
   }
 
-  /// Sums the staged terms' 16 bytes at `at`, and those one step of the warp further on.
-  __device__ __forceinline__ void SumTwoVectors(const WarpState& warp, int count, int piece, int at,
-                                                std::byte* to) const {
-    const int next = at + 16 * kLanesOfWarp < piece ? at + 16 * kLanesOfWarp : at;
-    float total[16] = {};
-    float part[16] = {};
+  __device__ __forceinline__ uint4 Staged(int at) const {
+    return *reinterpret_cast<const uint4*>(stage_ + at);
+  }
+
+  /// Adds up the staged terms' 16 bytes at `at`, and those one step further on, in one part.
+  __device__ __forceinline__ void SumPlain(const WarpState& warp, int count, int piece, int at,
+                                           std::byte* to) const {
+    const int next = at + kStepBytes < piece ? at + kStepBytes : at;
+    Eight first;
+    Eight second;
+#pragma unroll 2
+    for (int i = 0; i < count; ++i) {
+      first.Add(warp.terms[i].weight, Staged(i * piece + at));
+      second.Add(warp.terms[i].weight, Staged(i * piece + next));
+    }
+    ptx::Store(to + at, first.Rounded());
+    if (next != at) ptx::Store(to + next, second.Rounded());
+  }
+
+  __device__ __forceinline__ void SumParts(const WarpState& warp, int count, int piece, int at,
+                                           std::byte* to) const {
+    Eight total;
+    Eight part;
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      const float weight = warp.terms[i].weight;
-      const Fold fold = warp.terms[i].fold;
-      const uint4 a = *reinterpret_cast<const uint4*>(stage_ + i * piece + at);
-      const uint4 b = *reinterpret_cast<const uint4*>(stage_ + i * piece + next);
-      uint32_t pairs[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-      if (fold != Fold::kAdd) {
-#pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          part[2 * j] = fmaf(weight, ptx::LowBf16(pairs[j]), part[2 * j]);
-          part[2 * j + 1] = fmaf(weight, ptx::HighBf16(pairs[j]), part[2 * j + 1]);
-        }
-        if (fold == Fold::kOpen) continue;
-#pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          pairs[j] = ptx::PackBf16(part[2 * j], part[2 * j + 1]);
-          part[2 * j] = part[2 * j + 1] = 0.0F;
-        }
-      }
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        total[2 * j] += ptx::LowBf16(pairs[j]);
-        total[2 * j + 1] += ptx::HighBf16(pairs[j]);
-      }
+      part.Add(warp.terms[i].weight, Staged(i * piece + at));
+      if (warp.terms[i].fold == Fold::kOpen) continue;
+      total.Add(1.0F, part.Rounded());
+      part = {};
     }
-    const auto pair = [&](int j) { return ptx::PackBf16(total[2 * j], total[2 * j + 1]); };
-    *reinterpret_cast<uint4*>(to + at) = {pair(0), pair(1), pair(2), pair(3)};
-    if (next != at) *reinterpret_cast<uint4*>(to + next) = {pair(4), pair(5), pair(6), pair(7)};
+    ptx::Store(to + at, total.Rounded());
   }
 
   std::byte* const stage_;

@@ -47,6 +47,12 @@ class Team : public Threads, public RowMovers {
     return __match_any_sync(kAllLanes >> (kLanesOfWarp - topk), values[k]);
   }
 
+  template <class Get>
+  __device__ static int OnOneLane(Get get) {
+    return __shfl_sync(kAllLanes, lane() == 0 ? get() : 0, 0);
+  }
+  __device__ static void Prefetch(const std::byte* address) { ptx::Prefetch(address); }
+
   __device__ PlanScratch& plan_scratch() const { return shared_.plan; }
 
  private:

@@ -94,6 +94,14 @@ EXPERTD_HD bool Replace(uint64_t& word, uint64_t expected, uint64_t value) {
 
 // Relaxed updates of a word that only one block's threads share. Each returns the old value.
 
+EXPERTD_HD uint32_t BlockLoad(uint32_t& word) {
+#ifdef __CUDA_ARCH__
+  return static_cast<volatile uint32_t&>(word);
+#else
+  return std::atomic_ref(word).load(std::memory_order_relaxed);
+#endif
+}
+
 EXPERTD_HD uint32_t BlockAdd(uint32_t& word, uint32_t value) {
 #ifdef __CUDA_ARCH__
   return atomicAdd(&word, value);

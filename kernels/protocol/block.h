@@ -7,6 +7,8 @@
 //   Now()  Pause(waited_ns)                a clock in nanoseconds, and what to do between polls
 //   IdsWhere(topk, test)                   for a whole warp: a bit for each id k with test(k)
 //   IdsLike(topk, values, k)               for all ids at once: a bit for each with the value of k
+//   OnOneLane(get)                         for a whole warp: what get() returns on one of its lanes
+//   Prefetch(address)                      a hint
 //   plan_scratch()                         memory that may overlap the row movers' own
 //
 // and the row movers, which a whole warp calls together, and which alone have two forms:
@@ -16,7 +18,8 @@
 //   CastRow(warp, n, from, values, pow2, scales_offset, prepare)
 //                                            the same as FP8, with scales at row + scales_offset
 //   GatherRows(warp, n, bytes, to, stride)   copies terms[i].row to `to + i * stride`
-//   SumRows(warp, n, values, to)             adds the terms up as each one's Fold says
+//   SumRows(warp, first, values)             adds up those columns of warp.sum, as each Fold says;
+//                                            at most SumPiece(terms) at a time
 //   DrainRows()                              waits until this thread's stores of rows are complete
 //   FenceRows()                              orders earlier accesses before later moves of rows
 #pragma once
@@ -47,9 +50,21 @@ struct alignas(16) Term {
   int16_t rank;
 };
 
+/// A sum over a warp's terms. Any warp of the block may take pieces of it.
+struct Sum {
+  std::byte* to;
+  int32_t terms;
+  int32_t values;
+  /// Whether the terms have only one rounding, at the end: all are kAdd, or they form one part.
+  bool plain;
+  /// The values that have been taken.
+  uint32_t taken;
+};
+
 /// The token that a warp works on. The arrays are indexed by the token's ids.
 struct WarpState {
   Term terms[kMaxTopk + kBiases];
+  Sum sum;
   int32_t experts[kMaxTopk];
   int32_t ranks[kMaxTopk];
   int32_t rows[kMaxTopk];
@@ -107,6 +122,8 @@ struct Context {
   bool failed = false;
   /// Whether block.sources holds a publication of every rank.
   bool heard_all = false;
+  /// Whether any of them may be lent.
+  bool borrows = false;
 
   EXPERTD_HD int rank() const { return view.rank; }
   EXPERTD_HD int ranks() const { return view.ranks(); }

@@ -120,22 +120,29 @@ EXPERTD_HD void SumWeights(Context<Team>& c, int token, int index, int terms) {
 template <class Team>
 EXPERTD_HD void SumTokens(Context<Team>& c, int first_token, int tokens) {
   const int64_t row_bytes = int64_t{2} * c.shape().hidden;
-  ForEachPart(c, c.team.blocks(), tokens, 1, [&](int index, Part part) {
-    WarpState& warp = c.warp();
-    const int token = first_token + index;
-    const int64_t offset = token * row_bytes + 2 * part.first;
-    LoadToken(c, token);
-    int terms = ListTerms(c, token, part);
-    if (c.command.buffers[kOutWeights] != 0 && part.first == 0) SumWeights(c, token, index, terms);
-    for (int bias = kBias0; bias <= kBias1; ++bias) {
-      if (c.command.buffers[bias] == 0) continue;
-      std::byte* row = c.command.buffer(static_cast<Buffer>(bias)) + offset;
-      if (c.team.lane() == 0) warp.terms[terms] = {row, 1.0F, Fold::kAdd};
-      ++terms;
-    }
-    c.team.SyncWarp();
-    c.team.SumRows(warp, terms, part.values, c.command.buffer(kOut) + offset);
-  });
+  ClearSum(c);
+  ForEachPart(
+      c, c.team.blocks(), tokens,
+      [&](int index, Part part) {
+        WarpState& warp = c.warp();
+        const int token = first_token + index;
+        const int64_t offset = token * row_bytes + 2 * part.first;
+        LoadToken(c, token);
+        int terms = ListTerms(c, token, part);
+        const bool plain =
+            c.team.IdsWhere(terms, [&](int i) { return warp.terms[i].fold != Fold::kAdd; }) == 0;
+        if (c.command.buffers[kOutWeights] != 0 && part.first == 0)
+          SumWeights(c, token, index, terms);
+        for (int bias = kBias0; bias <= kBias1; ++bias) {
+          if (c.command.buffers[bias] == 0) continue;
+          std::byte* row = c.command.buffer(static_cast<Buffer>(bias)) + offset;
+          if (c.team.lane() == 0) warp.terms[terms] = {row, 1.0F, Fold::kAdd};
+          ++terms;
+        }
+        if (c.team.lane() == 0)
+          warp.sum = {c.command.buffer(kOut) + offset, terms, part.values, plain};
+      },
+      [&](bool last) { WorkOffSums(c, last); });
 }
 
 }  // namespace expertd

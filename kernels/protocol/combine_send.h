@@ -136,8 +136,8 @@ EXPERTD_HD void ReturnRow(Context<Team>& c, const CombineRound& round, int owner
   c.team.CopyRow(c.warp(), 1, from, 2 * part.values, prepare);
 }
 
-/// Pushes what this rank's experts made of one token: their weighted sum, or each distinct row in
-/// the order of the ids.
+/// Returns what this rank's experts made of one token. It lists their weighted sum, or pushes each
+/// distinct row in the order of the ids.
 template <class Team>
 EXPERTD_HD void ReturnExpertRows(Context<Team>& c, const CombineRound& round, int owner, int entry,
                                  Part part) {
@@ -172,7 +172,7 @@ EXPERTD_HD void ReturnExpertRows(Context<Team>& c, const CombineRound& round, in
   std::byte* to = c.view.window(owner) + CombineRowsOffset(c, round) + 2 * part.first +
                   index * (round.summed ? 1 : g.unsummed_rows) * g.slot.row_stride;
   if (round.summed) {
-    c.team.SumRows(warp, count, part.values, to);
+    if (c.team.lane() == 0) warp.sum = {to, count, part.values, true};
   } else {
     c.team.GatherRows(warp, count, 2 * part.values, to, g.slot.row_stride);
   }
@@ -181,8 +181,6 @@ EXPERTD_HD void ReturnExpertRows(Context<Team>& c, const CombineRound& round, in
 /// Returns false if a wait was given up. The flags then stay down.
 template <class Team>
 EXPERTD_HD bool SendCombine(Context<Team>& c, const CombineRound& round) {
-  // Tokens have unequal numbers of rows on a rank; smaller parts even that out among the warps.
-  constexpr int kSharesOfSums = 2;
   ForEachOwnPeer(c, c.ranks(), [&](int owner) {
     if (round.weights_first) PublishWeights(c, round, owner);
     if (c.team.thread() == 0) WriteHeader(c, owner, CombineExtent(c, round, owner), {});
@@ -198,11 +196,17 @@ EXPERTD_HD bool SendCombine(Context<Team>& c, const CombineRound& round) {
   } else if (!AwaitWeights(c)) {
     return false;
   }
-  ForEachEntry(c, sums ? kSharesOfSums : 1, [&](int owner, int index, Part part) {
-    const int entry = c.block.begins[owner] + index;
-    if (c.by_token()) return ReturnRow(c, round, owner, entry, part);
-    ReturnExpertRows(c, round, owner, entry, part);
-  });
+  if (sums) ClearSum(c);
+  ForEachEntry(
+      c,
+      [&](int owner, int index, Part part) {
+        const int entry = c.block.begins[owner] + index;
+        if (c.by_token()) return ReturnRow(c, round, owner, entry, part);
+        ReturnExpertRows(c, round, owner, entry, part);
+      },
+      [&](bool last) {
+        if (sums) WorkOffSums(c, last);
+      });
   RaiseFlags(c);
   return true;
 }

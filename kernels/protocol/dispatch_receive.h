@@ -171,31 +171,34 @@ EXPERTD_HD void DeliverRows(Context<Team>& c) {
   const Geometry& g = c.geometry;
   const int places = c.by_token() ? 1 : c.shape().topk;
   const int64_t row_bytes = int64_t{c.shape().hidden} * g.value_bytes;
-  ForEachEntry(c, 1, [&](int source, int index, Part part) {
-    WarpState& warp = c.warp();
-    const Extent& extent = c.block.sources[source];
-    const int entry = c.block.starts[source] + extent.first_entry + index;
-    LoadEntry(c, source, index, entry);
-    const int64_t token = int64_t{warp.token} - extent.first_token;
-    if (!InRange(token, extent.tokens) || entry >= c.block.starts[source + 1]) {
-      return FailCorrupt(c, source);
-    }
-    std::byte* window = WindowOf(c, source, extent);
-    const int offset = part.first * g.value_bytes;
-    const std::byte* from = window + extent.rows + token * extent.row_stride + offset;
-    c.team.CopyRow(warp, places, from, part.values * g.value_bytes, [&] {
-      ForEachId(c, [&](int k) {
-        warp.terms[k].row = warp.rows[k] < 0
-                                ? nullptr
-                                : c.command.buffer(kOut) + LayoutRow(c, k) * row_bytes + offset;
-      });
-      if (part.first != 0) return;
-      DeliverRouting(c, entry);
-      if (g.scale_words == 0) return;
-      DeliverScales(c, At<uint32_t>(window, extent.scales) + token * extent.scale_row_stride,
-                    extent.scale_word_stride, places);
-    });
-  });
+  ForEachEntry(
+      c,
+      [&](int source, int index, Part part) {
+        WarpState& warp = c.warp();
+        const Extent& extent = c.block.sources[source];
+        const int entry = c.block.starts[source] + extent.first_entry + index;
+        LoadEntry(c, source, index, entry);
+        const int64_t token = int64_t{warp.token} - extent.first_token;
+        if (!InRange(token, extent.tokens) || entry >= c.block.starts[source + 1]) {
+          return FailCorrupt(c, source);
+        }
+        std::byte* window = WindowOf(c, source, extent);
+        const int offset = part.first * g.value_bytes;
+        const std::byte* from = window + extent.rows + token * extent.row_stride + offset;
+        c.team.CopyRow(warp, places, from, part.values * g.value_bytes, [&] {
+          ForEachId(c, [&](int k) {
+            warp.terms[k].row = warp.rows[k] < 0
+                                    ? nullptr
+                                    : c.command.buffer(kOut) + LayoutRow(c, k) * row_bytes + offset;
+          });
+          if (part.first != 0) return;
+          DeliverRouting(c, entry);
+          if (g.scale_words == 0) return;
+          DeliverScales(c, At<uint32_t>(window, extent.scales) + token * extent.scale_row_stride,
+                        extent.scale_word_stride, places);
+        });
+      },
+      [](bool) {});
 }
 
 /// Marks the rows of the token layout from `used` on as belonging to no expert.

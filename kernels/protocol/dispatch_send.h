@@ -113,23 +113,27 @@ EXPERTD_HD void PublishRows(Context<Team>& c, const Extent& extent, int blocks) 
   const Geometry& g = c.geometry;
   const Format format = c.shape().format;
   const int destinations = g.where == Where::kOutbox ? 1 : c.shape().topk;
-  ForEachPart(c, blocks, extent.tokens, 1, [&](int index, Part part) {
-    const int token = extent.first_token + index;
-    const std::byte* from =
-        c.command.buffer(kX) + int64_t{token} * g.x_stride + int64_t{part.first} * g.x_value_bytes;
-    const uint64_t row = extent.rows + index * g.slot.row_stride + part.first * g.value_bytes;
-    const auto to_scales = static_cast<int64_t>(extent.scales + index * g.slot.scale_bytes +
-                                                part.first / kScaleBlock * sizeof(float) - row);
-    if (g.x_value_bytes != g.value_bytes) {
-      c.team.CastRow(c.warp(), destinations, from, part.values, format == Format::kCastFp8Pow2,
-                     to_scales, [&] { ListDestinations(c, token, row); });
-      return;
-    }
-    c.team.CopyRow(c.warp(), destinations, from, part.values * g.value_bytes, [&] {
-      ListDestinations(c, token, row);
-      if (g.scale_words != 0 && part.first == 0) PublishScales(c, token, destinations, to_scales);
-    });
-  });
+  ForEachPart(
+      c, blocks, extent.tokens,
+      [&](int index, Part part) {
+        const int token = extent.first_token + index;
+        const std::byte* from = c.command.buffer(kX) + int64_t{token} * g.x_stride +
+                                int64_t{part.first} * g.x_value_bytes;
+        const uint64_t row = extent.rows + index * g.slot.row_stride + part.first * g.value_bytes;
+        const auto to_scales = static_cast<int64_t>(extent.scales + index * g.slot.scale_bytes +
+                                                    part.first / kScaleBlock * sizeof(float) - row);
+        if (g.x_value_bytes != g.value_bytes) {
+          c.team.CastRow(c.warp(), destinations, from, part.values, format == Format::kCastFp8Pow2,
+                         to_scales, [&] { ListDestinations(c, token, row); });
+          return;
+        }
+        c.team.CopyRow(c.warp(), destinations, from, part.values * g.value_bytes, [&] {
+          ListDestinations(c, token, row);
+          if (g.scale_words != 0 && part.first == 0)
+            PublishScales(c, token, destinations, to_scales);
+        });
+      },
+      [](bool) {});
 }
 
 /// `fault` is what keeps this rank from sending anything.

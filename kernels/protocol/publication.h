@@ -87,12 +87,19 @@ EXPERTD_HD void FailCorrupt(Context<Team>& c, int rank) {
 /// a fault or none does.
 template <class Team>
 EXPERTD_HD Fault FaultInHeader(const Context<Team>& c, int source, const Header& header) {
-  if (header.fault) return header.fault;
   const Agreement ours = AgreementOf(c);
+  const Agreement published = header.agreement;
+  auto differences = static_cast<int32_t>(header.fault.cause);
+  EXPERTD_UNROLL
+  for (int field = 0; field < Agreement::kFields; ++field) {
+    differences |= published.values[field] ^ ours.values[field];
+  }
+  if (differences == 0) return {};
+  if (header.fault) return header.fault;
   Fault fault;
   EXPERTD_UNROLL
   for (int field = Agreement::kFields - 1; field >= 0; --field) {
-    const int32_t theirs = header.agreement.values[field];
+    const int32_t theirs = published.values[field];
     if (theirs != ours.values[field] && theirs >= 0 && ours.values[field] >= 0) {
       fault = {Cause::kMismatch, source, field, theirs, ours.values[field]};
     }
@@ -116,21 +123,37 @@ EXPERTD_HD bool AwaitPublications(Context<Team>& c, Meanwhile meanwhile, Sound s
   if (!c.heard_all) return false;
   c.team.FenceRows();
   bool bad = false;
-  ForEachOnLastThreads(c.team, c.ranks(), [&](int source) {
-    const Revocation revoked{LoadRelaxed(c.view.control(c.rank()).revocation)};
-    const Header header = *At<Header>(c.slot_from(source), 0);
-    c.block.sources[source] = header.extent;
-    const Fault fault = revoked ? revoked.fault() : FaultInHeader(c, source, header);
-    if (fault) {
-      c.Fail(fault);
-      bad = true;
-    } else if (header.step != c.state.step || !sound(source, header.extent)) {
-      FailCorrupt(c, source);
-      bad = true;
+  int unsound = -1;
+  // Two warps take the two kinds of check. A header with a fault has no extent to check.
+  const int kinds = c.team.warps() >= 2 ? 2 : 1;
+  const int kind = c.team.warps() - 1 - c.team.warp();
+  bool lent = false;
+  EXPERTD_ROLLED
+  for (int source = c.team.lane(); kind < kinds && source < c.ranks(); source += c.team.lanes()) {
+    const Header& header = *At<Header>(c.slot_from(source), 0);
+    if (kind == 0) {
+      const Revocation revoked{LoadRelaxed(c.view.control(c.rank()).revocation)};
+      const Fault differs = FaultInHeader(c, source, header);
+      if (revoked || differs) {
+        c.Fail(revoked ? revoked.fault() : differs);
+        bad = true;
+      }
     }
-  });
+    if (kind == kinds - 1) {
+      const Extent extent = header.extent;
+      c.block.sources[source] = extent;
+      lent |= extent.where == Where::kLent;
+      if (header.step != c.state.step || !sound(source, extent)) unsound = source;
+    }
+  }
   meanwhile();
-  return !c.team.SyncAny(bad);
+  if (c.team.SyncAny(bad || lent || unsound >= 0)) {
+    c.borrows = true;
+    if (c.team.SyncAny(bad)) return false;
+    if (unsound >= 0) FailCorrupt(c, unsound);
+    return !c.team.SyncAny(unsound >= 0);
+  }
+  return true;
 }
 
 /// Where the offsets of a source's extent count from.
@@ -143,7 +166,7 @@ EXPERTD_HD std::byte* WindowOf(const Context<Team>& c, int source, const Extent&
 /// waiting for that, since its rows may then have changed under the pull.
 template <class Team>
 EXPERTD_HD void ReturnLoans(Context<Team>& c) {
-  if (!c.heard_all) return;
+  if (!c.heard_all || !c.borrows) return;
   c.team.Sync();
   ForEach(c.team, c.ranks(), [&](int source) {
     if (source == c.rank() || c.block.sources[source].where != Where::kLent) return;

@@ -20,12 +20,30 @@ EXPERTD_HD void StoreLaneState(LaneState& to, const LaneState& state) {
 
 /// What keeps the lane from taking the command at all.
 template <class Team>
-EXPERTD_HD Fault FaultOfLane(const Context<Team>& c) {
-  const Revocation revoked{LoadRelaxed(c.view.control(c.rank()).revocation)};
+EXPERTD_HD Fault FaultOfLane(const Context<Team>& c, Revocation revoked) {
   if (revoked) return revoked.fault();
   if (c.state.half_done != 0 && c.sends()) return {Cause::kReceiveMissing};
   if (c.state.half_done == 0 && !c.sends()) return {Cause::kSendMissing};
   return {};
+}
+
+/// Asks for the start of the small inputs, whose loads would otherwise wait for one another.
+template <class Team>
+EXPERTD_HD void PrefetchRouting(Team& team, const Command& command, const Geometry& geometry) {
+  constexpr uint64_t kLineBytes = 128;
+  constexpr uint64_t kMostBytes = 8192;
+  const auto prefetch = [&](Buffer buffer, uint64_t bytes) {
+    const uint64_t at = team.thread() * kLineBytes;
+    if (command.buffers[buffer] == 0 || at >= Min(bytes, kMostBytes)) return;
+    team.Prefetch(command.buffer(buffer) + at);
+  };
+  const uint64_t ids = static_cast<uint64_t>(command.tokens) * command.shape.topk;
+  if (command.op == Op::kCombine) {
+    prefetch(kHandle, geometry.handle.bytes);
+    prefetch(kWeights, ids * sizeof(float));
+  } else {
+    prefetch(kIds, ids * (command.id_type == IdType::kInt64 ? 8 : 4));
+  }
 }
 
 /// What a block learns when it finishes.
@@ -41,13 +59,16 @@ template <class Team>
 EXPERTD_HD Verdict Finish(Context<Team>& c) {
   constexpr uint64_t kFailedBlock = uint64_t{1} << 32;
   uint64_t& finished = c.lane(c.rank()).finished;
-  c.team.DrainRows();
   const bool failed = c.team.SyncAny(c.failed);
   if (c.team.thread() == 0) {
     if (failed && AddRelaxed<Scope::kGpu>(finished, kFailedBlock) < kFailedBlock) {
       PostFailure(c.view, {c.block.fault, c.command.op, c.command.lane, c.state.sequence});
     }
-    c.block.finished = AddAcquireRelease<Scope::kGpu>(finished, 1) + 1;
+    // A fence here would wait for all the block's stores. Only what a failed block has written must
+    // be in place before the last block poisons it; the others have written right values.
+    c.block.finished = 1 + (failed ? AddAcquireRelease<Scope::kGpu>(finished, 1)
+                                   : AddRelaxed<Scope::kGpu>(finished, 1));
+    if (c.block.finished >= kFailedBlock) LoadAcquire<Scope::kGpu>(finished);
     if (c.block.finished % kFailedBlock == static_cast<uint64_t>(c.team.blocks())) {
       StoreRelaxed<Scope::kGpu>(finished, 0);
     }
@@ -65,8 +86,10 @@ EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const 
   if (command.op == Op::kPing) return;
   LaneState& state = view.control(view.rank).lanes[command.lane].state;
   Context<Team> c{team, view, command, geometry, block, LoadLaneState(state)};
+  const Revocation revoked{LoadRelaxed(view.control(view.rank).revocation)};
+  PrefetchRouting(team, command, geometry);
   if (team.thread() == 0) block.fault_claimed = 0;
-  const Fault refusal = FaultOfLane(c);
+  const Fault refusal = FaultOfLane(c, revoked);
   // A revocation may arrive between two threads' loads. Those that saw it know why.
   const bool refused = team.SyncAny(static_cast<bool>(refusal));
   if (refusal) c.Fail(refusal);
@@ -83,14 +106,14 @@ EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const 
     PadOutIds(c, 0);
   }
 
-  const Verdict verdict = Finish(c);
-  if (!verdict.last) return;
-  if (dispatches && c.receives()) CloseDispatch(c, verdict.succeeded, most_tokens);
-  if (command.op == Op::kCombine && c.receives() && !verdict.succeeded) PoisonCombine(c);
-  if (refused || team.thread() != 0) return;
-  c.state.half_done = c.receives() ? 0 : 1;
-  if (c.receives()) ++c.state.sequence;
-  StoreLaneState(state, c.state);
+  if (const Verdict verdict = Finish(c); verdict.last) {
+    if (dispatches && c.receives()) CloseDispatch(c, verdict.succeeded, most_tokens);
+    if (command.op == Op::kCombine && c.receives() && !verdict.succeeded) PoisonCombine(c);
+    c.state.half_done = c.receives() ? 0 : 1;
+    if (c.receives()) ++c.state.sequence;
+    if (!refused && team.thread() == 0) StoreLaneState(state, c.state);
+  }
+  team.DrainRows();
 }
 
 }  // namespace expertd

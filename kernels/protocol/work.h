@@ -25,44 +25,86 @@ struct Part {
   int values;
 };
 
-/// Calls visit(row, part) on one warp for each part of each of `rows` rows. Rows are halved while
-/// each warp of the first `blocks` blocks has at most `shares` parts, so one token keeps many busy.
-template <class Team, class Visit>
-EXPERTD_HD void ForEachPart(Context<Team>& c, int blocks, int rows, int shares, Visit visit) {
-  constexpr int kFewestValues = 512;
+/// Calls visit(row, part) on one warp for each part of each of `rows` rows, and then after(last) on
+/// all the block's warps, where `last` tells that none of them has more to come. Rows are halved
+/// while the first `blocks` blocks have warps to spare, so one token keeps many busy.
+template <class Team, class Visit, class After>
+EXPERTD_HD void ForEachPart(Context<Team>& c, int blocks, int rows, Visit visit, After after) {
+  constexpr int kFewestValues = 256;
   if (c.team.block() >= blocks || rows == 0) return;
   const int hidden = c.shape().hidden;
   const int warps = blocks * c.team.warps();
-  int cuts = BitWidth(warps * shares) - BitWidth(rows);
-  if (cuts > 0 && rows << cuts > warps * shares) --cuts;
+  int cuts = BitWidth(warps) - BitWidth(rows);
+  if (cuts > 0 && rows << cuts > warps) --cuts;
   cuts = Max(Min(cuts, BitWidth((hidden - 1) / kFewestValues)), 0);
   const int values = (((hidden - 1) / kScaleBlock >> cuts) + 1) * kScaleBlock;
   EXPERTD_ROLLED
-  for (int item = c.team.warp() * blocks + c.team.block(); item < rows << cuts; item += warps) {
+  for (int wave = c.team.block(); wave < rows << cuts; wave += warps) {
+    const int item = wave + c.team.warp() * blocks;
     const int first = static_cast<int>(item & BitsBelow(cuts)) * values;
-    if (first < hidden) visit(item >> cuts, Part{first, Min(values, hidden - first)});
+    if (item < rows << cuts && first < hidden) {
+      visit(item >> cuts, Part{first, Min(values, hidden - first)});
+    }
     c.team.SyncWarp();
+    after(wave + warps >= rows << cuts);
   }
+}
+
+/// Adds up what is left of the warp's Sum. Tokens have unequal numbers of
+/// terms, so on the `last` occasion the warps go on to help one another.
+template <class Team>
+EXPERTD_HD void WorkOffSums(Context<Team>& c, bool last) {
+  Team& team = c.team;
+  if (last) team.Sync();
+  WarpState* warps = c.block.warps;
+  EXPERTD_ROLLED
+  for (int from = team.warp();;) {
+    Sum& sum = warps[from].sum;
+    if (sum.values != 0) {
+      const int piece = team.SumPiece(sum.terms);
+      const int first =
+          team.OnOneLane([&] { return static_cast<int>(BlockAdd(sum.taken, piece)); });
+      if (first < sum.values) team.SumRows(warps[from], first, Min(piece, sum.values - first));
+      if (first + piece < sum.values) continue;
+    }
+    if (!last) break;
+    const uint32_t open = team.IdsWhere(team.warps(), [&](int warp) {
+      return BlockLoad(warps[warp].sum.taken) < static_cast<uint32_t>(warps[warp].sum.values);
+    });
+    if (open == 0) break;
+    from = LowestBit(open >> from != 0 ? open >> from << from : open);
+  }
+  team.SyncWarp();
+}
+
+/// Leaves the warp with nothing to add up. No other warp may be helping with its last Sum.
+template <class Team>
+EXPERTD_HD void ClearSum(Context<Team>& c) {
+  if (c.team.lane() == 0) c.warp().sum = {};
+  c.team.SyncWarp();
 }
 
 /// Calls visit(rank, index, part) for the entries that block.round_starts gives each rank. It walks
 /// the list at several places at once, so that the links to all ranks are busy.
-template <class Team, class Visit>
-EXPERTD_HD void ForEachEntry(Context<Team>& c, int shares, Visit visit) {
+template <class Team, class Visit, class After>
+EXPERTD_HD void ForEachEntry(Context<Team>& c, Visit visit, After after) {
   const int32_t* starts = c.block.round_starts;
   const int entries = starts[c.ranks()];
   const int places = BitWidth(c.ranks() - 1);
   const int stride = static_cast<int>((entries + BitsBelow(places)) >> places);
-  ForEachPart(c, c.team.blocks(), stride << places, shares, [&](int turn, Part part) {
-    const int entry = static_cast<int>(turn & BitsBelow(places)) * stride + (turn >> places);
-    if (entry >= entries) return;
-    int rank = 0;
-    EXPERTD_ROLLED
-    for (int step = 1 << places >> 1; step != 0; step >>= 1) {
-      if (starts[Min(rank + step, c.ranks())] <= entry) rank += step;
-    }
-    visit(rank, entry - starts[rank], part);
-  });
+  ForEachPart(
+      c, c.team.blocks(), stride << places,
+      [&](int turn, Part part) {
+        const int entry = static_cast<int>(turn & BitsBelow(places)) * stride + (turn >> places);
+        if (entry >= entries) return;
+        int rank = 0;
+        EXPERTD_ROLLED
+        for (int step = 1 << places >> 1; step != 0; step >>= 1) {
+          if (starts[Min(rank + step, c.ranks())] <= entry) rank += step;
+        }
+        visit(rank, entry - starts[rank], part);
+      },
+      after);
 }
 
 /// Sets starts[r] to the sum of count(s) over s < r, for r up to the number of ranks.

@@ -36,6 +36,7 @@ struct BlockMemory {
   PlanScratch scratch;
   BlockState block;
   ServeState serve;
+  int answers[kMaxWarps];
   std::barrier<> barrier;
   std::deque<std::barrier<>> warp_barriers;
   /// The number of the last vote in which a thread said yes.
@@ -76,10 +77,21 @@ class GridTeam : public cpu::Team {
     return any;
   }
 
+  template <class Get>
+  int OnOneLane(Get get) {
+    MoveOnOneLane([&] { memory_.answers[warp()] = get(); });
+    return memory_.answers[warp()];
+  }
+  /// As on a GPU, all lanes get one answer, even if what is tested changes meanwhile.
+  template <class Test>
+  uint32_t IdsWhere(int count, Test test) {
+    return OnOneLane([&] { return static_cast<int>(cpu::Team::IdsWhere(count, test)); });
+  }
+
   template <class Prepare>
   void CopyRow(WarpState& warp, int count, const std::byte* from, int bytes, Prepare prepare) {
     prepare();
-    OnOneLane([&] {
+    MoveOnOneLane([&] {
       Count(traffic_.read, from, bytes);
       CountTerms(traffic_.written, warp, count, bytes);
       cpu::Team::CopyRow(warp, count, from, bytes, [] {});
@@ -89,28 +101,29 @@ class GridTeam : public cpu::Team {
   void CastRow(WarpState& warp, int count, const std::byte* from, int values, bool pow2,
                int64_t scales_offset, Prepare prepare) {
     prepare();
-    OnOneLane([&] {
+    MoveOnOneLane([&] {
       CountTerms(traffic_.written, warp, count, values);
       cpu::Team::CastRow(warp, count, from, values, pow2, scales_offset, [] {});
     });
   }
   void GatherRows(WarpState& warp, int count, int bytes, std::byte* to, uint64_t stride) {
-    OnOneLane([&] {
+    MoveOnOneLane([&] {
       Count(traffic_.written, to, count * bytes);
       cpu::Team::GatherRows(warp, count, bytes, to, stride);
     });
   }
-  void SumRows(WarpState& warp, int count, int values, std::byte* to) {
-    OnOneLane([&] {
-      CountTerms(traffic_.read, warp, count, 2 * values);
-      Count(traffic_.written, to, 2 * values);
-      cpu::Team::SumRows(warp, count, values, to);
+  static int SumPiece(int terms) { return terms > 2 ? 256 : 512; }
+  void SumRows(const WarpState& warp, int first, int values) {
+    MoveOnOneLane([&] {
+      CountTerms(traffic_.read, warp, warp.sum.terms, 2 * values);
+      Count(traffic_.written, warp.sum.to, 2 * values);
+      cpu::Team::SumRows(warp, first, values);
     });
   }
 
  private:
   template <class Move>
-  void OnOneLane(Move move) {
+  void MoveOnOneLane(Move move) {
     SyncWarp();
     if (lane() == lanes() - 1) move();
     SyncWarp();
