@@ -106,9 +106,14 @@ struct BlockState {
   uint64_t finished;
 };
 
-/// One thread's hold on the command that it runs.
-template <class Team>
-struct Context {
+EXPERTD_COLD void KeepFirstFault(BlockState& block, Fault fault) {
+  if (BlockOr(block.fault_claimed, 1) == 0) block.fault = fault;
+}
+
+/// One thread's hold on the command that it runs: the `Context` of the protocol's templates.
+template <class Team, Path kPath>
+struct ThreadContext {
+  static constexpr bool kDecodes = kPath != Path::kGeneral;
   Team& team;
   const View& view;
   const Command& command;
@@ -128,7 +133,12 @@ struct Context {
   EXPERTD_HD int rank() const { return view.rank; }
   EXPERTD_HD int ranks() const { return view.ranks(); }
   EXPERTD_HD const Shape& shape() const { return command.shape; }
-  EXPERTD_HD bool by_token() const { return command.shape.layout == Layout::kToken; }
+  EXPERTD_HD bool by_token() const { return !kDecodes && command.shape.layout == Layout::kToken; }
+  EXPERTD_HD Op op() const {
+    return !kDecodes ? command.op : kPath == Path::kDecodeDispatch ? Op::kDispatch : Op::kCombine;
+  }
+  EXPERTD_HD Where where() const { return kDecodes ? Where::kPushed : geometry.where; }
+  EXPERTD_HD bool reuses_handle() const { return !kDecodes && command.reuse_handle != 0; }
   EXPERTD_HD bool sends() const { return command.phase != Phase::kReceive; }
   EXPERTD_HD bool receives() const { return command.phase != Phase::kSend; }
   EXPERTD_HD WarpState& warp() const { return block.warps[team.warp()]; }
@@ -148,7 +158,7 @@ struct Context {
   /// Ends the command in failure. The block keeps the first fault that any of its threads gives.
   EXPERTD_HD void Fail(const Fault& fault) {
     failed = true;
-    if (BlockOr(block.fault_claimed, 1) == 0) block.fault = fault;
+    KeepFirstFault(block, fault);
   }
 };
 

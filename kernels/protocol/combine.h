@@ -6,8 +6,8 @@ namespace expertd {
 
 /// Loads where each owner's entries start, and checks them and the header against the command.
 /// Every thread returns the same.
-template <class Team>
-EXPERTD_HD Fault OpenHandle(Context<Team>& c, const HandleHeader& handle) {
+template <class Context>
+EXPERTD_HD Fault OpenHandle(Context& c, const HandleHeader& handle) {
   const int32_t* starts = InHandle<int32_t>(c, HandleLayout::kStarts);
   bool disordered = !InRange(handle.most_tokens, kMaxTokens + 1) ||
                     handle.most_tokens < c.command.tokens ||
@@ -19,15 +19,20 @@ EXPERTD_HD Fault OpenHandle(Context<Team>& c, const HandleHeader& handle) {
   });
   disordered = c.team.SyncAny(disordered);
   if (const Fault fault = FaultInHandle(c, handle)) return fault;
-  if (disordered) return {Cause::kBadHandle, c.rank(), static_cast<int64_t>(Field::kMagic)};
+  if (EXPERTD_RARELY(disordered))
+    return {Cause::kBadHandle, c.rank(), static_cast<int64_t>(Field::kMagic)};
   const int received = c.block.starts[c.ranks()];
   if (received <= c.geometry.capacity) return {};
   return {Cause::kOverflow, c.rank(), 0, received, c.geometry.capacity};
 }
 
-template <class Team>
-EXPERTD_HD CombineRound PlanRound(const Context<Team>& c, int most_tokens, int first_token) {
+template <class Context>
+EXPERTD_HD CombineRound PlanRound(const Context& c, int most_tokens, int first_token) {
   const Geometry& g = c.geometry;
+  if (c.kDecodes) {
+    const bool many = most_tokens > kMostUnsummedTokens;
+    return {0, most_tokens, true, many, many && c.command.phase == Phase::kBoth};
+  }
   const bool weights_first =
       !c.by_token() && (most_tokens > kMostUnsummedTokens || !g.unsummed_fits);
   return {first_token, Min(g.round_tokens, most_tokens - first_token),
@@ -36,8 +41,8 @@ EXPERTD_HD CombineRound PlanRound(const Context<Team>& c, int most_tokens, int f
 }
 
 /// Whether no rank needs its slots for this operation, which then takes one round at any size.
-template <class Team>
-EXPERTD_HD bool AllInPlace(const Context<Team>& c) {
+template <class Context>
+EXPERTD_HD bool AllInPlace(const Context& c) {
   EXPERTD_ROLLED
   for (int source = 0; source < c.ranks(); ++source) {
     if (c.block.sources[source].rounds != 0) return false;
@@ -45,8 +50,8 @@ EXPERTD_HD bool AllInPlace(const Context<Team>& c) {
   return true;
 }
 
-template <class Team>
-EXPERTD_HD void Combine(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD void Combine(Context& c) {
   const HandleHeader handle = *InHandle<HandleHeader>(c, 0);
   const Fault fault = OpenHandle(c, handle);
   c.dispatch = fault ? -1 : handle.dispatch;
@@ -54,7 +59,7 @@ EXPERTD_HD void Combine(Context<Team>& c) {
   int first_token = 0;
   do {
     const CombineRound round = PlanRound(c, most_tokens, first_token);
-    if (c.sends() && fault) SendFault(c, fault);
+    if (EXPERTD_RARELY(c.sends() && fault)) SendFault(c, fault);
     if (c.sends() && !fault && !SendCombine(c, round)) return;
     if (!c.receives()) return;
     bool published = AwaitPublications(
@@ -66,17 +71,17 @@ EXPERTD_HD void Combine(Context<Team>& c) {
       c.Fail(fault);
       published = false;
     }
-    const int tokens = published && AllInPlace(c) ? most_tokens : round.tokens;
+    const int tokens = published && c.by_token() && AllInPlace(c) ? most_tokens : round.tokens;
     if (published) SumTokens(c, first_token, Max(Min(tokens, c.command.tokens - first_token), 0));
     ++c.state.step;
     if (!published) return;
     first_token += tokens;
-  } while (first_token < most_tokens);
+  } while (!c.kDecodes && first_token < most_tokens);
 }
 
 /// Fills the results with NaN. The last block to finish calls this, when all others have written.
-template <class Team>
-EXPERTD_HD void PoisonCombine(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD void PoisonCombine(Context& c) {
   constexpr uint32_t kNanAsBf16OrFloat = 0x7fff7fff;
   const auto fill = [&](Buffer buffer, int64_t words) {
     uint32_t* to = c.command.template buffer<uint32_t>(buffer);

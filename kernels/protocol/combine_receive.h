@@ -5,8 +5,8 @@
 
 namespace expertd {
 
-template <class Team>
-EXPERTD_HD bool SoundCombineExtent(const Context<Team>& c, const CombineRound& round, int source,
+template <class Context>
+EXPERTD_HD bool SoundCombineExtent(const Context& c, const CombineRound& round, int source,
                                    const Extent& e) {
   if (e.first_token != round.first_token || e.tokens != round.tokens) return false;
   const bool pushed = e.where == Where::kPushed;
@@ -23,8 +23,8 @@ EXPERTD_HD bool SoundCombineExtent(const Context<Team>& c, const CombineRound& r
 }
 
 /// Reads a token's ids into the warp's state. `rows` gets its entry at each id's rank.
-template <class Team>
-EXPERTD_HD void LoadToken(Context<Team>& c, int token) {
+template <class Context>
+EXPERTD_HD void LoadToken(Context& c, int token) {
   WarpState& warp = c.warp();
   const int64_t first = int64_t{token} * c.shape().topk;
   const float* weights = c.command.template buffer<float>(kWeights);
@@ -44,14 +44,15 @@ EXPERTD_HD void LoadToken(Context<Team>& c, int token) {
 }
 
 /// The term that the id `k` stands for. `distinct` has the first id that names each expert.
-template <class Team>
-EXPERTD_HD Term MakeTerm(Context<Team>& c, int token, int k, uint32_t distinct, Part part) {
+template <class Context>
+EXPERTD_HD Term MakeTerm(Context& c, int token, int k, uint32_t distinct, Part part) {
   const WarpState& warp = c.warp();
   const int rank = warp.ranks[k];
   const uint32_t same_rank = warp.same_rank[k];
   const Extent& extent = c.block.sources[rank];
   Term term{nullptr, 1.0F, Fold::kAdd, static_cast<int16_t>(rank)};
-  int64_t row = extent.where == Where::kPushed ? token - extent.first_token : warp.rows[k];
+  const Where where = c.by_token() ? extent.where : Where::kPushed;
+  int64_t row = where == Where::kPushed ? token - extent.first_token : warp.rows[k];
   if (extent.summed == 0) {
     const uint32_t earlier = BitsBelow(warp.first_alike[k]);
     row = row * c.geometry.unsummed_rows + PopCount(same_rank & distinct & earlier);
@@ -66,7 +67,7 @@ EXPERTD_HD Term MakeTerm(Context<Team>& c, int token, int k, uint32_t distinct, 
     term.fold = Fold::kClose;
   }
   const int64_t offset = row * extent.row_stride + 2 * part.first;
-  term.row = extent.where == Where::kOwn
+  term.row = where == Where::kOwn
                  ? c.command.buffer(kX) + int64_t{c.block.starts[rank]} * c.geometry.x_stride +
                        row * c.geometry.x_stride + 2 * part.first
                  : WindowOf(c, rank, extent) + extent.rows + offset;
@@ -75,8 +76,8 @@ EXPERTD_HD Term MakeTerm(Context<Team>& c, int token, int k, uint32_t distinct, 
 
 /// Fills warp.terms with the rows of the loaded token, in the order in which its ids first name the
 /// ranks and then in the order of the ids. Returns how many there are.
-template <class Team>
-EXPERTD_HD int ListTerms(Context<Team>& c, int token, Part part) {
+template <class Context>
+EXPERTD_HD int ListTerms(Context& c, int token, Part part) {
   WarpState& warp = c.warp();
   const int topk = c.shape().topk;
   ForEachId(c, [&](int k) {
@@ -104,8 +105,8 @@ EXPERTD_HD int ListTerms(Context<Team>& c, int token, Part part) {
 }
 
 /// Adds up the `x_weights` that came back from the ranks of the first `terms` terms.
-template <class Team>
-EXPERTD_HD void SumWeights(Context<Team>& c, int token, int index, int terms) {
+template <class Context>
+EXPERTD_HD void SumWeights(Context& c, int token, int index, int terms) {
   float* to = c.command.template buffer<float>(kOutWeights) + int64_t{token} * c.shape().topk;
   ForEachId(c, [&](int k) {
     float sum = 0.0F;
@@ -117,8 +118,8 @@ EXPERTD_HD void SumWeights(Context<Team>& c, int token, int index, int terms) {
   });
 }
 
-template <class Team>
-EXPERTD_HD void SumTokens(Context<Team>& c, int first_token, int tokens) {
+template <class Context>
+EXPERTD_HD void SumTokens(Context& c, int first_token, int tokens) {
   const int64_t row_bytes = int64_t{2} * c.shape().hidden;
   ClearSum(c);
   ForEachPart(
@@ -131,7 +132,7 @@ EXPERTD_HD void SumTokens(Context<Team>& c, int first_token, int tokens) {
         int terms = ListTerms(c, token, part);
         const bool plain =
             c.team.IdsWhere(terms, [&](int i) { return warp.terms[i].fold != Fold::kAdd; }) == 0;
-        if (c.command.buffers[kOutWeights] != 0 && part.first == 0)
+        if (c.by_token() && c.command.buffers[kOutWeights] != 0 && part.first == 0)
           SumWeights(c, token, index, terms);
         for (int bias = kBias0; bias <= kBias1; ++bias) {
           if (c.command.buffers[bias] == 0) continue;

@@ -18,14 +18,14 @@ struct CombineRound {
   bool summed;
 };
 
-template <class Team>
-EXPERTD_HD float* SlotWeights(const Context<Team>& c, std::byte* slot, int index) {
+template <class Context>
+EXPERTD_HD float* SlotWeights(const Context& c, std::byte* slot, int index) {
   return At<float>(slot, c.geometry.slot.records) + int64_t{index} * c.shape().topk;
 }
 
 /// Gives each rank the weights of this rank's tokens, under a flag of their own.
-template <class Team>
-EXPERTD_HD void PublishWeights(Context<Team>& c, const CombineRound& round, int reader) {
+template <class Context>
+EXPERTD_HD void PublishWeights(Context& c, const CombineRound& round, int reader) {
   const int topk = c.shape().topk;
   const int tokens = Min(round.tokens, c.command.tokens - round.first_token);
   const float* from = c.command.template buffer<float>(kWeights);
@@ -39,16 +39,16 @@ EXPERTD_HD void PublishWeights(Context<Team>& c, const CombineRound& round, int 
 }
 
 /// A peer that publishes the step without weights has a header that will fail the operation.
-template <class Team>
-EXPERTD_HD bool AwaitWeights(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD bool AwaitWeights(Context& c) {
   return AwaitRanks(c, [&](int owner) {
     return LoadAcquire(c.lane(c.rank()).weight_flags[owner]) > c.state.step ||
            HasPublished(c, owner);
   });
 }
 
-template <class Team>
-EXPERTD_HD int TokenOfEntry(const Context<Team>& c, int entry) {
+template <class Context>
+EXPERTD_HD int TokenOfEntry(const Context& c, int entry) {
   const uint64_t received = c.geometry.handle.received;
   if (c.by_token()) return InHandle<int32_t>(c, received)[entry];
   return InHandle<Received>(c, received)[int64_t{entry} * c.shape().topk].token;
@@ -56,8 +56,8 @@ EXPERTD_HD int TokenOfEntry(const Context<Team>& c, int entry) {
 
 /// Sets block.begins and block.ends to each owner's entries in this round. An owner's entries are
 /// in order of token, so the round ends at the one place where they pass its last token.
-template <class Team>
-EXPERTD_HD void FindRoundEntries(Context<Team>& c, const CombineRound& round) {
+template <class Context>
+EXPERTD_HD void FindRoundEntries(Context& c, const CombineRound& round) {
   BlockState& block = c.block;
   if (!round.whole) c.team.Sync();
   ForEach(c.team, c.ranks(), [&](int owner) {
@@ -84,22 +84,22 @@ EXPERTD_HD void FindRoundEntries(Context<Team>& c, const CombineRound& round) {
 }
 
 /// Where a token-layout row is for its owner. Only a fused call still has its input when it sums.
-template <class Team>
-EXPERTD_HD Where WhereFor(const Context<Team>& c, int owner) {
+template <class Context>
+EXPERTD_HD Where WhereFor(const Context& c, int owner) {
   if (c.by_token() && owner == c.rank() && c.receives()) return Where::kOwn;
-  return c.geometry.where;
+  return c.where();
 }
 
-template <class Team>
-EXPERTD_HD uint64_t CombineRowsOffset(const Context<Team>& c, const CombineRound& round) {
+template <class Context>
+EXPERTD_HD uint64_t CombineRowsOffset(const Context& c, const CombineRound& round) {
   return c.slot_offset(c.rank()) + c.geometry.slot.rows(round.tokens);
 }
 
-template <class Team>
-EXPERTD_HD Extent CombineExtent(const Context<Team>& c, const CombineRound& round, int owner) {
+template <class Context>
+EXPERTD_HD Extent CombineExtent(const Context& c, const CombineRound& round, int owner) {
   Extent extent{WhereFor(c, owner), round.summed ? 1 : 0, round.first_token, round.tokens};
   extent.entries = c.block.starts[owner + 1] - c.block.starts[owner];
-  const bool in_place = c.geometry.where == Where::kLent || c.geometry.rows == 0;
+  const bool in_place = c.where() == Where::kLent || c.geometry.rows == 0;
   extent.rounds = in_place && c.command.buffers[kXWeights] == 0 ? 0 : 1;
   if (extent.where == Where::kPushed) {
     extent.row_stride = static_cast<int32_t>(c.geometry.slot.row_stride);
@@ -113,9 +113,8 @@ EXPERTD_HD Extent CombineExtent(const Context<Team>& c, const CombineRound& roun
 }
 
 /// Pushes a row of the token layout, and its weights if those travel, to its token's place.
-template <class Team>
-EXPERTD_HD void ReturnRow(Context<Team>& c, const CombineRound& round, int owner, int entry,
-                          Part part) {
+template <class Context>
+EXPERTD_HD void ReturnRow(Context& c, const CombineRound& round, int owner, int entry, Part part) {
   const Geometry& g = c.geometry;
   const auto prepare = [&] {
     const int64_t index = int64_t{TokenOfEntry(c, entry)} - round.first_token;
@@ -138,8 +137,8 @@ EXPERTD_HD void ReturnRow(Context<Team>& c, const CombineRound& round, int owner
 
 /// Returns what this rank's experts made of one token. It lists their weighted sum, or pushes each
 /// distinct row in the order of the ids.
-template <class Team>
-EXPERTD_HD void ReturnExpertRows(Context<Team>& c, const CombineRound& round, int owner, int entry,
+template <class Context>
+EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, int owner, int entry,
                                  Part part) {
   const Geometry& g = c.geometry;
   WarpState& warp = c.warp();
@@ -179,28 +178,27 @@ EXPERTD_HD void ReturnExpertRows(Context<Team>& c, const CombineRound& round, in
 }
 
 /// Returns false if a wait was given up. The flags then stay down.
-template <class Team>
-EXPERTD_HD bool SendCombine(Context<Team>& c, const CombineRound& round) {
+template <class Context>
+EXPERTD_HD bool SendCombine(Context& c, const CombineRound& round) {
   ForEachOwnPeer(c, c.ranks(), [&](int owner) {
     if (round.weights_first) PublishWeights(c, round, owner);
     if (c.team.thread() == 0) WriteHeader(c, owner, CombineExtent(c, round, owner), {});
   });
-  FindRoundEntries(c, round);
-  PrefixOverRanks(c, c.block.round_starts, [&](int owner) {
-    const bool moves = WhereFor(c, owner) == Where::kPushed || c.command.buffers[kXWeights] != 0;
-    return moves ? c.block.ends[owner] - c.block.begins[owner] : 0;
-  });
-  const bool sums = round.summed && !c.by_token();
-  if (!sums) {
+  if (!c.kDecodes) {
+    FindRoundEntries(c, round);
+    PrefixOverRanks(c, c.block.round_starts, [&](int owner) {
+      const bool moves = WhereFor(c, owner) == Where::kPushed || c.command.buffers[kXWeights] != 0;
+      return moves ? c.block.ends[owner] - c.block.begins[owner] : 0;
+    });
     c.team.Sync();
-  } else if (!AwaitWeights(c)) {
-    return false;
   }
+  const bool sums = round.summed && !c.by_token();
+  if (sums && !AwaitWeights(c)) return false;
   if (sums) ClearSum(c);
   ForEachEntry(
       c,
       [&](int owner, int index, Part part) {
-        const int entry = c.block.begins[owner] + index;
+        const int entry = (c.kDecodes ? c.block.starts : c.block.begins)[owner] + index;
         if (c.by_token()) return ReturnRow(c, round, owner, entry, part);
         ReturnExpertRows(c, round, owner, entry, part);
       },
@@ -212,8 +210,8 @@ EXPERTD_HD bool SendCombine(Context<Team>& c, const CombineRound& round) {
 }
 
 /// Publishes only that this rank cannot take part.
-template <class Team>
-EXPERTD_HD void SendFault(Context<Team>& c, const Fault& fault) {
+template <class Context>
+EXPERTD_HD void SendFault(Context& c, const Fault& fault) {
   ForEachOwnPeer(c, c.ranks(), [&](int owner) {
     if (c.team.thread() == 0) WriteHeader(c, owner, {WhereFor(c, owner)}, fault);
   });

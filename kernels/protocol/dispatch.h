@@ -13,13 +13,13 @@ struct DispatchOutcome {
   bool delivers = false;
 };
 
-template <class Team>
-EXPERTD_HD DispatchOutcome OpenDispatch(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD DispatchOutcome OpenDispatch(Context& c) {
   DispatchOutcome outcome;
-  if (c.command.op == Op::kCount) return outcome;
+  if (c.op() == Op::kCount) return outcome;
   EXPERTD_ROLLED
   for (int source = 0; source < c.ranks(); ++source) {
-    outcome.rounds = Max(outcome.rounds, c.block.sources[source].rounds);
+    if (!c.kDecodes) outcome.rounds = Max(outcome.rounds, c.block.sources[source].rounds);
     outcome.most_tokens = Max(outcome.most_tokens, c.block.sources[source].batch_tokens);
   }
   const int received = c.block.starts[c.ranks()];
@@ -30,17 +30,17 @@ EXPERTD_HD DispatchOutcome OpenDispatch(Context<Team>& c) {
 }
 
 /// Returns the largest batch of any rank.
-template <class Team>
-EXPERTD_HD int Dispatch(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD int Dispatch(Context& c) {
   Fault fault;
-  if (c.command.reuse_handle != 0) {
+  if (c.reuses_handle()) {
     const HandleHeader handle = *InHandle<HandleHeader>(c, 0);
     fault = FaultInHandle(c, handle);
     c.dispatch = fault ? -1 : handle.dispatch;
   }
   DispatchOutcome outcome;
   EXPERTD_ROLLED
-  for (int round = 0; round < outcome.rounds; ++round) {
+  for (int round = 0; round < (c.kDecodes ? 1 : outcome.rounds); ++round) {
     if (c.sends()) SendDispatch(c, round, fault);
     if (!c.receives()) return 0;
     const bool published = AwaitPublications(
@@ -48,7 +48,8 @@ EXPERTD_HD int Dispatch(Context<Team>& c) {
         [&](int, const Extent& extent) { return SoundDispatchExtent(c, extent); });
     if (published) {
       if (round == 0) PlaceSources(c);
-      PrefixOverRanks(c, c.block.round_starts, [&](int s) { return c.block.sources[s].entries; });
+      if (!c.kDecodes)
+        PrefixOverRanks(c, c.block.round_starts, [&](int s) { return c.block.sources[s].entries; });
       c.team.Sync();
       if (round == 0) outcome = OpenDispatch(c);
       if (outcome.delivers) DeliverRows(c);
@@ -62,8 +63,8 @@ EXPERTD_HD int Dispatch(Context<Team>& c) {
 
 /// Writes the counts and the handle's header. Only the last block to finish knows whether the
 /// dispatch succeeded in all of them, so it alone calls this.
-template <class Team>
-EXPERTD_HD void CloseDispatch(Context<Team>& c, bool succeeded, int most_tokens) {
+template <class Context>
+EXPERTD_HD void CloseDispatch(Context& c, bool succeeded, int most_tokens) {
   const Command& command = c.command;
   const int experts = LocalExperts(c);
   const int ranks = c.ranks();
@@ -76,17 +77,18 @@ EXPERTD_HD void CloseDispatch(Context<Team>& c, bool succeeded, int most_tokens)
   for_each(command.buffer<int32_t>(kSourceCounts), c.by_token() ? ranks : experts * ranks,
            [&](int i) -> uint32_t {
              if (c.by_token()) return c.block.starts[i + 1] - c.block.starts[i];
-             return RowsBefore(c, i % ranks + 1, i / ranks) - RowsBefore(c, i % ranks, i / ranks);
+             const int expert = c.geometry.by_ranks.Into(i);
+             const int source = i - expert * ranks;
+             return RowsBefore(c, source + 1, expert) - RowsBefore(c, source, expert);
            });
-  if (command.op == Op::kCount || command.reuse_handle != 0) return;
+  if (c.op() == Op::kCount || c.reuses_handle()) return;
   for_each(InHandle<int32_t>(c, HandleLayout::kStarts), ranks + 1,
            [&](int source) { return c.block.starts[source]; });
   if (c.team.thread() != 0) return;
-  const Shape& shape = c.shape();
-  *InHandle<HandleHeader>(c, 0) = {
-      kHandleMagic,   ranks,       shape.layout,
-      shape.experts,  shape.topk,  shape.max_tokens,
-      command.tokens, most_tokens, succeeded ? DispatchName(command.lane, c.state.sequence) : 0};
+  HandleHeader handle = HandleFor(c);
+  handle.most_tokens = most_tokens;
+  handle.dispatch = succeeded ? DispatchName(command.lane, c.state.sequence) : 0;
+  *InHandle<HandleHeader>(c, 0) = handle;
 }
 
 }  // namespace expertd

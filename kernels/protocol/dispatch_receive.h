@@ -6,13 +6,13 @@
 
 namespace expertd {
 
-template <class Team>
-EXPERTD_HD int LocalExperts(const Context<Team>& c) {
+template <class Context>
+EXPERTD_HD int LocalExperts(const Context& c) {
   return c.geometry.experts.count(c.rank());
 }
 
-template <class Team>
-EXPERTD_HD bool SoundDispatchExtent(const Context<Team>& c, const Extent& e) {
+template <class Context>
+EXPERTD_HD bool SoundDispatchExtent(const Context& c, const Extent& e) {
   const Geometry& g = c.geometry;
   const int max_tokens = c.shape().max_tokens != 0 ? c.shape().max_tokens : kMaxTokens;
   if (!InRange(e.batch_tokens, max_tokens + 1) || !InRange(e.rounds, kMaxTokens + 1) ||
@@ -22,6 +22,7 @@ EXPERTD_HD bool SoundDispatchExtent(const Context<Team>& c, const Extent& e) {
       g.slot.scales(e.entries) > c.view.layout.slot_bytes) {
     return false;
   }
+  if (c.kDecodes && e.entries != e.batch_entries) return false;
   const uint64_t row_bytes = static_cast<uint64_t>(c.shape().hidden) * g.value_bytes;
   const uint64_t scale_span = ((g.scale_words - 1) * uint64_t{1} * e.scale_word_stride + 1) * 4;
   return InWindow(c.view, e.rows, e.tokens, e.row_stride, row_bytes) &&
@@ -32,8 +33,8 @@ EXPERTD_HD bool SoundDispatchExtent(const Context<Team>& c, const Extent& e) {
 }
 
 /// Loads each source's totals for each local expert.
-template <class Team>
-EXPERTD_HD void LoadTotals(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD void LoadTotals(Context& c) {
   const int experts = LocalExperts(c);
   ForEach(c.team, c.ranks() * experts, [&](int i) {
     const int source = c.geometry.experts.by_count(c.rank()).Into(i);
@@ -42,8 +43,8 @@ EXPERTD_HD void LoadTotals(Context<Team>& c) {
 }
 
 /// Sums the totals over sources, which fixes the place of every row of the batch.
-template <class Team>
-EXPERTD_HD void PlaceSources(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD void PlaceSources(Context& c) {
   const int experts = LocalExperts(c);
   ForEachOnLastThreads(c.team, experts, [&](int expert) {
     uint32_t sum = 0;
@@ -56,13 +57,13 @@ EXPERTD_HD void PlaceSources(Context<Team>& c) {
 }
 
 /// The rows of an expert that come from the sources before `source`.
-template <class Team>
-EXPERTD_HD uint32_t RowsBefore(const Context<Team>& c, int source, int expert) {
+template <class Context>
+EXPERTD_HD uint32_t RowsBefore(const Context& c, int source, int expert) {
   return source == 0 ? 0 : c.block.counts[(source - 1) * LocalExperts(c) + expert];
 }
 
-template <class Team>
-EXPERTD_HD void StoreOutId(Context<Team>& c, int64_t index, int expert) {
+template <class Context>
+EXPERTD_HD void StoreOutId(Context& c, int64_t index, int expert) {
   if (c.command.id_type == IdType::kInt64) {
     c.command.template buffer<int64_t>(kOutIds)[index] = expert;
   } else {
@@ -72,8 +73,8 @@ EXPERTD_HD void StoreOutId(Context<Team>& c, int64_t index, int expert) {
 
 /// Reads an entry into the warp's state: its token, and for each id the expert, the weight and the
 /// row within that expert, or within the token layout. An id that leads nowhere has the row -1.
-template <class Team>
-EXPERTD_HD void LoadEntry(Context<Team>& c, int source, int index, int entry) {
+template <class Context>
+EXPERTD_HD void LoadEntry(Context& c, int source, int index, int entry) {
   WarpState& warp = c.warp();
   const Choice* choices =
       At<Choice>(c.slot_from(source), c.geometry.slot.records) + int64_t{index} * c.shape().topk;
@@ -99,18 +100,18 @@ EXPERTD_HD void LoadEntry(Context<Team>& c, int source, int index, int entry) {
 }
 
 /// The index, in the whole layout, of the row that the id `k` leads to.
-template <class Team>
-EXPERTD_HD int64_t LayoutRow(const Context<Team>& c, int k) {
+template <class Context>
+EXPERTD_HD int64_t LayoutRow(const Context& c, int k) {
   const WarpState& warp = c.warp();
   return warp.rows[k] + (c.by_token() ? 0 : int64_t{warp.experts[k]} * c.geometry.capacity);
 }
 
 /// Writes an entry's routing to the handle and to the optional outputs.
-template <class Team>
-EXPERTD_HD void DeliverRouting(Context<Team>& c, int entry) {
+template <class Context>
+EXPERTD_HD void DeliverRouting(Context& c, int entry) {
   const WarpState& warp = c.warp();
   const Command& command = c.command;
-  const bool fills_handle = command.reuse_handle == 0;
+  const bool fills_handle = !c.reuses_handle();
   ForEachId(c, [&](int k) {
     const int64_t index = int64_t{entry} * c.shape().topk + k;
     const bool placed = warp.rows[k] >= 0;
@@ -131,8 +132,8 @@ EXPERTD_HD void DeliverRouting(Context<Team>& c, int entry) {
 }
 
 /// Writes a row's scales beside each of its first `places` places.
-template <class Team>
-EXPERTD_HD void DeliverScales(Context<Team>& c, const uint32_t* from, int word_stride, int places) {
+template <class Context>
+EXPERTD_HD void DeliverScales(Context& c, const uint32_t* from, int word_stride, int places) {
   const WarpState& warp = c.warp();
   const int words = c.geometry.scale_words;
   const int64_t capacity = c.geometry.capacity;
@@ -166,8 +167,8 @@ EXPERTD_HD void DeliverScales(Context<Team>& c, const uint32_t* from, int word_s
   }
 }
 
-template <class Team>
-EXPERTD_HD void DeliverRows(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD void DeliverRows(Context& c) {
   const Geometry& g = c.geometry;
   const int places = c.by_token() ? 1 : c.shape().topk;
   const int64_t row_bytes = int64_t{c.shape().hidden} * g.value_bytes;
@@ -202,9 +203,9 @@ EXPERTD_HD void DeliverRows(Context<Team>& c) {
 }
 
 /// Marks the rows of the token layout from `used` on as belonging to no expert.
-template <class Team>
-EXPERTD_HD void PadOutIds(Context<Team>& c, int used) {
-  if (c.command.op != Op::kDispatch || c.command.buffers[kOutIds] == 0) return;
+template <class Context>
+EXPERTD_HD void PadOutIds(Context& c, int used) {
+  if (c.op() != Op::kDispatch || !c.by_token() || c.command.buffers[kOutIds] == 0) return;
   const int64_t topk = c.shape().topk;
   const int threads = c.team.blocks() * c.team.threads();
   EXPERTD_ROLLED

@@ -7,18 +7,21 @@
 namespace expertd {
 
 /// The part of this rank's extent that is the same for every reader.
-template <class Team>
-EXPERTD_HD Extent DispatchExtent(const Context<Team>& c, int round) {
+template <class Context>
+EXPERTD_HD Extent DispatchExtent(const Context& c, int round) {
   const Geometry& g = c.geometry;
   const int tokens = c.command.tokens;
-  Extent extent{g.where};
+  Extent extent{c.where()};
   extent.batch_tokens = tokens;
   extent.rounds = 1;
-  if (c.command.op == Op::kCount) return extent;
-  if (tokens > g.round_tokens) extent.rounds = CeilDiv(tokens, g.round_tokens);
-  extent.first_token = round < extent.rounds ? round * g.round_tokens : tokens;
-  extent.tokens = Min(g.round_tokens, tokens - extent.first_token);
-  if (g.where == Where::kLent) {
+  if (c.op() == Op::kCount) return extent;
+  extent.tokens = tokens;
+  if (!c.kDecodes) {
+    if (tokens > g.round_tokens) extent.rounds = CeilDiv(tokens, g.round_tokens);
+    extent.first_token = round < extent.rounds ? round * g.round_tokens : tokens;
+    extent.tokens = Min(g.round_tokens, tokens - extent.first_token);
+  }
+  if (c.where() == Where::kLent) {
     const auto window = reinterpret_cast<uint64_t>(c.view.window(c.rank()));
     const uint64_t first = extent.first_token;
     extent.row_stride = g.x_stride;
@@ -39,8 +42,8 @@ EXPERTD_HD Extent DispatchExtent(const Context<Team>& c, int round) {
 
 /// Writes one of `shares` shares of this round's entries into the reader's slot. The block with the
 /// last share has counted them all, and also writes the header and, in round 0, the totals.
-template <class Team>
-EXPERTD_HD void PublishRouting(Context<Team>& c, int round, Extent extent, int reader, int share,
+template <class Context>
+EXPERTD_HD void PublishRouting(Context& c, int round, Extent extent, int reader, int share,
                                int shares) {
   Planner planner(c, reader);
   std::byte* slot = c.slot_to(reader);
@@ -61,6 +64,7 @@ EXPERTD_HD void PublishRouting(Context<Team>& c, int round, Extent extent, int r
     if (scan != 1) continue;
     if (!last) return;
     extent.entries = planner.entries() - extent.first_entry;
+    if (c.kDecodes) break;
     planner.Save(sent[round % kDepth]);
     if (round != 0 || end == extent.batch_tokens) break;
   }
@@ -70,10 +74,10 @@ EXPERTD_HD void PublishRouting(Context<Team>& c, int round, Extent extent, int r
 }
 
 /// Lists in warp.terms, once each, the places that get a token's row: `offset` in each window.
-template <class Team>
-EXPERTD_HD void ListDestinations(Context<Team>& c, int token, uint64_t offset) {
+template <class Context>
+EXPERTD_HD void ListDestinations(Context& c, int token, uint64_t offset) {
   WarpState& warp = c.warp();
-  if (c.geometry.where == Where::kOutbox) {
+  if (c.where() == Where::kOutbox) {
     if (c.team.lane() == 0) warp.terms[0].row = c.view.window(c.rank()) + offset;
     c.team.SyncWarp();
     return;
@@ -91,8 +95,8 @@ EXPERTD_HD void ListDestinations(Context<Team>& c, int token, uint64_t offset) {
 }
 
 /// Copies the scales that came with an FP8 row to `distance` bytes behind each listed row.
-template <class Team>
-EXPERTD_HD void PublishScales(Context<Team>& c, int token, int destinations, int64_t distance) {
+template <class Context>
+EXPERTD_HD void PublishScales(Context& c, int token, int destinations, int64_t distance) {
   const Geometry& g = c.geometry;
   const uint32_t* from =
       c.command.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
@@ -108,11 +112,11 @@ EXPERTD_HD void PublishScales(Context<Team>& c, int token, int destinations, int
 }
 
 /// Reads each row once, casts it if asked to, and writes it to the outbox or to its readers' slots.
-template <class Team>
-EXPERTD_HD void PublishRows(Context<Team>& c, const Extent& extent, int blocks) {
+template <class Context>
+EXPERTD_HD void PublishRows(Context& c, const Extent& extent, int blocks) {
   const Geometry& g = c.geometry;
   const Format format = c.shape().format;
-  const int destinations = g.where == Where::kOutbox ? 1 : c.shape().topk;
+  const int destinations = c.where() == Where::kOutbox ? 1 : c.shape().topk;
   ForEachPart(
       c, blocks, extent.tokens,
       [&](int index, Part part) {
@@ -137,8 +141,8 @@ EXPERTD_HD void PublishRows(Context<Team>& c, const Extent& extent, int blocks) 
 }
 
 /// `fault` is what keeps this rank from sending anything.
-template <class Team>
-EXPERTD_HD void SendDispatch(Context<Team>& c, int round, const Fault& fault) {
+template <class Context>
+EXPERTD_HD void SendDispatch(Context& c, int round, const Fault& fault) {
   constexpr int kFewestTokensOfShare = 256;
   const Extent extent = DispatchExtent(c, round);
   const int blocks = c.team.blocks();
@@ -151,7 +155,7 @@ EXPERTD_HD void SendDispatch(Context<Team>& c, int round, const Fault& fault) {
   bool planned = false;
   ForEachOwnPeer(c, c.ranks() * shares, [&](int task) {
     if (!fault) {
-      const int share = task < c.ranks() ? 0 : task / c.ranks();
+      const int share = c.kDecodes || task < c.ranks() ? 0 : task / c.ranks();
       PublishRouting(c, round, extent, task - share * c.ranks(), share, shares);
       planned = true;
     } else if (c.team.thread() == 0 && task < c.ranks()) {
@@ -161,7 +165,7 @@ EXPERTD_HD void SendDispatch(Context<Team>& c, int round, const Fault& fault) {
   // Where there are blocks to spare, those that plan write no rows.
   const int writers = blocks >= 4 * c.ranks() ? blocks - c.ranks() : blocks;
   if (!lent && !fault && c.team.block() < writers) {
-    if (planned) {
+    if (EXPERTD_RARELY(planned)) {
       c.team.FenceRows();
       c.team.Sync();
     }

@@ -9,8 +9,7 @@
 
 #include <cstring>
 
-#include "kernels/protocol/check.h"
-#include "kernels/protocol/run.h"
+#include "kernels/protocol/admit.h"
 
 namespace expertd {
 
@@ -54,24 +53,6 @@ EXPERTD_HD void Ring(Team& team, const View& view, int lane, const Command& comm
   if (!given_up) return;
   PostFailure(view, {given_up.fault(), command.op, lane, LoadLaneState(control.state).sequence});
 }
-
-/// What a persistent kernel is started with.
-struct Service {
-  int32_t lane;
-  uint64_t generation;
-  uint64_t park_after_ns;
-  const Region* regions;
-  uint64_t region_count;
-};
-
-/// The shared memory of a persistent kernel's block, beside its BlockState.
-struct ServeState {
-  Command rung;
-  Command command;
-  Geometry geometry;
-  uint32_t fault_claimed;
-  Fault fault;
-};
 
 /// The watch that a thread of the leading block keeps over the bell while it waits for a command.
 class Parker {
@@ -143,52 +124,21 @@ EXPERTD_HD bool AwaitCommand(Team& team, Doorbell& doorbell, uint64_t served, Pa
   return !team.SyncAny(parked);
 }
 
-/// Checks state.rung, and makes state.command of it, with addresses. Returns whether it may run.
-template <class Team>
-EXPERTD_HD bool Admit(Team& team, const View& view, const Service& service, ServeState& state) {
-  const Command& rung = state.rung;
-  Fault fault = CheckFields(rung);
-  if (!fault && rung.lane != service.lane) fault = BadField(Field::kLane, rung.lane);
-  if (team.thread() == 0) {
-    state.command = rung;
-    state.fault_claimed = 0;
-    state.geometry = !fault && HasShape(rung.op) ? Geometry::For(view, rung) : Geometry{};
-  }
-  team.Sync();
-  if (!fault && HasShape(rung.op)) {
-    fault = CheckRoom(view, rung, state.geometry);
-    // One lane of each warp, since each buffer takes a branch of its own.
-    for (int i = team.warp(); i < kBuffers && team.lane() == 0 && !fault; i += team.warps()) {
-      const auto buffer = static_cast<Buffer>(i);
-      const BufferNeed need = NeedOf(view, rung, state.geometry, buffer);
-      fault = CheckBuffer(need, buffer, rung.buffers[i]);
-      if (fault) break;
-      fault = ResolveBuffer(need, buffer, service.regions, service.region_count,
-                            state.command.buffers[i]);
-    }
-  }
-  if (fault && BlockOr(state.fault_claimed, 1) == 0 && team.block() == 0) {
-    const LaneState& lane = view.control(view.rank).lanes[service.lane].state;
-    PostFailure(view, {fault, rung.op, service.lane, LoadLaneState(lane).sequence});
-  }
-  if (team.SyncAny(static_cast<bool>(fault))) return false;
-  if (team.thread() == 0 && HasShape(rung.op)) state.geometry.LendIfInWindow(view, state.command);
-  team.Sync();
-  return true;
-}
-
 /// One generation of a lane's persistent kernel: serves commands until it parks.
 template <class Team>
 EXPERTD_HD void Serve(Team& team, const View& view, const Service& service, ServeState& state,
                       BlockState& block) {
   Doorbell& doorbell = view.control(view.rank).lanes[service.lane].doorbell;
   Parker parker(view, service, team.Now());
+  ForEach(team, ServeState::kKinds, [&](int kind) { state.admitted[kind].valid = false; });
   const uint64_t rings = LoadRelaxed<Scope::kGpu>(doorbell.done) / kWhole;
   for (uint64_t served = service.generation + rings * kOneRing;
        AwaitCommand(team, doorbell, served, parker, state.rung); served += kOneRing) {
-    if (state.rung.op != Op::kPing && Admit(team, view, service, state)) {
+    const Admitted* admitted =
+        state.rung.op == Op::kPing ? nullptr : Admit(team, view, service, state);
+    if (admitted != nullptr) {
       team.FenceRows();
-      Run(team, view, state.command, state.geometry, block);
+      Run(team, view, admitted->command, admitted->geometry, block);
     }
     team.Sync();
     if (team.thread() == 0) {

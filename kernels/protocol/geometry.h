@@ -88,9 +88,20 @@ EXPERTD_HD int UnsummedRows(const Shape& shape, int ranks) {
   return Min(shape.topk, CeilDiv(shape.experts, ranks));
 }
 
+/// Decode is so short that fetching its instructions takes as long as moving its rows. So the
+/// protocol is compiled again for it, with constants in place of what these say.
+enum class Path : int32_t {
+  kGeneral,
+  /// Both are in the expert layout, pushed, and of one round. The dispatch fills its handle.
+  kDecodeDispatch,
+  kDecodeCombine,
+};
+
 struct Geometry {
+  Path path;
   ExpertMap experts;
   Divisor by_topk;
+  Divisor by_ranks;
   SlotLayout slot;
   HandleLayout handle;
   /// Bytes of one value, and between rows, in `x`.
@@ -120,6 +131,7 @@ struct Geometry {
     Geometry g{};
     g.experts = ExpertMap::For(shape.experts, ranks);
     g.by_topk = Divisor::For(shape.topk);
+    g.by_ranks = Divisor::For(ranks);
     g.slot = combine ? SlotLayout::ForCombine(shape) : SlotLayout::ForDispatch(shape, ranks);
     g.handle = HandleLayout::For(shape, ranks, command.tokens, command.capacity);
     g.x_value_bytes = !combine && shape.format == Format::kFp8 ? 1 : 2;
@@ -139,6 +151,10 @@ struct Geometry {
     g.where = combine || (!by_token && command.tokens <= kMostPushedTokens) ? Where::kPushed
                                                                             : Where::kOutbox;
     g.round_tokens = g.slot.tokens_in(view.layout.slot_bytes, 1);
+    if (!by_token && g.unsummed_fits && g.where == Where::kPushed) {
+      if (combine) g.path = Path::kDecodeCombine;
+      if (command.op == Op::kDispatch && command.reuse_handle == 0) g.path = Path::kDecodeDispatch;
+    }
     return g;
   }
 

@@ -5,8 +5,8 @@
 
 namespace expertd {
 
-template <class T, class Team>
-EXPERTD_HD T* InHandle(const Context<Team>& c, uint64_t offset) {
+template <class T, class Context>
+EXPERTD_HD T* InHandle(const Context& c, uint64_t offset) {
   return At<T>(c.command.buffer(kHandle), offset);
 }
 
@@ -15,25 +15,41 @@ EXPERTD_HD int32_t DispatchName(int lane, uint64_t sequence) {
   return static_cast<int32_t>((sequence * kLanes + lane) % (uint64_t{1} << 30)) + 1;
 }
 
-/// Why the command cannot use the handle, if it cannot.
-template <class Team>
-EXPERTD_HD Fault FaultInHandle(const Context<Team>& c, const HandleHeader& handle) {
+/// The header that a dispatch of the command's shape and tokens writes, as far as those decide it.
+template <class Context>
+EXPERTD_HD HandleHeader HandleFor(const Context& c) {
+  const Shape& shape = c.shape();
+  return {kHandleMagic, c.ranks(),        shape.layout,    shape.experts,
+          shape.topk,   shape.max_tokens, c.command.tokens};
+}
+
+EXPERTD_COLD Fault ExplainHandle(HandleHeader found, HandleHeader wanted, int rank) {
   Fault fault;
-  const auto expect = [&](Field field, int32_t found, int32_t wanted) {
-    if (found == wanted) return;
-    fault = {Cause::kBadHandle, c.rank(), static_cast<int64_t>(field), found, wanted};
+  const auto expect = [&](Field field, int32_t value, int32_t expected) {
+    if (value != expected)
+      fault = {Cause::kBadHandle, rank, static_cast<int64_t>(field), value, expected};
   };
   // The last difference is the one reported, so the most telling come last.
-  const Shape& shape = c.shape();
-  expect(Field::kTokens, handle.tokens, c.command.tokens);
-  expect(Field::kMaxTokens, handle.max_tokens, shape.max_tokens);
-  expect(Field::kTopk, handle.topk, shape.topk);
-  expect(Field::kExperts, handle.experts, shape.experts);
-  expect(Field::kLayout, static_cast<int32_t>(handle.layout), static_cast<int32_t>(shape.layout));
-  expect(Field::kRanks, handle.ranks, c.ranks());
-  if (handle.dispatch <= 0) fault = {Cause::kPoisonedHandle, c.rank()};
-  expect(Field::kMagic, handle.magic, kHandleMagic);
+  expect(Field::kTokens, found.tokens, wanted.tokens);
+  expect(Field::kMaxTokens, found.max_tokens, wanted.max_tokens);
+  expect(Field::kTopk, found.topk, wanted.topk);
+  expect(Field::kExperts, found.experts, wanted.experts);
+  expect(Field::kLayout, static_cast<int32_t>(found.layout), static_cast<int32_t>(wanted.layout));
+  expect(Field::kRanks, found.ranks, wanted.ranks);
+  if (found.dispatch <= 0) fault = {Cause::kPoisonedHandle, rank};
+  expect(Field::kMagic, found.magic, wanted.magic);
   return fault;
+}
+
+/// Why the command cannot use the handle, if it cannot.
+template <class Context>
+EXPERTD_HD Fault FaultInHandle(const Context& c, const HandleHeader& found) {
+  const HandleHeader wanted = HandleFor(c);
+  const bool fits = found.magic == wanted.magic && found.ranks == wanted.ranks &&
+                    found.layout == wanted.layout && found.experts == wanted.experts &&
+                    found.topk == wanted.topk && found.max_tokens == wanted.max_tokens &&
+                    found.tokens == wanted.tokens && found.dispatch > 0;
+  return fits ? Fault{} : ExplainHandle(found, wanted, c.rank());
 }
 
 }  // namespace expertd

@@ -9,18 +9,18 @@
 namespace expertd {
 
 /// The id at `index` of [tokens][topk], not yet checked.
-template <class Team>
-EXPERTD_HD int64_t LoadId(const Context<Team>& c, int index) {
-  if (c.command.reuse_handle != 0) return InHandle<Sent>(c, c.geometry.handle.sent)[index].expert;
+template <class Context>
+EXPERTD_HD int64_t LoadId(const Context& c, int index) {
+  if (c.reuses_handle()) return InHandle<Sent>(c, c.geometry.handle.sent)[index].expert;
   if (c.command.id_type == IdType::kInt64) return c.command.template buffer<int64_t>(kIds)[index];
   return c.command.template buffer<int32_t>(kIds)[index];
 }
 
 /// Plans the tokens for one destination. A whole block uses it together.
-template <class Team>
+template <class Context>
 class Planner {
  public:
-  EXPERTD_HD Planner(Context<Team>& c, int destination)
+  EXPERTD_HD Planner(Context& c, int destination)
       : c_(c),
         scratch_(c.team.plan_scratch()),
         destination_(destination),
@@ -65,7 +65,7 @@ class Planner {
   }
 
   EXPERTD_HD Fault fault() const {
-    if (scratch_.first_bad == 0) return {};
+    if (!EXPERTD_RARELY(scratch_.first_bad != 0)) return {};
     const int index = static_cast<int>(~scratch_.first_bad);
     return {Cause::kBadExpert, c_.rank(), index / c_.shape().topk, LoadId(c_, index),
             c_.shape().experts};
@@ -98,7 +98,7 @@ class Planner {
         c_.team, tokens * topk, [&](int i) { return LoadId(c_, first * topk + i); },
         [&](uint32_t i, int64_t id) {
           const bool valid = id >= -1 && id < c_.shape().experts;
-          if (!valid) BlockMax(scratch_.first_bad, ~(first * topk + i));
+          if (EXPERTD_RARELY(!valid)) BlockMax(scratch_.first_bad, ~(first * topk + i));
           scratch_.experts[i] = static_cast<int16_t>(valid ? id : -1);
           if (!valid || !InRange(id - first_expert_, experts_)) return;
           const int expert = static_cast<int>(id) - first_expert_;
@@ -132,10 +132,12 @@ class Planner {
     const int topk = c_.shape().topk;
     const float* weights = c_.command.template buffer<float>(kWeights);
     Sent* sent = InHandle<Sent>(c_, c_.geometry.handle.sent) + first * topk;
-    const bool fills_handle = c_.command.reuse_handle == 0;
+    const bool fills_handle = !c_.reuses_handle();
     ForEachLoaded(
         c_.team, tokens * topk,
-        [&](int i) { return weights != nullptr ? weights[first * topk + i] : 0.0F; },
+        [&](int i) {
+          return c_.by_token() && weights != nullptr ? weights[first * topk + i] : 0.0F;
+        },
         [&](uint32_t i, float weight) {
           const uint32_t token = c_.geometry.by_topk.Into(i);
           const int id = scratch_.experts[i];
@@ -153,7 +155,7 @@ class Planner {
         });
   }
 
-  Context<Team>& c_;
+  Context& c_;
   PlanScratch& scratch_;
   const int destination_;
   const int first_expert_;

@@ -7,7 +7,7 @@
 #ifdef __CUDACC__
 #define EXPERTD_HD __host__ __device__ __forceinline__
 /// For failure paths, which should stay out of the instruction cache.
-#define EXPERTD_COLD inline __host__ __device__ __noinline__
+#define EXPERTD_COLD inline __host__ __device__ __noinline__ __attribute__((cold))
 #else
 #define EXPERTD_HD inline
 #define EXPERTD_COLD inline
@@ -22,6 +22,9 @@
 #define EXPERTD_UNROLL
 #define EXPERTD_ROLLED
 #endif
+
+/// Moves the code that a condition guards out of the way of the rest.
+#define EXPERTD_RARELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
 
 namespace expertd {
 

@@ -8,19 +8,19 @@ namespace expertd {
 
 /// Whether a combine carries `x_weights` back. A rank with neither rows nor tokens has no buffer to
 /// show that by, and agrees with both answers.
-template <class Team>
-EXPERTD_HD int32_t CarriesWeights(const Context<Team>& c) {
-  if (c.command.op != Op::kCombine || !c.by_token()) return 0;
+template <class Context>
+EXPERTD_HD int32_t CarriesWeights(const Context& c) {
+  if (c.op() != Op::kCombine || !c.by_token()) return 0;
   if (c.command.tokens == 0 && c.command.capacity == 0) return -1;
   return c.command.buffers[kXWeights] != 0 || c.command.buffers[kOutWeights] != 0 ? 1 : 0;
 }
 
-template <class Team>
-EXPERTD_HD Agreement AgreementOf(const Context<Team>& c) {
-  const auto op = static_cast<int32_t>(c.command.op);
-  if (!HasShape(c.command.op)) return {{op}};
+template <class Context>
+EXPERTD_HD Agreement AgreementOf(const Context& c) {
+  const auto op = static_cast<int32_t>(c.op());
+  if (!HasShape(c.op())) return {{op}};
   const Shape& shape = c.shape();
-  const auto format = c.command.op == Op::kCombine ? Format::kBf16 : shape.format;
+  const auto format = c.op() == Op::kCombine ? Format::kBf16 : shape.format;
   return {{op, static_cast<int32_t>(shape.layout), static_cast<int32_t>(format), shape.hidden,
            shape.experts, shape.topk, shape.max_tokens, c.geometry.scale_words, c.dispatch,
            CarriesWeights(c)}};
@@ -28,24 +28,23 @@ EXPERTD_HD Agreement AgreementOf(const Context<Team>& c) {
 
 /// The block that does, for one peer, what a single block must. The last blocks go first, since
 /// the first ones have the rows of a small batch.
-template <class Team, class Visit>
-EXPERTD_HD void ForEachOwnPeer(Context<Team>& c, int tasks, Visit visit) {
+template <class Context, class Visit>
+EXPERTD_HD void ForEachOwnPeer(Context& c, int tasks, Visit visit) {
   const int blocks = c.team.blocks();
   EXPERTD_ROLLED
   for (int task = blocks - 1 - c.team.block(); task < tasks; task += blocks) visit(task);
 }
 
 /// One thread calls this for each reader.
-template <class Team>
-EXPERTD_HD void WriteHeader(Context<Team>& c, int reader, const Extent& extent,
-                            const Fault& fault) {
+template <class Context>
+EXPERTD_HD void WriteHeader(Context& c, int reader, const Extent& extent, const Fault& fault) {
   *At<Header>(c.slot_to(reader), 0) = {c.state.step, AgreementOf(c), extent, fault};
 }
 
 /// Adds this block's share to the rank's flag in every window. Release order, behind the completion
 /// of all its stores: a reader that sees the whole flag sees headers, routing and rows.
-template <class Team>
-EXPERTD_HD void RaiseFlags(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD void RaiseFlags(Context& c) {
   c.team.DrainRows();
   c.team.Sync();
   const uint64_t share = ShareOfWhole(c.team.block(), c.team.blocks());
@@ -55,19 +54,19 @@ EXPERTD_HD void RaiseFlags(Context<Team>& c) {
   // Behind the release, which would otherwise wait for this store to cross the PCIe bus.
   if (c.team.thread() == 0 && c.team.block() == 0) {
     StoreRelaxed(c.view.board->lanes[c.command.lane].posted,
-                 PackProgress(c.command.op, c.state.sequence));
+                 PackProgress(c.op(), c.state.sequence));
   }
 }
 
-template <class Team>
-EXPERTD_HD bool HasPublished(const Context<Team>& c, int source) {
+template <class Context>
+EXPERTD_HD bool HasPublished(const Context& c, int source) {
   return LoadAcquire(c.lane(c.rank()).flags[c.state.step % kDepth][source]) >=
          FlagAfter(c.state.step);
 }
 
 /// Waits until done(peer) for every rank. Returns whether the whole block saw that.
-template <class Team, class Done>
-EXPERTD_HD bool AwaitRanks(Context<Team>& c, Done done) {
+template <class Context, class Done>
+EXPERTD_HD bool AwaitRanks(Context& c, Done done) {
   Revocation given_up;
   ForEach(c.team, c.ranks(), [&](int peer) {
     if (given_up) return;
@@ -78,33 +77,35 @@ EXPERTD_HD bool AwaitRanks(Context<Team>& c, Done done) {
 }
 
 /// Breaks the group over routing of `rank`'s that points outside its bounds.
-template <class Team>
-EXPERTD_HD void FailCorrupt(Context<Team>& c, int rank) {
+template <class Context>
+EXPERTD_HD void FailCorrupt(Context& c, int rank) {
   c.Fail(Revoke(c.view, Revocation::For(Cause::kCorrupt, rank, c.rank())).fault());
+}
+
+/// A negative value agrees with every other.
+EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& header) {
+  if (header.fault) return header.fault;
+  EXPERTD_ROLLED
+  for (int field = 0; field < Agreement::kFields; ++field) {
+    const int32_t theirs = header.agreement.values[field];
+    if (theirs != ours.values[field] && theirs >= 0 && ours.values[field] >= 0) {
+      return {Cause::kMismatch, source, field, theirs, ours.values[field]};
+    }
+  }
+  return {};
 }
 
 /// What a header says is wrong with the operation. All ranks see the same headers, so they all find
 /// a fault or none does.
-template <class Team>
-EXPERTD_HD Fault FaultInHeader(const Context<Team>& c, int source, const Header& header) {
+template <class Context>
+EXPERTD_HD Fault FaultInHeader(const Context& c, int source, const Header& header) {
   const Agreement ours = AgreementOf(c);
-  const Agreement published = header.agreement;
   auto differences = static_cast<int32_t>(header.fault.cause);
   EXPERTD_UNROLL
   for (int field = 0; field < Agreement::kFields; ++field) {
-    differences |= published.values[field] ^ ours.values[field];
+    differences |= header.agreement.values[field] ^ ours.values[field];
   }
-  if (differences == 0) return {};
-  if (header.fault) return header.fault;
-  Fault fault;
-  EXPERTD_UNROLL
-  for (int field = Agreement::kFields - 1; field >= 0; --field) {
-    const int32_t theirs = published.values[field];
-    if (theirs != ours.values[field] && theirs >= 0 && ours.values[field] >= 0) {
-      fault = {Cause::kMismatch, source, field, theirs, ours.values[field]};
-    }
-  }
-  return fault;
+  return differences == 0 ? Fault{} : ExplainDifference(ours, source, header);
 }
 
 /// Whether `count` things of `bytes` each, `stride` apart, lie within a window.
@@ -117,8 +118,8 @@ EXPERTD_HD bool InWindow(const View& view, uint64_t offset, int64_t count, int64
 /// Waits for every rank's publication and copies each extent to block.sources. It calls
 /// `meanwhile` while the headers load, and sound(source, extent) to check each extent's bounds.
 /// Returns, alike for the whole block, whether the step can go on.
-template <class Team, class Meanwhile, class Sound>
-EXPERTD_HD bool AwaitPublications(Context<Team>& c, Meanwhile meanwhile, Sound sound) {
+template <class Context, class Meanwhile, class Sound>
+EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile, Sound sound) {
   c.heard_all = AwaitRanks(c, [&](int source) { return HasPublished(c, source); });
   if (!c.heard_all) return false;
   c.team.FenceRows();
@@ -147,7 +148,7 @@ EXPERTD_HD bool AwaitPublications(Context<Team>& c, Meanwhile meanwhile, Sound s
     }
   }
   meanwhile();
-  if (c.team.SyncAny(bad || lent || unsound >= 0)) {
+  if (EXPERTD_RARELY(c.team.SyncAny(bad || lent || unsound >= 0))) {
     c.borrows = true;
     if (c.team.SyncAny(bad)) return false;
     if (unsound >= 0) FailCorrupt(c, unsound);
@@ -157,16 +158,16 @@ EXPERTD_HD bool AwaitPublications(Context<Team>& c, Meanwhile meanwhile, Sound s
 }
 
 /// Where the offsets of a source's extent count from.
-template <class Team>
-EXPERTD_HD std::byte* WindowOf(const Context<Team>& c, int source, const Extent& extent) {
+template <class Context>
+EXPERTD_HD std::byte* WindowOf(const Context& c, int source, const Extent& extent) {
   return c.view.window(extent.where == Where::kPushed ? c.rank() : source);
 }
 
 /// After the block's last pull: credits the ranks that lent rows, and fails if one of them gave up
 /// waiting for that, since its rows may then have changed under the pull.
-template <class Team>
-EXPERTD_HD void ReturnLoans(Context<Team>& c) {
-  if (!c.heard_all || !c.borrows) return;
+template <class Context>
+EXPERTD_HD void ReturnLoans(Context& c) {
+  if (!EXPERTD_RARELY(c.heard_all && c.borrows)) return;
   c.team.Sync();
   ForEach(c.team, c.ranks(), [&](int source) {
     if (source == c.rank() || c.block.sources[source].where != Where::kLent) return;
@@ -176,9 +177,9 @@ EXPERTD_HD void ReturnLoans(Context<Team>& c) {
 }
 
 /// Holds the command until nobody reads its input any more.
-template <class Team>
-EXPERTD_HD void AwaitCredits(Context<Team>& c) {
-  if (c.geometry.where != Where::kLent) return;
+template <class Context>
+EXPERTD_HD void AwaitCredits(Context& c) {
+  if (c.where() != Where::kLent) return;
   const uint64_t owed = ++c.state.loans * kWhole;
   if (c.team.block() != 0 || !c.heard_all) return;
   AwaitRanks(c, [&](int reader) {
@@ -187,8 +188,8 @@ EXPERTD_HD void AwaitCredits(Context<Team>& c) {
 }
 
 /// A step with nothing in it.
-template <class Team>
-EXPERTD_HD void Barrier(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD void Barrier(Context& c) {
   if (c.sends()) {
     ForEachOwnPeer(c, c.ranks(), [&](int reader) {
       if (c.team.thread() == 0) WriteHeader(c, reader, {}, {});

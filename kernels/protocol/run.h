@@ -19,8 +19,8 @@ EXPERTD_HD void StoreLaneState(LaneState& to, const LaneState& state) {
 }
 
 /// What keeps the lane from taking the command at all.
-template <class Team>
-EXPERTD_HD Fault FaultOfLane(const Context<Team>& c, Revocation revoked) {
+template <class Context>
+EXPERTD_HD Fault FaultOfLane(const Context& c, Revocation revoked) {
   if (revoked) return revoked.fault();
   if (c.state.half_done != 0 && c.sends()) return {Cause::kReceiveMissing};
   if (c.state.half_done == 0 && !c.sends()) return {Cause::kSendMissing};
@@ -28,8 +28,10 @@ EXPERTD_HD Fault FaultOfLane(const Context<Team>& c, Revocation revoked) {
 }
 
 /// Asks for the start of the small inputs, whose loads would otherwise wait for one another.
-template <class Team>
-EXPERTD_HD void PrefetchRouting(Team& team, const Command& command, const Geometry& geometry) {
+template <class Context>
+EXPERTD_HD void PrefetchRouting(Context& c) {
+  auto& team = c.team;
+  const Command& command = c.command;
   constexpr uint64_t kLineBytes = 128;
   constexpr uint64_t kMostBytes = 8192;
   const auto prefetch = [&](Buffer buffer, uint64_t bytes) {
@@ -38,8 +40,8 @@ EXPERTD_HD void PrefetchRouting(Team& team, const Command& command, const Geomet
     team.Prefetch(command.buffer(buffer) + at);
   };
   const uint64_t ids = static_cast<uint64_t>(command.tokens) * command.shape.topk;
-  if (command.op == Op::kCombine) {
-    prefetch(kHandle, geometry.handle.bytes);
+  if (c.op() == Op::kCombine) {
+    prefetch(kHandle, c.geometry.handle.bytes);
     prefetch(kWeights, ids * sizeof(float));
   } else {
     prefetch(kIds, ids * (command.id_type == IdType::kInt64 ? 8 : 4));
@@ -55,14 +57,14 @@ struct Verdict {
 };
 
 /// Counts this block as finished. The first block to fail puts its fault on the board.
-template <class Team>
-EXPERTD_HD Verdict Finish(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD Verdict Finish(Context& c) {
   constexpr uint64_t kFailedBlock = uint64_t{1} << 32;
   uint64_t& finished = c.lane(c.rank()).finished;
   const bool failed = c.team.SyncAny(c.failed);
   if (c.team.thread() == 0) {
     if (failed && AddRelaxed<Scope::kGpu>(finished, kFailedBlock) < kFailedBlock) {
-      PostFailure(c.view, {c.block.fault, c.command.op, c.command.lane, c.state.sequence});
+      PostFailure(c.view, {c.block.fault, c.op(), c.command.lane, c.state.sequence});
     }
     // A fence here would wait for all the block's stores. Only what a failed block has written must
     // be in place before the last block poisons it; the others have written right values.
@@ -80,26 +82,26 @@ EXPERTD_HD Verdict Finish(Context<Team>& c) {
 
 /// `command` has passed the checks, and its buffers are addresses. All blocks of the team must be
 /// able to run at the same time.
-template <class Team>
-EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const Geometry& geometry,
-                    BlockState& block) {
-  if (command.op == Op::kPing) return;
+template <Path kPath, class Team>
+EXPERTD_HD void RunOnPath(Team& team, const View& view, const Command& command,
+                          const Geometry& geometry, BlockState& block) {
+  if (kPath == Path::kGeneral && command.op == Op::kPing) return;
   LaneState& state = view.control(view.rank).lanes[command.lane].state;
-  Context<Team> c{team, view, command, geometry, block, LoadLaneState(state)};
+  ThreadContext<Team, kPath> c{team, view, command, geometry, block, LoadLaneState(state)};
   const Revocation revoked{LoadRelaxed(view.control(view.rank).revocation)};
-  PrefetchRouting(team, command, geometry);
+  PrefetchRouting(c);
   if (team.thread() == 0) block.fault_claimed = 0;
   const Fault refusal = FaultOfLane(c, revoked);
   // A revocation may arrive between two threads' loads. Those that saw it know why.
   const bool refused = team.SyncAny(static_cast<bool>(refusal));
   if (refusal) c.Fail(refusal);
 
-  const bool dispatches = command.op == Op::kDispatch || command.op == Op::kCount;
+  const bool dispatches = c.op() == Op::kDispatch || c.op() == Op::kCount;
   int most_tokens = 0;
-  if (!refused) {
+  if (!EXPERTD_RARELY(refused)) {
     if (dispatches) most_tokens = Dispatch(c);
-    if (command.op == Op::kCombine) Combine(c);
-    if (command.op == Op::kBarrier) Barrier(c);
+    if (c.op() == Op::kCombine) Combine(c);
+    if (c.op() == Op::kBarrier) Barrier(c);
     ReturnLoans(c);
     AwaitCredits(c);
   } else if (dispatches && c.receives()) {
@@ -108,12 +110,25 @@ EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const 
 
   if (const Verdict verdict = Finish(c); verdict.last) {
     if (dispatches && c.receives()) CloseDispatch(c, verdict.succeeded, most_tokens);
-    if (command.op == Op::kCombine && c.receives() && !verdict.succeeded) PoisonCombine(c);
+    if (c.op() == Op::kCombine && c.receives() && EXPERTD_RARELY(!verdict.succeeded))
+      PoisonCombine(c);
     c.state.half_done = c.receives() ? 0 : 1;
     if (c.receives()) ++c.state.sequence;
     if (!refused && team.thread() == 0) StoreLaneState(state, c.state);
   }
   team.DrainRows();
+}
+
+template <class Team>
+EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const Geometry& geometry,
+                    BlockState& block) {
+  switch (geometry.path) {
+    case Path::kDecodeDispatch:
+      return RunOnPath<Path::kDecodeDispatch>(team, view, command, geometry, block);
+    case Path::kDecodeCombine:
+      return RunOnPath<Path::kDecodeCombine>(team, view, command, geometry, block);
+    case Path::kGeneral: return RunOnPath<Path::kGeneral>(team, view, command, geometry, block);
+  }
 }
 
 }  // namespace expertd

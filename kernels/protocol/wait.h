@@ -65,7 +65,6 @@ EXPERTD_COLD Revocation ReasonToGiveUp(const View& view, int lane, int peer, uin
 /// Polls until done(), which it returns as an empty revocation, or until the wait is given up.
 template <class Team, class Done>
 EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Done done) {
-  if (done()) return {};
   const uint64_t start = team.Now();
   uint64_t looked = 0;
   Revocation reason;
@@ -76,13 +75,14 @@ EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Do
       return Revoke(view, reason);
     }
     const uint64_t waited = team.Now() - start;
-    if (waited - looked >= kBoardIntervalNs) {
+    if (EXPERTD_RARELY(waited - looked >= kBoardIntervalNs)) {
       looked = waited;
       reason = ReasonToGiveUp(view, lane, peer, waited);
     }
     team.Pause(waited);
   }
-  if (looked != 0 && peer >= 0) StoreRelaxed(view.board->lanes[lane].waiting_for, 0);
+  if (EXPERTD_RARELY(looked != 0 && peer >= 0))
+    StoreRelaxed(view.board->lanes[lane].waiting_for, 0);
   return {};
 }
 

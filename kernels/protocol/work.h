@@ -28,8 +28,8 @@ struct Part {
 /// Calls visit(row, part) on one warp for each part of each of `rows` rows, and then after(last) on
 /// all the block's warps, where `last` tells that none of them has more to come. Rows are halved
 /// while the first `blocks` blocks have warps to spare, so one token keeps many busy.
-template <class Team, class Visit, class After>
-EXPERTD_HD void ForEachPart(Context<Team>& c, int blocks, int rows, Visit visit, After after) {
+template <class Context, class Visit, class After>
+EXPERTD_HD void ForEachPart(Context& c, int blocks, int rows, Visit visit, After after) {
   constexpr int kFewestValues = 256;
   if (c.team.block() >= blocks || rows == 0) return;
   const int hidden = c.shape().hidden;
@@ -52,9 +52,9 @@ EXPERTD_HD void ForEachPart(Context<Team>& c, int blocks, int rows, Visit visit,
 
 /// Adds up what is left of the warp's Sum. Tokens have unequal numbers of
 /// terms, so on the `last` occasion the warps go on to help one another.
-template <class Team>
-EXPERTD_HD void WorkOffSums(Context<Team>& c, bool last) {
-  Team& team = c.team;
+template <class Context>
+EXPERTD_HD void WorkOffSums(Context& c, bool last) {
+  auto& team = c.team;
   if (last) team.Sync();
   WarpState* warps = c.block.warps;
   EXPERTD_ROLLED
@@ -78,17 +78,17 @@ EXPERTD_HD void WorkOffSums(Context<Team>& c, bool last) {
 }
 
 /// Leaves the warp with nothing to add up. No other warp may be helping with its last Sum.
-template <class Team>
-EXPERTD_HD void ClearSum(Context<Team>& c) {
+template <class Context>
+EXPERTD_HD void ClearSum(Context& c) {
   if (c.team.lane() == 0) c.warp().sum = {};
   c.team.SyncWarp();
 }
 
-/// Calls visit(rank, index, part) for the entries that block.round_starts gives each rank. It walks
+/// Calls visit(rank, index, part) for the entries that each rank has in this round. It walks
 /// the list at several places at once, so that the links to all ranks are busy.
-template <class Team, class Visit, class After>
-EXPERTD_HD void ForEachEntry(Context<Team>& c, Visit visit, After after) {
-  const int32_t* starts = c.block.round_starts;
+template <class Context, class Visit, class After>
+EXPERTD_HD void ForEachEntry(Context& c, Visit visit, After after) {
+  const int32_t* starts = c.kDecodes ? c.block.starts : c.block.round_starts;
   const int entries = starts[c.ranks()];
   const int places = BitWidth(c.ranks() - 1);
   const int stride = static_cast<int>((entries + BitsBelow(places)) >> places);
@@ -108,8 +108,8 @@ EXPERTD_HD void ForEachEntry(Context<Team>& c, Visit visit, After after) {
 }
 
 /// Sets starts[r] to the sum of count(s) over s < r, for r up to the number of ranks.
-template <class Team, class Count>
-EXPERTD_HD void PrefixOverRanks(Context<Team>& c, int32_t* starts, Count count) {
+template <class Context, class Count>
+EXPERTD_HD void PrefixOverRanks(Context& c, int32_t* starts, Count count) {
   ForEach(c.team, c.ranks() + 1, [&](int rank) {
     int sum = 0;
     EXPERTD_ROLLED
@@ -141,8 +141,8 @@ EXPERTD_HD void ForEachLoaded(Team& team, int count, Load load, Use use) {
 }
 
 /// Calls visit(k) for each of a token's ids, across the warp, and then synchronises the warp.
-template <class Team, class Visit>
-EXPERTD_HD void ForEachId(Context<Team>& c, Visit visit) {
+template <class Context, class Visit>
+EXPERTD_HD void ForEachId(Context& c, Visit visit) {
   for (int k = c.team.lane(); k < c.shape().topk; k += c.team.lanes()) {
     visit(k);
     if (c.team.lanes() >= kMaxTopk) break;
