@@ -68,6 +68,7 @@ class Team {
   static void SumRows(const WarpState& warp, int first, int values) {
     cpu::SumRows(Terms(warp, warp.sum.terms), first, values, warp.sum.to);
   }
+  static void PrefetchRow(const std::byte*, int) {}
   static void DrainRows() {}
   static void FenceRows() {}
 

@@ -71,9 +71,6 @@ __device__ __forceinline__ void BulkLoad(uint32_t to, const void* from, uint32_t
 /// The same for bytes that nobody reads again, which L2 then gives up before others.
 __device__ __forceinline__ void BulkLoadOnce(uint32_t to, const void* from, uint32_t bytes,
                                              uint32_t barrier) {
-#ifdef NOHINT
-  return BulkLoad(to, from, bytes, barrier);
-#endif
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
@@ -81,6 +78,10 @@ __device__ __forceinline__ void BulkLoadOnce(uint32_t to, const void* from, uint
       "[%0], [%1], %2, [%3], %4;" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
+}
+
+__device__ __forceinline__ void BulkPrefetch(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 __device__ __forceinline__ void BulkStore(void* to, uint32_t from, uint32_t bytes) {

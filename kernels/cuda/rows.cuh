@@ -141,6 +141,10 @@ class RowMovers {
     }
   }
 
+  __device__ __forceinline__ static void PrefetchRow(const std::byte* row, int bytes) {
+    ptx::BulkPrefetch(row, bytes);
+  }
+
   __device__ __forceinline__ static void DrainRows() {
     ptx::AwaitBulkStores();
     ptx::FenceProxyGlobal();
@@ -152,9 +156,9 @@ class RowMovers {
 
  private:
   /// The most of each of `count` rows that the stage holds, in whole steps of a warp if possible.
-  __device__ __forceinline__ static int PieceBytes(uint32_t count) {
-    const auto bytes = static_cast<int>(__fdividef(kStageBytes, static_cast<float>(count)));
-    return (bytes + 1) & (bytes >= 1023 ? ~1023 : bytes >= 511 ? ~511 : ~15);
+  __device__ __forceinline__ static int PieceBytes(int count) {
+    const int bytes = SmallQuotient(kStageBytes, count);
+    return bytes & (bytes >= 1024 ? ~1023 : bytes >= 512 ? ~511 : ~15);
   }
 
   __device__ __forceinline__ static void FreeStage() {

@@ -20,6 +20,7 @@
 //   GatherRows(warp, n, bytes, to, stride)   copies terms[i].row to `to + i * stride`
 //   SumRows(warp, first, values)             adds up those columns of warp.sum, as each Fold says;
 //                                            at most SumPiece(terms) at a time
+//   PrefetchRow(row, bytes)                  a hint, from one lane
 //   DrainRows()                              waits until this thread's stores of rows are complete
 //   FenceRows()                              orders earlier accesses before later moves of rows
 #pragma once
@@ -47,7 +48,8 @@ struct alignas(16) Term {
   std::byte* row;
   float weight;
   Fold fold;
-  int16_t rank;
+  /// The rank that the row comes from. In an early sum, the id whose weight it takes.
+  int16_t origin;
 };
 
 /// A sum over a warp's terms. Any warp of the block may take pieces of it.
@@ -59,6 +61,8 @@ struct Sum {
   bool plain;
   /// The values that have been taken.
   uint32_t taken;
+  /// In an early sum: where the token's weights arrive.
+  const float* weights;
 };
 
 /// The token that a warp works on. The arrays are indexed by the token's ids.

@@ -62,6 +62,7 @@ EXPERTD_HD void Combine(Context& c) {
     if (EXPERTD_RARELY(c.sends() && fault)) SendFault(c, fault);
     if (c.sends() && !fault && !SendCombine(c, round)) return;
     if (!c.receives()) return;
+    PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
     bool published = AwaitPublications(
         c, [] {},
         [&](int source, const Extent& e) {

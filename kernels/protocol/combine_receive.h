@@ -112,7 +112,7 @@ EXPERTD_HD void SumWeights(Context& c, int token, int index, int terms) {
     float sum = 0.0F;
     EXPERTD_ROLLED
     for (int i = 0; i < terms; ++i) {
-      sum += SlotWeights(c, c.slot_from(c.warp().terms[i].rank), index)[k];
+      sum += SlotWeights(c, c.slot_from(c.warp().terms[i].origin), index)[k];
     }
     to[k] = sum;
   });

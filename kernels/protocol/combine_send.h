@@ -136,10 +136,11 @@ EXPERTD_HD void ReturnRow(Context& c, const CombineRound& round, int owner, int 
 }
 
 /// Returns what this rank's experts made of one token. It lists their weighted sum, or pushes each
-/// distinct row in the order of the ids.
+/// distinct row in the order of the ids. `early` tells that the weights have not yet come.
 template <class Context>
 EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, int owner, int entry,
-                                 Part part) {
+                                 Part part, bool early) {
+  constexpr int kPrefetchedBytes = 4096;
   const Geometry& g = c.geometry;
   WarpState& warp = c.warp();
   const Received* received =
@@ -164,14 +165,15 @@ EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, int owne
   const float* weights = SlotWeights(c, c.slot_from(owner), static_cast<int>(index));
   ForEachId(c, [&](int k) {
     if ((used >> k & 1) == 0) return;
-    warp.terms[PopCount(used & BitsBelow(k))] = {
-        c.command.buffer(kX) + int64_t{warp.rows[k]} * g.x_stride + 2 * part.first,
-        round.summed ? weights[k] : 1.0F, used >> k == 1 ? Fold::kClose : Fold::kOpen};
+    std::byte* row = c.command.buffer(kX) + int64_t{warp.rows[k]} * g.x_stride + 2 * part.first;
+    warp.terms[PopCount(used & BitsBelow(k))] = {row, 1.0F, Fold::kOpen, static_cast<int16_t>(k)};
+    // The memory would otherwise stand idle until the weights have crossed.
+    if (round.summed && early) c.team.PrefetchRow(row, Min(2 * part.values, kPrefetchedBytes));
   });
   std::byte* to = c.view.window(owner) + CombineRowsOffset(c, round) + 2 * part.first +
                   index * (round.summed ? 1 : g.unsummed_rows) * g.slot.row_stride;
   if (round.summed) {
-    if (c.team.lane() == 0) warp.sum = {to, count, part.values, true};
+    if (c.team.lane() == 0) warp.sum = {to, count, part.values, true, 0, weights};
   } else {
     c.team.GatherRows(warp, count, 2 * part.values, to, g.slot.row_stride);
   }
@@ -193,18 +195,28 @@ EXPERTD_HD bool SendCombine(Context& c, const CombineRound& round) {
     c.team.Sync();
   }
   const bool sums = round.summed && !c.by_token();
-  if (sums && !AwaitWeights(c)) return false;
+  bool awaited = false;
+  bool weighted = true;
   if (sums) ClearSum(c);
   ForEachEntry(
       c,
       [&](int owner, int index, Part part) {
         const int entry = (c.kDecodes ? c.block.starts : c.block.begins)[owner] + index;
         if (c.by_token()) return ReturnRow(c, round, owner, entry, part);
-        ReturnExpertRows(c, round, owner, entry, part);
+        ReturnExpertRows(c, round, owner, entry, part, !awaited);
       },
       [&](bool last) {
-        if (sums) WorkOffSums(c, last);
+        if (!sums) return;
+        if (!awaited) weighted = AwaitWeights(c);
+        awaited = true;
+        if (!weighted) return;
+        WarpState& warp = c.warp();
+        ForEachId(c, [&](int i) {
+          if (i < warp.sum.terms) warp.terms[i].weight = warp.sum.weights[warp.terms[i].origin];
+        });
+        WorkOffSums(c, last);
       });
+  if (!weighted) return false;
   RaiseFlags(c);
   return true;
 }

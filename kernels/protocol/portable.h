@@ -67,6 +67,15 @@ EXPERTD_HD int BitWidth(uint32_t value) {
 #endif
 }
 
+/// a / b, for a below 2^16. A GPU has no integer division, and this takes a fifth of its stand-in.
+EXPERTD_HD int SmallQuotient(int a, int b) {
+#ifdef __CUDA_ARCH__
+  return static_cast<int>(__fdividef(static_cast<float>(a) + 0.5F, static_cast<float>(b)));
+#else
+  return a / b;
+#endif
+}
+
 /// Divides by multiplying, which a GPU does twenty times as fast. It is exact while the product of
 /// dividend and divisor is below 2^31.
 struct Divisor {

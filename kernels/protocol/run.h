@@ -27,27 +27,6 @@ EXPERTD_HD Fault FaultOfLane(const Context& c, Revocation revoked) {
   return {};
 }
 
-/// Asks for the start of the small inputs, whose loads would otherwise wait for one another.
-template <class Context>
-EXPERTD_HD void PrefetchRouting(Context& c) {
-  auto& team = c.team;
-  const Command& command = c.command;
-  constexpr uint64_t kLineBytes = 128;
-  constexpr uint64_t kMostBytes = 8192;
-  const auto prefetch = [&](Buffer buffer, uint64_t bytes) {
-    const uint64_t at = team.thread() * kLineBytes;
-    if (command.buffers[buffer] == 0 || at >= Min(bytes, kMostBytes)) return;
-    team.Prefetch(command.buffer(buffer) + at);
-  };
-  const uint64_t ids = static_cast<uint64_t>(command.tokens) * command.shape.topk;
-  if (c.op() == Op::kCombine) {
-    prefetch(kHandle, c.geometry.handle.bytes);
-    prefetch(kWeights, ids * sizeof(float));
-  } else {
-    prefetch(kIds, ids * (command.id_type == IdType::kInt64 ? 8 : 4));
-  }
-}
-
 /// What a block learns when it finishes.
 struct Verdict {
   /// No other block is still at work.

@@ -26,7 +26,7 @@ struct Part {
 };
 
 /// Calls visit(row, part) on one warp for each part of each of `rows` rows, and then after(last) on
-/// all the block's warps, where `last` tells that none of them has more to come. Rows are halved
+/// all the block's warps, where `last` tells that none of them has more to come. Rows are cut
 /// while the first `blocks` blocks have warps to spare, so one token keeps many busy.
 template <class Context, class Visit, class After>
 EXPERTD_HD void ForEachPart(Context& c, int blocks, int rows, Visit visit, After after) {
@@ -34,19 +34,16 @@ EXPERTD_HD void ForEachPart(Context& c, int blocks, int rows, Visit visit, After
   if (c.team.block() >= blocks || rows == 0) return;
   const int hidden = c.shape().hidden;
   const int warps = blocks * c.team.warps();
-  int cuts = BitWidth(warps) - BitWidth(rows);
-  if (cuts > 0 && rows << cuts > warps) --cuts;
-  cuts = Max(Min(cuts, BitWidth((hidden - 1) / kFewestValues)), 0);
-  const int values = (((hidden - 1) / kScaleBlock >> cuts) + 1) * kScaleBlock;
+  const int parts = Max(Min(SmallQuotient(warps, rows), CeilDiv(hidden, kFewestValues)), 1);
+  const int values = (SmallQuotient((hidden - 1) / kScaleBlock, parts) + 1) * kScaleBlock;
   EXPERTD_ROLLED
-  for (int wave = c.team.block(); wave < rows << cuts; wave += warps) {
+  for (int wave = c.team.block(); wave < rows * parts; wave += warps) {
     const int item = wave + c.team.warp() * blocks;
-    const int first = static_cast<int>(item & BitsBelow(cuts)) * values;
-    if (item < rows << cuts && first < hidden) {
-      visit(item >> cuts, Part{first, Min(values, hidden - first)});
-    }
+    const int row = parts == 1 ? item : SmallQuotient(item, parts);
+    const int first = (item - row * parts) * values;
+    if (row < rows && first < hidden) visit(row, Part{first, Min(values, hidden - first)});
     c.team.SyncWarp();
-    after(wave + warps >= rows << cuts);
+    after(wave + warps >= rows * parts);
   }
 }
 
@@ -137,6 +134,27 @@ EXPERTD_HD void ForEachLoaded(Team& team, int count, Load load, Use use) {
       EXPERTD_UNROLL
       for (int n = 1; n < kInFlight; ++n) values[n - 1] = values[n];
     }
+  }
+}
+
+/// Asks for the start of the small inputs, whose loads would otherwise wait for one another.
+template <class Context>
+EXPERTD_HD void PrefetchRouting(Context& c) {
+  auto& team = c.team;
+  const Command& command = c.command;
+  constexpr uint64_t kLineBytes = 128;
+  constexpr uint64_t kMostBytes = 8192;
+  const auto prefetch = [&](Buffer buffer, uint64_t bytes) {
+    const uint64_t at = team.thread() * kLineBytes;
+    if (command.buffers[buffer] == 0 || at >= Min(bytes, kMostBytes)) return;
+    team.Prefetch(command.buffer(buffer) + at);
+  };
+  const uint64_t ids = static_cast<uint64_t>(command.tokens) * command.shape.topk;
+  if (c.op() == Op::kCombine) {
+    prefetch(kHandle, c.geometry.handle.bytes);
+    prefetch(kWeights, ids * sizeof(float));
+  } else {
+    prefetch(kIds, ids * (command.id_type == IdType::kInt64 ? 8 : 4));
   }
 }
 
