@@ -166,7 +166,8 @@ EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, int owne
   ForEachId(c, [&](int k) {
     if ((used >> k & 1) == 0) return;
     std::byte* row = c.command.buffer(kX) + int64_t{warp.rows[k]} * g.x_stride + 2 * part.first;
-    warp.terms[PopCount(used & BitsBelow(k))] = {row, 1.0F, Fold::kOpen, static_cast<int16_t>(k)};
+    const Fold fold = used >> k == 1 ? Fold::kClose : Fold::kOpen;
+    warp.terms[PopCount(used & BitsBelow(k))] = {row, 1.0F, fold, static_cast<int16_t>(k)};
     // The memory would otherwise stand idle until the weights have crossed.
     if (round.summed && early) c.team.PrefetchRow(row, Min(2 * part.values, kPrefetchedBytes));
   });
