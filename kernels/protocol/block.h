@@ -7,6 +7,8 @@
 //   Now()  Pause(waited_ns)                a clock in nanoseconds, and what to do between polls
 //   IdsWhere(topk, test)                   for a whole warp: a bit for each id k with test(k)
 //   IdsLike(topk, values, k)               for all ids at once: a bit for each with the value of k
+//   OnOneLane(get)                         for a whole warp: what get() returns on one of its lanes
+//   Prefetch(address)                      a hint
 //   plan_scratch()                         memory that may overlap the row movers' own
 //
 // and the row movers, which a whole warp calls together, and which alone have two forms:
@@ -16,7 +18,9 @@
 //   CastRow(warp, n, from, values, pow2, scales_offset, prepare)
 //                                            the same as FP8, with scales at row + scales_offset
 //   GatherRows(warp, n, bytes, to, stride)   copies terms[i].row to `to + i * stride`
-//   SumRows(warp, n, values, to)             adds the terms up as each one's Fold says
+//   SumRows(warp, first, values)             adds up those columns of warp.sum, as each Fold says;
+//                                            at most SumPiece(terms) at a time
+//   PrefetchRow(row, bytes)                  a hint, from one lane
 //   DrainRows()                              waits until this thread's stores of rows are complete
 //   FenceRows()                              orders earlier accesses before later moves of rows
 #pragma once
@@ -44,12 +48,27 @@ struct alignas(16) Term {
   std::byte* row;
   float weight;
   Fold fold;
-  int16_t rank;
+  /// The rank that the row comes from. In an early sum, the id whose weight it takes.
+  int16_t origin;
+};
+
+/// A sum over a warp's terms. Any warp of the block may take pieces of it.
+struct Sum {
+  std::byte* to;
+  int32_t terms;
+  int32_t values;
+  /// Whether the terms have only one rounding, at the end: all are kAdd, or they form one part.
+  bool plain;
+  /// The values that have been taken.
+  uint32_t taken;
+  /// In an early sum: where the token's weights arrive.
+  const float* weights;
 };
 
 /// The token that a warp works on. The arrays are indexed by the token's ids.
 struct WarpState {
   Term terms[kMaxTopk + kBiases];
+  Sum sum;
   int32_t experts[kMaxTopk];
   int32_t ranks[kMaxTopk];
   int32_t rows[kMaxTopk];
@@ -91,9 +110,14 @@ struct BlockState {
   uint64_t finished;
 };
 
-/// One thread's hold on the command that it runs.
-template <class Team>
-struct Context {
+EXPERTD_COLD void KeepFirstFault(BlockState& block, Fault fault) {
+  if (BlockOr(block.fault_claimed, 1) == 0) block.fault = fault;
+}
+
+/// One thread's hold on the command that it runs: the `Context` of the protocol's templates.
+template <class Team, Path kPath>
+struct ThreadContext {
+  static constexpr bool kDecodes = kPath != Path::kGeneral;
   Team& team;
   const View& view;
   const Command& command;
@@ -107,11 +131,18 @@ struct Context {
   bool failed = false;
   /// Whether block.sources holds a publication of every rank.
   bool heard_all = false;
+  /// Whether any of them may be lent.
+  bool borrows = false;
 
   EXPERTD_HD int rank() const { return view.rank; }
   EXPERTD_HD int ranks() const { return view.ranks(); }
   EXPERTD_HD const Shape& shape() const { return command.shape; }
-  EXPERTD_HD bool by_token() const { return command.shape.layout == Layout::kToken; }
+  EXPERTD_HD bool by_token() const { return !kDecodes && command.shape.layout == Layout::kToken; }
+  EXPERTD_HD Op op() const {
+    return !kDecodes ? command.op : kPath == Path::kDecodeDispatch ? Op::kDispatch : Op::kCombine;
+  }
+  EXPERTD_HD Where where() const { return kDecodes ? Where::kPushed : geometry.where; }
+  EXPERTD_HD bool reuses_handle() const { return !kDecodes && command.reuse_handle != 0; }
   EXPERTD_HD bool sends() const { return command.phase != Phase::kReceive; }
   EXPERTD_HD bool receives() const { return command.phase != Phase::kSend; }
   EXPERTD_HD WarpState& warp() const { return block.warps[team.warp()]; }
@@ -131,7 +162,7 @@ struct Context {
   /// Ends the command in failure. The block keeps the first fault that any of its threads gives.
   EXPERTD_HD void Fail(const Fault& fault) {
     failed = true;
-    if (BlockOr(block.fault_claimed, 1) == 0) block.fault = fault;
+    KeepFirstFault(block, fault);
   }
 };
 
