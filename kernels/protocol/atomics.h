@@ -92,6 +92,16 @@ EXPERTD_HD bool Replace(uint64_t& word, uint64_t expected, uint64_t value) {
 
 #undef EXPERTD_ATOMIC
 
+/// Stores a value that other lanes of the warp may store there too. The GPU merges such stores, but
+/// host threads would race.
+EXPERTD_HD void StoreAlike(int32_t& word, int32_t value) {
+#ifdef __CUDA_ARCH__
+  word = value;
+#else
+  std::atomic_ref(word).store(value, std::memory_order_relaxed);
+#endif
+}
+
 // Relaxed updates of a word that only one block's threads share. Each returns the old value.
 
 EXPERTD_HD uint32_t BlockLoad(uint32_t& word) {

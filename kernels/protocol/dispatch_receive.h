@@ -116,7 +116,8 @@ EXPERTD_HD void DeliverRouting(Context& c, int entry) {
     const int64_t index = int64_t{entry} * c.shape().topk + k;
     const bool placed = warp.rows[k] >= 0;
     if (placed && command.buffers[kOutTokens] != 0) {
-      command.buffer<int32_t>(kOutTokens)[LayoutRow(c, k)] = warp.token;
+      // Two ids that name one expert lead to one row.
+      StoreAlike(command.buffer<int32_t>(kOutTokens)[LayoutRow(c, k)], warp.token);
     }
     if (!c.by_token()) {
       const Received received{warp.token, placed ? static_cast<int32_t>(LayoutRow(c, k)) : -1};
