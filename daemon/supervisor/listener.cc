@@ -56,8 +56,8 @@ Fd OpenSpare() { return Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)); }
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(const std::string& path, int type) {
   EXPERTD_ASSIGN_OR_RETURN(const sockaddr_un address, UnixAddress(path));
-  std::string folder = std::filesystem::path(path).parent_path();
-  if (folder.empty()) folder = ".";
+  const std::filesystem::path parent = std::filesystem::path(path).parent_path();
+  const std::string folder = parent.empty() ? "." : parent.string();
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error) return PathError(error.value(), "cannot create the folder", folder);
