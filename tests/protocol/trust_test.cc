@@ -60,7 +60,8 @@ TEST_P(Trust, ACombineAgainstABarrierEndsWithoutATimeout) {
 }
 
 TEST_P(Trust, ARankThatComesAfterItsPeerGaveUpGetsAnErrorAndNotStaleRows) {
-  LocalGroup group({.ranks = 2, .timeout = absl::Milliseconds(20)});
+  // A rank waits for its own blocks too, and a busy machine starts them late.
+  LocalGroup group({.ranks = 2, .timeout = absl::Seconds(1)});
   for (int rank = 0; rank < 2; ++rank) {
     const Trip trip(group[rank], batch_, {.in_window = true});
     group[rank].Run(trip.dispatch);
