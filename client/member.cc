@@ -84,7 +84,8 @@ expertd_group_info Member::info() const {
           .placement_reason = terms_.placement_reason.c_str(),
           .slot_bytes = terms_.layout.slot_bytes,
           .heap_bytes = terms_.layout.heap_bytes - (staging_ ? staging_->bytes() : 0),
-          .window_bytes = terms_.layout.bytes()};
+          .window_bytes = terms_.layout.bytes(),
+          .waited_ns = memory_.view().control(memory_.view().rank).waited_ns};
 }
 
 absl::StatusOr<void*> Member::Allocate(uint64_t bytes) {

@@ -1,6 +1,7 @@
 #include "daemon/engine/device.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -11,12 +12,25 @@ namespace {
 
 constexpr int kDefaultSms = 16;
 
+/// Must come before CUDA starts, and before the engine has threads.
+void ConfigureCuda(const v1::JoinRequest& join) {
+  // Loading a kernel lazily waits for an idle device, which it is not under a persistent kernel.
+  setenv("CUDA_MODULE_LOADING", "EAGER", 1);
+  // A stream that waits must not share its hardware queue with the one that releases it. But all
+  // clients of an MPS server draw their queues from one pool, so an engine takes what it needs.
+  const char* queues = join.placement() == v1::PLACEMENT_DAEMON ? "8"
+                       : join.entry() == v1::ENTRY_GRPC         ? "4"
+                                                                : "2";
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", queues, 1);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(const wire::Open& request, int board) {
   const v1::JoinRequest& join = request.join();
   const BackendKind kind =
       join.backend() == v1::BACKEND_CUDA ? BackendKind::kCuda : BackendKind::kCpu;
+  if (kind == BackendKind::kCuda) ConfigureCuda(join);
   EXPERTD_ASSIGN_OR_RETURN(BoardPage page, BoardPage::Map(board));
   EXPERTD_ASSIGN_OR_RETURN(auto backend, Backend::Open(kind, join.device()));
   std::unique_ptr<Device> device(new Device(std::move(page), std::move(backend)));

@@ -17,29 +17,10 @@ namespace {
 
 constexpr absl::Duration kGrace = absl::Seconds(30);
 
-/// Loading a kernel lazily waits for the device to be idle, which it is not under a persistent
-/// kernel; and a stream that waits must not share its hardware queue with the one that releases it.
-constexpr const char* kCudaVariables[] = {"CUDA_MODULE_LOADING=EAGER",
-                                          "CUDA_DEVICE_MAX_CONNECTIONS=8"};
-
 absl::Duration MonotonicNow() {
   timespec now{};
   clock_gettime(CLOCK_MONOTONIC, &now);
   return absl::DurationFromTimespec(now);
-}
-
-std::vector<const char*> EngineEnvironment(bool cuda) {
-  std::vector<const char*> variables;
-  for (char** variable = environ; *variable != nullptr; ++variable) variables.push_back(*variable);
-  if (cuda) {
-    for (const std::string_view ours : kCudaVariables) {
-      const std::string_view name = ours.substr(0, ours.find('=') + 1);
-      std::erase_if(variables, [&](std::string_view theirs) { return theirs.starts_with(name); });
-      variables.push_back(ours.data());
-    }
-  }
-  variables.push_back(nullptr);
-  return variables;
 }
 
 std::string DescribeExit(int status) {
@@ -49,7 +30,7 @@ std::string DescribeExit(int status) {
 
 }  // namespace
 
-absl::StatusOr<pid_t> Children::Spawn(int link, bool cuda, OnExit on_exit) {
+absl::StatusOr<pid_t> Children::Spawn(int link, OnExit on_exit) {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   const absl::Cleanup destroy = [&] { posix_spawn_file_actions_destroy(&actions); };
@@ -58,15 +39,13 @@ absl::StatusOr<pid_t> Children::Spawn(int link, bool cuda, OnExit on_exit) {
 
   const std::string level(kLogLevelNames[static_cast<size_t>(log_level_)]);
   const char* arguments[] = {"expertd", kEngineArgument, level.c_str(), nullptr};
-  const std::vector<const char*> environment = EngineEnvironment(cuda);
 
   // The child inherits the mask that blocks SIGINT and SIGTERM, so they cannot end it before it
   // ignores them. The lock keeps Reap() from missing a child that ends at once.
   const absl::MutexLock lock(&mutex_);
   pid_t pid = 0;
-  const int error =
-      posix_spawn(&pid, "/proc/self/exe", &actions, nullptr, const_cast<char**>(arguments),
-                  const_cast<char**>(environment.data()));
+  const int error = posix_spawn(&pid, "/proc/self/exe", &actions, nullptr,
+                                const_cast<char**>(arguments), environ);
   if (error != 0) return absl::ErrnoToStatus(error, "cannot start an engine");
   children_[pid] = {std::move(on_exit)};
   return pid;

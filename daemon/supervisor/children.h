@@ -24,7 +24,7 @@ class Children {
   Children(Fd timer, LogLevel log_level) : timer_(std::move(timer)), log_level_(log_level) {}
 
   /// Runs this program again, as an engine that has `link` and no other descriptor of the daemon's.
-  absl::StatusOr<pid_t> Spawn(int link, bool cuda, OnExit on_exit) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<pid_t> Spawn(int link, OnExit on_exit) ABSL_LOCKS_EXCLUDED(mutex_);
 
   /// Notes that an engine has been told to end. It is killed only after a long grace, as killing a
   /// process with a kernel running faults the other clients of an MPS server.

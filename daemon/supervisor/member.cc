@@ -55,9 +55,9 @@ absl::StatusOr<std::shared_ptr<Member>> Member::Create(JoinPlan plan,
   }
   Fd ours(ends[0]);
   const Fd theirs(ends[1]);
-  const bool cuda = plan.request.backend() == v1::BACKEND_CUDA;
+
   EXPERTD_ASSIGN_OR_RETURN(const pid_t pid,
-                           children.Spawn(theirs.get(), cuda, std::move(on_engine_exit)));
+                           children.Spawn(theirs.get(), std::move(on_engine_exit)));
   return std::shared_ptr<Member>(
       new Member({std::move(plan), std::move(session), std::move(connection), std::move(board_file),
                   std::move(page), pid, std::move(ours)},

@@ -31,7 +31,7 @@ EXPERTD_HD void PublishWeights(Context& c, const CombineRound& round, int reader
   const float* from = c.command.template buffer<float>(kWeights);
   float* to = SlotWeights(c, c.slot_to(reader), 0);
   ForEachLoaded(
-      c.team, tokens * topk,
+      c, tokens * topk,
       [&](int i) { return from != nullptr ? from[round.first_token * topk + i] : 1.0F; },
       [&](int i, float weight) { to[i] = weight; });
   c.team.Sync();
@@ -68,7 +68,7 @@ EXPERTD_HD void FindRoundEntries(Context& c, const CombineRound& round) {
   if (round.whole) return;
   const int limit = round.first_token + round.tokens;
   ForEachLoaded(
-      c.team, c.ranks() * round.tokens,
+      c, c.ranks() * round.tokens,
       [&](int i) {
         const int owner = i / round.tokens;
         const int entry = block.begins[owner] + i % round.tokens;

@@ -95,7 +95,7 @@ class Planner {
     ForEach(c_.team, CeilDiv(tokens, 32) * columns_, [&](int at) { scratch_.bitmap[at] = 0; });
     c_.team.Sync();
     ForEachLoaded(
-        c_.team, tokens * topk, [&](int i) { return LoadId(c_, first * topk + i); },
+        c_, tokens * topk, [&](int i) { return LoadId(c_, first * topk + i); },
         [&](uint32_t i, int64_t id) {
           const bool valid = id >= -1 && id < c_.shape().experts;
           if (EXPERTD_RARELY(!valid)) BlockMax(scratch_.first_bad, ~(first * topk + i));
@@ -134,7 +134,7 @@ class Planner {
     Sent* sent = InHandle<Sent>(c_, c_.geometry.handle.sent) + first * topk;
     const bool fills_handle = !c_.reuses_handle();
     ForEachLoaded(
-        c_.team, tokens * topk,
+        c_, tokens * topk,
         [&](int i) {
           return c_.by_token() && weights != nullptr ? weights[first * topk + i] : 0.0F;
         },

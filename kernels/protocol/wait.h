@@ -66,6 +66,7 @@ EXPERTD_COLD Revocation ReasonToGiveUp(const View& view, int lane, int peer, uin
 template <class Team, class Done>
 EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Done done) {
   const uint64_t start = team.Now();
+  uint64_t waited = 0;
   uint64_t looked = 0;
   Revocation reason;
   while (!done()) {
@@ -74,12 +75,15 @@ EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Do
       StoreRelaxed(view.board->lanes[lane].waiting_for, 0);
       return Revoke(view, reason);
     }
-    const uint64_t waited = team.Now() - start;
+    waited = team.Now() - start;
     if (EXPERTD_RARELY(waited - looked >= kBoardIntervalNs)) {
       looked = waited;
       reason = ReasonToGiveUp(view, lane, peer, waited);
     }
     team.Pause(waited);
+  }
+  if (waited != 0 && peer >= 0 && team.block() == 0) {
+    AddRelaxed<Scope::kGpu>(view.control(view.rank).waited_ns[peer], waited);
   }
   if (EXPERTD_RARELY(looked != 0 && peer >= 0))
     StoreRelaxed(view.board->lanes[lane].waiting_for, 0);

@@ -68,6 +68,8 @@ struct Control {
   alignas(128) uint64_t revocation;
   /// Failures that this rank has put on its board.
   alignas(128) uint64_t failures;
+  /// By peer: how long this rank's operations have waited for it.
+  alignas(128) uint64_t waited_ns[kMaxRanks];
   LaneControl lanes[kLanes];
 };
 

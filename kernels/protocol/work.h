@@ -116,9 +116,10 @@ EXPERTD_HD void PrefixOverRanks(Context& c, int32_t* starts, Count count) {
 }
 
 /// Calls use(i, load(i)) for each i below `count`, across the block, with several loads in flight.
-template <class Team, class Load, class Use>
-EXPERTD_HD void ForEachLoaded(Team& team, int count, Load load, Use use) {
-  constexpr int kInFlight = 4;
+template <class Context, class Load, class Use>
+EXPERTD_HD void ForEachLoaded(Context& c, int count, Load load, Use use) {
+  constexpr int kInFlight = Context::kDecodes ? 2 : 8;
+  auto& team = c.team;
   EXPERTD_ROLLED
   for (int first = team.thread(); first < count; first += kInFlight * team.threads()) {
     decltype(load(0)) values[kInFlight] = {};

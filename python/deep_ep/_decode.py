@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -10,6 +9,7 @@ import torch
 import expertd
 from deep_ep._base import BufferBase
 from deep_ep._handles import DecodeHandle
+from deep_ep._statistics import Statistics
 from deep_ep._streams import Gpu, Turn
 from deep_ep.events import EventOverlap
 from expertd._tensors import Cast, address, describe_ids
@@ -46,12 +46,12 @@ class DecodeCalls(BufferBase):
         self._check_decode(async_finish, return_recv_hook)
         if use_fp8 and use_ue8m0 and not round_scale:
             raise expertd.ArgumentError("`use_ue8m0` needs `round_scale`")
-        if dispatch_wait_recv_cost_stats is not None:
-            _warn_of_wait_costs("dispatch_wait_recv_cost_stats")
         device, max_tokens = x.device, num_max_dispatch_tokens_per_rank
         local = self._local_experts(num_experts)
         stats = cumulative_local_expert_recv_stats
         address("cumulative_local_expert_recv_stats", stats, torch.int32, (local,), device)
+        waits = dispatch_wait_recv_cost_stats
+        address("dispatch_wait_recv_cost_stats", waits, torch.int64, (self.group_size,), device)
         _, topk, _ = describe_ids(topk_idx, device)
         cast: Cast | None = ("fp8_pow2" if round_scale else "fp8") if use_fp8 else None
         with self._lock:
@@ -61,6 +61,8 @@ class DecodeCalls(BufferBase):
                 device, x.shape[-1], num_experts, topk, max_tokens, sms
             )
             with Turn(gpu, None, async_finish, False) as turn:
+                wanted = stats is not None or waits is not None
+                statistics = Statistics(group, turn.stream, waits, stats) if wanted else None
                 out, scales, counts, routing, receive = group.dispatch_by_expert(
                     x,
                     topk_idx,
@@ -72,9 +74,9 @@ class DecodeCalls(BufferBase):
                     sms=sms,
                     stream=turn.stream,
                 )
-                if stats is not None:
-                    receive = _then_accumulate(receive, turn.stream, stats, counts)
-                event = turn.finish_holding(x, topk_idx, out, scales, counts, routing, stats)
+                if statistics:
+                    receive = statistics.after(receive, counts)
+                event = turn.finish_holding(x, topk_idx, out, scales, counts, routing, statistics)
             hook = receive and self._hook(gpu, receive)
         received = out if scales is None else (out, scales)
         return received, counts, DecodeHandle(group, routing), event, hook
@@ -96,8 +98,8 @@ class DecodeCalls(BufferBase):
         self._check_decode(async_finish, return_recv_hook)
         if use_logfmt:
             raise NotImplementedError("`use_logfmt` is not supported: rows return as BF16")
-        if combine_wait_recv_cost_stats is not None:
-            _warn_of_wait_costs("combine_wait_recv_cost_stats")
+        waits = combine_wait_recv_cost_stats
+        address("combine_wait_recv_cost_stats", waits, torch.int64, (self.group_size,), x.device)
         with self._lock:
             handle = self._own(handle, DecodeHandle, "low_latency_dispatch")
             routing = handle.routing
@@ -111,6 +113,7 @@ class DecodeCalls(BufferBase):
                 x = handle.combine_buffer
             gpu = self._gpu(handle.group.device)
             with Turn(gpu, None, async_finish, False) as turn:
+                statistics = None if waits is None else Statistics(handle.group, turn.stream, waits)
                 out, _, receive = handle.group.combine(
                     x,
                     routing,
@@ -120,7 +123,9 @@ class DecodeCalls(BufferBase):
                     sms=self._decode_sms(gpu),
                     stream=turn.stream,
                 )
-                event = turn.finish_holding(x, topk_weights, routing, out)
+                if statistics:
+                    receive = statistics.after(receive)
+                event = turn.finish_holding(x, topk_weights, routing, out, statistics)
             # Callers keep a handle for each layer, which must not keep this much memory each.
             handle.combine_buffer = None
             return out, event, receive and self._hook(gpu, receive)
@@ -166,30 +171,3 @@ class DecodeCalls(BufferBase):
                 gpu.order.follow(None)
 
         return hook
-
-
-def _then_accumulate(
-    receive: Receive | None,
-    stream: torch.cuda.Stream | None,
-    totals: torch.Tensor,
-    counts: torch.Tensor,
-) -> Receive | None:
-    """Adds `counts` to `totals` once they have arrived: now, or behind the receive half."""
-
-    def accumulate(stream: torch.cuda.Stream | None = None) -> None:
-        if receive is not None:
-            receive(stream)
-        if stream is None:
-            totals.add_(counts)
-            return
-        with torch.cuda.stream(stream):
-            totals.add_(counts)
-
-    if receive is not None:
-        return accumulate
-    accumulate(stream)
-    return None
-
-
-def _warn_of_wait_costs(name: str) -> None:
-    warnings.warn(f"`{name}` stays as it is: expertd does not time its waits", stacklevel=3)

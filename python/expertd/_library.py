@@ -24,7 +24,7 @@ BY_ROW, BY_COLUMN, UE8M0 = range(3)
 BOTH, SEND, RECEIVE = range(3)
 
 JOIN = struct.Struct("=3Q 6i 2Q 2q 2Q")
-INFO = struct.Struct("=Q 4i 4Q")
+INFO = struct.Struct("=Q 4i 5Q")
 TALLY = struct.Struct("=2Q 4i 4Q")
 SHAPE = struct.Struct("=7i")
 # The arguments of a dispatch or a combine are a head, a launch and a body.

@@ -138,6 +138,11 @@ class Member:
             return torch.empty(tuple(shape), dtype=dtype, device=self.device)
         return self._membership.allocate(size).view(dtype).view(tuple(shape))
 
+    def waited_ns(self) -> torch.Tensor:
+        """int64 [ranks]: how long operations have waited for each rank, in the stream's order."""
+        self._require_open()
+        return self._membership.waited_ns(self.ranks)
+
     def barrier(self, *, lane: int | None = None, stream: torch.cuda.Stream | None = None) -> None:
         """An operation that ends once every rank has reached it."""
         self._submit(self._library.expertd_barrier, b"", b"", self._pick(lane), c.BOTH, 0, stream)

@@ -74,9 +74,10 @@ class Membership:
             succeed(load().expertd_join(options, ctypes.byref(self.group)))
         self.watcher = Watcher(self.group)
 
-        info = ctypes.create_string_buffer(INFO.pack(INFO.size, *[0] * 8))
+        info = ctypes.create_string_buffer(INFO.pack(INFO.size, *[0] * 9))
         succeed(load().expertd_get_info(self.group, info))
-        taken, self.sms, reason, self.slot_bytes, _, self.window_bytes = INFO.unpack_from(info)[3:]
+        fields = INFO.unpack_from(info)[3:]
+        taken, self.sms, reason, self.slot_bytes, _, self.window_bytes, self._waited_at = fields
         self.placement: str = _PLACEMENTS[taken]
         self.placement_reason = ctypes.string_at(reason).decode()
 
@@ -88,15 +89,20 @@ class Membership:
             succeed(load().expertd_alloc(self.group, ctypes.c_uint64(size), ctypes.byref(buffer)))
             self._tensors += 1
         address = buffer.value or 0
-        memory = (
-            _DeviceBytes(address, size)
-            if self._on_gpu
-            else (ctypes.c_uint8 * size).from_address(address)
-        )
-        weakref.finalize(memory, self._drop, address).atexit = False
+        tensor, owner = self._wrap(address, size)
+        weakref.finalize(owner, self._drop, address).atexit = False
+        return tensor
+
+    def waited_ns(self, ranks: int) -> torch.Tensor:
+        return self._wrap(self._waited_at, 8 * ranks)[0].view(torch.int64).clone()
+
+    def _wrap(self, address: int, size: int) -> tuple[torch.Tensor, object]:
+        """Bytes of the window as a tensor, and an object that lives as long as any view of it."""
         if self._on_gpu:
-            return torch.as_tensor(memory, device=self._device)
-        return torch.frombuffer(memory, dtype=torch.uint8)
+            foreign = _DeviceBytes(address, size)
+            return torch.as_tensor(foreign, device=self._device), foreign
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        return torch.frombuffer(memory, dtype=torch.uint8), memory
 
     def close(self) -> None:
         """Waits for the device, and raises a failure that has not been raised yet."""

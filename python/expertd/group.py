@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -22,6 +23,17 @@ from expertd._tensors import (
 from expertd.errors import ArgumentError
 from expertd.results import Combined, ExpertRows, Handle, Tally, TokenRows
 
+# Outputs that are allocated before their size is known, over the expected and the true size.
+_HEADROOM = 1.04
+_MOST_WASTE = 1.15
+
+
+class _TokenOutputs(NamedTuple):
+    x: torch.Tensor
+    scales: torch.Tensor | None
+    ids: torch.Tensor
+    weights: torch.Tensor | None
+
 
 def _pointer(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
@@ -34,6 +46,8 @@ class Group(Member):
     allocated on the current stream. On the CPU it has ended when the call returns. `lane` defaults
     to the lowest that awaits no receive half, and `sms` to the group's.
     """
+
+    _rows_per_token = 0.0
 
     def dispatch(
         self,
@@ -67,27 +81,46 @@ class Group(Member):
         local, counts = len(self.local_experts(experts)), None
         if capacity is None and out is not None:
             capacity = len(out)
-        if capacity is None:
-            capacity, counts = self._count(head, tokens, inputs, local, lane, sms, stream)
+
+        def allocate(rows: int) -> _TokenOutputs:
+            return _TokenOutputs(
+                torch.empty((rows, hidden), dtype=payload.dtype, device=device)
+                if out is None
+                else out,
+                payload.new_scales((rows,), device),
+                torch.empty((rows, topk), dtype=ids.dtype, device=device),
+                None
+                if weights is None
+                else torch.empty((rows, topk), dtype=torch.float32, device=device),
+            )
+
+        if capacity is not None:
+            address("out", out, payload.dtype, (capacity, hidden), device)
+            outputs = allocate(capacity)
+        else:
+            landing = self._start_count(head, tokens, inputs, lane, sms, stream)
+            # The GPU idles from the count to the dispatch, so the outputs are allocated meanwhile,
+            # a little larger than the last batch suggests.
+            guess = int(tokens * self._rows_per_token * _HEADROOM)
+            outputs = allocate(guess)
+            capacity, counts = self._await_count(landing, local, stream)
+            self._rows_per_token = min(capacity / max(tokens, 1), self.ranks)
+            if not guess / _MOST_WASTE <= capacity <= guess or payload.scale_layout != c.BY_ROW:
+                del outputs
+                outputs = allocate(capacity)
 
         handle = Handle(shape, self.ranks, local, tokens, capacity, device)
-        if out is None:
-            out = torch.empty((capacity, hidden), dtype=payload.dtype, device=device)
-        else:
-            address("out", out, payload.dtype, (capacity, hidden), device)
-        out_scales = payload.new_scales((capacity,), device)
-        out_ids = torch.empty((capacity, topk), dtype=ids.dtype, device=device)
-        out_weights = None
-        if weights is not None:
-            out_weights = torch.empty((capacity, topk), dtype=torch.float32, device=device)
         routing, source_tokens, source_counts, expert_counts = handle.addresses()
         body = c.DISPATCH.pack(
-            *(tokens, capacity, *inputs, routing, out.data_ptr(), _pointer(out_scales)),
-            *(payload.scale_layout, out_ids.data_ptr(), _pointer(out_weights)),
+            *(tokens, capacity, *inputs, routing, outputs.x.data_ptr(), _pointer(outputs.scales)),
+            *(payload.scale_layout, outputs.ids.data_ptr(), _pointer(outputs.weights)),
             *(source_tokens, expert_counts, source_counts),
         )
         self._submit(self._library.expertd_dispatch, head, body, lane, c.BOTH, sms, stream)
-        return TokenRows(out, out_scales, out_ids, out_weights, counts, handle)
+        for tensor in outputs:
+            if tensor is not None and len(tensor) != capacity:
+                tensor.resize_(capacity, tensor.shape[1])  # Shrinking moves nothing.
+        return TokenRows(*outputs, counts, handle)
 
     def redispatch(
         self,
@@ -248,17 +281,16 @@ class Group(Member):
         size = (c.LANES, self.ranks + c.MOST_EXPERTS)
         return torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
 
-    def _count(
+    def _start_count(
         self,
         head: bytes,
         tokens: int,
         inputs: tuple[int, ...],
-        local_experts: int,
         lane: int,
         sms: int,
         stream: torch.cuda.Stream | None,
-    ) -> tuple[int, list[int]]:
-        """Returns the rows that the dispatch will deliver, and the count of each local expert."""
+    ) -> int:
+        """Returns the address at which the counts will land."""
         if self._on_gpu and _cuda.is_capturing(stream):
             raise ArgumentError(
                 "a graph cannot capture a dispatch that waits for its counts; state the most rows "
@@ -268,6 +300,13 @@ class Group(Member):
         start = landing.data_ptr() + 4 * lane * landing.stride(0)
         body = c.DISPATCH.pack(tokens, 0, *inputs, 0, 0, 0, 0, 0, 0, 0, start + 4 * ranks, start)
         self._submit(self._library.expertd_count, head, body, lane, c.BOTH, sms, stream)
+        return start
+
+    def _await_count(
+        self, start: int, local_experts: int, stream: torch.cuda.Stream | None
+    ) -> tuple[int, list[int]]:
+        """Returns the rows that the dispatch will deliver, and the count of each local expert."""
+        ranks = self.ranks
         self.synchronize(stream)
         counts = ctypes.cast(start, ctypes.POINTER(ctypes.c_int32))[: ranks + local_experts]
         return sum(counts[:ranks]), counts[ranks:]

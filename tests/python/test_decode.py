@@ -1,5 +1,7 @@
 """deep_ep's low-latency calls."""
 
+import time
+
 import pytest
 import torch
 
@@ -84,18 +86,34 @@ def test_zero_copy_sends_the_buffer_into_out(rank, mode):
     assert_close(out, batch.layer_output())
 
 
-def test_wait_statistics_are_accepted_with_a_warning(rank):
-    batch = Batch(rank)
-    costs = torch.zeros(RANKS, dtype=torch.int64, device=rank.device)
-    with pytest.warns(UserWarning, match="dispatch_wait_recv_cost_stats"):
-        rows, _, handle, _, _ = decode_dispatch(
-            rank.buffer, batch, dispatch_wait_recv_cost_stats=costs
-        )
-    with pytest.warns(UserWarning, match="combine_wait_recv_cost_stats"):
-        rank.buffer.low_latency_combine(
-            rows, batch.ids, batch.weights, handle, combine_wait_recv_cost_stats=costs
-        )
-    assert not costs.any()
+def test_wait_statistics_grow_for_a_late_rank(rank):
+    batch, late, lateness = Batch(rank), RANKS - 1, 0.6
+    costs = torch.full((2, RANKS), 7, dtype=torch.int64, device=rank.device)
+
+    def line_up():
+        costs.cpu()
+        torch.distributed.barrier()
+        if rank.buffer.rank == late:
+            time.sleep(lateness)
+
+    decode_dispatch(rank.buffer, batch)  # Joins, if no test has yet.
+    line_up()
+    rows, _, handle, _, _ = decode_dispatch(
+        rank.buffer, batch, dispatch_wait_recv_cost_stats=costs[0]
+    )
+    line_up()
+    _, _, hook = rank.buffer.low_latency_combine(
+        rows,
+        batch.ids,
+        batch.weights,
+        handle,
+        return_recv_hook=True,
+        combine_wait_recv_cost_stats=costs[1],
+    )
+    hook()
+    assert (costs >= 7).all()
+    if rank.buffer.rank != late:
+        assert costs.argmax(1).tolist() == [late, late]
 
 
 def test_refusals_name_the_argument(rank):

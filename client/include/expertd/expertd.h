@@ -186,6 +186,9 @@ typedef struct expertd_group_info {
   uint64_t slot_bytes;
   uint64_t heap_bytes;
   uint64_t window_bytes;
+  /** [ranks], in the backend's memory: the nanoseconds that this rank's operations have waited for
+   * each rank since the join. Read it in stream order, and do not write it. */
+  const uint64_t* waited_ns;
 } expertd_group_info;
 
 /** Rows are 16-byte aligned buffers (`x`, `out`, `handle`, biases); the rest need the alignment of
