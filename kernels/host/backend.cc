@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/backend.h"
+#include "kernels/protocol/doorbell.h"
 
 namespace expertd {
 
@@ -29,6 +30,7 @@ absl::Status InitializeWindow(Backend& backend, std::byte* window, uint64_t firs
     std::ranges::fill(lane.weight_flags, first_sequence);
     std::ranges::fill(lane.credits, first_sequence * kWhole);
     lane.doorbell.bell = (first_sequence + 1) | first_sequence << Doorbell::kGenerationBits;
+    std::ranges::fill(lane.doorbell.command, TagOf(lane.doorbell.bell));
     lane.doorbell.done = first_sequence * kWhole;
   }
   EXPERTD_ASSIGN_OR_RETURN(const auto stream, backend.CreateStream());

@@ -67,8 +67,10 @@ std::string RuleText(int64_t field) {
     case Field::kExperts: return absl::StrCat("it must be 1 to ", kMaxExperts);
     case Field::kTopk: return absl::StrCat("it must be 1 to ", kMaxTopk);
     case Field::kMaxTokens:
-      return absl::StrFormat("it may be up to %d, and the expert layout and split calls need it",
-                             kMaxTokens);
+      return absl::StrFormat(
+          "it may be up to %d, for an expert layout of under 2^31 rows; that layout and split "
+          "calls need it",
+          kMaxTokens);
     case Field::kScaleWords: return absl::StrCat("it must be 0 to ", kMaxScaleWords);
     case Field::kLane: return "it must be 0 or 1, and that of the doorbell rung";
     case Field::kTokens: return absl::StrCat("it must be 0 to ", kMaxTokens);

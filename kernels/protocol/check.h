@@ -92,6 +92,7 @@ EXPERTD_HD Fault CheckFields(const Command& command) {
 /// Checks that the window's slots can carry the command.
 EXPERTD_HD Fault CheckRoom(const View& view, const Command& command, const Geometry& geometry) {
   const auto have = static_cast<int64_t>(view.layout.slot_bytes);
+  if (geometry.rows > INT32_MAX) return BadField(Field::kMaxTokens, command.shape.max_tokens);
   if (geometry.round_tokens == 0) {
     return {Cause::kSlotTooSmall, -1, 0, have, static_cast<int64_t>(geometry.slot.bytes(1, 1))};
   }

@@ -62,6 +62,7 @@ EXPERTD_HD void Combine(Context& c) {
     if (EXPERTD_RARELY(c.sends() && fault)) SendFault(c, fault);
     if (c.sends() && !fault && !SendCombine(c, round)) return;
     if (!c.receives()) return;
+    if (!c.sends() && round.weights_first && !fault && !AwaitWeights(c)) return;
     PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
     bool published = AwaitPublications(
         c, [] {},
@@ -80,7 +81,8 @@ EXPERTD_HD void Combine(Context& c) {
   } while (!c.kDecodes && first_token < most_tokens);
 }
 
-/// Fills the results with NaN. The last block to finish calls this, when all others have written.
+/// Fills the results with NaN. The last block to finish calls this. Right values of
+/// blocks that succeeded may still land on top.
 template <class Context>
 EXPERTD_HD void PoisonCombine(Context& c) {
   constexpr uint32_t kNanAsBf16OrFloat = 0x7fff7fff;

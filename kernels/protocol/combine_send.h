@@ -158,7 +158,9 @@ EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, int owne
   const uint32_t used = c.team.IdsWhere(topk, [&](int k) {
     return InRange(warp.rows[k], g.rows) && (round.summed || warp.first_alike[k] == k);
   });
-  const int count = PopCount(used);
+  const uint32_t stray =
+      c.team.IdsWhere(topk, [&](int k) { return warp.rows[k] < -1 || warp.rows[k] >= g.rows; });
+  const int count = stray == 0 ? PopCount(used) : 0;
   if (!InRange(index, round.tokens) || count == 0 || (!round.summed && count > g.unsummed_rows)) {
     return FailCorrupt(c, c.rank());
   }
@@ -180,7 +182,7 @@ EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, int owne
   }
 }
 
-/// Returns false if a wait was given up. The flags then stay down.
+/// Returns false if a wait was given up.
 template <class Context>
 EXPERTD_HD bool SendCombine(Context& c, const CombineRound& round) {
   ForEachOwnPeer(c, c.ranks(), [&](int owner) {
@@ -219,7 +221,8 @@ EXPERTD_HD bool SendCombine(Context& c, const CombineRound& round) {
       });
   if (!weighted) return false;
   RaiseFlags(c);
-  return true;
+  // A peer that waits for weights keeps its flag down. Waiting for them too blames the right rank.
+  return !sums || awaited || AwaitWeights(c);
 }
 
 /// Publishes only that this rank cannot take part.

@@ -35,10 +35,17 @@ EXPERTD_HD void ForEachOwnPeer(Context& c, int tasks, Visit visit) {
   for (int task = blocks - 1 - c.team.block(); task < tasks; task += blocks) visit(task);
 }
 
+/// What a header has as its step. With the sequence in it, ranks that have lost count of either can
+/// never take each other's rows.
+template <class Context>
+EXPERTD_HD uint64_t Stamp(const Context& c) {
+  return c.state.step + (c.state.sequence << 32);
+}
+
 /// One thread calls this for each reader.
 template <class Context>
 EXPERTD_HD void WriteHeader(Context& c, int reader, const Extent& extent, const Fault& fault) {
-  *At<Header>(c.slot_to(reader), 0) = {c.state.step, AgreementOf(c), extent, fault};
+  *At<Header>(c.slot_to(reader), 0) = {Stamp(c), AgreementOf(c), extent, fault};
 }
 
 /// Adds this block's share to the rank's flag in every window. Release order, behind the completion
@@ -99,7 +106,13 @@ EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& h
 /// a fault or none does.
 template <class Context>
 EXPERTD_HD Fault FaultInHeader(const Context& c, int source, const Header& header) {
-  const Agreement ours = AgreementOf(c);
+  Agreement ours = AgreementOf(c);
+  // A rank that agrees with both answers must still notice when its peers give both.
+  constexpr int kCarries = static_cast<int>(Field::kXWeights);
+  EXPERTD_ROLLED
+  for (int peer = 0; EXPERTD_RARELY(ours.values[kCarries] < 0) && peer < c.ranks(); ++peer) {
+    ours.values[kCarries] = At<Header>(c.slot_from(peer), 0)->agreement.values[kCarries];
+  }
   auto differences = static_cast<int32_t>(header.fault.cause);
   EXPERTD_UNROLL
   for (int field = 0; field < Agreement::kFields; ++field) {
@@ -144,7 +157,7 @@ EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile, Sound sound) 
       const Extent extent = header.extent;
       c.block.sources[source] = extent;
       lent |= extent.where == Where::kLent;
-      if (header.step != c.state.step || !sound(source, extent)) unsound = source;
+      if (header.step != Stamp(c) || !sound(source, extent)) unsound = source;
     }
   }
   meanwhile();

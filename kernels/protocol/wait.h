@@ -48,8 +48,10 @@ EXPERTD_COLD Revocation ReasonToGiveUp(const View& view, int lane, int peer, uin
   const int rank = view.rank;
   if (abort == Abort::kEngineLost) return Revocation::For(Cause::kEngineLost, rank, rank);
   if (peer < 0) {
-    const uint64_t limit = (abort == Abort::kNone ? 2 * timeout_ns : 0) + kEngineGraceNs;
-    if (waited_ns < limit) return {};
+    const Revocation earlier = LoadRevocation(view);
+    if (earlier.fault().cause == Cause::kEngineSilent && earlier.fault().rank == rank)
+      return earlier;
+    if (waited_ns / 2 < (abort == Abort::kNone ? timeout_ns : 0) + kEngineGraceNs / 2) return {};
     return Revocation::For(Cause::kEngineSilent, rank, rank, waited_ns);
   }
   if (const Revocation earlier = LoadRevocation(view)) return earlier;
@@ -91,13 +93,15 @@ EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Do
 }
 
 EXPERTD_COLD void PostFailure(const View& view, const Failure& failure) {
-  const uint64_t number = AddRelaxed<Scope::kGpu>(view.control(view.rank).failures, 1);
+  uint64_t& count = view.control(view.rank).failures;
+  uint64_t number = 0;
+  do {  // It repeats only when another lane has posted meanwhile.
+    const uint64_t taken = LoadAcquire(view.board->failures_taken);
+    number = LoadRelaxed<Scope::kGpu>(count);
+    // A full board keeps its oldest failures, which are the ones that explain the rest.
+    if (number - taken >= Board::kFailures) return;
+  } while (!Replace<Scope::kGpu>(count, number, number + 1));
   Board::Entry& entry = view.board->failures[number % Board::kFailures];
-  // A full board keeps its oldest failures, which are the ones that explain the rest.
-  if (number - LoadAcquire(view.board->failures_taken) >= Board::kFailures) {
-    AddRelaxed<Scope::kGpu>(view.control(view.rank).failures, ~uint64_t{0});
-    return;
-  }
   entry.failure = failure;
   StoreRelease(entry.number, number + 1);
 }

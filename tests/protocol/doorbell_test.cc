@@ -47,6 +47,20 @@ TEST(Doorbell, LosesNoRingThatRacesWithParkingOrWrapsItsCount) {
   EXPECT_EQ(LoadRelaxed(group[0].view().control(0).lanes[0].state.sequence), kFirst + kRings);
 }
 
+TEST(Doorbell, AFreshWindowHoldsNoCommandWhenTheFirstTagIsZero) {
+  LocalGroup group({.ranks = 1, .first_sequence = 65535});
+  StoreRelaxed(group[0].doorbell(0).wake, 65536);
+  const LocalRank::Serving serving(group[0], absl::Hours(1));
+  absl::SleepFor(absl::Milliseconds(100));
+  group[0].Run({Op::kBarrier});
+  EXPECT_EQ(group[0].TakeError(), "");
+}
+
+TEST(Doorbell, TheLongestTimeoutDoesNotWrapAround) {
+  LocalGroup group({.ranks = 1, .timeout = absl::InfiniteDuration()});
+  EXPECT_FALSE(ReasonToGiveUp(group[0].view(), 0, -1, 3'000'000'000));
+}
+
 TEST(Doorbell, GarbageIsRefusedForThatRankAlone) {
   LocalGroup group({.ranks = 2});
   const LocalRank::Serving first(group[0], absl::Hours(1));

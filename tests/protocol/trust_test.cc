@@ -112,6 +112,44 @@ TEST_P(Trust, GarbageInAPeersRoutingStaysWithinBounds) {
   EXPECT_GT(failed, 30);
 }
 
+TEST(Agreement, AnIdleRankStaysInStepWhenItsPeersDisagreeOnWeights) {
+  LocalGroup group({.ranks = 3, .slot_bytes = kMinSlotBytes});
+  // Several rounds, in which rank 2 has neither tokens nor rows.
+  const auto batch = MakeBatch({EXPERTD_LAYOUT_TOKEN, EXPERTD_FORMAT_BF16, 2048, 3, 2}, {20, 20, 0},
+                               reference::Routing::kSame, 19);
+  group.OnEachRank([&](LocalRank& rank) {
+    Trip trip(rank, batch, {.extras = rank.rank() == 0});
+    if (rank.rank() == 2) trip.combine.capacity = 0;
+    rank.Run(trip.dispatch);
+    rank.Run(trip.combine);
+    EXPECT_THAT(rank.TakeError(), HasSubstr("ranks disagree: x_weights"));
+    Trip(rank, batch).RunAndCheck();
+  });
+}
+
+TEST(Blame, ARankWithNoRowsNamesTheAbsentRankAndNotTheOneThatWaitsForIt) {
+  LocalGroup group({.ranks = 3, .grid = {1, 1, 1}});
+  // Rank 0 receives every token, so it alone needs weights before it can publish.
+  const auto batch = MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 8, 3, 1, 20},
+                               {20, 20, 20}, reference::Routing::kSame, 23);
+  group.OnEachRank([&](LocalRank& rank) {
+    const Trip trip(rank, batch);
+    rank.Run(trip.dispatch);
+    if (rank.rank() == 2) return;
+    if (rank.rank() == 1) StoreRelaxed(rank.board().timeout_ns, 500'000'000);
+    rank.Run(trip.combine);
+    EXPECT_THAT(rank.TakeError(), HasSubstr("for rank 2, which has not posted"));
+  });
+}
+
+TEST(Limits, AnExpertLayoutOfMoreRowsThanAHandleCanNumberIsRefused) {
+  LocalGroup group({.ranks = 3});
+  const Command count{.op = Op::kCount,
+                      .shape = {Layout::kExpert, Format::kBf16, 8, kMaxExperts, 1, kMaxTokens}};
+  EXPECT_THAT(std::string(CheckCommand(group[0].view(), count).message()),
+              HasSubstr("under 2^31 rows"));
+}
+
 INSTANTIATE_TEST_SUITE_P(Layouts, Trust,
                          testing::Values(EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT));
 
