@@ -187,24 +187,18 @@ EXPERTD_HD void DeliverRows(Context& c) {
         std::byte* window = WindowOf(c, source, extent);
         const int offset = part.first * g.value_bytes;
         const std::byte* from = window + extent.rows + token * extent.row_stride + offset;
-        const auto deliver_rest = [&] {
-          if (part.first != 0) return;
-          DeliverRouting(c, entry);
-          if (g.scale_words == 0) return;
-          DeliverScales(c, At<uint32_t>(window, extent.scales) + token * extent.scale_row_stride,
-                        extent.scale_word_stride, places);
-        };
-        // A decode warp has one row, which should be on its way before the scattered small stores.
-        // With many rows, those fill the wait for each.
         c.team.CopyRow(warp, places, from, part.values * g.value_bytes, [&] {
           ForEachId(c, [&](int k) {
             warp.terms[k].row = warp.rows[k] < 0
                                     ? nullptr
                                     : c.command.buffer(kOut) + LayoutRow(c, k) * row_bytes + offset;
           });
-          if (!c.kDecodes) deliver_rest();
+          if (part.first != 0) return;
+          DeliverRouting(c, entry);
+          if (g.scale_words == 0) return;
+          DeliverScales(c, At<uint32_t>(window, extent.scales) + token * extent.scale_row_stride,
+                        extent.scale_word_stride, places);
         });
-        if (c.kDecodes) deliver_rest();
       },
       [](bool) {});
 }
