@@ -25,7 +25,7 @@ std::string Contents(const Fd& file) {
 }
 
 Value Field(const Json& object, const std::string& name, Value::KindCase kind) {
-  const Value value = object.fields().contains(name) ? object.fields().at(name) : Value();
+  Value value = object.fields().contains(name) ? object.fields().at(name) : Value();
   EXPECT_EQ(value.kind_case(), kind) << "the type of " << name;
   return value;
 }

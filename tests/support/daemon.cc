@@ -63,7 +63,7 @@ absl::Status Daemon::Stop() {
   if (pid_ < 0) return absl::OkStatus();
   const pid_t pid = std::exchange(pid_, -1);
   kill(pid, SIGTERM);
-  const absl::Status end = Reap(pid, kPatience).value_or(absl::AbortedError("still runs"));
+  absl::Status end = Reap(pid, kPatience).value_or(absl::AbortedError("still runs"));
   if (end.ok()) return end;
   return absl::InternalError(
       absl::StrCat("after SIGTERM, expertd (pid ", pid, ") ", end.message(), "\n", Log()));
