@@ -4,7 +4,6 @@
 #include <atomic>
 #include <thread>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "kernels/protocol/doorbell.h"
 
@@ -26,20 +25,15 @@ class KernelServer : public Server {
     EXPERTD_ASSIGN_OR_RETURN(regions_, Allocate(device_, regions.size_bytes()));
     region_count_ = regions.size();
     EXPERTD_RETURN_IF_ERROR(CopyNow(regions_.get(), regions.data(), regions.size_bytes()));
-    std::array<uint64_t, kLanes> generations{};
-    for (int lane = 0; lane < kLanes; ++lane) {
-      EXPERTD_ASSIGN_OR_RETURN(lanes_[lane].stream, CreateStream(device_));
-      uint64_t bell = 0;
-      EXPERTD_RETURN_IF_ERROR(CopyNow(&bell, &doorbell(lane).bell, sizeof bell));
-      generations[lane] = GenerationOf(bell);
-      // The first kernel starts at once, in case a command was rung while there was no server.
-      EXPERTD_RETURN_IF_ERROR(Wake(lane, generations[lane]));
-    }
+    // The driver picks a stream's hardware queue when work first arrives. Two lanes that start at
+    // the same moment can get the same one, and then the idle lane's wait blocks the other for
+    // good.
+    for (int lane = 0; lane < kLanes; ++lane) EXPERTD_RETURN_IF_ERROR(Stock(lane));
     for (int lane = 0; lane < kLanes; ++lane) {
       ++running_;
-      lanes_[lane].thread = std::thread([this, lane, generation = generations[lane]] {
+      lanes_[lane].thread = std::thread([this, lane] {
         // With no kernel to come, a ringer must not wait for one.
-        if (!KeepArmed(lane, generation).ok()) {
+        if (!KeepStocked(lane).ok()) {
           StoreRelaxed(board_.abort, static_cast<uint64_t>(Abort::kEngineLost));
         }
         --running_;
@@ -54,12 +48,14 @@ class KernelServer : public Server {
     stopping_ = true;
     StoreRelaxed(board_.draining, 1);
     // A ringer may lower the word again, so once is not enough.
-    while (running_ != 0) {
+    do {
       for (int lane = 0; lane < kLanes; ++lane) Wake(lane, kEveryGeneration).IgnoreError();
       absl::SleepFor(absl::Microseconds(500));
-    }
+    } while (running_ != 0);
     for (Lane& lane : lanes_) {
       if (lane.thread.joinable()) lane.thread.join();
+      for (cudaEvent_t event : lane.used_up)
+        if (event != nullptr) cudaEventDestroy(event);
     }
     StoreRelaxed(board_.draining, 0);
   }
@@ -67,7 +63,12 @@ class KernelServer : public Server {
  private:
   struct Lane {
     std::shared_ptr<void> stream;
+    /// The next one to queue.
+    uint64_t generation = 0;
+    std::array<cudaEvent_t, kBatches> used_up{};
     std::thread thread;
+
+    cudaStream_t native() const { return static_cast<cudaStream_t>(stream.get()); }
   };
 
   Doorbell& doorbell(int lane) const { return view_.control(view_.rank).lanes[lane].doorbell; }
@@ -89,8 +90,9 @@ class KernelServer : public Server {
     return Device::Check(cudaStreamSynchronize(control()), "wake a kernel");
   }
 
-  absl::Status Arm(int lane, uint64_t generation, absl::Duration park_after,
-                   cudaStream_t stream) const {
+  absl::Status Arm(int lane, absl::Duration park_after) {
+    auto* const stream = lanes_[lane].native();
+    const uint64_t generation = lanes_[lane].generation++;
     EXPERTD_RETURN_IF_ERROR(
         device_->Check(device_->driver().cuStreamWaitValue64(stream, wake_word(lane), generation,
                                                              CU_STREAM_WAIT_VALUE_GEQ),
@@ -101,28 +103,40 @@ class KernelServer : public Server {
     return Device::Launch(PersistentKernel(), options_.sms, stream, false, {&view_, &service});
   }
 
-  absl::Status KeepArmed(int lane, uint64_t generation) const {
-    const Device::Scope scope(*device_);
-    auto* const stream = static_cast<cudaStream_t>(lanes_[lane].stream.get());
-    std::array<cudaEvent_t, kBatches> used_up{};
-    const absl::Cleanup destroy = [&] {
-      for (cudaEvent_t event : used_up) cudaEventDestroy(event);
-    };
-    for (cudaEvent_t& event : used_up) {
+  absl::Status ArmBatch(int lane, cudaEvent_t used_up) {
+    for (int i = 0; i < kGenerationsOfBatch; ++i)
+      EXPERTD_RETURN_IF_ERROR(Arm(lane, options_.park_after));
+    return Device::Check(cudaEventRecord(used_up, lanes_[lane].native()), "queue an event");
+  }
+
+  /// Queues a lane's first batches.
+  absl::Status Stock(int index) {
+    Lane& lane = lanes_[index];
+    EXPERTD_ASSIGN_OR_RETURN(lane.stream, CreateStream(device_));
+    uint64_t bell = 0;
+    EXPERTD_RETURN_IF_ERROR(CopyNow(&bell, &doorbell(index).bell, sizeof bell));
+    lane.generation = GenerationOf(bell);
+    // The first kernel starts at once, in case a command was rung while there was no server. If
+    // none was, it must not linger on SMs that the other lane may need.
+    EXPERTD_RETURN_IF_ERROR(Wake(index, lane.generation));
+    EXPERTD_RETURN_IF_ERROR(Arm(index, absl::ZeroDuration()));
+    for (cudaEvent_t& event : lane.used_up) {
       EXPERTD_RETURN_IF_ERROR(Device::Check(
           cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming),
           "create an event"));
+      EXPERTD_RETURN_IF_ERROR(ArmBatch(index, event));
     }
-    // Nobody rang for the first kernel, so it must not linger on SMs that the other lane may need.
-    EXPERTD_RETURN_IF_ERROR(Arm(lane, generation++, absl::ZeroDuration(), stream));
+    return absl::OkStatus();
+  }
+
+  absl::Status KeepStocked(int index) {
+    const Device::Scope scope(*device_);
+    const Lane& lane = lanes_[index];
     for (int batch = 0;; batch = (batch + 1) % kBatches) {
-      EXPERTD_RETURN_IF_ERROR(Device::Check(cudaEventSynchronize(used_up[batch]), "run a kernel"));
-      if (stopping_) return Device::Check(cudaStreamSynchronize(stream), "run a kernel");
-      for (int i = 0; i < kGenerationsOfBatch; ++i) {
-        EXPERTD_RETURN_IF_ERROR(Arm(lane, generation++, options_.park_after, stream));
-      }
       EXPERTD_RETURN_IF_ERROR(
-          Device::Check(cudaEventRecord(used_up[batch], stream), "queue an event"));
+          Device::Check(cudaEventSynchronize(lane.used_up[batch]), "run a kernel"));
+      if (stopping_) return Device::Check(cudaStreamSynchronize(lane.native()), "run a kernel");
+      EXPERTD_RETURN_IF_ERROR(ArmBatch(index, lane.used_up[batch]));
     }
   }
 
