@@ -1,4 +1,5 @@
 #include <iostream>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -58,7 +59,13 @@ class ResourceTest : public DaemonTest {
 
 TEST_F(ResourceTest, TwoHundredJoinsAndLeavesLeakNothing) {
   ASSERT_TRUE(Eventually([&] { return daemon_->Log().find("listening") != std::string::npos; }));
-  const int fds = UsageOf(daemon_->pid()).fds;
+  // The connection that found the daemon ready may still be closing.
+  int fds = -1;
+  ASSERT_TRUE(Eventually([&] {
+    absl::SleepFor(absl::Milliseconds(500));
+    const int earlier = std::exchange(fds, UsageOf(daemon_->pid()).fds);
+    return fds == earlier;
+  }));
   // gRPC's threads and the allocator's arenas grow to their working size first.
   for (int round = 0; round < 20; ++round) ASSERT_NO_FATAL_FAILURE(Cycle(round));
   const Usage before = Settle(fds);
