@@ -255,7 +255,8 @@ typedef struct expertd_dispatch_args {
  * Token layout: a rank's part is its row. With `weights` it is the row times the FP32 sum of the
  * weights of the token's ids on that rank, rounded to BF16.
  *
- * All sums start from +0. A failed combine fills `out` with NaN. */
+ * All sums start from +0. A failed combine fills `out` with NaN, unless an engine refused it or
+ * never ran it: then no output is written, and only expertd_check() tells. */
 typedef struct expertd_combine_args {
   size_t size;
   /** The dispatch's shape. `hidden` may differ; `format` and `scale_words` are ignored. */
