@@ -25,9 +25,9 @@ class KernelServer : public Server {
     EXPERTD_ASSIGN_OR_RETURN(regions_, Allocate(device_, regions.size_bytes()));
     region_count_ = regions.size();
     EXPERTD_RETURN_IF_ERROR(CopyNow(regions_.get(), regions.data(), regions.size_bytes()));
-    // The driver picks a stream's hardware queue when work first arrives. Two lanes that start at
-    // the same moment can get the same one, and then the idle lane's wait blocks the other for
-    // good.
+    // One lane after the other: when two threads stock them at once, a lane now and then never runs
+    // its kernels. The likely cause is that both streams get one hardware queue, where the idle
+    // lane's wait blocks the other.
     for (int lane = 0; lane < kLanes; ++lane) EXPERTD_RETURN_IF_ERROR(Stock(lane));
     for (int lane = 0; lane < kLanes; ++lane) {
       ++running_;
