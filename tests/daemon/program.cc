@@ -10,6 +10,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "tests/support/process.h"
 
@@ -78,14 +79,25 @@ Usage UsageOf(pid_t pid) {
   usage.threads = std::stoi(StatusField(process, "Threads"));
   usage.mappings = static_cast<int>(std::ranges::count(ReadFile(process + "/maps"), '\n'));
   usage.resident_kib = std::stoll(StatusField(process, "VmRSS"));
-  for (const auto& other : Folder("/proc")) {
-    if (StatusField(other.path(), "PPid") == std::to_string(pid)) ++usage.children;
-  }
+  usage.shared_kib = std::stoll(StatusField(process, "RssShmem"));
+  usage.children = static_cast<int>(ChildrenOf(pid).size());
   clockid_t clock{};
   timespec time{};
   EXPECT_TRUE(clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &time) == 0);
   usage.cpu = absl::DurationFromTimespec(time);
   return usage;
+}
+
+std::vector<pid_t> ChildrenOf(pid_t pid) {
+  std::vector<pid_t> children;
+  for (const auto& other : Folder("/proc")) {
+    pid_t child = 0;
+    if (absl::SimpleAtoi(other.path().filename().string(), &child) &&
+        StatusField(other.path(), "PPid") == std::to_string(pid)) {
+      children.push_back(child);
+    }
+  }
+  return children;
 }
 
 bool IsRunning(pid_t pid) {

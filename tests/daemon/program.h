@@ -38,10 +38,13 @@ struct Usage {
   int mappings = 0;
   int children = 0;
   int64_t resident_kib = 0;
+  /// The part of that which is shared memory, such as the pages of windows that it has touched.
+  int64_t shared_kib = 0;
   absl::Duration cpu;
 };
 
 Usage UsageOf(pid_t pid);
+std::vector<pid_t> ChildrenOf(pid_t pid);
 /// False for a process that has ended, even if nobody has reaped it.
 bool IsRunning(pid_t pid);
 
