@@ -21,11 +21,11 @@ RUN --mount=type=cache,target=/var/cache/ccache EXPERTD_CUDA=OFF scripts/package
 FROM toolchain AS toolchain-cuda
 COPY .ci/cuda-requirements.txt .ci/
 RUN bash -c '. scripts/common.sh && provide_nvcc'
-ENV CUDACXX=/src/build-tools/cuda/nvidia/cu13/bin/nvcc
+ENV EXPERTD_CUDA=ON CUDACXX=/src/build-tools/cuda/nvidia/cu13/bin/nvcc
 
 FROM toolchain-cuda AS build-cuda
 COPY . .
-RUN --mount=type=cache,target=/var/cache/ccache scripts/package -DEXPERTD_CUDA=ON
+RUN --mount=type=cache,target=/var/cache/ccache scripts/package
 
 FROM build-cuda AS build-wheel
 RUN --mount=type=cache,target=/var/cache/ccache scripts/wheel

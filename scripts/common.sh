@@ -136,13 +136,23 @@ configure() {
   cmake -S "$root" -B "$folder" "${generator[@]}" --log-level=WARNING "$@" >&2
 }
 
-# Configures build/, with the CUDA backend if there is a compiler for it and $EXPERTD_CUDA is not OFF.
+# Prints the nvcc to build with, or nothing for a build without the CUDA backend.
+choose_nvcc() {
+  case ${EXPERTD_CUDA:-} in
+    ON) find_nvcc || die "EXPERTD_CUDA is ON, but there is no nvcc $min_cuda or later: name one in CUDACXX" ;;
+    OFF) ;;
+    "") find_nvcc || note "building without the CUDA backend: there is no nvcc $min_cuda or later" ;;
+    *) die "EXPERTD_CUDA is \"$EXPERTD_CUDA\"; it must be ON, OFF or unset" ;;
+  esac
+}
+
+# usage: configure_build [CMAKE_OPTION...]
 configure_build() {
   local nvcc
-  if [[ ${EXPERTD_CUDA:-} != OFF ]] && nvcc=$(find_nvcc); then
+  nvcc=$(choose_nvcc)
+  if [[ $nvcc ]]; then
     configure "$build" -DEXPERTD_CUDA=ON -DCMAKE_CUDA_COMPILER="$nvcc" "$@"
   else
-    note "building without the CUDA backend"
     configure "$build" -DEXPERTD_CUDA=OFF "$@"
   fi
 }
