@@ -163,3 +163,11 @@ compile() {
   shift
   cmake --build "$folder" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "${@:-all}" >&2
 }
+
+# usage: build_programs [CMAKE_OPTION...]
+# A new build/ leaves out the tests, whose packages may be missing.
+build_programs() {
+  [[ -f $build/CMakeCache.txt ]] || set -- -DEXPERTD_TESTS=OFF "$@"
+  configure_build "$@"
+  compile "$build" expertd expertctl
+}
