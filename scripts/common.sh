@@ -171,3 +171,12 @@ build_programs() {
   configure_build "$@"
   compile "$build" expertd expertctl
 }
+
+# usage: with_fixed_addresses COMMAND [ARGUMENT...]
+# The sanitizers of GCC 12 and Clang 14 cannot place their shadow memory under newer kernels' address
+# randomisation. Some containers forbid turning that off.
+with_fixed_addresses() {
+  local prefix=(setarch "$(uname -m)" --addr-no-randomize)
+  "${prefix[@]}" true 2>/dev/null || prefix=()
+  "${prefix[@]}" "$@"
+}
