@@ -138,11 +138,14 @@ configure() {
 
 # Prints the nvcc to build with, or nothing for a build without the CUDA backend.
 choose_nvcc() {
-  case ${EXPERTD_CUDA:-} in
-    ON) find_nvcc || die "EXPERTD_CUDA is ON, but there is no nvcc $min_cuda or later: name one in CUDACXX" ;;
-    OFF) ;;
+  local wanted=${EXPERTD_CUDA:-}
+  case ${wanted^^} in
+    ON | 1 | TRUE | YES)
+      find_nvcc || die "EXPERTD_CUDA is on, but there is no nvcc $min_cuda or later: name one in CUDACXX"
+      ;;
+    OFF | 0 | FALSE | NO) ;;
     "") find_nvcc || note "building without the CUDA backend: there is no nvcc $min_cuda or later" ;;
-    *) die "EXPERTD_CUDA is \"$EXPERTD_CUDA\"; it must be ON, OFF or unset" ;;
+    *) die "EXPERTD_CUDA is \"$wanted\"; it must be ON, OFF or unset" ;;
   esac
 }
 
