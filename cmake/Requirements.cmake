@@ -3,6 +3,7 @@
 
 find_package(absl QUIET)
 find_package(CLI11 QUIET)
+find_package(OpenSSL QUIET COMPONENTS Crypto)
 find_package(PkgConfig QUIET)
 find_package(Protobuf QUIET)
 find_package(spdlog QUIET)
@@ -16,18 +17,25 @@ find_path(GRPC_HEADERS grpcpp/grpcpp.h)
 find_path(FABRIC_HEADERS rdma/fabric.h)
 find_path(VERBS_HEADERS infiniband/verbs.h)
 
-set(found absl_FOUND CLI11_FOUND GRPC_HEADERS Protobuf_FOUND spdlog_FOUND PKG_CONFIG_FOUND
-  Protobuf_PROTOC_EXECUTABLE GRPC_CPP_PLUGIN PROMETHEUS_PULL tomlplusplus_FOUND
-  FABRIC_HEADERS VERBS_HEADERS)
-set(packages libabsl-dev libcli11-dev libgrpc++-dev libprotobuf-dev libspdlog-dev pkg-config
-  protobuf-compiler protobuf-compiler-grpc prometheus-cpp-dev libtomlplusplus-dev
-  libfabric-dev libibverbs-dev)
 set(missing "")
-foreach(variable package IN ZIP_LISTS found packages)
+macro(need package variable)
   if(NOT ${variable})
     string(APPEND missing " ${package}")
   endif()
-endforeach()
+endmacro()
+need(libabsl-dev absl_FOUND)
+need(libcli11-dev CLI11_FOUND)
+need(libfabric-dev FABRIC_HEADERS)
+need(libgrpc++-dev GRPC_HEADERS)
+need(libibverbs-dev VERBS_HEADERS)
+need(libprotobuf-dev Protobuf_FOUND)
+need(libspdlog-dev spdlog_FOUND)
+need(libssl-dev OPENSSL_FOUND)
+need(libtomlplusplus-dev tomlplusplus_FOUND)
+need(pkg-config PKG_CONFIG_FOUND)
+need(prometheus-cpp-dev PROMETHEUS_PULL)
+need(protobuf-compiler Protobuf_PROTOC_EXECUTABLE)
+need(protobuf-compiler-grpc GRPC_CPP_PLUGIN)
 if(missing)
   message(FATAL_ERROR
     "expertd needs system packages that are missing. On Debian 12, Ubuntu 24.04 or later, run:\n"
