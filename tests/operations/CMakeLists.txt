@@ -1,16 +1,15 @@
-add_executable(operations_test
-  arena.cc block.cc call.cc combine.cc dispatch.cc rank.cc sparse_rows.cc suite.cc
+add_library(expertd_test_operations STATIC
+  arena.cc block.cc call.cc combine.cc dispatch.cc graph.cc groups.cc random.cc rank.cc
+  sparse_rows.cc)
+target_link_libraries(expertd_test_operations PUBLIC
+  expertd_client expertd_kernels expertd_reference expertd_test_support GTest::gtest)
+add_dependencies(expertd_test_operations expertd)
+
+add_executable(operations_test suite.cc
   counters_test.cc expanded_test.cc failures_test.cc faults_test.cc formats_test.cc large_test.cc
   nodes_test.cc ordering_test.cc pipe_test.cc random_test.cc refusals_test.cc replay_test.cc
   rounds_test.cc routing_test.cc shapes_test.cc tally_test.cc)
-target_link_libraries(operations_test PRIVATE
-  expertd_client expertd_kernels expertd_reference expertd_test_support GTest::gtest_main)
-# Optimising GoogleTest's macros slows the build, and the reference does the heavy work.
-target_compile_options(operations_test PRIVATE -Og)
-if(EXPERTD_CUDA)
-  target_link_libraries(operations_test PRIVATE CUDA::cudart_static)
-endif()
-add_dependencies(operations_test expertd)
+target_link_libraries(operations_test PRIVATE expertd_test_operations GTest::gtest_main)
 
 foreach(backend cpu cuda)
   foreach(way inline_doorbell inline_grpc daemon_doorbell daemon_grpc

@@ -1,6 +1,7 @@
 #include "tests/operations/block.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "absl/strings/str_cat.h"
 
@@ -29,8 +30,18 @@ absl::Status Block::Place(Memory memory) {
   return absl::OkStatus();
 }
 
+std::string Block::Describe(uint64_t offset) const {
+  for (const Part& part : parts_) {
+    if (offset >= part.offset + part.bytes) continue;
+    const std::string name(part.name);
+    if (offset < part.offset) return "the guard in front of " + name;
+    return absl::StrCat("byte ", offset - part.offset, " of ", name);
+  }
+  return "the last guard";
+}
+
 void Block::Reset() {
-  std::ranges::fill(image_, kPoison);
+  std::memset(image_.data(), kPoison, image_.size());
   for (const Part& part : parts_) {
     if (part.input) std::fill_n(&image_[part.offset], part.bytes, kUnread);
   }

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -29,6 +32,11 @@ class Block {
             alignment);
   }
   absl::Status Place(Memory memory);
+
+  /// The whole block, once it is placed.
+  std::span<std::byte> memory() const { return {memory_.get(), image_.size()}; }
+  /// For people: which buffer an offset lies in, and where.
+  std::string Describe(uint64_t offset) const;
 
   /// Poisons the whole image.
   void Reset();

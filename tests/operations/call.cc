@@ -2,6 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
 namespace expertd::test {
 
 Call::Call(Rank& rank, reference::Batch batch, const Options& options)
@@ -10,6 +15,21 @@ Call::Call(Rank& rank, reference::Batch batch, const Options& options)
       plan_(reference::MakePlan(batch_, rank.id())),
       options_(options),
       block_(rank, options.lane, options.tight) {}
+
+std::string Call::Describe() const {
+  const expertd_shape& shape = batch_.shape;
+  std::vector<int> tokens(batch_.ranks());
+  for (int rank = 0; rank < batch_.ranks(); ++rank) tokens[rank] = batch_.tokens(rank);
+  const char* packed = by_token() ? "token" : "expanded";
+  return absl::StrFormat(
+      "%s layout, format %d, hidden %d, %d experts, top-%d, max_tokens %d, tokens %s, "
+      "alignment %d, sum %d, seed %d\n  memory %d, lane %d, %d SMs, %s, scale layout %d, padding "
+      "%d",
+      by_expert() ? "expert" : packed, shape.format, shape.hidden, shape.experts, shape.topk,
+      shape.max_tokens, absl::StrJoin(tokens, "/"), batch_.alignment, batch_.sum, batch_.seed,
+      static_cast<int>(options_.memory), options_.lane, options_.sms,
+      options_.split ? "split" : "fused", options_.scale_layout, options_.padding);
+}
 
 expertd_launch Call::Launch() const {
   return {.stream = rank_.stream(options_.lane), .lane = options_.lane, .sms = options_.sms};

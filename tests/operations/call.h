@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "tests/operations/block.h"
 #include "tests/operations/options.h"
@@ -19,6 +20,13 @@ class Call {
   Rank& rank() const { return rank_; }
   const reference::Batch& batch() const { return batch_; }
   const Options& options() const { return options_; }
+  /// Whether the constructor has succeeded.
+  const absl::Status& prepared() const { return prepared_; }
+  /// It has all buffers, unless sparse().
+  const Block& block() const { return block_; }
+  bool sparse() const { return sparse_.has_value(); }
+  /// The batch and the options, for a failure's message.
+  std::string Describe() const;
 
   /// Writes the inputs of `batch` and poisons the outputs. The constructor has done so once; a
   /// later batch has the same shape and token counts, and goes to the same addresses.

@@ -1,59 +1,10 @@
 // Seeded random shapes, routings and options, on groups of several sizes.
-#include <algorithm>
-#include <random>
-
+#include "tests/operations/random.h"
 #include "tests/operations/suite.h"
 #include "tests/reference/hash.h"
 
 namespace expertd::test {
 namespace {
-
-/// The standard's distributions differ between libraries, and its engines do not.
-class Dice {
- public:
-  explicit Dice(uint64_t seed) : engine_(seed) {}
-
-  int Below(int count) { return static_cast<int>(engine_() % count); }
-  bool Flip() { return Below(2) == 0; }
-  /// From 1 to 2^bits, with each order of magnitude as likely as any other.
-  int Size(int bits) { return 1 + Below(2 << Below(bits)); }
-
- private:
-  std::mt19937_64 engine_;
-};
-
-Batch RandomBatch(Dice& dice, int ranks, uint64_t seed) {
-  expertd_shape shape = {kLayouts[dice.Below(2)], kFormats[dice.Below(4)], 8 * dice.Size(9),
-                         dice.Size(8), dice.Size(5)};
-  // The rows that all ranks receive stay within a few megabytes.
-  const int affordable =
-      (4 << 20) / (shape.hidden * std::max(shape.topk, shape.experts / 8) * ranks);
-  const int most = std::clamp(affordable, 1, 3 * dice.Size(8));
-  std::vector<int> tokens(ranks);
-  for (int& count : tokens) count = dice.Flip() ? most : dice.Below(most + 1);
-  shape.max_tokens = most + dice.Below(3);
-  Batch batch = BatchOf(shape, tokens, static_cast<Routing>(dice.Below(4)), seed);
-  batch.special_values = dice.Below(8) == 0;
-  return batch;
-}
-
-Options RandomOptions(Dice& dice, Rank& rank, const expertd_shape& shape) {
-  const bool fits = Group::SlotBytes(shape, rank.ranks()).value() <= rank.group().info().slot_bytes;
-  const int scale_layouts = shape.format == EXPERTD_FORMAT_CAST_FP8_POW2 ? 3 : 2;
-  return {.memory = kMemories[dice.Below(2)],
-          .sms = dice.Below(4),
-          .split = dice.Below(3) == 0 && fits,
-          .clobber = dice.Flip(),
-          .tight = dice.Flip(),
-          .id_type = dice.Flip() ? EXPERTD_IDS_INT32 : EXPERTD_IDS_INT64,
-          .scale_layout = static_cast<expertd_scale_layout>(dice.Below(scale_layouts)),
-          .x_padding = 16 * dice.Below(3),
-          .x_scales = static_cast<ScaleOrder>(dice.Below(3)),
-          .spare_rows = dice.Below(3),
-          .weighted = dice.Flip(),
-          .bias0 = dice.Flip(),
-          .bias1 = dice.Flip()};
-}
 
 /// All ranks draw the same batch, and each its own options. --gtest_random_seed gives other ones.
 void RandomTrips(Rank& rank, int trips) {
@@ -62,11 +13,8 @@ void RandomTrips(Rank& rank, int trips) {
         reference::Hash({GTEST_FLAG_GET(random_seed), rank.ranks(), trips, trip}));
     Dice shared(seed);
     Dice own(reference::Hash({seed, rank.id()}));
-    const Batch batch = RandomBatch(shared, rank.ranks(), seed);
-    Options options = RandomOptions(own, rank, batch.shape);
-    options.lane = shared.Below(kLanes);
-    options.bare = shared.Below(8) == 0;
-    options.x_weights = shared.Flip();
+    const Batch batch = RandomBatch(shared, rank, 4 << 20);
+    const Options options = RandomOptions(shared, own, rank, batch, shared.Below(kLanes));
     EXPECT_TRUE(RoundTrip(rank, batch, options)) << "trip " << trip;
   }
 }

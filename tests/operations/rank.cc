@@ -16,7 +16,7 @@ absl::StatusOr<Mapping> Rank::Take(Memory memory, uint64_t bytes) {
   if (memory == Memory::kOutside && !mode_.takes_any_memory()) memory = Memory::kSharedFd;
   absl::MutexLock lock(&mutex_);
   if (!arenas_.contains(memory)) {
-    const uint64_t arena_bytes = group_.info().heap_bytes;
+    const uint64_t arena_bytes = info_.heap_bytes;
     EXPERTD_ASSIGN_OR_RETURN(Mapping provided, Provide(memory, arena_bytes));
     arenas_.try_emplace(memory, std::move(provided), arena_bytes);
   }

@@ -31,8 +31,8 @@ class Rank {
   static absl::StatusOr<std::unique_ptr<Rank>> Join(Worker& worker, Backend& device, Mode mode,
                                                     const expertd_join_options& options);
 
-  int id() const { return worker_.rank(); }
-  int ranks() const { return worker_.ranks(); }
+  int id() const { return info_.rank; }
+  int ranks() const { return info_.ranks; }
   Mode mode() const { return mode_; }
   Worker& worker() { return worker_; }
   Backend& device() { return device_; }
@@ -57,13 +57,18 @@ class Rank {
 
  private:
   Rank(Worker& worker, Backend& device, Mode mode, Group group)
-      : worker_(worker), device_(device), mode_(mode), group_(std::move(group)) {}
+      : worker_(worker),
+        device_(device),
+        mode_(mode),
+        info_(group.info()),
+        group_(std::move(group)) {}
 
   absl::StatusOr<Mapping> Provide(Memory memory, uint64_t bytes);
 
   Worker& worker_;
   Backend& device_;
   const Mode mode_;
+  const expertd_group_info info_;
   std::vector<int> summing_nodes_;
   std::array<std::shared_ptr<void>, kLanes> streams_;
   absl::Mutex mutex_;

@@ -1,45 +1,9 @@
 // The same calls again and again on new routing: from a CUDA graph where there can be one.
+#include "tests/operations/graph.h"
 #include "tests/operations/suite.h"
-
-#if EXPERTD_CUDA
-#include <cuda_runtime_api.h>
-#endif
 
 namespace expertd::test {
 namespace {
-
-/// Queues calls on lane 0's stream.
-using Calls = std::function<absl::Status()>;
-
-#if EXPERTD_CUDA
-absl::Status FromCuda(cudaError_t error) {
-  return error == cudaSuccess ? absl::OkStatus() : absl::InternalError(cudaGetErrorString(error));
-}
-
-absl::StatusOr<Calls> Capture(cudaStream_t stream, const Calls& calls) {
-  // The global mode makes any call that a capture cannot hold an error.
-  EXPERTD_RETURN_IF_ERROR(FromCuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal)));
-  absl::Status status = calls();
-  cudaGraph_t graph = nullptr;
-  status.Update(FromCuda(cudaStreamEndCapture(stream, &graph)));
-  EXPERTD_RETURN_IF_ERROR(status);
-  const std::shared_ptr<CUgraph_st> graph_owner(graph, cudaGraphDestroy);
-  cudaGraphExec_t executable = nullptr;
-  EXPERTD_RETURN_IF_ERROR(FromCuda(cudaGraphInstantiate(&executable, graph, 0)));
-  return [stream, owner = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
-    return FromCuda(cudaGraphLaunch(owner.get(), stream));
-  };
-}
-#endif
-
-absl::StatusOr<Calls> Record([[maybe_unused]] Rank& rank, const Calls& calls) {
-#if EXPERTD_CUDA
-  if (rank.mode().cuda() && rank.mode().doorbell()) {
-    return Capture(static_cast<cudaStream_t>(rank.stream()), calls);
-  }
-#endif
-  return calls;
-}
 
 /// Five operations, so that replays alternate between the slots even with nothing between them.
 void Replay(Rank& rank, int replays) {
@@ -53,7 +17,7 @@ void Replay(Rank& rank, int replays) {
     for (Call* call : calls) EXPERTD_RETURN_IF_ERROR(call->Issue());
     return rank.group().Barrier(rank.launch());
   };
-  ASSERT_OK_AND_ASSIGN(const Calls replay, Record(rank, issue));
+  ASSERT_OK_AND_ASSIGN(const Calls replay, Record(rank, 0, issue));
 
   for (int step = 0; step < replays && !rank.worker().overdue(); ++step) {
     SCOPED_TRACE(absl::StrCat("replay ", step));

@@ -3,12 +3,13 @@
 
 #include <gtest/gtest.h>
 
-#include <functional>
-#include <initializer_list>
+#include <array>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "tests/operations/combine.h"
+#include "tests/operations/groups.h"
 #include "tests/support/status.h"
 
 namespace expertd::test {
@@ -24,31 +25,6 @@ inline constexpr std::array kFormats = {EXPERTD_FORMAT_BF16, EXPERTD_FORMAT_FP8,
 constexpr int kMostRawTokens = 16;
 /// The most tokens with which a dispatch in the expert layout pushes its rows.
 constexpr int kMostPushedTokens = 256;
-
-struct GroupOptions {
-  int ranks = 3;
-  int sms = 2;
-  uint64_t slot_bytes = 4 << 20;
-  /// The size of the heap, and of each other kind of memory.
-  uint64_t arena_bytes = 128 << 20;
-  absl::Duration timeout = absl::Seconds(20);
-  int64_t park_after_us = 0;
-  uint64_t first_sequence = 0;
-  /// The ranks of each daemon. Empty means as cluster_options.h says.
-  std::vector<int> nodes;
-  expertd_policy policy = EXPERTD_POLICY_FAIL;
-  uint64_t pipe_bytes = 0;
-  int pipe_depth = 0;
-};
-
-using Body = std::function<void(Rank&)>;
-
-/// Starts the daemons and one worker process for each rank. They join each of `groups` in turn, all
-/// of the same size, run `body`, and leave. On CUDA without a GPU it skips the test.
-void RunGroups(Mode mode, const std::vector<GroupOptions>& groups, const Body& body);
-
-/// Runs `body` in a worker that has joined nothing, with options for a group of one.
-void RunUnjoined(Mode mode, const std::function<void(expertd_join_options)>& body);
 
 /// A join takes seconds on a GPU, so a test runs several cases in one group, each a function.
 class Suite : public testing::TestWithParam<Mode> {
