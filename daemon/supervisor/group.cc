@@ -130,7 +130,7 @@ absl::Status Group::Refusal(int rank, const std::string& claimant,
     const Member* member = seat == seats_.end() ? nullptr : seat->second.member.get();
     const bool vacant = report.stage() == v1::STAGE_VACANT;
     dissolving |= vacant || report.newcomer() || report.engine_lost() || report.closing() ||
-                  state_.silent(other) || (member != nullptr && member->cancelled());
+                  state_.silent(other) || (member != nullptr && member->Departing());
     if (!vacant || (member != nullptr && !member->Harmless())) remaining.push_back(other);
   }
   if (dissolving) {
@@ -172,7 +172,8 @@ void Group::SeatNewcomer(const std::shared_ptr<Member>& member) {
   React();
 }
 
-absl::StatusOr<v1::Table> Group::CedeSite(const JoinPlan& plan, const v1::Enrolment& claim) {
+absl::StatusOr<v1::Table> Group::CedeSite(const JoinPlan& plan, const v1::Enrolment& claim,
+                                          absl::Time since) {
   const absl::MutexLock lock(&mutex_);
   const absl::Status obstacle = CheckTerms(plan);
   bool free = obstacle.ok() && !ended_ && !state_.is_own(plan.rank());
@@ -182,9 +183,16 @@ absl::StatusOr<v1::Table> Group::CedeSite(const JoinPlan& plan, const v1::Enrolm
       !state_.contact(site).ever_heard) {
     return state_.table();
   }
+  // The claim may be the first news that the site is lost, so only a later report refutes it.
+  const bool outdated = free && state_.contact(site).heard < since && !state_.silent(plan.rank());
   for (int rank = 0; rank < state_.ranks() && free; ++rank) {
     const bool lost = state_.silent(rank) && (state_.gone(rank) || state_.verdict() != nullptr);
     free = state_.site_of(rank) != site || state_.stage(rank) == v1::STAGE_VACANT || lost;
+  }
+  if (!free && outdated) {
+    Call(site, kCancelCheck);
+    return absl::UnavailableError(absl::StrCat("the daemon of ", state_.Name(plan.rank()),
+                                               " has not said whether that still runs"));
   }
   if (!free) {
     return Refusal(plan.rank(), absl::StrCat("pid ", claim.pid(), " of node ", claim.site().name()),

@@ -38,9 +38,9 @@ class Group : public std::enable_shared_from_this<Group> {
   absl::Status CheckNewcomer(const JoinPlan& plan, pid_t pid) const ABSL_LOCKS_EXCLUDED(mutex_);
   void SeatNewcomer(const std::shared_ptr<Member>& member) ABSL_LOCKS_EXCLUDED(mutex_);
   /// The same for a worker of a daemon that has no part in the group, which then takes that of a
-  /// lost or deserted site.
-  absl::StatusOr<v1::Table> CedeSite(const JoinPlan& plan, const v1::Enrolment& claim)
-      ABSL_LOCKS_EXCLUDED(mutex_);
+  /// lost or deserted site. The claim came at `since`.
+  absl::StatusOr<v1::Table> CedeSite(const JoinPlan& plan, const v1::Enrolment& claim,
+                                     absl::Time since) ABSL_LOCKS_EXCLUDED(mutex_);
   bool Seats(const Member& member) const ABSL_LOCKS_EXCLUDED(mutex_);
   /// Lets what a cancelled member has sent arrive, tells its peers, and dismisses its engine. It
   /// waits only if the group spans nodes.

@@ -78,6 +78,8 @@ class Member : public std::enable_shared_from_this<Member> {
 
   /// True where there is no way to know.
   bool WorkerLives() const;
+  /// Whether the membership has ended, or will once the supervisor has noticed what has happened.
+  bool Departing() const;
   /// Whether neither the worker nor the engine of a cancelled member can write to a window.
   bool Harmless() const;
 

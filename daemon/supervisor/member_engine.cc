@@ -309,6 +309,8 @@ bool Member::WorkerLives() const {
   return !maps_ || IsHeld(board_file_->get(), Lifeline::kWorker);
 }
 
+bool Member::Departing() const { return cancelled_ || connection_->closed || !WorkerLives(); }
+
 bool Member::Harmless() const { return engine_exited() && !(maps_ && WorkerLives()); }
 
 }  // namespace expertd

@@ -79,6 +79,8 @@ class Registry : public Peers::Host {
   // The steps of Join, in registry_join.cc.
   absl::StatusOr<std::shared_ptr<Member>> TakeRank(const Joiner& joiner)
       ABSL_LOCKS_EXCLUDED(mutex_);
+  /// UNAVAILABLE if a group that forms would refuse the joiner, but is about to lose a member.
+  absl::Status CheckForming(const Joiner& joiner) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::JoinResponse> Activate(Joiner joiner, Member& member)
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::StatusOr<std::shared_ptr<Group>> AwaitTable(const Joiner& joiner, Member& member,

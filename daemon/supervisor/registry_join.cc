@@ -63,9 +63,11 @@ absl::StatusOr<std::shared_ptr<Member>> Registry::TakeRank(const Joiner& joiner)
     EXPERTD_RETURN_IF_ERROR(CheckOpen());
     RemoveFinished();
     const auto running = groups_.find(name);
-    if (running == groups_.end()) break;
-    absl::Status status = running->second->CheckNewcomer(plan, joiner.connection->peer.pid);
+    absl::Status status = running == groups_.end()
+                              ? CheckForming(joiner)
+                              : running->second->CheckNewcomer(plan, joiner.connection->peer.pid);
     if (status.ok()) {
+      if (running == groups_.end()) break;
       EXPERTD_ASSIGN_OR_RETURN(auto member, Member::Create(plan, joiner.connection, host_));
       running->second->SeatNewcomer(member);
       return by_session_[member->session()] = member;
@@ -83,6 +85,16 @@ absl::StatusOr<std::shared_ptr<Member>> Registry::TakeRank(const Joiner& joiner)
   forming.roll.Remove(plan.rank(), WithdrawalReason(member.status()));
   if (forming.members.empty()) forming_.erase(name);
   return member;
+}
+
+absl::Status Registry::CheckForming(const Joiner& joiner) const {
+  const auto found = forming_.find(joiner.plan.request.group());
+  if (found == forming_.end()) return absl::OkStatus();
+  const auto& [roll, members] = found->second;
+  const absl::Status conflict = roll.FindConflict(joiner.plan, ClaimOf(joiner));
+  const auto departing = [](const auto& member) { return member.second->Departing(); };
+  if (conflict.ok() || std::ranges::none_of(members, departing)) return absl::OkStatus();
+  return absl::UnavailableError(conflict.message());
 }
 
 absl::StatusOr<v1::JoinResponse> Registry::Activate(Joiner joiner, Member& member) {
@@ -175,7 +187,8 @@ absl::Status Registry::Found(const v1::Table& table) {
 absl::StatusOr<v1::Table> Registry::Enrol(const v1::Enrolment& claim, IsCancelled is_cancelled) {
   EXPERTD_ASSIGN_OR_RETURN(const JoinPlan plan, SettleJoin(claim.join()));
   EXPERTD_RETURN_IF_ERROR(ParseAddress("a daemon's address", claim.site().address(), 1).status());
-  const absl::Time deadline = SteadyNow() + absl::Milliseconds(claim.patience_ms());
+  const absl::Time start = SteadyNow();
+  const absl::Time deadline = start + absl::Milliseconds(claim.patience_ms());
   const std::string& name = plan.request.group();
   for (;; absl::SleepFor(kCancelCheck)) {
     if (is_cancelled()) return absl::CancelledError("the join was cancelled");
@@ -185,7 +198,7 @@ absl::StatusOr<v1::Table> Registry::Enrol(const v1::Enrolment& claim, IsCancelle
     };
     absl::StatusOr<v1::Table> table;
     if (const auto running = FindGroup(name); running.ok()) {
-      table = (*running)->CedeSite(plan, claim);
+      table = (*running)->CedeSite(plan, claim, start);
       if (absl::IsUnavailable(table.status()) && SteadyNow() >= deadline) {
         return TimedOut("join", plan, plan.timeout(), table.status().message());
       }

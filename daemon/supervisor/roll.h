@@ -21,6 +21,8 @@ class Roll {
   /// A refusal is remembered for the timeout of those who wait. A claim is `ready` once its engine
   /// has opened its device. `plan` is that of the claim's join.
   absl::Status Add(const JoinPlan& plan, const v1::Enrolment& claim, bool ready);
+  /// Why Add() would refuse a claim.
+  absl::Status FindConflict(const JoinPlan& plan, const v1::Enrolment& claim) const;
   void SetReady(const v1::Enrolment& claim);
   /// `reason` continues "rank 2 came but ...".
   void Remove(int rank, absl::string_view reason);
@@ -45,8 +47,6 @@ class Roll {
     /// Why the last worker went.
     std::string withdrawal;
   };
-
-  absl::Status FindConflict(const JoinPlan& plan, const v1::Enrolment& claim) const;
 
   const JoinPlan terms_;
   std::vector<Seat> seats_;

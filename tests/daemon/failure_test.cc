@@ -1,6 +1,7 @@
 #include <csignal>
 #include <random>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/protocol/board.h"
@@ -86,6 +87,29 @@ TEST_P(FailureTest, AWorkerThatDiesInItsJoinFreesItsRank) {
   ASSERT_TRUE(Eventually([&] { return Status().groups().empty(); }));
   ASSERT_OK_AND_ASSIGN(const auto ranks, JoinAll("g", 2, Placed()));
   EXPECT_TRUE(Meet(ranks));
+}
+
+/// The worker's child keeps the daemon from noticing the death until the test lets it.
+TEST_P(FailureTest, AJoinOutwaitsTheNewsOfADeath) {
+  // One rank is a group at once, and one of two is a group that forms.
+  for (const int ranks : {1, 2}) {
+    const std::string group = absl::StrCat("of ", ranks);
+    Program worker({ProgramPath("idle_worker"), socket(),
+                    JoinOf(group, 0, ranks, Placed(kPatient)).ShortDebugString()});
+    ASSERT_TRUE(Reaches(group, 0, ranks == 1 ? v1::RANK_STATE_ACTIVE : v1::RANK_STATE_JOINING));
+    const auto join = [&](const std::string& text) {
+      return StartJoin(JoinOf(group, 0, ranks, Placed(text)));
+    };
+    EXPECT_TRUE(Fails(join("").get(), Code::kAlreadyExists));
+
+    absl::Cleanup kill_child = [family = -worker.pid()] { kill(family, SIGKILL); };
+    kill(worker.pid(), SIGUSR1);
+    ASSERT_OK(worker.Wait());
+    EXPECT_TRUE(Fails(join("timeout_ms: 100").get(), Code::kDeadlineExceeded));
+    auto successor = join("ranks: 1");
+    std::move(kill_child).Invoke();
+    EXPECT_OK(successor.get());
+  }
 }
 
 TEST_P(FailureTest, WorkerAndPeersLearnOfADeadEngine) {

@@ -1,5 +1,6 @@
 // How groups form across daemons, and whom a daemon trusts.
 
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 
@@ -105,6 +106,17 @@ TEST_F(PeersTest, ConflictsNameBothSides) {
   EXPECT_TRUE(Fails(join("rendezvous: 'unix:/tmp/x'"), Code::kInvalidArgument, {"HOST:PORT"}));
   ASSERT_OK_AND_ASSIGN(const Rank second, join(""));
   EXPECT_OK(first.get());
+}
+
+TEST_F(PeersTest, OnlyADaemonThatStillAnswersKeepsItsRanksFromASpare) {
+  ASSERT_OK_AND_ASSIGN(cluster_, Cluster::Start(3, {}));
+  ASSERT_OK_AND_ASSIGN(const auto ranks, JoinOn({0, 1}));
+  EXPECT_TRUE(Fails(StartJoinOn(2, 1, 2).get(), Code::kAlreadyExists, {"taken by node node1"}));
+  // The claim comes within the second that it takes to find a daemon silent.
+  kill(cluster_->node(1).pid(), SIGSTOP);
+  EXPECT_TRUE(Fails(StartJoinOn(2, 1, 2, "timeout_ms: 300").get(), Code::kDeadlineExceeded,
+                    {"rank 1 (node node1"}));
+  kill(cluster_->node(1).pid(), SIGCONT);
 }
 
 TEST_F(PeersTest, ATimeoutNamesWhatIsMissing) {
