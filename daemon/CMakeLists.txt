@@ -20,7 +20,8 @@ add_executable(expertd
   supervisor/admin_service.cc supervisor/blame.cc supervisor/board_watch.cc supervisor/children.cc
   supervisor/denial_server.cc supervisor/doors.cc supervisor/engine_client.cc
   supervisor/event_loop.cc supervisor/explain.cc supervisor/fd_front.cc supervisor/group.cc
-  supervisor/group_meeting.cc supervisor/group_state.cc supervisor/group_watch.cc
+  supervisor/group_meeting.cc supervisor/group_orders.cc supervisor/group_reports.cc
+  supervisor/group_seats.cc supervisor/group_state.cc supervisor/group_watch.cc
   supervisor/grpc_front.cc supervisor/join_plan.cc supervisor/ledger.cc supervisor/listener.cc
   supervisor/member.cc supervisor/member_engine.cc supervisor/registry.cc
   supervisor/registry_join.cc supervisor/rendezvous.cc supervisor/roll.cc supervisor/run.cc

@@ -25,7 +25,7 @@ class Group : public std::enable_shared_from_this<Group> {
   const std::string& id() const { return id_; }
   bool spans() const { return spans_; }
 
-  // group.cc: members come and go.
+  // group_seats.cc: members come and go.
 
   /// Seats those that have claimed this site's ranks, and returns whom it has seated.
   std::vector<int> Found(const std::map<int, std::shared_ptr<Member>>& claimants)
@@ -51,10 +51,6 @@ class Group : public std::enable_shared_from_this<Group> {
   /// Whether it has no worker anywhere, and holds no engine's memory here.
   bool Finished() const ABSL_LOCKS_EXCLUDED(mutex_);
 
-  absl::Status Mask(int rank, int by, const std::string& why, bool bar) ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::Status Unmask(int rank) ABSL_LOCKS_EXCLUDED(mutex_);
-  void SetTimeout(absl::Duration timeout) ABSL_LOCKS_EXCLUDED(mutex_);
-
   // group_meeting.cc: the way into an epoch.
 
   /// The rest of the join of a member that is seated. ABORTED if it has waited to replace another
@@ -65,16 +61,30 @@ class Group : public std::enable_shared_from_this<Group> {
   absl::StatusOr<v1::ResetResponse> Reset(Member& member, absl::Duration wait,
                                           IsCancelled is_cancelled) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // group_watch.cc: the watchdog, and the trade of reports.
+  // group_watch.cc: the watchdog.
 
   /// Reads the boards, judges, and talks to peers. Returns whether to do so again soon.
   bool Tick() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // group_reports.cc: the trade of reports.
+
   v1::Report Exchange(const v1::Report& report) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // group_orders.cc: what operators and workers ask.
+
+  absl::Status Mask(int rank, int by, const std::string& why, bool bar) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status Unmask(int rank) ABSL_LOCKS_EXCLUDED(mutex_);
+  void SetTimeout(absl::Duration timeout) ABSL_LOCKS_EXCLUDED(mutex_);
   v1::GroupStatus Describe() ABSL_LOCKS_EXCLUDED(mutex_);
   /// Asks all sites first.
   v1::WhyResponse Why() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
+  /// A daemon that leaves a call unanswered for this long is silent.
+  static constexpr absl::Duration kSilence = absl::Seconds(1);
+  /// How long a call waits for other sites to hear of what it has done.
+  static constexpr absl::Duration kNoticeLimit = absl::Seconds(2);
+
   /// One of this site's ranks.
   struct Seat {
     /// The last, who may have left.
@@ -121,6 +131,17 @@ class Group : public std::enable_shared_from_this<Group> {
     int failed_meetings = 0;
   };
 
+  void Accuse(const v1::Finding& finding) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  /// Draws all the consequences of a change of the state.
+  void React() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void PutOutAccused() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void TellThoseOut() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NoteMasks() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Save() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void UpdateBoards() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void UpdateBoard(int rank, Seat& seat) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AwaitChange() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   Seat* SeatOf(const Member& member) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Take(const std::shared_ptr<Member>& member, bool newcomer)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -130,11 +151,6 @@ class Group : public std::enable_shared_from_this<Group> {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   /// The windows are null where they do not exist yet.
   NodeFiles FilesOf(int rank) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Accuse(const v1::Finding& finding) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  /// Draws all the consequences of a change of the state.
-  void React() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void UpdateBoard(int rank, Seat& seat) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AwaitChange() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   absl::StatusOr<NodeFiles> Furnish(const Errand& errand, const std::string& device)
       ABSL_LOCKS_EXCLUDED(mutex_);
@@ -157,13 +173,15 @@ class Group : public std::enable_shared_from_this<Group> {
   bool WatchRank(int rank, Seat& seat, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WatchWait(int rank, int lane, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WatchLinks(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void WatchSites(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   /// Acts on a finding of this site's own.
   void Conclude(const v1::Finding& finding) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  void WatchSites(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   /// Trades reports with a site, unless a call to it is under way or has begun within `interval`.
   void Call(int site, absl::Duration interval) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnAnswer(int site, const std::string& daemon, uint64_t revision,
                 const absl::StatusOr<v1::Report>& answer) ABSL_LOCKS_EXCLUDED(mutex_);
+
   v1::GroupStatus DescribeLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string id_;
