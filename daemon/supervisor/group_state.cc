@@ -4,9 +4,17 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/supervisor/clock.h"
-#include "daemon/supervisor/roll.h"
 
 namespace expertd {
+
+std::vector<int> NodeStarts(const v1::Table& table) {
+  std::vector<int> starts;
+  for (int rank = 0; rank < table.site_of_size(); ++rank) {
+    if (rank == 0 || table.site_of(rank) != table.site_of(rank - 1)) starts.push_back(rank);
+  }
+  starts.push_back(table.site_of_size());
+  return starts;
+}
 
 GroupState::GroupState(v1::Table table, int site, absl::Time now)
     : table_(std::move(table)),

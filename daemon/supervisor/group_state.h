@@ -12,6 +12,9 @@
 
 namespace expertd {
 
+/// Each node's first rank, and then the number of ranks.
+std::vector<int> NodeStarts(const v1::Table& table);
+
 /// What one daemon knows of a group. Each daemon is the authority on its own ranks, and tells every
 /// other the whole of what it knows whenever that changes. So no message matters once a later one
 /// has come, and none needs a coordinator. It touches no process, and is not thread-safe.

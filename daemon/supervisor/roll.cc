@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "daemon/supervisor/group_state.h"
 #include "daemon/supervisor/names.h"
 #include "daemon/supervisor/secret.h"
 #include "daemon/supervisor/transport_choice.h"
@@ -40,15 +41,6 @@ absl::Status CheckSettled(const v1::Table& table, std::span<const v1::Enrolment>
 }
 
 }  // namespace
-
-std::vector<int> NodeStarts(const v1::Table& table) {
-  std::vector<int> starts;
-  for (int rank = 0; rank < table.site_of_size(); ++rank) {
-    if (rank == 0 || table.site_of(rank) != table.site_of(rank - 1)) starts.push_back(rank);
-  }
-  starts.push_back(table.site_of_size());
-  return starts;
-}
 
 absl::Status Roll::Add(const JoinPlan& plan, const v1::Enrolment& claim, bool ready) {
   if (absl::Status conflict = FindConflict(plan, claim); !conflict.ok()) {

@@ -9,9 +9,6 @@
 
 namespace expertd {
 
-/// Each node's first rank, and then the number of ranks.
-std::vector<int> NodeStarts(const v1::Table& table);
-
 /// Who claims each rank of a group that forms. A rank that is given up can be claimed again. It is
 /// not thread-safe.
 class Roll {
