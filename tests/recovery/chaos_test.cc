@@ -1,4 +1,4 @@
-// Faults of every kind, at random moments, on three daemons. EXPERTD_CHAOS_FAULTS,
+// Faults of every kind, at random moments, on three daemons and on one. EXPERTD_CHAOS_FAULTS,
 // EXPERTD_CHAOS_SEED and EXPERTD_CHAOS_TIMEOUT_MS set how many, which, and the group's timeout.
 
 #include <csignal>
@@ -15,19 +15,36 @@
 namespace expertd::test {
 namespace {
 
-constexpr int kNodes = 3;
-constexpr int kRanksEach = 2;
-
 int64_t Setting(const char* name, int64_t otherwise) {
   const char* text = std::getenv(name);
   return text == nullptr ? otherwise : std::strtoll(text, nullptr, 10);
 }
 
-class Chaos : public StageTest {
+class Chaos : public ShapedTest {
  protected:
   /// Strikes the victim, and undoes what will not mend by itself. Returns a bit for each rank that
   /// may get an error.
   using Fault = absl::StatusOr<uint64_t> (Chaos::*)(int victim);
+
+  std::vector<std::pair<std::string, Fault>> Faults() const {
+    // On one node, a worker that runs its own commands needs no engine between resets.
+    const bool needs_engine = nodes_ > 1 || GetParam().placement == EXPERTD_PLACEMENT_DAEMON;
+    std::vector<std::pair<std::string, Fault>> faults = {
+        {"kill a worker", &Chaos::KillWorker},
+        {"stop a worker", &Chaos::StopWorker},
+        {"delay a worker", &Chaos::DelayWorker},
+        {"kill an engine", &Chaos::KillEngine},
+        {"stop an engine", needs_engine ? &Chaos::StopEngine : &Chaos::StopIdleEngine},
+        {"kill a supervisor", &Chaos::KillSupervisor},
+        {"stop a supervisor", &Chaos::StopSupervisor},
+        {"kill a worker and a supervisor", &Chaos::KillWorkerAndSupervisor},
+        {"kill a worker or an engine in a reset", &Chaos::KillInReset}};
+    if (nodes_ > 1) faults.emplace_back("kill a node", &Chaos::KillNode);
+    if (wires_ == nullptr) return faults;
+    faults.insert(faults.end(),
+                  {{"cut a node's rows", &Chaos::CutData}, {"cut a node off", &Chaos::CutBoth}});
+    return faults;
+  }
 
   absl::StatusOr<uint64_t> KillWorker(int victim) {
     rank(victim).Signal(SIGKILL);
@@ -37,7 +54,7 @@ class Chaos : public StageTest {
   }
 
   absl::StatusOr<uint64_t> KillWorkerAndSupervisor(int victim) {
-    const int node = Below(kNodes);
+    const int node = Below(nodes_);
     Recover(false);
     // A node whose ranks wait with no supervisor for a whole timeout is rightly taken for lost.
     EXPERTD_RETURN_IF_ERROR(stage().SetTimeout(absl::Minutes(1)));
@@ -59,7 +76,9 @@ class Chaos : public StageTest {
     absl::SleepFor(absl::Milliseconds(Below(100)));
     EXPERTD_RETURN_IF_ERROR(Send(pid, SIGKILL));
     if (!engine) Replace(victim);
-    if (Soon([&] { return !IsRunning(pid); })) return Bit(victim);
+    // On one node steps go on without an engine, so they do not show that its loss is over.
+    if (Soon([&] { return !IsRunning(pid) && stage().EnginePid(victim) != pid; }))
+      return Bit(victim);
     return absl::InternalError("it outlives SIGKILL");
   }
 
@@ -68,6 +87,9 @@ class Chaos : public StageTest {
     return Stop(stage().EnginePid(victim), victim);
   }
 
+  absl::StatusOr<uint64_t> StopIdleEngine(int victim) {
+    return Delay(stage().EnginePid(victim), 2 * timeout_);
+  }
   absl::StatusOr<uint64_t> DelayWorker(int victim) {
     return Delay(rank(victim).pid(), timeout_ / 4);
   }
@@ -94,7 +116,7 @@ class Chaos : public StageTest {
     stage().KillDaemon(node);
     EXPERTD_RETURN_IF_ERROR(stage().AwaitSteps(RanksOf(node)));
     EXPERTD_RETURN_IF_ERROR(stage().cluster().Restart(node));
-    for (int i = 0; i < kRanksEach; ++i) Replace(node * kRanksEach + i);
+    for (int i = 0; i < ranks_each_; ++i) Replace(node * ranks_each_ + i);
     return 0;
   }
 
@@ -103,12 +125,13 @@ class Chaos : public StageTest {
     return Cut(victim, {Wires::Link::kData, Wires::Link::kControl});
   }
 
-  absl::Status Strike(Fault fault) {
+  absl::Status Strike(const std::string& name, Fault fault) {
     errors_.clear();
     for (int number = 0; number < stage().ranks(); ++number)
       errors_.push_back(rank(number)->errors);
     absl::SleepFor(absl::Microseconds(Below(10'000)));
     const int victim = Below(stage().ranks());
+    stage().Mark(absl::StrCat(name, ", with the victim ", victim));
     const absl::StatusOr<uint64_t> guilty = (this->*fault)(victim);
     Recover(true);
     absl::Status status = guilty.ok() ? stage().AwaitSteps() : guilty.status();
@@ -119,39 +142,48 @@ class Chaos : public StageTest {
     }
     if (status.ok() && !Soon([this] { return AllInTouch(); }))
       status = absl::InternalError("daemons are out of touch");
-    return status.ok() ? status
-                       : absl::InternalError(
-                             absl::StrCat("with the victim ", victim, ": ", status.message()));
+    return status;
   }
 
   void ExpectNoLeak(int fds_at_most) {
     std::vector<pid_t> engines(stage().ranks());
     for (int number = 0; number < stage().ranks(); ++number)
       engines[number] = stage().EnginePid(number);
-    for (int node = 0; node < kNodes; ++node) {
+    for (int node = 0; node < nodes_; ++node) {
       const pid_t daemon = stage().cluster().node(node).pid();
-      EXPECT_LE(UsageOf(daemon).children, kRanksEach);
+      EXPECT_LE(UsageOf(daemon).children, ranks_each_);
       EXPECT_TRUE(Soon([&] { return UsageOf(daemon).fds <= fds_at_most; })) << UsageOf(daemon).fds;
     }
     for (int number = 0; number < stage().ranks(); ++number) rank(number).Tell(Order::kLeave);
     for (int number = 0; number < stage().ranks(); ++number)
       EXPECT_OK(rank(number).program().Wait());
     for (const pid_t engine : engines) EXPECT_FALSE(IsRunning(engine));
-    for (int node = 0; node < kNodes; ++node) {
+    for (int node = 0; node < nodes_; ++node) {
       EXPECT_TRUE(Soon([&] { return stage().Status(node).groups().empty(); }));
       EXPECT_TRUE(std::filesystem::is_empty(stage().cluster().node(node).socket() + ".engines"));
     }
     EXPECT_OK(stage().cluster().Stop());
   }
 
+  void LayWires() {
+    if (auto wires = Wires::Create(nodes_); wires.ok()) {
+      wires_ = *std::move(wires);
+    } else {
+      std::cout << "no link is cut, for want of namespaces: " << wires.status().message() << '\n';
+    }
+  }
+
   int Below(int limit) { return static_cast<int>(random_() % limit); }
 
+  const int nodes_ = GetParam().nodes;
+  const int ranks_each_ = GetParam().ranks_each;
+  const int64_t seed_ = Setting("EXPERTD_CHAOS_SEED", 1);
   const absl::Duration timeout_ = absl::Milliseconds(Setting("EXPERTD_CHAOS_TIMEOUT_MS", 3000));
   std::unique_ptr<Wires> wires_;
 
  private:
   bool Coin() { return Below(2) == 0; }
-  static uint64_t RanksOf(int node) { return (Bit(kRanksEach) - 1) << node * kRanksEach; }
+  uint64_t RanksOf(int node) const { return (Bit(ranks_each_) - 1) << node * ranks_each_; }
 
   static absl::Status Send(pid_t pid, int signal) {
     return pid > 0 && kill(pid, signal) == 0 ? absl::OkStatus()
@@ -163,7 +195,7 @@ class Chaos : public StageTest {
   }
 
   bool AllInTouch() {
-    for (int node = 0; node < kNodes; ++node) {
+    for (int node = 0; node < nodes_; ++node) {
       const v1::GroupStatus group = stage().Group(node);
       for (const v1::RankStatus& status : group.ranks()) {
         if (status.state() != v1::RANK_STATE_ACTIVE) return false;
@@ -202,40 +234,24 @@ class Chaos : public StageTest {
     return RanksOf(node);
   }
 
-  std::mt19937_64 random_{static_cast<uint64_t>(Setting("EXPERTD_CHAOS_SEED", 1))};
+  std::mt19937_64 random_{static_cast<uint64_t>(seed_)};
   /// By rank, before the present fault.
   std::vector<int64_t> errors_;
-
- protected:
-  std::vector<std::pair<std::string, Fault>> Faults() const {
-    std::vector<std::pair<std::string, Fault>> faults = {
-        {"kill a worker", &Chaos::KillWorker},
-        {"stop a worker", &Chaos::StopWorker},
-        {"delay a worker", &Chaos::DelayWorker},
-        {"kill an engine", &Chaos::KillEngine},
-        {"stop an engine", &Chaos::StopEngine},
-        {"kill a supervisor", &Chaos::KillSupervisor},
-        {"stop a supervisor", &Chaos::StopSupervisor},
-        {"kill a worker and a supervisor", &Chaos::KillWorkerAndSupervisor},
-        {"kill a worker or an engine in a reset", &Chaos::KillInReset},
-        {"kill a node", &Chaos::KillNode}};
-    if (wires_ == nullptr) return faults;
-    faults.insert(faults.end(),
-                  {{"cut a node's rows", &Chaos::CutData}, {"cut a node off", &Chaos::CutBoth}});
-    return faults;
-  }
 };
 
-TEST_F(Chaos, NoHangWrongBlameLeakOrWrongResult) {
-  if (auto wires = Wires::Create(kNodes); wires.ok()) {
-    wires_ = *std::move(wires);
-  } else {
-    std::cout << "no link is cut, for want of namespaces: " << wires.status().message() << '\n';
-  }
+INSTANTIATE_TEST_SUITE_P(
+    , Chaos,
+    testing::Values(StageShape{"three_daemons", 3, 2, EXPERTD_PLACEMENT_INLINE},
+                    StageShape{"one_daemon_inline", 1, 4, EXPERTD_PLACEMENT_INLINE},
+                    StageShape{"one_daemon_served", 1, 4, EXPERTD_PLACEMENT_DAEMON}),
+    [](const auto& test) { return test.param.name; });
+
+TEST_P(Chaos, NoHangWrongBlameLeakOrWrongResult) {
+  SCOPED_TRACE(absl::StrCat("seed ", seed_, ", timeout ", absl::FormatDuration(timeout_)));
+  if (nodes_ > 1) LayWires();
   ClusterOptions cluster = wires_ != nullptr ? wires_->Options() : ClusterOptions();
   cluster.flags.insert(cluster.flags.end(), {"--adopt-within", "1m"});
-  ASSERT_OK(
-      Begin({.nodes = kNodes, .ranks_each = kRanksEach, .timeout = timeout_, .cluster = cluster}));
+  ASSERT_OK(Begin({.timeout = timeout_, .cluster = cluster}));
   // Connections to peers come and go, and an adopted engine takes one more.
   const int fds_at_most = UsageOf(stage().cluster().node(0).pid()).fds + 8;
 
@@ -247,8 +263,9 @@ TEST_F(Chaos, NoHangWrongBlameLeakOrWrongResult) {
     const auto place = static_cast<int>(number % std::ssize(faults));
     std::swap(faults[place], faults[place + Below(static_cast<int>(faults.size()) - place)]);
     const auto& [name, fault] = faults[place];
-    ASSERT_OK(Strike(fault)) << "fault " << number << ": " << name;
-    ASSERT_EQ(stage().wrong(), 0) << "fault " << number << ": " << name;
+    const std::string title = absl::StrCat("fault ", number, ": ", name);
+    ASSERT_OK(Strike(title, fault)) << title;
+    ASSERT_EQ(stage().wrong(), 0) << title;
     ++struck[name];
     if (number % 50 == 49) std::cout << number + 1 << " faults\n" << std::flush;
   }

@@ -38,4 +38,22 @@ class StageTest : public testing::Test {
   std::unique_ptr<Stage> stage_;
 };
 
+struct StageShape {
+  const char* name;
+  int nodes;
+  int ranks_each;
+  expertd_placement placement;
+};
+
+/// Runs each test on stages of several shapes.
+class ShapedTest : public StageTest, public testing::WithParamInterface<StageShape> {
+ protected:
+  absl::Status Begin(StageOptions options) {
+    options.nodes = GetParam().nodes;
+    options.ranks_each = GetParam().ranks_each;
+    options.placement = GetParam().placement;
+    return StageTest::Begin(options);
+  }
+};
+
 }  // namespace expertd::test

@@ -15,23 +15,9 @@ namespace {
 /// Long enough that a busy machine makes no healthy rank late.
 constexpr absl::Duration kTimeout = absl::Seconds(2);
 
-struct Shape {
-  const char* name;
-  int nodes;
-  int ranks_each;
-  expertd_placement placement;
-};
-
 /// Every shape has four ranks.
-class Recovery : public StageTest, public testing::WithParamInterface<Shape> {
+class Recovery : public ShapedTest {
  protected:
-  absl::Status Begin(StageOptions options) {
-    options.nodes = GetParam().nodes;
-    options.ranks_each = GetParam().ranks_each;
-    options.placement = GetParam().placement;
-    return StageTest::Begin(options);
-  }
-
   /// Makes an operator's call on the first node.
   template <class Request>
   auto Operate(Request request) {
@@ -41,8 +27,8 @@ class Recovery : public StageTest, public testing::WithParamInterface<Shape> {
 };
 
 INSTANTIATE_TEST_SUITE_P(, Recovery,
-                         testing::Values(Shape{"one_node", 1, 4, EXPERTD_PLACEMENT_DAEMON},
-                                         Shape{"two_nodes", 2, 2, EXPERTD_PLACEMENT_INLINE}),
+                         testing::Values(StageShape{"one_node", 1, 4, EXPERTD_PLACEMENT_DAEMON},
+                                         StageShape{"two_nodes", 2, 2, EXPERTD_PLACEMENT_INLINE}),
                          [](const auto& test) { return test.param.name; });
 
 TEST_P(Recovery, ADeadWorkerIsMaskedAndThenReplaced) {

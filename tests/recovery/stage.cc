@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <new>
 
 #include "absl/strings/str_cat.h"
@@ -11,6 +12,26 @@
 #include "tests/daemon/stub.h"
 
 namespace expertd::test {
+namespace {
+
+/// A failure's cause is at the start of a log, and what has come of it at the end.
+std::string Abridged(const std::string& text) {
+  constexpr size_t kHead = 12'000;
+  constexpr size_t kTail = 3000;
+  if (text.size() <= kHead + kTail) return text;
+  return absl::StrCat(text.substr(0, kHead), "\n[...]\n", text.substr(text.size() - kTail));
+}
+
+std::string Describe(const Actor& actor) {
+  return absl::StrFormat(
+      "pid %d, %s, %s; %d steps, %d since reset %d, the last without %#x; %d wrong; order %d",
+      actor.pid(), IsRunning(actor.pid()) ? "alive" : "dead",
+      actor->joined_ns != 0 ? "joined" : "not joined", actor->steps.load(),
+      actor->steps_of_epoch.load(), actor->resets.load(), actor->missing.load(),
+      actor->wrong.load(), static_cast<int>(actor->order.load()));
+}
+
+}  // namespace
 
 bool Soon(const std::function<bool()>& condition) {
   const absl::Time deadline = absl::Now() + absl::Minutes(1);
@@ -76,7 +97,11 @@ absl::Status Stage::SetTimeout(absl::Duration timeout) const {
 }
 
 void Stage::Cast(int rank) {
-  if (actors_[rank] != nullptr) wrong_before_ += (*actors_[rank])->wrong;
+  if (actors_[rank] != nullptr && (*actors_[rank])->wrong != 0) {
+    wrong_before_ += (*actors_[rank])->wrong;
+    Mark(absl::StrCat("replace rank ", rank, ", which has said:\n",
+                      Abridged(actors_[rank]->program().Output())));
+  }
   actors_[rank] = nullptr;
   actors_[rank] = std::make_unique<Actor>([&](Script& script) {
     cluster_->node(node_of(rank)).socket().copy(script.socket, sizeof script.socket - 1);
@@ -161,16 +186,43 @@ void Stage::KillDaemon(int node) {
   }
 }
 
+void Stage::Mark(const std::string& what) {
+  constexpr size_t kKept = 3;
+  if (marks_.size() == kKept) marks_.pop_front();
+  double load = 0;
+  getloadavg(&load, 1);
+  Moment& moment = marks_.emplace_back();
+  moment.line =
+      absl::StrFormat("%s, load %.1f: %s\n",
+                      absl::FormatTime("%H:%M:%E3S", absl::Now(), absl::UTCTimeZone()), load, what);
+  for (int node = 0; node < cluster_->size(); ++node)
+    moment.logged.push_back(cluster_->node(node).Log().size());
+}
+
+std::string Stage::ViewOf(int node) const {
+  v1::WhyRequest request;
+  request.set_group("g");
+  absl::StatusOr<v1::WhyResponse> why = Stub(cluster_->node(node).socket()).Call(request);
+  if (!why.ok()) return why.status().ToString() + "\n";
+  std::string view;
+  for (const v1::RankStatus& rank : why->group().ranks())
+    absl::StrAppend(&view, rank.ShortDebugString(), "\n");
+  why->mutable_group()->clear_ranks();
+  return absl::StrCat(view, why->ShortDebugString(), "\n");
+}
+
 std::string Stage::Log() const {
-  const auto tail = [](const std::string& text, size_t bytes) {
-    return text.substr(text.size() - std::min(text.size(), bytes));
-  };
   std::string log;
+  for (const Moment& moment : marks_) log += moment.line;
   for (int node = 0; node < cluster_->size(); ++node) {
-    absl::StrAppend(&log, "--- node", node, "\n", tail(cluster_->node(node).Log(), 3000));
+    const size_t start = marks_.empty() ? 0 : marks_.front().logged[node];
+    absl::StrAppend(&log, "--- node", node, "\n",
+                    Abridged(cluster_->node(node).Log().substr(start)), "--- as node", node,
+                    " sees it\n", ViewOf(node));
   }
   for (int rank = 0; rank < ranks(); ++rank) {
-    absl::StrAppend(&log, "--- rank ", rank, "\n", tail(actors_[rank]->program().Output(), 1000));
+    absl::StrAppend(&log, "--- rank ", rank, ": ", Describe(*actors_[rank]), "\n",
+                    Abridged(actors_[rank]->program().Output()));
   }
   return log;
 }

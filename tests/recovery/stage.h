@@ -1,6 +1,7 @@
 // Daemons, and one group of workers on them that are processes of their own.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <string>
@@ -83,16 +84,26 @@ class Stage {
   /// Kills a node's daemon and engines at one moment.
   void KillDaemon(int node);
 
-  /// The ends of what daemons and workers have printed.
+  /// Notes what the test is about to do. Log() begins a few such marks back.
+  void Mark(const std::string& what);
+  /// What daemons and workers have printed, and how each sees the group now.
   std::string Log() const;
 
  private:
+  struct Moment {
+    std::string line;
+    /// By node: the length of its log.
+    std::vector<size_t> logged;
+  };
+
+  std::string ViewOf(int node) const;
   explicit Stage(StageOptions options) : options_(std::move(options)) {}
 
   const StageOptions options_;
   std::unique_ptr<Cluster> cluster_;
   std::vector<std::unique_ptr<Actor>> actors_;
   int64_t wrong_before_ = 0;
+  std::deque<Moment> marks_;
 };
 
 constexpr uint64_t Bit(int rank) { return uint64_t{1} << rank; }

@@ -41,7 +41,8 @@ class Worker {
   }
 
   static void Tell(Script& script, const absl::Status& status) {
-    std::cerr << absl::FormatTime("%E3S ", absl::Now(), absl::UTCTimeZone()) << status << '\n';
+    std::cerr << absl::FormatTime("%H:%M:%E3S ", absl::Now(), absl::UTCTimeZone()) << status
+              << '\n';
     script.message[std::string(status.message()).copy(script.message, sizeof script.message - 1)] =
         '\0';
     script.code = static_cast<int32_t>(status.code());
