@@ -33,6 +33,7 @@ absl::Status InitializeWindow(Backend& backend, std::byte* window, uint64_t firs
     lane.state = {first_sequence, first_sequence, first_sequence, 0};
     for (uint64_t step = first_sequence; step < first_sequence + kDepth; ++step) {
       std::ranges::fill(lane.flags[step % kDepth], FlagAfter(step) - kWhole);
+      for (const int rank : start.masked) lane.flags[step % kDepth][rank] = kMaskedFlag;
     }
     std::ranges::fill(lane.weight_flags, first_sequence);
     std::ranges::fill(lane.credits, first_sequence * kWhole);

@@ -94,7 +94,7 @@ struct Port {
       if (given_up) return;
       given_up = Await(team, view, lane, peer, done);
       // The group goes on without that peer, so what is sent to it is only dropped.
-      const bool masks = view.layout.policy == Policy::kMask;
+      const bool masks = view.layout.masks();
       if (masks && given_up.fault().cause == Cause::kPeerLeft) given_up = {};
     }
   };

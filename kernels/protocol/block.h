@@ -160,10 +160,16 @@ struct ThreadContext {
   EXPERTD_HD bool reuses_handle() const { return !kDecodes && command.reuse_handle != 0; }
   EXPERTD_HD bool sends() const { return command.phase != Phase::kReceive; }
   EXPERTD_HD bool receives() const { return command.phase != Phase::kSend; }
-  /// Whether the operation goes without a rank.
-  EXPERTD_HD bool lacks(int /*rank*/) const { return false; }
+  EXPERTD_HD bool masks() const { return view.layout.masks(); }
+  /// Whether the current step goes without a rank, once that has been waited for.
+  EXPERTD_HD bool lacks(int other) const {
+    return EXPERTD_RARELY(masks()) && LoadRelaxed(flag_from(other)) >= kMaskedFlag;
+  }
   EXPERTD_HD WarpState& warp() const { return block.warps[team.warp()]; }
   EXPERTD_HD LaneControl& lane(int of) const { return view.control(of).lanes[command.lane]; }
+  EXPERTD_HD const uint64_t& flag_from(int source) const {
+    return lane(rank()).flags[state.step % kDepth][source];
+  }
 
   EXPERTD_HD uint64_t slot_offset(int source) const {
     return view.layout.slot_offset(command.lane, state.step, source);

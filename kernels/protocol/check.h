@@ -118,11 +118,11 @@ EXPERTD_HD Fault CheckRoom(const View& view, const Command& command, const Geome
     return {Cause::kSlotTooSmall, -1, 0, have, static_cast<int64_t>(need)};
   }
   // Ranks that differ on who is missing could differ on the number of rounds.
-  const bool masks = view.layout.policy == Policy::kMask && command.op != Op::kCount;
+  const bool masks = view.layout.masks() && command.op != Op::kCount;
   if (!masks && command.phase == Phase::kBoth) return {};
   if (command.shape.max_tokens == 0) {
     const bool by_token = command.op == Op::kDispatch && command.shape.layout == Layout::kToken;
-    if (!by_token || view.layout.relayed()) return BadField(Field::kMaxTokens, 0);
+    if (!by_token || masks || view.layout.relayed()) return BadField(Field::kMaxTokens, 0);
     if (command.tokens <= geometry.round_tokens) return {};
     const uint64_t need = geometry.slot.bytes(command.tokens, 1);
     return {Cause::kSplitTooLarge, -1, 0, have, static_cast<int64_t>(need)};

@@ -7,7 +7,7 @@ namespace expertd {
 /// Loads where each owner's entries start, and checks them and the header against the command.
 /// Every thread returns the same.
 template <class Context>
-EXPERTD_HD Fault OpenHandle(Context& c, const HandleHeader& handle) {
+EXPERTD_HD Fault LoadStarts(Context& c, const HandleHeader& handle) {
   const int32_t* starts = InHandle<int32_t>(c, HandleLayout::kStarts);
   bool disordered = !InRange(handle.most_tokens, kMaxTokens + 1) ||
                     handle.most_tokens < c.command.tokens ||
@@ -29,18 +29,36 @@ EXPERTD_HD Fault OpenHandle(Context& c, const HandleHeader& handle) {
   return {Cause::kOverflow, c.rank(), 0, received, c.geometry.capacity};
 }
 
+/// Reads the handle's header, or zeros in its place if the handle is bad, and notes whose it is.
 template <class Context>
-EXPERTD_HD CombineRound PlanRound(const Context& c, int most_tokens, int first_token) {
+EXPERTD_HD Fault OpenHandle(Context& c, HandleHeader& handle) {
+  handle = *InHandle<HandleHeader>(c, 0);
+  const Fault fault = LoadStarts(c, handle);
+  c.dispatch = fault ? -1 : handle.dispatch;
+  if (EXPERTD_RARELY(fault)) handle = {};
+  return fault;
+}
+
+/// The tokens of each owner that a combine's rounds cover. Ranks that differ on who is missing differ
+/// on the largest batch, so under the policy `mask` they take the largest that there can be.
+template <class Context>
+EXPERTD_HD int TokensToCover(const Context& c, const HandleHeader& handle) {
+  return c.masks() ? c.shape().max_tokens : handle.most_tokens;
+}
+
+template <class Context>
+EXPERTD_HD CombineRound PlanRound(const Context& c, const HandleHeader& handle, int first_token) {
   const Geometry& g = c.geometry;
-  if (c.kDecodes) {
-    const bool many = most_tokens > kMostUnsummedTokens;
-    return {0, most_tokens, true, many, many && c.command.phase == Phase::kBoth};
-  }
-  const bool weights_first =
-      !c.by_token() && !RoundsOnce(c) && (most_tokens > kMostUnsummedTokens || !g.unsummed_fits);
-  return {first_token, Min(g.round_tokens, most_tokens - first_token),
-          most_tokens <= g.round_tokens, weights_first,
-          c.by_token() || (weights_first && c.command.phase == Phase::kBoth)};
+  const int tokens = TokensToCover(c, handle);
+  const bool many = handle.most_tokens > kMostUnsummedTokens;
+  const bool fused = c.command.phase == Phase::kBoth;
+  // A peer that has seen more ranks may have seen a larger batch, and then needs the weights.
+  const bool needed = handle.partial != 0;
+  if (c.kDecodes) return {0, tokens, true, many || needed, many && fused};
+  const bool forms_parts = !c.by_token() && !RoundsOnce(c);
+  const bool early = forms_parts && (many || !g.unsummed_fits);
+  return {first_token, Min(g.round_tokens, tokens - first_token), tokens <= g.round_tokens,
+          early || (forms_parts && needed), c.by_token() || (early && fused)};
 }
 
 /// Whether no rank needs its slots for this operation, which then takes one round at any size.
@@ -55,13 +73,12 @@ EXPERTD_HD bool AllInPlace(const Context& c) {
 
 template <class Context>
 EXPERTD_HD void Combine(Context& c) {
-  const HandleHeader handle = *InHandle<HandleHeader>(c, 0);
+  HandleHeader handle;
   const Fault fault = OpenHandle(c, handle);
-  c.dispatch = fault ? -1 : handle.dispatch;
-  const int most_tokens = fault ? 0 : handle.most_tokens;
+  const int most_tokens = TokensToCover(c, handle);
   int first_token = 0;
   do {
-    const CombineRound round = PlanRound(c, most_tokens, first_token);
+    const CombineRound round = PlanRound(c, handle, first_token);
     if (EXPERTD_RARELY(c.sends() && fault)) SendFault(c, fault);
     if (c.sends() && !fault && !SendCombine(c, round)) return;
     if (!c.receives()) return;

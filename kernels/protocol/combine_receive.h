@@ -32,8 +32,8 @@ EXPERTD_HD void LoadToken(Context& c, int token) {
     warp.weights[k] = WeightOf(c, first + k);
     int rank = -1;
     if (InRange(sent.expert, c.shape().experts)) rank = c.geometry.experts.rank_of(sent.expert);
-    if (rank < 0 ? sent.expert != -1 : !InRange(sent.entry, c.block.sources[rank].entries)) {
-      FailCorrupt(c, c.rank());
+    if (EXPERTD_RARELY(rank < 0 ? sent.expert != -1 : !InRange(sent.entry, c.block.sources[rank].entries))) {
+      if (rank < 0 || !c.lacks(rank)) FailCorrupt(c, c.rank());
       rank = -1;
     }
     warp.experts[k] = sent.expert;

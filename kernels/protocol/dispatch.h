@@ -34,7 +34,7 @@ EXPERTD_HD DispatchOutcome OpenDispatch(Context& c) {
     outcome.most_tokens = Max(outcome.most_tokens, c.block.sources[source].batch_tokens);
   }
   // A rank that overflows still takes every round, since its peers need its rows.
-  outcome.delivers = CheckCapacity(c);
+  outcome.delivers = CheckCapacity(c) && CheckSameSources(c);
   return outcome;
 }
 
@@ -98,6 +98,10 @@ EXPERTD_HD void CloseDispatch(Context& c, bool succeeded, int most_tokens) {
   HandleHeader handle = HandleFor(c);
   handle.most_tokens = most_tokens;
   handle.dispatch = succeeded ? DispatchName(command.lane, c.state.sequence) : 0;
+  EXPERTD_ROLLED
+  for (int source = 0; EXPERTD_RARELY(c.masks()) && succeeded && source < ranks; ++source) {
+    if (c.block.sources[source].rounds == 0) handle.partial = 1;
+  }
   if (IsExpanded(c) && succeeded) {
     handle.alignment = c.geometry.alignment;
     handle.rows = PackedRows(c);

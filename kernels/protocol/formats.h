@@ -108,6 +108,8 @@ struct alignas(16) HandleHeader {
   /// Expanded layout: the dispatch's alignment, and where the last expert's padding ends.
   int32_t alignment;
   int32_t rows;
+  /// 1 if the dispatch went without a rank, whose batch others may have counted in `most_tokens`.
+  int32_t partial;
 };
 
 struct alignas(8) Sent {

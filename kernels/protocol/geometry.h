@@ -195,7 +195,6 @@ struct Geometry {
   }
 
   EXPERTD_HD static Path DecodePath(const Command& command) {
-    if (command.buffers[kMissing] != 0) return Path::kGeneral;
     if (command.op == Op::kCombine) {
       return command.sum == SumOrder::kBiasesLast ? Path::kDecodeCombine : Path::kGeneral;
     }
@@ -235,6 +234,8 @@ struct Geometry {
     const bool lends = command.shape.layout == Layout::kToken ||
                        (command.shape.layout == Layout::kExpanded && where == Where::kOutbox);
     if (!lends || command.phase != Phase::kBoth || view.layout.relayed()) return;
+    // A masked rank would take its rows back while others read them.
+    if (view.layout.masks()) return;
     const auto in_heap = [&](Buffer buffer, uint64_t bytes) {
       const uint64_t offset = command.buffers[buffer] - reinterpret_cast<uint64_t>(view.heap());
       return offset <= view.layout.heap_bytes && bytes <= view.layout.heap_bytes - offset;

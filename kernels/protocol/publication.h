@@ -1,8 +1,7 @@
 // One step of an operation: every rank publishes to every rank, then waits for them all.
 #pragma once
 
-#include "kernels/protocol/wait.h"
-#include "kernels/protocol/work.h"
+#include "kernels/protocol/mask.h"
 
 namespace expertd {
 
@@ -68,17 +67,18 @@ EXPERTD_HD void RaiseFlags(Context& c) {
 
 template <class Context>
 EXPERTD_HD bool HasPublished(const Context& c, int source) {
-  return LoadAcquire(c.lane(c.rank()).flags[c.state.step % kDepth][source]) >=
-         FlagAfter(c.state.step);
+  return LoadAcquire(c.flag_from(source)) >= FlagAfter(c.state.step);
 }
 
-/// Waits until done(peer) for every rank. Returns whether the whole block saw that.
+/// Waits until done(peer) for every rank that is not masked. Returns whether the whole block saw that.
 template <class Context, class Done>
 EXPERTD_HD bool AwaitRanks(Context& c, Done done) {
   Revocation given_up;
   ForEach(c.team, c.ranks(), [&](int peer) {
     if (given_up) return;
     given_up = Await(c.team, c.view, c.command.lane, peer, [&] { return done(peer); });
+    if (EXPERTD_RARELY(given_up))
+      given_up = MaskIfGone(c.view, c.command.lane, c.state.step, peer, given_up);
   });
   if (given_up) c.Fail(given_up.fault());
   return !c.team.SyncAny(static_cast<bool>(given_up));
@@ -133,12 +133,12 @@ EXPERTD_HD bool InWindow(const View& view, uint64_t offset, int64_t count, int64
                         offset + (count - 1) * stride + bytes <= view.window_bytes);
 }
 
-/// Waits for every rank's publication and copies each extent to block.sources. It calls
-/// `meanwhile` while the headers load, and sound(source, extent) to check each extent's bounds.
+/// Waits for every rank's publication and copies each extent to block.sources, or zeros for a rank that is missing. It calls `meanwhile` while the headers load, and sound(source, extent) to check each extent's bounds.
 /// Returns, alike for the whole block, whether the step can go on.
 template <class Context, class Meanwhile, class Sound>
 EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile, Sound sound) {
   c.heard_all = AwaitRanks(c, [&](int source) { return HasPublished(c, source); });
+  ReportMissing(c);
   if (!c.heard_all) return false;
   c.team.FenceRows();
   bool bad = false;
@@ -150,6 +150,10 @@ EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile, Sound sound) 
   EXPERTD_ROLLED
   for (int source = c.team.lane(); kind < kinds && source < c.ranks(); source += c.team.lanes()) {
     const Header& header = *At<Header>(c.slot_from(source), 0);
+    if (c.lacks(source)) {
+      if (kind == kinds - 1) c.block.sources[source] = {};
+      continue;
+    }
     if (kind == 0) {
       const Revocation revoked{LoadRelaxed(c.view.control(c.rank()).revocation)};
       const Fault differs = FaultInHeader(c, source, header);

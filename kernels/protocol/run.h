@@ -50,7 +50,9 @@ EXPERTD_HD void RunCollective(Context& c, Operate operate) {
     PadOutIds(c, 0);
   }
 
-  const Verdict verdict = Finish(c);
+  // A masked rank's sums may be wrong, and must not land on top of the poison.
+  Verdict verdict = Finish(c, c.op() == Op::kCombine && EXPERTD_RARELY(c.masks()));
+  if (verdict.last) verdict.succeeded = CheckStillMember(c, verdict.succeeded);
   if (verdict.first && verdict.succeeded && c.op() == Op::kDispatch && c.receives()) {
     RecordExperts(team, view, c.block.record, c.shape().experts, LocalExperts(c),
                   [&](int expert) { return RowsOfExpert(c, expert); });
@@ -78,9 +80,6 @@ EXPERTD_HD void RunOnPath(Team& team, const View& view, const Command& command,
   ThreadContext<Team, kPath> c{team, view, command, geometry, block, LoadLaneState(state)};
   if constexpr (kPath == Path::kGeneral) {
     if (EXPERTD_RARELY(IsPipe(command.op))) return RunPipe(c, NoPort());
-    if (int32_t* missing = command.buffer<int32_t>(kMissing); missing && team.block() == 0) {
-      ForEach(team, c.ranks(), [&](int rank) { missing[rank] = 0; });
-    }
   }
   RunCollective(c, [&]() EXPERTD_INLINED {
     const bool dispatches = c.op() == Op::kDispatch || c.op() == Op::kCount;

@@ -34,16 +34,16 @@ EXPERTD_HD Revocation LoadRevocation(const View& view) {
 EXPERTD_COLD Revocation Revoke(const View& view, Revocation revocation) {
   EXPERTD_ROLLED
   for (int rank = view.first_local(); view.is_local(rank); ++rank) {
-    if (view.layout.policy == Policy::kMask && rank != view.rank) continue;
+    if (view.layout.masks() && rank != view.rank) continue;
     Replace(view.control(rank).revocation, 0, revocation.word);
   }
-  if (view.layout.policy == Policy::kMask) StoreAlike(view.control(view.rank).masked[view.rank], 1);
+  if (view.layout.masks()) StoreAlike(view.control(view.rank).masked[view.rank], 1);
   return LoadRevocation(view);
 }
 
 EXPERTD_COLD Revocation GiveUp(const View& view, Revocation reason) {
-  const bool masks = view.layout.policy == Policy::kMask;
-  return masks && reason.fault().cause == Cause::kPeerLeft ? reason : Revoke(view, reason);
+  if (view.layout.masks() && reason.fault().cause == Cause::kPeerLeft) return reason;
+  return Revoke(view, reason);
 }
 
 /// Why a slow wait for `peer` should end, if it should. A rank that waits for its own engine gives

@@ -21,6 +21,9 @@ EXPERTD_HD uint64_t ShareOfWhole(int block, int blocks) {
 /// The value of a flag once the publication of `step` is complete.
 EXPERTD_HD constexpr uint64_t FlagAfter(uint64_t step) { return (step / kDepth + 1) * kWhole; }
 
+/// A flag has at least this value once its source is masked, and so passes for complete in any step.
+constexpr uint64_t kMaskedFlag = uint64_t{1} << 63;
+
 /// The way from a worker's stream to the persistent kernel of one lane. See doorbell.h.
 struct Doorbell {
   static constexpr int kWords = sizeof(Command) / sizeof(uint32_t);
@@ -137,7 +140,8 @@ struct WindowLayout {
   int32_t pipe_depth = 0;
 
   /// Whether the group runs the protocol of kernels/relay/.
-  EXPERTD_HD bool relayed() const { return nodes > 1 || policy == Policy::kMask; }
+  EXPERTD_HD bool relayed() const { return nodes > 1; }
+  EXPERTD_HD bool masks() const { return policy == Policy::kMask; }
 
   /// The slot that only `source` writes. A rank's slot in its own window is its outbox.
   EXPERTD_HD uint64_t slot_offset(int lane, uint64_t step, int source) const {
@@ -157,7 +161,7 @@ struct WindowLayout {
   }
   /// Puts read and write only between kControlBytes and this.
   EXPERTD_HD uint64_t network_end() const {
-    return kControlBytes + (nodes > 1 ? 2 : 1) * mailbox_bytes();
+    return kControlBytes + (relayed() ? 2 : 1) * mailbox_bytes();
   }
   /// A slot of a relayed group that no other rank touches.
   EXPERTD_HD uint64_t scratch_offset(int lane, uint64_t step) const {

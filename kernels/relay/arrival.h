@@ -16,7 +16,7 @@ EXPERTD_HD Revocation AwaitStage(Context& c, Signal kind, int source, int stage)
 template <class Context>
 EXPERTD_HD void AwaitStreams(Context& c, int last) {
   EXPERTD_ROLLED
-  for (int pass = 0; pass < (c.nodes() == 1 ? 1 : 2); ++pass) {
+  for (int pass = 0; pass < 2; ++pass) {
     ForEachPresent(c, [&](int source) -> Revocation {
       const Parcel& parcel = c.parcel_from(source);
       const int stage = parcel.chunks_through(last);
@@ -85,9 +85,7 @@ EXPERTD_HD bool OpenStep(Context& c, Sound sound) {
   ForEachPresent(c,
                  [&](int source) { return AwaitStage(c, Signal::kParcel, source, kParcelStage); });
   AwaitStreams(c, c.masks() ? kMostChunks - 1 : 0);
-  if (int32_t* missing = c.command.template buffer<int32_t>(kMissing); missing && c.leads()) {
-    ForEach(c.team, c.ranks(), [&](int rank) { missing[rank] = c.lacks(rank) ? 1 : 0; });
-  }
+  ReportMissing(c);
   if (!Release(c)) return false;
   if (ReadParcels(c, sound)) return true;
   // A put that nobody has waited for could land on top of a later one.

@@ -75,11 +75,9 @@ EXPERTD_HD void ReceiveCombine(Context& c, ReturnRound round, Chunks own, const 
 
 template <class Context>
 EXPERTD_HD void RelayCombine(Context& c) {
-  const HandleHeader handle = *InHandle<HandleHeader>(c, 0);
+  HandleHeader handle;
   const Fault fault = OpenHandle(c, handle);
-  c.dispatch = fault ? -1 : handle.dispatch;
-  // Ranks that differ on who is missing differ on the largest batch.
-  const int most_tokens = fault ? 0 : c.masks() ? c.shape().max_tokens : handle.most_tokens;
+  const int most_tokens = fault ? 0 : TokensToCover(c, handle);
   ReturnRound round{0, 0, most_tokens <= c.geometry.round_tokens,
                     c.masks() || c.command.phase != Phase::kBoth || RoundsOnce(c)};
   do {

@@ -75,7 +75,7 @@ EXPERTD_HD int RowsOfEntry(const Context& c, int entry) {
 template <class Context>
 EXPERTD_HD void SendOwnRows(Context& c, const ReturnRound& round) {
   PlaceOwnRows(c, round);
-  if (!Gather(c) || c.nodes() == 1) return;
+  if (!Gather(c)) return;
   Revocation given_up;
   int owner = 0;
   ForEach(c.team, c.block.round_starts[c.ranks()], [&](int index) {

@@ -1,4 +1,4 @@
-// The protocol of groups that span nodes or mask lost ranks: what its threads share.
+// The protocol of groups that span nodes: what its threads share.
 //
 // In each step a rank sends every rank a *parcel*: a header, and in a dispatch the totals of the
 // reader's experts. That signal is also the credit for the step before. Its tokens go to each node
@@ -76,16 +76,15 @@ struct RelayContext : ThreadContext<Team, Path::kGeneral, RelayBlock> {
     return Base::op() == Op::kCombine || Base::reuses_handle();
   }
   EXPERTD_HD bool leads() const { return team.block() == 0; }
-  EXPERTD_HD bool masks() const { return view.layout.policy == Policy::kMask; }
   EXPERTD_HD RelayLane& relay_lane(int of) const { return view.control(of).relay[command.lane]; }
   /// Only the leader changes this, and only before the others' first look at the step.
   EXPERTD_HD bool lacks(int other) const {
-    return masks() && relay_lane(rank()).missing[other] != 0;
+    return Base::masks() && relay_lane(rank()).missing[other] != 0;
   }
 
   EXPERTD_HD int nodes() const { return view.layout.nodes; }
   EXPERTD_HD int node_of(int other) const {
-    return nodes() == 1 ? 0 : Min<int>(Max<int>(table().of[other], 0), nodes() - 1);
+    return Min<int>(Max<int>(table().of[other], 0), nodes() - 1);
   }
   EXPERTD_HD int first_rank(int node) const {
     return node == 0 ? 0 : node == nodes() ? view.ranks() : table().first[node];

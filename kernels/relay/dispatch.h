@@ -109,21 +109,6 @@ EXPERTD_HD bool SoundBatch(const Context& c, const Extent& e) {
          InRange(e.rounds, c.masks() ? 2 : kMaxTokens + 1);
 }
 
-/// A reused handle says where each row lands. If a source is missing now and was not then, or the
-/// reverse, the rows would land elsewhere, so the dispatch fails. The whole block returns the same.
-template <class Context>
-EXPERTD_HD bool CheckSameSources(Context& c) {
-  if (!c.masks() || !c.reuses_handle()) return true;
-  const int32_t* then = InHandle<int32_t>(c, HandleLayout::kStarts);
-  bool differs = false;
-  ForEach(c.team, c.ranks(), [&](int source) {
-    if (int64_t{then[source + 1]} - then[source] == c.block.sources[source].batch_entries) return;
-    c.Fail({Cause::kPeerMasked, source});
-    differs = true;
-  });
-  return !c.team.SyncAny(differs);
-}
-
 /// Returns the largest batch of any rank.
 template <class Context>
 EXPERTD_HD int RelayDispatch(Context& c) {
@@ -140,7 +125,6 @@ EXPERTD_HD int RelayDispatch(Context& c) {
       PlaceSources(c);
       c.team.Sync();
       outcome = OpenDispatch(c);
-      outcome.delivers = outcome.delivers && CheckSameSources(c);
     }
     if (arrived) ReceiveStreams(c, outcome.delivers);
     ++c.state.step;

@@ -113,16 +113,4 @@ EXPERTD_HD void ForEachPresent(Context& c, Act act) {
   Settle(c, given_up);
 }
 
-/// Fails this rank's operation if the others have stopped waiting for it: they may then have
-/// written later rows over those that it has read. Each block calls it after its last read.
-template <class Context>
-EXPERTD_HD void CheckStillMember(Context& c) {
-  if (!c.masks()) return;
-  c.team.Sync();
-  if (c.team.thread() != 0) return;
-  // Whatever has ended the rank's service, such as the loss of its engine, has masked it too.
-  if (LoadAcquire(c.view.board->abort) == static_cast<uint64_t>(Abort::kNone)) return;
-  c.Fail(Revoke(c.view, Revocation::For(Cause::kMasked, c.rank(), c.rank())).fault());
-}
-
 }  // namespace expertd

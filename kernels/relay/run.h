@@ -11,7 +11,7 @@ namespace expertd {
 template <class Context>
 EXPERTD_HD void RelayBarrier(Context& c) {
   if (c.sends()) {
-    const bool quiets = c.nodes() > 1 && c.leads() && c.team.thread() == 0;
+    const bool quiets = c.leads() && c.team.thread() == 0;
     Settle(c, quiets ? c.port.Quiet(c.team, c.view, c.command.lane) : Revocation{});
     WriteBareParcels(c, {}, [](int) { return Extent{}; });
     Gather(c);
@@ -36,9 +36,7 @@ EXPERTD_HD void RunRelayed(Team& team, Port& port, const View& view, const Comma
     const int most_tokens = dispatches ? RelayDispatch(c) : 0;
     if (c.op() == Op::kCombine) RelayCombine(c);
     if (c.op() == Op::kBarrier) RelayBarrier(c);
-    if (!c.receives()) return 0;
-    CheckStillMember(c);
-    if (c.leads() && team.thread() == 0 && !c.broken) {
+    if (c.receives() && c.leads() && team.thread() == 0 && !c.broken) {
       StoreRelaxed(view.board->lanes[command.lane].finished,
                    PackProgress(c.op(), c.state.sequence));
     }

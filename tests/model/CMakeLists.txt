@@ -10,3 +10,4 @@ endfunction()
 
 add_model(steps NO_CREDIT NO_MEMBER_CHECK GONE_BEFORE_ABORT NO_SOURCE_LOST)
 add_model(loans NO_CREDIT NO_REVOCATION)
+add_model(marks NO_MARK BLIND_MARK FIRST_BLOCK)

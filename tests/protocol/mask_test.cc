@@ -13,11 +13,14 @@ using testing::HasSubstr;
 
 constexpr int kRanks = 5;
 
-class Masks : public testing::TestWithParam<expertd_layout> {
+using Nodes = std::vector<int>;
+
+class Masks : public testing::TestWithParam<std::tuple<expertd_layout, Nodes>> {
  protected:
-  static Batch BatchOf(uint64_t seed) {
-    return reference::MakeBatch({GetParam(), EXPERTD_FORMAT_CAST_FP8, 264, 10, 4, 12},
-                                std::vector(kRanks, 12), reference::Routing::kUniform, seed);
+  static Batch BatchOf(uint64_t seed, const std::vector<int>& tokens = std::vector(kRanks, 12)) {
+    const expertd_layout layout = std::get<0>(GetParam());
+    return reference::MakeBatch({layout, EXPERTD_FORMAT_CAST_FP8, 264, 10, 4, 20}, tokens,
+                                reference::Routing::kUniform, seed);
   }
 
   void Mask(int lost) {
@@ -56,13 +59,24 @@ class Masks : public testing::TestWithParam<expertd_layout> {
     GoOnWithout(lost, whole, alone, alone);
   }
 
-  LocalGroup group_{{.ranks = kRanks, .grid = {2, 1, 2}, .nodes = {2, 3}, .policy = Policy::kMask}};
+  LocalGroup group_{{.ranks = kRanks,
+                     .grid = {3, 2, 2},
+                     .nodes = std::get<1>(GetParam()),
+                     .policy = Policy::kMask}};
 };
+
+class MasksOnOneNode : public Masks {};
+class MasksAcrossNodes : public Masks {};
 
 TEST_P(Masks, TheOthersGoOnAndSayWhoIsMissing) {
   Mask(4);  // It relays for nobody.
   GoOnWithout(4, BatchOf(1));
-  GoOnWithout(4, BatchOf(2));
+  GoOnWithout(4, BatchOf(2, {20, 0, 3, 17, 20}));
+  GoOnWithout(4, BatchOf(3, {1, 2, 1, 0, 1}));
+  for (int rank = 0; rank < 4; ++rank) {
+    EXPECT_THAT(std::span(group_[rank].view().control(rank).masked, kRanks),
+                testing::ElementsAre(0, 0, 0, 0, 1));
+  }
 }
 
 TEST_P(Masks, AReusedHandleFailsOnceASourceIsMissing) {
@@ -84,7 +98,37 @@ TEST_P(Masks, AReusedHandleFailsOnceASourceIsMissing) {
   GoOnWithout(4, BatchOf(2));
 }
 
-TEST_P(Masks, ALostRelayCostsItsNodeOneOperation) {
+TEST_P(MasksOnOneNode, RanksThatDifferOnTheLargestBatchStillCombine) {
+  const Batch batch = BatchOf(1, {3, 5, 2, 4, 20});
+  Trip late(group_[4], batch);
+  group_[4].Run(InPhase(late.dispatch, Phase::kSend));
+  // One of its blocks has not yet added its share to the flag at rank 0.
+  --group_[0].view().control(0).lanes[0].flags[0][4];
+  Mask(4);
+  GoOnWithout(
+      4, batch, [](int rank) { return rank == 0 ? std::vector{4} : std::vector<int>{}; },
+      [](int) { return std::vector{4}; });
+}
+
+TEST_P(MasksOnOneNode, ASourceThatPostsAsItIsMaskedCountsWhollyOrNotAtAll) {
+  Batch batch = BatchOf(1);
+  Trip late(group_[4], batch);
+  group_.OnEachRank([&](LocalRank& rank) {
+    if (rank.rank() == 4) {
+      Mask(4);
+      std::this_thread::sleep_for(std::chrono::nanoseconds(kBoardIntervalNs));
+      return rank.Run(InPhase(late.dispatch, Phase::kSend));
+    }
+    Batch seen = batch;
+    Trip trip(rank, seen);
+    rank.Run(trip.dispatch);
+    EXPECT_EQ(rank.TakeError(), "");
+    for (const int source : MissingFrom(trip.dispatch)) seen.ids[source].clear();
+    EXPECT_EQ(trip.CheckDispatch(), absl::OkStatus());
+  });
+}
+
+TEST_P(MasksAcrossNodes, ALostRelayCostsItsNodeOneOperation) {
   // Rank 2 relays for rank 0, which does not know yet.
   Mask(2);
   group_.network().Cut(2);
@@ -119,6 +163,20 @@ TEST_P(Masks, ARankThatWakesUpGetsAnErrorAndNoRows) {
   GoOnWithout(4, BatchOf(2));
 }
 
+TEST_P(Masks, ARankThatIsMaskedInACombineGetsNan) {
+  const Batch batch = BatchOf(1);
+  std::deque<Trip> trips;
+  for (int rank = 0; rank < kRanks; ++rank) trips.emplace_back(group_[rank], batch);
+  group_.OnEachRank([&](LocalRank& rank) { rank.Run(trips[rank.rank()].dispatch); });
+  for (int rank = 0; rank < kRanks; ++rank)
+    group_[rank].Run(InPhase(trips[rank].combine, Phase::kSend));
+  StoreRelease(group_[4].board().abort, static_cast<uint64_t>(Abort::kMasked));
+  group_[4].Run(InPhase(trips[4].combine, Phase::kReceive));
+  EXPECT_THAT(group_[4].TakeError(), HasSubstr("rank 4 is masked"));
+  EXPECT_TRUE(std::ranges::all_of(
+      std::span(trips[4].combine.buffer<reference::Bf16>(kOut), 12 * 264), reference::IsBf16Nan));
+}
+
 TEST_P(Masks, ABatchThatNeedsRoundsIsRefused) {
   Command command = Trip(group_[0], BatchOf(1)).dispatch;
   command.shape.max_tokens = 1 << 14;
@@ -126,8 +184,15 @@ TEST_P(Masks, ABatchThatNeedsRoundsIsRefused) {
               HasSubstr("under the policy mask, max_tokens must fit one slot"));
 }
 
+const auto kLayouts =
+    testing::Values(EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT, EXPERTD_LAYOUT_EXPANDED);
+
 INSTANTIATE_TEST_SUITE_P(Layouts, Masks,
-                         testing::Values(EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT));
+                         testing::Combine(kLayouts, testing::Values(Nodes{5}, Nodes{2, 3})));
+INSTANTIATE_TEST_SUITE_P(Layouts, MasksOnOneNode,
+                         testing::Combine(kLayouts, testing::Values(Nodes{5})));
+INSTANTIATE_TEST_SUITE_P(Layouts, MasksAcrossNodes,
+                         testing::Combine(kLayouts, testing::Values(Nodes{2, 3})));
 
 }  // namespace
 }  // namespace expertd::test

@@ -40,8 +40,6 @@ void Trip::PrepareDispatch() {
   Upload(dispatch, kIds, batch_.ids[rank_.rank()]);
   Upload(dispatch, kWeights, inputs.weights);
   for (int buffer = kHandle; buffer < kBuffers; ++buffer) {
-    // It would keep a dispatch off the decode path.
-    if (buffer == kMissing && !rank_.view().layout.relayed()) continue;
     AllocateOutput(dispatch, static_cast<Buffer>(buffer));
   }
 }
@@ -53,7 +51,7 @@ void Trip::PrepareCombine() {
   combine.buffers[kHandle] = dispatch.buffers[kHandle];
   AllocateOutput(combine, kX);
   AllocateOutput(combine, kOut);
-  if (rank_.view().layout.relayed()) AllocateOutput(combine, kMissing);
+  AllocateOutput(combine, kMissing);
   const std::vector<reference::Bf16> rows = MakeExpertOutputs(batch_, rank);
   const int64_t hidden = batch_.shape.hidden;
   for (const reference::RowRun& run : plan_.runs) {
