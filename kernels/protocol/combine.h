@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/protocol/combine_receive.h"
+#include "kernels/protocol/combine_ahead.h"
 
 namespace expertd {
 
@@ -39,8 +39,8 @@ EXPERTD_HD Fault OpenHandle(Context& c, HandleHeader& handle) {
   return fault;
 }
 
-/// The tokens of each owner that a combine's rounds cover. Ranks that differ on who is missing differ
-/// on the largest batch, so under the policy `mask` they take the largest that there can be.
+/// The tokens of each owner that a combine's rounds cover. Ranks that differ on who is missing
+/// differ on the largest batch, so under the policy `mask` they take the largest that there can be.
 template <class Context>
 EXPERTD_HD int TokensToCover(const Context& c, const HandleHeader& handle) {
   return c.masks() ? c.shape().max_tokens : handle.most_tokens;
@@ -71,6 +71,32 @@ EXPERTD_HD bool AllInPlace(const Context& c) {
   return true;
 }
 
+/// Returns the tokens of each owner that the round has covered, or -1 if it has failed.
+template <class Context>
+EXPERTD_HD int ReceiveCombine(Context& c, const CombineRound& round, int most_tokens,
+                              const Fault& fault) {
+  PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
+  const bool ahead = !fault && OpenTokensAhead(c);
+  if (!AwaitPublications(c, [] {})) return -1;
+  if (EXPERTD_RARELY(fault)) {  // The handle has gone bad since the send half.
+    c.Fail(fault);
+    return -1;
+  }
+  bool expected = false;
+  const bool sound = CheckExtents(
+      c, [&](int source, const Extent& e) { return SoundCombineExtent(c, round, source, e); },
+      [&] { expected = ahead && IsAsExpected(c, round); });
+  if (!sound) return -1;
+  if (c.kDecodes && !EXPERTD_RARELY(c.team.SyncAny(!expected))) {
+    WorkOffSums(c, true);
+    return round.tokens;
+  }
+  const int covered = c.by_token() && AllInPlace(c) ? most_tokens : round.tokens;
+  OpenTokens(c, round.first_token, Max(Min(covered, c.command.tokens - round.first_token), 0),
+             [&](bool last) { WorkOffSums(c, last); });
+  return covered;
+}
+
 template <class Context>
 EXPERTD_HD void Combine(Context& c) {
   HandleHeader handle;
@@ -79,25 +105,15 @@ EXPERTD_HD void Combine(Context& c) {
   int first_token = 0;
   do {
     const CombineRound round = PlanRound(c, handle, first_token);
+    ExpectExtents(c, round);
     if (EXPERTD_RARELY(c.sends() && fault)) SendFault(c, fault);
     if (c.sends() && !fault && !SendCombine(c, round)) return;
     if (!c.receives()) return;
     if (!c.sends() && round.weights_first && !fault && !AwaitWeights(c)) return;
-    PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
-    bool published = AwaitPublications(
-        c, [] {},
-        [&](int source, const Extent& e) {
-          return fault || SoundCombineExtent(c, round, source, e);
-        });
-    if (published && fault) {  // The handle has gone bad since the send half.
-      c.Fail(fault);
-      published = false;
-    }
-    const int tokens = published && c.by_token() && AllInPlace(c) ? most_tokens : round.tokens;
-    if (published) SumTokens(c, first_token, Max(Min(tokens, c.command.tokens - first_token), 0));
+    const int covered = ReceiveCombine(c, round, most_tokens, fault);
     ++c.state.step;
-    if (!published) return;
-    first_token += tokens;
+    if (covered < 0) return;
+    first_token += covered;
   } while (!c.kDecodes && first_token < most_tokens);
 }
 

@@ -13,7 +13,7 @@ EXPERTD_HD bool SoundCombineExtent(const Context& c, const CombineRound& round, 
   if (c.by_token() ? e.summed == 0 : !pushed) return false;
   if (pushed && e.rounds == 0 && e.entries != 0) return false;
   if (e.where == Where::kOwn) {
-    return source == c.rank() && e.entries == c.block.starts[source + 1] - c.block.starts[source];
+    return source == c.rank() && e.entries == EntriesFrom(c, source);
   }
   if (e.entries < 0 || (!pushed && e.entries == 0)) return e.entries == 0;
   const int64_t rows =
@@ -32,7 +32,8 @@ EXPERTD_HD void LoadToken(Context& c, int token) {
     warp.weights[k] = WeightOf(c, first + k);
     int rank = -1;
     if (InRange(sent.expert, c.shape().experts)) rank = c.geometry.experts.rank_of(sent.expert);
-    if (EXPERTD_RARELY(rank < 0 ? sent.expert != -1 : !InRange(sent.entry, c.block.sources[rank].entries))) {
+    if (EXPERTD_RARELY(rank < 0 ? sent.expert != -1
+                                : !InRange(sent.entry, c.block.sources[rank].entries))) {
       if (rank < 0 || !c.lacks(rank)) FailCorrupt(c, c.rank());
       rank = -1;
     }
@@ -174,8 +175,9 @@ EXPERTD_HD void OpenTokenSum(Context& c, int token, Part part, List list) {
   warp.sum = {c.command.buffer(kOut) + offset, terms, part.values, plain};
 }
 
-template <class Context>
-EXPERTD_HD void SumTokens(Context& c, int first_token, int tokens) {
+/// Opens the sums of `tokens` tokens, and calls after(last) as ForEachPart() does.
+template <class Context, class After>
+EXPERTD_HD void OpenTokens(Context& c, int first_token, int tokens, After after) {
   ClearSum(c);
   ForEachPart(
       c, c.team.blocks(), tokens,
@@ -190,7 +192,7 @@ EXPERTD_HD void SumTokens(Context& c, int first_token, int tokens) {
           return rows;
         });
       },
-      [&](bool last) { WorkOffSums(c, last); });
+      after);
 }
 
 }  // namespace expertd

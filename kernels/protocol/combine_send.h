@@ -122,7 +122,7 @@ EXPERTD_HD uint64_t CombineRowsOffset(const Context& c, const CombineRound& roun
 template <class Context>
 EXPERTD_HD Extent CombineExtent(const Context& c, const CombineRound& round, int owner) {
   Extent extent{WhereFor(c, owner), round.summed ? 1 : 0, round.first_token, round.tokens};
-  extent.entries = c.block.starts[owner + 1] - c.block.starts[owner];
+  extent.entries = EntriesFrom(c, owner);
   const bool in_place = c.where() == Where::kLent || c.geometry.rows == 0;
   extent.rounds = in_place && c.command.buffers[kXWeights] == 0 ? 0 : 1;
   if (extent.where == Where::kPushed) {

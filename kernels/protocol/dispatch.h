@@ -38,6 +38,22 @@ EXPERTD_HD DispatchOutcome OpenDispatch(Context& c) {
   return outcome;
 }
 
+/// Waits for a round, and works out where each source's entries belong.
+template <class Context>
+EXPERTD_HD bool AwaitDispatch(Context& c, int round) {
+  const auto load = [&] {
+    if (round == 0) LoadTotals(c);
+    PrefetchEntries(c);
+  };
+  const auto place = [&] {
+    if (round == 0) PlaceSources(c);
+    if (c.kDecodes) return;
+    PrefixOverRanks(c, c.block.round_starts, [&](int s) { return c.block.sources[s].entries; });
+  };
+  const auto sound = [&](int, const Extent& extent) { return SoundDispatchExtent(c, extent); };
+  return AwaitPublications(c, load) && CheckExtents(c, sound, place);
+}
+
 /// Returns the largest batch of any rank.
 template <class Context>
 EXPERTD_HD int Dispatch(Context& c) {
@@ -48,17 +64,9 @@ EXPERTD_HD int Dispatch(Context& c) {
     // A split call has no rows beyond its first round, but answers the rounds of fused peers.
     if (c.sends() || round != 0) SendDispatch(c, round, fault);
     if (!c.receives()) return 0;
-    const bool published = AwaitPublications(
-        c, [&] { round == 0 ? LoadTotals(c) : void(); },
-        [&](int, const Extent& extent) { return SoundDispatchExtent(c, extent); });
-    if (published) {
-      if (round == 0) PlaceSources(c);
-      if (!c.kDecodes)
-        PrefixOverRanks(c, c.block.round_starts, [&](int s) { return c.block.sources[s].entries; });
-      c.team.Sync();
-      if (round == 0) outcome = OpenDispatch(c);
-      if (outcome.delivers) DeliverRows(c);
-    }
+    const bool published = AwaitDispatch(c, round);
+    if (published && round == 0) outcome = OpenDispatch(c);
+    if (published && outcome.delivers) DeliverRows(c);
     ++c.state.step;
     if (!published) break;
   }
@@ -86,7 +94,7 @@ EXPERTD_HD void CloseDispatch(Context& c, bool succeeded, int most_tokens) {
   }
   for_each(command.buffer<int32_t>(kSourceCounts), ByExpert(c) ? experts * ranks : ranks,
            [&](int i) -> uint32_t {
-             if (!ByExpert(c)) return c.block.starts[i + 1] - c.block.starts[i];
+             if (!ByExpert(c)) return EntriesFrom(c, i);
              const int expert = c.geometry.by_ranks.Into(i);
              const int source = i - expert * ranks;
              return RowsBefore(c, source + 1, expert) - RowsBefore(c, source, expert);

@@ -7,12 +7,19 @@
 
 namespace expertd {
 
+/// Checks what an extent says of its source's whole batch. Under the policy `mask` that has one
+/// round.
+template <class Context>
+EXPERTD_HD bool SoundBatch(const Context& c, const Extent& e) {
+  const int max_tokens = c.shape().max_tokens != 0 ? c.shape().max_tokens : kMaxTokens;
+  return InRange(e.batch_tokens, max_tokens + 1) && InRange(e.batch_entries, e.batch_tokens + 1) &&
+         InRange(e.rounds, c.masks() ? 2 : kMaxTokens + 1);
+}
+
 template <class Context>
 EXPERTD_HD bool SoundDispatchExtent(const Context& c, const Extent& e) {
   const Geometry& g = c.geometry;
-  const int max_tokens = c.shape().max_tokens != 0 ? c.shape().max_tokens : kMaxTokens;
-  if (!InRange(e.batch_tokens, max_tokens + 1) || !InRange(e.rounds, kMaxTokens + 1) ||
-      !InRange(e.batch_entries, e.batch_tokens + 1) || !InRange(e.tokens, e.batch_tokens + 1) ||
+  if (!SoundBatch(c, e) || !InRange(e.tokens, e.batch_tokens + 1) ||
       !InRange(e.first_token, e.batch_tokens - e.tokens + 1) || !InRange(e.entries, e.tokens + 1) ||
       !InRange(e.first_entry, e.batch_tokens + 1) ||
       g.slot.scales(e.entries) > c.view.layout.slot_bytes) {
@@ -36,6 +43,16 @@ EXPERTD_HD void LoadTotals(Context& c) {
     const uint32_t* totals = At<uint32_t>(c.slot_from(source), kHeaderBytes);
     c.block.counts[i] = c.lacks(source) ? 0 : totals[i - source * experts];
   });
+}
+
+/// Asks for the first entries of each source, which are all that a small batch has.
+template <class Context>
+EXPERTD_HD void PrefetchEntries(Context& c) {
+  constexpr int kLines = 16;
+  const int source = c.team.thread() / kLines;
+  if (!c.kDecodes || source >= c.ranks()) return;
+  c.team.Prefetch(c.slot_from(source) + c.geometry.slot.records +
+                  c.team.thread() % kLines * kLineBytes);
 }
 
 /// Sums the totals over sources, which fixes the place of every row of the batch.

@@ -55,11 +55,12 @@ EXPERTD_HD void RaiseFlags(Context& c) {
   c.team.DrainRows();
   c.team.Sync();
   const uint64_t share = ShareOfWhole(c.team.block(), c.team.blocks());
-  ForEach(c.team, c.ranks(), [&](int reader) {
+  // The release takes microseconds, and the first warps have the rows of a small batch.
+  ForEachOnLastThreads(c.team, c.ranks(), [&](int reader) {
     AddRelease(c.lane(reader).flags[c.state.step % kDepth][c.rank()], share);
   });
   // Behind the release, which would otherwise wait for this store to cross the PCIe bus.
-  if (c.team.thread() == 0 && c.team.block() == 0) {
+  if (c.team.thread() == c.team.threads() - 1 && c.team.block() == 0) {
     StoreRelaxed(c.view.board->lanes[c.command.lane].posted,
                  PackProgress(c.op(), c.state.sequence));
   }
@@ -70,11 +71,12 @@ EXPERTD_HD bool HasPublished(const Context& c, int source) {
   return LoadAcquire(c.flag_from(source)) >= FlagAfter(c.state.step);
 }
 
-/// Waits until done(peer) for every rank that is not masked. Returns whether the whole block saw that.
+/// Waits until done(peer) for every rank that is not masked. Returns whether the whole block saw
+/// that.
 template <class Context, class Done>
 EXPERTD_HD bool AwaitRanks(Context& c, Done done) {
   Revocation given_up;
-  ForEach(c.team, c.ranks(), [&](int peer) {
+  ForEachOnLastThreads(c.team, c.ranks(), [&](int peer) {
     if (given_up) return;
     given_up = Await(c.team, c.view, c.command.lane, peer, [&] { return done(peer); });
     if (EXPERTD_RARELY(given_up))
@@ -88,6 +90,13 @@ EXPERTD_HD bool AwaitRanks(Context& c, Done done) {
 template <class Context>
 EXPERTD_HD void FailCorrupt(Context& c, int rank) {
   c.Fail(Revoke(c.view, Revocation::For(Cause::kCorrupt, rank, c.rank())).fault());
+}
+
+/// The whole block calls this, each thread with a rank that it has found corrupt, or -1.
+template <class Context>
+EXPERTD_HD bool NoneCorrupt(Context& c, int rank) {
+  if (EXPERTD_RARELY(rank >= 0)) FailCorrupt(c, rank);
+  return !c.team.SyncAny(rank >= 0);
 }
 
 /// A negative value agrees with every other.
@@ -133,17 +142,18 @@ EXPERTD_HD bool InWindow(const View& view, uint64_t offset, int64_t count, int64
                         offset + (count - 1) * stride + bytes <= view.window_bytes);
 }
 
-/// Waits for every rank's publication and copies each extent to block.sources, or zeros for a rank that is missing. It calls `meanwhile` while the headers load, and sound(source, extent) to check each extent's bounds.
-/// Returns, alike for the whole block, whether the step can go on.
-template <class Context, class Meanwhile, class Sound>
-EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile, Sound sound) {
+/// Waits for every rank's publication, checks its header, and copies its extent to block.sources,
+/// where a rank that is missing gets zeros. It calls `meanwhile` while the headers load. Returns,
+/// alike for the whole block, whether the step can go on.
+template <class Context, class Meanwhile>
+EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile) {
   c.heard_all = AwaitRanks(c, [&](int source) { return HasPublished(c, source); });
   ReportMissing(c);
   if (!c.heard_all) return false;
   c.team.FenceRows();
   bool bad = false;
-  int unsound = -1;
-  // Two warps take the two kinds of check. A header with a fault has no extent to check.
+  int stale = -1;
+  // One warp checks while another copies.
   const int kinds = c.team.warps() >= 2 ? 2 : 1;
   const int kind = c.team.warps() - 1 - c.team.warp();
   bool lent = false;
@@ -157,7 +167,7 @@ EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile, Sound sound) 
     if (kind == 0) {
       const Revocation revoked{LoadRelaxed(c.view.control(c.rank()).revocation)};
       const Fault differs = FaultInHeader(c, source, header);
-      if (revoked || differs) {
+      if (EXPERTD_RARELY(revoked || differs)) {
         c.Fail(revoked ? revoked.fault() : differs);
         bad = true;
       }
@@ -166,17 +176,29 @@ EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile, Sound sound) 
       const Extent extent = header.extent;
       c.block.sources[source] = extent;
       lent |= extent.where == Where::kLent;
-      if (header.step != Stamp(c) || !sound(source, extent)) unsound = source;
+      if (header.step != Stamp(c)) stale = source;
     }
   }
   meanwhile();
-  if (EXPERTD_RARELY(c.team.SyncAny(bad || lent || unsound >= 0))) {
-    c.borrows = true;
-    if (c.team.SyncAny(bad)) return false;
-    if (unsound >= 0) FailCorrupt(c, unsound);
-    return !c.team.SyncAny(unsound >= 0);
+  if (!EXPERTD_RARELY(c.team.SyncAny(bad || lent || stale >= 0))) return true;
+  c.borrows = true;
+  return !c.team.SyncAny(bad) && NoneCorrupt(c, stale);
+}
+
+/// Checks the bounds of each extent in block.sources by sound(source, extent). One warp does that,
+/// while the others call `meanwhile`, which may not yet rely on them. It ends in a block barrier,
+/// and returns, alike for the whole block, whether all are sound.
+template <class Context, class Sound, class Meanwhile>
+EXPERTD_HD bool CheckExtents(Context& c, Sound sound, Meanwhile meanwhile) {
+  int unsound = -1;
+  const bool checks = c.team.warp() == c.team.warps() / 2;
+  EXPERTD_ROLLED
+  for (int source = c.team.lane(); checks && source < c.ranks(); source += c.team.lanes()) {
+    if (EXPERTD_RARELY(!sound(source, c.block.sources[source])) && !c.lacks(source))
+      unsound = source;
   }
-  return true;
+  meanwhile();
+  return NoneCorrupt(c, unsound);
 }
 
 /// Where the offsets of a source's extent count from.
@@ -219,8 +241,7 @@ EXPERTD_HD void Barrier(Context& c) {
     RaiseFlags(c);
   }
   if (!c.receives()) return;
-  AwaitPublications(
-      c, [] {}, [](int, const Extent&) { return true; });
+  AwaitPublications(c, [] {});
   ++c.state.step;
 }
 

@@ -21,7 +21,8 @@ EXPERTD_HD uint64_t ShareOfWhole(int block, int blocks) {
 /// The value of a flag once the publication of `step` is complete.
 EXPERTD_HD constexpr uint64_t FlagAfter(uint64_t step) { return (step / kDepth + 1) * kWhole; }
 
-/// A flag has at least this value once its source is masked, and so passes for complete in any step.
+/// A flag has at least this value once its source is masked, and so passes for complete in any
+/// step.
 constexpr uint64_t kMaskedFlag = uint64_t{1} << 63;
 
 /// The way from a worker's stream to the persistent kernel of one lane. See doorbell.h.

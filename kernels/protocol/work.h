@@ -5,6 +5,8 @@
 
 namespace expertd {
 
+constexpr uint64_t kLineBytes = 128;
+
 /// Calls visit(i) for each i below `count`, across the block.
 template <class Team, class Index, class Visit>
 EXPERTD_HD void ForEach(Team& team, Index count, Visit visit) {
@@ -104,14 +106,20 @@ EXPERTD_HD void ForEachEntry(Context& c, Visit visit, After after) {
       after);
 }
 
+/// The entries that this rank has from another, in the whole batch.
+template <class Context>
+EXPERTD_HD int EntriesFrom(const Context& c, int rank) {
+  return c.block.starts[rank + 1] - c.block.starts[rank];
+}
+
 /// Sets starts[r] to the sum of count(s) over s < r, for r up to the number of ranks.
 template <class Context, class Count>
 EXPERTD_HD void PrefixOverRanks(Context& c, int32_t* starts, Count count) {
   ForEach(c.team, c.ranks() + 1, [&](int rank) {
-    int sum = 0;
+    uint32_t sum = 0;  // The counts may not have been checked yet.
     EXPERTD_ROLLED
     for (int before = 0; before < rank; ++before) sum += count(before);
-    starts[rank] = sum;
+    starts[rank] = static_cast<int32_t>(sum);
   });
 }
 
@@ -143,7 +151,6 @@ template <class Context>
 EXPERTD_HD void PrefetchRouting(Context& c) {
   auto& team = c.team;
   const Command& command = c.command;
-  constexpr uint64_t kLineBytes = 128;
   constexpr uint64_t kMostBytes = 8192;
   const auto prefetch = [&](Buffer buffer, uint64_t bytes) {
     const uint64_t at = team.thread() * kLineBytes;

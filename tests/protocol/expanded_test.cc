@@ -4,9 +4,8 @@
 #include <gtest/gtest.h>
 
 #include <numeric>
-#include <random>
 
-#include "tests/protocol/trip.h"
+#include "tests/protocol/dice.h"
 
 namespace expertd::test {
 namespace {
@@ -18,51 +17,46 @@ enum Kind { kOneNode, kNodes, kMasking };
 
 class RandomPacking : public testing::TestWithParam<int> {
  protected:
-  int Between(int low, int high) { return low + static_cast<int>(random_() % (high - low + 1)); }
-
   Batch RandomBatch(int ranks, int trip) {
-    const int most = Between(0, 2) == 0 ? Between(1, kMostUnsummedTokens) : Between(17, 48);
     const expertd_shape shape{
-        trip < 2 ? EXPERTD_LAYOUT_EXPANDED : static_cast<expertd_layout>(Between(0, 1)),
-        static_cast<expertd_format>(Between(0, 1) == 0 ? Between(0, 3) : Between(4, 5)),
-        16 * Between(1, 60),
-        Between(1, 24),
-        Between(1, 6),
-        most,
-        Between(0, 3)};
-    std::vector<int> tokens(ranks);
-    for (int& count : tokens) count = Between(0, 3) == 0 ? most : Between(0, most);
-    Batch batch = MakeBatch(shape, tokens, static_cast<Routing>(Between(0, 3)), random_());
-    batch.alignment = Between(0, 9);
-    batch.sum = static_cast<expertd_sum>(Between(0, 2));
+        trip < 2 ? EXPERTD_LAYOUT_EXPANDED : static_cast<expertd_layout>(dice_.Between(0, 1)),
+        static_cast<expertd_format>(dice_.Flip() ? dice_.Between(0, 3) : dice_.Between(4, 5)),
+        16 * dice_.Between(1, 60),
+        dice_.Between(1, 24),
+        dice_.Between(1, 6),
+        dice_.MaxTokens(),
+        dice_.Between(0, 3)};
+    Batch batch = dice_.Batch(shape, ranks);
+    batch.alignment = dice_.Between(0, 9);
+    batch.sum = static_cast<expertd_sum>(dice_.Between(0, 2));
     return batch;
   }
 
-  std::mt19937 random_{static_cast<uint32_t>(GetParam())};
+  Dice dice_{GetParam()};
 };
 
 TEST_P(RandomPacking, EqualsTheReference) {
   const auto kind = static_cast<Kind>(GetParam() % 3);
   const bool rounds = kind != kMasking && GetParam() % 2 == 1;
-  std::vector<int> nodes(kind == kOneNode ? 1 : Between(kind == kNodes ? 2 : 1, 3));
-  for (int& size : nodes) size = Between(1, kind == kOneNode ? 4 : 3);
+  std::vector<int> nodes(kind == kOneNode ? 1 : dice_.Between(kind == kNodes ? 2 : 1, 3));
+  for (int& size : nodes) size = dice_.Between(1, kind == kOneNode ? 4 : 3);
   const int ranks = std::accumulate(nodes.begin(), nodes.end(), 0);
   LocalGroup group({.ranks = ranks,
-                    .grid = {Between(1, 3), Between(1, 2), Between(1, 2)},
+                    .grid = {dice_.Between(1, 3), dice_.Between(1, 2), dice_.Between(1, 2)},
                     .slot_bytes = rounds ? kMinSlotBytes : 1 << 20,
                     .nodes = nodes,
                     .policy = kind == kMasking ? Policy::kMask : Policy::kFail,
-                    .seed = random_()});
+                    .seed = dice_.Bits()});
   for (int trip = 0; trip < 3; ++trip) {
     Batch batch = RandomBatch(ranks, trip);
     if (kind == kNodes) batch.node_starts = group.node_starts();
     const TripOptions options{
-        .weighted = Between(0, 1) == 0,
-        .extras = Between(0, 2) != 0,
+        .weighted = dice_.Flip(),
+        .extras = dice_.Between(0, 2) != 0,
         .scale_layout = std::array{ScaleLayout::kByRow, ScaleLayout::kByColumn,
-                                   ScaleLayout::kTiled}[Between(0, 2)],
-        .padding = static_cast<Padding>(Between(0, 2))};
-    const uint32_t split = rounds || Between(0, 1) == 0 ? 0 : random_();
+                                   ScaleLayout::kTiled}[dice_.Between(0, 2)],
+        .padding = static_cast<Padding>(dice_.Between(0, 2))};
+    const uint32_t split = rounds || dice_.Flip() ? 0 : dice_.Bits();
     group.OnEachRank([&](LocalRank& rank) {
       Trip(rank, batch, options).RunAndCheck((split >> rank.rank() & 1) != 0);
     });

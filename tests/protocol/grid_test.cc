@@ -2,10 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include <random>
-
 #include "kernels/host/commands.h"
-#include "tests/protocol/trip.h"
+#include "tests/protocol/dice.h"
 
 namespace expertd::test {
 namespace {
@@ -16,33 +14,24 @@ using reference::Routing;
 class RandomTrips : public testing::TestWithParam<int> {};
 
 TEST_P(RandomTrips, EqualTheReference) {
-  std::mt19937 random(GetParam());
-  const auto between = [&](int low, int high) {
-    return low + static_cast<int>(random() % (high - low + 1));
-  };
-  const int ranks = between(1, 4);
+  Dice dice(GetParam());
+  const int ranks = dice.Between(1, 4);
   const bool rounds = GetParam() % 2 == 1;
+  const bool masks = GetParam() % 4 == 2;
   LocalGroup group({.ranks = ranks,
-                    .grid = {between(1, 5), between(1, 2), between(1, 3)},
+                    .grid = {dice.Between(1, 5), dice.Between(1, 2), dice.Between(1, 3)},
                     .slot_bytes = rounds ? kMinSlotBytes : 1 << 20,
                     .heap_bytes = 32 << 20,
-                    .first_sequence = (uint64_t{1} << between(8, 32)) - 2});
+                    .first_sequence = (uint64_t{1} << dice.Between(8, 32)) - 2,
+                    .policy = masks ? Policy::kMask : Policy::kFail});
   for (int trip = 0; trip < 3; ++trip) {
-    const int most = between(0, 1) == 0 ? between(1, kMostUnsummedTokens) : between(17, 48);
-    const expertd_shape shape{static_cast<expertd_layout>(between(0, 1)),
-                              static_cast<expertd_format>(between(0, 3)),
-                              8 * between(1, 160),
-                              between(1, 24),
-                              between(1, 6),
-                              most};
-    std::vector<int> tokens(ranks);
-    for (int& count : tokens) count = between(0, 3) == 0 ? most : between(0, most);
-    const auto batch = MakeBatch(shape, tokens, static_cast<Routing>(between(0, 3)), random());
+    const expertd_shape shape = dice.Shape(dice.MaxTokens());
+    const auto batch = dice.Batch(shape, ranks);
     const int layouts = shape.format == EXPERTD_FORMAT_CAST_FP8_POW2 ? 2 : 1;
-    const TripOptions common{.weighted = between(0, 1) == 0,
-                             .extras = between(0, 1) == 0,
-                             .scale_layout = static_cast<ScaleLayout>(between(0, layouts))};
-    const uint32_t choices = random();
+    const TripOptions common{.weighted = dice.Flip(),
+                             .extras = dice.Flip(),
+                             .scale_layout = static_cast<ScaleLayout>(dice.Between(0, layouts))};
+    const uint32_t choices = dice.Bits();
     group.OnEachRank([&](LocalRank& rank) {
       TripOptions options = common;
       options.in_window = (choices >> rank.rank() & 1) != 0;
@@ -52,6 +41,18 @@ TEST_P(RandomTrips, EqualTheReference) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, RandomTrips, testing::Range(0, 24));
+
+// Where calls differ, so do the forms in which rows come back, and sums are opened a second time.
+TEST(Grid, SumsThatAreOpenedAheadFollowWhatEachSourceHasDone) {
+  LocalGroup group({.ranks = 3, .grid = {5, 4, 1}});
+  const auto batch = MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 520, 9, 5, 20},
+                               {20, 3, 17}, Routing::kUniform, 4);
+  for (const uint32_t split : {0b000, 0b010, 0b101, 0b111}) {
+    group.OnEachRank([&](LocalRank& rank) {
+      Trip(rank, batch, {.extras = true}).RunAndCheck((split >> rank.rank() & 1) != 0);
+    });
+  }
+}
 
 TEST(Grid, SpareBlocksShareThePlanOfLentRowsOverSeveralRounds) {
   LocalGroup group({.ranks = 2, .grid = {6, 1, 1}, .slot_bytes = kMinSlotBytes});

@@ -3,10 +3,8 @@
 #include <gmock/gmock.h>
 
 #include <numeric>
-#include <random>
-#include <set>
 
-#include "tests/protocol/trip.h"
+#include "tests/protocol/dice.h"
 
 namespace expertd::test {
 namespace {
@@ -16,47 +14,35 @@ using reference::Routing;
 using testing::HasSubstr;
 
 Batch BatchOn(LocalGroup& group, const expertd_shape& shape, const std::vector<int>& tokens,
-              Routing routing = Routing::kUniform, uint64_t seed = 1) {
-  Batch batch = reference::MakeBatch(shape, tokens, routing, seed);
-  if (group[0].view().layout.policy == Policy::kFail) batch.node_starts = group.node_starts();
+              Routing routing = Routing::kUniform) {
+  Batch batch = reference::MakeBatch(shape, tokens, routing, 1);
+  batch.node_starts = group.node_starts();
   return batch;
 }
 
 class RandomNodes : public testing::TestWithParam<int> {};
 
 TEST_P(RandomNodes, EqualTheReference) {
-  std::mt19937 random(GetParam());
-  const auto between = [&](int low, int high) {
-    return low + static_cast<int>(random() % (high - low + 1));
-  };
+  Dice dice(GetParam());
   const bool rounds = GetParam() % 3 == 1;
   const bool masks = GetParam() % 6 == 2;
-  std::vector<int> nodes(between(masks ? 1 : 2, 3));
-  for (int& size : nodes) size = between(1, 3);
+  std::vector<int> nodes(dice.Between(2, 3));
+  for (int& size : nodes) size = dice.Between(1, 3);
   const int ranks = std::accumulate(nodes.begin(), nodes.end(), 0);
   LocalGroup group({.ranks = ranks,
-                    .grid = {between(1, 3), between(1, 2), between(1, 2)},
+                    .grid = {dice.Between(1, 3), dice.Between(1, 2), dice.Between(1, 2)},
                     .slot_bytes = rounds ? kMinSlotBytes : 1 << 20,
                     .heap_bytes = 1 << 20,
-                    .first_sequence = (uint64_t{1} << between(8, 32)) - 2,
+                    .first_sequence = (uint64_t{1} << dice.Between(8, 32)) - 2,
                     .nodes = nodes,
                     .policy = masks ? Policy::kMask : Policy::kFail,
-                    .seed = random()});
+                    .seed = dice.Bits()});
   for (int trip = 0; trip < 3; ++trip) {
-    const int most = between(1, 40);
-    const expertd_shape shape{static_cast<expertd_layout>(between(0, 1)),
-                              static_cast<expertd_format>(between(0, 3)),
-                              8 * between(1, 160),
-                              between(1, 24),
-                              between(1, 6),
-                              most};
-    std::vector<int> tokens(ranks);
-    for (int& count : tokens) count = between(0, 3) == 0 ? most : between(0, most);
-    const Batch batch =
-        BatchOn(group, shape, tokens, static_cast<Routing>(between(0, 3)), random());
-    const TripOptions options{.weighted = between(0, 1) == 0, .extras = between(0, 1) == 0};
+    Batch batch = dice.Batch(dice.Shape(dice.MaxTokens()), ranks);
+    if (!masks) batch.node_starts = group.node_starts();
+    const TripOptions options{.weighted = dice.Flip(), .extras = dice.Flip()};
     // All fused, all split, and some of each.
-    const uint32_t split = rounds || trip == 0 ? 0 : trip == 1 ? ~0U : random();
+    const uint32_t split = rounds || trip == 0 ? 0 : trip == 1 ? ~0U : dice.Bits();
     group.OnEachRank([&](LocalRank& rank) {
       Trip(rank, batch, options).RunAndCheck((split >> rank.rank() & 1) != 0);
     });
