@@ -49,6 +49,7 @@ class Team {
   /// Sleeps until Wake(), unless `word` is no longer `seen`. It may return early.
   static void Sleep(uint64_t& word, uint64_t seen);
 
+  static uint64_t ChunkBytes() { return 512 << 10; }
   PlanScratch& plan_scratch() const { return *scratch_; }
 
   template <class Prepare>

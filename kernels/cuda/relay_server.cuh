@@ -14,6 +14,8 @@ class RelayTeam : public TeamOf<kRelayWarps, RelayBlock> {
  public:
   using TeamOf::TeamOf;
 
+  __device__ static uint64_t ChunkBytes() { return kGpuChunkBytes; }
+
   __device__ __forceinline__ void SumRows(const WarpState& warp, int first, int values) {
     RowMovers::SumRows<true>(warp, first, values);
   }

@@ -46,18 +46,26 @@ EXPERTD_COLD Revocation Ship(Team team, Port& port, const View& view, Put put) {
   return given_up;
 }
 
-/// Raises this rank's signal at `peer`, behind all that it has written or shipped there. One thread
+/// Raises this rank's signal at `put.peer`, behind all that it has written or shipped there, and
+/// behind `put`, which it ships first if that has bytes and the peer is on another node. One thread
 /// at a time does this for a signal.
 template <class Team, class Port>
-EXPERTD_COLD Revocation RaiseSignal(Team team, Port& port, const View& view, int lane, Signal kind,
-                                    int peer, uint64_t value) {
-  uint64_t& last = view.control(view.rank).signalled[SignalIndex(lane, kind, peer)];
-  const uint64_t rise = value - LoadRelaxed<Scope::kGpu>(last);
+EXPERTD_COLD Revocation Deliver(Team team, Port& port, const View& view, Put put, Signal kind,
+                                uint64_t value) {
+  uint64_t& last = view.control(view.rank).signalled[SignalIndex(put.lane, kind, put.peer)];
+  const Raise raise{put.lane, put.peer, SignalIndex(put.lane, kind, view.rank), value,
+                    value - LoadRelaxed<Scope::kGpu>(last)};
   StoreRelaxed<Scope::kGpu>(last, value);
-  const int index = SignalIndex(lane, kind, view.rank);
-  if (!view.is_local(peer)) return port.Raise(team, view, Raise{lane, peer, index, value, rise});
-  StoreRelease(view.control(peer).signals[index], value);
-  return {};
+  if (view.is_local(put.peer)) {
+    StoreRelease(view.control(put.peer).signals[raise.index], value);
+    return {};
+  }
+  if constexpr (requires { port.PutAndRaise(team, view, put, raise); }) {
+    if (put.bytes != 0 && put.bytes <= kMostPutBytes)
+      return port.PutAndRaise(team, view, put, raise);
+  }
+  const Revocation given_up = Ship(team, port, view, put);
+  return given_up ? given_up : port.Raise(team, view, raise);
 }
 
 /// Acquire order.

@@ -5,8 +5,10 @@
 //   uint64_t ReadSignal(view, lane, source, index)
 //   Revocation Quiet(team, view, lane)
 //
-// and many threads may do so at once. Every wait in them goes through Await(), whose reason they
-// return. A call is "earlier" than another if it happens before it, as across a block barrier.
+// and many threads may do so at once. A port for which that is cheaper may also offer
+// PutAndRaise(team, view, put, raise), of one lane and peer. Every wait in them goes through
+// Await(), whose reason they return. A call is "earlier" than another if it happens before it, as
+// across a block barrier.
 //
 // What the protocol may rely on, and no more:
 //

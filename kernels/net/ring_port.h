@@ -27,23 +27,26 @@ inline void WakeProxy(Board& board, int ring) {
 struct RingPort {
   template <class Team>
   EXPERTD_HD static Revocation Put(Team& team, const View& view, const expertd::Put& put) {
-    const RingEntry entry{put.to, put.from, static_cast<uint32_t>(put.bytes),
-                          static_cast<uint16_t>(put.peer), RingOp::kPut};
     uint64_t number = 0;
-    return Post(team, view, put.lane, RingFor(put.lane, put.peer), entry, number);
+    return Post(team, view, put.lane, RingFor(put.lane, put.peer), {EntryFor(put)}, number);
   }
 
   template <class Team>
   EXPERTD_HD static Revocation Raise(Team& team, const View& view, const expertd::Raise& raise) {
-    const RingEntry entry{static_cast<uint64_t>(raise.index), raise.value, 0,
-                          static_cast<uint16_t>(raise.peer), RingOp::kSignal};
     uint64_t number = 0;
-    return Post(team, view, raise.lane, RingFor(raise.lane, raise.peer), entry, number);
+    return Post(team, view, raise.lane, RingFor(raise.lane, raise.peer), {EntryFor(raise)}, number);
   }
 
-  EXPERTD_HD static uint64_t ReadSignal(const View& view, int, int source, int index) {
-    return LoadAcquire(view.is_local(source) ? view.control(view.rank).signals[index]
-                                             : ProxySignal(*view.board, index));
+  template <class Team>
+  EXPERTD_HD static Revocation PutAndRaise(Team& team, const View& view, const expertd::Put& put,
+                                           const expertd::Raise& raise) {
+    uint64_t number = 0;
+    return Post(team, view, put.lane, RingFor(put.lane, put.peer), {EntryFor(put), EntryFor(raise)},
+                number);
+  }
+
+  EXPERTD_HD static uint64_t ReadSignal(const View& view, int, int, int index) {
+    return LoadAcquire(ProxySignal(*view.board, index));
   }
 
   /// It goes to every ring: a thread drains several, and a quiet on one fences none of the others.
@@ -53,7 +56,7 @@ struct RingPort {
     Revocation given_up;
     EXPERTD_ROLLED
     for (int ring = 0; ring < kRings && !given_up; ++ring) {
-      given_up = Post(team, view, lane, ring, {0, 0, 0, 0, RingOp::kQuiet}, numbers[ring]);
+      given_up = Post(team, view, lane, ring, {RingEntry{.op = RingOp::kQuiet}}, numbers[ring]);
     }
     EXPERTD_ROLLED
     for (int ring = 0; ring < kRings && !given_up; ++ring) {
@@ -65,12 +68,33 @@ struct RingPort {
   }
 
  private:
-  template <class Team>
+  EXPERTD_HD static RingEntry EntryFor(const expertd::Put& put) {
+    return {put.to, put.from, static_cast<uint32_t>(put.bytes), static_cast<uint16_t>(put.peer),
+            RingOp::kPut};
+  }
+  EXPERTD_HD static RingEntry EntryFor(const expertd::Raise& raise) {
+    return {static_cast<uint64_t>(raise.index), raise.value, 0, static_cast<uint16_t>(raise.peer),
+            RingOp::kSignal};
+  }
+
+  /// Returns where the entry's number goes.
+  EXPERTD_HD static uint64_t& Fill(NetRing& ring, uint64_t number, const RingEntry& entry) {
+    RingEntry& place = ring.entries[number % NetRing::kEntries];
+    place.to = entry.to;
+    place.from = entry.from;
+    place.bytes = entry.bytes;
+    place.peer = entry.peer;
+    place.op = entry.op;
+    return place.number;
+  }
+
+  /// Posts one entry or two, and sets `number` to that of the last.
+  template <class Team, int kCount>
   EXPERTD_HD static Revocation Post(Team& team, const View& view, int lane, int index,
-                                    const RingEntry& entry, uint64_t& number) {
+                                    const RingEntry (&entries)[kCount], uint64_t& number) {
     RingCursor& cursor = view.control(view.rank).ring_cursors[index];
     NetRing& ring = view.board->rings[index];
-    number = AddRelaxed<Scope::kGpu>(cursor.reserved, 1);
+    number = AddRelaxed<Scope::kGpu>(cursor.reserved, kCount) + kCount - 1;
     if (EXPERTD_RARELY(number >= LoadAcquire<Scope::kGpu>(cursor.taken) + NetRing::kEntries)) {
       uint64_t taken = 0;
       const Revocation given_up = Await(team, view, lane, -1, [&] {
@@ -80,13 +104,12 @@ struct RingPort {
       if (given_up) return given_up;
       StoreRelease<Scope::kGpu>(cursor.taken, taken);
     }
-    RingEntry& place = ring.entries[number % NetRing::kEntries];
-    place.to = entry.to;
-    place.from = entry.from;
-    place.bytes = entry.bytes;
-    place.peer = entry.peer;
-    place.op = entry.op;
-    StoreRelease(place.number, number + 1);
+    if constexpr (kCount == 1) {
+      StoreRelease(Fill(ring, number, entries[0]), number + 1);
+    } else {
+      StoreBothRelease(Fill(ring, number - 1, entries[0]), number, Fill(ring, number, entries[1]),
+                       number + 1);
+    }
 #ifndef __CUDA_ARCH__
     WakeProxy(*view.board, index);
 #endif

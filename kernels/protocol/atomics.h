@@ -55,6 +55,18 @@ EXPERTD_HD void StoreRelease(uint64_t& word, uint64_t value) {
                  "st.release", ".u64 [%0], %1;", : : "l"(&word), "l"(value));
 }
 
+/// Two stores with release order at system scope, for the price of one fence.
+EXPERTD_HD void StoreBothRelease(uint64_t& word, uint64_t value, uint64_t& next, uint64_t next_value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+  StoreRelaxed(word, value);
+  StoreRelaxed(next, next_value);
+#else
+  StoreRelease(word, value);
+  StoreRelease(next, next_value);
+#endif
+}
+
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD void AddRelease(uint64_t& word, uint64_t value) {
   EXPERTD_ATOMIC(atom.fetch_add(value, std::memory_order_release),

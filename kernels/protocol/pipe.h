@@ -48,16 +48,11 @@ template <class Context, class Port>
 EXPERTD_HD void PostPipe(Context& c, Port& port, const Mailbox& box, uint64_t message) {
   const View& view = c.view;
   const bool sends = c.op() == Op::kSend;
-  Revocation given_up;
   if (sends) *At<int64_t>(box.address(view), 0) = c.command.bytes;
-  if (sends && !view.is_local(box.peer)) {
-    const uint64_t bytes = kPipeHeaderBytes + AlignUp(c.command.bytes, 16);
-    given_up = Ship(c.team, port, view, {kPipeLane, box.peer, box.there, box.staged(view), bytes});
-  }
-  if (!given_up) {
-    const Signal kind = sends ? Signal::kPipeData : Signal::kPipeCredit;
-    given_up = RaiseSignal(c.team, port, view, kPipeLane, kind, box.peer, message + 1);
-  }
+  const uint64_t bytes = sends ? kPipeHeaderBytes + AlignUp(c.command.bytes, 16) : 0;
+  const Revocation given_up =
+      Deliver(c.team, port, view, {kPipeLane, box.peer, box.there, box.staged(view), bytes},
+              sends ? Signal::kPipeData : Signal::kPipeCredit, message + 1);
   if (given_up) PostFailure(view, {given_up.fault(), c.op(), c.command.lane, message});
 }
 

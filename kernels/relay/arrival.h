@@ -47,7 +47,7 @@ EXPERTD_HD bool SoundStream(const Context& c, const Parcel& parcel) {
          parcel.header.extent.tokens <= c.geometry.round_tokens;
 }
 
-/// Checks each parcel, with sound(source, extent) for what is the operation's own, and fills
+/// Checks each parcel, with sound(extent) for what is the operation's own, and fills
 /// block.sources. Returns, alike for the whole grid, whether the step can go on.
 template <class Context, class Sound>
 EXPERTD_HD bool ReadParcels(Context& c, Sound sound) {
@@ -63,7 +63,7 @@ EXPERTD_HD bool ReadParcels(Context& c, Sound sound) {
     } else if (const Fault fault = FaultInHeader(c, source, parcel.header)) {
       c.Fail(fault);
       bad = true;
-    } else if (!SoundStream(c, parcel) || !sound(source, extent)) {
+    } else if (!SoundStream(c, parcel) || !sound(extent)) {
       unsound = source;
     }
     c.block.sources[source] = {extent.batch_tokens,

@@ -13,7 +13,10 @@ EXPERTD_HD void SendCombineParcels(Context& c, const ReturnRound& round, Chunks 
                                    const Fault& fault) {
   Extent extent{Where::kPushed, round.direct ? 0 : 1, round.first_token, round.tokens};
   if (fault || round.direct) {
-    WriteBareParcels(c, fault, [&](int) { return extent; });
+    WriteBareParcels(c, fault, [&](int owner) {
+      if (!fault) extent.batch_entries = EntriesFrom(c, owner);
+      return extent;
+    });
   } else {
     PlanNodes(c, extent, own, round.first_token == 0, false);
   }
@@ -22,13 +25,7 @@ EXPERTD_HD void SendCombineParcels(Context& c, const ReturnRound& round, Chunks 
   } else {
     Gather(c);
   }
-  ForEachPresent(c, [&](int owner) {
-    const int entries = fault ? 0 : c.block.starts[owner + 1] - c.block.starts[owner];
-    c.parcel_to(owner).header.extent.batch_entries = entries;
-    return Revocation{};
-  });
-  PostParcels(c, kHeaderBytes);
-  if (!round.direct && !fault) PostStreams(c, 0, kMostChunks - 1);
+  Post(c, kHeaderBytes);
 }
 
 /// Some rank's call is split, so the fused ones send their rows direct after all.
@@ -46,7 +43,7 @@ EXPERTD_HD void CatchUp(Context& c, const ReturnRound& round, bool sent) {
 }
 
 template <class Context>
-EXPERTD_HD void ReceiveCombine(Context& c, ReturnRound round, Chunks own, const Fault& fault) {
+EXPERTD_HD void ReceiveReturns(Context& c, ReturnRound round, Chunks own, const Fault& fault) {
   bool direct = false;
   bool fused = false;
   bool carries = false;
@@ -83,15 +80,15 @@ EXPERTD_HD void RelayCombine(Context& c) {
   do {
     round.tokens = Min(c.geometry.round_tokens, most_tokens - round.first_token);
     const int tokens = Max(Min(round.tokens, c.command.tokens - round.first_token), 0);
-    const Chunks own = Chunks::For(tokens, c.geometry.slot.row_stride);
+    const Chunks own = ChunksOf(c, tokens, c.geometry.slot.row_stride);
     if (c.sends()) SendCombineParcels(c, round, own, fault);
     if (!c.receives()) return;
-    const bool arrived = OpenStep(c, [&](int, const Extent& e) {
+    const bool arrived = OpenStep(c, [&](const Extent& e) {
       return fault ||
              (e.first_token == round.first_token && e.tokens == round.tokens &&
               (e.summed != 0 || round.direct || (c.geometry.unsummed_fits && round.whole)));
     });
-    if (arrived) ReceiveCombine(c, round, own, fault);
+    if (arrived) ReceiveReturns(c, round, own, fault);
     ++c.state.step;
     if (!arrived || c.broken) return;
     round.first_token += round.tokens;

@@ -85,8 +85,9 @@ EXPERTD_HD void SendOwnRows(Context& c, const ReturnRound& round) {
     if (given_up || c.view.is_local(owner) || c.lacks(owner)) return;
     const int64_t token = int64_t{TokenOfEntry(c, entry)} - round.first_token;
     if (!InRange(token, round.tokens)) return;
-    given_up = ShipSlot(c, owner, owner, ReturnOffset(c, round, token * c.geometry.unsummed_rows),
-                        RowsOfEntry(c, entry) * c.geometry.slot.row_stride);
+    const uint64_t offset = ReturnOffset(c, round, token * c.geometry.unsummed_rows);
+    const uint64_t bytes = RowsOfEntry(c, entry) * c.geometry.slot.row_stride;
+    given_up = Ship(c.team, c.port, c.view, PutFromSlot(c, owner, owner, offset, bytes));
   });
   Settle(c, given_up);
 }

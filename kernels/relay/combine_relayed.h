@@ -68,7 +68,7 @@ EXPERTD_HD bool Relays(const Context& c, int owner) {
 template <class Context>
 EXPERTD_HD bool SumChunk(Context& c, const ReturnRound& round, int chunk, bool of_node) {
   const bool more = FindChunk(c, chunk, chunk, [&](int owner) {
-    return of_node ? Relays(c, owner) : c.block.starts[owner + 1] != c.block.starts[owner];
+    return of_node ? Relays(c, owner) : EntriesFrom(c, owner) != 0;
   });
   ClearSum(c);
   ForEachEntry(
@@ -102,10 +102,9 @@ EXPERTD_HD void PostSums(Context& c, const ReturnRound& round, int chunk) {
     const Parcel& parcel = c.parcel_from(owner);
     const int entries = parcel.ends[chunk] - parcel.begin(chunk);
     if (entries == 0) return {};
-    const Revocation given_up =
-        ShipSlot(c, owner, owner, ReturnOffset(c, round, parcel.begin(chunk)),
-                 entries * c.geometry.slot.row_stride);
-    return given_up ? given_up : RaiseStage(c, Signal::kParcel, owner, ReturnStage(chunk));
+    const Put put = PutFromSlot(c, owner, owner, ReturnOffset(c, round, parcel.begin(chunk)),
+                                entries * c.geometry.slot.row_stride);
+    return DeliverStage(c, put, Signal::kParcel, ReturnStage(chunk));
   });
 }
 

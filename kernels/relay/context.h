@@ -12,6 +12,8 @@
 namespace expertd {
 
 constexpr int kMostChunks = 8;
+/// 40 microseconds at 400 Gb/s. A GPU's meetings for a chunk of a combine take about 20.
+constexpr uint64_t kGpuChunkBytes = 2 << 20;
 
 /// The start of every slot. The block that plans a node writes the parcels of all its ranks.
 struct alignas(16) Parcel {
@@ -140,16 +142,22 @@ struct Chunks {
   int tokens;
   int each;
 
-  /// A chunk costs a meeting of the grid at each end, so it is at least this large.
-  static constexpr uint64_t kFewestBytes = 512 << 10;
-
-  EXPERTD_HD static Chunks For(int tokens, uint64_t row_bytes) {
-    const int fewest = static_cast<int>(CeilDiv(uint64_t{kFewestBytes}, row_bytes));
-    return {tokens, Max(CeilDiv(tokens, int{kMostChunks}), fewest)};
+  /// `fewest_bytes` is what a chunk must put on the network, over all `streams`.
+  EXPERTD_HD static Chunks For(int tokens, uint64_t row_bytes, int streams, uint64_t fewest_bytes) {
+    const auto fewest = CeilDiv<uint32_t>(fewest_bytes, row_bytes * streams);
+    return {tokens, Max(CeilDiv(tokens, int{kMostChunks}), static_cast<int>(fewest))};
   }
-  EXPERTD_HD int count() const { return CeilDiv(tokens, each); }
+  /// No tokens make one empty chunk.
+  EXPERTD_HD int count() const { return Max(CeilDiv(tokens, each), 1); }
   EXPERTD_HD int first(int chunk) const { return Min(chunk * each, tokens); }
   EXPERTD_HD int size(int chunk) const { return first(chunk + 1) - first(chunk); }
 };
+
+/// A chunk costs meetings of the grid at each end. The network should take longer over it than
+/// those.
+template <class Context>
+EXPERTD_HD Chunks ChunksOf(const Context& c, int tokens, uint64_t row_bytes) {
+  return Chunks::For(tokens, row_bytes, Min(c.nodes() - 1, c.shape().topk), c.team.ChunkBytes());
+}
 
 }  // namespace expertd

@@ -46,19 +46,20 @@ EXPERTD_HD void PackRows(Context& c, int first_token, int first_index, int token
 template <class Context>
 EXPERTD_HD void SendStreams(Context& c, int round, const Fault& fault) {
   const Extent extent = DispatchExtent(c, round);
-  const Chunks chunks = Chunks::For(fault ? 0 : extent.tokens, c.entry_bytes());
+  const Chunks chunks = ChunksOf(c, fault ? 0 : extent.tokens, c.entry_bytes());
   if (fault) {
     WriteBareParcels(c, fault, [](int) { return Extent{}; });
   } else {
     PlanNodes(c, extent, chunks, round == 0, round == 0);
   }
-  Gather(c);
-  if (chunks.tokens != 0) Release(c);
-  PostParcels(c, round == 0 ? c.geometry.slot.records : kHeaderBytes);
+  if (chunks.tokens != 0) {
+    Gather(c);
+    Release(c);
+  }
   EXPERTD_ROLLED
   for (int chunk = 0; chunk < chunks.count() && !c.broken; ++chunk) {
     PackRows(c, extent.first_token, chunks.first(chunk), chunks.size(chunk));
-    if (Gather(c)) PostStreams(c, chunk, chunk);
+    if (Gather(c)) Post(c, round == 0 ? c.geometry.slot.records : kHeaderBytes, chunk, chunk);
   }
 }
 
@@ -88,7 +89,7 @@ EXPERTD_HD void ReceiveStreams(Context& c, bool delivers) {
   EXPERTD_ROLLED
   for (int chunk = 0;; ++chunk) {
     const bool more = FindChunk(c, chunk, c.masks() ? kMostChunks - 1 : chunk, [&](int source) {
-      return delivers && c.block.starts[source + 1] != c.block.starts[source];
+      return delivers && EntriesFrom(c, source) != 0;
     });
     ForEachEntry(
         c,
@@ -102,13 +103,6 @@ EXPERTD_HD void ReceiveStreams(Context& c, bool delivers) {
   }
 }
 
-template <class Context>
-EXPERTD_HD bool SoundBatch(const Context& c, const Extent& e) {
-  const int max_tokens = c.shape().max_tokens != 0 ? c.shape().max_tokens : kMaxTokens;
-  return InRange(e.batch_tokens, max_tokens + 1) && InRange(e.batch_entries, e.batch_tokens + 1) &&
-         InRange(e.rounds, c.masks() ? 2 : kMaxTokens + 1);
-}
-
 /// Returns the largest batch of any rank.
 template <class Context>
 EXPERTD_HD int RelayDispatch(Context& c) {
@@ -118,7 +112,7 @@ EXPERTD_HD int RelayDispatch(Context& c) {
   for (int round = 0; round < outcome.rounds; ++round) {
     if (c.sends()) SendStreams(c, round, fault);
     if (!c.receives()) return 0;
-    const bool arrived = OpenStep(c, [&](int, const Extent& e) { return SoundBatch(c, e); });
+    const bool arrived = OpenStep(c, [&](const Extent& e) { return SoundBatch(c, e); });
     if (arrived && round == 0) {
       LoadTotals(c);
       c.team.Sync();

@@ -102,15 +102,28 @@ EXPERTD_COLD Revocation AwaitSource(Team team, Port& port, const View& view, int
   return {};
 }
 
-/// Has the leader call act(rank) for each rank that is not missing. It returns a Revocation.
+/// Has the leader call act(errand, rank) for each of kErrands errands and each rank that is not
+/// missing. It returns a Revocation. An errand ends in a fence of microseconds, and lanes that part
+/// ways take theirs in turn, so a warp has one errand, for ranks of this node or for the others.
+template <int kErrands, class Context, class Act>
+EXPERTD_HD void RunErrands(Context& c, Act act) {
+  if (!c.leads() || c.broken) return;
+  constexpr int kWays = 2 * kErrands;
+  Revocation given_up;
+  EXPERTD_ROLLED
+  for (int turn = c.team.warp(); !given_up; turn += c.team.warps()) {
+    const int rank = turn / kWays * c.team.lanes() + c.team.lane();
+    if (rank >= c.ranks()) break;
+    if (c.view.is_local(rank) == (turn % 2 != 0) && !c.lacks(rank))
+      given_up = act(turn % kWays / 2, rank);
+  }
+  Settle(c, given_up);
+}
+
+/// The same for one errand: act(rank).
 template <class Context, class Act>
 EXPERTD_HD void ForEachPresent(Context& c, Act act) {
-  if (!c.leads() || c.broken) return;
-  Revocation given_up;
-  ForEach(c.team, c.ranks(), [&](int rank) {
-    if (!given_up && !c.lacks(rank)) given_up = act(rank);
-  });
-  Settle(c, given_up);
+  RunErrands<1>(c, [&](int, int rank) { return act(rank); });
 }
 
 }  // namespace expertd

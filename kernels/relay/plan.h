@@ -36,8 +36,8 @@ class NodePlanner {
     c_.team.Sync();
     // The rest of the batch comes last, as if it were one more chunk.
     EXPERTD_ROLLED
-    for (int chunk = 0; chunk <= kMostChunks; ++chunk) {
-      const bool rest = chunk == kMostChunks;
+    for (int chunk = 0, count = chunks.count(); chunk <= count; ++chunk) {
+      const bool rest = chunk == count;
       const int first = first_token_ + chunks.first(chunk);
       if (rest) {
         ForEachCount([&](int own, int global) {
@@ -46,14 +46,16 @@ class NodePlanner {
         if (!totals) break;
       }
       Scan(first, rest ? extent.batch_tokens - first : chunks.size(chunk), !rest);
-      ForEach(c_.team, rest ? 0 : ranks_, [&](int rank) {
-        c_.parcel_to(first_rank_ + rank).ends[chunk] =
+      ForEachOnLastThreads(c_.team, rest ? 0 : ranks_ * kMostChunks, [&](int i) {
+        if (i % kMostChunks < chunk) return;
+        c_.parcel_to(first_rank_ + i / kMostChunks).ends[i % kMostChunks] =
             static_cast<int32_t>(scratch_.running[experts_ + ranks_]);
       });
     }
     if (totals) WriteTotals();
     ForEach(c_.team, ranks_, [&](int rank) {
       if (totals) extent.batch_entries = static_cast<int32_t>(scratch_.running[experts_ + rank]);
+      if (c_.op() == Op::kCombine) extent.batch_entries = EntriesFrom(c_, first_rank_ + rank);
       WriteHeader(c_, first_rank_ + rank, extent, BadIdFault(c_, scratch_));
     });
   }

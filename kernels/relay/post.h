@@ -22,18 +22,21 @@ EXPERTD_HD int RelayOn(const Context& c, int node) {
   return first + index;
 }
 
-/// Ships `bytes` at `offset` in what this rank has written for `home` to its slot at `peer`.
+/// The put of `bytes` at `offset` in what this rank has written for `home` to its slot at `peer`.
 template <class Context>
-EXPERTD_HD Revocation ShipSlot(Context& c, int home, int peer, uint64_t offset, uint64_t bytes) {
-  if (c.view.is_local(peer)) return {};
-  return Ship(c.team, c.port, c.view,
-              {c.command.lane, peer, c.mailbox(peer).there + offset,
-               c.mailbox(home).staged(c.view) + offset, bytes});
+EXPERTD_HD Put PutFromSlot(const Context& c, int home, int peer, uint64_t offset, uint64_t bytes) {
+  return {c.command.lane, peer, c.mailbox(peer).there + offset,
+          c.mailbox(home).staged(c.view) + offset, bytes};
+}
+
+template <class Context>
+EXPERTD_HD Revocation DeliverStage(Context& c, const Put& put, Signal kind, int stage) {
+  return Deliver(c.team, c.port, c.view, put, kind, c.at_stage(stage));
 }
 
 template <class Context>
 EXPERTD_HD Revocation RaiseStage(Context& c, Signal kind, int peer, int stage) {
-  return RaiseSignal(c.team, c.port, c.view, c.command.lane, kind, peer, c.at_stage(stage));
+  return DeliverStage(c, {c.command.lane, peer}, kind, stage);
 }
 
 /// Writes parcels that announce no stream, across the grid. extent(reader) gives each one's.
@@ -45,32 +48,36 @@ EXPERTD_HD void WriteBareParcels(Context& c, const Fault& fault, ExtentFor exten
   });
 }
 
-/// Sends every rank the first `bytes` of its slot. It follows a Gather(), so the signal also tells
-/// that the whole grid has done with the step before.
 template <class Context>
-EXPERTD_HD void PostParcels(Context& c, uint64_t bytes) {
-  ForEachPresent(c, [&](int reader) {
-    c.parcel_to(reader).relay = RelayOn(c, c.node_of(reader));
-    const Revocation given_up = ShipSlot(c, reader, reader, 0, bytes);
-    return given_up ? given_up : RaiseStage(c, Signal::kParcel, reader, kParcelStage);
-  });
-  if (!c.leads() || c.team.thread() != 0) return;
-  StoreRelaxed(c.view.board->lanes[c.command.lane].posted, PackProgress(c.op(), c.state.sequence));
+EXPERTD_HD Revocation PostParcel(Context& c, int reader, uint64_t bytes) {
+  c.parcel_to(reader).relay = RelayOn(c, c.node_of(reader));
+  return DeliverStage(c, PutFromSlot(c, reader, reader, 0, bytes), Signal::kParcel, kParcelStage);
 }
 
-/// Sends the chunks from `first` to `last` of each stream, and tells this node's ranks of its own.
+/// Sends the chunks from `first` to `last` to a relay, or tells a rank of this node of them.
 template <class Context>
-EXPERTD_HD void PostStreams(Context& c, int first, int last) {
-  ForEachPresent(c, [&](int reader) -> Revocation {
-    const Parcel& parcel = c.parcel_to(reader);
-    if (!c.view.is_local(reader) && parcel.relay != reader) return {};
-    const int entries = parcel.ends[last] - parcel.begin(first);
-    if (entries == 0) return {};
-    const Revocation given_up =
-        ShipSlot(c, c.stream_home(c.node_of(reader)), reader, c.entry_offset(parcel.begin(first)),
-                 entries * c.entry_bytes());
-    return given_up ? given_up : RaiseStage(c, Signal::kStream, reader, last + 1);
+EXPERTD_HD Revocation PostChunks(Context& c, int reader, int first, int last) {
+  const int node = c.node_of(reader);
+  if (!c.view.is_local(reader) && RelayOn(c, node) != reader) return {};
+  const Parcel& parcel = c.parcel_to(reader);
+  const int entries = parcel.ends[last] - parcel.begin(first);
+  if (entries == 0) return {};
+  const Put put = PutFromSlot(c, c.stream_home(node), reader, c.entry_offset(parcel.begin(first)),
+                              entries * c.entry_bytes());
+  return DeliverStage(c, put, Signal::kStream, last + 1);
+}
+
+/// Sends the chunks from `first` to `last` of each stream. With the first chunk, every rank gets
+/// its parcel: the first `parcel_bytes` of its slot. This follows a Gather(), so the parcel's
+/// signal also tells that the whole grid has done with the step before.
+template <class Context>
+EXPERTD_HD void Post(Context& c, uint64_t parcel_bytes, int first = 0, int last = kMostChunks - 1) {
+  RunErrands<2>(c, [&](int errand, int reader) -> Revocation {
+    if (errand != 0) return PostChunks(c, reader, first, last);
+    return first == 0 ? PostParcel(c, reader, parcel_bytes) : Revocation{};
   });
+  if (first != 0 || !c.leads() || c.team.thread() != 0) return;
+  StoreRelaxed(c.view.board->lanes[c.command.lane].posted, PackProgress(c.op(), c.state.sequence));
 }
 
 }  // namespace expertd

@@ -15,10 +15,10 @@ EXPERTD_HD void RelayBarrier(Context& c) {
     Settle(c, quiets ? c.port.Quiet(c.team, c.view, c.command.lane) : Revocation{});
     WriteBareParcels(c, {}, [](int) { return Extent{}; });
     Gather(c);
-    PostParcels(c, kHeaderBytes);
+    Post(c, kHeaderBytes);
   }
   if (!c.receives()) return;
-  OpenStep(c, [](int, const Extent&) { return true; });
+  OpenStep(c, [](const Extent&) { return true; });
   ++c.state.step;
 }
 

@@ -127,6 +127,7 @@ class GridTeam : public cpu::Team {
       cpu::Team::GatherRows(warp, count, bytes, to, stride);
     });
   }
+  static uint64_t ChunkBytes() { return 16 << 10; }
   static int SumPiece(int terms) { return terms > 2 ? 256 : 512; }
   void SumRows(const WarpState& warp, int first, int values) {
     MoveOnOneLane([&] {

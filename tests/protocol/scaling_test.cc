@@ -25,7 +25,9 @@ std::string RowFor(int ranks) {
   const SlotLayout packed = SlotLayout::For(decode, ranks, false, true);
   const int remote = ranks - kRanksOfNode;
   const int streams = remote / kRanksOfNode;
-  const int chunks = Chunks::For(decode.max_tokens, packed.token_bytes(1)).count();
+  const int chunks = Chunks::For(decode.max_tokens, packed.token_bytes(1),
+                                 std::min(streams, decode.topk), kGpuChunkBytes)
+                         .count();
   const uint64_t default_slot = MakeWindowLayout(ranks, 0, 0).value().slot_bytes;
   return absl::StrFormat("| %d | %d | %d | %d | %d | %d |\n", ranks, WindowMib(ranks, 0),
                          packed.tokens_in(default_slot, 1),
