@@ -64,6 +64,35 @@ def test_the_dashboards_queries_parse(tmp_path):
     promtool(tmp_path, "check", {"groups": [{"name": "dashboard", "rules": rules}]})
 
 
+def test_the_dashboard_counts_once_what_both_daemons_of_a_group_report(tmp_path):
+    # For each series: its values at the two daemons, and the figure to show.
+    step, flat = "0 0 0 1 1 1", "0+0x5"
+    reports = {
+        ("expertd_group_ranks", 'state="active"'): (("4+0x5", "4+0x5"), 4),
+        ("expertd_masks_total", ""): ((step, step), 1),
+        ("expertd_resets_total", ""): ((step, step), 1),
+        ("expertd_timeouts_total", ""): ((step, step), 1),
+        ("expertd_engine_restarts_total", ""): ((step, step), 2),
+        ("expertd_replacements_total", ""): ((step, flat), 1),
+        ("expertd_link_errors_total", ""): ((step, step), 2),
+    }
+    tests = []
+    for (name, label), (values, figure) in reports.items():
+        (query,) = (t["expr"] for t in TARGETS if name in t["expr"] and label in t["expr"])
+        series = [
+            {"series": f'{name}{{group="g",instance="{i}",{label}}}', "values": each}
+            for i, each in enumerate(values)
+        ]
+        expected = {
+            # Versions of Prometheus differ in how far they extrapolate an increase.
+            "expr": f"floor({query.replace('$group', '.*')})",
+            "eval_time": "5m",
+            "exp_samples": [{"labels": "{}", "value": figure}],
+        }
+        tests.append({"interval": "1m", "input_series": series, "promql_expr_test": [expected]})
+    promtool(tmp_path, "test", {"tests": tests})
+
+
 def queries():
     """Each query, with the texts that show its labels."""
     yield from ((rule["expr"], str(rule["annotations"])) for rule in RULES.values())
