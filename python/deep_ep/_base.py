@@ -10,8 +10,10 @@ import torch.distributed as dist
 
 import expertd
 from deep_ep._handles import DecodeHandle, PrefillHandle
-from deep_ep._streams import Gpu
 from deep_ep._windows import Windows
+
+Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+Bias = torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None
 
 _Handle = TypeVar("_Handle", PrefillHandle, DecodeHandle)
 
@@ -57,8 +59,7 @@ class BufferBase:
             roster, num_nvl_bytes, num_rdma_bytes, low_latency_mode, enable_shrink
         )
         self._node_sizes = roster.node_sizes
-        self._gpu_sharers = roster.gpu_sharers
-        self._gpus: dict[torch.device, Gpu | None] = {}
+        self._gpus = self._open.gpus
         # Held for a whole call, so that calls from several threads have one order.
         self._lock = threading.RLock()
 
@@ -68,19 +69,20 @@ class BufferBase:
             raise expertd.Error("this Buffer has been destroyed")
         return self._open
 
-    def _gpu(self, device: torch.device) -> Gpu | None:
-        if device not in self._gpus:
-            self._gpus[device] = Gpu(device, self._gpu_sharers) if device.type == "cuda" else None
-        return self._gpus[device]
-
     def _own(self, handle: object, kind: type[_Handle], maker: str) -> _Handle:
         if not isinstance(handle, kind) or handle.group not in self._windows.groups:
             raise expertd.ArgumentError(f"`handle` must come from this Buffer's {maker}")
         return handle
 
-    def _local_experts(self, experts: int) -> int:
-        if experts <= 0 or experts % self.group_size:
-            raise expertd.ArgumentError(
-                f"`num_experts` is {experts}; it must be a multiple of the {self.group_size} ranks"
-            )
-        return experts // self.group_size
+
+def list_biases(bias: Bias) -> list[torch.Tensor]:
+    if isinstance(bias, tuple):
+        return [each for each in bias if each is not None]
+    return [] if bias is None else [bias]
+
+
+def require_even(experts: int, ranks: int) -> None:
+    if experts <= 0 or experts % ranks:
+        raise expertd.ArgumentError(
+            f"`num_experts` is {experts}; it must be a multiple of the {ranks} ranks"
+        )

@@ -8,10 +8,10 @@ import torch
 
 import expertd
 from deep_ep import _nvfp4
-from deep_ep._base import BufferBase
+from deep_ep._base import BufferBase, Rows, require_even
 from deep_ep._handles import DecodeHandle
 from deep_ep._statistics import Statistics
-from deep_ep._streams import Gpu, engine_sms, start_decode
+from deep_ep._streams import Gpu
 from deep_ep.events import EventHandle, EventOverlap
 from expertd._payload import Cast, ScaleLayout
 from expertd._tensors import address, describe_ids
@@ -36,13 +36,7 @@ class DecodeCalls(BufferBase):
         return_recv_hook: bool = False,
         use_nvfp4: bool = False,
         x_global_scale: torch.Tensor | None = None,
-    ) -> tuple[
-        torch.Tensor | tuple[torch.Tensor, torch.Tensor],
-        torch.Tensor,
-        DecodeHandle,
-        EventOverlap,
-        Hook | None,
-    ]:
+    ) -> tuple[Rows, torch.Tensor, DecodeHandle, EventOverlap, Hook | None]:
         """Returns rows by expert (with FP8, and column-major scales), counts, handle, event, hook.
 
         With `return_recv_hook` the call only sends, and the hook fills the outputs. With
@@ -61,12 +55,12 @@ class DecodeCalls(BufferBase):
             cast, scale_layout = "nvfp4", "tiled"
         with self._lock:
             group, gpu = self._route(x, topk_idx, num_experts, max_tokens)
-            stream = start_decode(gpu, async_finish)
+            stream = gpu.fork() if async_finish and gpu else None
             if stats is not None or waits is not None:
                 local, device = (num_experts // self.group_size,), group.device
                 address("cumulative_local_expert_recv_stats", stats, torch.int32, local, device)
                 address("dispatch_wait_recv_cost_stats", waits, torch.int64, (group.ranks,), device)
-                statistics = Statistics(group, stream, waits, stats)
+                statistics = Statistics(group, gpu, stream, waits, stats)
             got = group.dispatch_by_expert(
                 x,
                 topk_idx,
@@ -83,7 +77,7 @@ class DecodeCalls(BufferBase):
             if statistics:
                 receive = statistics.after(receive, counts)
             held = x, topk_idx, global_scale, got, statistics
-            event = EventOverlap(EventHandle(stream), held) if async_finish else EventOverlap()
+            event = _event_holding(stream, held) if async_finish else EventOverlap()
             hook = receive and self._hook(gpu, receive)
         if use_nvfp4 and scales is not None:
             out, scales = _nvfp4.with_experts_last(out, scales)
@@ -120,11 +114,11 @@ class DecodeCalls(BufferBase):
                     )
                 x = handle.combine_buffer
             gpu = self._gpus[group.device]
-            stream = start_decode(gpu, async_finish)
+            stream = gpu.fork() if async_finish and gpu else None
             if waits is not None:
                 ranks = (group.ranks,)
                 address("combine_wait_recv_cost_stats", waits, torch.int64, ranks, group.device)
-                statistics = Statistics(group, stream, waits)
+                statistics = Statistics(group, gpu, stream, waits)
             sums = group.combine(
                 x,
                 routing,
@@ -138,7 +132,7 @@ class DecodeCalls(BufferBase):
             if statistics:
                 receive = statistics.after(receive)
             held = x, topk_weights, routing, sums, statistics
-            event = EventOverlap(EventHandle(stream), held) if async_finish else EventOverlap()
+            event = _event_holding(stream, held) if async_finish else EventOverlap()
             # Callers keep a handle for each layer, which must not keep this much memory each.
             handle.combine_buffer = None
             return out, event, receive and self._hook(gpu, receive)
@@ -176,10 +170,10 @@ class DecodeCalls(BufferBase):
         shape = device, rows[1], experts, choices[1], max_tokens
         if group := windows.chosen.get(shape):
             return group, self._gpus[device]
-        self._local_experts(experts)
+        require_even(experts, self.group_size)
         describe_ids(ids, device)
-        gpu = self._gpu(device)
-        return windows.for_decode(*shape, engine_sms(gpu, self._decode_sms(gpu))), gpu
+        gpu = self._gpus[device]
+        return windows.for_decode(*shape, self._decode_sms(gpu)), gpu
 
     def _decode_sms(self, gpu: Gpu | None) -> int:
         if gpu is None:
@@ -202,3 +196,9 @@ class DecodeCalls(BufferBase):
                 gpu.order.follow(None)
 
         return hook
+
+
+def _event_holding(stream: torch.cuda.Stream | None, held: tuple[object, ...]) -> EventOverlap:
+    """An asynchronous call's event keeps its tensors alive. Recording the stream on them will not
+    do, since a capture would never reuse their memory."""
+    return EventOverlap(EventHandle(stream), held)

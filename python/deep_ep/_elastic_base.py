@@ -102,6 +102,8 @@ class ElasticBase:
             staging_bytes=num_bytes,
             timeout=self._timeout,
         )
+        if self._gpu is not None:
+            joined._share_order(self._gpu.order)
         # The first is for dispatch and combine, and any second for the pipeline.
         self._groups = [joined]
         # Held for a whole call, so that calls from several threads have one order.

@@ -5,15 +5,16 @@ from __future__ import annotations
 import torch
 
 import expertd
+from deep_ep._base import Bias, Rows, list_biases, require_even
 from deep_ep._elastic_base import ElasticBase, wait_on
 from deep_ep.ep_handle import EPHandle
 from deep_ep.events import EventHandle, EventOverlap
 from expertd import _library as c
-from expertd._expanded import Launch, Packed, Packing, Padding
-from expertd._payload import Payload, ScaleLayout, describe_payload
+from expertd._by_token import Outputs
+from expertd._expanded import Packing, Padding, Source
+from expertd._member import Launch
+from expertd._payload import ScaleLayout, describe_payload
 from expertd._tensors import address, describe_ids
-
-Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
 class ElasticRows(ElasticBase):
@@ -54,16 +55,16 @@ class ElasticRows(ElasticBase):
         switched = allocate_on_comm_stream
         with self._lock, self._turn(previous_event, async_with_compute_stream, switched) as turn:
             wait_on(turn.stream, previous_event_before_epilogue)
-            launch = Launch(None, self._sms(num_sms), turn.stream)
+            launch = self._joined._launch(None, self._sms(num_sms), turn.stream)
             if handle is None:
                 if topk_idx is None or num_experts is None:
                     raise expertd.ArgumentError("give `handle`, or `topk_idx` and `num_experts`")
-                payload = self._payload(rows, scales, len(topk_idx), columns)
+                source = self._source(rows, scales, len(topk_idx), columns)
                 packing = self._packing(do_expand, num_experts, *given[1:])
                 packing = packing._replace(padding=padding, aligns_columns=columns)
                 syncs = do_cpu_sync is None or bool(do_cpu_sync)
                 out, result = self._route(
-                    payload, topk_idx, topk_weights, stats, packing, syncs, launch
+                    source, topk_idx, topk_weights, stats, packing, syncs, launch
                 )
                 if not do_handle_copy:
                     result.topk_idx = topk_idx
@@ -73,9 +74,9 @@ class ElasticRows(ElasticBase):
                 result = self._own(handle)
                 _require_same(result, bool(do_expand), *given)
                 routing, ids_as = result._routing, result._id_type
-                payload = self._payload(rows, scales, routing.tokens, columns)
+                source = self._source(rows, scales, routing.tokens, columns)
                 out = self._joined._repack(
-                    payload, routing, topk_weights, padding, launch, ids_as, columns
+                    source, routing, topk_weights, padding, launch, ids_as, columns
                 )
             used = rows, scales, topk_idx, topk_weights, stats, result._routing.memory
             event = turn.finish(*used, *out)
@@ -90,7 +91,7 @@ class ElasticRows(ElasticBase):
         x: torch.Tensor,
         handle: EPHandle,
         topk_weights: torch.Tensor | None = None,
-        bias: torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None = None,
+        bias: Bias = None,
         num_sms: int = 0,
         num_qps: int = 0,
         previous_event: EventHandle | None = None,
@@ -99,7 +100,7 @@ class ElasticRows(ElasticBase):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
         """Returns each token's unweighted sum plus biases, `topk_weights` by token, and event."""
-        biases = [b for b in (bias if isinstance(bias, tuple) else (bias,)) if b is not None]
+        biases = list_biases(bias)
         switched = allocate_on_comm_stream
         with self._lock, self._turn(previous_event, async_with_compute_stream, switched) as turn:
             wait_on(turn.stream, previous_event_before_epilogue)
@@ -121,21 +122,19 @@ class ElasticRows(ElasticBase):
             raise expertd.ArgumentError("`handle` must come from this ElasticBuffer's dispatch")
         return handle
 
-    def _payload(
+    def _source(
         self, rows: torch.Tensor, scales: torch.Tensor | None, tokens: int, columns: bool
-    ) -> Payload:
+    ) -> Source:
         if rows.dtype is not torch.bfloat16 or scales is not None:
             rows = _as_type(rows, torch.uint8)
         layout: ScaleLayout = "column" if columns else "row"
-        return describe_payload(rows, scales, None, layout, tokens, self._device)
+        payload = describe_payload(rows, scales, None, layout, tokens, self._device)
+        return Source(rows, scales, payload)
 
     def _packing(
         self, expands: bool, experts: int, max_tokens: int | None, alignment: int | None
     ) -> Packing:
-        if experts <= 0 or experts % self.num_ranks:
-            raise expertd.ArgumentError(
-                f"`num_experts` is {experts}; it must be a multiple of the {self.num_ranks} ranks"
-            )
+        require_even(experts, self.num_ranks)
         max_tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
         if max_tokens <= 0:
             raise expertd.ArgumentError(
@@ -146,14 +145,14 @@ class ElasticRows(ElasticBase):
 
     def _route(
         self,
-        payload: Payload,
+        source: Source,
         ids: torch.Tensor,
         weights: torch.Tensor | None,
         stats: torch.Tensor | None,
         packing: Packing,
         syncs: bool,
         launch: Launch,
-    ) -> tuple[Packed, EPHandle]:
+    ) -> tuple[Outputs, EPHandle]:
         group, local, step = self._joined, packing.experts // self.num_ranks, packing.alignment
         address("cumulative_local_expert_recv_stats", stats, torch.int32, (local,), group.device)
         tokens = self.num_ranks * packing.max_tokens
@@ -161,7 +160,7 @@ class ElasticRows(ElasticBase):
         rows += -rows % max(step, 1)
         worst = tokens if packing.layout == c.TOKEN_LAYOUT else rows
         capacity = None if syncs else worst
-        out, routing, counts, came = group._pack(payload, ids, weights, packing, capacity, launch)
+        out, routing, counts, came = group._pack(source, ids, weights, packing, capacity, launch)
         counts = [count + -count % step for count in counts or ()]
         if came is not None:
             tokens, rows = came, sum(counts)

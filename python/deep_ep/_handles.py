@@ -14,9 +14,8 @@ class _Handle(Sequence[Any]):
     __slots__ = ("group", "routing")
     _ENTRIES: tuple[str | None, ...] = ()
 
-    def __init__(self, group: expertd.Group, routing: expertd.Handle) -> None:
-        self.group = group
-        self.routing = routing
+    group: expertd.Group
+    routing: expertd.Handle
 
     def __len__(self) -> int:
         return len(self._ENTRIES)
@@ -41,8 +40,7 @@ class PrefillHandle(_Handle):
     def __init__(
         self, group: expertd.Group, routing: expertd.Handle, is_token_in_rank: torch.Tensor | None
     ) -> None:
-        super().__init__(group, routing)
-        self.is_token_in_rank = is_token_in_rank
+        self.group, self.routing, self.is_token_in_rank = group, routing, is_token_in_rank
 
     @property
     def rank_prefix_matrix(self) -> torch.Tensor:
@@ -58,7 +56,7 @@ class DecodeHandle(_Handle):
     _ENTRIES = ("source_tokens", "layout_range", "max_tokens", "hidden", "experts")
 
     def __init__(self, group: expertd.Group, routing: expertd.Handle) -> None:
-        super().__init__(group, routing)
+        self.group, self.routing = group, routing
         self.combine_buffer: torch.Tensor | None = None
 
     @property

@@ -46,7 +46,7 @@ class MaskCalls(BufferBase):
         with self._lock:
             mask_status.zero_()
             for group in self._windows.masking():
-                if gpu := self._gpu(group.device):
+                if gpu := self._gpus[group.device]:
                     gpu.order.follow(None)
                 mask_status |= group.masked().to(mask_status.device).view_as(mask_status)
 

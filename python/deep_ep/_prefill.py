@@ -6,13 +6,11 @@ import torch
 
 import expertd
 from deep_ep import _layout
-from deep_ep._base import BufferBase
+from deep_ep._base import Bias, BufferBase, Rows, list_biases, require_even
 from deep_ep._handles import PrefillHandle
-from deep_ep._streams import Gpu, Turn, engine_sms
+from deep_ep._streams import Gpu, Turn
 from deep_ep.config import Config
 from deep_ep.events import EventOverlap
-
-Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
 class PrefillCalls(BufferBase):
@@ -28,12 +26,12 @@ class PrefillCalls(BufferBase):
 
         On one node the second is None.
         """
-        self._local_experts(num_experts)
+        require_even(num_experts, self.group_size)
         device, spans = topk_idx.device, len(self._node_sizes) > 1
         with self._lock:
             group = self._windows.any_on(device)
             on_comm_stream = allocate_on_comm_stream or group is None or spans
-            with Turn(self._gpu(device), previous_event, async_finish, on_comm_stream) as turn:
+            with Turn(self._gpus[device], previous_event, async_finish, on_comm_stream) as turn:
                 if group is None:
                     tally = _layout.tally(topk_idx, num_experts, self.group_size)
                 else:
@@ -83,7 +81,8 @@ class PrefillCalls(BufferBase):
         on_comm_stream = allocate_on_comm_stream or (handle is None and topk_idx is None)
         counts: list[int] | None = None
         with self._lock:
-            gpu = self._gpu(rows.device)
+            device = rows.device
+            gpu = self._gpus[device]
             sms = self._prefill_sms(gpu, config)
             with Turn(gpu, previous_event, async_finish, on_comm_stream) as turn:
                 if handle is not None:
@@ -96,9 +95,9 @@ class PrefillCalls(BufferBase):
                 else:
                     if num_tokens_per_expert is None:
                         raise expertd.ArgumentError("give `handle` or `num_tokens_per_expert`")
-                    experts = len(num_tokens_per_expert)
-                    self._local_experts(experts)
-                    group = self._windows.for_prefill(rows.device, engine_sms(gpu, sms))
+                    experts = num_tokens_per_expert.shape[0]
+                    require_even(experts, self.group_size)
+                    group = self._windows.for_prefill(device, sms)
                     if topk_idx is not None:
                         got = group.dispatch(
                             rows,
@@ -114,32 +113,33 @@ class PrefillCalls(BufferBase):
                         got = _dispatch_without_ids(
                             group, rows, scales, is_token_in_rank, num_tokens_per_expert, sms
                         )
-                    counts = [n + -n % expert_alignment for n in got.counts or ()]
+                    counts = got.counts or []
+                    if expert_alignment != 1:
+                        counts = [count + -count % expert_alignment for count in counts]
                     handle = PrefillHandle(group, got.handle, is_token_in_rank)
-                event = turn.finish(
-                    *(rows, scales, topk_idx, topk_weights, is_token_in_rank),
-                    *(got.x, got.scales, got.ids, got.weights, got.handle.memory),
-                )
-        out = got.x if got.x.dtype is dtype else got.x.view(dtype)
-        received = out if got.scales is None else (out, got.scales)
-        return received, got.ids, got.weights, counts, handle, event
+                out, out_scales, ids, weights, _, routing = got
+                inputs = rows, scales, topk_idx, topk_weights, is_token_in_rank
+                event = turn.finish(*inputs, out, out_scales, ids, weights, routing.memory)
+        if rows.dtype is not dtype:
+            out = out.view(dtype)
+        return out if out_scales is None else (out, out_scales), ids, weights, counts, handle, event
 
     def combine(
         self,
         x: torch.Tensor,
         handle: PrefillHandle,
         topk_weights: torch.Tensor | None = None,
-        bias: torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None = None,
+        bias: Bias = None,
         config: Config | None = None,
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
         """Returns each token's unweighted sum plus biases, the sums of `topk_weights`, event."""
-        biases = [b for b in (bias if isinstance(bias, tuple) else (bias,)) if b is not None]
+        biases = list_biases(bias)
         with self._lock:
             handle = self._own(handle, PrefillHandle, "dispatch")
-            gpu = self._gpu(handle.group.device)
+            gpu = self._gpus[handle.group.device]
             with Turn(gpu, previous_event, async_finish, allocate_on_comm_stream) as turn:
                 out, weights, _ = handle.group.combine(
                     x,

@@ -7,6 +7,7 @@ import contextlib
 import torch
 
 import expertd
+from deep_ep._streams import Gpu
 from expertd.results import Receive
 
 
@@ -20,11 +21,14 @@ class Statistics:
     def __init__(
         self,
         group: expertd.Group,
+        gpu: Gpu | None,
         stream: torch.cuda.Stream | None,
         waits: torch.Tensor | None,
         rows: torch.Tensor | None = None,
     ) -> None:
         self._group, self._stream, self._waits, self._rows = group, stream, waits, rows
+        if gpu is not None:
+            gpu.order.follow(stream)
         self._before = self._waited(stream)
 
     def after(self, receive: Receive | None, counts: torch.Tensor | None = None) -> Receive | None:

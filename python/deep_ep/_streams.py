@@ -32,26 +32,26 @@ class Gpu:
     def comm_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device, priority=-1)  # type: ignore[no-untyped-call]
 
+    def fork(self) -> torch.cuda.Stream:
+        """Returns the communication stream, behind the current one and the Buffer's last call."""
+        self.order.fork(self.comm_stream, self.order.current())
+        return self.comm_stream
+
+
+class Gpus(dict[torch.device, Gpu | None]):
+    """Makes each at its first use. The CPU has None."""
+
+    def __init__(self, sharers: int) -> None:
+        self._sharers = sharers
+
+    def __missing__(self, device: torch.device) -> Gpu | None:
+        gpu = self[device] = Gpu(device, self._sharers) if device.type == "cuda" else None
+        return gpu
+
 
 def engine_sms(gpu: Gpu | None, sms: int) -> int:
     """What to join with for calls of `sms`. Only the daemon placement uses it."""
     return 0 if gpu is None else min(sms, gpu.most_engine_sms)
-
-
-def start_decode(gpu: Gpu | None, async_finish: bool) -> torch.cuda.Stream | None:
-    """Orders a decode call behind the Buffer's last. Returns its stream, or None for the caller's.
-
-    An asynchronous call's event must keep its tensors alive. Recording the stream on them will not
-    do, since a capture would never reuse their memory.
-    """
-    if gpu is None:
-        return None
-    stream = None
-    if async_finish:
-        stream = gpu.comm_stream
-        stream.wait_stream(torch.cuda.current_stream(gpu.device))
-    gpu.order.follow(stream)
-    return stream
 
 
 class Turn:
@@ -80,34 +80,37 @@ class Turn:
         gpu, previous = self._gpu, self._previous
         if gpu is None:
             return self
-        if self._async or previous is not None:
-            self._caller = torch.cuda.current_stream(gpu.device)
-            self.stream = gpu.comm_stream
-            if previous is not None and previous.cuda_event is not None:
-                self.stream.wait_event(previous.cuda_event)
-            else:
-                self.stream.wait_stream(self._caller)
-        gpu.order.follow(self.stream)
-        if self.stream is not None and self._switched:
+        if previous is None and not self._async:
+            gpu.order.follow(None)
+            return self
+        self._caller, self.stream = gpu.order.current(), gpu.comm_stream
+        if previous is None or previous.cuda_event is None:
+            gpu.order.fork(self.stream, self._caller)
+        else:
+            previous.cuda_event.wait(self.stream)
+            gpu.order.follow(self.stream)
+        if self._switched:
             torch.cuda.set_stream(self.stream)
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        if self.stream is None:
+        if self.stream is None or self._gpu is None:
             return
         if self._switched:
             torch.cuda.set_stream(self._caller)
         if failure is not None or not self._async:
-            self._caller.wait_stream(self.stream)
+            self._gpu.order.wait(self._caller, self.stream)
 
     def finish(self, *tensors: torch.Tensor | None) -> EventOverlap:
         """Keeps the allocator from reusing the call's tensors while another stream needs them."""
-        if self.stream is not None:
-            for tensor in tensors:
-                if tensor is None or not tensor.is_cuda:
-                    continue
-                if self._async:
-                    tensor.record_stream(self.stream)
-                if self._switched:
-                    tensor.record_stream(self._caller)
-        return EventOverlap(EventHandle(self.stream) if self._async else None)
+        stream = self.stream
+        if stream is None:
+            return EventOverlap(EventHandle() if self._async else None)
+        for tensor in tensors:
+            if tensor is None or not tensor.is_cuda:
+                continue
+            if self._async:
+                tensor.record_stream(stream)
+            if self._switched:
+                tensor.record_stream(self._caller)
+        return EventOverlap(EventHandle(stream) if self._async else None)

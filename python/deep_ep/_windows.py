@@ -13,6 +13,7 @@ import contextlib
 import torch
 
 import expertd
+from deep_ep._streams import Gpus, engine_sms
 from expertd._membership import Policy
 
 SLOTS_PER_RANK = 4
@@ -58,6 +59,7 @@ class Windows:
     ) -> None:
         self.groups: list[expertd.Group] = []
         self.chosen: dict[object, expertd.Group] = {}
+        self.gpus = Gpus(roster.gpu_sharers)
         self._roster = roster
         self._masks = masks
         spans = len(roster.node_sizes) > 1
@@ -78,7 +80,10 @@ class Windows:
             self._room_for_decode = _slot_within(self._decode_bytes, hinted_slots)
 
     def any_on(self, device: torch.device) -> expertd.Group | None:
-        return next((group for group in self.groups if group.device == device), None)
+        for group in self.groups:
+            if group.device == device:
+                return group
+        return None
 
     def masking(self) -> list[expertd.Group]:
         return [group for group in self.groups if group.policy == "mask"]
@@ -142,10 +147,17 @@ class Windows:
     def _join(
         self, device: torch.device, policy: Policy, slot: int, staging: int, sms: int
     ) -> expertd.Group:
-        roster = self._roster.renamed(str(len(self.groups)))
+        gpu = self.gpus[device]
         group = expertd.Group(
-            roster, device=device, sms=sms, slot_bytes=slot, staging_bytes=staging, policy=policy
+            self._roster.renamed(str(len(self.groups))),
+            device=device,
+            sms=engine_sms(gpu, sms),
+            slot_bytes=slot,
+            staging_bytes=staging,
+            policy=policy,
         )
+        if gpu is not None:
+            group._share_order(gpu.order)
         self.groups.append(group)
         return group
 

@@ -70,7 +70,7 @@ class Buffer(PrefillCalls, DecodeCalls, MaskCalls):
     def get_comm_stream(self) -> torch.cuda.Stream:
         """The current GPU's stream for calls with `previous_event` or `async_finish`."""
         with self._lock:
-            gpu = self._gpu(self._current_device())
+            gpu = self._gpus[self._current_device()]
             if gpu is None:
                 raise expertd.Error("there is no communication stream without a GPU")
             return gpu.comm_stream

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+import operator
 from typing import NamedTuple
 
 import torch
 
-from expertd import _counting, _cuda
+from expertd import _cuda
 from expertd import _library as c
-from expertd._member import Member
-from expertd._payload import Cast, ScaleLayout, describe_payload
-from expertd._tensors import address, describe_ids, pointer
+from expertd._counting import CountCalls
+from expertd._forms import Form, Forms
+from expertd._member import Launch
+from expertd._payload import Cast, Payload, ScaleLayout, describe_payload
+from expertd._tensors import address
 from expertd.errors import ArgumentError, Error
 from expertd.results import Handle, TokenRows, handle_form
 
@@ -21,41 +23,16 @@ from expertd.results import Handle, TokenRows, handle_form
 LEAST_EARLY_BYTES = 2 << 20
 
 
-class _Outputs(NamedTuple):
+class Outputs(NamedTuple):
+    """Of the token layout or the expanded one."""
+
     x: torch.Tensor
     scales: torch.Tensor | None
-    ids: torch.Tensor
+    ids: torch.Tensor | None
     weights: torch.Tensor | None
 
 
-class _Call(NamedTuple):
-    """One dispatch, but for its outputs."""
-
-    shape: c.Shape
-    tokens: int
-    local_experts: int
-    inputs: tuple[int, ...]
-    scale_layout: int
-    allocate: Callable[[int], _Outputs]
-    submit: Callable[[Callable[..., int], bytes, int], None]
-
-    def body(self, handle: Handle, outputs: _Outputs, missing: torch.Tensor | None = None) -> bytes:
-        routing, source_tokens, source_counts, expert_counts = handle.addresses()
-        return c.DISPATCH.pack(
-            *(self.tokens, handle.capacity, *self.inputs, routing),
-            *(outputs.x.data_ptr(), pointer(outputs.scales), self.scale_layout),
-            *(outputs.ids.data_ptr(), pointer(outputs.weights)),
-            *(source_tokens, expert_counts, source_counts, pointer(missing)),
-        )
-
-    def bare_body(self, handle: int = 0, expert_counts: int = 0, source_counts: int = 0) -> bytes:
-        return c.DISPATCH.pack(
-            *(self.tokens, 0, *self.inputs, handle, 0, 0, 0, 0, 0, 0),
-            *(expert_counts, source_counts, 0),
-        )
-
-
-class TokenCalls(Member):
+class TokenCalls(CountCalls):
     def dispatch(
         self,
         x: torch.Tensor,
@@ -81,30 +58,11 @@ class TokenCalls(Member):
         `max_tokens`, unless it is 0, bounds every rank's batch. The policy mask needs it, and has a
         default `capacity` of ranks * max_tokens: counts would not outlast the loss of a rank.
         """
-        device = self.device
-        tokens, topk, id_type = describe_ids(ids, device)
-        payload = describe_payload(x, scales, cast, scale_layout, tokens, device)
-        weights_at = address("weights", weights, torch.float32, (tokens, topk), device)
-        hidden, words = payload.hidden, payload.scale_words
-        shape = c.Shape(c.TOKEN_LAYOUT, payload.format, hidden, experts, topk, max_tokens, words)
-        head, number = c.HEAD.pack(c.DISPATCH_BYTES, *shape), self._pick(lane)
-        inputs = (*payload.fields, ids.data_ptr(), id_type, False, weights_at)
-        local = len(self.local_experts(experts))
-
-        def allocate(rows: int) -> _Outputs:
-            return _Outputs(
-                torch.empty(rows, payload.width, dtype=payload.dtype, device=device)
-                if out is None
-                else out,
-                payload.new_scales((rows,), device),
-                ids.new_empty(rows, topk),
-                None if weights is None else weights.new_empty(rows, topk),
-            )
-
-        def submit(function: Callable[..., int], body: bytes, phase: int) -> None:
-            self._queue(function, head, body, number, phase, sms, stream)
-
-        call = _Call(shape, tokens, local, inputs, payload.scale_layout, allocate, submit)
+        form = self._token_forms.of(x, ids, scales, experts, max_tokens, cast, scale_layout)
+        head, shape, payload, tokens, id_type, local, _ = form
+        weights_at = address("weights", weights, torch.float32, (tokens, shape.topk), self.device)
+        inputs = payload.inputs(x, scales, ids, id_type, weights_at)
+        launch = self._launch(lane, sms, stream)
         if capacity is None and out is not None:
             capacity = len(out)
         if capacity is None and self._masks:
@@ -112,18 +70,25 @@ class TokenCalls(Member):
                 raise ArgumentError(f"`max_tokens` is {max_tokens}; the policy mask needs it")
             capacity = self.ranks * max_tokens
         if capacity is None:
-            # Peers read rows in the window in place, and only from a fused call.
-            copied = self.placement == "inline" and not self._membership.holds(x.data_ptr())
-            early = copied and self.nodes == 1 and x.nbytes >= LEAST_EARLY_BYTES
-            return self._dispatch_counted(call, number, stream, early)
-        address("out", out, payload.dtype, (capacity, payload.width), device)
-        outputs = allocate(capacity)
-        handle = Handle(shape, self.ranks, local, tokens, capacity, device)
-        missing = self._new_missing()
-        submit(self._library.expertd_dispatch, call.body(handle, outputs, missing), c.BOTH)
-        if not self._on_gpu:
-            self.check()
-        return TokenRows(*outputs, None, handle)._without(missing)
+            early = (
+                x.nbytes >= LEAST_EARLY_BYTES
+                and self.nodes == 1
+                and self.placement == "inline"
+                # Peers read rows in the window in place, and only from a fused call.
+                and not self._membership.holds(inputs[0])
+            )
+            return self._dispatch_counted(
+                form, inputs, ids.dtype, weights is not None, launch, early
+            )
+        capacity = operator.index(capacity)
+        address("out", out, payload.dtype, (capacity, payload.width), self.device)
+        sized = handle_form(shape, self.ranks, local, tokens, capacity, self.device)
+        handle = Handle.over(sized, self._empty()(*sized.memory))
+        outputs, body = self._prepare(
+            payload, inputs, handle, capacity, ids.dtype, weights is not None, launch.missing, out
+        )
+        self._submit(self._library.expertd_dispatch, head, body, launch.lane, c.BOTH, sms, stream)
+        return TokenRows(*outputs, None, handle)._without(launch.missing)
 
     def redispatch(
         self,
@@ -138,71 +103,115 @@ class TokenCalls(Member):
         stream: torch.cuda.Stream | None = None,
     ) -> TokenRows:
         """Sends other rows the way that an earlier `dispatch` went. The host waits for nothing."""
-        device, routed, capacity = self.device, handle.shape, handle.capacity
-        if routed.layout != c.TOKEN_LAYOUT:
+        layout, _, _, experts, topk, max_tokens, _ = handle.shape
+        if layout != c.TOKEN_LAYOUT:
             raise ArgumentError("`handle` is of another layout; it must be from dispatch")
-        payload = describe_payload(x, scales, cast, scale_layout, handle.tokens, device)
-        head = c.HEAD.pack(
-            *(c.DISPATCH_BYTES, c.TOKEN_LAYOUT, payload.format, payload.hidden),
-            *(routed.experts, routed.topk, routed.max_tokens, payload.scale_words),
-        )
-        out = torch.empty((capacity, payload.width), dtype=payload.dtype, device=device)
-        out_scales, missing = payload.new_scales((capacity,), device), self._new_missing()
-        body = c.DISPATCH.pack(
-            *(handle.tokens, capacity, *payload.fields, 0, 0, True, 0, self._routing(handle)),
-            *(out.data_ptr(), pointer(out_scales), payload.scale_layout, 0, 0, 0, 0, 0),
-            pointer(missing),
+        payload = describe_payload(x, scales, cast, scale_layout, handle.tokens, self.device)
+        head = c.HEAD.pack(c.DISPATCH_BYTES, *payload.shape(layout, experts, topk, max_tokens))
+        inputs, missing = payload.inputs(x, scales, None, 0, 0), self._new_missing()
+        self._require_here(handle)
+        outputs, body = self._prepare(
+            payload, inputs, handle, handle.capacity, None, False, missing
         )
         call = self._library.expertd_dispatch
         self._submit(call, head, body, self._pick(lane), c.BOTH, sms, stream)
-        return TokenRows(out, out_scales, None, None, None, handle)._without(missing)
+        return TokenRows(*outputs, None, handle)._without(missing)
 
     @functools.cached_property
-    def _landings(self) -> list[_counting.Landing]:
-        return [_counting.Landing(self.ranks, self.device) for _ in range(c.LANES)]
+    def _token_forms(self) -> Forms:
+        return Forms(c.TOKEN_LAYOUT, self.rank, self.ranks, self.device)
 
     def _dispatch_counted(
-        self, call: _Call, lane: int, stream: torch.cuda.Stream | None, early: bool
+        self,
+        form: Form,
+        inputs: c.Inputs,
+        ids_as: torch.dtype,
+        weighted: bool,
+        launch: Launch,
+        early: bool,
     ) -> TokenRows:
         """With `early`, the rows are published while the host reads the counts."""
-        if self._on_gpu and _cuda.is_capturing(stream):
-            raise ArgumentError(
-                "a graph cannot capture a dispatch that waits for its counts; state the most rows "
-                "in `capacity` (with deep_ep, in `num_worst_tokens`)"
-            )
-        landing, dispatch = self._landings[lane], self._library.expertd_dispatch
-        counting = call.bare_body(0, landing.expert_counts, landing.source_counts)
-        call.submit(self._library.expertd_count, counting, c.BOTH)
-        landing.mark(self._stream_of(lane))
-
-        guess, phase = landing.guess(call.tokens), c.BOTH
-        sized = functools.partial(handle_form, call.shape, self.ranks, call.local_experts)
-        roomy = sized(call.tokens, 1 << guess.bit_length(), self.device)
-        memory = roomy.new_memory()
+        head, shape, payload, tokens, _, local, _ = form
+        lane, sms, stream, _ = launch
+        landing = self._queue_count(head, tokens, inputs, local, launch)
+        dispatch, phase, ranks = self._library.expertd_dispatch, c.BOTH, self.ranks
+        # The handle has room for what is likely to come, in sizes that recur.
+        likely = max(min(ranks, shape.topk) * tokens, landing.last_tokens)
+        roomy = handle_form(shape, ranks, local, tokens, 1 << likely.bit_length(), self.device)
+        memory = self._empty()(*roomy.memory)
         if early:
+            sending = c.bare_dispatch(tokens, inputs, memory.data_ptr(), 0, 0)
             # A batch beyond its slot is refused, and goes in rounds below.
-            with contextlib.suppress(Error):
-                call.submit(dispatch, call.bare_body(memory.data_ptr()), c.SEND)
+            try:
+                self._submit(dispatch, head, sending, lane, c.SEND, sms, stream)
                 phase = c.RECEIVE
-        outputs = call.allocate(guess)
+            except Error:
+                pass
 
-        rows, counts = landing.read(call.tokens, call.local_experts)
-        if not _counting.serves(guess, rows) or call.scale_layout != c.BY_ROW:
-            del outputs
-            outputs = call.allocate(rows)
-        form = sized(call.tokens, rows, self.device)
+        rows, counts = landing.read(self._stream_of(lane))
         if rows > roomy.capacity:
-            sent, memory = memory, form.new_memory()
+            roomy = handle_form(shape, ranks, local, tokens, rows, self.device)
+            sent, memory = memory, self._empty()(*roomy.memory)
             if phase == c.RECEIVE:
                 _cuda.copy_on(stream, memory[: len(sent)], sent)
-        handle = Handle.over(form, memory)
+        handle = Handle.over(roomy.holding(rows), memory)
+        outputs, body = self._prepare(payload, inputs, handle, rows, ids_as, weighted, None)
         # Also after a failed count, since some ranks have sent by then.
-        call.submit(dispatch, call.body(handle, outputs), phase)
+        self._submit(dispatch, head, body, lane, phase, sms, stream, False)
         self._check_count(stream)
-        for tensor in outputs if len(outputs.ids) != rows else ():
-            if tensor is not None:
-                tensor.resize_(rows, tensor.shape[1])  # Shrinking moves nothing.
         return TokenRows(*outputs, counts, handle)
+
+    def _prepare(
+        self,
+        payload: Payload,
+        inputs: c.Inputs,
+        handle: Handle,
+        rows: int,
+        ids_as: torch.dtype | None,
+        weighted: bool,
+        missing: torch.Tensor | None,
+        x: torch.Tensor | None = None,
+        packing: tuple[int, int] | None = None,
+    ) -> tuple[Outputs, bytes]:
+        """Allocates the outputs, but for a given `x`, and returns them with the command's body.
+
+        `packing` is the alignment and the padding, for a PackedHandle.
+        """
+        empty, form, width = self._empty(), handle.form, payload.width
+        by_token, topk = form.shape.layout == c.TOKEN_LAYOUT, form.shape.topk
+        if x is None:
+            x = empty((rows, width), (width, 1), payload.dtype)
+        scales = ids = weights = None
+        if spec := payload.scales_spec((rows,)):
+            scales = empty(*spec)
+        if by_token and ids_as:
+            ids = empty((rows, topk), (topk, 1), ids_as)
+        if weighted and by_token:
+            weights = empty((rows, topk), (topk, 1), torch.float32)
+        elif weighted:
+            weights = empty((rows,), (1,), torch.float32)
+        routing, reuses = handle.memory.data_ptr(), inputs[7]
+        source_tokens, source_counts, expert_counts, expert_ends = form.ends
+        alignment, padding = packing or (0, 0)
+        body = c.DISPATCH.pack(
+            form.tokens,
+            rows,
+            *inputs,
+            routing,
+            x.data_ptr(),
+            0 if scales is None else scales.data_ptr(),
+            payload.scale_layout,
+            0 if ids is None else ids.data_ptr(),
+            0 if weights is None else weights.data_ptr(),
+            0 if reuses else routing + source_tokens,
+            0 if reuses else routing + expert_counts,
+            0 if reuses else routing + source_counts,
+            0 if missing is None else missing.data_ptr(),
+            0 if reuses or not packing else routing + expert_ends,
+            alignment,
+            padding,
+        )
+        return Outputs(x, scales, ids, weights), body
 
     def _check_count(self, stream: torch.cuda.Stream | None) -> None:
         """What fails a count also fails its dispatch, which must not be reported again."""
@@ -213,7 +222,6 @@ class TokenCalls(Member):
                 self.synchronize(stream)
             raise
 
-    def _routing(self, handle: Handle) -> int:
+    def _require_here(self, handle: Handle) -> None:
         if handle.form.device != self.device:
             raise ArgumentError(f"`handle` is on {handle.form.device}, not on {self.device}")
-        return handle.memory.data_ptr()

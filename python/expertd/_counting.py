@@ -3,48 +3,78 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 
 import torch
 
+from expertd import _cuda
 from expertd import _library as c
+from expertd._member import Launch, Member
+from expertd.errors import ArgumentError
 
-# Outputs that are allocated before their size is known, over the expected and the true size.
-_HEADROOM = 1.04
-_MOST_WASTE = 1.15
+_NOT_LANDED = -1
 
 
 class Landing:
     """Host memory that one lane's counts are written to: by source, then by local expert."""
 
     def __init__(self, ranks: int, device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        size = ranks + c.MOST_EXPERTS
+        size, on_gpu = ranks + c.MOST_EXPERTS, device.type == "cuda"
         self._memory = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=on_gpu)
-        self._counts = (ctypes.c_int32 * size).from_address(self._memory.data_ptr())
-        self._landed = torch.cuda.Event() if on_gpu else None  # type: ignore[no-untyped-call]
-        self._ranks = ranks
-        self._rows_per_token = 0.0
         self.source_counts = self._memory.data_ptr()
         self.expert_counts = self.source_counts + 4 * ranks
+        words = (ctypes.c_int32 * size).from_address(self.source_counts)
+        self._words = self._used = memoryview(words).cast("B").cast("i")
+        self._blank = memoryview(_NOT_LANDED.to_bytes(4, "little", signed=True) * size).cast("i")
+        self._ranks = ranks
+        self.last_tokens = 0
 
-    def mark(self, stream: torch.cuda.Stream | None) -> None:
-        """Follows the count on its stream, so that `read` waits for nothing queued later."""
-        if self._landed is not None:
-            self._landed.record(stream)
+    def clear(self, local_experts: int) -> None:
+        size = self._ranks + local_experts
+        self._used = self._words[:size]
+        self._used[:] = self._blank[:size]
 
-    def guess(self, tokens: int) -> int:
-        """A few more rows than the last batch suggests."""
-        return int(tokens * self._rows_per_token * _HEADROOM)
+    def read(self, stream: torch.cuda.Stream | None) -> tuple[int, list[int]]:
+        """Returns the tokens that will come, and the count of each local expert.
 
-    def read(self, tokens: int, local_experts: int) -> tuple[int, list[int]]:
-        """Returns the rows that the dispatch will deliver, and the count of each local expert."""
-        if self._landed is not None:
-            self._landed.synchronize()
-        ranks = self._ranks
-        rows = sum(self._counts[:ranks])
-        self._rows_per_token = min(rows / max(tokens, 1), ranks)
-        return rows, self._counts[ranks : ranks + local_experts]
+        A kernel writes each word once, so the host watches the words. That needs no event, and
+        does not wait for what is queued behind the count.
+        """
+        used, ranks = self._used, self._ranks
+        if stream is not None:
+            while used[-1] == _NOT_LANDED and _cuda.is_busy(stream):
+                pass
+        counts = used.tolist()
+        while _NOT_LANDED in counts and stream is not None and _cuda.is_busy(stream):
+            counts = used.tolist()
+        tokens = sum(counts[:ranks])
+        if not tokens or _NOT_LANDED in counts:
+            # A failed count writes zeros, and only the kernel's end puts its failure in sight.
+            if stream is not None:
+                stream.synchronize()
+            counts = [max(count, 0) for count in used.tolist()]
+            tokens = sum(counts[:ranks])
+        self.last_tokens = tokens
+        return tokens, counts[ranks:]
 
 
-def serves(guess: int, rows: int) -> bool:
-    return guess / _MOST_WASTE <= rows <= guess
+class CountCalls(Member):
+    @functools.cached_property
+    def _landings(self) -> list[Landing]:
+        return [Landing(self.ranks, self.device) for _ in range(c.LANES)]
+
+    def _queue_count(
+        self, head: bytes, tokens: int, inputs: c.Inputs, local_experts: int, launch: Launch
+    ) -> Landing:
+        """The caller reads the landing, on `_stream_of` the lane, and then checks for a failure."""
+        lane, sms, stream, _ = launch
+        if self._on_gpu and _cuda.is_capturing(stream):
+            raise ArgumentError(
+                "a graph cannot capture a dispatch that waits for its counts; state the most rows "
+                "in `capacity` (with deep_ep, in `num_worst_tokens`, or pass `do_cpu_sync=False`)"
+            )
+        landing = self._landings[lane]
+        landing.clear(local_experts)
+        body = c.bare_dispatch(tokens, inputs, 0, landing.expert_counts, landing.source_counts)
+        self._submit(self._library.expertd_count, head, body, lane, c.BOTH, sms, stream, False)
+        return landing

@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
 
+_NOT_READY = 600
 
-def _public_raw_stream(index: int) -> int:
-    return int(torch.cuda.current_stream(index).cuda_stream)
+# The public call builds a Stream object, which costs microseconds on every operation.
+raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 
 
-# The private call builds no Stream object, which saves microseconds on every operation.
-raw_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", _public_raw_stream
-)
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def is_capturing(stream: torch.cuda.Stream | None) -> bool:
     """None is the current stream."""
     if stream is None:
         return torch.cuda.is_current_stream_capturing()
-    with torch.cuda.stream(stream):
-        return torch.cuda.is_current_stream_capturing()
+    # Torch tells only of the current stream. The default stream cannot be captured.
+    raw, status = stream.cuda_stream, ctypes.c_int()
+    if raw:
+        _driver().cuStreamIsCapturing(ctypes.c_void_p(raw), ctypes.byref(status))
+    return status.value != 0
+
+
+def is_busy(stream: torch.cuda.Stream) -> bool:
+    """Unlike `stream.query`, it lets other threads run. A failed stream is not busy."""
+    return bool(_driver().cuStreamQuery(ctypes.c_void_p(stream.cuda_stream)) == _NOT_READY)
 
 
 def copy_on(stream: torch.cuda.Stream | None, to: torch.Tensor, source: torch.Tensor) -> None:
@@ -47,25 +56,46 @@ class StreamOrder:
         self.stream: torch.cuda.Stream | None = None
         self._index = index
         self._raw = -1
+        self._known: dict[int, torch.cuda.Stream] = {}
+        self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+
+    def current(self) -> torch.cuda.Stream:
+        """What torch.cuda.current_stream returns, without making an object each time."""
+        raw = raw_stream(self._index)
+        if raw not in self._known:
+            self._known[raw] = torch.cuda.current_stream(self._index)
+        return self._known[raw]
 
     def follow(self, stream: torch.cuda.Stream | None) -> int:
         """Orders `stream`, or the current one, behind the last. Returns its cudaStream_t."""
         raw = raw_stream(self._index) if stream is None else stream.cuda_stream
         if raw != self._raw:
             if stream is None:
-                stream = torch.cuda.current_stream(self._index)
+                stream = self.current()
             # No dependency can cross the edge of a capture. A replay is ordered by its stream.
             if self.stream is not None and is_capturing(self.stream) == is_capturing(stream):
-                stream.wait_stream(self.stream)
+                self.wait(stream, self.stream)
             self.stream, self._raw = stream, raw
         return raw
+
+    def fork(self, stream: torch.cuda.Stream, caller: torch.cuda.Stream) -> None:
+        """Does what `follow` does, and also orders `stream` behind `caller`."""
+        self.wait(stream, caller)
+        if self._raw == caller.cuda_stream:
+            self.stream, self._raw = stream, stream.cuda_stream
+        self.follow(stream)
+
+    def wait(self, stream: torch.cuda.Stream, other: torch.cuda.Stream) -> None:
+        """Does what `stream.wait_stream(other)` does, without making an event each time."""
+        self._event.record(other)
+        self._event.wait(stream)
 
 
 @contextlib.contextmanager
 def beside_captures(device: torch.device) -> Iterator[None]:
     """Lets this thread map and pin memory on `device` while any thread captures a graph."""
     relaxed = 2
-    exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    exchange = _driver().cuThreadExchangeStreamCaptureMode
     mode = ctypes.c_int(relaxed)
     with torch.cuda.device(device):
         exchanged = exchange(ctypes.byref(mode)) == 0

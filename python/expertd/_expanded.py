@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import struct
+import operator
 from typing import Literal, NamedTuple
 
 import torch
 
-from expertd import _cuda
 from expertd import _library as c
-from expertd._by_token import TokenCalls
+from expertd._by_token import Outputs, TokenCalls
+from expertd._member import Launch
 from expertd._payload import Cast, Payload, ScaleLayout, describe_payload
 from expertd._routing import PackedHandle, packed_form
 from expertd._tensors import address, describe_ids, pointer
@@ -19,8 +19,6 @@ from expertd.results import Result
 Padding = Literal["none", "zero", "zero_all"]
 
 _PADDINGS = {"none": 0, "zero": 1, "zero_all": 2}
-_BODY = struct.Struct("=2i Q q Q 2q Q 2i 4Q i 4x 7Q 2i")
-_BYTES = c.HEAD.size + c.LAUNCH.size + _BODY.size
 # Tensor maps need columns of scales that start at multiples of 16 bytes.
 _COLUMN_MULTIPLE = 4
 
@@ -54,20 +52,12 @@ class Packing(NamedTuple):
         return rows + -rows % _COLUMN_MULTIPLE if self.aligns_columns else rows
 
 
-class Launch(NamedTuple):
-    lane: int | None = None
-    sms: int = 0
-    stream: torch.cuda.Stream | None = None
-    missing: torch.Tensor | None = None
-
-
-class Packed(NamedTuple):
-    """The outputs of either layout."""
+class Source(NamedTuple):
+    """A dispatch's rows, with their description."""
 
     x: torch.Tensor
     scales: torch.Tensor | None
-    ids: torch.Tensor | None
-    weights: torch.Tensor | None
+    payload: Payload
 
 
 class ExpandedCalls(TokenCalls):
@@ -98,8 +88,9 @@ class ExpandedCalls(TokenCalls):
         packing = Packing(c.EXPANDED_LAYOUT, experts, max_tokens, alignment, padding)
         if capacity is None and self._masks:
             raise ArgumentError("the policy mask needs `capacity`: a lost rank would change counts")
-        launch = Launch(lane, sms, stream, self._new_missing())
-        out, handle, counts, _ = self._pack(payload, ids, weights, packing, capacity, launch)
+        launch = self._launch(lane, sms, stream)
+        source = Source(x, scales, payload)
+        out, handle, counts, _ = self._pack(source, ids, weights, packing, capacity, launch)
         return ExpandedRows(out.x, out.scales, out.weights, counts, handle)._without(launch.missing)
 
     def redispatch_expanded(
@@ -120,117 +111,90 @@ class ExpandedCalls(TokenCalls):
         if handle.shape.layout != c.EXPANDED_LAYOUT:
             raise ArgumentError("`handle` must be from dispatch_expanded")
         payload = describe_payload(x, scales, cast, scale_layout, handle.tokens, self.device)
-        launch = Launch(lane, sms, stream, self._new_missing())
-        out = self._repack(payload, handle, weights, padding, launch)
+        launch = self._launch(lane, sms, stream)
+        out = self._repack(Source(x, scales, payload), handle, weights, padding, launch)
         return ExpandedRows(out.x, out.scales, out.weights, None, handle)._without(launch.missing)
 
     def _pack(
         self,
-        payload: Payload,
+        source: Source,
         ids: torch.Tensor,
         weights: torch.Tensor | None,
         packing: Packing,
         capacity: int | None,
         launch: Launch,
-    ) -> tuple[Packed, PackedHandle, list[int] | None, int | None]:
+    ) -> tuple[Outputs, PackedHandle, list[int] | None, int | None]:
         """Without `capacity`, also returns each expert's count and the tokens that have come."""
         tokens, topk, _ = describe_ids(ids, self.device)
         address("weights", weights, torch.float32, (tokens, topk), self.device)
-        shape, local = _shape(packing, payload, topk), len(self.local_experts(packing.experts))
+        shape = source.payload.shape(packing.layout, packing.experts, topk, packing.max_tokens)
         counts = came = None
         if capacity is None:
             capacity, came, counts = self._count(shape, ids, packing, launch)
+        capacity, local = operator.index(capacity), len(self.local_experts(packing.experts))
         room = packing.room(capacity)
         form = packed_form(shape, self.ranks, local, tokens, capacity, room, self.device)
-        handle = PackedHandle(form, form.new_memory(), packing.alignment)
-        out = self._deliver(payload, ids, ids.dtype, weights, packing, handle, launch)
+        handle = PackedHandle(form, self._empty()(*form.memory), packing.alignment)
+        out = self._deliver(source, ids, ids.dtype, weights, packing, handle, launch)
         return out, handle, counts, came
 
     def _repack(
         self,
-        payload: Payload,
+        source: Source,
         handle: PackedHandle,
         weights: torch.Tensor | None,
         padding: Padding,
         launch: Launch,
         ids_as: torch.dtype | None = None,
         aligns_columns: bool = False,
-    ) -> Packed:
+    ) -> Outputs:
         """The token layout delivers ids again if `ids_as` gives their type."""
         layout, _, _, experts, topk, max_tokens, _ = handle.shape
         address("weights", weights, torch.float32, (handle.tokens, topk), self.device)
+        self._require_here(handle)
         packing = Packing(layout, experts, max_tokens, handle.alignment, padding, aligns_columns)
-        return self._deliver(payload, None, ids_as, weights, packing, handle, launch)
+        return self._deliver(source, None, ids_as, weights, packing, handle, launch)
 
     def _count(
         self, shape: c.Shape, ids: torch.Tensor, packing: Packing, launch: Launch
     ) -> tuple[int, int, list[int]]:
         """Returns the rows that the dispatch needs, the tokens that come, and each expert's."""
-        id_type = describe_ids(ids, self.device)[2]
-        if self._on_gpu and _cuda.is_capturing(launch.stream):
-            raise ArgumentError(
-                "a graph cannot capture a dispatch that waits for its counts; state the most rows "
-                "in `capacity` (with deep_ep, pass `do_cpu_sync=False`)"
-            )
-        lane = self._pick(launch.lane)
-        landing = self._landings[lane]
-        body = _BODY.pack(
-            *(len(ids), 0, 0, 0, 0, 0, 0, ids.data_ptr(), id_type, *[0] * 9),
-            *(landing.expert_counts, landing.source_counts, 0, 0, *_fields(packing)),
-        )
-        head = c.HEAD.pack(_BYTES, *shape)
-        self._queue(
-            self._library.expertd_count, head, body, lane, c.BOTH, launch.sms, launch.stream
-        )
-        landing.mark(self._stream_of(lane))
-        came, counts = landing.read(len(ids), len(self.local_experts(packing.experts)))
+        tokens, _, id_type = describe_ids(ids, self.device)
+        alignment, _ = _fields(packing)
+        head = c.HEAD.pack(c.DISPATCH_BYTES, *shape)
+        inputs = 0, 0, 0, 0, 0, ids.data_ptr(), id_type, False, 0
+        local = len(self.local_experts(packing.experts))
+        landing = self._queue_count(head, tokens, inputs, local, launch)
+        came, counts = landing.read(self._stream_of(launch.lane))
         self.check()
-        padded = sum(count + -count % packing.alignment for count in counts)
+        padded = sum(count + -count % alignment for count in counts)
         return came if packing.layout == c.TOKEN_LAYOUT else padded, came, counts
 
     def _deliver(
         self,
-        payload: Payload,
+        source: Source,
         ids: torch.Tensor | None,
         ids_as: torch.dtype | None,
         weights: torch.Tensor | None,
         packing: Packing,
         handle: PackedHandle,
         launch: Launch,
-    ) -> Packed:
+    ) -> Outputs:
         """Without `ids`, it reuses the handle."""
-        device, topk, room = self.device, handle.shape.topk, packing.room(handle.capacity)
-        by_token = packing.layout == c.TOKEN_LAYOUT
-        out = Packed(
-            torch.empty(room, payload.width, dtype=payload.dtype, device=device),
-            payload.new_scales((room,), device),
-            torch.empty(room, topk, dtype=ids_as, device=device) if by_token and ids_as else None,
-            None if weights is None else weights.new_empty((room, topk) if by_token else (room,)),
+        (x, scales, payload), (lane, sms, stream, missing) = source, launch
+        room, weighted = packing.room(handle.capacity), weights is not None
+        inputs = payload.inputs(x, scales, ids, ids_as is torch.int64, pointer(weights))
+        out, body = self._prepare(
+            payload, inputs, handle, room, ids_as, weighted, missing, None, _fields(packing)
         )
-        routing, ends = self._routing(handle), handle.form.ends
-        tables = [0 if ids is None else routing + end for end in ends]
-        body = _BODY.pack(
-            *(handle.tokens, room, *payload.fields, pointer(ids), ids_as is torch.int64),
-            *(ids is None, pointer(weights), routing, out.x.data_ptr(), pointer(out.scales)),
-            *(payload.scale_layout, pointer(out.ids), pointer(out.weights)),
-            *(tables[0], tables[2], tables[1], pointer(launch.missing), tables[3]),
-            *_fields(packing),
-        )
-        head = c.HEAD.pack(_BYTES, *_shape(packing, payload, topk))
-        lane = self._pick(launch.lane)
-        self._submit(
-            self._library.expertd_dispatch, head, body, lane, c.BOTH, launch.sms, launch.stream
-        )
+        layout, experts, max_tokens = packing[:3]
+        shape = payload.shape(layout, experts, handle.shape.topk, max_tokens)
+        head = c.HEAD.pack(c.DISPATCH_BYTES, *shape)
+        self._submit(self._library.expertd_dispatch, head, body, lane, c.BOTH, sms, stream)
         if room != handle.capacity:
             for tensor in (output for output in out if output is not None):
                 tensor.as_strided_((handle.capacity, *tensor.shape[1:]), tensor.stride())
         return out
-
-
-def _shape(packing: Packing, payload: Payload, topk: int) -> c.Shape:
-    layout, experts, max_tokens = packing[:3]
-    words = payload.scale_words
-    return c.Shape(layout, payload.format, payload.hidden, experts, topk, max_tokens, words)
 
 
 def _fields(packing: Packing) -> tuple[int, int]:

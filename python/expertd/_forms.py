@@ -1,7 +1,7 @@
-"""What follows from the shapes of a decode call, worked out once for each set of shapes.
+"""What follows from the shapes of a dispatch, worked out once for each set of shapes.
 
-Decode kernels take less time than Python takes to check their arguments. So a call reads only what
-can differ between calls, and looks the rest up.
+A small batch takes the kernels less time than Python takes to check its arguments. So a call reads
+only what can differ between calls, and looks the rest up.
 """
 
 from __future__ import annotations
@@ -11,30 +11,37 @@ from typing import NamedTuple
 import torch
 
 from expertd import _library as c
-from expertd._payload import Cast, ScaleLayout, describe_payload
-from expertd._tensors import Allocate, allocator, describe_ids
+from expertd._payload import Cast, Payload, ScaleLayout, describe_payload
+from expertd._tensors import Spec, dense, describe_ids
 from expertd.results import HandleForm, handle_form
 
 MOST_FORMS = 4096
 
 
-class ExpertForm(NamedTuple):
-    """Of a dispatch in the expert layout."""
+class ExpertOutputs(NamedTuple):
+    """In the expert layout, the shapes decide the sizes of all outputs."""
 
-    head: bytes
-    x_stride: int
-    scale_strides: tuple[int, int]
-    id_type: int
-    scale_layout: int
     handle: HandleForm
-    new_out: Allocate
-    new_scales: Allocate | None
-    new_counts: Allocate
+    rows: Spec
+    scales: Spec | None
+    counts: Spec
 
 
-class ExpertForms(dict[object, ExpertForm]):
-    def __init__(self, rank: int, ranks: int, device: torch.device) -> None:
-        self._rank, self._ranks, self._device = rank, ranks, device
+class Form(NamedTuple):
+    head: bytes
+    shape: c.Shape
+    payload: Payload
+    tokens: int
+    id_type: int
+    local_experts: int
+    by_expert: ExpertOutputs | None
+
+
+class Forms(dict[object, Form]):
+    """Of one layout."""
+
+    def __init__(self, layout: int, rank: int, ranks: int, device: torch.device) -> None:
+        self._layout, self._rank, self._ranks, self._device = layout, rank, ranks, device
 
     def of(
         self,
@@ -45,7 +52,7 @@ class ExpertForms(dict[object, ExpertForm]):
         max_tokens: int,
         cast: Cast | None,
         scale_layout: ScaleLayout,
-    ) -> ExpertForm:
+    ) -> Form:
         """The key has all that the checks read, so a form that is found has passed them."""
         key = (
             x.shape,
@@ -64,23 +71,20 @@ class ExpertForms(dict[object, ExpertForm]):
         )
         if form := self.get(key):
             return form
-        device, ranks = self._device, self._ranks
-        tokens, topk, id_type = describe_ids(ids, device)
-        payload = describe_payload(x, scales, cast, scale_layout, tokens, device)
-        hidden, words = payload.hidden, payload.scale_words
-        shape = c.Shape(c.EXPERT_LAYOUT, payload.format, hidden, experts, topk, max_tokens, words)
-        rows = len(c.local_experts(experts, self._rank, ranks)), ranks * max_tokens
+        tokens, topk, id_type = describe_ids(ids, self._device)
+        payload = describe_payload(x, scales, cast, scale_layout, tokens, self._device)
+        shape = payload.shape(self._layout, experts, topk, max_tokens)
+        head = c.HEAD.pack(c.DISPATCH_BYTES, *shape)
+        local, by_expert = len(c.local_experts(experts, self._rank, self._ranks)), None
+        if self._layout == c.EXPERT_LAYOUT:
+            rows = local, self._ranks * int(max_tokens)
+            by_expert = ExpertOutputs(
+                handle_form(shape, self._ranks, local, tokens, rows[1], self._device),
+                dense((*rows, payload.width), payload.dtype),
+                payload.scales_spec(rows),
+                dense((local,), torch.int32),
+            )
         if len(self) >= MOST_FORMS:
             self.clear()
-        form = self[key] = ExpertForm(
-            c.HEAD.pack(c.DISPATCH_BYTES, *shape),
-            payload.fields[1],
-            payload.fields[3:],
-            id_type,
-            payload.scale_layout,
-            handle_form(shape, ranks, rows[0], tokens, rows[1], device),
-            allocator((*rows, payload.width), payload.dtype, device),
-            payload.scales_allocator(rows, device),
-            allocator(rows[:1], torch.int32, device),
-        )
+        form = self[key] = Form(head, shape, payload, tokens, id_type, local, by_expert)
         return form

@@ -9,7 +9,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,11 +17,21 @@ import torch.distributed as dist
 from expertd import _cuda, _settings
 from expertd import _library as c
 from expertd._membership import Membership, Placement, Policy, Terms
+from expertd._tensors import empty_on
 from expertd.errors import ArgumentError, Error
 from expertd.results import Receive
 from expertd.roster import Roster
 
 _Self = TypeVar("_Self", bound="Member")
+
+
+class Launch(NamedTuple):
+    """Where an operation runs, and the tensor for the ranks that it goes without."""
+
+    lane: int
+    sms: int
+    stream: torch.cuda.Stream | None
+    missing: torch.Tensor | None
 
 
 class _Lane:
@@ -118,6 +128,7 @@ class Member:
         self._membership = membership
         self._library = c.load()
         self._on_gpu = self.device.type == "cuda"
+        self._empty = empty_on(self.device)
         self._lanes = [_Lane(self.device) for _ in range(c.LANES)]
         if watch and self._on_gpu:
             membership.watcher.start()
@@ -162,7 +173,7 @@ class Member:
     def check(self) -> None:
         """Raises the first failure since the last report. It does not wait."""
         self._require_open()
-        self._membership.watcher.ask(self._library.expertd_check)
+        self._membership.watcher.check()
 
     def synchronize(self, stream: torch.cuda.Stream | None = None) -> None:
         """Waits for `stream`, or the current one, and then does what `check` does."""
@@ -177,10 +188,13 @@ class Member:
                 locks.enter_context(lane.lock)
             yield
 
+    def _share_order(self, order: _cuda.StreamOrder) -> None:
+        """For an owner that serialises its calls, and orders both lanes with other work."""
+        for lane in self._lanes:
+            lane.order = order
+
     def _new_missing(self) -> torch.Tensor | None:
-        if not self._masks:
-            return None
-        return torch.empty(self.ranks, dtype=torch.int32, device=self.device)
+        return self._empty()((self.ranks,), (1,), torch.int32) if self._masks else None
 
     def _require_open(self) -> None:
         if self._membership.closed:
@@ -204,31 +218,8 @@ class Member:
             raise ArgumentError(f"`lane` is {lane}; it must be 0 or 1")
         return lane
 
-    def _queue(
-        self,
-        call: Callable[..., int],
-        head: bytes,
-        body: bytes,
-        number: int,
-        phase: int,
-        sms: int,
-        stream: torch.cuda.Stream | None,
-    ) -> None:
-        lane = self._lanes[number]
-        with lane.lock:
-            self._require_open()
-            if lane.awaits_receive and phase != c.RECEIVE:
-                raise Error(
-                    f"lane {number} waits for the receive half of a split call; each of the two "
-                    "lanes holds one such call, so call its `receive` or hook first"
-                )
-            raw = 0 if lane.order is None else lane.order.follow(stream)
-            if call(self._membership.group, head + c.LAUNCH.pack(raw, number, phase, sms) + body):
-                error = c.last_error()
-                if self._masks and error.code == "ABORTED":
-                    self._membership.note_masked(self.rank)
-                raise error
-            lane.awaits_receive = phase == c.SEND
+    def _launch(self, lane: int | None, sms: int, stream: torch.cuda.Stream | None) -> Launch:
+        return Launch(self._pick(lane), sms, stream, self._new_missing() if self._masks else None)
 
     def _submit(
         self,
@@ -239,27 +230,39 @@ class Member:
         phase: int,
         sms: int,
         stream: torch.cuda.Stream | None,
+        checks: bool = True,
     ) -> None:
-        """Queues a command, and on the CPU raises its failure."""
-        self._queue(call, head, body, number, phase, sms, stream)
-        if not self._on_gpu and phase != c.SEND:
+        """Queues a command. With `checks`, on the CPU it also raises its failure."""
+        lane, membership = self._lanes[number], self._membership
+        with lane.lock:
+            if membership.closed:
+                self._require_open()
+            if lane.awaits_receive and phase != c.RECEIVE:
+                raise Error(
+                    f"lane {number} waits for the receive half of a split call; each of the two "
+                    "lanes holds one such call, so call its `receive` or hook first"
+                )
+            raw = 0 if lane.order is None else lane.order.follow(stream)
+            if call(membership.group, head + c.LAUNCH.pack(raw, number, phase, sms) + body):
+                error = c.last_error()
+                if self._masks and error.code == "ABORTED":
+                    membership.note_masked(self.rank)
+                raise error
+            lane.awaits_receive = phase == c.SEND
+        if not self._on_gpu and checks and phase != c.SEND:
             self.check()
 
-    def _run(
+    def _send_half(
         self,
         call: Callable[..., int],
         head: bytes,
         body: bytes,
-        lane: int | None,
+        number: int,
         sms: int,
         stream: torch.cuda.Stream | None,
-        split: bool,
         buffers: tuple[object, ...],
-    ) -> Receive | None:
-        """Runs a whole operation, or its send half. The other half keeps `buffers` alive."""
-        number = self._pick(lane)
-        self._submit(call, head, body, number, c.SEND if split else c.BOTH, sms, stream)
-        if not split:
-            return None
+    ) -> Receive:
+        """Returns the other half, which keeps `buffers` alive."""
+        self._submit(call, head, body, number, c.SEND, sms, stream)
         half = functools.partial(self._submit, call, head, body, number, c.RECEIVE, sms)
         return _ReceiveHalf(self, half, buffers)

@@ -187,7 +187,7 @@ class Membership:
             self.watcher.stop()
             try:
                 self._await_device()
-                self.watcher.ask(load().expertd_check)
+                self.watcher.check()
             except Error as error:
                 if isinstance(error, OperationError):  # A lost daemon alone spoils no result.
                     raise

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from expertd import _library as c
-from expertd._tensors import Allocate, allocator, refusal
+from expertd._tensors import Spec, dense, refusal
 from expertd.errors import ArgumentError
 
 Cast = Literal["fp8", "fp8_pow2", "nvfp4"]
@@ -24,35 +24,53 @@ class Payload(NamedTuple):
     scale_words: int
     scale_dtype: torch.dtype
     scale_layout: int
-    fields: tuple[int, int, int, int, int]
-    """From `x` to `x_scales_word_stride` of expertd_dispatch_args."""
+    width: int
+    """Elements in a delivered row."""
+    strides: tuple[int, int, int]
+    """`x_stride` and the two of `x_scales`, as in expertd_dispatch_args."""
 
-    @property
-    def width(self) -> int:
-        """Elements in a delivered row."""
-        return self.hidden // 2 if self.format == c.CAST_NVFP4 else self.hidden
+    def shape(self, layout: int, experts: int, topk: int, max_tokens: int) -> c.Shape:
+        words = self.scale_words
+        return c.Shape(layout, self.format, self.hidden, experts, topk, max_tokens, words)
 
-    def scales_allocator(self, rows: tuple[int, ...], device: torch.device) -> Allocate | None:
+    def inputs(
+        self,
+        x: torch.Tensor,
+        scales: torch.Tensor | None,
+        ids: torch.Tensor | None,
+        id_type: int,
+        weights_at: int,
+    ) -> c.Inputs:
+        """Without `ids`, the dispatch reuses its handle."""
+        x_stride, row_stride, word_stride = self.strides
+        return (
+            x.data_ptr(),
+            x_stride,
+            0 if scales is None else scales.data_ptr(),
+            row_stride,
+            word_stride,
+            0 if ids is None else ids.data_ptr(),
+            id_type,
+            ids is None,
+            weights_at,
+        )
+
+    def scales_spec(self, rows: tuple[int, ...]) -> Spec | None:
         """Unless they are tiled they are [*rows, scales], and the layouts differ in strides."""
         words, dtype = self.scale_words, self.scale_dtype
         if self.format == c.BF16 or words == 0:
             return None
         in_word = 4 // dtype.itemsize
         if self.scale_layout == c.BY_ROW:
-            return allocator((*rows, words * in_word), dtype, device)
+            return dense((*rows, words * in_word), dtype)
         if self.scale_layout == c.TILED:
             tiles = (*rows[:-1], -(-rows[-1] // c.TILE_ROWS), words, 32, 4)
-            return allocator(tiles if in_word == 1 else (*tiles, in_word), dtype, device)
+            return dense(tiles if in_word == 1 else (*tiles, in_word), dtype)
         if self.scale_layout == c.UE8M0:
             words = -(-words // 4)
         if self.scale_layout == c.UE8M0 or in_word != 1:
             dtype = torch.int32
-        strides = (words * rows[-1], 1, rows[-1])[-1 - len(rows) :]
-        return allocator((*rows, words), dtype, device, strides)
-
-    def new_scales(self, rows: tuple[int, ...], device: torch.device) -> torch.Tensor | None:
-        allocate = self.scales_allocator(rows, device)
-        return None if allocate is None else allocate()
+        return (*rows, words), (words * rows[-1], 1, rows[-1])[-1 - len(rows) :], dtype
 
 
 def describe_payload(
@@ -85,21 +103,23 @@ def describe_payload(
         if x.stride(1) != 1 or x.stride(0) < hidden:
             raise refusal("x", x, "made of dense rows that do not overlap")
         stride = x.stride(0) * dtype.itemsize
-    fields = (x.data_ptr(), stride, 0 if scales is None else scales.data_ptr(), 0, 0)
+    strides = stride, 0, 0
     if scales is None and opaque:
-        return Payload(c.BYTES, hidden, dtype, 0, torch.int32, layout, fields)
+        return Payload(c.BYTES, hidden, dtype, 0, torch.int32, layout, hidden, strides)
     if scales is None:
         delivered = dtype if cast is None else torch.float8_e4m3fn
         words = -(-hidden // c.SCALE_BLOCK)
-        return Payload(form, hidden, delivered, words, torch.float32, layout, fields)
+        return Payload(form, hidden, delivered, words, torch.float32, layout, hidden, strides)
     if opaque:
-        words, *strides = _describe_scales(scales, tokens, device)
-        fields = (*fields[:3], strides[0], strides[1])
-        return Payload(c.FP8, hidden, dtype, words, scales.dtype, layout, fields)
+        words, row_stride, word_stride = _describe_scales(scales, tokens, device)
+        strides = stride, row_stride, word_stride
+        return Payload(c.FP8, hidden, dtype, words, scales.dtype, layout, hidden, strides)
     if scales.dtype is not torch.float32 or scales.numel() != 1 or scales.device != device:
         raise refusal("scales", scales, f"one float32 on {device}")
     words = -(-hidden // c.FP4_WORD_VALUES)
-    return Payload(form, hidden, torch.uint8, words, torch.float8_e4m3fn, layout, fields)
+    return Payload(
+        form, hidden, torch.uint8, words, torch.float8_e4m3fn, layout, hidden // 2, strides
+    )
 
 
 def _describe_scales(scales: torch.Tensor, tokens: int, device: torch.device) -> tuple[int, ...]:

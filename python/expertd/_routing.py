@@ -11,7 +11,6 @@ import functools
 import torch
 
 from expertd import _library as c
-from expertd._tensors import allocator
 from expertd.results import Handle, HandleForm, handle_form
 
 _HEADER_BYTES = 48
@@ -41,8 +40,8 @@ def packed_form(
 ) -> HandleForm:
     """For `rows` rows, with the memory for `room` of them and `expert_ends` behind the tables."""
     form = handle_form(shape, ranks, local, tokens, room, device)
-    new_memory = allocator((form.ends[-1] + 8 * local,), torch.uint8, device)
-    return form._replace(capacity=rows, new_memory=new_memory)
+    memory = (form.ends[-1] + 8 * local,), (1,), torch.uint8
+    return form._replace(capacity=rows, memory=memory)
 
 
 class PackedHandle(Handle):

@@ -2,27 +2,45 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from expertd.errors import ArgumentError
 
-Allocate = Callable[[], torch.Tensor]
+Spec = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+"""The shape, strides and type of an output."""
+Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+"""Allocates a Spec."""
 
 _ID_TYPES = {torch.int32: 0, torch.int64: 1}
 
 
-def allocator(
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    strides: tuple[int, ...] | None = None,
-) -> Allocate:
-    if strides is None:
-        return functools.partial(torch.empty, *shape, dtype=dtype, device=device)
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+def dense(shape: tuple[int, ...], dtype: torch.dtype) -> Spec:
+    if len(shape) == 2:
+        return shape, (shape[1], 1), dtype
+    return shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype
+
+
+def empty_on(device: torch.device) -> Callable[[], Empty]:
+    """Returns what gives the calling thread's way to allocate on `device`.
+
+    The functions with which compiled PyTorch code allocates skip the dispatcher, which takes more
+    time than the allocation. They know only the current GPU.
+    """
+    compiled: Any = torch._C._dynamo.guards
+    if device.type == "cpu":
+        return lambda: compiled._empty_strided_cpu
+    index, current_gpu = device.index, torch._C._cuda_getDevice
+
+    def elsewhere(
+        shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return lambda: compiled._empty_strided_cuda if current_gpu() == index else elsewhere
 
 
 def refusal(name: str, tensor: torch.Tensor, wanted: str) -> ArgumentError:

@@ -32,8 +32,16 @@ class Watcher:
         with self._lock:
             self._stopped.set()
 
+    def check(self) -> None:
+        """Raises the earliest failure not yet raised, without waiting."""
+        with self._lock:
+            error = last_error() if load().expertd_check(self._group) else None
+            failure, self._unclaimed = self._unclaimed or error, None
+        if failure:
+            raise failure
+
     def ask(self, call: Callable[..., int], *arguments: object) -> None:
-        """Runs expertd_check or expertd_quiet, and raises the earliest failure not yet raised."""
+        """Runs a call that waits, and then raises as `check` does."""
         earlier, error = self._take(call, arguments)
         if failure := earlier or error:
             raise failure

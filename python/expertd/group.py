@@ -10,11 +10,11 @@ import torch
 
 from expertd import _library as c
 from expertd._expanded import ExpandedCalls
-from expertd._forms import ExpertForms
+from expertd._forms import Forms
 from expertd._payload import Cast, ScaleLayout
 from expertd._pipes import PipeCalls
 from expertd._recovery import RecoveryCalls
-from expertd._tensors import address, describe_ids, pointer, refusal
+from expertd._tensors import Empty, address, describe_ids, refusal
 from expertd.errors import ArgumentError
 from expertd.results import Combined, ExpertRows, Handle, Tally
 
@@ -45,43 +45,48 @@ class Group(ExpandedCalls, PipeCalls, RecoveryCalls):
         lane: int | None = None,
         sms: int = 0,
         stream: torch.cuda.Stream | None = None,
+        empty: Empty | None = None,
     ) -> ExpertRows:
         """Delivers each local expert's rows together. No rank sends more than `max_tokens`.
 
         With `split` the call only sends, and the result's `receive` fills the outputs.
+        `empty(shape, strides, dtype)` provides the outputs and the handle's memory.
         """
-        form = self._forms.of(x, ids, scales, experts, max_tokens, cast, scale_layout)
-        memory, out, counts = form.handle.new_memory(), form.new_out(), form.new_counts()
-        out_scales = None if form.new_scales is None else form.new_scales()
-        routing, ends, missing = memory.data_ptr(), form.handle.ends, self._new_missing()
+        form = self._expert_forms.of(x, ids, scales, experts, max_tokens, cast, scale_layout)
+        head, _, payload, tokens, id_type, _, by_expert = form
+        assert by_expert is not None
+        handle_form, rows_spec, scales_spec, counts_spec = by_expert
+        empty = empty or self._empty()
+        out, counts, memory = empty(*rows_spec), empty(*counts_spec), empty(*handle_form.memory)
+        out_scales = None if scales_spec is None else empty(*scales_spec)
+        missing = empty((self.ranks,), (1,), torch.int32) if self._masks else None
+        routing, ends = memory.data_ptr(), handle_form.ends
         body = c.DISPATCH.pack(
-            form.handle.tokens,
+            tokens,
             0,
-            x.data_ptr(),
-            form.x_stride,
-            pointer(scales),
-            form.scale_strides[0],
-            form.scale_strides[1],
-            ids.data_ptr(),
-            form.id_type,
-            False,
-            0,
+            *payload.inputs(x, scales, ids, id_type, 0),
             routing,
             out.data_ptr(),
-            pointer(out_scales),
-            form.scale_layout,
+            0 if out_scales is None else out_scales.data_ptr(),
+            payload.scale_layout,
             0,
             0,
             routing + ends[0],
             counts.data_ptr(),
             routing + ends[1],
-            pointer(missing),
+            0 if missing is None else missing.data_ptr(),
+            0,
+            0,
+            0,
         )
-        call = self._library.expertd_dispatch
-        buffers = x, scales, ids, out, out_scales, counts, memory, missing
-        receive = self._run(call, form.head, body, lane, sms, stream, split, buffers)
-        handle = Handle.over(form.handle, memory)
-        return ExpertRows(out, out_scales, counts, handle, receive)._without(missing)
+        call, lane, receive = self._library.expertd_dispatch, self._pick(lane), None
+        if split:
+            buffers = x, scales, ids, out, out_scales, counts, memory, missing
+            receive = self._send_half(call, head, body, lane, sms, stream, buffers)
+        else:
+            self._submit(call, head, body, lane, c.BOTH, sms, stream)
+        got = ExpertRows(out, out_scales, counts, Handle.over(handle_form, memory), receive)
+        return got if missing is None else got._without(missing)
 
     def combine(
         self,
@@ -104,8 +109,11 @@ class Group(ExpandedCalls, PipeCalls, RecoveryCalls):
         layout, `row_weights` are [rows, topk] values that travel back too and are summed; in the
         expanded layout they are [rows], and each id gets its row's. `order` is an expertd_sum.
         """
-        device = self.device
-        (layout, _, _, experts, topk, max_tokens, _), _, local, tokens, capacity = handle.form[:5]
+        device, empty = self.device, self._empty()
+        shape, _, local, tokens, capacity, handle_device, _, _ = handle.form
+        layout, _, _, experts, topk, max_tokens, _ = shape
+        if handle_device != device:
+            self._require_here(handle)
         by_expert, found = layout == c.EXPERT_LAYOUT, x.shape
         if not found:
             raise refusal("x", x, "bfloat16 rows, as the dispatch delivered them")
@@ -128,49 +136,63 @@ class Group(ExpandedCalls, PipeCalls, RecoveryCalls):
                 raise ArgumentError("`row_weights` cannot travel in the expert layout")
             each = (capacity, topk) if layout == c.TOKEN_LAYOUT else (capacity,)
             start = address("row_weights", row_weights, torch.float32, each, device)
-            out_weights = row_weights.new_empty(tokens, topk)
+            out_weights = empty((tokens, topk), (topk, 1), torch.float32)
             carried_at = start, out_weights.data_ptr()
         if out is None:
-            out = x.new_empty(tokens, hidden)
+            out = empty((tokens, hidden), (hidden, 1), torch.bfloat16)
         else:
             address("out", out, torch.bfloat16, (tokens, hidden), device)
-        missing = self._new_missing()
+        missing = self._new_missing() if self._masks else None
         head = c.HEAD.pack(c.COMBINE_BYTES, layout, c.BF16, hidden, experts, topk, max_tokens, 0)
         body = c.COMBINE.pack(
             tokens,
             0 if by_expert else capacity,
-            self._routing(handle),
+            handle.memory.data_ptr(),
             x_at,
             address("weights", weights, torch.float32, (tokens, topk), device),
             *biases_at,
             *carried_at,
             out.data_ptr(),
-            pointer(missing),
+            0 if missing is None else missing.data_ptr(),
             _ORDERS[order],
         )
-        call, buffers = self._library.expertd_combine, (x, handle, weights, biases, out, missing)
-        receive = self._run(call, head, body, lane, sms, stream, split, buffers)
-        return Combined(out, out_weights, receive)._without(missing)
+        call, lane, receive = self._library.expertd_combine, self._pick(lane), None
+        if split:
+            buffers = x, handle, weights, biases, out, missing
+            receive = self._send_half(call, head, body, lane, sms, stream, buffers)
+        else:
+            self._submit(call, head, body, lane, c.BOTH, sms, stream)
+        sums = Combined(out, out_weights, receive)
+        return sums if missing is None else sums._without(missing)
 
     def tally(
         self, ids: torch.Tensor, experts: int, *, stream: torch.cuda.Stream | None = None
     ) -> Tally:
         """Counts this rank's own ids. It involves no peer."""
         self._require_open()
-        device = self.device
-        tokens, topk, id_type = describe_ids(ids, device)
+        tokens, topk, id_type = describe_ids(ids, self.device)
         if not 0 < experts <= c.MOST_EXPERTS:
             raise ArgumentError(f"`experts` is {experts}; it must be from 1 to {c.MOST_EXPERTS}")
-        by_rank = torch.empty(self.ranks, dtype=torch.int32, device=device)
-        by_expert = torch.empty(experts, dtype=torch.int32, device=device)
-        in_rank = torch.empty(tokens, self.ranks, dtype=torch.bool, device=device)
+        empty, ranks = self._empty(), self.ranks
+        by_rank = empty((ranks,), (1,), torch.int32)
+        by_expert = empty((int(experts),), (1,), torch.int32)
+        in_rank = empty((tokens, ranks), (ranks, 1), torch.bool)
         arguments = c.TALLY.pack(
-            *(c.TALLY.size, self._raw_stream(stream), tokens, topk, experts, id_type),
-            *(ids.data_ptr(), by_rank.data_ptr(), by_expert.data_ptr(), in_rank.data_ptr()),
+            c.TALLY.size,
+            self._raw_stream(stream),
+            tokens,
+            topk,
+            experts,
+            id_type,
+            ids.data_ptr(),
+            by_rank.data_ptr(),
+            by_expert.data_ptr(),
+            in_rank.data_ptr(),
         )
-        c.succeed(self._library.expertd_tally(self._membership.group, arguments))
+        if self._library.expertd_tally(self._membership.group, arguments):
+            raise c.last_error()
         return Tally(by_rank, by_expert, in_rank)
 
     @functools.cached_property
-    def _forms(self) -> ExpertForms:
-        return ExpertForms(self.rank, self.ranks, self.device)
+    def _expert_forms(self) -> Forms:
+        return Forms(c.EXPERT_LAYOUT, self.rank, self.ranks, self.device)

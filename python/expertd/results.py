@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from expertd._library import EXPERT_LAYOUT, Shape, handle_bytes
-from expertd._tensors import Allocate, allocator
+from expertd._tensors import Spec
 
 _Result = TypeVar("_Result", bound="Result")
 
@@ -25,7 +25,11 @@ class HandleForm(NamedTuple):
     device: torch.device
     ends: tuple[int, int, int, int]
     """Of the library's part, `source_tokens`, `source_counts` and the counts by expert."""
-    new_memory: Allocate
+    memory: Spec
+
+    def holding(self, capacity: int) -> HandleForm:
+        """The same memory, for no more rows than it has room for."""
+        return HandleForm(*self[:4], capacity, *self[5:])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,11 +38,11 @@ def handle_form(
 ) -> HandleForm:
     lists = local_experts if shape.layout == EXPERT_LAYOUT else 1
     routing = handle_bytes(shape, ranks, tokens, capacity)
-    source_tokens = routing + 4 * lists * capacity
+    source_tokens = routing + 4 * lists * int(capacity)
     source_counts = source_tokens + 4 * lists * ranks
     ends = routing, source_tokens, source_counts, source_counts + 4 * local_experts
-    new_memory = allocator(ends[-1:], torch.uint8, device)
-    return HandleForm(shape, ranks, local_experts, tokens, capacity, device, ends, new_memory)
+    memory = ends[-1:], (1,), torch.uint8
+    return HandleForm(shape, ranks, local_experts, tokens, capacity, device, ends, memory)
 
 
 class Handle:
@@ -59,7 +63,7 @@ class Handle:
         device: torch.device,
     ) -> None:
         self.form = handle_form(shape, ranks, local_experts, tokens, capacity, device)
-        self.memory = self.form.new_memory()
+        self.memory = torch.empty(self.form.ends[-1], dtype=torch.uint8, device=device)
 
     @staticmethod
     def over(form: HandleForm, memory: torch.Tensor) -> Handle:
@@ -110,7 +114,7 @@ class Handle:
         table = self.memory[ends[index] : ends[index + 1]].view(torch.int32)
         if self.shape.layout == EXPERT_LAYOUT:
             return table.view(self.local_experts, width)
-        return table
+        return table[:width]
 
 
 Receive = Callable[..., None]

@@ -16,7 +16,7 @@ def round_up(count, multiple):
 
 @contextlib.contextmanager
 def garbage():
-    """Fills every tensor that is allocated meanwhile with bytes that are NaN in every format."""
+    """Fills every output that is allocated meanwhile with bytes that are NaN in every format."""
 
     def spoiling(allocate):
         def spoiled(*arguments, **options):
@@ -26,11 +26,9 @@ def garbage():
 
         return spoiled
 
-    with (
-        mock.patch("torch.empty", spoiling(torch.empty)),
-        mock.patch("torch.empty_strided", spoiling(torch.empty_strided)),
-        mock.patch("torch.Tensor.new_empty", spoiling(torch.Tensor.new_empty)),
-    ):
+    guards = torch._C._dynamo.guards
+    names = "_empty_strided_cpu", "_empty_strided_cuda"
+    with mock.patch.multiple(guards, **{name: spoiling(getattr(guards, name)) for name in names}):
         yield
 
 

@@ -61,13 +61,13 @@ def test_a_batch_larger_than_a_slot_goes_through(rank):
 
 @pytest.mark.parametrize("on_side_stream", [False, True])
 def test_rows_leave_while_the_host_reads_the_counts(rank, on_side_stream):
-    """Rank 0 needs rounds at times. The rows that come outgrow every guess, and fall short."""
+    """Rank 0 needs rounds at times. At others, more rows come than a handle was given room for."""
     stream = torch.cuda.Stream() if on_side_stream and rank.device.type == "cuda" else None
     with mock.patch.object(_by_token, "LEAST_EARLY_BYTES", 1), rank.join() as group:
         for tokens in [(9, 2, 5), (700, 3, 0), (100, 90, 80), (1, 200, 1), (1, 200, 1), (5, 5, 5)]:
             batch = Batch(rank, tokens=tokens, hidden=2048)
             group.synchronize()
-            with mock.patch.object(group, "_queue", wraps=group._queue) as queue:
+            with mock.patch.object(group, "_submit", wraps=group._submit) as queue:
                 got = group.dispatch(
                     batch.x, batch.ids, EXPERTS, weights=batch.weights, stream=stream
                 )
@@ -91,9 +91,33 @@ def test_a_failed_count_is_raised_once_and_keeps_the_ranks_in_step(rank):
         assert_close(token_layer(rank.group, batch)[1], batch.layer_output())
 
 
+@pytest.mark.only("cuda")
+def test_counts_are_awaited_behind_a_busy_stream(rank):
+    for seed in range(3):
+        batch = Batch(rank, seed)
+        if rank.index == seed:
+            torch.cuda._sleep(50_000_000)
+        got = rank.group.dispatch(batch.x, batch.ids, EXPERTS)
+        assert got.counts == batch.delivered_routing()[2]
+        assert_same(got.x, batch.delivered(batch.all_x))
+
+
+def test_sizes_may_be_any_kind_of_integer(rank):
+    """NumPy's are no ints, and the allocator takes nothing else."""
+
+    class Size:
+        def __index__(self):
+            return RANKS * MAX_TOKENS
+
+    batch = Batch(rank)
+    got = rank.group.dispatch(batch.x, batch.ids, EXPERTS, capacity=Size())
+    assert_close(rank.group.combine(got.x, got.handle).x, batch.sum_of_copies())
+
+
 def test_a_known_shape_excuses_no_tensor_from_its_checks(rank):
     group, batch = rank.group, Batch(rank)
     expert_layer(group, batch)
+    token_layer(group, batch)
     x, ids = batch.x, batch.ids
     for words, wrong_x, wrong_ids in [
         ("`x`", x.half(), ids),
@@ -105,6 +129,8 @@ def test_a_known_shape_excuses_no_tensor_from_its_checks(rank):
     ]:
         with pytest.raises(expertd.ArgumentError, match=words):
             group.dispatch_by_expert(wrong_x, wrong_ids, EXPERTS, MAX_TOKENS)
+        with pytest.raises(expertd.ArgumentError, match=words):
+            group.dispatch(wrong_x, wrong_ids, EXPERTS)
     padded = torch.cat([x, x + 1], 1)[:, :HIDDEN]
     got = group.dispatch_by_expert(padded, ids.int(), EXPERTS, MAX_TOKENS)
     batch.assert_by_expert(got.x, got.counts)

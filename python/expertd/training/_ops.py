@@ -11,17 +11,23 @@ from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from expertd import _library as c
-from expertd._expanded import Launch, Packed, Packing, Padding
-from expertd._payload import Payload, describe_payload
+from expertd._by_token import Outputs
+from expertd._expanded import Packing, Padding, Source
+from expertd._member import Launch
+from expertd._payload import describe_payload
 from expertd._routing import PackedHandle, memory_bytes, packed_form
 from expertd._tensors import refusal
 from expertd.training._terms import Terms
 
 
-def _payload(x: Tensor, tokens: int, terms: Terms) -> Payload:
+def _source(x: Tensor, tokens: int, terms: Terms) -> Source:
     if x.dtype is not torch.bfloat16:
         raise refusal("x", x, "bfloat16")
-    return describe_payload(x, None, None, "row", tokens, terms.group.device)
+    return Source(x, None, describe_payload(x, None, None, "row", tokens, terms.group.device))
+
+
+def _launch(terms: Terms) -> Launch:
+    return Launch(terms.group._pick(None), terms.sms, None, None)
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -40,7 +46,7 @@ def _handle(memory: Tensor, terms: Terms, hidden: int, tokens: int, rows: int) -
     return PackedHandle(form, memory, terms.alignment)
 
 
-def _clear_unused(out: Packed, terms: Terms) -> None:
+def _clear_unused(out: Outputs, terms: Terms) -> None:
     """The token layout leaves the rows that no token takes as they were."""
     if out.ids is None or terms.capacity is None:
         return
@@ -59,7 +65,7 @@ def count(ids: Tensor, terms: str) -> Tensor:
     """The rows that a dispatch of `ids` delivers, on the host. It is an op of its own because
     Inductor cannot take sizes from the results of an op that has effects."""
     t, ids = Terms.of(terms), ids.contiguous()
-    rows, _, _ = t.group._count(t.shape(c.LEAST_HIDDEN), ids, _packing(t), Launch(sms=t.sms))
+    rows, _, _ = t.group._count(t.shape(c.LEAST_HIDDEN), ids, _packing(t), _launch(t))
     return torch.tensor(rows, device="cpu")
 
 
@@ -75,9 +81,9 @@ def dispatch(
     """Returns the rows, their probabilities and ids, [2, local experts] counts and ends, and the
     routing."""
     t, x = Terms.of(terms), x.contiguous()
-    ids, probs, launch = ids.contiguous(), _contiguous(probs), Launch(sms=t.sms)
+    ids, probs = ids.contiguous(), _contiguous(probs)
     out, handle, _, _ = t.group._pack(
-        _payload(x, len(ids), t), ids, probs, _packing(t), rows, launch
+        _source(x, len(ids), t), ids, probs, _packing(t), rows, _launch(t)
     )
     _clear_unused(out, t)
     return (
@@ -109,9 +115,7 @@ def redispatch(x: Tensor, routing: Tensor, rows: int, terms: str) -> Tensor:
     t, x = Terms.of(terms), x.contiguous()
     handle = _handle(routing, t, x.shape[1], len(x), rows)
     ids_as = None if t.capacity is None else torch.int32
-    out = t.group._repack(
-        _payload(x, len(x), t), handle, None, _padding(t), Launch(sms=t.sms), ids_as
-    )
+    out = t.group._repack(_source(x, len(x), t), handle, None, _padding(t), _launch(t), ids_as)
     _clear_unused(out, t)
     return out.x
 
