@@ -34,6 +34,7 @@ class Decode:
             low_latency_mode=True,
             num_qps_per_rank=self.local,
             explicitly_destroy=True,
+            enable_shrink=args.enable_shrink,
         )
 
     def used_memory(self) -> float:
@@ -52,7 +53,11 @@ class Decode:
         )
 
     def combine(self, batch: Batch, y: Tensor, handle: Any) -> Tensor:
-        return self.buffer.low_latency_combine(y, batch.ids, batch.weights, handle)[0]
+        if self.args.zero_copy:
+            self.buffer.get_next_low_latency_combine_buffer(handle)
+        return self.buffer.low_latency_combine(
+            y, batch.ids, batch.weights, handle, zero_copy=self.args.zero_copy
+        )[0]
 
     def new_outputs(self) -> Tensor:
         shape = (self.local, self.args.ranks * self.capacity, self.args.hidden)
@@ -76,6 +81,8 @@ class Decode:
         gains = torch.arange(self.local, device="cuda") + dist.get_rank() * self.local + 1
         factors = (scales * gains[:, None, None]).repeat_interleave(128, 2)
         y = self.new_outputs().copy_(rows.float() * factors[..., : self.args.hidden])
+        if self.args.zero_copy:
+            self.buffer.get_next_low_latency_combine_buffer(handle).copy_(y)
         batch.check(self.combine(batch, y, handle), 0.05)
 
         line_up()

@@ -10,7 +10,7 @@
 
 Times are microseconds a call. On the device they are the slowest rank's median and p99. Each result
 is a line of JSON. Ranks are dealt round the visible GPUs, and those that share one need MPS.
-$EXPERTD_PLACEMENT chooses expertd's placement.
+$EXPERTD_PLACEMENT chooses expertd's placement, and $EXPERTD_IN_WINDOW where its decode results lie.
 """
 
 import argparse
@@ -70,6 +70,7 @@ def worker(rank: int, args: argparse.Namespace, store: str) -> None:
             "gpu": torch.cuda.get_device_name(),
             "module": deep_ep.__file__,
             "placement": os.environ.get("EXPERTD_PLACEMENT", "auto"),
+            "in_window": os.environ.get("EXPERTD_IN_WINDOW", "none"),
         }
         options = {name: value for name, value in vars(args).items() if name != "log"}
         print(json.dumps(setting | options), flush=True)
@@ -94,6 +95,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--topk", type=int, default=8, help="a routing log overrides it")
     parser.add_argument("--decode-tokens", type=int, nargs="+", default=[1, 16, 128])
     parser.add_argument("--decode-sms", type=int, default=32)
+    parser.add_argument("--enable-shrink", action="store_true", help="decode masks lost ranks")
+    parser.add_argument(
+        "--zero-copy", action="store_true", help="decode combines from the Buffer's own rows"
+    )
     parser.add_argument("--prefill-tokens", type=int, nargs="+", default=[4096])
     parser.add_argument("--prefill-sms", type=int, default=24)
     routing = parser.add_mutually_exclusive_group()
@@ -113,6 +118,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(
             f"--experts must be a multiple of --ranks, and {max(named, args.topk)} or more"
         )
+    if args.zero_copy and "layer" in args.measurements:
+        parser.error("--zero-copy does not apply to `layer`")
     if not torch.cuda.is_available():
         parser.error("there is no GPU; `expertctl bench` measures the CPU backend")
     return args

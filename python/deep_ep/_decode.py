@@ -8,6 +8,7 @@ import torch
 
 import expertd
 from deep_ep import _nvfp4
+from deep_ep._arenas import Arenas
 from deep_ep._base import BufferBase, Rows, require_even
 from deep_ep._handles import DecodeHandle
 from deep_ep._statistics import Statistics
@@ -54,7 +55,8 @@ class DecodeCalls(BufferBase):
             global_scale = _nvfp4.global_scale(x_global_scale, use_fp8)
             cast, scale_layout = "nvfp4", "tiled"
         with self._lock:
-            group, gpu = self._route(x, topk_idx, num_experts, max_tokens)
+            group, gpu, arenas = self._route(x, topk_idx, num_experts, max_tokens, cast is not None)
+            arena = arenas.next() if arenas else None
             stream = gpu.fork() if async_finish and gpu else None
             if stats is not None or waits is not None:
                 local, device = (num_experts // self.group_size,), group.device
@@ -72,8 +74,13 @@ class DecodeCalls(BufferBase):
                 split=return_recv_hook,
                 sms=self._decode_sms(gpu),
                 stream=stream,
+                empty=arena.empty if arena else None,
             )
             out, scales, counts, routing, receive = got
+            if arenas and arena:
+                arenas.advance()
+                arena.hold_for(receive)
+            handle = DecodeHandle(group, routing, arena)
             if statistics:
                 receive = statistics.after(receive, counts)
             held = x, topk_idx, global_scale, got, statistics
@@ -82,7 +89,7 @@ class DecodeCalls(BufferBase):
         if use_nvfp4 and scales is not None:
             out, scales = _nvfp4.with_experts_last(out, scales)
         received = out if scales is None else (out, scales)
-        return received, counts, DecodeHandle(group, routing), event, hook
+        return received, counts, handle, event, hook
 
     def low_latency_combine(
         self,
@@ -104,7 +111,9 @@ class DecodeCalls(BufferBase):
         waits, statistics = combine_wait_recv_cost_stats, None
         with self._lock:
             handle = self._own(handle, DecodeHandle, "low_latency_dispatch")
-            group, routing = handle.group, handle.routing
+            group, routing, arena = handle.group, handle.routing, handle.arena
+            if arena:
+                handle.require_fresh()
             if topk_idx.shape != (routing.form.tokens, routing.form.shape.topk):
                 raise expertd.ArgumentError("`topk_idx` must be the one that was dispatched")
             if zero_copy:
@@ -129,6 +138,8 @@ class DecodeCalls(BufferBase):
                 stream=stream,
             )
             out, _, receive = sums
+            if arena:
+                arena.hold_for(receive)
             if statistics:
                 receive = statistics.after(receive)
             held = x, topk_weights, routing, sums, statistics
@@ -140,8 +151,11 @@ class DecodeCalls(BufferBase):
     def get_next_low_latency_combine_buffer(self, handle: DecodeHandle) -> torch.Tensor:
         """The rows that the handle's next `zero_copy` combine sends, for the caller to fill."""
         handle = self._own(handle, DecodeHandle, "low_latency_dispatch")
+        handle.require_fresh()
+        shape = handle.routing.local_experts, handle.routing.capacity, handle.hidden
+        if handle.combine_buffer is None and handle.arena:
+            handle.combine_buffer = handle.arena.combine_buffer(shape)
         if handle.combine_buffer is None:
-            shape = (handle.routing.local_experts, handle.routing.capacity, handle.hidden)
             device = handle.group.device
             handle.combine_buffer = torch.empty(shape, dtype=torch.bfloat16, device=device)
         # Another object, since callers empty the tensors that they are done with in place.
@@ -160,20 +174,20 @@ class DecodeCalls(BufferBase):
             raise expertd.ArgumentError("give `async_finish` or `return_recv_hook`, not both")
 
     def _route(
-        self, x: torch.Tensor, ids: torch.Tensor, experts: int, max_tokens: int
-    ) -> tuple[expertd.Group, Gpu | None]:
+        self, x: torch.Tensor, ids: torch.Tensor, experts: int, max_tokens: int, casts: bool
+    ) -> tuple[expertd.Group, Gpu | None, Arenas | None]:
         device, windows, rows, choices = x.device, self._windows, x.shape, ids.shape
         if len(rows) != 2 or len(choices) != 2:
             raise expertd.ArgumentError(
                 "`x` must be [tokens, hidden], and `topk_idx` [tokens, topk]"
             )
         shape = device, rows[1], experts, choices[1], max_tokens
-        if group := windows.chosen.get(shape):
-            return group, self._gpus[device]
-        require_even(experts, self.group_size)
-        describe_ids(ids, device)
-        gpu = self._gpus[device]
-        return windows.for_decode(*shape, self._decode_sms(gpu)), gpu
+        group = windows.chosen.get(shape)
+        if group is None:
+            require_even(experts, self.group_size)
+            describe_ids(ids, device)
+            group = windows.for_decode(*shape, casts, self._decode_sms(self._gpus[device]))
+        return group, self._gpus[device], windows.arenas.get(group)
 
     def _decode_sms(self, gpu: Gpu | None) -> int:
         if gpu is None:

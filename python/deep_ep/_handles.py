@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import expertd
+from deep_ep._arenas import Arena
 
 
 class _Handle(Sequence[Any]):
@@ -52,12 +53,20 @@ class PrefillHandle(_Handle):
 
 
 class DecodeHandle(_Handle):
-    __slots__ = ("combine_buffer",)
+    __slots__ = ("_dispatches", "arena", "combine_buffer")
     _ENTRIES = ("source_tokens", "layout_range", "max_tokens", "hidden", "experts")
 
-    def __init__(self, group: expertd.Group, routing: expertd.Handle) -> None:
-        self.group, self.routing = group, routing
+    def __init__(self, group: expertd.Group, routing: expertd.Handle, arena: Arena | None) -> None:
+        self.group, self.routing, self.arena = group, routing, arena
+        self._dispatches = arena and arena.dispatches
         self.combine_buffer: torch.Tensor | None = None
+
+    def require_fresh(self) -> None:
+        if self.arena and self.arena.dispatches != self._dispatches:
+            raise expertd.ArgumentError(
+                "`handle` has been overwritten: with EXPERTD_IN_WINDOW, results last only until "
+                "the second low_latency_dispatch after theirs"
+            )
 
     @property
     def layout_range(self) -> torch.Tensor:

@@ -13,7 +13,10 @@ import contextlib
 import torch
 
 import expertd
+from deep_ep import _arenas
+from deep_ep._arenas import ARENAS, Arenas, Sizes
 from deep_ep._streams import Gpus, engine_sms
+from expertd import _library as c
 from expertd._membership import Policy
 
 SLOTS_PER_RANK = 4
@@ -60,6 +63,8 @@ class Windows:
         self.groups: list[expertd.Group] = []
         self.chosen: dict[object, expertd.Group] = {}
         self.gpus = Gpus(roster.gpu_sharers)
+        self.arenas: dict[expertd.Group, Arenas] = {}
+        self._in_window = _arenas.setting()
         self._roster = roster
         self._masks = masks
         spans = len(roster.node_sizes) > 1
@@ -107,7 +112,14 @@ class Windows:
         return group
 
     def for_decode(
-        self, device: torch.device, hidden: int, experts: int, topk: int, max_tokens: int, sms: int
+        self,
+        device: torch.device,
+        hidden: int,
+        experts: int,
+        topk: int,
+        max_tokens: int,
+        casts: bool,
+        sms: int,
     ) -> expertd.Group:
         """Chooses for a shape that is not yet in `chosen`."""
         ranks = self._roster.ranks
@@ -120,32 +132,42 @@ class Windows:
             )
         staging = expertd.staging_bytes(ranks=ranks, by_expert=True, **shape)
         policy: Policy = "mask" if self._masks else "fail"
-        group = self._fitting(device, policy, slot, staging) or self._join(
-            device, policy, max(slot, self._room_for_prefill), staging, sms
+        sizes = Sizes.of(self._in_window, c.Shape(c.EXPERT_LAYOUT, c.BF16, **shape), ranks, casts)
+        group = self._fitting(device, policy, slot, staging, sizes.results) or self._join(
+            device, policy, max(slot, self._room_for_prefill), staging, sms, sizes
         )
         self.chosen[device, hidden, experts, topk, max_tokens] = group
         return group
 
     def close(self) -> None:
+        self.arenas.clear()
         with contextlib.ExitStack() as closing:
             for group in self.groups:
                 closing.callback(_close, group)
 
     def _fitting(
-        self, device: torch.device, policy: Policy, slot: int, staging: int
+        self, device: torch.device, policy: Policy, slot: int, staging: int, results: int = 0
     ) -> expertd.Group | None:
         for group in self.groups:
             stages = group.placement == "inline" or group.staging_bytes >= staging
+            arenas = self.arenas.get(group)
             if (
                 (group.device, group.policy) == (device, policy)
                 and group.slot_bytes >= slot
                 and stages
+                and (arenas.sizes.results if arenas else 0) >= results
             ):
                 return group
         return None
 
     def _join(
-        self, device: torch.device, policy: Policy, slot: int, staging: int, sms: int
+        self,
+        device: torch.device,
+        policy: Policy,
+        slot: int,
+        staging: int,
+        sms: int,
+        sizes: Sizes | None = None,
     ) -> expertd.Group:
         gpu = self.gpus[device]
         group = expertd.Group(
@@ -153,12 +175,15 @@ class Windows:
             device=device,
             sms=engine_sms(gpu, sms),
             slot_bytes=slot,
+            heap_bytes=ARENAS * sum(sizes or ()),
             staging_bytes=staging,
             policy=policy,
         )
         if gpu is not None:
             group._share_order(gpu.order)
         self.groups.append(group)
+        if sizes and sizes.results:
+            self.arenas[group] = Arenas(group, sizes)
         return group
 
 

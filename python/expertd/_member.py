@@ -41,13 +41,16 @@ class _Lane:
         self.awaits_receive = False
 
 
-class _ReceiveHalf:
+class ReceiveHalf:
     __slots__ = ("_buffers", "_member", "_resets", "_submit")
 
     def __init__(self, member: Member, submit: Receive, buffers: tuple[object, ...]) -> None:
         self._member, self._resets = member, member._resets
         self._submit: Receive | None = submit
         self._buffers = buffers
+
+    def is_due(self) -> bool:
+        return self._submit is not None and self._resets == self._member._resets
 
     def __call__(self, stream: torch.cuda.Stream | None = None) -> None:
         submit, self._submit = self._submit, None
@@ -265,4 +268,4 @@ class Member:
         """Returns the other half, which keeps `buffers` alive."""
         self._submit(call, head, body, number, c.SEND, sms, stream)
         half = functools.partial(self._submit, call, head, body, number, c.RECEIVE, sms)
-        return _ReceiveHalf(self, half, buffers)
+        return ReceiveHalf(self, half, buffers)
