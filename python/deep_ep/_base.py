@@ -59,7 +59,7 @@ class BufferBase:
             roster, num_nvl_bytes, num_rdma_bytes, low_latency_mode, enable_shrink
         )
         self._node_sizes = roster.node_sizes
-        self._gpus = self._open.gpus
+        self._gpus, self._routes = self._open.gpus, self._open.routes
         # Held for a whole call, so that calls from several threads have one order.
         self._lock = threading.RLock()
 

@@ -8,11 +8,11 @@ import torch
 
 import expertd
 from deep_ep import _nvfp4
-from deep_ep._arenas import Arenas
 from deep_ep._base import BufferBase, Rows, require_even
 from deep_ep._handles import DecodeHandle
 from deep_ep._statistics import Statistics
 from deep_ep._streams import Gpu
+from deep_ep._windows import Route
 from deep_ep.events import EventHandle, EventOverlap
 from expertd._payload import Cast, ScaleLayout
 from expertd._tensors import address, describe_ids
@@ -63,20 +63,14 @@ class DecodeCalls(BufferBase):
                 address("cumulative_local_expert_recv_stats", stats, torch.int32, local, device)
                 address("dispatch_wait_recv_cost_stats", waits, torch.int64, (group.ranks,), device)
                 statistics = Statistics(group, gpu, stream, waits, stats)
-            got = group.dispatch_by_expert(
-                x,
-                topk_idx,
-                num_experts,
-                max_tokens,
-                scales=global_scale,
-                cast=cast,
-                scale_layout=scale_layout,
-                split=return_recv_hook,
-                sms=self._decode_sms(gpu),
-                stream=stream,
-                empty=arena.empty if arena else None,
+            form = group._expert_forms.of(
+                x, topk_idx, global_scale, num_experts, max_tokens, cast, scale_layout
             )
-            out, scales, counts, routing, receive = got
+            sms, empty = self._decode_sms(gpu), arena.empty if arena else None
+            got = group._dispatch_by_expert(
+                form, x, global_scale, topk_idx, return_recv_hook, None, sms, stream, empty
+            )
+            out, scales, counts, routing, receive, _ = got
             if arenas and arena:
                 arenas.advance()
                 arena.hold_for(receive)
@@ -128,16 +122,11 @@ class DecodeCalls(BufferBase):
                 ranks = (group.ranks,)
                 address("combine_wait_recv_cost_stats", waits, torch.int64, ranks, group.device)
                 statistics = Statistics(group, gpu, stream, waits)
-            sums = group.combine(
-                x,
-                routing,
-                weights=topk_weights,
-                out=out,
-                split=return_recv_hook,
-                sms=self._decode_sms(gpu),
-                stream=stream,
+            sms = self._decode_sms(gpu)
+            sums = group._combine(
+                x, routing, topk_weights, out, return_recv_hook, None, sms, stream
             )
-            out, _, receive = sums
+            out, receive, _ = sums
             if arena:
                 arena.hold_for(receive)
             if statistics:
@@ -175,19 +164,19 @@ class DecodeCalls(BufferBase):
 
     def _route(
         self, x: torch.Tensor, ids: torch.Tensor, experts: int, max_tokens: int, casts: bool
-    ) -> tuple[expertd.Group, Gpu | None, Arenas | None]:
-        device, windows, rows, choices = x.device, self._windows, x.shape, ids.shape
+    ) -> Route:
+        device, rows, choices = x.device, x.shape, ids.shape
         if len(rows) != 2 or len(choices) != 2:
             raise expertd.ArgumentError(
                 "`x` must be [tokens, hidden], and `topk_idx` [tokens, topk]"
             )
         shape = device, rows[1], experts, choices[1], max_tokens
-        group = windows.chosen.get(shape)
-        if group is None:
-            require_even(experts, self.group_size)
-            describe_ids(ids, device)
-            group = windows.for_decode(*shape, casts, self._decode_sms(self._gpus[device]))
-        return group, self._gpus[device], windows.arenas.get(group)
+        if route := self._routes.get(shape):
+            return route
+        windows = self._windows
+        require_even(experts, self.group_size)
+        describe_ids(ids, device)
+        return windows.for_decode(*shape, casts, self._decode_sms(self._gpus[device]))
 
     def _decode_sms(self, gpu: Gpu | None) -> int:
         if gpu is None:

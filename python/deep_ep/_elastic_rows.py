@@ -10,9 +10,8 @@ from deep_ep._elastic_base import ElasticBase, wait_on
 from deep_ep.ep_handle import EPHandle
 from deep_ep.events import EventHandle, EventOverlap
 from expertd import _library as c
-from expertd._by_token import Outputs
-from expertd._expanded import Packing, Padding, Source
-from expertd._member import Launch
+from expertd._by_token import Outputs, Source
+from expertd._expanded import Launch, Packing, Padding
 from expertd._payload import ScaleLayout, describe_payload
 from expertd._tensors import address, describe_ids
 
@@ -55,7 +54,7 @@ class ElasticRows(ElasticBase):
         switched = allocate_on_comm_stream
         with self._lock, self._turn(previous_event, async_with_compute_stream, switched) as turn:
             wait_on(turn.stream, previous_event_before_epilogue)
-            launch = self._joined._launch(None, self._sms(num_sms), turn.stream)
+            launch = Launch(None, self._sms(num_sms), turn.stream)
             if handle is None:
                 if topk_idx is None or num_experts is None:
                     raise expertd.ArgumentError("give `handle`, or `topk_idx` and `num_experts`")
@@ -78,8 +77,10 @@ class ElasticRows(ElasticBase):
                 out = self._joined._repack(
                     source, routing, topk_weights, padding, launch, ids_as, columns
                 )
-            used = rows, scales, topk_idx, topk_weights, stats, result._routing.memory
-            event = turn.finish(*used, *out)
+            memory = result._routing.memory
+            event = turn.finish(
+                (rows, scales, topk_idx, topk_weights, stats, memory), (*out, memory)
+            )
         if handle is None:
             result._filled = event.event
         delivered = out.x if out.x.dtype is rows.dtype else _as_type(out.x, rows.dtype)
@@ -114,7 +115,7 @@ class ElasticRows(ElasticBase):
                 sms=self._sms(num_sms or handle.num_sms),
                 stream=turn.stream,
             )
-            event = turn.finish(x, topk_weights, *biases, routing.memory, out, weights)
+            event = turn.finish((x, topk_weights, *biases, routing.memory), (out, weights))
         return out, weights, event
 
     def _own(self, handle: object) -> EPHandle:

@@ -11,6 +11,11 @@ from deep_ep._handles import PrefillHandle
 from deep_ep._streams import Gpu, Turn
 from deep_ep.config import Config
 from deep_ep.events import EventOverlap
+from expertd._by_token import Counted
+
+_Tensor = torch.Tensor | None
+_Routing = tuple[PrefillHandle | None, _Tensor, _Tensor, _Tensor, _Tensor]
+"""A dispatch's handle, ids, weights, `is_token_in_rank` and `num_tokens_per_expert`."""
 
 
 class PrefillCalls(BufferBase):
@@ -27,18 +32,16 @@ class PrefillCalls(BufferBase):
         On one node the second is None.
         """
         require_even(num_experts, self.group_size)
-        device, spans = topk_idx.device, len(self._node_sizes) > 1
+        device = topk_idx.device
         with self._lock:
-            group = self._windows.any_on(device)
-            on_comm_stream = allocate_on_comm_stream or group is None or spans
-            with Turn(self._gpus[device], previous_event, async_finish, on_comm_stream) as turn:
-                if group is None:
-                    tally = _layout.tally(topk_idx, num_experts, self.group_size)
-                else:
-                    tally = group.tally(topk_idx, num_experts, stream=turn.stream)
-                by_node = _layout.by_node(tally.token_in_rank, self._node_sizes) if spans else None
-                event = turn.finish(topk_idx, by_node, *tally)
-        return tally.rank_counts, by_node, tally.expert_counts, tally.token_in_rank, event
+            group, gpu = self._windows.any_on(device), self._gpus[device]
+            if previous_event is None and not async_finish:
+                return *self._tally(group, gpu, topk_idx, num_experts, None), EventOverlap()
+            # Without a group, and across nodes, it takes torch operations on the current stream.
+            switches = allocate_on_comm_stream or group is None or len(self._node_sizes) > 1
+            with Turn(gpu, previous_event, async_finish, switches) as turn:
+                tally = self._tally(group, gpu, topk_idx, num_experts, turn.stream)
+                return *tally, turn.finish((topk_idx,), tally)
 
     def dispatch(
         self,
@@ -77,52 +80,37 @@ class PrefillCalls(BufferBase):
             raise expertd.ArgumentError("`topk_weights` and `num_worst_tokens` need `topk_idx`")
         if expert_alignment < 1:
             raise expertd.ArgumentError(f"`expert_alignment` is {expert_alignment}; the least is 1")
-        # Routing without ids takes torch operations, which run on the current stream.
-        on_comm_stream = allocate_on_comm_stream or (handle is None and topk_idx is None)
-        counts: list[int] | None = None
+        if handle is not None and topk_idx is not None:
+            raise expertd.ArgumentError("give `handle` or `topk_idx`, not both")
         with self._lock:
-            device = rows.device
-            gpu = self._gpus[device]
+            gpu = self._gpus[rows.device]
             sms = self._prefill_sms(gpu, config)
-            with Turn(gpu, previous_event, async_finish, on_comm_stream) as turn:
-                if handle is not None:
-                    if topk_idx is not None:
-                        raise expertd.ArgumentError("give `handle` or `topk_idx`, not both")
-                    cached, handle = self._own(handle, PrefillHandle, "dispatch"), None
-                    got = cached.group.redispatch(
-                        rows, cached.routing, scales=scales, sms=sms, stream=turn.stream
+            routing = handle, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert
+            if previous_event is None and not async_finish:
+                group, got = self._dispatch(rows, scales, routing, num_worst_tokens, sms, None)
+                event = EventOverlap()
+            else:
+                # Routing without ids takes torch operations, which run on the current stream.
+                switches = allocate_on_comm_stream or (handle is None and topk_idx is None)
+                with Turn(gpu, previous_event, async_finish, switches) as turn:
+                    stream = turn.stream
+                    group, got = self._dispatch(
+                        rows, scales, routing, num_worst_tokens, sms, stream
                     )
-                else:
-                    if num_tokens_per_expert is None:
-                        raise expertd.ArgumentError("give `handle` or `num_tokens_per_expert`")
-                    experts = num_tokens_per_expert.shape[0]
-                    require_even(experts, self.group_size)
-                    group = self._windows.for_prefill(device, sms)
-                    if topk_idx is not None:
-                        got = group.dispatch(
-                            rows,
-                            topk_idx,
-                            experts,
-                            weights=topk_weights,
-                            scales=scales,
-                            capacity=num_worst_tokens or None,
-                            sms=sms,
-                            stream=turn.stream,
-                        )
-                    else:
-                        got = _dispatch_without_ids(
-                            group, rows, scales, is_token_in_rank, num_tokens_per_expert, sms
-                        )
-                    counts = got.counts or []
-                    if expert_alignment != 1:
-                        counts = [count + -count % expert_alignment for count in counts]
-                    handle = PrefillHandle(group, got.handle, is_token_in_rank)
-                out, out_scales, ids, weights, _, routing = got
-                inputs = rows, scales, topk_idx, topk_weights, is_token_in_rank
-                event = turn.finish(*inputs, out, out_scales, ids, weights, routing.memory)
+                    memory = got[5].memory
+                    inputs = rows, scales, topk_idx, topk_weights, is_token_in_rank, memory
+                    event = turn.finish(inputs, (*got[:4], memory))
+        out, out_scales, ids, weights, counts, routed = got
         if rows.dtype is not dtype:
             out = out.view(dtype)
-        return out if out_scales is None else (out, out_scales), ids, weights, counts, handle, event
+        received = out if out_scales is None else (out, out_scales)
+        if handle is not None:
+            return received, None, None, None, None, event
+        if counts is None:
+            counts = []
+        elif expert_alignment != 1:
+            counts = [count + -count % expert_alignment for count in counts]
+        return received, ids, weights, counts, PrefillHandle(group, routed, is_token_in_rank), event
 
     def combine(
         self,
@@ -149,17 +137,76 @@ class PrefillCalls(BufferBase):
                     sms=self._prefill_sms(gpu, config),
                     stream=turn.stream,
                 )
-                event = turn.finish(x, topk_weights, *biases, handle.routing.memory, out, weights)
+                event = turn.finish(
+                    (x, topk_weights, *biases, handle.routing.memory), (out, weights)
+                )
         return out, weights, event
 
     internode_dispatch = dispatch
     internode_combine = combine
 
+    def _tally(
+        self,
+        group: expertd.Group | None,
+        gpu: Gpu | None,
+        ids: torch.Tensor,
+        experts: int,
+        stream: torch.cuda.Stream | None,
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor]:
+        raw = 0 if gpu is None else gpu.order.follow(stream)
+        if group is None:
+            by_rank, by_expert, in_rank = _layout.tally(ids, experts, self.group_size)
+        else:
+            by_rank, by_expert, in_rank = group._tally(ids, experts, raw)
+        by_node = _layout.by_node(in_rank, self._node_sizes) if len(self._node_sizes) > 1 else None
+        return by_rank, by_node, by_expert, in_rank
+
+    def _dispatch(
+        self,
+        rows: torch.Tensor,
+        scales: torch.Tensor | None,
+        routing: _Routing,
+        capacity: int,
+        sms: int,
+        stream: torch.cuda.Stream | None,
+    ) -> tuple[expertd.Group, Counted | expertd.TokenRows]:
+        handle, ids, weights, in_rank, by_expert = routing
+        if handle is not None:
+            group = self._own(handle, PrefillHandle, "dispatch").group
+            return group, group.redispatch(
+                rows, handle.routing, scales=scales, sms=sms, stream=stream
+            )
+        if by_expert is None:
+            raise expertd.ArgumentError("give `handle` or `num_tokens_per_expert`")
+        experts = by_expert.shape[0]
+        require_even(experts, self.group_size)
+        group = self._windows.for_prefill(rows.device, sms)
+        if ids is None:
+            if gpu := self._gpus[group.device]:
+                gpu.order.follow(stream)
+            return group, _dispatch_without_ids(group, rows, scales, in_rank, by_expert, sms)
+        if capacity:
+            return group, group.dispatch(
+                rows,
+                ids,
+                experts,
+                weights=weights,
+                scales=scales,
+                capacity=capacity,
+                sms=sms,
+                stream=stream,
+            )
+        form, lane = (
+            group._token_forms.of(rows, ids, scales, experts, 0, None, "row"),
+            group._pick(None),
+        )
+        return group, group._dispatch_counted(form, rows, scales, ids, weights, lane, sms, stream)
+
     def _prefill_sms(self, gpu: Gpu | None, config: Config | None) -> int:
         if gpu is None:
             return 0
         wanted = self.num_sms if config is None else config.num_sms
-        return max(min(wanted, gpu.most_sms), 1)
+        return (wanted or 1) if wanted < gpu.most_sms else gpu.most_sms
 
 
 def _dispatch_without_ids(

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 import torch
 
 from deep_ep.events import EventHandle, EventOverlap
-from expertd._cuda import StreamOrder
+from expertd._cuda import StreamOrder, current_stream
+
+Tensors = Iterable[torch.Tensor | None]
 
 # Left to other kernels when a decode call takes the whole GPU.
 SPARE_SMS = 4
@@ -34,7 +37,7 @@ class Gpu:
 
     def fork(self) -> torch.cuda.Stream:
         """Returns the communication stream, behind the current one and the Buffer's last call."""
-        self.order.fork(self.comm_stream, self.order.current())
+        self.order.fork(self.comm_stream, current_stream(self.device.index))
         return self.comm_stream
 
 
@@ -83,7 +86,7 @@ class Turn:
         if previous is None and not self._async:
             gpu.order.follow(None)
             return self
-        self._caller, self.stream = gpu.order.current(), gpu.comm_stream
+        self._caller, self.stream = current_stream(gpu.device.index), gpu.comm_stream
         if previous is None or previous.cuda_event is None:
             gpu.order.fork(self.stream, self._caller)
         else:
@@ -101,16 +104,22 @@ class Turn:
         if failure is not None or not self._async:
             self._gpu.order.wait(self._caller, self.stream)
 
-    def finish(self, *tensors: torch.Tensor | None) -> EventOverlap:
+    def finish(self, inputs: Tensors, outputs: Tensors) -> EventOverlap:
         """Keeps the allocator from reusing the call's tensors while another stream needs them."""
         stream = self.stream
         if stream is None:
             return EventOverlap(EventHandle() if self._async else None)
-        for tensor in tensors:
-            if tensor is None or not tensor.is_cuda:
-                continue
-            if self._async:
-                tensor.record_stream(stream)
-            if self._switched:
-                tensor.record_stream(self._caller)
-        return EventOverlap(EventHandle(stream) if self._async else None)
+        if self._switched:
+            _record(outputs, self._caller)
+        elif self._async:
+            _record(outputs, stream)
+        if not self._async:
+            return EventOverlap()
+        _record(inputs, stream)
+        return EventOverlap(EventHandle(stream))
+
+
+def _record(tensors: Tensors, stream: torch.cuda.Stream) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.is_cuda:
+            tensor.record_stream(stream)

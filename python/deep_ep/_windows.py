@@ -15,7 +15,7 @@ import torch
 import expertd
 from deep_ep import _arenas
 from deep_ep._arenas import ARENAS, Arenas, Sizes
-from deep_ep._streams import Gpus, engine_sms
+from deep_ep._streams import Gpu, Gpus, engine_sms
 from expertd import _library as c
 from expertd._membership import Policy
 
@@ -27,6 +27,9 @@ MOST_PREFILL_SLOT = 64 << 20
 ENOUGH_PREFILL_SLOT = 8 << 20
 MOST_PREFILL_HINT = 1 << 30
 HINTED_PREFILL_TOKENS = 4096
+
+
+Route = tuple[expertd.Group, Gpu | None, Arenas | None]
 
 
 def slots_of_window(ranks: int, spans_nodes: bool, masks: bool) -> int:
@@ -61,9 +64,10 @@ class Windows:
         self, roster: expertd.Roster, nvl_bytes: int, rdma_bytes: int, decodes: bool, masks: bool
     ) -> None:
         self.groups: list[expertd.Group] = []
-        self.chosen: dict[object, expertd.Group] = {}
+        self.routes: dict[object, Route] = {}
+        """By device for prefill, and by device and shape for decode."""
         self.gpus = Gpus(roster.gpu_sharers)
-        self.arenas: dict[expertd.Group, Arenas] = {}
+        self._arenas: dict[expertd.Group, Arenas] = {}
         self._in_window = _arenas.setting()
         self._roster = roster
         self._masks = masks
@@ -94,8 +98,8 @@ class Windows:
         return [group for group in self.groups if group.policy == "mask"]
 
     def for_prefill(self, device: torch.device, sms: int) -> expertd.Group:
-        if group := self.chosen.get(device):
-            return group
+        if route := self.routes.get(device):
+            return route[0]
         if self._prefill_slot < LEAST_SLOT:
             raise expertd.ArgumentError(
                 f"`num_nvl_bytes`, with `num_rdma_bytes` across nodes, is {self._prefill_bytes}; "
@@ -108,7 +112,7 @@ class Windows:
         group = self._fitting(device, "fail", enough, self._prefill_bytes) or self._join(
             device, "fail", slot, staging, sms
         )
-        self.chosen[device] = group
+        self.routes[device] = group, self.gpus[device], None
         return group
 
     def for_decode(
@@ -120,8 +124,8 @@ class Windows:
         max_tokens: int,
         casts: bool,
         sms: int,
-    ) -> expertd.Group:
-        """Chooses for a shape that is not yet in `chosen`."""
+    ) -> Route:
+        """Chooses for a shape that is not yet in `routes`."""
         ranks = self._roster.ranks
         shape = {"hidden": hidden, "experts": experts, "topk": topk, "max_tokens": max_tokens}
         slot = expertd.slot_bytes(ranks=ranks, **shape)
@@ -136,11 +140,13 @@ class Windows:
         group = self._fitting(device, policy, slot, staging, sizes.results) or self._join(
             device, policy, max(slot, self._room_for_prefill), staging, sms, sizes
         )
-        self.chosen[device, hidden, experts, topk, max_tokens] = group
-        return group
+        route = group, self.gpus[device], self._arenas.get(group)
+        self.routes[device, hidden, experts, topk, max_tokens] = route
+        return route
 
     def close(self) -> None:
-        self.arenas.clear()
+        self.routes.clear()
+        self._arenas.clear()
         with contextlib.ExitStack() as closing:
             for group in self.groups:
                 closing.callback(_close, group)
@@ -150,7 +156,7 @@ class Windows:
     ) -> expertd.Group | None:
         for group in self.groups:
             stages = group.placement == "inline" or group.staging_bytes >= staging
-            arenas = self.arenas.get(group)
+            arenas = self._arenas.get(group)
             if (
                 (group.device, group.policy) == (device, policy)
                 and group.slot_bytes >= slot
@@ -183,7 +189,7 @@ class Windows:
             group._share_order(gpu.order)
         self.groups.append(group)
         if sizes and sizes.results:
-            self.arenas[group] = Arenas(group, sizes)
+            self._arenas[group] = Arenas(group, sizes)
         return group
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from expertd import Error
+from expertd import Error, _cuda
 
 
 class EventHandle:
@@ -14,14 +14,21 @@ class EventHandle:
 
     def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
         self.cuda_event: torch.cuda.Event | None = None
-        # A process that has not touched CUDA has queued nothing.
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            marked = torch.cuda.current_stream() if stream is None else stream
-            self.cuda_event = marked.record_event()
+        if stream is None:
+            # A process that has not touched CUDA has queued nothing.
+            if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+                return
+            stream = _current_stream()
+        self.cuda_event = event = _cuda.Event()
+        event.record(stream)
 
     def current_stream_wait(self) -> None:
         if self.cuda_event is not None:
-            torch.cuda.current_stream().wait_event(self.cuda_event)
+            self.cuda_event.wait(_current_stream())
+
+
+def _current_stream() -> torch.cuda.Stream:
+    return _cuda.current_stream(torch._C._cuda_getDevice())
 
 
 class EventOverlap:
@@ -30,13 +37,14 @@ class EventOverlap:
     As a context manager it waits on exit. `extra_tensors` are kept alive with it.
     """
 
+    hook_after_wait: Callable[[], object] | None = None
+    _release_on_exit = False
+
     def __init__(
         self, event: EventHandle | None = None, extra_tensors: tuple[object, ...] | None = None
     ) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self.hook_after_wait: Callable[[], object] | None = None
-        self._release_on_exit = False
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
         if self.event is None:

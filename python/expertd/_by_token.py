@@ -13,14 +13,27 @@ from expertd import _cuda
 from expertd import _library as c
 from expertd._counting import CountCalls
 from expertd._forms import Form, Forms
-from expertd._member import Launch
 from expertd._payload import Cast, Payload, ScaleLayout, describe_payload
-from expertd._tensors import address
+from expertd._tensors import address, dense, pointer
 from expertd.errors import ArgumentError, Error
 from expertd.results import Handle, TokenRows, handle_form
 
 # A smaller batch is published too quickly to hide a further launch.
 LEAST_EARLY_BYTES = 2 << 20
+
+
+Counted = tuple[
+    torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor | None, list[int], Handle
+]
+"""The fields of TokenRows."""
+
+
+class Source(NamedTuple):
+    """A dispatch's rows, with their description."""
+
+    x: torch.Tensor
+    scales: torch.Tensor | None
+    payload: Payload
 
 
 class Outputs(NamedTuple):
@@ -59,36 +72,28 @@ class TokenCalls(CountCalls):
         default `capacity` of ranks * max_tokens: counts would not outlast the loss of a rank.
         """
         form = self._token_forms.of(x, ids, scales, experts, max_tokens, cast, scale_layout)
-        head, shape, payload, tokens, id_type, local, _ = form
-        weights_at = address("weights", weights, torch.float32, (tokens, shape.topk), self.device)
-        inputs = payload.inputs(x, scales, ids, id_type, weights_at)
-        launch = self._launch(lane, sms, stream)
         if capacity is None and out is not None:
             capacity = len(out)
         if capacity is None and self._masks:
             if max_tokens <= 0:
                 raise ArgumentError(f"`max_tokens` is {max_tokens}; the policy mask needs it")
             capacity = self.ranks * max_tokens
+        lane = self._pick(lane)
         if capacity is None:
-            early = (
-                x.nbytes >= LEAST_EARLY_BYTES
-                and self.nodes == 1
-                and self.placement == "inline"
-                # Peers read rows in the window in place, and only from a fused call.
-                and not self._membership.holds(inputs[0])
-            )
-            return self._dispatch_counted(
-                form, inputs, ids.dtype, weights is not None, launch, early
-            )
-        capacity = operator.index(capacity)
+            got = self._dispatch_counted(form, x, scales, ids, weights, lane, sms, stream)
+            return TokenRows(*got)
+        head, payload, _, (shape, ranks, local, tokens, *_), _ = form
+        capacity, missing = operator.index(capacity), self._new_missing()
+        address("weights", weights, torch.float32, (tokens, shape.topk), self.device)
         address("out", out, payload.dtype, (capacity, payload.width), self.device)
-        sized = handle_form(shape, self.ranks, local, tokens, capacity, self.device)
-        handle = Handle.over(sized, self._empty()(*sized.memory))
+        sized = handle_form(shape, ranks, local, tokens, capacity, self.device)
+        handle = Handle.over(sized, self._empty()(*sized.memory), capacity)
+        source = Source(x, scales, payload)
         outputs, body = self._prepare(
-            payload, inputs, handle, capacity, ids.dtype, weights is not None, launch.missing, out
+            source, ids, ids.dtype, weights, handle, capacity, missing, out
         )
-        self._submit(self._library.expertd_dispatch, head, body, launch.lane, c.BOTH, sms, stream)
-        return TokenRows(*outputs, None, handle)._without(launch.missing)
+        self._submit(self._library.expertd_dispatch, head, body, lane, c.BOTH, sms, stream)
+        return TokenRows(*outputs, None, handle)._without(missing)
 
     def redispatch(
         self,
@@ -108,11 +113,9 @@ class TokenCalls(CountCalls):
             raise ArgumentError("`handle` is of another layout; it must be from dispatch")
         payload = describe_payload(x, scales, cast, scale_layout, handle.tokens, self.device)
         head = c.HEAD.pack(c.DISPATCH_BYTES, *payload.shape(layout, experts, topk, max_tokens))
-        inputs, missing = payload.inputs(x, scales, None, 0, 0), self._new_missing()
+        source, missing = Source(x, scales, payload), self._new_missing()
         self._require_here(handle)
-        outputs, body = self._prepare(
-            payload, inputs, handle, handle.capacity, None, False, missing
-        )
+        outputs, body = self._prepare(source, None, None, None, handle, handle.capacity, missing)
         call = self._library.expertd_dispatch
         self._submit(call, head, body, self._pick(lane), c.BOTH, sms, stream)
         return TokenRows(*outputs, None, handle)._without(missing)
@@ -124,104 +127,138 @@ class TokenCalls(CountCalls):
     def _dispatch_counted(
         self,
         form: Form,
-        inputs: c.Inputs,
-        ids_as: torch.dtype,
-        weighted: bool,
-        launch: Launch,
-        early: bool,
-    ) -> TokenRows:
-        """With `early`, the rows are published while the host reads the counts."""
-        head, shape, payload, tokens, _, local, _ = form
-        lane, sms, stream, _ = launch
-        landing = self._queue_count(head, tokens, inputs, local, launch)
-        dispatch, phase, ranks = self._library.expertd_dispatch, c.BOTH, self.ranks
-        # The handle has room for what is likely to come, in sizes that recur.
-        likely = max(min(ranks, shape.topk) * tokens, landing.last_tokens)
-        roomy = handle_form(shape, ranks, local, tokens, 1 << likely.bit_length(), self.device)
-        memory = self._empty()(*roomy.memory)
-        if early:
-            sending = c.bare_dispatch(tokens, inputs, memory.data_ptr(), 0, 0)
-            # A batch beyond its slot is refused, and goes in rounds below.
-            try:
-                self._submit(dispatch, head, sending, lane, c.SEND, sms, stream)
-                phase = c.RECEIVE
-            except Error:
-                pass
+        x: torch.Tensor,
+        scales: torch.Tensor | None,
+        ids: torch.Tensor,
+        weights: torch.Tensor | None,
+        lane: int,
+        sms: int,
+        stream: torch.cuda.Stream | None,
+    ) -> Counted:
+        """All ranks wait for this host's path from the counts to the launch, so it is kept flat."""
+        head, payload, id_type, sized, (_, scales_spec, _) = form
+        shape, ranks, local, tokens, room, device, ends, memory_spec = sized
+        topk, width = shape.topk, payload.width
+        weights_at = address("weights", weights, torch.float32, (tokens, topk), device)
+        inputs = payload.inputs(x, scales, ids, id_type, weights_at)
+        landing = self._queue_count(head, tokens, inputs, local, lane, sms, stream)
 
-        rows, counts = landing.read(self._stream_of(lane))
-        if rows > roomy.capacity:
-            roomy = handle_form(shape, ranks, local, tokens, rows, self.device)
-            sent, memory = memory, self._empty()(*roomy.memory)
+        if landing.last_tokens > room:
+            room = 1 << landing.last_tokens.bit_length()
+            sized = handle_form(shape, ranks, local, tokens, room, device)
+            ends, memory_spec = sized.ends, sized.memory
+        empty, dispatch, phase = self._empty(), self._library.expertd_dispatch, c.BOTH
+        memory = empty(*memory_spec)
+        routing = memory.data_ptr()
+        if x.nbytes >= LEAST_EARLY_BYTES and self._sends_early(
+            head, tokens, inputs, x, routing, lane, sms, stream
+        ):
+            phase = c.RECEIVE
+        handle = Handle.over(sized, memory, 0)
+
+        rows, counts = landing.read(local, self._lanes[lane].order)
+        handle.capacity = rows
+        if rows > room:
+            sized = handle.form = handle_form(shape, ranks, local, tokens, rows, device)
+            handle.memory = empty(*sized.memory)
+            routing, ends = handle.memory.data_ptr(), sized.ends
             if phase == c.RECEIVE:
-                _cuda.copy_on(stream, memory[: len(sent)], sent)
-        handle = Handle.over(roomy.holding(rows), memory)
-        outputs, body = self._prepare(payload, inputs, handle, rows, ids_as, weighted, None)
+                _cuda.copy_on(stream, handle.memory[: len(memory)], memory)
+        each, strides = (rows, topk), (topk, 1)
+        out = empty((rows, width), (width, 1), payload.dtype)
+        out_ids = empty(each, strides, ids.dtype)
+        out_weights = None if weights is None else empty(each, strides, torch.float32)
+        out_scales = None
+        if scales_spec and payload.scale_layout == c.BY_ROW:
+            out_scales = empty((rows, scales_spec[0][1]), scales_spec[1], scales_spec[2])
+        elif scales_spec := payload.scales_spec((rows,)):
+            out_scales = empty(*scales_spec)
+        body = c.DISPATCH.pack(
+            tokens,
+            rows,
+            inputs,
+            routing,
+            out.data_ptr(),
+            0 if out_scales is None else out_scales.data_ptr(),
+            payload.scale_layout,
+            out_ids.data_ptr(),
+            0 if out_weights is None else out_weights.data_ptr(),
+            routing + ends[0],
+            routing + ends[2],
+            routing + ends[1],
+            0,
+            0,
+            0,
+            0,
+        )
         # Also after a failed count, since some ranks have sent by then.
         self._submit(dispatch, head, body, lane, phase, sms, stream, False)
-        self._check_count(stream)
-        return TokenRows(*outputs, counts, handle)
+        try:
+            self._membership.watcher.check()
+        except Error:
+            # What fails a count also fails its dispatch, which must not be reported again.
+            with contextlib.suppress(Error):
+                self.synchronize(stream)
+            raise
+        return out, out_scales, out_ids, out_weights, counts, handle
+
+    def _sends_early(
+        self,
+        head: bytes,
+        tokens: int,
+        inputs: bytes,
+        x: torch.Tensor,
+        routing: int,
+        lane: int,
+        sms: int,
+        stream: torch.cuda.Stream | None,
+    ) -> bool:
+        """Publishes the rows while the host reads the counts, where that is possible and pays."""
+        # Peers read rows in the window in place, and only from a fused call.
+        if self.nodes != 1 or self.placement != "inline" or self._membership.holds(x.data_ptr()):
+            return False
+        body = c.BARE_DISPATCH.pack(tokens, inputs, routing, 0, 0)
+        try:
+            self._submit(self._library.expertd_dispatch, head, body, lane, c.SEND, sms, stream)
+        except Error:
+            return False  # A batch beyond its slot is refused, and goes in rounds.
+        return True
 
     def _prepare(
         self,
-        payload: Payload,
-        inputs: c.Inputs,
+        source: Source,
+        ids: torch.Tensor | None,
+        ids_as: torch.dtype | None,
+        weights: torch.Tensor | None,
         handle: Handle,
         rows: int,
-        ids_as: torch.dtype | None,
-        weighted: bool,
         missing: torch.Tensor | None,
         x: torch.Tensor | None = None,
         packing: tuple[int, int] | None = None,
     ) -> tuple[Outputs, bytes]:
         """Allocates the outputs, but for a given `x`, and returns them with the command's body.
 
-        `packing` is the alignment and the padding, for a PackedHandle.
+        Without `ids` it reuses the handle. `packing` is a PackedHandle's alignment and padding.
         """
+        payload, reuses = source.payload, ids is None
+        inputs = payload.inputs(*source[:2], ids, ids_as is torch.int64, pointer(weights))
         empty, form, width = self._empty(), handle.form, payload.width
         by_token, topk = form.shape.layout == c.TOKEN_LAYOUT, form.shape.topk
         if x is None:
             x = empty((rows, width), (width, 1), payload.dtype)
-        scales = ids = weights = None
+        scales = out_ids = out_weights = None
         if spec := payload.scales_spec((rows,)):
             scales = empty(*spec)
         if by_token and ids_as:
-            ids = empty((rows, topk), (topk, 1), ids_as)
-        if weighted and by_token:
-            weights = empty((rows, topk), (topk, 1), torch.float32)
-        elif weighted:
-            weights = empty((rows,), (1,), torch.float32)
-        routing, reuses = handle.memory.data_ptr(), inputs[7]
-        source_tokens, source_counts, expert_counts, expert_ends = form.ends
-        alignment, padding = packing or (0, 0)
+            out_ids = empty(*dense((rows, topk), ids_as))
+        if weights is not None:
+            out_weights = empty(*dense((rows, topk) if by_token else (rows,), torch.float32))
+        routing = handle.memory.data_ptr()
+        tables = (0, 0, 0, 0) if reuses else [routing + end for end in form.ends]
         body = c.DISPATCH.pack(
-            form.tokens,
-            rows,
-            *inputs,
-            routing,
-            x.data_ptr(),
-            0 if scales is None else scales.data_ptr(),
-            payload.scale_layout,
-            0 if ids is None else ids.data_ptr(),
-            0 if weights is None else weights.data_ptr(),
-            0 if reuses else routing + source_tokens,
-            0 if reuses else routing + expert_counts,
-            0 if reuses else routing + source_counts,
-            0 if missing is None else missing.data_ptr(),
-            0 if reuses or not packing else routing + expert_ends,
-            alignment,
-            padding,
+            *(form.tokens, rows, inputs, routing, x.data_ptr(), pointer(scales)),
+            *(payload.scale_layout, pointer(out_ids), pointer(out_weights)),
+            *(tables[0], tables[2], tables[1], pointer(missing)),
+            *((tables[3], *packing) if packing else (0, 0, 0)),
         )
-        return Outputs(x, scales, ids, weights), body
-
-    def _check_count(self, stream: torch.cuda.Stream | None) -> None:
-        """What fails a count also fails its dispatch, which must not be reported again."""
-        try:
-            self.check()
-        except Error:
-            with contextlib.suppress(Error):
-                self.synchronize(stream)
-            raise
-
-    def _require_here(self, handle: Handle) -> None:
-        if handle.form.device != self.device:
-            raise ArgumentError(f"`handle` is on {handle.form.device}, not on {self.device}")
+        return Outputs(x, scales, out_ids, out_weights), body

@@ -9,7 +9,7 @@ import torch
 
 from expertd import _cuda
 from expertd import _library as c
-from expertd._member import Launch, Member
+from expertd._member import Member
 from expertd.errors import ArgumentError
 
 _NOT_LANDED = -1
@@ -24,38 +24,45 @@ class Landing:
         self.source_counts = self._memory.data_ptr()
         self.expert_counts = self.source_counts + 4 * ranks
         words = (ctypes.c_int32 * size).from_address(self.source_counts)
-        self._words = self._used = memoryview(words).cast("B").cast("i")
+        self._words = memoryview(words).cast("B").cast("i")
         self._blank = memoryview(_NOT_LANDED.to_bytes(4, "little", signed=True) * size).cast("i")
         self._ranks = ranks
         self.last_tokens = 0
 
     def clear(self, local_experts: int) -> None:
         size = self._ranks + local_experts
-        self._used = self._words[:size]
-        self._used[:] = self._blank[:size]
+        self._words[:size] = self._blank[:size]
 
-    def read(self, stream: torch.cuda.Stream | None) -> tuple[int, list[int]]:
+    def read(self, local_experts: int, order: _cuda.StreamOrder | None) -> tuple[int, list[int]]:
         """Returns the tokens that will come, and the count of each local expert.
 
         A kernel writes each word once, so the host watches the words. That needs no event, and
         does not wait for what is queued behind the count.
         """
-        used, ranks = self._used, self._ranks
-        if stream is not None:
-            while used[-1] == _NOT_LANDED and _cuda.is_busy(stream):
+        ranks, stream = self._ranks, None if order is None else order.stream
+        words = self._words[: ranks + local_experts]
+        if stream is not None and words[0] == _NOT_LANDED:
+            query = _cuda.query_of(stream)
+            while words[0] == _NOT_LANDED and query() == _cuda.NOT_READY:
                 pass
-        counts = used.tolist()
-        while _NOT_LANDED in counts and stream is not None and _cuda.is_busy(stream):
-            counts = used.tolist()
+        counts = words.tolist()
         tokens = sum(counts[:ranks])
         if not tokens or _NOT_LANDED in counts:
-            # A failed count writes zeros, and only the kernel's end puts its failure in sight.
-            if stream is not None:
-                stream.synchronize()
-            counts = [max(count, 0) for count in used.tolist()]
+            counts = _read_slowly(words, ranks, stream)
             tokens = sum(counts[:ranks])
         self.last_tokens = tokens
         return tokens, counts[ranks:]
+
+
+def _read_slowly(words: memoryview, ranks: int, stream: torch.cuda.Stream | None) -> list[int]:
+    if stream is not None:
+        query = _cuda.query_of(stream)
+        while _NOT_LANDED in words and query() == _cuda.NOT_READY:
+            pass
+        # A failed count writes zeros, and only the kernel's end puts its failure in sight.
+        if _NOT_LANDED in words or not any(words[:ranks]):
+            stream.synchronize()
+    return [max(count, 0) for count in words]
 
 
 class CountCalls(Member):
@@ -64,10 +71,16 @@ class CountCalls(Member):
         return [Landing(self.ranks, self.device) for _ in range(c.LANES)]
 
     def _queue_count(
-        self, head: bytes, tokens: int, inputs: c.Inputs, local_experts: int, launch: Launch
+        self,
+        head: bytes,
+        tokens: int,
+        inputs: bytes,
+        local_experts: int,
+        lane: int,
+        sms: int,
+        stream: torch.cuda.Stream | None,
     ) -> Landing:
-        """The caller reads the landing, on `_stream_of` the lane, and then checks for a failure."""
-        lane, sms, stream, _ = launch
+        """The caller reads the landing, and then checks for a failure."""
         if self._on_gpu and _cuda.is_capturing(stream):
             raise ArgumentError(
                 "a graph cannot capture a dispatch that waits for its counts; state the most rows "
@@ -75,6 +88,6 @@ class CountCalls(Member):
             )
         landing = self._landings[lane]
         landing.clear(local_experts)
-        body = c.bare_dispatch(tokens, inputs, 0, landing.expert_counts, landing.source_counts)
+        body = c.BARE_DISPATCH.pack(tokens, inputs, 0, landing.expert_counts, landing.source_counts)
         self._submit(self._library.expertd_count, head, body, lane, c.BOTH, sms, stream, False)
         return landing

@@ -6,10 +6,14 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-_NOT_READY = 600
+NOT_READY = 600
+
+# torch.cuda.Event without its wrappers, which take as long as the driver does.
+Event: Any = getattr(torch._C, "_CudaEventBase", None)
 
 # The public call builds a Stream object, which costs microseconds on every operation.
 raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
@@ -18,6 +22,17 @@ raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream"
 @functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
+
+
+_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+
+def current_stream(index: int) -> torch.cuda.Stream:
+    """What torch.cuda.current_stream returns, without making an object each time."""
+    key = index, raw_stream(index)
+    if key not in _streams:
+        _streams[key] = torch.cuda.current_stream(index)
+    return _streams[key]
 
 
 def is_capturing(stream: torch.cuda.Stream | None) -> bool:
@@ -31,9 +46,9 @@ def is_capturing(stream: torch.cuda.Stream | None) -> bool:
     return status.value != 0
 
 
-def is_busy(stream: torch.cuda.Stream) -> bool:
-    """Unlike `stream.query`, it lets other threads run. A failed stream is not busy."""
-    return bool(_driver().cuStreamQuery(ctypes.c_void_p(stream.cuda_stream)) == _NOT_READY)
+def query_of(stream: torch.cuda.Stream) -> Callable[[], int]:
+    """Returns a call that gives NOT_READY while `stream` has work, and lets other threads run."""
+    return functools.partial(_driver().cuStreamQuery, ctypes.c_void_p(stream.cuda_stream))
 
 
 def copy_on(stream: torch.cuda.Stream | None, to: torch.Tensor, source: torch.Tensor) -> None:
@@ -56,22 +71,14 @@ class StreamOrder:
         self.stream: torch.cuda.Stream | None = None
         self._index = index
         self._raw = -1
-        self._known: dict[int, torch.cuda.Stream] = {}
-        self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
-
-    def current(self) -> torch.cuda.Stream:
-        """What torch.cuda.current_stream returns, without making an object each time."""
-        raw = raw_stream(self._index)
-        if raw not in self._known:
-            self._known[raw] = torch.cuda.current_stream(self._index)
-        return self._known[raw]
+        self._event = Event()
 
     def follow(self, stream: torch.cuda.Stream | None) -> int:
         """Orders `stream`, or the current one, behind the last. Returns its cudaStream_t."""
         raw = raw_stream(self._index) if stream is None else stream.cuda_stream
         if raw != self._raw:
             if stream is None:
-                stream = self.current()
+                stream = current_stream(self._index)
             # No dependency can cross the edge of a capture. A replay is ordered by its stream.
             if self.stream is not None and is_capturing(self.stream) == is_capturing(stream):
                 self.wait(stream, self.stream)

@@ -8,11 +8,10 @@ from typing import Literal, NamedTuple
 import torch
 
 from expertd import _library as c
-from expertd._by_token import Outputs, TokenCalls
-from expertd._member import Launch
-from expertd._payload import Cast, Payload, ScaleLayout, describe_payload
+from expertd._by_token import Outputs, Source, TokenCalls
+from expertd._payload import Cast, ScaleLayout, describe_payload
 from expertd._routing import PackedHandle, packed_form
-from expertd._tensors import address, describe_ids, pointer
+from expertd._tensors import address, describe_ids
 from expertd.errors import ArgumentError
 from expertd.results import Result
 
@@ -52,12 +51,11 @@ class Packing(NamedTuple):
         return rows + -rows % _COLUMN_MULTIPLE if self.aligns_columns else rows
 
 
-class Source(NamedTuple):
-    """A dispatch's rows, with their description."""
-
-    x: torch.Tensor
-    scales: torch.Tensor | None
-    payload: Payload
+class Launch(NamedTuple):
+    lane: int | None = None
+    sms: int = 0
+    stream: torch.cuda.Stream | None = None
+    missing: torch.Tensor | None = None
 
 
 class ExpandedCalls(TokenCalls):
@@ -88,7 +86,7 @@ class ExpandedCalls(TokenCalls):
         packing = Packing(c.EXPANDED_LAYOUT, experts, max_tokens, alignment, padding)
         if capacity is None and self._masks:
             raise ArgumentError("the policy mask needs `capacity`: a lost rank would change counts")
-        launch = self._launch(lane, sms, stream)
+        launch = Launch(lane, sms, stream, self._new_missing())
         source = Source(x, scales, payload)
         out, handle, counts, _ = self._pack(source, ids, weights, packing, capacity, launch)
         return ExpandedRows(out.x, out.scales, out.weights, counts, handle)._without(launch.missing)
@@ -111,7 +109,7 @@ class ExpandedCalls(TokenCalls):
         if handle.shape.layout != c.EXPANDED_LAYOUT:
             raise ArgumentError("`handle` must be from dispatch_expanded")
         payload = describe_payload(x, scales, cast, scale_layout, handle.tokens, self.device)
-        launch = self._launch(lane, sms, stream)
+        launch = Launch(lane, sms, stream, self._new_missing())
         out = self._repack(Source(x, scales, payload), handle, weights, padding, launch)
         return ExpandedRows(out.x, out.scales, out.weights, None, handle)._without(launch.missing)
 
@@ -133,8 +131,8 @@ class ExpandedCalls(TokenCalls):
             capacity, came, counts = self._count(shape, ids, packing, launch)
         capacity, local = operator.index(capacity), len(self.local_experts(packing.experts))
         room = packing.room(capacity)
-        form = packed_form(shape, self.ranks, local, tokens, capacity, room, self.device)
-        handle = PackedHandle(form, self._empty()(*form.memory), packing.alignment)
+        form = packed_form(shape, self.ranks, local, tokens, room, self.device)
+        handle = PackedHandle(form, self._empty()(*form.memory), capacity, packing.alignment)
         out = self._deliver(source, ids, ids.dtype, weights, packing, handle, launch)
         return out, handle, counts, came
 
@@ -162,10 +160,10 @@ class ExpandedCalls(TokenCalls):
         tokens, _, id_type = describe_ids(ids, self.device)
         alignment, _ = _fields(packing)
         head = c.HEAD.pack(c.DISPATCH_BYTES, *shape)
-        inputs = 0, 0, 0, 0, 0, ids.data_ptr(), id_type, False, 0
-        local = len(self.local_experts(packing.experts))
-        landing = self._queue_count(head, tokens, inputs, local, launch)
-        came, counts = landing.read(self._stream_of(launch.lane))
+        inputs = c.INPUTS.pack(0, 0, 0, 0, 0, ids.data_ptr(), id_type, False, 0)
+        local, lane = len(self.local_experts(packing.experts)), self._pick(launch.lane)
+        landing = self._queue_count(head, tokens, inputs, local, lane, launch.sms, launch.stream)
+        came, counts = landing.read(local, self._lanes[lane].order)
         self.check()
         padded = sum(count + -count % alignment for count in counts)
         return came if packing.layout == c.TOKEN_LAYOUT else padded, came, counts
@@ -181,16 +179,15 @@ class ExpandedCalls(TokenCalls):
         launch: Launch,
     ) -> Outputs:
         """Without `ids`, it reuses the handle."""
-        (x, scales, payload), (lane, sms, stream, missing) = source, launch
-        room, weighted = packing.room(handle.capacity), weights is not None
-        inputs = payload.inputs(x, scales, ids, ids_as is torch.int64, pointer(weights))
+        (lane, sms, stream, missing), room = launch, packing.room(handle.capacity)
         out, body = self._prepare(
-            payload, inputs, handle, room, ids_as, weighted, missing, None, _fields(packing)
+            source, ids, ids_as, weights, handle, room, missing, None, _fields(packing)
         )
         layout, experts, max_tokens = packing[:3]
-        shape = payload.shape(layout, experts, handle.shape.topk, max_tokens)
+        shape = source.payload.shape(layout, experts, handle.shape.topk, max_tokens)
         head = c.HEAD.pack(c.DISPATCH_BYTES, *shape)
-        self._submit(self._library.expertd_dispatch, head, body, lane, c.BOTH, sms, stream)
+        call = self._library.expertd_dispatch
+        self._submit(call, head, body, self._pick(lane), c.BOTH, sms, stream)
         if room != handle.capacity:
             for tensor in (output for output in out if output is not None):
                 tensor.as_strided_((handle.capacity, *tensor.shape[1:]), tensor.stride())

@@ -18,23 +18,14 @@ from expertd.results import HandleForm, handle_form
 MOST_FORMS = 4096
 
 
-class ExpertOutputs(NamedTuple):
-    """In the expert layout, the shapes decide the sizes of all outputs."""
-
-    handle: HandleForm
-    rows: Spec
-    scales: Spec | None
-    counts: Spec
-
-
 class Form(NamedTuple):
     head: bytes
-    shape: c.Shape
     payload: Payload
-    tokens: int
     id_type: int
-    local_experts: int
-    by_expert: ExpertOutputs | None
+    handle: HandleForm
+    """In the token layout it has room for what is likely to come, in sizes that recur."""
+    outputs: tuple[Spec, Spec | None, Spec]
+    """In the expert layout, of the rows, the scales and the counts. Otherwise they have no rows."""
 
 
 class Forms(dict[object, Form]):
@@ -74,17 +65,19 @@ class Forms(dict[object, Form]):
         tokens, topk, id_type = describe_ids(ids, self._device)
         payload = describe_payload(x, scales, cast, scale_layout, tokens, self._device)
         shape = payload.shape(self._layout, experts, topk, max_tokens)
-        head = c.HEAD.pack(c.DISPATCH_BYTES, *shape)
-        local, by_expert = len(c.local_experts(experts, self._rank, self._ranks)), None
-        if self._layout == c.EXPERT_LAYOUT:
-            rows = local, self._ranks * int(max_tokens)
-            by_expert = ExpertOutputs(
-                handle_form(shape, self._ranks, local, tokens, rows[1], self._device),
-                dense((*rows, payload.width), payload.dtype),
-                payload.scales_spec(rows),
-                dense((local,), torch.int32),
-            )
+        ranks, local = self._ranks, len(c.local_experts(experts, self._rank, self._ranks))
+        rows: tuple[int, ...] = local, ranks * int(max_tokens)
+        room = rows[1]
+        if self._layout == c.TOKEN_LAYOUT:
+            rows, room = (0,), 1 << (min(ranks, topk) * tokens).bit_length()
+        outputs = (
+            dense((*rows, payload.width), payload.dtype),
+            payload.scales_spec(rows),
+            dense((local,), torch.int32),
+        )
+        handle = handle_form(shape, ranks, local, tokens, room, self._device)
         if len(self) >= MOST_FORMS:
             self.clear()
-        form = self[key] = Form(head, shape, payload, tokens, id_type, local, by_expert)
+        head = c.HEAD.pack(c.DISPATCH_BYTES, *shape)
+        form = self[key] = Form(head, payload, id_type, handle, outputs)
         return form

@@ -34,13 +34,16 @@ SHAPE = struct.Struct("=7i")
 # The arguments of a dispatch or a combine are a head, a launch and a body.
 HEAD = struct.Struct("=Q 7i 4x")
 LAUNCH = struct.Struct("=Q 3i 4x")
-DISPATCH = struct.Struct("=2i Q q Q 2q Q 2i 4Q i 4x 7Q 2i")
-COMBINE = struct.Struct("=2i 9Q i 4x")
+# From `x` to `weights`: what a count and both halves of its dispatch share.
+INPUTS = struct.Struct("=Q q Q 2q Q 2i Q")
+DISPATCH = struct.Struct(f"=2i {INPUTS.size}s 3Q i 4x 7Q 2i")
+# The same body for a count or a send half, which have no outputs but a handle and two counts.
+BARE_DISPATCH = struct.Struct(f"=i 4x {INPUTS.size}s Q 48x 2Q 24x")
+# From `biases` to `out_weights`, which most combines lack.
+EXTRAS = struct.Struct("=4Q")
+COMBINE = struct.Struct(f"=2i 3Q {EXTRAS.size}s 2Q i 4x")
 DISPATCH_BYTES = HEAD.size + LAUNCH.size + DISPATCH.size
 COMBINE_BYTES = HEAD.size + LAUNCH.size + COMBINE.size
-
-Inputs = tuple[int, ...]
-"""From `x` to `weights` of expertd_dispatch_args."""
 
 _CODES = (
     "OK",
@@ -109,15 +112,6 @@ def last_error() -> Error:
 def succeed(code: int) -> None:
     if code:
         raise last_error()
-
-
-def bare_dispatch(
-    tokens: int, inputs: Inputs, handle: int, expert_counts: int, source_counts: int
-) -> bytes:
-    """The body of a count or of a send half, which deliver no rows."""
-    return DISPATCH.pack(
-        tokens, 0, *inputs, handle, 0, 0, 0, 0, 0, 0, expert_counts, source_counts, 0, 0, 0, 0
-    )
 
 
 def local_experts(experts: int, rank: int, ranks: int) -> range:

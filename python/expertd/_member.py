@@ -9,7 +9,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,19 +19,10 @@ from expertd import _library as c
 from expertd._membership import Membership, Placement, Policy, Terms
 from expertd._tensors import empty_on
 from expertd.errors import ArgumentError, Error
-from expertd.results import Receive
+from expertd.results import Handle, Receive
 from expertd.roster import Roster
 
 _Self = TypeVar("_Self", bound="Member")
-
-
-class Launch(NamedTuple):
-    """Where an operation runs, and the tensor for the ranks that it goes without."""
-
-    lane: int
-    sms: int
-    stream: torch.cuda.Stream | None
-    missing: torch.Tensor | None
 
 
 class _Lane:
@@ -175,7 +166,8 @@ class Member:
 
     def check(self) -> None:
         """Raises the first failure since the last report. It does not wait."""
-        self._require_open()
+        if self._membership.closed:
+            self._require_open()
         self._membership.watcher.check()
 
     def synchronize(self, stream: torch.cuda.Stream | None = None) -> None:
@@ -203,26 +195,22 @@ class Member:
         if self._membership.closed:
             raise Error(f'group "{self.name}" is closed')
 
+    def _require_here(self, handle: Handle) -> None:
+        if handle.form.device != self.device:
+            raise ArgumentError(f"`handle` is on {handle.form.device}, not on {self.device}")
+
     def _raw_stream(self, stream: torch.cuda.Stream | None) -> int:
         if not self._on_gpu:
             return 0
         return _cuda.raw_stream(self.device.index) if stream is None else stream.cuda_stream
 
-    def _stream_of(self, lane: int) -> torch.cuda.Stream | None:
-        """That of the lane's last operation."""
-        order = self._lanes[lane].order
-        return None if order is None else order.stream
-
     def _pick(self, lane: int | None) -> int:
         """The default depends on no count of calls, so a graph and eager peers agree on it."""
         if lane is None:
-            return int(self._lanes[0].awaits_receive)
+            return 1 if self._lanes[0].awaits_receive else 0
         if lane not in (0, 1):
             raise ArgumentError(f"`lane` is {lane}; it must be 0 or 1")
         return lane
-
-    def _launch(self, lane: int | None, sms: int, stream: torch.cuda.Stream | None) -> Launch:
-        return Launch(self._pick(lane), sms, stream, self._new_missing() if self._masks else None)
 
     def _submit(
         self,

@@ -40,10 +40,10 @@ class Payload(NamedTuple):
         ids: torch.Tensor | None,
         id_type: int,
         weights_at: int,
-    ) -> c.Inputs:
+    ) -> bytes:
         """Without `ids`, the dispatch reuses its handle."""
         x_stride, row_stride, word_stride = self.strides
-        return (
+        return c.INPUTS.pack(
             x.data_ptr(),
             x_stride,
             0 if scales is None else scales.data_ptr(),

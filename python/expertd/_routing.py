@@ -36,12 +36,12 @@ def memory_bytes(shape: c.Shape, ranks: int, local_experts: int, tokens: int, ro
 
 @functools.lru_cache(maxsize=1024)
 def packed_form(
-    shape: c.Shape, ranks: int, local: int, tokens: int, rows: int, room: int, device: torch.device
+    shape: c.Shape, ranks: int, local: int, tokens: int, room: int, device: torch.device
 ) -> HandleForm:
-    """For `rows` rows, with the memory for `room` of them and `expert_ends` behind the tables."""
+    """With `expert_ends` behind the tables."""
     form = handle_form(shape, ranks, local, tokens, room, device)
     memory = (form.ends[-1] + 8 * local,), (1,), torch.uint8
-    return form._replace(capacity=rows, memory=memory)
+    return form._replace(memory=memory)
 
 
 class PackedHandle(Handle):
@@ -49,8 +49,10 @@ class PackedHandle(Handle):
 
     __slots__ = ("alignment",)
 
-    def __init__(self, form: HandleForm, memory: torch.Tensor, alignment: int) -> None:
-        self.form, self.memory, self.alignment = form, memory, alignment
+    def __init__(
+        self, form: HandleForm, memory: torch.Tensor, capacity: int, alignment: int
+    ) -> None:
+        self.form, self.memory, self.capacity, self.alignment = form, memory, capacity, alignment
 
     @property
     def row_ends(self) -> torch.Tensor:

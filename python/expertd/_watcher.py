@@ -19,6 +19,7 @@ class Watcher:
 
     def __init__(self, group: ctypes.c_void_p) -> None:
         self._group = group
+        self._check = load().expertd_check
         self._lock = threading.RLock()
         self._stopped = threading.Event()
         self._askers = 0
@@ -35,7 +36,7 @@ class Watcher:
     def check(self) -> None:
         """Raises the earliest failure not yet raised, without waiting."""
         with self._lock:
-            error = last_error() if load().expertd_check(self._group) else None
+            error = last_error() if self._check(self._group) else None
             failure, self._unclaimed = self._unclaimed or error, None
         if failure:
             raise failure
@@ -72,7 +73,7 @@ class Watcher:
                 if self._unclaimed is not None:
                     _end_process(self._group, self._unclaimed)
                 # A lost daemon alone spoils no result, and the next call reports it.
-                if load().expertd_check(self._group):
+                if self._check(self._group):
                     error = last_error()
                     self._unclaimed = error if isinstance(error, OperationError) else None
 

@@ -21,15 +21,12 @@ class HandleForm(NamedTuple):
     ranks: int
     local_experts: int
     tokens: int
-    capacity: int
+    room: int
+    """The most rows that the memory has room for."""
     device: torch.device
     ends: tuple[int, int, int, int]
     """Of the library's part, `source_tokens`, `source_counts` and the counts by expert."""
     memory: Spec
-
-    def holding(self, capacity: int) -> HandleForm:
-        """The same memory, for no more rows than it has room for."""
-        return HandleForm(*self[:4], capacity, *self[5:])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,7 +48,7 @@ class Handle:
     `memory` has the library's part, then the three tables that the properties view.
     """
 
-    __slots__ = ("form", "memory")
+    __slots__ = ("capacity", "form", "memory")
 
     def __init__(
         self,
@@ -63,12 +60,13 @@ class Handle:
         device: torch.device,
     ) -> None:
         self.form = handle_form(shape, ranks, local_experts, tokens, capacity, device)
+        self.capacity = capacity
         self.memory = torch.empty(self.form.ends[-1], dtype=torch.uint8, device=device)
 
     @staticmethod
-    def over(form: HandleForm, memory: torch.Tensor) -> Handle:
+    def over(form: HandleForm, memory: torch.Tensor, capacity: int) -> Handle:
         handle = object.__new__(Handle)
-        handle.form, handle.memory = form, memory
+        handle.form, handle.memory, handle.capacity = form, memory, capacity
         return handle
 
     def addresses(self) -> tuple[int, int, int, int]:
@@ -83,10 +81,6 @@ class Handle:
     @property
     def tokens(self) -> int:
         return self.form.tokens
-
-    @property
-    def capacity(self) -> int:
-        return self.form.capacity
 
     @property
     def local_experts(self) -> int:

@@ -11,9 +11,8 @@ from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from expertd import _library as c
-from expertd._by_token import Outputs
-from expertd._expanded import Packing, Padding, Source
-from expertd._member import Launch
+from expertd._by_token import Outputs, Source
+from expertd._expanded import Launch, Packing, Padding
 from expertd._payload import describe_payload
 from expertd._routing import PackedHandle, memory_bytes, packed_form
 from expertd._tensors import refusal
@@ -26,10 +25,6 @@ def _source(x: Tensor, tokens: int, terms: Terms) -> Source:
     return Source(x, None, describe_payload(x, None, None, "row", tokens, terms.group.device))
 
 
-def _launch(terms: Terms) -> Launch:
-    return Launch(terms.group._pick(None), terms.sms, None, None)
-
-
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
@@ -39,11 +34,11 @@ def _padding(terms: Terms) -> Padding:
 
 
 def _handle(memory: Tensor, terms: Terms, hidden: int, tokens: int, rows: int) -> PackedHandle:
-    sizes = terms.ranks, terms.local_experts, tokens, rows, rows
+    sizes = terms.ranks, terms.local_experts, tokens, rows
     form = packed_form(terms.shape(hidden), *sizes, memory.device)
     if memory.shape != (form.ends[-1] + 8 * terms.local_experts,):
         raise refusal("routing", memory, f"that of a dispatch of {tokens} tokens to {rows} rows")
-    return PackedHandle(form, memory, terms.alignment)
+    return PackedHandle(form, memory, rows, terms.alignment)
 
 
 def _clear_unused(out: Outputs, terms: Terms) -> None:
@@ -65,7 +60,7 @@ def count(ids: Tensor, terms: str) -> Tensor:
     """The rows that a dispatch of `ids` delivers, on the host. It is an op of its own because
     Inductor cannot take sizes from the results of an op that has effects."""
     t, ids = Terms.of(terms), ids.contiguous()
-    rows, _, _ = t.group._count(t.shape(c.LEAST_HIDDEN), ids, _packing(t), _launch(t))
+    rows, _, _ = t.group._count(t.shape(c.LEAST_HIDDEN), ids, _packing(t), Launch(sms=t.sms))
     return torch.tensor(rows, device="cpu")
 
 
@@ -83,7 +78,7 @@ def dispatch(
     t, x = Terms.of(terms), x.contiguous()
     ids, probs = ids.contiguous(), _contiguous(probs)
     out, handle, _, _ = t.group._pack(
-        _source(x, len(ids), t), ids, probs, _packing(t), rows, _launch(t)
+        _source(x, len(ids), t), ids, probs, _packing(t), rows, Launch(sms=t.sms)
     )
     _clear_unused(out, t)
     return (
@@ -115,7 +110,9 @@ def redispatch(x: Tensor, routing: Tensor, rows: int, terms: str) -> Tensor:
     t, x = Terms.of(terms), x.contiguous()
     handle = _handle(routing, t, x.shape[1], len(x), rows)
     ids_as = None if t.capacity is None else torch.int32
-    out = t.group._repack(_source(x, len(x), t), handle, None, _padding(t), _launch(t), ids_as)
+    out = t.group._repack(
+        _source(x, len(x), t), handle, None, _padding(t), Launch(sms=t.sms), ids_as
+    )
     _clear_unused(out, t)
     return out.x
 
