@@ -15,6 +15,7 @@ import torch
 import expertd
 from expertd import _library as c
 from expertd._member import ReceiveHalf
+from expertd._tensors import round_up
 from expertd.results import handle_form
 
 ARENAS = 2
@@ -27,10 +28,6 @@ def setting() -> str:
     if text not in _CHOICES:
         raise expertd.ArgumentError(f"EXPERTD_IN_WINDOW is {text!r}; it must be one of {_CHOICES}")
     return text
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
 
 
 class Sizes(NamedTuple):
@@ -48,8 +45,9 @@ class Sizes(NamedTuple):
         scales = local * rows * 4 * -(-shape.hidden // c.SCALE_BLOCK)
         handle = handle_form(shape, ranks, local, shape.max_tokens, rows, torch.device("cpu"))
         outputs = (values, scales) if casts else (2 * values,)
-        results = sum(map(_aligned, (*outputs, handle.ends[-1], 4 * local, 4 * ranks)))
-        return Sizes(results, _aligned(2 * values) if chosen == "both" else 0)
+        parts = *outputs, handle.ends[-1], 4 * local, 4 * ranks
+        results = sum(round_up(part, _ALIGNMENT) for part in parts)
+        return Sizes(results, round_up(2 * values, _ALIGNMENT) if chosen == "both" else 0)
 
 
 class Arena:
@@ -67,7 +65,7 @@ class Arena:
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
     ) -> torch.Tensor:
         """What does not fit, as BF16 rows do where FP8 came first, is an ordinary tensor."""
-        start, size = self._used, _aligned(math.prod(shape) * dtype.itemsize)
+        start, size = self._used, round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT)
         if start + size > self._sizes.results:
             return torch.empty_strided(shape, strides, dtype=dtype, device=self._memory.device)
         self._used += size

@@ -21,16 +21,13 @@ from deep_ep._windows import (
 from deep_ep.events import EventHandle, EventOverlap
 from expertd import _library as c
 from expertd._member import resolve_device
+from expertd._tensors import round_up
 
 ALIGNMENT = 2 << 20
 # Enough to fill the links while other kernels run beside a call.
 OVERLAPPING_SMS = 24
 
 _domains: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
-
-
-def aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
 
 
 def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
@@ -147,7 +144,7 @@ class ElasticBase:
         # A combine of few tokens is faster if it can send every row as it is.
         slot = max(slot, min(num_max_tokens_per_rank, 16) * topk * (2 * hidden + 256))
         size = SLOTS_PER_RANK * ranks * min(slot, MOST_PREFILL_SLOT)
-        return aligned(min(size, MOST_PREFILL_HINT))
+        return round_up(min(size, MOST_PREFILL_HINT), ALIGNMENT)
 
     @staticmethod
     def capture() -> EventHandle:

@@ -13,7 +13,7 @@ from expertd import _library as c
 from expertd._by_token import Outputs, Source
 from expertd._expanded import Launch, Packing, Padding
 from expertd._payload import ScaleLayout, describe_payload
-from expertd._tensors import address, describe_ids
+from expertd._tensors import address, describe_ids, round_up
 
 
 class ElasticRows(ElasticBase):
@@ -158,11 +158,11 @@ class ElasticRows(ElasticBase):
         address("cumulative_local_expert_recv_stats", stats, torch.int32, (local,), group.device)
         tokens = self.num_ranks * packing.max_tokens
         rows = tokens * min(describe_ids(ids, group.device)[1], local) + (step - 1) * local
-        rows += -rows % max(step, 1)
+        rows = round_up(rows, max(step, 1))
         worst = tokens if packing.layout == c.TOKEN_LAYOUT else rows
         capacity = None if syncs else worst
         out, routing, counts, came = group._pack(source, ids, weights, packing, capacity, launch)
-        counts = [count + -count % step for count in counts or ()]
+        counts = [round_up(count, step) for count in counts or ()]
         if came is not None:
             tokens, rows = came, sum(counts)
         if stats is not None:

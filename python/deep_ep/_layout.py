@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 import expertd
+from expertd._tensors import round_up
 
 
 def tally(ids: torch.Tensor, experts: int, ranks: int) -> expertd.Tally:
@@ -43,7 +44,7 @@ def sum_over_sources(group: expertd.Group, sent: torch.Tensor, sms: int) -> list
     """Adds up all ranks' counts for this rank's experts, by dispatching them as rows."""
     ranks, device = group.ranks, group.device
     local = len(sent) // ranks
-    rows = torch.zeros((ranks, -(-local // 4) * 4), dtype=torch.int32, device=device)
+    rows = torch.zeros((ranks, round_up(local, 4)), dtype=torch.int32, device=device)
     rows[:, :local] = sent.view(ranks, local)
     ids = torch.arange(ranks, device=device).view(ranks, 1)
     got = group.dispatch(rows.view(torch.bfloat16), ids, ranks, capacity=ranks, sms=sms).x

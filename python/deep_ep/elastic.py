@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 import torch
 
 import expertd
-from deep_ep._elastic_base import aligned
+from deep_ep._elastic_base import ALIGNMENT
 from deep_ep._elastic_rows import ElasticRows
 from deep_ep._windows import LEAST_SLOT
 from expertd._library import LANES
+from expertd._tensors import round_up
 
 # Only the daemon placement uses it, beside the resident kernels of dispatch and combine.
 PIPELINE_ENGINE_SMS = 4
@@ -51,7 +52,7 @@ class ElasticBuffer(ElasticRows):
     @staticmethod
     def get_pp_buffer_size_hint(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> int:
         """The least `num_bytes`: `pp_set_config` takes the pipeline's memory by itself."""
-        return aligned(1)
+        return ALIGNMENT
 
     def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
         """Collective. It waits for the device, and drops what has been sent and not received."""
@@ -70,7 +71,7 @@ class ElasticBuffer(ElasticRows):
                 device=self._device,
                 sms=PIPELINE_ENGINE_SMS,
                 slot_bytes=LEAST_SLOT,
-                staging_bytes=LANES * aligned(num_max_tensor_bytes + 4096),
+                staging_bytes=LANES * round_up(num_max_tensor_bytes + 4096, ALIGNMENT),
                 timeout=self._timeout,
                 pipe_bytes=num_max_tensor_bytes,
                 pipe_depth=num_max_inflight_tensors,

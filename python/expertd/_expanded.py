@@ -11,7 +11,7 @@ from expertd import _library as c
 from expertd._by_token import Outputs, Source, TokenCalls
 from expertd._payload import Cast, ScaleLayout, describe_payload
 from expertd._routing import PackedHandle, packed_form
-from expertd._tensors import address, describe_ids
+from expertd._tensors import address, describe_ids, round_up
 from expertd.errors import ArgumentError
 from expertd.results import Result
 
@@ -48,7 +48,7 @@ class Packing(NamedTuple):
     """Leaves room behind each column of scales. The capacity must be one that cannot overflow."""
 
     def room(self, rows: int) -> int:
-        return rows + -rows % _COLUMN_MULTIPLE if self.aligns_columns else rows
+        return round_up(rows, _COLUMN_MULTIPLE) if self.aligns_columns else rows
 
 
 class Launch(NamedTuple):
@@ -165,7 +165,7 @@ class ExpandedCalls(TokenCalls):
         landing = self._queue_count(head, tokens, inputs, local, lane, launch.sms, launch.stream)
         came, counts = landing.read(local, self._lanes[lane].order)
         self.check()
-        padded = sum(count + -count % alignment for count in counts)
+        padded = sum(round_up(count, alignment) for count in counts)
         return came if packing.layout == c.TOKEN_LAYOUT else padded, came, counts
 
     def _deliver(

@@ -11,17 +11,14 @@ import functools
 import torch
 
 from expertd import _library as c
+from expertd._tensors import round_up
 from expertd.results import Handle, HandleForm, handle_form
 
 _HEADER_BYTES = 48
 
 
-def _round_up(size: int) -> int:
-    return (size + 15) // 16 * 16
-
-
 def _sent_at(ranks: int) -> int:
-    return _round_up(_HEADER_BYTES + 4 * (ranks + 1))
+    return round_up(_HEADER_BYTES + 4 * (ranks + 1), 16)
 
 
 def memory_bytes(shape: c.Shape, ranks: int, local_experts: int, tokens: int, rows: int) -> int:
@@ -30,7 +27,7 @@ def memory_bytes(shape: c.Shape, ranks: int, local_experts: int, tokens: int, ro
     if expanded and shape.max_tokens:
         entries = torch.sym_min(rows, ranks * shape.max_tokens)  # type: ignore[no-untyped-call]
     received = entries * (8 * shape.topk if expanded else 4)
-    routing = _round_up(_sent_at(ranks) + 8 * tokens * shape.topk + received)
+    routing = round_up(_sent_at(ranks) + 8 * tokens * shape.topk + received, 16)
     return routing + 4 * (rows + ranks + 3 * local_experts)
 
 

@@ -18,6 +18,10 @@ Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 _ID_TYPES = {torch.int32: 0, torch.int64: 1}
 
 
+def round_up(number: int, multiple: int) -> int:
+    return (number + multiple - 1) // multiple * multiple
+
+
 def dense(shape: tuple[int, ...], dtype: torch.dtype) -> Spec:
     if len(shape) == 2:
         return shape, (shape[1], 1), dtype
