@@ -5,13 +5,13 @@
 
 #include <filesystem>
 #include <fstream>
-#include <functional>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "expertd/client.h"
 #include "tests/cli/expertctl.h"
 #include "tests/support/daemon.h"
+#include "tests/support/eventually.h"
 #include "tests/support/status.h"
 #include "tests/support/workers.h"
 
@@ -44,16 +44,6 @@ inline absl::StatusOr<Group> JoinAt(const Daemon& daemon, const std::string& nam
   options.ranks = worker.ranks();
   options.slot_bytes = 64 << 10;
   return Group::Join(options);
-}
-
-/// Whether it comes true within half a minute.
-inline bool Eventually(const std::function<bool()>& condition) {
-  const absl::Time deadline = absl::Now() + absl::Seconds(30);
-  while (!condition()) {
-    if (absl::Now() > deadline) return false;
-    absl::SleepFor(absl::Milliseconds(20));
-  }
-  return true;
 }
 
 /// A folder that lasts as long as the object, in the process that has made it.

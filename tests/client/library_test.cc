@@ -18,6 +18,7 @@
 #include "proto/channel.h"
 #include "tests/client/allocations.h"
 #include "tests/support/daemon.h"
+#include "tests/support/eventually.h"
 #include "tests/support/status.h"
 
 namespace expertd::test {
@@ -26,16 +27,6 @@ namespace {
 using absl::StatusCode;
 
 constexpr expertd_shape kShape = {.hidden = 8, .experts = 2, .topk = 1};
-
-template <class Condition>
-bool Eventually(Condition condition) {
-  const absl::Time deadline = absl::Now() + absl::Seconds(30);
-  while (!condition()) {
-    if (absl::Now() > deadline) return false;
-    absl::SleepFor(absl::Milliseconds(2));
-  }
-  return true;
-}
 
 absl::Status ToStatus(expertd_code code) {
   return {static_cast<StatusCode>(code), expertd_last_error()->message};
