@@ -49,9 +49,10 @@ class AdminFlags {
   CLI::App& Add(CLI::App& parent, const std::string& name, const std::string& help, Run run) {
     CLI::App& command = *parent.add_subcommand(name, help);
     command.callback([this, run = std::move(run)] { chosen_ = run; });
-    command.add_option("--socket", options_.socket, "The daemon's socket")
-        ->type_name("PATH")
-        ->envname("EXPERTD_SOCKET");
+    // AdminClient reads the variable. With envname(), every other command would store it here too,
+    // over the flag.
+    command.add_option("--socket", options_.socket, "The daemon's socket [$EXPERTD_SOCKET]")
+        ->type_name("PATH");
     AddDuration(command, "--wait", options_.wait, "How long to wait for its answer [5s]");
     command.add_flag("--json", options_.json, "Print JSON");
     return command;

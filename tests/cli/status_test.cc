@@ -47,5 +47,17 @@ TEST(Status, TellsAnIdleDaemonFromNone) {
   EXPECT_THAT(none.err, HasSubstr("no daemon answers at " + daemon->socket()));
 }
 
+TEST(Socket, TheFlagOverridesTheVariable) {
+  ASSERT_OK_AND_ASSIGN(const auto named, Daemon::Start());
+  ASSERT_OK_AND_ASSIGN(const auto other, Daemon::Start());
+  EXPECT_EQ(Number(AskJson(*other, {"status", "--socket", named->socket()}), "pid"), named->pid());
+  EXPECT_EQ(Ask(*other, {"drain", "--socket", named->socket()}).exit_code, 0);
+  EXPECT_TRUE(Flag(AskJson(*named, {"status"}), "draining"));
+  EXPECT_FALSE(Flag(AskJson(*other, {"status"}), "draining"));
+
+  ASSERT_OK(other->Stop());
+  EXPECT_EQ(Ask(*other, {"timeout", "get", "--socket", named->socket()}).exit_code, 0);
+}
+
 }  // namespace
 }  // namespace expertd::test
