@@ -9,12 +9,11 @@ expertd_generate_protos(expertd_cli_core ROOT ${CMAKE_CURRENT_SOURCE_DIR} NAMES 
 target_link_libraries(expertd_cli_core PUBLIC expertd_messages expertd_reference)
 
 add_executable(expertctl
-  admin_client.cc control.cc main.cc status.cc top.cc trace.cc why.cc
+  admin_client.cc control.cc health.cc main.cc process.cc status.cc top.cc trace.cc why.cc
   doctor/doctor.cc doctor/gpus.cc
   bench/bench.cc bench/empty.cc bench/gpu.cc bench/hosts.cc bench/input_set.cc bench/member.cc
-  bench/network.cc bench/options.cc
-  bench/plain_copy.cc bench/print.cc bench/private_daemon.cc bench/process.cc bench/sampling.cc
-  bench/team.cc bench/transfers.cc bench/worker.cc)
+  bench/network.cc bench/options.cc bench/plain_copy.cc bench/print.cc bench/private_daemon.cc
+  bench/sampling.cc bench/team.cc bench/transfers.cc bench/worker.cc)
 target_link_libraries(expertctl PRIVATE
   expertd_cli_core expertd_cxx expertd_kernels expertd_proto expertd_transport
   absl::random_random CLI11::CLI11)

@@ -1,4 +1,3 @@
-// `status`, and `health`, which judges it.
 #include "base/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -7,7 +6,6 @@
 #include "cli/commands.h"
 #include "cli/json.h"
 #include "cli/text.h"
-#include "reports.pb.h"
 
 namespace expertd::cli {
 namespace {
@@ -126,44 +124,12 @@ std::string Format(const v1::StatusResponse& daemon, const std::string& socket) 
   return daemon.groups().empty() ? text + "no groups\n" : text;
 }
 
-void AddProblems(const v1::GroupStatus& group, Health& health) {
-  const auto add = [&](const auto&... words) {
-    health.add_problems(absl::StrCat("group \"", Printable(group.name()), "\"", words...));
-  };
-  if (!group.broken().empty()) add(" is broken: ", PrintableMessage(group.broken()));
-  for (const v1::NodeStatus& node : group.nodes()) {
-    if (!node.unreachable().empty()) add(" cannot reach node ", Printable(node.name()));
-  }
-  for (const v1::RankStatus& rank : group.ranks()) {
-    if (!rank.masked().empty()) {
-      add(": rank ", rank.rank(), " is masked: ", PrintableMessage(rank.masked()));
-    } else if (rank.state() == v1::RANK_STATE_LEFT) {
-      add(": rank ", rank.rank(), " has left");
-    } else if (rank.state() == v1::RANK_STATE_ENGINE_LOST) {
-      add(": rank ", rank.rank(), " has lost its engine");
-    }
-  }
-}
-
 }  // namespace
 
 Result RunStatus(const AdminClient& daemon, const AdminOptions& options) {
   EXPERTD_ASSIGN_OR_RETURN(const v1::StatusResponse status, daemon.Status(options.group));
   EXPERTD_RETURN_IF_ERROR(Show(options.json, status, Format(status, daemon.socket())));
   return Outcome::kWell;
-}
-
-Result RunHealth(const AdminClient& daemon, const AdminOptions& options) {
-  EXPERTD_ASSIGN_OR_RETURN(const v1::StatusResponse status, daemon.Status());
-  Health health;
-  if (status.draining() && !options.live) health.add_problems("the daemon is draining");
-  if (options.groups) {
-    for (const v1::GroupStatus& group : status.groups()) AddProblems(group, health);
-  }
-  health.set_healthy(health.problems().empty());
-  const std::string text = health.healthy() ? "healthy" : absl::StrJoin(health.problems(), "\n");
-  EXPERTD_RETURN_IF_ERROR(Show(options.json, health, text + "\n"));
-  return health.healthy() ? Outcome::kWell : Outcome::kUnwell;
 }
 
 }  // namespace expertd::cli

@@ -21,9 +21,9 @@
 #include "base/fd.h"
 #include "base/status.h"
 #include "cli/bench/private_daemon.h"
-#include "cli/bench/process.h"
 #include "cli/bench/team.h"
 #include "cli/bench/worker.h"
+#include "cli/process.h"
 
 namespace expertd::cli {
 namespace {

@@ -17,7 +17,7 @@
 #include "absl/time/clock.h"
 #include "base/fd.h"
 #include "base/status.h"
-#include "cli/bench/process.h"
+#include "cli/process.h"
 #include "proto/unix_socket.h"
 
 namespace expertd::cli {

@@ -1,4 +1,4 @@
-#include "cli/bench/process.h"
+#include "cli/process.h"
 
 #include <spawn.h>
 #include <sys/mman.h>
