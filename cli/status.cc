@@ -12,6 +12,11 @@ namespace {
 
 std::string Pid(int pid) { return pid == 0 ? "-" : absl::StrCat(pid); }
 
+/// Abseil prints no unit for 0.
+std::string FormatSeconds(int64_t seconds) {
+  return seconds == 0 ? "0s" : absl::FormatDuration(absl::Seconds(seconds));
+}
+
 std::string Progress(const v1::RankStatus& rank) {
   std::vector<std::string> lanes;
   for (int index = 0; index < rank.lanes_size(); ++index) {
@@ -108,10 +113,10 @@ std::string Format(const v1::GroupStatus& group) {
 }
 
 std::string Format(const v1::StatusResponse& daemon, const std::string& socket) {
-  std::string text = absl::StrFormat("expertd %s at %s: pid %d, up %s%s\n",
-                                     Printable(daemon.version()), Printable(socket), daemon.pid(),
-                                     absl::FormatDuration(absl::Seconds(daemon.uptime_ms() / 1000)),
-                                     daemon.draining() ? ", DRAINING" : "");
+  std::string text =
+      absl::StrFormat("expertd %s at %s: pid %d, up %s%s\n", Printable(daemon.version()),
+                      Printable(socket), daemon.pid(), FormatSeconds(daemon.uptime_ms() / 1000),
+                      daemon.draining() ? ", DRAINING" : "");
   if (!daemon.peer_address().empty()) {
     absl::StrAppendFormat(&text, "node %s, with its peer service at %s\n", Printable(daemon.node()),
                           Printable(daemon.peer_address()));

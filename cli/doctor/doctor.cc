@@ -62,7 +62,8 @@ uint64_t LockableBytes() {
 std::string RemedyFor(const std::string& transport) {
   if (transport == "fabric") return "install libfabric 1.17 or later (libfabric1)";
   if (transport == "gin") {
-    return "install NCCL 2.28.9 or later where the daemon's loader finds it; GIN also needs RDMA";
+    return "install the release of NCCL that expertd was built against, where the daemon's loader "
+           "finds it; GIN also needs RDMA";
   }
   return "install libibverbs1 and ibverbs-providers, and mend what `nics` and `gids` report";
 }

@@ -38,7 +38,7 @@ TEST(Status, TellsAnIdleDaemonFromNone) {
   const std::string command = "status --socket " + daemon->socket();
   const Outcome idle = Expertctl(command).Wait();
   EXPECT_EQ(idle.exit_code, 0);
-  EXPECT_THAT(idle.out, HasSubstr("no groups"));
+  EXPECT_THAT(idle.out, AllOf(HasSubstr("no groups"), testing::ContainsRegex("up [0-9]+s")));
 
   ASSERT_OK(daemon->Stop());
   const Outcome none = Expertctl(command + " --json").Wait();
