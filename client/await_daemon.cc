@@ -1,13 +1,10 @@
 #include "client/await_daemon.h"
 
-#include <sys/socket.h>
-
 #include <cerrno>
 #include <system_error>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "base/fd.h"
 #include "proto/unix_socket.h"
 
 namespace expertd::client {
@@ -15,19 +12,12 @@ namespace {
 
 constexpr absl::Duration kInterval = absl::Milliseconds(20);
 
-/// Returns 0, or the errno of a failure to connect.
-int Probe(const sockaddr_un& address) {
-  const Fd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
-  return fd.valid() && connect(fd.get(), generic, sizeof address) == 0 ? 0 : errno;
-}
-
 }  // namespace
 
 absl::Status AwaitDaemon(const std::string& path, absl::Duration limit) {
   EXPERTD_ASSIGN_OR_RETURN(const sockaddr_un address, UnixAddress(path));
   const absl::Time deadline = absl::Now() + limit;
-  while (const int error = Probe(address)) {
+  while (const int error = TryConnect(address)) {
     if (error != ENOENT && error != ECONNREFUSED && error != EAGAIN) {
       return absl::ErrnoToStatus(error, "cannot connect to the daemon at " + path);
     }

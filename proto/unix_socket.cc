@@ -48,6 +48,12 @@ absl::StatusOr<sockaddr_un> UnixAddress(const std::string& path) {
   return address;
 }
 
+int TryConnect(const sockaddr_un& address, int type) {
+  const Fd fd(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
+  return fd.valid() && connect(fd.get(), generic, sizeof address) == 0 ? 0 : errno;
+}
+
 absl::Status SendWithFds(int socket, std::string_view data, std::span<const int> fds) {
   if (fds.size() > kMaxFds) return absl::InternalError("too many descriptors for one message");
   ControlBuffer control;

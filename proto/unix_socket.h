@@ -1,6 +1,7 @@
 // Where a daemon's sockets are, and descriptors over Unix sockets.
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/un.h>
 
 #include <span>
@@ -23,6 +24,10 @@ absl::StatusOr<std::string> SocketPath(std::string_view given = {});
 std::string FdSocketPath(std::string_view socket);
 
 absl::StatusOr<sockaddr_un> UnixAddress(const std::string& path);
+
+/// Connects without waiting, and hangs up. Returns 0, or the errno of the failure; EAGAIN means a
+/// listener whose queue is full.
+int TryConnect(const sockaddr_un& address, int type = SOCK_STREAM);
 
 /// Sends all of `data`, which is not empty, with `fds` on its first byte. Raises no SIGPIPE.
 absl::Status SendWithFds(int socket, std::string_view data, std::span<const int> fds = {});

@@ -1,7 +1,6 @@
 #include "cli/bench/private_daemon.h"
 
 #include <fcntl.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -25,9 +24,7 @@ namespace {
 
 bool Listens(const std::string& path) {
   const auto address = UnixAddress(path);
-  const Fd probe(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0));
-  return address.ok() &&
-         connect(probe.get(), reinterpret_cast<const sockaddr*>(&*address), sizeof *address) == 0;
+  return address.ok() && TryConnect(*address) == 0;
 }
 
 }  // namespace

@@ -40,12 +40,11 @@ absl::Status RemoveStale(const std::string& path, const sockaddr_un& address, in
   if (!S_ISSOCK(file.st_mode)) {
     return absl::AlreadyExistsError(absl::StrCat(path, " exists and is not a socket", kAdvice));
   }
-  const Fd probe(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 ||
-      errno == EAGAIN) {
+  const int error = TryConnect(address, type);
+  if (error == 0 || error == EAGAIN) {
     return absl::AlreadyExistsError(absl::StrCat("a daemon is already running at ", path, kAdvice));
   }
-  if (errno != ECONNREFUSED) return PathError(errno, "cannot tell who listens at", path);
+  if (error != ECONNREFUSED) return PathError(error, "cannot tell who listens at", path);
   if (unlink(path.c_str()) != 0) return PathError(errno, "cannot remove the stale socket", path);
   return absl::OkStatus();
 }
