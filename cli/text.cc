@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "base/control_character.h"
 
 namespace expertd::cli {
 namespace {
@@ -18,10 +19,10 @@ std::string Escape(std::string_view text, bool backslashes) {
   std::string printable;
   for (size_t i = 0; i < text.size(); ++i) {
     const auto byte = static_cast<unsigned char>(text[i]);
-    // Terminals also obey U+0080 to U+009F, which UTF-8 writes as C2 80 to C2 9F.
-    if (byte == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80) {
+    const size_t control_bytes = ControlCharacterBytes(text, i);
+    if (control_bytes == 2) {
       absl::StrAppendFormat(&printable, "\\u%04x", static_cast<unsigned char>(text[++i]));
-    } else if (absl::ascii_iscntrl(byte)) {
+    } else if (control_bytes == 1) {
       absl::StrAppendFormat(&printable, "\\x%02x", byte);
     } else {
       printable.append(backslashes && byte == '\\' ? 2 : 1, text[i]);

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
+#include "base/control_character.h"
 
 namespace expertd {
 
@@ -11,13 +12,11 @@ namespace expertd {
 inline std::string JsonText(absl::string_view text) {
   std::string json = "\"";
   for (size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    if (byte == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80) {
-      absl::StrAppendFormat(&json, "\\u%04x", static_cast<unsigned char>(text[++i]));
-    } else if (byte < 0x20 || byte == 0x7F) {
-      absl::StrAppendFormat(&json, "\\u%04x", byte);
+    if (const size_t bytes = ControlCharacterBytes(text, i); bytes != 0) {
+      i += bytes - 1;
+      absl::StrAppendFormat(&json, "\\u%04x", static_cast<unsigned char>(text[i]));
     } else {
-      if (byte == '"' || byte == '\\') json += '\\';
+      if (text[i] == '"' || text[i] == '\\') json += '\\';
       json += text[i];
     }
   }

@@ -3,9 +3,9 @@
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "base/control_character.h"
 #include "daemon/json_text.h"
 
 namespace expertd {
@@ -37,11 +37,9 @@ std::string ToJson(const LogFields& fields) {
 std::string WithoutControls(absl::string_view message) {
   std::string line;
   for (size_t i = 0; i < message.size(); ++i) {
-    // Terminals also obey U+0080 to U+009F, which UTF-8 writes as C2 80 to C2 9F.
-    if (message[i] == '\xC2' && i + 1 < message.size() && (message[i + 1] & 0xE0) == 0x80) {
-      line += absl::CHexEscape(message.substr(i++, 2));
-    } else if (absl::ascii_iscntrl(message[i])) {
-      line += absl::CHexEscape(message.substr(i, 1));
+    if (const size_t bytes = ControlCharacterBytes(message, i); bytes != 0) {
+      line += absl::CHexEscape(message.substr(i, bytes));
+      i += bytes - 1;
     } else {
       line += message[i];
     }
