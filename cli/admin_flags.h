@@ -3,8 +3,8 @@
 
 #include <functional>
 
+#include "base/choice_flag.h"
 #include "cli/bench/options.h"
-#include "cli/choice_flag.h"
 #include "cli/commands.h"
 #include "cli/doctor/doctor.h"
 #include "cli/text.h"

@@ -9,6 +9,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "base/choice_flag.h"
 #include "daemon/peer_flags.h"
 #include "daemon/probe.h"
 #include "daemon/settings_file.h"
@@ -34,17 +35,11 @@ void AddDuration(CLI::App& app, const std::string& name, absl::Duration& value,
       ->default_str(absl::FormatDuration(value));
 }
 
-/// A flag that takes one of `choices` and stores the enumerator of that index.
 template <class Enum>
-void AddChoice(CLI::App& app, const std::string& name, Enum& value,
-               std::span<const std::string_view> choices, const std::string& help) {
-  const std::vector<std::string> words(choices.begin(), choices.end());
-  const auto parse = [words, &value](const std::string& word) {
-    value = static_cast<Enum>(std::ranges::find(words, word) - words.begin());
-  };
-  app.add_option_function<std::string>(name, parse, help)
-      ->check(CLI::IsMember(words))
-      ->default_str(words[static_cast<size_t>(value)]);
+void AddChoiceWithDefault(CLI::App& app, const std::string& name, Enum& value,
+                          std::span<const std::string_view> choices, const std::string& help) {
+  AddChoice<Enum>(app, name, value, choices, help)
+      ->default_str(std::string(choices[static_cast<size_t>(value)]));
 }
 
 /// Gives a flag the value from the file, unless the command line has given one.
@@ -101,8 +96,7 @@ std::string CheckHostAndPort(const std::string& text) {
 void AddOperatorFlags(CLI::App& app, Settings& settings) {
   app.add_option("--admin-uid", settings.admin_uids,
                  "A user id to admit that may also mask, drain and set timeouts; repeat it for "
-                 "more. Default: "
-                 "the daemon's own, and root")
+                 "more. Default: the daemon's own, and root")
       ->type_name("UID");
   app.add_option("--metrics", settings.metrics,
                  "Where to serve Prometheus metrics; default: nowhere")
@@ -113,9 +107,10 @@ void AddOperatorFlags(CLI::App& app, Settings& settings) {
       ->type_name("DIR");
   app.add_flag("--no-record", settings.no_record,
                "Kernels record no operations or tokens for metrics, top and trace");
-  AddChoice(app, "--log-level", settings.log_level, kLogLevelNames,
-            "The least level that is logged");
-  AddChoice(app, "--log-format", settings.log_format, kLogFormatNames, "How each line is written");
+  AddChoiceWithDefault(app, "--log-level", settings.log_level, kLogLevelNames,
+                       "The least level that is logged");
+  AddChoiceWithDefault(app, "--log-format", settings.log_format, kLogFormatNames,
+                       "How each line is written");
 }
 
 void PrintGiven(const CLI::App& app) {

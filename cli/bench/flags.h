@@ -1,8 +1,8 @@
 // The flags of `expertctl bench`. A header, since each file that includes CLI11 is slow to compile.
 #pragma once
 
+#include "base/choice_flag.h"
 #include "cli/bench/options.h"
-#include "cli/choice_flag.h"
 #include "kernels/protocol/limits.h"
 
 namespace expertd::cli {
