@@ -4,6 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "daemon/transport/gin/communicator.h"
+#include "daemon/transport/gin/members.h"
 #include "daemon/transport/gin/probe.h"
 #include "daemon/transport/gin/settings.h"
 #include "tests/gin/fake_nccl.h"

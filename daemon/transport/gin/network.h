@@ -7,6 +7,7 @@
 #include "absl/synchronization/notification.h"
 #include "daemon/transport/gin/communicator.h"
 #include "daemon/transport/gin/link_table.h"
+#include "daemon/transport/gin/members.h"
 #include "daemon/transport/gin/settings.h"
 
 namespace expertd::gin {

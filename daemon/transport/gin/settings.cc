@@ -6,7 +6,6 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "kernels/net/gin_credits.h"
 
 namespace expertd::gin {
@@ -39,32 +38,6 @@ absl::StatusOr<Settings> Settings::From(const TransportOptions& options) {
     settings.queue_depth = std::min(settings.queue_depth, depth);
   }
   return settings;
-}
-
-std::string CardFor(const ncclUniqueId& id) {
-  return absl::StrCat(NCCL_VERSION_CODE, " ", absl::Base64Escape({id.internal, sizeof id}));
-}
-
-absl::StatusOr<Members> Members::From(std::span<const std::string> cards) {
-  Members members;
-  for (int rank = 0; rank < std::ssize(cards); ++rank) {
-    if (cards[rank].empty()) continue;
-    const std::pair<std::string, std::string> parts = absl::StrSplit(cards[rank], ' ');
-    int version = 0;
-    std::string id;
-    if (!absl::SimpleAtoi(parts.first, &version) || !absl::Base64Unescape(parts.second, &id) ||
-        id.size() != sizeof(ncclUniqueId)) {
-      return absl::InvalidArgumentError(absl::StrCat("rank ", rank, " sent no NCCL id"));
-    }
-    if (version != NCCL_VERSION_CODE) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("rank ", rank, " has NCCL ", VersionText(version), ", and this rank ",
-                       VersionText(NCCL_VERSION_CODE), "; all nodes need the same release"));
-    }
-    members.ranks.push_back(rank);
-    std::ranges::copy(id, members.ids.emplace_back().internal);
-  }
-  return members;
 }
 
 }  // namespace expertd::gin

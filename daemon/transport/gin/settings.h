@@ -1,11 +1,9 @@
-// What the operator can choose, and what ranks tell one another.
+// What the operator can choose.
 #pragma once
 
-#include <span>
+#include <cstdint>
 #include <string>
-#include <vector>
 
-#include "daemon/transport/gin/library.h"
 #include "daemon/transport/transport.h"
 
 namespace expertd::gin {
@@ -20,16 +18,6 @@ struct Settings {
 
   /// NCCL has no call that gives a queue's depth, so this also reads the variables that lower it.
   static absl::StatusOr<Settings> From(const TransportOptions& options);
-};
-
-std::string CardFor(const ncclUniqueId& id);
-
-/// The ranks that have a card, which are the communicator's members.
-struct Members {
-  std::vector<int> ranks;
-  std::vector<ncclUniqueId> ids;
-
-  static absl::StatusOr<Members> From(std::span<const std::string> cards);
 };
 
 }  // namespace expertd::gin
