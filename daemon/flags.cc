@@ -158,6 +158,7 @@ std::variant<Settings, int> ParseFlags(int argc, char** argv) {
   try {
     app.parse(argc, argv);
     CheckPeerFlags(settings);
+    if (only_check) Require(CheckTransportOptions(settings.transport_options));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }

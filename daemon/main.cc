@@ -2,6 +2,7 @@
 #include <csignal>
 #include <string_view>
 
+#include "absl/strings/str_cat.h"
 #include "daemon/engine/options.h"
 #include "daemon/engine/run.h"
 #include "daemon/flags.h"
@@ -9,6 +10,7 @@
 #include "daemon/link.h"
 #include "daemon/log.h"
 #include "daemon/supervisor/run.h"
+#include "daemon/transport/transport.h"
 
 namespace expertd {
 namespace {
@@ -39,6 +41,11 @@ int Main(int argc, char** argv) {
     return status.ok() ? *status : ExitStatus(status.status());
   }
   StartLog("expertd", settings->log_level, settings->log_format);
+  // Only that transport is lost, so the daemon starts. But `auto` would pass it over in silence.
+  if (const absl::Status checked = CheckTransportOptions(settings->transport_options);
+      !checked.ok()) {
+    Log(LogLevel::kWarning, absl::StrCat(checked.message(), "; no group can use that transport"));
+  }
   EngineOptions{settings->log_format, !settings->no_record}.PassOn();
   return ExitStatus(RunSupervisor(*settings));
 }

@@ -53,16 +53,17 @@ inline void AddPeerFlags(CLI::App& app, PeerSettings& settings) {
       "Run the supervisor as a child, and start another if it dies. For a container's PID 1");
 }
 
+inline void Require(const absl::Status& status) {
+  if (!status.ok()) throw CLI::ValidationError(std::string(status.message()));
+}
+
 /// Throws CLI::ValidationError for values that are wrong, alone or together.
 inline void CheckPeerFlags(const PeerSettings& settings) {
   constexpr size_t kMaxNameBytes = 64;
-  const auto check = [](const absl::Status& status) {
-    if (!status.ok()) throw CLI::ValidationError(std::string(status.message()));
-  };
   const auto require = [](bool condition, const char* message) {
     if (!condition) throw CLI::ValidationError(message);
   };
-  check(CheckTransportName("--transport", settings.transport));
+  Require(CheckTransportName("--transport", settings.transport));
   require(settings.node_name.size() <= kMaxNameBytes &&
               std::ranges::all_of(settings.node_name, absl::ascii_isgraph),
           "--node-name takes up to 64 printable ASCII characters, with no space");
@@ -74,9 +75,9 @@ inline void CheckPeerFlags(const PeerSettings& settings) {
             "--rendezvous and --peer-advertise need --peer-listen");
     return;
   }
-  check(ParseAddress("--peer-listen", settings.peer_listen, 0).status());
+  Require(ParseAddress("--peer-listen", settings.peer_listen, 0).status());
   if (!settings.rendezvous.empty() && settings.rendezvous != kOwnRendezvous) {
-    check(ParseAddress("--rendezvous", settings.rendezvous, 1).status());
+    Require(ParseAddress("--rendezvous", settings.rendezvous, 1).status());
   }
   const bool secure = tls || !settings.peer_secret_file.empty();
   require(secure || settings.peer_insecure,

@@ -18,4 +18,9 @@ std::span<const TransportKind> TransportKinds() {
   return kinds;
 }
 
+absl::Status CheckTransportOptions(const TransportOptions& options) {
+  for (const TransportKind& kind : TransportKinds()) EXPERTD_RETURN_IF_ERROR(kind.check(options));
+  return absl::OkStatus();
+}
+
 }  // namespace expertd

@@ -71,6 +71,8 @@ struct TransportKind {
   bool needs_daemon_placement;
   /// Each override's name, which is also the daemon's flag, and its help.
   std::vector<std::pair<std::string_view, std::string_view>> options;
+  /// Refuses values of those that no machine could take. It looks at no device.
+  absl::Status (*check)(const TransportOptions& options);
   /// Says quickly what it would use on this machine, or why it cannot work here.
   absl::StatusOr<std::string> (*probe)(Backend& backend, const TransportOptions& options);
   absl::StatusOr<std::unique_ptr<Transport>> (*open)(const TransportContext& context);
@@ -78,5 +80,7 @@ struct TransportKind {
 
 /// Those in this build.
 std::span<const TransportKind> TransportKinds();
+/// The first refusal of any of them.
+absl::Status CheckTransportOptions(const TransportOptions& options);
 
 }  // namespace expertd

@@ -54,6 +54,24 @@ TEST(Settings, AreRefusedWithTheirLineAndCause) {
   EXPECT_THAT(Check(scratch.path() / "none").err, HasSubstr("No such file"));
 }
 
+TEST(Settings, OfATransportAreCheckedBeforeAnyJoin) {
+  const Scratch scratch;
+  const std::string good = scratch.Write("good.toml", "fabric-threads = 2\nmlx5-depth = 128\n");
+  EXPECT_EQ(Check(good).exit_code, 0);
+  for (const auto& [key, value] :
+       std::vector<std::pair<std::string, std::string>>{{"fabric-threads", "3"},
+                                                        {"fabric-tags", "both"},
+                                                        {"mlx5-depth", "100"},
+                                                        {"verbs-memory", "near"},
+                                                        {"verbs-service-level", "16"}}) {
+    const Outcome outcome = Check(scratch.Write("bad.toml", key + " = '" + value + "'\n"));
+    EXPECT_EQ(outcome.exit_code, 2) << key;
+    EXPECT_THAT(outcome.err, AllOf(HasSubstr(key), HasSubstr(value)));
+  }
+  ASSERT_OK_AND_ASSIGN(const auto daemon, Daemon::Start({"--fabric-threads", "3"}));
+  EXPECT_THAT(daemon->Log(), testing::ContainsRegex("warning .*--fabric-threads takes"));
+}
+
 TEST(Log, IsOneJsonObjectALineWithTheGroupAsAField) {
   const Scratch scratch;
   const std::string file = scratch.Write("expertd.toml", "log-format = \"json\"\n");

@@ -71,20 +71,27 @@ class FabricNic final : public proxy::Nic {
   const std::vector<std::unique_ptr<Endpoint>> endpoints_;
 };
 
+absl::StatusOr<std::string> Tags(const TransportOptions& options) {
+  return ChoiceOption(options, "fabric-tags", {"auto", "data", "message"});
+}
+
 absl::StatusOr<bool> TagsByMessage(const TransportOptions& options, const Provider& provider) {
-  const auto tags = ChoiceOption(options, "fabric-tags", {"auto", "data", "message"});
-  EXPERTD_RETURN_IF_ERROR(tags.status());
+  EXPERTD_ASSIGN_OR_RETURN(const std::string tags, Tags(options));
   // CXI's completion data is for messages, and for writes only on request in new releases.
   const bool has_data = provider.info->domain_attr->cq_data_size >= sizeof(uint32_t) &&
                         std::string_view(provider.info->fabric_attr->prov_name) != "cxi";
-  return *tags == "auto" ? !has_data : *tags == "message";
+  return tags == "auto" ? !has_data : tags == "message";
+}
+
+absl::Status Check(const TransportOptions& options) {
+  EXPERTD_RETURN_IF_ERROR(proxy::Settings::From(options, "fabric").status());
+  return Tags(options).status();
 }
 
 absl::StatusOr<std::string> Probe(Backend& backend, const TransportOptions& options) {
-  EXPERTD_RETURN_IF_ERROR(proxy::Settings::From(options, "fabric").status());
+  EXPERTD_RETURN_IF_ERROR(Check(options));
   EXPERTD_ASSIGN_OR_RETURN(const Provider provider,
                            Provider::Choose(options, backend.nic_access(), "", 0));
-  EXPERTD_RETURN_IF_ERROR(TagsByMessage(options, provider).status());
   return absl::StrCat("libfabric's provider ", provider.info->fabric_attr->prov_name);
 }
 
@@ -122,6 +129,7 @@ TransportKind Kind() {
                 "How a peer learns of a write: data (completion data), message or auto (default)"},
                {"fabric-memory", proxy::kMemoryHelp},
                {"fabric-threads", proxy::kThreadsHelp}},
+          .check = Check,
           .probe = Probe,
           .open = Open};
 }

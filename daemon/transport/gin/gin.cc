@@ -80,6 +80,7 @@ TransportKind Kind() {
           .needs_daemon_placement = true,
           .options = {{kLibraryOption, "The NCCL library to load; default libnccl.so.2"},
                       {kDepthOption, "Entries in each of NCCL's GIN queues; default 128"}},
+          .check = [](const TransportOptions& options) { return Settings::From(options).status(); },
           .probe = Probe,
           .open = Open};
 }

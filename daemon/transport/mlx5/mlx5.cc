@@ -48,6 +48,7 @@ TransportKind Kind() {
           .needs_daemon_placement = true,
           .options = {{kDepthOption,
                        "Slots in each mlx5 send queue: 64, 128, 256 (default), 512 or 1024"}},
+          .check = Network::Check,
           .probe = Network::Probe,
           .open = Open};
 }

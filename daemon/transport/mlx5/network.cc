@@ -42,8 +42,10 @@ absl::StatusOr<verbs::Adapter> OpenAdapter(Backend& backend, const TransportOpti
 
 }  // namespace
 
+absl::Status Network::Check(const TransportOptions& options) { return Depth(options).status(); }
+
 absl::StatusOr<std::string> Network::Probe(Backend& backend, const TransportOptions& options) {
-  EXPERTD_RETURN_IF_ERROR(Depth(options).status());
+  EXPERTD_RETURN_IF_ERROR(Check(options));
   EXPERTD_ASSIGN_OR_RETURN(const verbs::Adapter adapter, OpenAdapter(backend, options, "", 0));
   return absl::StrCat(adapter.route.name(), "; ", kUntried);
 }

@@ -15,6 +15,7 @@ constexpr const char* kDepthOption = "mlx5-depth";
 /// The methods are those of a Transport.
 class Network {
  public:
+  static absl::Status Check(const TransportOptions& options);
   static absl::StatusOr<std::string> Probe(Backend& backend, const TransportOptions& options);
   static absl::StatusOr<std::unique_ptr<Network>> Open(const TransportContext& context,
                                                        Poster& poster);

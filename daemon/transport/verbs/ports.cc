@@ -57,6 +57,21 @@ const Route& Nearest(std::vector<Route>& routes, const Whereabouts& whereabouts)
   return routes[NearestNic(devices, whereabouts.gpu, whereabouts.turn)];
 }
 
+struct Numbers {
+  int port;
+  int gid_index;
+  int service_level;
+  int traffic_class;
+};
+
+absl::StatusOr<Numbers> ReadNumbers(const TransportOptions& options) {
+  EXPERTD_ASSIGN_OR_RETURN(const int port, NumberOption(options, "verbs-port", 0, 1, 255));
+  EXPERTD_ASSIGN_OR_RETURN(const int index, NumberOption(options, "verbs-gid-index", -1, 0, 255));
+  EXPERTD_ASSIGN_OR_RETURN(const int level, NumberOption(options, "verbs-service-level", 0, 0, 15));
+  EXPERTD_ASSIGN_OR_RETURN(const int mark, NumberOption(options, "verbs-traffic-class", 0, 0, 255));
+  return Numbers{port, index, level, mark};
+}
+
 }  // namespace
 
 std::string Route::name() const {
@@ -71,10 +86,8 @@ absl::StatusOr<Route> ChooseRoute(std::span<const Port> ports, const TransportOp
                                   const Whereabouts& whereabouts) {
   const std::string named = TextOption(options, "verbs-device");
   const std::vector<std::string> nics = absl::StrSplit(named, ',', absl::SkipEmpty());
-  EXPERTD_ASSIGN_OR_RETURN(const int number, NumberOption(options, "verbs-port", 0, 1, 255));
-  EXPERTD_ASSIGN_OR_RETURN(const int index, NumberOption(options, "verbs-gid-index", -1, 0, 255));
-  EXPERTD_ASSIGN_OR_RETURN(const int level, NumberOption(options, "verbs-service-level", 0, 0, 15));
-  EXPERTD_ASSIGN_OR_RETURN(const int mark, NumberOption(options, "verbs-traffic-class", 0, 0, 255));
+  EXPERTD_ASSIGN_OR_RETURN(const Numbers numbers, ReadNumbers(options));
+  const auto [number, index, level, mark] = numbers;
   if (ports.empty()) return absl::FailedPreconditionError("there is no InfiniBand or RoCE NIC");
 
   std::vector<Route> routes;
@@ -105,6 +118,10 @@ std::vector<std::pair<std::string_view, std::string_view>> RouteOptions() {
           {"verbs-gid-index", "The port's GID (default: its best RoCE v2 address)"},
           {"verbs-service-level", "The service level, 0 (default) to 15"},
           {"verbs-traffic-class", "The traffic class (DSCP times 4), 0 (default) to 255"}};
+}
+
+absl::Status CheckRouteOptions(const TransportOptions& options) {
+  return ReadNumbers(options).status();
 }
 
 }  // namespace expertd::verbs

@@ -55,5 +55,6 @@ absl::StatusOr<Route> ChooseRoute(std::span<const Port> ports, const TransportOp
                                   const Whereabouts& whereabouts);
 
 std::vector<std::pair<std::string_view, std::string_view>> RouteOptions();
+absl::Status CheckRouteOptions(const TransportOptions& options);
 
 }  // namespace expertd::verbs

@@ -85,8 +85,13 @@ class VerbsNic final : public proxy::Nic {
   std::deque<Queues> queues_;
 };
 
-absl::StatusOr<std::string> Probe(Backend& backend, const TransportOptions& options) {
+absl::Status Check(const TransportOptions& options) {
   EXPERTD_RETURN_IF_ERROR(proxy::Settings::From(options, "verbs").status());
+  return CheckRouteOptions(options);
+}
+
+absl::StatusOr<std::string> Probe(Backend& backend, const TransportOptions& options) {
+  EXPERTD_RETURN_IF_ERROR(Check(options));
   EXPERTD_ASSIGN_OR_RETURN(const Adapter adapter,
                            Adapter::Open(options, {PciDevice(backend.nic_access().pci_address)}));
   return adapter.route.name();
@@ -118,6 +123,7 @@ TransportKind Kind() {
           .preference = 20,
           .needs_daemon_placement = false,
           .options = std::move(options),
+          .check = Check,
           .probe = Probe,
           .open = Open};
 }
