@@ -34,8 +34,10 @@ set(completions bash-completion/completions/expertctl fish/vendor_completions.d/
   zsh/vendor-completions/_expertctl)
 foreach(shell file IN ZIP_LISTS shells completions)
   set(script ${PROJECT_BINARY_DIR}/package/completion.${shell})
-  install(CODE "execute_process(COMMAND [[$<TARGET_FILE:expertctl>]] completion ${shell}
-    OUTPUT_FILE [[${script}]] COMMAND_ERROR_IS_FATAL ANY)")
+  # An earlier installation may have left the file to root.
+  install(CODE "file(REMOVE [[${script}]])
+    execute_process(COMMAND [[$<TARGET_FILE:expertctl>]] completion ${shell}
+      OUTPUT_FILE [[${script}]] COMMAND_ERROR_IS_FATAL ANY)")
   cmake_path(GET file PARENT_PATH folder)
   cmake_path(GET file FILENAME name)
   install(FILES ${script} DESTINATION ${CMAKE_INSTALL_DATADIR}/${folder} RENAME ${name})
