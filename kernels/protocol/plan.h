@@ -39,7 +39,7 @@ class Planner {
     for (int first = begin; first < end; first += tile) {
       const int tokens = Min(tile, end - first);
       Mark(first, tokens);
-      bitmap().Accumulate(c_.team, tokens, scratch_.running + (c_.by_token() ? experts_ : 0));
+      bitmap().Accumulate(c_, tokens, scratch_.running + (c_.by_token() ? experts_ : 0));
       if (entries != nullptr) Emit(first, tokens, entries, first_entry);
       c_.team.Sync();
     }

@@ -20,15 +20,17 @@ template <class Context, class Visitor>
 EXPERTD_HD void ForEachIdOfTile(Context& c, PlanScratch& scratch, int first, int tokens,
                                 Visitor visit) {
   const int topk = c.shape().topk;
-  ForEachLoaded(
+  uint32_t first_bad = 0;
+  ForEachLoaded<true>(
       c, tokens * topk, [&](int i) { return LoadId(c, first * topk + i); },
       [&](uint32_t i, int64_t id) {
         const bool valid = id >= -1 && id < c.shape().experts;
-        if (EXPERTD_RARELY(!valid)) BlockMax(scratch.first_bad, ~(first * topk + i));
+        first_bad = Max(first_bad, valid ? 0 : ~(first * topk + i));
         const int kept = valid ? static_cast<int>(id) : -1;
         scratch.experts[i] = static_cast<int16_t>(kept);
         visit(c.geometry.by_topk.Into(i), kept);
       });
+  if (EXPERTD_RARELY(first_bad != 0)) BlockMax(scratch.first_bad, first_bad);
   c.team.Sync();
 }
 
@@ -65,18 +67,29 @@ struct TokenBitmap {
   }
 
   /// Adds each column's bits to its `running` count.
-  template <class Team>
-  EXPERTD_HD void Accumulate(Team& team, int tokens, uint32_t* running) const {
-    ForEach(team, columns, [&](int column) {
+  template <class Context>
+  EXPERTD_HD void Accumulate(Context& c, int tokens, uint32_t* running) const {
+    // Loads that follow a store to shared memory wait for it, so several come first.
+    constexpr int kInFlight = Context::kDecodes ? 1 : 8;
+    ForEach(c.team, columns, [&](int column) {
       uint32_t count = running[column];
       EXPERTD_ROLLED
-      for (int token = 0; token < tokens; token += 32) {
-        scratch.before[word(token, column)] = count;
-        count += PopCount(scratch.bitmap[word(token, column)]);
+      for (int first = 0; first < tokens; first += 32 * kInFlight) {
+        uint32_t words[kInFlight];
+        EXPERTD_UNROLL
+        for (int n = 0; n < kInFlight; ++n) {
+          words[n] =
+              first + 32 * n < tokens ? scratch.bitmap[word(first, column) + n * columns] : 0;
+        }
+        EXPERTD_UNROLL
+        for (int n = 0; n < kInFlight; ++n) {
+          if (first + 32 * n < tokens) scratch.before[word(first, column) + n * columns] = count;
+          count += PopCount(words[n]);
+        }
       }
       running[column] = count;
     });
-    team.Sync();
+    c.team.Sync();
   }
 
   /// After Accumulate(): the column's count before the token.

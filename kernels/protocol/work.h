@@ -5,8 +5,6 @@
 
 namespace expertd {
 
-constexpr uint64_t kLineBytes = 128;
-
 /// Calls visit(i) for each i below `count`, across the block.
 template <class Team, class Index, class Visit>
 EXPERTD_HD void ForEach(Team& team, Index count, Visit visit) {
@@ -116,15 +114,16 @@ EXPERTD_HD int EntriesFrom(const Context& c, int rank) {
 template <class Context, class Count>
 EXPERTD_HD void PrefixOverRanks(Context& c, int32_t* starts, Count count) {
   ForEach(c.team, c.ranks() + 1, [&](int rank) {
-    uint32_t sum = 0;  // The counts may not have been checked yet.
+    int sum = 0;
     EXPERTD_ROLLED
     for (int before = 0; before < rank; ++before) sum += count(before);
-    starts[rank] = static_cast<int32_t>(sum);
+    starts[rank] = sum;
   });
 }
 
 /// Calls use(i, load(i)) for each i below `count`, across the block, with several loads in flight.
-template <class Context, class Load, class Use>
+/// `kBrief` is for a `use` of few instructions, whose copies then overlap too.
+template <bool kBrief = false, class Context, class Load, class Use>
 EXPERTD_HD void ForEachLoaded(Context& c, int count, Load load, Use use) {
   constexpr int kInFlight = Context::kDecodes ? 2 : 8;
   auto& team = c.team;
@@ -134,6 +133,13 @@ EXPERTD_HD void ForEachLoaded(Context& c, int count, Load load, Use use) {
     EXPERTD_UNROLL
     for (int n = 0; n < kInFlight; ++n) {
       if (const int i = first + n * team.threads(); i < count) values[n] = load(i);
+    }
+    if constexpr (kBrief && !Context::kDecodes) {
+      EXPERTD_UNROLL
+      for (int n = 0; n < kInFlight; ++n) {
+        if (const int i = first + n * team.threads(); i < count) use(i, values[n]);
+      }
+      continue;
     }
     // Shifting the values down keeps them in registers with one copy of `use`.
     const int end = Min(count, first + kInFlight * team.threads());
@@ -151,6 +157,7 @@ template <class Context>
 EXPERTD_HD void PrefetchRouting(Context& c) {
   auto& team = c.team;
   const Command& command = c.command;
+  constexpr uint64_t kLineBytes = 128;
   constexpr uint64_t kMostBytes = 8192;
   const auto prefetch = [&](Buffer buffer, uint64_t bytes) {
     const uint64_t at = team.thread() * kLineBytes;

@@ -90,7 +90,7 @@ class NodePlanner {
         if (unplaced_ == 0) bitmap.Set(token, id - first_expert_);
         if (unplaced_ != 0) BlockAdd(scratch_.running[id - first_expert_], 1);
       });
-      bitmap.Accumulate(c_.team, tokens, scratch_.running + unplaced_);
+      bitmap.Accumulate(c_, tokens, scratch_.running + unplaced_);
       if (emits) Emit(bitmap, first, tokens);
       c_.team.Sync();
     }
