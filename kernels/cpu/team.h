@@ -39,6 +39,7 @@ class Team {
     return get();
   }
   static void Prefetch(const std::byte*) {}
+  static void NearsEnd() {}
 
   static uint64_t Now();
   /// Yields, and sleeps once a wait is long, so that many ranks can share few cores.

@@ -21,6 +21,11 @@ __device__ __forceinline__ void AwaitEarlierKernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+/// Lets the next kernel in the stream start early, if it was launched to, once all blocks say so.
+__device__ __forceinline__ void LetNextKernelStart() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
 // These order ordinary accesses and bulk copies. The fence for both spaces at once is far slower.
 
 __device__ __forceinline__ void FenceProxyGlobal() {

@@ -61,6 +61,8 @@ class TeamOf : public ThreadsOf<kWarps>, public RowMovers {
     return __shfl_sync(kAllLanes, lane() == 0 ? get() : 0, 0);
   }
   __device__ static void Prefetch(const std::byte* address) { ptx::Prefetch(address); }
+  /// No earlier, or the next kernel could take SMs that a peer on the same GPU needs to answer.
+  __device__ static void NearsEnd() { ptx::LetNextKernelStart(); }
 
   __device__ PlanScratch& plan_scratch() const { return shared_.plan; }
 

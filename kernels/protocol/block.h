@@ -9,6 +9,7 @@
 //   IdsLike(topk, values, k)               for all ids at once: a bit for each with the value of k
 //   OnOneLane(get)                         for a whole warp: what get() returns on one of its lanes
 //   Prefetch(address)                      a hint
+//   NearsEnd()                             a hint: the command waits for nobody any more
 //   ChunkBytes()                           in a relayed group: the least that is worth a chunk
 //   plan_scratch()                         memory that may overlap the row movers' own
 //

@@ -77,17 +77,20 @@ EXPERTD_HD int ReceiveCombine(Context& c, const CombineRound& round, int most_to
                               const Fault& fault) {
   PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
   const bool ahead = !fault && OpenTokensAhead(c);
-  if (!AwaitPublications(c, [] {})) return -1;
+  bool expected = true;
+  const bool published = AwaitPublications(
+      c, [] {},
+      [&](int source, const Extent& e) {
+        if (ahead && IsAsExpected(e, c.block.sources[source])) return true;
+        expected = false;
+        return fault || SoundCombineExtent(c, round, source, e);
+      });
+  if (!published) return -1;
   if (EXPERTD_RARELY(fault)) {  // The handle has gone bad since the send half.
     c.Fail(fault);
     return -1;
   }
-  bool expected = false;
-  const bool sound = CheckExtents(
-      c, [&](int source, const Extent& e) { return SoundCombineExtent(c, round, source, e); },
-      [&] { expected = ahead && IsAsExpected(c, round); });
-  if (!sound) return -1;
-  if (c.kDecodes && !EXPERTD_RARELY(c.team.SyncAny(!expected))) {
+  if (c.kDecodes && !EXPERTD_RARELY(c.team.SyncAny(!ahead || LacksEntries(c) || !expected))) {
     WorkOffSums(c, true);
     return round.tokens;
   }

@@ -6,21 +6,16 @@
 
 namespace expertd {
 
-/// Where a decode combine has the rows of a source that does as this rank does.
-template <class Context>
-EXPERTD_HD Extent ExpectedExtent(const Context& c, const CombineRound& round, int source) {
-  return {.summed = round.summed ? 1 : 0,
-          .entries = kMaxTokens,
-          .row_stride = static_cast<int32_t>(c.geometry.slot.row_stride),
-          .rows = c.slot_offset(source) + c.geometry.slot.rows(round.tokens)};
-}
-
 /// Fills block.sources for OpenTokensAhead(). A send half has the barrier that must come between.
 template <class Context>
 EXPERTD_HD void ExpectExtents(Context& c, const CombineRound& round) {
   if (!c.kDecodes) return;
   ForEachOnLastThreads(c.team, c.ranks(), [&](int source) {
-    c.block.sources[source] = ExpectedExtent(c, round, source);
+    c.block.sources[source] = {.summed = round.summed ? 1 : 0,
+                               .tokens = round.tokens,
+                               .entries = kMaxTokens,
+                               .row_stride = static_cast<int32_t>(c.geometry.slot.row_stride),
+                               .rows = c.slot_offset(source) + c.geometry.slot.rows(round.tokens)};
   });
   if (!c.sends()) c.team.Sync();
 }
@@ -33,17 +28,22 @@ EXPERTD_HD bool OpenTokensAhead(Context& c) {
   return true;
 }
 
-/// Whether the sum that the warp has opened ahead fits what its sources have published.
+/// Whether a source's rows lie where ExpectExtents() has them.
+EXPERTD_HD bool IsAsExpected(const Extent& found, const Extent& expected) {
+  return found.where == expected.where && found.summed == expected.summed &&
+         found.first_token == expected.first_token && found.tokens == expected.tokens &&
+         found.entries >= 0 && found.row_stride == expected.row_stride &&
+         found.rows == expected.rows;
+}
+
+/// Whether the token that the warp has opened ahead has an entry that its rank does not return:
+/// that rank is missing, or the handle is corrupt.
 template <class Context>
-EXPERTD_HD bool IsAsExpected(Context& c, const CombineRound& round) {
+EXPERTD_HD bool LacksEntries(Context& c) {
   const WarpState& warp = c.warp();
-  return warp.sum.values == 0 || c.team.IdsWhere(c.shape().topk, [&](int k) {
-    if (warp.ranks[k] < 0) return false;
-    const Extent& found = c.block.sources[warp.ranks[k]];
-    const Extent expected = ExpectedExtent(c, round, warp.ranks[k]);
-    return found.summed != expected.summed || found.rows != expected.rows ||
-           found.row_stride != expected.row_stride || warp.rows[k] >= found.entries;
-  }) == 0;
+  return warp.sum.values != 0 && c.team.IdsWhere(c.shape().topk, [&](int k) {
+    return warp.ranks[k] >= 0 && warp.rows[k] >= c.block.sources[warp.ranks[k]].entries;
+  }) != 0;
 }
 
 }  // namespace expertd

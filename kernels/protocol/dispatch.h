@@ -38,22 +38,6 @@ EXPERTD_HD DispatchOutcome OpenDispatch(Context& c) {
   return outcome;
 }
 
-/// Waits for a round, and works out where each source's entries belong.
-template <class Context>
-EXPERTD_HD bool AwaitDispatch(Context& c, int round) {
-  const auto load = [&] {
-    if (round == 0) LoadTotals(c);
-    PrefetchEntries(c);
-  };
-  const auto place = [&] {
-    if (round == 0) PlaceSources(c);
-    if (c.kDecodes) return;
-    PrefixOverRanks(c, c.block.round_starts, [&](int s) { return c.block.sources[s].entries; });
-  };
-  const auto sound = [&](int, const Extent& extent) { return SoundDispatchExtent(c, extent); };
-  return AwaitPublications(c, load) && CheckExtents(c, sound, place);
-}
-
 /// Returns the largest batch of any rank.
 template <class Context>
 EXPERTD_HD int Dispatch(Context& c) {
@@ -64,9 +48,17 @@ EXPERTD_HD int Dispatch(Context& c) {
     // A split call has no rows beyond its first round, but answers the rounds of fused peers.
     if (c.sends() || round != 0) SendDispatch(c, round, fault);
     if (!c.receives()) return 0;
-    const bool published = AwaitDispatch(c, round);
-    if (published && round == 0) outcome = OpenDispatch(c);
-    if (published && outcome.delivers) DeliverRows(c);
+    const bool published = AwaitPublications(
+        c, [&] { round == 0 ? LoadTotals(c) : void(); },
+        [&](int, const Extent& extent) { return SoundDispatchExtent(c, extent); });
+    if (published) {
+      if (round == 0) PlaceSources(c);
+      if (!c.kDecodes)
+        PrefixOverRanks(c, c.block.round_starts, [&](int s) { return c.block.sources[s].entries; });
+      c.team.Sync();
+      if (round == 0) outcome = OpenDispatch(c);
+      if (outcome.delivers) DeliverRows(c);
+    }
     ++c.state.step;
     if (!published) break;
   }

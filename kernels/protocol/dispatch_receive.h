@@ -45,16 +45,6 @@ EXPERTD_HD void LoadTotals(Context& c) {
   });
 }
 
-/// Asks for the first entries of each source, which are all that a small batch has.
-template <class Context>
-EXPERTD_HD void PrefetchEntries(Context& c) {
-  constexpr int kLines = 16;
-  const int source = c.team.thread() / kLines;
-  if (!c.kDecodes || source >= c.ranks()) return;
-  c.team.Prefetch(c.slot_from(source) + c.geometry.slot.records +
-                  c.team.thread() % kLines * kLineBytes);
-}
-
 /// Sums the totals over sources, which fixes the place of every row of the batch.
 template <class Context>
 EXPERTD_HD void PlaceSources(Context& c) {

@@ -21,6 +21,7 @@ template <class Context>
 EXPERTD_HD Verdict Finish(Context& c, bool ordered = false) {
   constexpr uint64_t kFailedBlock = uint64_t{1} << 32;
   uint64_t& finished = c.lane(c.rank()).finished;
+  c.team.NearsEnd();
   const bool failed = c.team.SyncAny(c.failed);
   if (c.team.thread() == 0) {
     if (failed && AddRelaxed<Scope::kGpu>(finished, kFailedBlock) < kFailedBlock) {

@@ -92,13 +92,6 @@ EXPERTD_HD void FailCorrupt(Context& c, int rank) {
   c.Fail(Revoke(c.view, Revocation::For(Cause::kCorrupt, rank, c.rank())).fault());
 }
 
-/// The whole block calls this, each thread with a rank that it has found corrupt, or -1.
-template <class Context>
-EXPERTD_HD bool NoneCorrupt(Context& c, int rank) {
-  if (EXPERTD_RARELY(rank >= 0)) FailCorrupt(c, rank);
-  return !c.team.SyncAny(rank >= 0);
-}
-
 /// A negative value agrees with every other.
 EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& header) {
   if (header.fault) return header.fault;
@@ -142,18 +135,18 @@ EXPERTD_HD bool InWindow(const View& view, uint64_t offset, int64_t count, int64
                         offset + (count - 1) * stride + bytes <= view.window_bytes);
 }
 
-/// Waits for every rank's publication, checks its header, and copies its extent to block.sources,
-/// where a rank that is missing gets zeros. It calls `meanwhile` while the headers load. Returns,
-/// alike for the whole block, whether the step can go on.
-template <class Context, class Meanwhile>
-EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile) {
+/// Waits for every rank's publication and copies each extent to block.sources, where a rank that is
+/// missing gets zeros. It calls `meanwhile` while the headers load, and sound(source, extent) to
+/// check each extent's bounds. Returns, alike for the whole block, whether the step can go on.
+template <class Context, class Meanwhile, class Sound>
+EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile, Sound sound) {
   c.heard_all = AwaitRanks(c, [&](int source) { return HasPublished(c, source); });
   ReportMissing(c);
   if (!c.heard_all) return false;
   c.team.FenceRows();
   bool bad = false;
-  int stale = -1;
-  // One warp checks while another copies.
+  int unsound = -1;
+  // Two warps take the two kinds of check. A header with a fault has no extent to check.
   const int kinds = c.team.warps() >= 2 ? 2 : 1;
   const int kind = c.team.warps() - 1 - c.team.warp();
   bool lent = false;
@@ -174,31 +167,17 @@ EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile) {
     }
     if (kind == kinds - 1) {
       const Extent extent = header.extent;
+      if (header.step != Stamp(c) || !sound(source, extent)) unsound = source;
       c.block.sources[source] = extent;
       lent |= extent.where == Where::kLent;
-      if (header.step != Stamp(c)) stale = source;
     }
   }
   meanwhile();
-  if (!EXPERTD_RARELY(c.team.SyncAny(bad || lent || stale >= 0))) return true;
+  if (!EXPERTD_RARELY(c.team.SyncAny(bad || lent || unsound >= 0))) return true;
   c.borrows = true;
-  return !c.team.SyncAny(bad) && NoneCorrupt(c, stale);
-}
-
-/// Checks the bounds of each extent in block.sources by sound(source, extent). One warp does that,
-/// while the others call `meanwhile`, which may not yet rely on them. It ends in a block barrier,
-/// and returns, alike for the whole block, whether all are sound.
-template <class Context, class Sound, class Meanwhile>
-EXPERTD_HD bool CheckExtents(Context& c, Sound sound, Meanwhile meanwhile) {
-  int unsound = -1;
-  const bool checks = c.team.warp() == c.team.warps() / 2;
-  EXPERTD_ROLLED
-  for (int source = c.team.lane(); checks && source < c.ranks(); source += c.team.lanes()) {
-    if (EXPERTD_RARELY(!sound(source, c.block.sources[source])) && !c.lacks(source))
-      unsound = source;
-  }
-  meanwhile();
-  return NoneCorrupt(c, unsound);
+  if (c.team.SyncAny(bad)) return false;
+  if (unsound >= 0) FailCorrupt(c, unsound);
+  return !c.team.SyncAny(unsound >= 0);
 }
 
 /// Where the offsets of a source's extent count from.
@@ -241,7 +220,8 @@ EXPERTD_HD void Barrier(Context& c) {
     RaiseFlags(c);
   }
   if (!c.receives()) return;
-  AwaitPublications(c, [] {});
+  AwaitPublications(
+      c, [] {}, [](int, const Extent&) { return true; });
   ++c.state.step;
 }
 
