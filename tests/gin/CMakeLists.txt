@@ -25,9 +25,10 @@ add_test(NAME gin.cuda COMMAND gin_nccl_test --gtest_filter=GinGpu.*)
 set_tests_properties(gin.cuda PROPERTIES
   LABELS "gin;cuda" RESOURCE_LOCK cuda SKIP_REGULAR_EXPRESSION "skipped: no GPU")
 
+add_test(NAME recovery.gin COMMAND recovery_test --gtest_filter=Gpu.Gin*)
 add_test(NAME operations.gin_2
   COMMAND operations_test --gtest_filter=Operations.*/cuda_daemon_doorbell)
 set(environment EXPERTD_TEST_NODES=2 "EXPERTD_TEST_DAEMON_FLAGS=--transport gin"
   NCCL_NET_PLUGIN=$<TARGET_FILE:nccl-net-loopback> EXPERTD_LOOPBACK_DELAYS=0,3,0,1)
-set_tests_properties(operations.gin_2 PROPERTIES ENVIRONMENT "${environment}"
+set_tests_properties(operations.gin_2 recovery.gin PROPERTIES ENVIRONMENT "${environment}"
   LABELS "gin;cuda" RESOURCE_LOCK cuda SKIP_REGULAR_EXPRESSION "skipped: no GPU")

@@ -2,10 +2,8 @@
 // can pass for the prompt reaction that is wanted.
 
 #include <csignal>
-#include <cstdlib>
 
 #include "absl/time/clock.h"
-#include "kernels/host/backend.h"
 #include "tests/daemon/stub.h"
 #include "tests/recovery/fixture.h"
 
@@ -166,36 +164,6 @@ TEST_P(Recovery, AResetGoesOnWithoutARankThatNeverCallsIt) {
   EXPECT_TRUE(Fails(stage().Reset(~Bit(0)), Code::kDeadlineExceeded,
                     {"rank 2", "rank 3", "have not called reset"}));
   EXPECT_OK(stage().AwaitSteps(Bit(0) | Bit(1)));
-}
-
-using Gpu = StageTest;
-
-/// Never under MPS, where killing a process that has a kernel running faults all other clients.
-TEST_F(Gpu, TheSameGraphsGiveFullResultsOnceAKilledWorkerIsReplaced) {
-  if (const auto gpu = Backend::Open(BackendKind::kCuda); !gpu.ok()) {
-    if (std::getenv("EXPERTD_REQUIRE_GPU") != nullptr) FAIL() << gpu.status();
-    GTEST_SKIP() << "skipped: no GPU: " << gpu.status().message();
-  }
-  const char* pipes = std::getenv("CUDA_MPS_PIPE_DIRECTORY");
-  if (access(absl::StrCat(pipes != nullptr ? pipes : "/tmp/nvidia-mps", "/control").c_str(),
-             F_OK) == 0) {
-    GTEST_SKIP() << "skipped: no GPU without MPS";
-  }
-  for (const auto placement : {EXPERTD_PLACEMENT_INLINE, EXPERTD_PLACEMENT_DAEMON}) {
-    ASSERT_OK(Begin(
-        {.placement = placement, .backend = EXPERTD_BACKEND_CUDA, .timeout = absl::Seconds(20)}));
-    // It is killed while its graph waits for a peer.
-    rank(0)->step_limit = 0;
-    ASSERT_TRUE(Soon([&] { return stage().Group(0).ranks(1).lanes(0).waited_ms() > 100; }));
-    rank(1).Signal(SIGKILL);
-    rank(0)->step_limit = INT64_MAX;
-    ASSERT_OK(stage().AwaitSteps(Bit(1)));
-    stage().Cast(1);
-    ASSERT_OK(stage().AwaitSteps());
-    EXPECT_EQ(Failed(), 0);
-    ASSERT_EQ(stage().wrong(), 0);
-    stage_ = nullptr;
-  }
 }
 
 }  // namespace
