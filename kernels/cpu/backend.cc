@@ -13,7 +13,7 @@
 #include "kernels/cpu/server.h"
 #include "kernels/cpu/stage.h"
 #include "kernels/cpu/tally.h"
-#include "kernels/cpu/team.h"
+#include "kernels/cpu/thread_memory.h"
 #include "kernels/protocol/doorbell.h"
 
 namespace expertd::cpu {
@@ -99,14 +99,9 @@ class CpuBackend : public Backend {
       RunOverRings(view, command);
       return absl::OkStatus();
     }
-    struct Memory {
-      PlanScratch scratch;
-      BlockState block;
-    };
-    // Too large for the small stacks that some threads have.
-    static thread_local const auto memory = std::make_unique<Memory>();
-    Team team(&memory->scratch);
-    expertd::Run(team, view, command, GeometryToRun(view, command), memory->block);
+    auto& memory = ThreadMemory<BlockState>::Own();
+    Team team(&memory.scratch);
+    expertd::Run(team, view, command, GeometryToRun(view, command), memory.block);
     return absl::OkStatus();
   }
 

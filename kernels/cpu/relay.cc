@@ -6,7 +6,7 @@
 namespace expertd::cpu {
 
 void RunOverRings(const View& view, const Command& command) {
-  RelayMemory& memory = RelayMemory::OfThread();
+  auto& memory = ThreadMemory<RelayBlock>::Own();
   Team team(&memory.scratch);
   RingPort port;
   RunRelayed(team, port, view, command, GeometryToRun(view, command), memory.block);

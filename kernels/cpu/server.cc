@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/cpu/relay.h"
-#include "kernels/cpu/team.h"
+#include "kernels/cpu/thread_memory.h"
 #include "kernels/protocol/doorbell.h"
 
 namespace expertd::cpu {
@@ -36,17 +36,11 @@ class ThreadServer : public Server {
   }
 
  private:
-  struct Memory {
-    PlanScratch scratch;
-    BlockState block;
-    ServeState serve;
-  };
-
   Doorbell& doorbell(int lane) const { return view_.control(view_.rank).lanes[lane].doorbell; }
 
   void ServeLane(int lane, uint64_t generation) {
-    const auto memory = std::make_unique<Memory>();
-    Team team(&memory->scratch);
+    auto& memory = ThreadMemory<BlockState>::Own();
+    Team team(&memory.scratch);
     uint64_t& wake = doorbell(lane).wake;
     for (uint64_t seen = LoadAcquire(wake); !stopping_; seen = LoadAcquire(wake)) {
       if (seen < generation) {
@@ -59,7 +53,7 @@ class ThreadServer : public Server {
       } else if (view_.layout.relayed()) {
         ServeOverRings(view_, service);
       } else {
-        expertd::Serve(team, view_, service, memory->serve, memory->block);
+        expertd::Serve(team, view_, service, memory.serve, memory.block);
       }
     }
   }

@@ -140,4 +140,15 @@ absl::Status Device::Launch(const Kernel& kernel, int blocks, cudaStream_t strea
                "launch a kernel");
 }
 
+absl::StatusOr<std::shared_ptr<void>> CreateStream(const DevicePtr& device) {
+  const Device::Scope scope(*device);
+  cudaStream_t stream = nullptr;
+  EXPERTD_RETURN_IF_ERROR(
+      Device::Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
+  return std::shared_ptr<void>(stream, [device](cudaStream_t owned) {
+    const Device::Scope inner(*device);
+    cudaStreamDestroy(owned);
+  });
+}
+
 }  // namespace expertd::gpu

@@ -98,4 +98,9 @@ class Device {
   int sms_ = 0;
 };
 
+using DevicePtr = std::shared_ptr<const Device>;
+
+/// As Backend::CreateStream().
+absl::StatusOr<std::shared_ptr<void>> CreateStream(const DevicePtr& device);
+
 }  // namespace expertd::gpu

@@ -6,8 +6,6 @@
 
 namespace expertd::gpu {
 
-using DevicePtr = std::shared_ptr<const Device>;
-
 absl::StatusOr<Mapping> Allocate(const DevicePtr& device, uint64_t bytes);
 absl::StatusOr<Fd> CreateShared(const DevicePtr& device, uint64_t bytes);
 absl::StatusOr<Mapping> MapShared(const DevicePtr& device, std::span<const int> fds,

@@ -156,17 +156,6 @@ class KernelServer : public Server {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<void>> CreateStream(const DevicePtr& device) {
-  const Device::Scope scope(*device);
-  cudaStream_t stream = nullptr;
-  EXPERTD_RETURN_IF_ERROR(
-      Device::Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
-  return std::shared_ptr<void>(stream, [device](cudaStream_t owned) {
-    const Device::Scope inner(*device);
-    cudaStreamDestroy(owned);
-  });
-}
-
 absl::StatusOr<std::unique_ptr<Server>> StartServer(const DevicePtr& device, const View& view,
                                                     Board& board, std::span<const Region> regions,
                                                     const ServeOptions& options) {

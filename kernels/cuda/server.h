@@ -9,6 +9,4 @@ absl::StatusOr<std::unique_ptr<Server>> StartServer(const DevicePtr& device, con
                                                     Board& board, std::span<const Region> regions,
                                                     const ServeOptions& options);
 
-absl::StatusOr<std::shared_ptr<void>> CreateStream(const DevicePtr& device);
-
 }  // namespace expertd::gpu

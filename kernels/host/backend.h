@@ -134,7 +134,7 @@ class Backend {
 
 /// What a window starts from, beside its first sequence number.
 struct WindowStart {
-  /// Each node's first rank, and then the number of ranks. A group that is not relayed needs none.
+  /// Each node's first rank, and then the number of ranks. A group of one node needs none.
   std::span<const int> node_starts;
   /// Ranks to go without, under the policy `mask`.
   std::span<const int> masked;
