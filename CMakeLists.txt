@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(expertd VERSION 0.1.0 LANGUAGES C CXX
+project(expertd VERSION 0.2.0 LANGUAGES C CXX
   DESCRIPTION "Dispatch and combine for mixture-of-experts models")
 
 include(CheckLanguage)

@@ -6,7 +6,7 @@ peers:
 rdma:
   resources: {rdma/hca: 1}
 server:
-  image: expertd:0.1.0-sglang
+  image: expertd:0.2.0-sglang
   command:
     - python3
     - -m

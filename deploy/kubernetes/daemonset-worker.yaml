@@ -23,7 +23,7 @@ spec:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   containers:
     - name: worker
-      image: "expertd:0.1.0-cuda"
+      image: "expertd:0.2.0-cuda"
       command: [expertctl, bench, --backend=cuda, --ranks=1]
       env:
         - {name: EXPERTD_SOCKET, value: /run/expertd/expertd.sock}

@@ -61,7 +61,7 @@ spec:
       initContainers:
         # The kubelet makes the host's folder for root.
         - name: own-socket-folder
-          image: "expertd:0.1.0-cuda"
+          image: "expertd:0.2.0-cuda"
           imagePullPolicy: IfNotPresent
           command: [chown, "65532", /run/expertd]
           securityContext:
@@ -74,7 +74,7 @@ spec:
             - {name: expertd-socket, mountPath: /run/expertd}
       containers:
         - name: expertd
-          image: "expertd:0.1.0-cuda"
+          image: "expertd:0.2.0-cuda"
           imagePullPolicy: IfNotPresent
           command: [expertd]
           args:

@@ -73,7 +73,7 @@ spec:
           operator: Exists
       initContainers:
         - name: expertd
-          image: "expertd:0.1.0-cuda"
+          image: "expertd:0.2.0-cuda"
           imagePullPolicy: IfNotPresent
           # A native sidecar: it starts before the server, and gets SIGTERM after the server has ended.
           restartPolicy: Always
@@ -128,7 +128,7 @@ spec:
             - {name: expertd-tmp, mountPath: /tmp}
       containers:
         - name: server
-          image: "expertd:0.1.0-vllm"
+          image: "expertd:0.2.0-vllm"
           imagePullPolicy: IfNotPresent
           command:
             - vllm

@@ -100,7 +100,7 @@ spec:
           operator: Exists
       initContainers:
         - name: expertd
-          image: "expertd:0.1.0-cuda"
+          image: "expertd:0.2.0-cuda"
           imagePullPolicy: IfNotPresent
           # A native sidecar: it starts before the server, and gets SIGTERM after the server has ended.
           restartPolicy: Always
@@ -170,7 +170,7 @@ spec:
             - {name: expertd-peers, mountPath: /etc/expertd/peers, readOnly: true}
       containers:
         - name: server
-          image: "expertd:0.1.0-sglang"
+          image: "expertd:0.2.0-sglang"
           imagePullPolicy: IfNotPresent
           command:
             - python3

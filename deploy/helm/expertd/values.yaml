@@ -9,7 +9,7 @@ replicas: 1
 
 daemon:
   # The Dockerfile's target `cuda`.
-  image: expertd:0.1.0-cuda
+  image: expertd:0.2.0-cuda
   imagePullPolicy: IfNotPresent
   user: 65532
   # The users that may connect, besides a sidecar's server.user.
@@ -29,7 +29,7 @@ daemon:
 
 server:
   # The Dockerfile's target `server`: vLLM or SGLang with the wheel.
-  image: expertd:0.1.0-vllm
+  image: expertd:0.2.0-vllm
   imagePullPolicy: IfNotPresent
   user: 1000
   # These may use $(GPUS) for the GPUs of one pod; with several nodes also $(NODES), $(NODE_RANK) and
