@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <string>
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 
@@ -10,13 +13,20 @@ namespace expertd {
 /// A library that is loaded when a group first needs it, and stays. The daemon starts without it.
 class SharedLibrary {
  public:
+  /// `file` is as for dlopen. If it cannot be loaded, the error has `title` before the cause and
+  /// `advice` behind it.
+  SharedLibrary(std::string file, absl::string_view title, absl::string_view advice)
+      : file_(std::move(file)), handle_(dlopen(file_.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+    if (handle_ != nullptr) return;
+    status_ =
+        absl::FailedPreconditionError(absl::StrCat("cannot load ", title, ": ", dlerror(), advice));
+  }
   /// `package` is the Debian package that has it.
   SharedLibrary(const char* file, const char* package)
-      : file_(file), handle_(dlopen(file, RTLD_NOW | RTLD_LOCAL)) {
-    if (handle_ != nullptr) return;
-    status_ = absl::FailedPreconditionError(
-        absl::StrCat("cannot load ", file, " (package ", package, "): ", dlerror()));
-  }
+      : SharedLibrary(file, absl::StrCat(file, " (package ", package, ")"), "") {}
+
+  /// For a library that proves to be the wrong one.
+  void Unload() { dlclose(std::exchange(handle_, nullptr)); }
 
   template <class Function>
   void Find(const char* name, Function*& function) {
@@ -29,9 +39,18 @@ class SharedLibrary {
   const absl::Status& status() const { return status_; }
 
  private:
-  const char* const file_;
-  void* const handle_;
+  std::string file_;
+  void* handle_;
   absl::Status status_;
 };
+
+/// The process's one table of a library's functions, which `find` fills in on the first call.
+template <class Table>
+absl::StatusOr<const Table*> LoadOnce(absl::Status (*find)(Table&)) {
+  static Table table;
+  static const absl::Status status = find(table);
+  EXPERTD_RETURN_IF_ERROR(status);
+  return &table;
+}
 
 }  // namespace expertd

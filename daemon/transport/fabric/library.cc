@@ -27,26 +27,20 @@ constexpr std::pair<const char*, const char*> kDefaults[] = {
   for (const auto& [name, value] : kDefaults) setenv(name, value, 0);
 }
 
-absl::StatusOr<Library> LoadOnce() {
+absl::Status FindFunctions(Library& library) {
   SharedLibrary file("libfabric.so.1", "libfabric1");
-  Library library;
   file.Find("fi_version", library.version);
   file.Find("fi_getinfo", library.getinfo);
   file.Find("fi_dupinfo", library.dupinfo);
   file.Find("fi_freeinfo", library.freeinfo);
   file.Find("fi_fabric", library.fabric);
   file.Find("fi_strerror", library.strerror);
-  EXPERTD_RETURN_IF_ERROR(file.status());
-  return library;
+  return file.status();
 }
 
 }  // namespace
 
-absl::StatusOr<const Library*> Library::Load() {
-  static const absl::StatusOr<Library> library = LoadOnce();
-  EXPERTD_RETURN_IF_ERROR(library.status());
-  return &*library;
-}
+absl::StatusOr<const Library*> Library::Load() { return LoadOnce(FindFunctions); }
 
 absl::Status Library::Check(int64_t result, const char* what) const {
   if (result >= 0) return absl::OkStatus();

@@ -1,23 +1,15 @@
 #include "daemon/transport/gin/library.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
 #include <mutex>
 #include <random>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "daemon/transport/shared_library.h"
 
 namespace expertd::gin {
 namespace {
-
-template <class Function>
-absl::Status Find(void* handle, const std::string& path, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(handle, name));
-  if (function != nullptr) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(path, " has no ", name));
-}
 
 /// NCCL takes these settings only from the environment, and reads them once.
 void Configure() {
@@ -44,25 +36,23 @@ std::string VersionText(int code) {
 
 absl::StatusOr<Library> Library::Load(const std::string& path) {
   const std::string built = VersionText(NCCL_VERSION_CODE);
-  void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) {
-    return absl::FailedPreconditionError(absl::StrCat("cannot load NCCL ", built, ": ", dlerror(),
-                                                      "; give its path with --gin-library"));
-  }
+  SharedLibrary file(path, "NCCL " + built, "; give its path with --gin-library");
   decltype(&::ncclGetVersion) get_version = nullptr;
-  EXPERTD_RETURN_IF_ERROR(Find(handle, path, "ncclGetVersion", get_version));
+  file.Find("ncclGetVersion", get_version);
+  EXPERTD_RETURN_IF_ERROR(file.status());
   int version = 0;
   if (get_version(&version) != ncclSuccess || version != NCCL_VERSION_CODE) {
     // Or its kernels would take GPU memory for nothing.
-    dlclose(handle);
+    file.Unload();
     return absl::FailedPreconditionError(absl::StrCat(
         path, " is NCCL ", VersionText(version), ", but expertd was built with ", built,
         "; give that release with --gin-library, or build expertd with this one"));
   }
   Library library;
-#define EXPERTD_LOAD(name) EXPERTD_RETURN_IF_ERROR(Find(handle, path, #name, library.name));
-  EXPERTD_NCCL_FUNCTIONS(EXPERTD_LOAD)
-#undef EXPERTD_LOAD
+#define EXPERTD_FIND(name) file.Find(#name, library.name);
+  EXPERTD_NCCL_FUNCTIONS(EXPERTD_FIND)
+#undef EXPERTD_FIND
+  EXPERTD_RETURN_IF_ERROR(file.status());
   static std::once_flag configured;
   std::call_once(configured, Configure);
   return library;

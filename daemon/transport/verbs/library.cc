@@ -7,25 +7,19 @@
 namespace expertd::verbs {
 namespace {
 
-absl::StatusOr<Library> LoadOnce() {
+absl::Status FindFunctions(Library& library) {
   SharedLibrary file("libibverbs.so.1", "libibverbs1");
-  Library library;
 #define EXPERTD_FIND(name) file.Find("ibv_" #name, library.name);
   EXPERTD_VERBS_FUNCTIONS(EXPERTD_FIND)
 #undef EXPERTD_FIND
   file.Find("ibv_query_port", library.query_port);
   file.Find("_ibv_query_gid_table", library.query_gid_table);
-  EXPERTD_RETURN_IF_ERROR(file.status());
-  return library;
+  return file.status();
 }
 
 }  // namespace
 
-absl::StatusOr<const Library*> Library::Load() {
-  static const absl::StatusOr<Library> library = LoadOnce();
-  EXPERTD_RETURN_IF_ERROR(library.status());
-  return &*library;
-}
+absl::StatusOr<const Library*> Library::Load() { return LoadOnce(FindFunctions); }
 
 absl::Status LastError(const std::string& what) {
   const int error = errno != 0 ? errno : EIO;
