@@ -12,15 +12,6 @@ v1::JoinRequest JoinOf(const std::string& group, int rank, int ranks, const std:
   return With(text, request);
 }
 
-bool Eventually(const std::function<bool()>& condition) {
-  const absl::Time deadline = absl::Now() + absl::Seconds(30);
-  while (!condition()) {
-    if (absl::Now() > deadline) return false;
-    absl::SleepFor(absl::Milliseconds(5));
-  }
-  return true;
-}
-
 void DaemonTest::TearDown() {
   if (daemon_ == nullptr) return;
   if (daemon_->pid() > 0) {

@@ -10,6 +10,7 @@
 
 #include "tests/daemon/stub.h"
 #include "tests/support/daemon.h"
+#include "tests/support/eventually.h"
 #include "tests/support/status.h"
 
 namespace expertd::test {
@@ -25,9 +26,6 @@ Message With(const std::string& text, Message message = {}) {
 
 /// A request for small CPU windows, changed by `text`.
 v1::JoinRequest JoinOf(const std::string& group, int rank, int ranks, const std::string& text = "");
-
-/// Whether `condition` comes to hold within half a minute.
-bool Eventually(const std::function<bool()>& condition);
 
 /// A membership over a connection of its own.
 struct Rank {

@@ -1,13 +1,9 @@
 #pragma once
 
-#include <functional>
-
 #include "tests/operations/rank.h"
+#include "tests/support/capture.h"
 
 namespace expertd::test {
-
-/// Queues calls on one lane's stream.
-using Calls = std::function<absl::Status()>;
 
 /// A CUDA graph of `calls` where there can be one, and otherwise `calls` themselves. It runs none.
 absl::StatusOr<Calls> Record(Rank& rank, int lane, const Calls& calls);

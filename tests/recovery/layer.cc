@@ -4,10 +4,7 @@
 
 #include "tests/reference/combine.h"
 #include "tests/reference/dispatch.h"
-
-#if EXPERTD_CUDA
-#include <cuda_runtime_api.h>
-#endif
+#include "tests/support/capture.h"
 
 namespace expertd::test {
 namespace {
@@ -18,30 +15,6 @@ constexpr int kTokens = 12;
 constexpr int kHidden = 128;
 constexpr int kTopk = 3;
 constexpr int kLocalExperts = 2;
-
-absl::StatusOr<std::function<absl::Status()>> Capture(
-    [[maybe_unused]] Stream stream, [[maybe_unused]] const std::function<absl::Status()>& call) {
-#if EXPERTD_CUDA
-  const auto check = [](cudaError_t error) {
-    return error == cudaSuccess ? absl::OkStatus() : absl::InternalError(cudaGetErrorString(error));
-  };
-  auto* const native = static_cast<cudaStream_t>(stream);
-  EXPERTD_RETURN_IF_ERROR(check(cudaStreamBeginCapture(native, cudaStreamCaptureModeGlobal)));
-  absl::Status status = call();
-  cudaGraph_t graph = nullptr;
-  status.Update(check(cudaStreamEndCapture(native, &graph)));
-  EXPERTD_RETURN_IF_ERROR(status);
-  const std::shared_ptr<CUgraph_st> graph_owner(graph, cudaGraphDestroy);
-  cudaGraphExec_t executable = nullptr;
-  EXPERTD_RETURN_IF_ERROR(check(cudaGraphInstantiate(&executable, graph, 0)));
-  return
-      [check, native, owner = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
-        return check(cudaGraphLaunch(owner.get(), native));
-      };
-#else
-  return absl::UnimplementedError("this build has no CUDA");
-#endif
-}
 
 }  // namespace
 

@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "tests/daemon/stub.h"
+#include "tests/support/eventually.h"
 
 namespace expertd::test {
 namespace {
@@ -34,12 +35,7 @@ std::string Describe(const Actor& actor) {
 }  // namespace
 
 bool Soon(const std::function<bool()>& condition) {
-  const absl::Time deadline = absl::Now() + absl::Minutes(1);
-  while (!condition()) {
-    if (absl::Now() > deadline) return false;
-    absl::SleepFor(absl::Milliseconds(5));
-  }
-  return true;
+  return Eventually(condition, absl::Minutes(1));
 }
 
 Actor::Actor(const std::function<void(Script&)>& set_up)

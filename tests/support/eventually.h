@@ -6,12 +6,13 @@
 
 namespace expertd::test {
 
-/// Whether it comes true within half a minute.
-inline bool Eventually(const std::function<bool()>& condition) {
-  const absl::Time deadline = absl::Now() + absl::Seconds(30);
+/// Whether `condition` comes to hold within `patience`.
+inline bool Eventually(const std::function<bool()>& condition,
+                       absl::Duration patience = absl::Seconds(30)) {
+  const absl::Time deadline = absl::Now() + patience;
   while (!condition()) {
     if (absl::Now() > deadline) return false;
-    absl::SleepFor(absl::Milliseconds(10));
+    absl::SleepFor(absl::Milliseconds(5));
   }
   return true;
 }

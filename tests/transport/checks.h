@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "absl/time/clock.h"
+#include "tests/support/eventually.h"
 #include "tests/transport/network.h"
 
 #define ASSERT_STARTS(rig, ...) ASSERT_EQ((rig).Start(__VA_ARGS__), absl::OkStatus())
@@ -17,12 +18,6 @@ namespace expertd::test {
 
 /// Long enough for a wrong proxy to show itself. A right one passes however long it is.
 constexpr std::chrono::milliseconds kAWhile{100};
-
-inline bool Eventually(const std::function<bool()>& done) {
-  const absl::Time deadline = absl::Now() + absl::Seconds(60);
-  while (!done() && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(1));
-  return done();
-}
 
 inline uint64_t Pattern(uint64_t seed, uint64_t index) {
   return (seed + 1) * 0x9e3779b97f4a7c15 + index;
