@@ -15,6 +15,7 @@
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "daemon/peer/credentials.h"
+#include "daemon/supervisor/clock.h"
 #include "daemon/supervisor/secret.h"
 #include "expertd/v1/peer.grpc.pb.h"
 #include "proto/channel.h"
@@ -27,7 +28,6 @@ using Stub = v1::PeerService::Stub;
 constexpr absl::Duration kExchangeLimit = absl::Seconds(2);
 /// The rendezvous applies a claim's patience itself, and its error names who is missing.
 constexpr absl::Duration kEnrolSlack = absl::Seconds(5);
-constexpr absl::Duration kCancelCheck = absl::Milliseconds(25);
 constexpr absl::Duration kChannelIdleLimit = absl::Minutes(1);
 constexpr int kMaxMessageBytes = 16 << 20;
 

@@ -29,7 +29,7 @@ v1::RankStatus DescribeRank(const GroupState& state, int rank) {
   status.set_worker_pid(report.pid());
   status.set_timeout_ms(report.timeout_ms());
   status.set_node(state.node_of(rank));
-  if (IsMasked(state, rank)) status.set_masked(ExplainAbsence(state, rank));
+  if (state.masked(rank)) status.set_masked(ExplainAbsence(state, rank));
   for (int lane = 0; lane < kLanes; ++lane) {
     v1::LaneStatus& out = *status.add_lanes();
     if (lane >= report.lanes_size()) continue;
@@ -66,34 +66,6 @@ std::string Printable(absl::string_view text) {
   std::ranges::replace_if(
       printable, [](unsigned char c) { return !absl::ascii_isprint(c); }, '?');
   return printable;
-}
-
-bool IsMasked(const GroupState& state, int rank) {
-  if (!state.masks() || !state.gone(rank)) return false;
-  return state.stage(rank) != v1::STAGE_WAITING || state.absent(rank) ||
-         state.accusation(rank) != nullptr || state.rank(rank).newcomer();
-}
-
-absl::Status CheckMaskable(const GroupState& state, int rank) {
-  if (!state.masks()) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "group ", Quoted(state.name()), " has the policy fail, so it cannot go on without a rank"));
-  }
-  if (InRange(rank, state.ranks())) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrFormat("`rank` is %d, but group %s has the ranks 0 to %d", rank,
-                      Quoted(state.name()), state.ranks() - 1));
-}
-
-std::vector<int> RanksNotWaiting(const GroupState& state) {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < state.ranks(); ++rank) {
-    const bool waits = state.stage(rank) == v1::STAGE_WAITING;
-    const bool excluded = state.absent(rank) || state.accusation(rank) != nullptr;
-    const bool needed = !state.masks() || (waits ? !excluded : !state.gone(rank));
-    if (needed && (!waits || state.silent(rank))) ranks.push_back(rank);
-  }
-  return ranks;
 }
 
 v1::Finding FindingOfFailure(const GroupState& state, int rank, const Fault& fault) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "daemon/supervisor/group_state.h"
 
@@ -10,13 +9,6 @@ namespace expertd {
 
 /// Text from a library or a peer, made fit for a message's string and for a board.
 std::string Printable(absl::string_view text);
-
-/// Whether the group goes on without the rank, other than while that waits for a reset it has asked
-/// for.
-bool IsMasked(const GroupState& state, int rank);
-absl::Status CheckMaskable(const GroupState& state, int rank);
-/// The ranks for which the next epoch has to wait.
-std::vector<int> RanksNotWaiting(const GroupState& state);
 
 /// What it means for the group that a kernel of `rank` has failed with `fault`.
 v1::Finding FindingOfFailure(const GroupState& state, int rank, const Fault& fault);

@@ -77,7 +77,7 @@ void Group::TellThoseOut() {
 
 void Group::NoteMasks() {
   for (int rank = 0; rank < state_.ranks(); ++rank) {
-    const bool masked = IsMasked(state_, rank);
+    const bool masked = state_.masked(rank);
     if (masked && !masked_[rank]) {
       state_.events().set_masks(state_.events().masks() + 1);
       Log(LogLevel::kWarning,

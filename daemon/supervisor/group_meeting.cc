@@ -28,6 +28,17 @@ absl::Duration StepLimit(uint64_t epoch, absl::Duration timeout) {
   return std::clamp(timeout, kLeastStepLimit, kFirstStepLimit);
 }
 
+/// The ranks for which the next epoch has to wait.
+std::vector<int> RanksNotWaiting(const GroupState& state) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    const bool waits = state.stage(rank) == v1::STAGE_WAITING;
+    const bool needed = !state.masks() || (waits ? !state.excluded(rank) : !state.gone(rank));
+    if (needed && (!waits || state.silent(rank))) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 /// Whether a rank will soon wait for the next epoch or be out of it, with no more help from its
 /// worker: its engine is at work, or its daemon has yet to confirm that it is masked.
 bool IsSettling(const GroupState& state, int rank) {
@@ -290,8 +301,7 @@ absl::Status Group::Overdue(Errand& errand, const std::vector<int>& late, const 
   const int rank = errand.member.rank();
   int living = 0;
   for (int other = 0; other < state_.ranks(); ++other) {
-    living += !state_.absent(other) && state_.accusation(other) == nullptr &&
-              state_.stage(other) <= v1::STAGE_WAITING;
+    living += !state_.excluded(other) && state_.stage(other) <= v1::STAGE_WAITING;
   }
   // One rank that calls reset by mistake must not mask all the others.
   const bool may_mask = state_.masks() && state_.epoch().number() != 0 && !state_.absent(rank) &&

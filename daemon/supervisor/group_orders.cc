@@ -2,11 +2,28 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "daemon/log.h"
 #include "daemon/supervisor/clock.h"
 #include "daemon/supervisor/explain.h"
 #include "daemon/supervisor/group.h"
 
 namespace expertd {
+namespace {
+
+absl::Status CheckMaskable(const GroupState& state, int rank) {
+  if (!state.masks()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "group ", Quoted(state.name()), " has the policy fail, so it cannot go on without a rank"));
+  }
+  if (InRange(rank, state.ranks())) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("`rank` is %d, but group %s has the ranks 0 to %d", rank,
+                      Quoted(state.name()), state.ranks() - 1));
+}
+
+}  // namespace
 
 absl::Status Group::Mask(int rank, int by, const std::string& why, bool bar) {
   const absl::MutexLock lock(&mutex_);

@@ -58,6 +58,11 @@ void GroupState::SetStage(int rank, v1::Stage stage, absl::string_view reason) {
   Touch();
 }
 
+bool GroupState::masked(int rank) const {
+  if (!masks() || !gone(rank)) return false;
+  return stage(rank) != v1::STAGE_WAITING || excluded(rank) || ranks_[rank].newcomer();
+}
+
 bool GroupState::barred(int rank) const {
   return std::ranges::find(orders_.barred(), rank) != orders_.barred().end();
 }
@@ -114,18 +119,17 @@ void GroupState::BeginEpochIfDue() {
   uint64_t sequence = epoch_.first_sequence();
   for (int rank = 0; rank < ranks(); ++rank) {
     const v1::RankReport& report = ranks_[rank];
-    const bool excluded = absent(rank) || accusation(rank) != nullptr;
     const bool waits = report.stage() == v1::STAGE_WAITING && !barred(rank);
     for (const v1::LaneReport& lane : report.lanes()) {
       sequence = std::max(sequence, ProgressSequence(lane.posted()) % kMaxFirstSequence);
     }
     if (waits && !silent(rank)) {
       patient |= report.patient();
-      if (!report.newcomer()) best = std::min(best, {excluded, site_of(rank)});
+      if (!report.newcomer()) best = std::min(best, {excluded(rank), site_of(rank)});
       continue;
     }
     // A lost supervisor masks nobody.
-    if (!masks() || (waits && !excluded) || !gone(rank)) return;
+    if (!masks() || (waits && !excluded(rank)) || !gone(rank)) return;
     straggler |= report.stage() != v1::STAGE_VACANT && !silent(rank) && !barred(rank);
     next.add_absent(rank);
   }
@@ -139,9 +143,7 @@ void GroupState::BeginEpochIfDue() {
 void GroupState::Enter(const v1::Epoch& epoch) {
   if (epoch_.number() != 0) events_.set_resets(events_.resets() + 1);
   epoch_ = epoch;
-  findings_.clear();
-  absent_.assign(ranks(), false);
-  for (const int rank : epoch.absent()) absent_[rank] = true;
+  ForgetFindings();
   for (Contact& contact : contacts_) contact.complaints.clear();
   for (int rank = 0; rank < ranks(); ++rank) {
     const v1::Stage before = stage(rank);
@@ -154,6 +156,12 @@ void GroupState::Enter(const v1::Epoch& epoch) {
     }
   }
   Touch();
+}
+
+void GroupState::ForgetFindings() {
+  findings_.clear();
+  absent_.assign(ranks(), false);
+  for (const int rank : epoch_.absent()) absent_[rank] = true;
 }
 
 void GroupState::Replace(int site, const v1::Site& successor, absl::Time now) {
@@ -211,7 +219,7 @@ bool GroupState::WellFormed(const v1::Report& report) const {
 
 bool GroupState::Shuns(int site) const {
   for (int rank = 0; rank < ranks(); ++rank) {
-    if (site_of(rank) == site && !absent(rank) && accusation(rank) == nullptr) return false;
+    if (site_of(rank) == site && !excluded(rank)) return false;
   }
   return true;
 }
@@ -224,7 +232,7 @@ bool GroupState::Outweighs(const v1::Report& report) const {
     if (InRange(FaultOf(finding).rank, ranks())) theirs[FaultOf(finding).rank] = false;
   }
   for (int rank = 0; rank < ranks(); ++rank) {
-    ours[rank] = !absent(rank) && accusation(rank) == nullptr;
+    ours[rank] = !excluded(rank);
     if (ours[rank] && theirs[rank]) return false;
   }
   const auto size = [](const std::vector<bool>& part) {
@@ -263,11 +271,7 @@ bool GroupState::Merge(const v1::Report& report, absl::Time now) {
     if (current || absent(rank.rank())) ranks_[rank.rank()] = rank;
   }
   // The two sides of a cut have masked each other. When it heals, only the smaller gives way.
-  if (current && masks() && Shuns(report.site()) && Outweighs(report)) {
-    findings_.clear();
-    absent_.assign(ranks(), false);
-    for (const int rank : epoch_.absent()) absent_[rank] = true;
-  }
+  if (current && masks() && Shuns(report.site()) && Outweighs(report)) ForgetFindings();
   if (current && !Shuns(report.site())) {
     for (const v1::Finding& finding : report.findings()) Add(finding);
     contact.complaints.assign(report.complaints().begin(), report.complaints().end());

@@ -74,6 +74,10 @@ class GroupState {
   bool active(int rank) const { return !absent(rank) && stage(rank) <= v1::STAGE_RUNNING; }
   /// Whether it is certain to post nothing more that counts in this epoch.
   bool gone(int rank) const { return !active(rank); }
+  /// Whether it is absent from the epoch, or is to be masked in it.
+  bool excluded(int rank) const { return absent(rank) || accusation(rank) != nullptr; }
+  /// Whether the group goes on without it, other than while it waits for a reset it has asked for.
+  bool masked(int rank) const;
   bool barred(int rank) const;
   /// Under the policy `mask`: why it is to be masked, or null.
   const v1::Finding* accusation(int rank) const;
@@ -116,6 +120,8 @@ class GroupState {
  private:
   bool WellFormed(const v1::Report& report) const;
   void Enter(const v1::Epoch& epoch);
+  /// Only those that the epoch began without are absent then.
+  void ForgetFindings();
   /// Whether this site goes without all the ranks of another.
   bool Shuns(int site) const;
   /// Whether the part of the group that the report's sender goes on with is to prevail over this
