@@ -10,6 +10,7 @@
 #include "daemon/log.h"
 #include "daemon/supervisor/clock.h"
 #include "daemon/supervisor/explain.h"
+#include "daemon/supervisor/names.h"
 #include "kernels/protocol/atomics.h"
 
 namespace expertd {
@@ -79,8 +80,10 @@ void Group::NoteMasks() {
   for (int rank = 0; rank < state_.ranks(); ++rank) {
     const bool masked = state_.masked(rank);
     if (masked && !masked_[rank]) {
-      state_.events().set_masks(state_.events().masks() + 1);
-      Log(LogLevel::kWarning,
+      // Every group ends by its ranks' leaving, which must raise no alert.
+      const bool fault = state_.rank(rank).reason() != kHasLeft;
+      if (fault) state_.events().set_masks(state_.events().masks() + 1);
+      Log(fault ? LogLevel::kWarning : LogLevel::kInfo,
           absl::StrFormat("group %s goes on without %s: %s", Quoted(state_.name()),
                           state_.Name(rank), ExplainAbsence(state_, rank)),
           {{"group", state_.name()}, {"rank", rank}, {"event", "masked"}});

@@ -10,6 +10,9 @@
 
 namespace expertd {
 
+/// The reason of a rank whose worker has called Leave, continuing "rank 2 ...".
+inline constexpr char kHasLeft[] = "left";
+
 /// As in `rank 2 of group "decode"`.
 inline std::string RankOfGroup(int rank, const std::string& group) {
   return absl::StrCat("rank ", rank, " of group ", Quoted(group));

@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "daemon/supervisor/blame.h"
+#include "daemon/supervisor/names.h"
 #include "proto/convert.h"
 
 namespace expertd {
@@ -70,7 +71,7 @@ void Registry::AdoptEngines() {
 void Registry::Leave(Member& member) {
   {
     const absl::MutexLock lock(&mutex_);
-    End(member, LogLevel::kInfo, "left", /*orderly=*/true);
+    End(member, LogLevel::kInfo, kHasLeft, /*orderly=*/true);
   }
   member.AwaitEngineExit();
   // Once the lock is free, the exit has been dealt with in full, and the group may be gone.

@@ -3,6 +3,7 @@
 
 #include <csignal>
 
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "tests/daemon/stub.h"
 #include "tests/recovery/fixture.h"
@@ -46,6 +47,17 @@ TEST_P(Recovery, ADeadWorkerIsMaskedAndThenReplaced) {
   EXPECT_EQ(events.masks(), 1);
   EXPECT_EQ(events.resets(), 1);
   EXPECT_EQ(events.replacements(), 1);
+}
+
+TEST_P(Recovery, AWorkerThatLeavesIsMissedButIsNoFault) {
+  ASSERT_OK(Begin({.recovers = false}));
+  rank(2).Tell(Order::kLeave);
+  ASSERT_OK(stage().AwaitSteps(Bit(2)));
+  for (int node = 0; node < GetParam().nodes; ++node) {
+    EXPECT_EQ(stage().Group(node).ranks(2).masked(), "its worker left");
+    EXPECT_EQ(stage().Group(node).events().masks(), 0);
+  }
+  EXPECT_FALSE(absl::StrContains(stage().cluster().Log(), " warning "));
 }
 
 TEST_P(Recovery, AStoppedRankIsMaskedGetsAnErrorAndIsReadmitted) {
