@@ -19,18 +19,24 @@ set_tests_properties(transport.tcp transport.soft_roce PROPERTIES
 set_tests_properties(transport.soft_roce PROPERTIES FAIL_REGULAR_EXPRESSION "skipped: not under")
 
 # The operations suite on two daemons, with a network between them.
+set(suite Operations.*/cpu_inline_doorbell:Faults.*/cpu_inline_doorbell)
 add_test(NAME operations.namespaces
   COMMAND ${PROJECT_SOURCE_DIR}/scripts/in-namespaces 2 $<TARGET_FILE:operations_test>
-    --gtest_filter=Operations.*/cpu_inline_doorbell:Faults.*/cpu_inline_doorbell)
-# Emulation makes each test cost most of a minute, so only some run here.
-set(emulated SequenceCrosses32Bits Failures Ordering)
-list(TRANSFORM emulated REPLACE "(.+)" "Operations.\\1/cpu_inline_doorbell")
-list(JOIN emulated ":" filter)
-add_test(NAME operations.soft_roce
-  COMMAND ${soft_roce} $<TARGET_FILE:operations_test> --gtest_filter=${filter})
+    --gtest_filter=${suite})
 set_tests_properties(operations.namespaces PROPERTIES
   ENVIRONMENT "EXPERTD_TEST_DAEMON_FLAGS=--transport fabric")
-set_tests_properties(operations.soft_roce PROPERTIES ENVIRONMENT
+
+# An emulated machine takes one core, so two share the suite. These tests are half of its time.
+set(heavy ExpandedLayout Formats Rounds Shapes)
+list(TRANSFORM heavy REPLACE "(.+)" "Operations.\\1/cpu_inline_doorbell")
+list(JOIN heavy ":" heavy)
+add_test(NAME operations.soft_roce_1
+  COMMAND ${soft_roce} $<TARGET_FILE:operations_test> --gtest_filter=${heavy})
+add_test(NAME operations.soft_roce_2
+  COMMAND ${soft_roce} $<TARGET_FILE:operations_test> --gtest_filter=${suite}-${heavy})
+# COST has CTest start them first. The script ends a machine sooner than TIMEOUT, and says why.
+set_tests_properties(operations.soft_roce_1 operations.soft_roce_2 PROPERTIES
+  COST 300 TIMEOUT 960 ENVIRONMENT
   "EXPERTD_TEST_NODES=2;EXPERTD_TEST_DAEMON_HOST=192.0.2.{};EXPERTD_TEST_DAEMON_FLAGS=--transport verbs")
-set_tests_properties(operations.namespaces operations.soft_roce PROPERTIES
+set_tests_properties(operations.namespaces operations.soft_roce_1 operations.soft_roce_2 PROPERTIES
   LABELS "operations;cluster" SKIP_RETURN_CODE 77)
