@@ -2,6 +2,8 @@
 
 #include <grpcpp/client_context.h>
 
+#include <atomic>
+#include <chrono>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -15,13 +17,16 @@
 namespace expertd::client {
 namespace {
 
+using Clock = std::chrono::steady_clock;
 using Stub = v1::WorkerService::Stub;
 
 // The daemon applies the group's timeout itself, and its error names the rank at fault. Deadlines
 // here are only for a daemon that has stopped answering, so they lie well behind that timeout.
 constexpr absl::Duration kGrace = absl::Minutes(2);
 constexpr absl::Duration kLeavePatience = absl::Seconds(30);
-constexpr int kResetAttempts = 5;
+constexpr int kAttempts = 5;
+/// An answer vouches for its connection this long, which is less than a supervisor takes to start.
+constexpr std::chrono::milliseconds kFreshAnswer{10};
 
 absl::Duration Patience(int64_t timeout_ms) { return 2 * absl::Milliseconds(timeout_ms) + kGrace; }
 
@@ -93,7 +98,7 @@ class GrpcSession final : public Session {
   absl::Status Leave() override {
     v1::LeaveRequest request;
     request.set_session(secret_);
-    AwaitSuccessor();
+    EXPERTD_RETURN_IF_ERROR(Reconnect(kLeavePatience));
     return Exchange(&Stub::Leave, request, kLeavePatience).status();
   }
 
@@ -106,8 +111,7 @@ class GrpcSession final : public Session {
     for (int attempt = 1;; ++attempt) {
       const auto response = Exchange(&Stub::Reset, request, absl::InfiniteDuration());
       if (response.ok()) NoteRanks(*response);
-      if (attempt == kResetAttempts || !absl::IsUnavailable(response.status()) ||
-          !AwaitSuccessor()) {
+      if (attempt == kAttempts || !absl::IsUnavailable(response.status()) || !AwaitSuccessor()) {
         return response.status();
       }
     }
@@ -181,7 +185,10 @@ class GrpcSession final : public Session {
     context.set_deadline(absl::ToChronoTime(deadline));
     Response response;
     absl::Status status = FromGrpc((stub_.*method)(&context, request, &response));
-    if (status.ok()) return response;
+    if (status.ok()) {
+      answered_ = Clock::now();
+      return response;
+    }
     if (absl::IsDeadlineExceeded(status) && absl::Now() >= deadline) {
       return absl::DeadlineExceededError(absl::StrFormat("the daemon at %s did not answer in %s",
                                                          socket_, absl::FormatDuration(patience)));
@@ -195,8 +202,23 @@ class GrpcSession final : public Session {
   template <class Request, class Response>
   absl::StatusOr<Response> Call(Method<Request, Response> method, Request& request) {
     request.set_session(secret_);
-    AwaitSuccessor();
+    EXPERTD_RETURN_IF_ERROR(Reconnect(patience_));
     return Exchange(method, request, patience_);
+  }
+
+  /// gRPC finds that an idle connection has closed only by losing a call on it, and most calls must
+  /// not be made twice. So after a pause, one that changes nothing goes first.
+  absl::Status Reconnect(absl::Duration patience) {
+    AwaitSuccessor();
+    if (Clock::now() - answered_.load() < kFreshAnswer) return absl::OkStatus();
+    for (int attempt = 1;; ++attempt) {
+      absl::Status status = Exchange(&Stub::GetSizes, v1::GetSizesRequest(), patience).status();
+      if (absl::IsDeadlineExceeded(status)) return status;
+      // A refusal is an answer too.
+      if (!absl::IsUnavailable(status)) return absl::OkStatus();
+      if (attempt == kAttempts) return status;
+      AwaitSuccessor();
+    }
   }
 
   /// If the connection has been lost and the engine has not, waits for a new supervisor. Returns
@@ -237,6 +259,7 @@ class GrpcSession final : public Session {
   std::string fd_token_;
   absl::Duration patience_;
   Terms terms_{};
+  std::atomic<Clock::time_point> answered_{};
   mutable absl::Mutex mutex_;
   std::vector<std::string> ranks_ ABSL_GUARDED_BY(mutex_);
 };

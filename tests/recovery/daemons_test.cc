@@ -44,6 +44,18 @@ TEST_F(Daemons, ANewSupervisorTakesOverUnderLoad) {
   EXPECT_OK(rank(0).program().Wait());
 }
 
+TEST_F(Daemons, AnIdleWorkersFirstCallReachesTheNewSupervisor) {
+  ASSERT_OK(Begin({.recovers = false, .cluster = {.flags = {"--adopt-within", "1m"}}}));
+  stage().cluster().node(0).Kill();
+  // One call comes before the new supervisor, and one after it.
+  rank(0).Tell(Order::kMask, 2);
+  ASSERT_OK(stage().cluster().Restart(0));
+  ASSERT_TRUE(Soon([&] { return rank(0)->order == Order::kNone; }));
+  EXPECT_EQ(rank(0)->errors, 0);
+  rank(1).Tell(Order::kLeave);
+  EXPECT_OK(rank(1).program().Wait());
+}
+
 TEST_F(Daemons, AnInitReplacesASupervisorThatDiesOrHandsOver) {
   ASSERT_OK(Begin({.cluster = {.flags = {"--init", "--adopt-within", "1m"}}}));
   for (const int signal : {SIGKILL, SIGUSR2}) {
