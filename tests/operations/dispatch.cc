@@ -139,7 +139,14 @@ absl::Status Dispatch::Check() {
   reference::DispatchOutputs outputs = FoundCounts();
   std::vector<uint8_t> packed;
   if (sparse_) {
-    EXPERTD_ASSIGN_OR_RETURN(packed, sparse_->Read(plan_.runs, kPoison));
+    const auto guard_byte = [&](int64_t row) -> std::optional<uint8_t> {
+      const bool pads = batch_.expanded() && row < plan_.capacity;
+      if (pads && args_.padding == EXPERTD_PADDING_ZERO) return 0;
+      if (row < args_.capacity && args_.padding == EXPERTD_PADDING_ZERO_ALL) return 0;
+      if (pads && rank_.mode().staged) return std::nullopt;
+      return kPoison;
+    };
+    EXPERTD_ASSIGN_OR_RETURN(packed, sparse_->Read(plan_.runs, guard_byte));
   }
   outputs.packed = sparse_.has_value();
   outputs.out = sparse_ ? packed.data() : block_.Found(args_.out);

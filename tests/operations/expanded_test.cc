@@ -1,4 +1,5 @@
 // The expanded layout, opaque rows, the NVFP4 cast, tiled scales and the orders of sums.
+#include "tests/operations/sparse_rows.h"
 #include "tests/operations/suite.h"
 
 namespace expertd::test {
@@ -30,6 +31,15 @@ void EachAlignmentAndPadding(Rank& rank) {
                              .weighted = alignment != 3,
                              .x_weights = alignment != 1}));
     }
+  }
+}
+
+void EachPaddingOfALargeOutput(Rank& rank) {
+  const Batch batch = AlignedBatch(rank, 7);
+  const auto spare_rows = static_cast<int>(SparseRows::kLeastBytes / batch.out_row_bytes());
+  for (const auto padding :
+       {EXPERTD_PADDING_NONE, EXPERTD_PADDING_ZERO, EXPERTD_PADDING_ZERO_ALL}) {
+    EXPECT_TRUE(RoundTrip(rank, batch, {.spare_rows = spare_rows, .padding = padding}));
   }
 }
 
@@ -176,11 +186,11 @@ void BadFieldsAreRefused(Rank& rank) {
 }
 
 TEST_P(Operations, ExpandedLayout) {
-  RunCases({}, {CASE(EachAlignmentAndPadding), CASE(ZeroPaddingWithAReusedHandle),
-                CASE(AReusedHandleKeepsItsAlignment), CASE(CountsTellTheCapacity),
-                CASE(ThePaddingMustFitToo), CASE(ARankWithoutExpertsOrTokens), CASE(OpaqueRows),
-                CASE(TheNvfp4Cast), CASE(EachOrderOfSums), CASE(RanksAgreeOnTheOrder),
-                CASE(BadFieldsAreRefused)});
+  RunCases({}, {CASE(EachAlignmentAndPadding), CASE(EachPaddingOfALargeOutput),
+                CASE(ZeroPaddingWithAReusedHandle), CASE(AReusedHandleKeepsItsAlignment),
+                CASE(CountsTellTheCapacity), CASE(ThePaddingMustFitToo),
+                CASE(ARankWithoutExpertsOrTokens), CASE(OpaqueRows), CASE(TheNvfp4Cast),
+                CASE(EachOrderOfSums), CASE(RanksAgreeOnTheOrder), CASE(BadFieldsAreRefused)});
 }
 
 TEST_P(Operations, ExpandedLayoutInRounds) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 
 namespace expertd::test {
 
@@ -28,8 +28,9 @@ absl::Status SparseRows::Write(std::span<const reference::RowRun> runs, const vo
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<uint8_t>> SparseRows::Read(std::span<const reference::RowRun> runs,
-                                                      uint8_t filler) {
+absl::StatusOr<std::vector<uint8_t>> SparseRows::Read(
+    std::span<const reference::RowRun> runs,
+    const std::function<std::optional<uint8_t>(int64_t row)>& guard_byte) {
   const int64_t used = runs.empty() ? 0 : runs.back().delivery + runs.back().count;
   std::vector<uint8_t> packed((used + 1) * row_bytes_);
   for (size_t i = 0; i < runs.size(); ++i) {
@@ -39,8 +40,10 @@ absl::StatusOr<std::vector<uint8_t>> SparseRows::Read(std::span<const reference:
                                        (run.count + 1) * row_bytes_, lane_));
     if (i + 1 < runs.size() && runs[i + 1].row == run.row + run.count) continue;
     const std::span guard(rows + run.count * row_bytes_, row_bytes_);
-    if (std::ranges::count(guard, filler) != row_bytes_) {
-      return absl::DataLossError(absl::StrCat("unused row ", run.row + run.count, " was written"));
+    const std::optional<uint8_t> wanted = guard_byte(run.row + run.count);
+    if (wanted && std::ranges::count(guard, *wanted) != row_bytes_) {
+      return absl::DataLossError(
+          absl::StrFormat("unused row %d is not all 0x%02x", run.row + run.count, *wanted));
     }
   }
   return packed;

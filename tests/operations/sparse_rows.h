@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -25,9 +27,10 @@ class SparseRows {
 
   /// Sets the used rows from `packed`, or to `filler` if it is null, and the guards to `filler`.
   absl::Status Write(std::span<const reference::RowRun> runs, const void* packed, uint8_t filler);
-  /// The used rows, packed. Fails if a guard no longer holds `filler`.
-  absl::StatusOr<std::vector<uint8_t>> Read(std::span<const reference::RowRun> runs,
-                                            uint8_t filler);
+  /// The used rows, packed. Fails unless each guard is made of guard_byte(row), where that has one.
+  absl::StatusOr<std::vector<uint8_t>> Read(
+      std::span<const reference::RowRun> runs,
+      const std::function<std::optional<uint8_t>(int64_t row)>& guard_byte);
 
  private:
   Rank& rank_;
