@@ -50,8 +50,8 @@ Network::Network(const Device& device, Link& link, const wire::Open& request, st
 
 absl::StatusOr<std::string> Network::Open(uint64_t epoch) {
   if (kind_.empty()) return std::string();
-  const auto kind = std::ranges::find(TransportKinds(), kind_, &TransportKind::name);
-  if (kind == TransportKinds().end()) {
+  const TransportKind* kind = FindTransport(kind_);
+  if (kind == nullptr) {
     return absl::FailedPreconditionError(
         absl::StrCat("this build of expertd has no transport ", Quoted(kind_)));
   }

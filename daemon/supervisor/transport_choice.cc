@@ -36,11 +36,6 @@ std::string FindObstacle(const TransportKind& kind, std::span<const v1::Enrolmen
 
 }  // namespace
 
-const TransportKind* FindTransport(const std::string& name) {
-  const auto kind = std::ranges::find(TransportKinds(), name, &TransportKind::name);
-  return kind == TransportKinds().end() ? nullptr : &*kind;
-}
-
 absl::Status CheckTransportName(const char* what, const std::string& name) {
   if (name == "auto" || FindTransport(name) != nullptr) return absl::OkStatus();
   std::string names = "auto";

@@ -8,8 +8,6 @@
 
 namespace expertd {
 
-/// Null if this build has none of that name.
-const TransportKind* FindTransport(const std::string& name);
 /// Accepts "auto" too. `what` names the text in an error.
 absl::Status CheckTransportName(const char* what, const std::string& name);
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "daemon/transport/fabric/fabric.h"
 #include "daemon/transport/gin/gin.h"
 #include "daemon/transport/mlx5/mlx5.h"
@@ -16,6 +18,11 @@ std::span<const TransportKind> TransportKinds() {
 #endif
   };
   return kinds;
+}
+
+const TransportKind* FindTransport(std::string_view name) {
+  const auto kind = std::ranges::find(TransportKinds(), name, &TransportKind::name);
+  return kind == TransportKinds().end() ? nullptr : &*kind;
 }
 
 absl::Status CheckTransportOptions(const TransportOptions& options) {

@@ -80,6 +80,8 @@ struct TransportKind {
 
 /// Those in this build.
 std::span<const TransportKind> TransportKinds();
+/// Null if this build has none of that name.
+const TransportKind* FindTransport(std::string_view name);
 /// The first refusal of any of them.
 absl::Status CheckTransportOptions(const TransportOptions& options);
 

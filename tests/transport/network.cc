@@ -55,8 +55,7 @@ TransportContext Network::Adapt(const TransportContext& context) {
 Opener Network::opener() {
   if (way.reorders) return unruly_opener();
   return [this](const TransportContext& context) {
-    return std::ranges::find(TransportKinds(), way.kind, &TransportKind::name)
-        ->open(Adapt(context));
+    return FindTransport(way.kind)->open(Adapt(context));
   };
 }
 
