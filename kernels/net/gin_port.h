@@ -158,12 +158,9 @@ struct GinPortOver {
   template <class Team, class Done>
   EXPERTD_HD Revocation AwaitQueue(Team& team, const View& view, int lane, Queue queue,
                                    Done done) const {
-    const uint64_t start = team.Now();
     const Revocation given_up = Await(team, view, lane, queue.peer, [&] {
       if (done()) return true;
-      if (team.Now() - start < kBoardIntervalNs) return false;
-      if ((LoadAcquire(view.board->gone[queue.peer / 64]) >> queue.peer % 64 & 1) == 0)
-        return false;
+      if (!IsGone(view, queue.peer)) return false;
       StoreRelaxed<Scope::kGpu>(link(queue).member, 0);
       return true;
     });

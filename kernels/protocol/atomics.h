@@ -98,6 +98,15 @@ EXPERTD_HD uint64_t AddAcquireRelease(uint64_t& word, uint64_t value) {
   return old;
 }
 
+/// Returns the old value.
+template <Scope kScope = Scope::kSystem>
+EXPERTD_HD uint64_t ExchangeRelaxed(uint64_t& word, uint64_t value) {
+  uint64_t old = 0;
+  EXPERTD_ATOMIC(old = atom.exchange(value, std::memory_order_relaxed),
+                 "atom.relaxed", ".exch.b64 %0, [%1], %2;", : "=l"(old) : "l"(&word), "l"(value));
+  return old;
+}
+
 /// Returns whether `word` was `expected`, and so became `value`.
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD bool Replace(uint64_t& word, uint64_t expected, uint64_t value) {

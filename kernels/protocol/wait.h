@@ -6,7 +6,7 @@
 
 namespace expertd {
 
-/// A wait looks at the board only this often, since a GPU's read of it crosses the PCIe bus.
+/// A slow wait asks this often whether it should end.
 constexpr uint64_t kBoardIntervalNs = 200'000;
 
 /// A fault that breaks the group, in one word.
@@ -46,61 +46,114 @@ EXPERTD_COLD Revocation GiveUp(const View& view, Revocation reason) {
   return Revoke(view, reason);
 }
 
+/// Copies what the hosts have put on the board to Control::orders. The loads do not wait for one
+/// another, so this costs one crossing of the PCIe bus.
+EXPERTD_HD void ReadOrders(const View& view) {
+  const Board& board = *view.board;
+  Orders& orders = view.control(view.rank).orders;
+  const uint64_t timeout_ns = LoadRelaxed(board.timeout_ns);
+  const uint64_t grace_ns = LoadRelaxed(board.grace_ns);
+  const uint64_t abort = LoadRelaxed(board.abort);
+  const uint64_t verdict = LoadRelaxed(board.verdict);
+  EXPERTD_ROLLED
+  for (int word = 0; 64 * word < view.ranks(); ++word) {
+    if (LoadRelaxed(board.gone[word]) == LoadRelaxed<Scope::kGpu>(orders.gone[word])) continue;
+    StoreRelease<Scope::kGpu>(orders.gone[word], LoadAcquire(board.gone[word]));
+  }
+  if (verdict != 0) StoreRelease<Scope::kGpu>(orders.verdict, LoadAcquire(board.verdict));
+  StoreRelaxed<Scope::kGpu>(orders.abort, abort);
+  StoreRelaxed<Scope::kGpu>(orders.timeout_ns, timeout_ns + grace_ns);
+}
+
+/// Whether the orders say that `peer` will post nothing more. All that it has posted is then seen.
+EXPERTD_HD bool IsGone(const View& view, int peer) {
+  const uint64_t& word = view.control(view.rank).orders.gone[peer / 64];
+  return (LoadRelaxed<Scope::kGpu>(word) >> peer % 64 & 1) != 0 &&
+         LoadAcquire<Scope::kGpu>(word) != 0;
+}
+
 /// Why a slow wait for `peer` should end, if it should. A rank that waits for its own engine gives
 /// -1, and leaves the engine time to report what it is waiting for.
-EXPERTD_COLD Revocation ReasonToGiveUp(const View& view, int lane, int peer, uint64_t waited_ns) {
+EXPERTD_HD Revocation ReasonToGiveUp(const View& view, int peer, uint64_t waited_ns) {
   constexpr uint64_t kEngineGraceNs = 2'000'000'000;
-  Board& board = *view.board;
-  const auto abort = static_cast<Abort>(LoadRelaxed(board.abort));
-  const uint64_t timeout_ns = LoadRelaxed(board.timeout_ns) + LoadRelaxed(board.grace_ns);
+  const Control& own = view.control(view.rank);
+  const auto abort = static_cast<Abort>(LoadRelaxed<Scope::kGpu>(own.orders.abort));
+  const uint64_t timeout_ns = LoadRelaxed<Scope::kGpu>(own.orders.timeout_ns);
+  const uint64_t verdict = LoadRelaxed<Scope::kGpu>(own.orders.verdict);
+  const Revocation earlier{LoadRelaxed(own.revocation)};
+  const bool gone = peer >= 0 && IsGone(view, peer);
   const int rank = view.rank;
   if (abort == Abort::kEngineLost) return Revocation::For(Cause::kEngineLost, rank, rank);
   if (peer < 0) {
-    const Revocation earlier = LoadRevocation(view);
     if (earlier.fault().cause == Cause::kEngineSilent && earlier.fault().rank == rank)
-      return earlier;
+      return LoadRevocation(view);
     if (waited_ns / 2 < (abort == Abort::kNone ? timeout_ns : 0) + kEngineGraceNs / 2) return {};
+    if (timeout_ns == 0) return {};
     return Revocation::For(Cause::kEngineSilent, rank, rank, waited_ns);
   }
-  if (const Revocation earlier = LoadRevocation(view)) return earlier;
-  if (const Revocation verdict{LoadAcquire(board.verdict)}) return verdict;
+  if (earlier) return LoadRevocation(view);
+  if (verdict != 0) return {LoadAcquire<Scope::kGpu>(own.orders.verdict)};
   if (abort == Abort::kMasked) return Revocation::For(Cause::kMasked, rank, rank);
   if (abort != Abort::kNone) return Revocation::For(Cause::kCancelled, rank, rank);
-  if ((LoadAcquire(board.gone[peer / 64]) >> peer % 64 & 1) != 0) {
-    return Revocation::For(Cause::kPeerLeft, peer, rank);
+  if (gone) return Revocation::For(Cause::kPeerLeft, peer, rank);
+  if (timeout_ns == 0 || waited_ns < timeout_ns) return {};
+  return Revocation::For(Cause::kTimeout, peer, rank, waited_ns);
+}
+
+/// What a slow wait keeps from one interval to the next.
+struct SlowWait {
+  Revocation reason;
+  /// 1 + the low bits of LaneControl::looks as they last were, or 0 in the first interval.
+  uint32_t looks = 0;
+  /// Whether this wait has told the board whom it waits for.
+  bool announced = false;
+};
+
+/// Ends an interval of a slow wait. However many threads of a lane wait, only one reads the board:
+/// the first to find that no other has done so for a whole interval.
+EXPERTD_COLD SlowWait EndInterval(const View& view, int lane, int peer, uint64_t waited_ns,
+                                  SlowWait wait) {
+  uint64_t& looks = view.control(view.rank).lanes[lane].looks[peer < 0 ? 1 : 0];
+  const auto low_bits = [](uint64_t count) { return static_cast<uint32_t>(count % (1 << 30)) + 1; };
+  const uint64_t count = LoadRelaxed<Scope::kGpu>(looks);
+  const bool reads =
+      low_bits(count) == wait.looks && ExchangeRelaxed<Scope::kGpu>(looks, count + 1) == count;
+  wait.looks = low_bits(reads ? count + 1 : count);
+  if (reads) ReadOrders(view);
+  wait.reason = ReasonToGiveUp(view, peer, waited_ns);
+  if (reads && peer >= 0 && !wait.reason) {
+    StoreRelaxed(view.board->lanes[lane].waited_ns, waited_ns);
+    StoreRelaxed(view.board->lanes[lane].waiting_for, peer + 1);
+    wait.announced = true;
   }
-  if (waited_ns >= timeout_ns) return Revocation::For(Cause::kTimeout, peer, rank, waited_ns);
-  StoreRelaxed(board.lanes[lane].waited_ns, waited_ns);
-  StoreRelaxed(board.lanes[lane].waiting_for, peer + 1);
-  return {};
+  return wait;
 }
 
 /// Polls until done(), which it returns as an empty revocation, or until the wait is given up.
 /// Under the policy `mask`, a peer that is gone ends it with Cause::kPeerLeft and breaks nothing.
+/// Of several threads of a block that wait for one peer, only one may have its time `counted`.
 template <class Team, class Done>
-EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Done done) {
+EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Done done,
+                            bool counted = true) {
   const uint64_t start = team.Now();
   uint64_t waited = 0;
-  uint64_t looked = 0;
-  Revocation reason;
-  while (!done()) {
-    // The reason comes before the last poll: a peer may post and then leave.
-    if (reason) {
-      StoreRelaxed(view.board->lanes[lane].waiting_for, 0);
-      return GiveUp(view, reason);
-    }
+  uint64_t asked = 0;
+  SlowWait slow;
+  bool came = false;
+  // The reason comes before the last poll: a peer may post and then leave.
+  while (!(came = done()) && !slow.reason) {
     waited = team.Now() - start;
-    if (EXPERTD_RARELY(waited - looked >= kBoardIntervalNs)) {
-      looked = waited;
-      reason = ReasonToGiveUp(view, lane, peer, waited);
+    if (EXPERTD_RARELY(waited - asked >= kBoardIntervalNs)) {
+      asked = waited;
+      slow = EndInterval(view, lane, peer, waited, slow);
     }
     team.Pause(waited);
   }
-  if (waited != 0 && peer >= 0 && team.block() == 0) {
-    AddRelaxed<Scope::kGpu>(view.control(view.rank).waited_ns[peer], waited);
+  if (EXPERTD_RARELY(slow.announced)) StoreRelaxed(view.board->lanes[lane].waiting_for, 0);
+  if (EXPERTD_RARELY(!came)) return GiveUp(view, slow.reason);
+  if (counted && waited != 0 && peer >= 0 && team.block() == 0) {
+    Accumulate(view.control(view.rank).waited_ns[peer], waited);
   }
-  if (EXPERTD_RARELY(looked != 0 && peer >= 0))
-    StoreRelaxed(view.board->lanes[lane].waiting_for, 0);
   return {};
 }
 

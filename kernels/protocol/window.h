@@ -53,8 +53,20 @@ struct alignas(32) LaneState {
   uint64_t half_done;
 };
 
+/// What the hosts have put on a rank's board, as a slow wait has last read it there. Every other
+/// wait reads this copy, since reads of the board cross the PCIe bus and queue up behind one another.
+struct Orders {
+  /// With the grace. It is 0 until the board has been read.
+  uint64_t timeout_ns;
+  uint64_t verdict;
+  uint64_t abort;
+  uint64_t gone[kMaxRanks / 64];
+};
+
 struct LaneControl {
   LaneState state;
+  /// How often the board has been read: by waits for a peer, and by waits for the rank's own parts.
+  alignas(128) uint64_t looks[2];
   /// Blocks that have finished the current command; see Finish().
   alignas(128) uint64_t finished;
   /// By source: grows by kWhole when its publication for a step of this parity is complete.
@@ -99,6 +111,7 @@ struct NodeTable {
 struct Control {
   /// Nonzero once any rank has given up a wait; see Revoke().
   alignas(128) uint64_t revocation;
+  alignas(128) Orders orders;
   /// Failures that this rank has put on its board.
   alignas(128) uint64_t failures;
   /// By peer: how long this rank's operations have waited for it.

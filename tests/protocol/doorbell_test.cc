@@ -58,7 +58,8 @@ TEST(Doorbell, AFreshWindowHoldsNoCommandWhenTheFirstTagIsZero) {
 
 TEST(Doorbell, TheLongestTimeoutDoesNotWrapAround) {
   LocalGroup group({.ranks = 1, .timeout = absl::InfiniteDuration()});
-  EXPECT_FALSE(ReasonToGiveUp(group[0].view(), 0, -1, 3'000'000'000));
+  ReadOrders(group[0].view());
+  EXPECT_FALSE(ReasonToGiveUp(group[0].view(), -1, 3'000'000'000));
 }
 
 TEST(Doorbell, GarbageIsRefusedForThatRankAlone) {
