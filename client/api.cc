@@ -43,6 +43,14 @@ expertd_code CallWithBuffer(expertd_group* group, const void* buffer, Body body)
   });
 }
 
+template <class Body>
+expertd_code CallOnLane(expertd_group* group, int lane, Body body) {
+  return CallMember(group, [&](Member& member) {
+    EXPERTD_RETURN_IF_ERROR(CheckRange("lane", lane, 0, kLanes - 1));
+    return body(member);
+  });
+}
+
 template <class Args>
 expertd_code SubmitBatch(expertd_group* group, const Args* theirs, Command (*make)(const Args&)) {
   return CallMember(group, [&](Member& member) {
@@ -183,11 +191,19 @@ expertd_code expertd_receive(expertd_group* group, const expertd_pipe_args* args
 }
 
 expertd_code expertd_quiet(expertd_group* group, void* stream) {
-  return CallMember(group, [&](Member& member) { return member.Quiet(stream); });
+  return CallMember(group, [&](Member& member) { return member.Quiet(stream, kAllLanes); });
 }
 
 expertd_code expertd_check(expertd_group* group) {
-  return CallMember(group, [](Member& member) { return member.Check(); });
+  return CallMember(group, [](Member& member) { return member.Check(kAllLanes); });
+}
+
+expertd_code expertd_quiet_lane(expertd_group* group, int32_t lane, void* stream) {
+  return CallOnLane(group, lane, [&](Member& member) { return member.Quiet(stream, lane); });
+}
+
+expertd_code expertd_check_lane(expertd_group* group, int32_t lane) {
+  return CallOnLane(group, lane, [&](Member& member) { return member.Check(lane); });
 }
 
 expertd_code expertd_reset(expertd_group* group, int64_t wait_ms) {

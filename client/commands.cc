@@ -70,6 +70,9 @@ Command DispatchCommand(const expertd_dispatch_args& args) {
   command.x_scales_word_stride = args.x_scales_word_stride;
   command.alignment = args.alignment;
   command.padding = std::bit_cast<Padding>(args.padding);
+  command.tag = args.tag;
+  command.whole_weights = args.whole_weights != 0;
+  command.after_count = args.after_count != 0;
   command.buffers[kX] = Address(args.x);
   command.buffers[kXScales] = Address(args.x_scales);
   command.buffers[kIds] = Address(args.ids);
@@ -97,6 +100,9 @@ Command CombineCommand(const expertd_combine_args& args) {
   command.shape.format = Format::kBf16;
   command.shape.scale_words = 0;
   command.sum = std::bit_cast<SumOrder>(args.sum);
+  command.id_type = std::bit_cast<IdType>(args.id_type);
+  command.whole_weights = args.whole_weights != 0;
+  command.buffers[kIds] = Address(args.ids);
   command.buffers[kHandle] = Address(args.handle);
   command.buffers[kX] = Address(args.x);
   command.buffers[kWeights] = Address(args.weights);

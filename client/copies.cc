@@ -42,6 +42,7 @@ class CopyPlanner {
   void PlanCombine() {
     const int64_t row_bytes = int64_t{2} * given_.shape.hidden;
     Add(kIn, kHandle, HandlePart(0, g_.handle.received));
+    Add(kIn, kIds, OfTokens(topk() * id_bytes()));
     Add(kIn, kWeights, OfTokens(topk() * kWordBytes));
     if (sends()) {
       CountEntries(before_, given_.buffer(kHandle));

@@ -8,7 +8,8 @@
 namespace expertd::client {
 
 /// Marks `status` as the failure of an accepted operation, so that Report() can say of which.
-absl::Status WithFailure(absl::Status status, const Failure& failure);
+/// `own_rank` is the rank whose board held it.
+absl::Status WithFailure(absl::Status status, const Failure& failure, int own_rank);
 
 /// Returns the code of `status`. A failure also becomes the calling thread's last error.
 expertd_code Report(const absl::Status& status);

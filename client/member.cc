@@ -11,6 +11,7 @@
 #include "kernels/host/commands.h"
 #include "kernels/host/detail.h"
 #include "kernels/host/failures.h"
+#include "kernels/host/overlaps.h"
 #include "kernels/protocol/atomics.h"
 
 namespace expertd::client {
@@ -48,6 +49,7 @@ Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> bac
       max_sms_(backend_->max_sms()),
       memory_(std::move(memory)),
       lifeline_(std::move(board), memory_.board()),
+      failures_(memory_.board()),
       regions_(memory_.view()) {
   session_->WatchEngine(
       [file = lifeline_.file()] { return IsHeld(file->get(), Lifeline::kEngine); });
@@ -148,12 +150,13 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch) {
   EXPERTD_RETURN_IF_ERROR(CheckRange("sms", launch.sms, 0, max_sms_));
   EXPERTD_RETURN_IF_ERROR(CheckCommand(view, command));
   EXPERTD_RETURN_IF_ERROR(CheckServed());
-  if (runs_inline()) {
-    return backend_->Run(view, command, launch.sms == 0 ? terms_.sms : launch.sms, launch.stream);
-  }
   if (staging_) {
     const BufferSet unseen = regions_.FindUnseen(command);
     if (unseen.any()) return SubmitStaged(command, unseen, launch);
+  }
+  EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view, command));
+  if (runs_inline()) {
+    return backend_->Run(view, command, launch.sms == 0 ? terms_.sms : launch.sms, launch.stream);
   }
   EXPERTD_RETURN_IF_ERROR(regions_.Translate(command));
   if (entry_ == EXPERTD_ENTRY_DOORBELL) {
@@ -165,7 +168,10 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch) {
 
 absl::Status Member::SubmitStaged(Command command, BufferSet unseen, const expertd_launch& launch) {
   Staging staging;
+  // The copies part some buffers, which then overlap only in the caller's memory.
+  EXPERTD_RETURN_IF_ERROR(CheckOverlaps(memory_.view(), command));
   EXPERTD_RETURN_IF_ERROR(staging_->Plan(unseen, command, staging));
+  EXPERTD_RETURN_IF_ERROR(SettleOverlaps(memory_.view(), command));
   EXPERTD_RETURN_IF_ERROR(regions_.Translate(command));
   if (entry_ == EXPERTD_ENTRY_DOORBELL) {
     return backend_->RingStaged(memory_.view(), command, staging, launch.stream);
@@ -188,13 +194,13 @@ absl::Status Member::Tally(const expertd_tally_args& args) {
 
 // The Quiet RPC has no part here, since each Launch has waited already. It would also wait for the
 // other lane, and two ranks with a thread on each lane could then wait for each other.
-absl::Status Member::Quiet(Stream stream) {
+absl::Status Member::Quiet(Stream stream, int lane) {
   EXPERTD_RETURN_IF_ERROR(backend_->Synchronize(stream));
-  return Check();
+  return Check(lane);
 }
 
-absl::Status Member::Check() {
-  std::optional<Failure> failure = TakeFailure(memory_.board());
+absl::Status Member::Check(int lane) {
+  std::optional<Failure> failure = failures_.Take(lane);
   if (!failure) return CheckServed();
   failure = AllowForMask(*failure, memory_.board(), memory_.view().rank);
   const GroupNames names{
@@ -203,7 +209,7 @@ absl::Status Member::Check() {
       }};
   const absl::Status status = FailureStatus(*failure, names);
   return WithFailure(failure->fault.breaks_group() ? WithDetail(status, memory_.board()) : status,
-                     *failure);
+                     *failure, names.rank);
 }
 
 absl::Status Member::CheckServed() const {
@@ -226,6 +232,7 @@ absl::Status Member::CheckServed() const {
 absl::Status Member::Reset(int64_t wait_ms) {
   const absl::MutexLock lock(&lifeline_.pause());
   EXPERTD_RETURN_IF_ERROR(session_->Reset(wait_ms));
+  failures_.Clear();
   return ClearStaging();
 }
 

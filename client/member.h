@@ -7,6 +7,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
+#include "client/failure_inbox.h"
 #include "client/lifeline.h"
 #include "client/memory.h"
 #include "client/regions.h"
@@ -49,8 +50,9 @@ class Member {
   /// allocation unless it refuses.
   absl::Status Submit(Command command, const expertd_launch& launch);
   absl::Status Tally(const expertd_tally_args& args);
-  absl::Status Quiet(Stream stream);
-  absl::Status Check();
+  /// `lane` may be kAllLanes.
+  absl::Status Quiet(Stream stream, int lane);
+  absl::Status Check(int lane);
 
   absl::Status Reset(int64_t wait_ms);
   absl::Status Mask(int rank) { return session_->Mask(rank); }
@@ -76,6 +78,7 @@ class Member {
   const int max_sms_;
   const GroupMemory memory_;
   LifelineKeeper lifeline_;
+  FailureInbox failures_;
   RegionMap regions_;
   std::optional<StagingArea> staging_;
   /// Makes the engine's regions and `regions_` change together. Operations never take it.

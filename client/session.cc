@@ -60,6 +60,7 @@ absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings,
   request.set_timeout_ms(options.timeout_ms);
   request.set_park_after_us(options.park_after_us);
   request.set_first_sequence(options.first_sequence);
+  request.set_fail_together(true);
   request.set_protocol_version(kProtocolVersion);
   return request;
 }

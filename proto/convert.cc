@@ -129,6 +129,9 @@ v1::Command ToProto(const Command& command) {
   message.set_alignment(command.alignment);
   message.set_padding(ToWireEnum<v1::Padding>(command.padding));
   message.set_sum(ToWireEnum<v1::SumOrder>(command.sum));
+  message.set_tag(command.tag);
+  message.set_whole_weights(command.whole_weights != 0);
+  message.set_after_count(command.after_count != 0);
   for (const BufferField& field : kBufferFields) {
     const uint64_t reference = command.buffers[field.buffer];
     if (reference == 0) continue;
@@ -156,7 +159,10 @@ absl::StatusOr<Command> FromProto(const v1::Command& command) {
                  .x_scales_word_stride = command.x_scales_word_stride(),
                  .alignment = command.alignment(),
                  .padding = FromWireEnum<Padding>(command.padding()),
-                 .sum = FromWireEnum<SumOrder>(command.sum())};
+                 .sum = FromWireEnum<SumOrder>(command.sum()),
+                 .tag = command.tag(),
+                 .whole_weights = command.whole_weights(),
+                 .after_count = command.after_count()};
   for (const BufferField& field : kBufferFields) {
     if (!(command.*field.has)()) continue;
     EXPERTD_ASSIGN_OR_RETURN(result.buffers[field.buffer],

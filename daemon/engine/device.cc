@@ -77,8 +77,9 @@ absl::Status Device::Initialize(const v1::Epoch& epoch) const {
   // Only a relayed group has touched the pages of its rings.
   if (view_.layout.relayed()) std::memset(page_.board().rings, 0, sizeof(Board::rings));
   const std::vector<int> absent(epoch.absent().begin(), epoch.absent().end());
-  return InitializeWindow(*backend_, view_.window(view_.rank), epoch.first_sequence(),
-                          {.node_starts = node_starts_, .masked = absent});
+  return InitializeWindow(
+      *backend_, view_.window(view_.rank), epoch.first_sequence(),
+      {.node_starts = node_starts_, .masked = absent, .origin = epoch.origin()});
 }
 
 absl::StatusOr<int> Device::ChooseSms(int asked, int fallback) const {

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/host/commands.h"
+#include "kernels/host/overlaps.h"
 #include "proto/convert.h"
 
 namespace expertd {
@@ -68,6 +69,8 @@ absl::StatusOr<Job> PrepareJob(const Device& device, const RegionTable& table,
   // The persistent kernel resolves references itself, but could refuse only by way of the board.
   Command resolved = job.command;
   EXPERTD_RETURN_IF_ERROR(ResolveCommand(device.view(), table.regions(), resolved));
+  EXPERTD_RETURN_IF_ERROR(SettleOverlaps(device.view(), resolved));
+  job.command.in_place = resolved.in_place;
   if (!device.serve_options()) job.command = resolved;
   EXPERTD_ASSIGN_OR_RETURN(job.sms, device.ChooseSms(request.sms(), device.sms()));
   EXPERTD_RETURN_IF_ERROR(PreparePayloads(table, request, job));

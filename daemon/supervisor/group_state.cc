@@ -6,6 +6,17 @@
 #include "daemon/supervisor/clock.h"
 
 namespace expertd {
+namespace {
+
+/// Every site works this out from the table's random id, so it cannot be a hash that is seeded.
+uint32_t FirstOrigin(const v1::Table& table) {
+  constexpr uint32_t kOddFactor = 0x9e3779b1;
+  uint32_t origin = 0;
+  for (const char digit : table.id()) origin = (origin + static_cast<uint8_t>(digit)) * kOddFactor;
+  return origin;
+}
+
+}  // namespace
 
 std::vector<int> NodeStarts(const v1::Table& table) {
   std::vector<int> starts;
@@ -27,6 +38,7 @@ GroupState::GroupState(v1::Table table, int site, absl::Time now)
   const bool founder = table_.sites(site).generation() == 0;
   epoch_.set_number(founder ? kEpochStep : 0);
   epoch_.set_first_sequence(table_.terms().first_sequence());
+  epoch_.set_origin(FirstOrigin(table_));
   for (int rank = 0; rank < ranks(); ++rank) {
     ranks_[rank].set_rank(rank);
     ranks_[rank].set_pid(table_.pids(rank));
@@ -135,8 +147,9 @@ void GroupState::BeginEpochIfDue() {
   }
   if (best.second != site_ || (patient && straggler)) return;
   next.set_number((epoch_.number() / kEpochStep + 2) * kEpochStep - 1 - site_);
-  // No handle of an earlier epoch can pass for one of this.
   next.set_first_sequence((sequence + 1) % kMaxFirstSequence);
+  // No handle of an earlier epoch can pass for one of this.
+  next.set_origin(epoch_.origin() + 1);
   Enter(next);
 }
 

@@ -128,10 +128,16 @@ absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitTable(const Joiner& joiner
     // A table has come that has no place for this member, which must try for one as a newcomer.
     if (groups_.contains(name)) return absl::AbortedError("the group has formed without it");
     Roll& roll = forming_.at(name).roll;
+    EXPERTD_RETURN_IF_ERROR(roll.refusal(plan.rank()));
     roll.SetReady(claim);
     if (roll.complete()) {
-      EXPERTD_ASSIGN_OR_RETURN(const v1::Table table, roll.Seal());
-      EXPERTD_RETURN_IF_ERROR(Found(table));
+      const absl::StatusOr<v1::Table> table = roll.Seal();
+      if (!table.ok()) {
+        roll.RefuseAll(table.status());
+        changed_.SignalAll();
+        return table.status();
+      }
+      EXPERTD_RETURN_IF_ERROR(Found(*table));
       return GroupOf(member);
     }
     // The deadline is for workers to come. An engine that is starting has a limit of its own.

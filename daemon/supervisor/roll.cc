@@ -19,6 +19,12 @@ std::string Holder(const v1::Enrolment& claim) {
   return absl::StrCat("pid ", claim.pid(), may_span ? " of node " + node : "");
 }
 
+/// Ranks that differ on how many they are, or on where they meet, may never all come.
+bool LeavesAgreementToSeal(const v1::JoinRequest& present, const v1::JoinRequest& newcomer) {
+  return newcomer.fail_together() && present.ranks() == newcomer.ranks() &&
+         present.rendezvous().empty() == newcomer.rendezvous().empty();
+}
+
 /// What can only be checked once the nodes and the transport are known.
 absl::Status CheckSettled(const v1::Table& table, std::span<const v1::Enrolment> claims) {
   const std::vector<int> starts = NodeStarts(table);
@@ -55,8 +61,10 @@ absl::Status Roll::Add(const JoinPlan& plan, const v1::Enrolment& claim, bool re
 
 absl::Status Roll::FindConflict(const JoinPlan& plan, const v1::Enrolment& claim) const {
   const auto present = std::ranges::find_if(seats_, [](const Seat& seat) { return !!seat.plan; });
-  EXPERTD_RETURN_IF_ERROR(
-      CheckAgreement(present == seats_.end() ? terms_ : present->plan.value_or(terms_), plan));
+  const JoinPlan& theirs = present == seats_.end() ? terms_ : *present->plan;
+  if (!LeavesAgreementToSeal(theirs.request, plan.request)) {
+    EXPERTD_RETURN_IF_ERROR(CheckAgreement(theirs, plan));
+  }
   const Seat& seat = seats_[plan.rank()];
   if (!seat.plan) return absl::OkStatus();
   return absl::AlreadyExistsError(absl::StrFormat("%s is taken by %s, so %s cannot have it",
@@ -76,6 +84,14 @@ void Roll::Remove(int rank, absl::string_view reason) {
   seats_[rank] = {.withdrawal = std::string(reason)};
 }
 
+void Roll::RefuseAll(const absl::Status& reason) {
+  ready_ = 0;
+  for (Seat& seat : seats_) {
+    seat.ready = false;
+    seat.refusal = reason;
+  }
+}
+
 const v1::Enrolment* Roll::claim(int rank) const {
   return InRange(rank, std::ssize(seats_)) && seats_[rank].plan ? &seats_[rank].claim : nullptr;
 }
@@ -92,6 +108,12 @@ absl::StatusOr<v1::Table> Roll::Seal() const {
     table.add_pids(seat.claim.pid());
   }
   *table.mutable_terms() = claims[0].join();
+  // The choice of a transport takes it for granted that the ranks agree.
+  EXPERTD_ASSIGN_OR_RETURN(const JoinPlan first, SettleJoin(table.terms()));
+  for (const v1::Enrolment& claim : claims) {
+    EXPERTD_ASSIGN_OR_RETURN(const JoinPlan plan, SettleJoin(claim.join()));
+    EXPERTD_RETURN_IF_ERROR(CheckAgreement(first, plan));
+  }
   if (table.sites_size() > 1) EXPERTD_RETURN_IF_ERROR(ChooseTransport(claims, table));
   EXPERTD_RETURN_IF_ERROR(CheckSettled(table, claims));
   return table;

@@ -23,10 +23,15 @@ class Roll {
   void SetReady(const v1::Enrolment& claim);
   /// `reason` continues "rank 2 came but ...".
   void Remove(int rank, absl::string_view reason);
+  /// Follows a Seal() that has failed. No present claim becomes ready again, so a rank that comes
+  /// back at once waits for the others to do the same.
+  void RefuseAll(const absl::Status& reason);
 
   const JoinPlan& terms() const { return terms_; }
   /// Null for a rank that is free.
   const v1::Enrolment* claim(int rank) const;
+  /// What RefuseAll() has given the rank's present claim, if anything.
+  const absl::Status& refusal(int rank) const { return seats_[rank].refusal; }
   int claims() const { return claims_; }
   bool full() const { return claims_ == std::ssize(seats_); }
   bool complete() const { return ready_ == std::ssize(seats_); }
@@ -43,6 +48,7 @@ class Roll {
     bool ready = false;
     /// Why the last worker went.
     std::string withdrawal;
+    absl::Status refusal;
   };
 
   const JoinPlan terms_;

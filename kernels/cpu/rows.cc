@@ -65,7 +65,9 @@ void SumColumns(std::span<const Term> terms, int first, int values, uint16_t* to
       for (int i = 0; i < values; ++i) total[i] += FromBf16(row[i]);
       continue;
     }
-    for (int i = 0; i < values; ++i) part[i] = std::fma(term.weight, FromBf16(row[i]), part[i]);
+    if (!IsLeftOut(term.weight)) {
+      for (int i = 0; i < values; ++i) part[i] = std::fma(term.weight, FromBf16(row[i]), part[i]);
+    }
     if (term.fold != Fold::kOpen) close(part, term.fold == Fold::kClose ? total : node);
     if (term.fold == Fold::kCloseNode) close(node, total);
   }

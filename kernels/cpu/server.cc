@@ -4,6 +4,7 @@
 #include <thread>
 #include <vector>
 
+#include "kernels/cpu/abandon_watch.h"
 #include "kernels/cpu/relay.h"
 #include "kernels/cpu/thread_memory.h"
 #include "kernels/protocol/doorbell.h"
@@ -41,6 +42,7 @@ class ThreadServer : public Server {
   void ServeLane(int lane, uint64_t generation) {
     auto& memory = ThreadMemory<BlockState>::Own();
     Team team(&memory.scratch);
+    AbandonWatch watch(doorbell(lane).abandoned);
     uint64_t& wake = doorbell(lane).wake;
     for (uint64_t seen = LoadAcquire(wake); !stopping_; seen = LoadAcquire(wake)) {
       if (seen < generation) {
@@ -51,9 +53,9 @@ class ThreadServer : public Server {
       if (launch_) {
         launch_(view_, service, 1, nullptr).IgnoreError();
       } else if (view_.layout.relayed()) {
-        ServeOverRings(view_, service);
+        watch.Run([&] { ServeOverRings(view_, service); });
       } else {
-        expertd::Serve(team, view_, service, memory.serve, memory.block);
+        watch.Run([&] { expertd::Serve(team, view_, service, memory.serve, memory.block); });
       }
     }
   }

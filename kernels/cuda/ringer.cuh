@@ -9,6 +9,10 @@ namespace expertd::gpu {
 struct Ringer : Threads {
   __device__ static int threads() { return kLanesOfWarp; }
   __device__ static void Sync() { __syncwarp(); }
+  __device__ static bool SyncAny(bool value) {
+    __syncwarp();
+    return __any_sync(kAllLanes, value) != 0;
+  }
 
   /// All that the stream has written is visible on this GPU before a kernel starts. A kernel that
   /// writes more must fence before it rings.

@@ -32,6 +32,9 @@ struct Eight {
       sums[2 * i + 1] = fmaf(weight, ptx::HighBf16(pairs[i]), sums[2 * i + 1]);
     }
   }
+  __device__ __forceinline__ void AddTerm(float weight, uint4 values) {
+    if (!IsLeftOut(weight)) Add(weight, values);
+  }
   __device__ __forceinline__ uint4 Rounded() const {
     const auto pair = [&](int i) { return ptx::PackBf16(sums[2 * i], sums[2 * i + 1]); };
     return {pair(0), pair(1), pair(2), pair(3)};
@@ -333,8 +336,8 @@ class RowMovers {
     Eight second;
 #pragma unroll 2
     for (int i = 0; i < count; ++i) {
-      first.Add(warp.terms[i].weight, Staged(i * piece + at));
-      second.Add(warp.terms[i].weight, Staged(i * piece + next));
+      first.AddTerm(warp.terms[i].weight, Staged(i * piece + at));
+      second.AddTerm(warp.terms[i].weight, Staged(i * piece + next));
     }
     ptx::Store(to + at, first.Rounded());
     if (next != at) ptx::Store(to + next, second.Rounded());
@@ -348,7 +351,7 @@ class RowMovers {
     Eight part;
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      part.Add(warp.terms[i].weight, Staged(i * piece + at));
+      part.AddTerm(warp.terms[i].weight, Staged(i * piece + at));
       if (warp.terms[i].fold == Fold::kOpen) continue;
       if (kNodes && warp.terms[i].fold > Fold::kClose) {
         node.Add(1.0F, part.Rounded());

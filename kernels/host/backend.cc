@@ -22,6 +22,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Backend::Open(BackendKind kind,
 absl::Status InitializeWindow(Backend& backend, std::byte* window, uint64_t first_sequence,
                               const WindowStart& start) {
   const auto control = std::make_unique<Control>();
+  control->origin = static_cast<int32_t>(start.origin & INT32_MAX);
   std::ranges::copy(start.node_starts, control->nodes.first);
   for (size_t node = 0; node + 1 < start.node_starts.size(); ++node) {
     int16_t* of = control->nodes.of;

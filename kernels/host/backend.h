@@ -138,6 +138,8 @@ struct WindowStart {
   std::span<const int> node_starts;
   /// Ranks to go without, under the policy `mask`.
   std::span<const int> masked;
+  /// For Control::origin, which keeps the low 31 bits.
+  uint32_t origin = 0;
 };
 
 /// Sets all control words of the window at `window`, and waits for that. No kernel of the group may

@@ -32,14 +32,34 @@ const char* BufferText(int64_t buffer) {
 }
 
 const char* FieldText(int64_t field) {
-  constexpr std::array kNames{"the operation", "layout",      "format",
-                              "hidden",        "experts",     "topk",
-                              "max_tokens",    "scale_words", "the handle's dispatch",
-                              "x_weights",     "phase",       "lane",
-                              "tokens",        "capacity",    "id_type",
-                              "scale_layout",  "x_stride",    "a stride of x_scales",
-                              "ranks",         "peer",        "bytes",
-                              "alignment",     "padding",     "sum"};
+  constexpr std::array kNames{"the operation",
+                              "layout",
+                              "format",
+                              "hidden",
+                              "experts",
+                              "topk",
+                              "max_tokens",
+                              "scale_words",
+                              "the handle's origin",
+                              "the handle's dispatch",
+                              "x_weights",
+                              "tag",
+                              "phase",
+                              "lane",
+                              "tokens",
+                              "capacity",
+                              "id_type",
+                              "scale_layout",
+                              "x_stride",
+                              "a stride of x_scales",
+                              "ranks",
+                              "peer",
+                              "bytes",
+                              "alignment",
+                              "padding",
+                              "sum",
+                              "weights",
+                              "its rank"};
   static_assert(kNames.size() == static_cast<size_t>(Field::kMagic));
   return Pick(kNames, field, "a field");
 }
@@ -59,7 +79,11 @@ std::string ValueText(int64_t field, int64_t value) {
     case Field::kSum:
       name = Pick(std::array{"biases last", "biases first", "round once"}, value, nullptr);
       break;
-    case Field::kXWeights: return value != 0 ? "given" : "not given";
+    case Field::kWeights:
+    case Field::kXWeights:
+      name = Pick(std::array{"not given", "given", "given with whole_weights"}, value, nullptr);
+      break;
+    case Field::kOrigin: return absl::StrFormat("%08x", value);
     case Field::kDispatch:
       if (value == 0) return "none";
       return absl::StrFormat("%d of lane %d", (value - 1) / kLanes, (value - 1) % kLanes);
@@ -91,11 +115,19 @@ std::string RuleText(int64_t field) {
           kMaxStride);
     case Field::kAlignment: return absl::StrCat("it must be 0 to ", kMaxAlignment);
     case Field::kPadding: return "that is no padding, or the layout is not the expanded one";
+    case Field::kTag: return "it must not be negative";
     case Field::kPeer: return "it must be another rank of the group";
     case Field::kBytes: return "it must be a multiple of 4, and not negative";
     case Field::kXScalesStride: return absl::StrCat("it must be 0 to ", kMaxStride);
     default: return "no such value exists";
   }
+}
+
+std::string InPlaceText(const Fault& f) {
+  return absl::StrFormat(
+      "an output overlaps the rows that are sent, so %d tokens must go in one round, and a slot "
+      "holds %d. Give the output memory of its own, or join with larger slots",
+      f.found, f.wanted);
 }
 
 std::string RefusalText(const Fault& f) {
@@ -121,6 +153,11 @@ std::string RefusalText(const Fault& f) {
     case Cause::kPipeTooSmall:
       return absl::StrFormat("it has %d bytes, and the group joined with pipe_bytes of %d", f.found,
                              f.wanted);
+    case Cause::kOverlap:
+      return absl::StrFormat("%s overlaps %s; give each memory of its own", buffer,
+                             BufferText(f.found));
+    case Cause::kInPlaceRounds: return InPlaceText(f);
+    case Cause::kCountFailed: return "the count before it has failed";
     case Cause::kMissingBuffer: return absl::StrCat(buffer, " is missing");
     case Cause::kUnusedBuffer:
       return absl::StrCat(buffer, " is given, but has no meaning in this layout and format");
@@ -158,8 +195,18 @@ absl::Status Explain(const Fault& f, const std::string& culprit, int own_rank) {
                           f.subject, culprit, f.found, f.wanted - 1));
     case Cause::kMismatch:
       return absl::InvalidArgumentError(absl::StrFormat(
-          "failed: ranks disagree: %s is %s on rank %d, and %s on %s", FieldText(f.subject),
-          ValueText(f.subject, f.wanted), own_rank, ValueText(f.subject, f.found), culprit));
+          "failed: ranks disagree: %s is %s on rank %d, and %s on %s%s", FieldText(f.subject),
+          ValueText(f.subject, f.wanted), own_rank, ValueText(f.subject, f.found), culprit,
+          static_cast<Field>(f.subject) == Field::kOrigin
+              ? "; the handles are from different groups, or from before and after a reset"
+              : ""));
+    case Cause::kUndispatched:
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "failed: token %d of %s has the expert id %d, to which it was not dispatched; a combine "
+          "may only leave out, repeat or reorder a token's ids",
+          f.subject, culprit, f.found));
+    case Cause::kInPlaceCombine:
+      return absl::InvalidArgumentError(absl::StrCat("failed: on ", culprit, ", ", InPlaceText(f)));
     case Cause::kOverflow:
       return absl::ResourceExhaustedError(absl::StrFormat(
           "failed: %s receives %d rows, and its capacity is %d", culprit, f.found, f.wanted));
@@ -199,6 +246,7 @@ absl::Status Explain(const Fault& f, const std::string& culprit, int own_rank) {
     case Cause::kEngineLost:
       return absl::UnavailableError(
           absl::StrCat("failed: the engine of ", culprit, " has ended", kBroken));
+    case Cause::kCountFailed:
     case Cause::kReceiveMissing:
     case Cause::kSendMissing:
       return absl::FailedPreconditionError("was refused: " + RefusalText(f));
@@ -206,17 +254,19 @@ absl::Status Explain(const Fault& f, const std::string& culprit, int own_rank) {
   }
 }
 
-std::optional<Failure> ReadFailure(const Board& board, uint64_t number) {
-  const Board::Entry& entry = board.failures[number % Board::kFailures];
-  if (LoadAcquire(entry.number) != number + 1) return std::nullopt;
-  return entry.failure;
-}
-
 }  // namespace
 
 std::string_view OpName(Op op) { return OpText(static_cast<int>(op)); }
 
 std::string_view BufferName(Buffer buffer) { return BufferText(buffer); }
+
+std::string_view FieldName(Field field) { return FieldText(static_cast<int>(field)); }
+
+std::optional<Failure> ReadFailure(const Board& board, uint64_t number) {
+  const Board::Entry& entry = board.failures[number % Board::kFailures];
+  if (LoadAcquire(entry.number) != number + 1) return std::nullopt;
+  return entry.failure;
+}
 
 std::optional<Failure> TakeFailure(Board& board) {
   // Another taker makes one attempt fail; the bound is against a worker that scribbles.

@@ -13,9 +13,14 @@ namespace expertd {
 
 std::string_view OpName(Op op);
 std::string_view BufferName(Buffer buffer);
+/// As the public header spells it, or a few words.
+std::string_view FieldName(Field field);
 
 /// The first failure since the last call by any process; those behind it are dropped.
 std::optional<Failure> TakeFailure(Board& board);
+
+/// The rank's failure with this number, if the board holds it.
+std::optional<Failure> ReadFailure(const Board& board, uint64_t number);
 
 /// The board's newest failure, whether it has been taken or not.
 std::optional<Failure> LastFailure(const Board& board);

@@ -31,6 +31,7 @@
 #pragma once
 
 #include "kernels/protocol/atomics.h"
+#include "kernels/protocol/fp8_scale.h"
 #include "kernels/protocol/geometry.h"
 
 namespace expertd {
@@ -39,11 +40,16 @@ constexpr int kMaxWarps = 16;
 constexpr int kBiases = 2;
 constexpr uint32_t kNanAsBf16OrFloat = 0x7fff7fff;
 
+/// The bits of a weight that leaves its row out of a sum, whatever the row holds: those of -0.
+constexpr uint32_t kLeftOut = 0x80000000;
+
+EXPERTD_HD bool IsLeftOut(float weight) { return BitCast<uint32_t>(weight) == kLeftOut; }
+
 /// How a term enters a sum.
 enum class Fold : int16_t {
   /// total += row
   kAdd,
-  /// part = fma(weight, row, part)
+  /// part = fma(weight, row, part), unless IsLeftOut(weight).
   kOpen,
   /// The same, then total += bf16(part), and part = 0.
   kClose,

@@ -67,6 +67,7 @@ EXPERTD_HD Fault CheckInputFields(const Command& command) {
   if (!UpTo(command.sum, SumOrder::kRoundOnce)) {
     return BadField(Field::kSum, static_cast<int>(command.sum));
   }
+  if (command.tag < 0) return BadField(Field::kTag, command.tag);
   const int value_bytes = TakesBytes(shape.format) ? 1 : 2;
   if (command.x_stride != 0 && (command.op == Op::kCombine || command.x_stride > kMaxStride ||
                                 command.x_stride < int64_t{shape.hidden} * value_bytes ||
@@ -185,12 +186,16 @@ EXPERTD_HD BufferNeed NeedOfCombine(const Command& command, const Geometry& g, B
   const Shape& shape = command.shape;
   const uint64_t weight_bytes = shape.topk * sizeof(float);
   const uint64_t row_bytes = uint64_t{2} * shape.hidden;
+  const uint64_t id_bytes = command.id_type == IdType::kInt64 ? 8 : 4;
   const bool carries = command.buffers[kXWeights] != 0 || command.buffers[kOutWeights] != 0;
   const BufferNeed::Use carried = carries && shape.layout != Layout::kExpert ? kRequired : kUnused;
   switch (buffer) {
     case kX: return {kRequired, g.rows * row_bytes, 16};
     case kXWeights:
       return {carried, g.rows * (shape.layout == Layout::kToken ? weight_bytes : sizeof(float))};
+    case kIds:
+      if (shape.layout != Layout::kExpert) return {};
+      return {kOptional, command.tokens * id_bytes * shape.topk, id_bytes};
     case kWeights: return {kOptional, command.tokens * weight_bytes};
     case kBias0:
     case kBias1: return {kOptional, command.tokens * row_bytes, 16};

@@ -29,21 +29,26 @@ EXPERTD_HD Fault LoadStarts(Context& c, const HandleHeader& handle) {
   return {Cause::kOverflow, c.rank(), 0, received, c.geometry.capacity};
 }
 
-/// Reads the handle's header, or zeros in its place if the handle is bad, and notes whose it is.
-template <class Context>
-EXPERTD_HD Fault OpenHandle(Context& c, HandleHeader& handle) {
-  handle = *InHandle<HandleHeader>(c, 0);
-  const Fault fault = LoadStarts(c, handle);
-  c.dispatch = fault ? -1 : handle.dispatch;
-  if (EXPERTD_RARELY(fault)) handle = {};
-  return fault;
-}
-
 /// The tokens of each owner that a combine's rounds cover. Ranks that differ on who is missing
 /// differ on the largest batch, so under the policy `mask` they take the largest that there can be.
 template <class Context>
 EXPERTD_HD int TokensToCover(const Context& c, const HandleHeader& handle) {
   return c.masks() ? c.shape().max_tokens : handle.most_tokens;
+}
+
+/// Reads the handle's header, or zeros in its place if the handle is bad, and notes whose it is.
+template <class Context>
+EXPERTD_HD Fault OpenHandle(Context& c, HandleHeader& handle) {
+  handle = *InHandle<HandleHeader>(c, 0);
+  Fault fault = LoadStarts(c, handle);
+  // The sums of one round would overwrite rows of the next.
+  const int tokens = TokensToCover(c, handle);
+  if (EXPERTD_RARELY(c.command.in_place != 0) && !fault && tokens > c.geometry.round_tokens) {
+    fault = {Cause::kInPlaceCombine, c.rank(), 0, tokens, c.geometry.round_tokens};
+  }
+  c.dispatch = fault ? -1 : handle.dispatch;
+  if (EXPERTD_RARELY(fault)) handle = {};
+  return fault;
 }
 
 template <class Context>

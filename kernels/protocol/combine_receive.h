@@ -27,9 +27,10 @@ template <class Context>
 EXPERTD_HD void LoadToken(Context& c, int token) {
   WarpState& warp = c.warp();
   const int64_t first = int64_t{token} * c.shape().topk;
+  const bool changed = IdsHaveChanged(c, first);
   ForEachId(c, [&](int k) {
     const Sent sent = InHandle<Sent>(c, c.geometry.handle.sent)[first + k];
-    warp.weights[k] = WeightOf(c, first + k);
+    warp.weights[k] = WeightOf(c, first + k, changed);
     int rank = -1;
     if (InRange(sent.expert, c.shape().experts)) rank = c.geometry.experts.rank_of(sent.expert);
     if (EXPERTD_RARELY(rank < 0 ? sent.expert != -1
@@ -132,14 +133,16 @@ EXPERTD_HD void SumWeights(Context& c, int token, int index, const Term* from, i
   });
 }
 
-/// Gives each id of the loaded token the `x_weights` of its row of the expanded layout.
+/// Gives each id of the loaded token the `x_weights` that its own rank has returned for it.
 template <class Context>
 EXPERTD_HD void PickWeights(Context& c, int token, int index) {
   float* to = c.command.template buffer<float>(kOutWeights) + int64_t{token} * c.shape().topk;
   ForEachId(c, [&](int k) {
     const int rank = c.warp().ranks[k];
     to[k] = rank < 0 ? 0.0F
-                     : SlotRowWeights(c, c.slot_from(rank), c.block.sources[rank].tokens, index)[k];
+            : c.by_token()
+                ? SlotWeights(c, c.slot_from(rank), index)[k]
+                : SlotRowWeights(c, c.slot_from(rank), c.block.sources[rank].tokens, index)[k];
   });
 }
 
@@ -187,7 +190,8 @@ EXPERTD_HD void OpenTokens(Context& c, int first_token, int tokens, After after)
         OpenTokenSum(c, token, part, [&](Term* terms) {
           const int rows = ListTerms(c, token, part, terms);
           if (!ByExpert(c) && c.command.buffers[kOutWeights] != 0 && part.first == 0) {
-            c.by_token() ? SumWeights(c, token, index, terms, rows) : PickWeights(c, token, index);
+            SumsWeights(c) ? SumWeights(c, token, index, terms, rows)
+                           : PickWeights(c, token, index);
           }
           return rows;
         });

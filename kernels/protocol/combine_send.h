@@ -3,6 +3,7 @@
 
 #include "kernels/protocol/handle.h"
 #include "kernels/protocol/publication.h"
+#include "kernels/protocol/weights.h"
 
 namespace expertd {
 
@@ -27,26 +28,6 @@ EXPERTD_HD float* SlotWeights(const Context& c, std::byte* slot, int index) {
 template <class Context>
 EXPERTD_HD float* SlotRowWeights(const Context& c, std::byte* slot, int tokens, int index) {
   return At<float>(slot, c.geometry.slot.scales(tokens)) + int64_t{index} * c.shape().topk;
-}
-
-/// Whether the id at `index` of [tokens][topk] repeats an earlier one of its token.
-EXPERTD_COLD bool Repeats(const Sent* ids, int index, int topk) {
-  bool repeats = false;
-  EXPERTD_ROLLED
-  for (int earlier = index - index % topk; earlier < index; ++earlier) {
-    repeats |= ids[earlier].expert == ids[index].expert;
-  }
-  return repeats;
-}
-
-/// The weight of the id at `index` of this rank's [tokens][topk].
-template <class Context>
-EXPERTD_HD float WeightOf(const Context& c, int64_t index) {
-  const float* weights = c.command.template buffer<float>(kWeights);
-  if (weights != nullptr) return weights[index];
-  if (!IsExpanded(c)) return 1.0F;
-  const Sent* ids = InHandle<Sent>(c, c.geometry.handle.sent);
-  return Repeats(ids, static_cast<int>(index), c.shape().topk) ? 0.0F : 1.0F;
 }
 
 /// Gives each rank the weights of this rank's tokens, under a flag of their own.
@@ -107,10 +88,12 @@ EXPERTD_HD void FindRoundEntries(Context& c, const CombineRound& round) {
   c.team.Sync();
 }
 
-/// Where a token-layout row is for its owner. Only a fused call still has its input when it sums.
+/// Where a token-layout row is for its owner. Only a fused call still has its input when it sums,
+/// unless the sums overwrite it.
 template <class Context>
 EXPERTD_HD Where WhereFor(const Context& c, int owner) {
-  if (c.by_token() && owner == c.rank() && c.receives()) return Where::kOwn;
+  if (c.by_token() && owner == c.rank() && c.receives() && c.command.in_place == 0)
+    return Where::kOwn;
   return c.where();
 }
 

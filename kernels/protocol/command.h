@@ -76,8 +76,14 @@ struct Command {
   int32_t alignment;
   Padding padding;
   SumOrder sum;
+  int32_t tag;
+  uint8_t whole_weights;
+  uint8_t after_count;
+  /// Nonzero if an output of a fused call overlaps rows that the call sends. All of those must then
+  /// have left before the first output is written. SettleOverlaps() sets it.
+  uint8_t in_place;
   /// 0. Commands are compared by their bytes, so they have no holes.
-  int32_t reserved;
+  uint8_t reserved[5];
   /// References on the way to an engine, and addresses in a command that is run. 0 is none.
   uint64_t buffers[kBuffers];
 

@@ -67,6 +67,14 @@ EXPERTD_HD int Dispatch(Context& c) {
   return outcome.most_tokens;
 }
 
+/// Whether the command is to run only after a good count, and the lane's last operation was a bad
+/// one.
+template <class Context>
+EXPERTD_HD bool FollowsFailedCount(const Context& c) {
+  return c.command.after_count != 0 &&
+         LoadRelaxed<Scope::kGpu>(c.lane(c.rank()).after_failed_count) == c.state.sequence + 1;
+}
+
 /// Writes the counts and the handle's header. Only the last block to finish knows whether the
 /// dispatch succeeded in all of them, so it alone calls this.
 template <class Context>
@@ -91,6 +99,10 @@ EXPERTD_HD void CloseDispatch(Context& c, bool succeeded, int most_tokens) {
              const int source = i - expert * ranks;
              return RowsBefore(c, source + 1, expert) - RowsBefore(c, source, expert);
            });
+  if (c.op() == Op::kCount && c.team.thread() == 0) {
+    StoreRelaxed<Scope::kGpu>(c.lane(c.rank()).after_failed_count,
+                              succeeded ? 0 : c.state.sequence + 2);
+  }
   if (c.op() == Op::kCount || c.reuses_handle()) return;
   for_each(InHandle<int32_t>(c, HandleLayout::kStarts), ranks + 1,
            [&](int source) { return c.block.starts[source]; });
@@ -98,13 +110,14 @@ EXPERTD_HD void CloseDispatch(Context& c, bool succeeded, int most_tokens) {
   HandleHeader handle = HandleFor(c);
   handle.most_tokens = most_tokens;
   handle.dispatch = succeeded ? DispatchName(command.lane, c.state.sequence) : 0;
+  handle.origin = c.view.control(c.rank()).origin;
   EXPERTD_ROLLED
   for (int source = 0; EXPERTD_RARELY(c.masks()) && succeeded && source < ranks; ++source) {
     if (c.block.sources[source].rounds == 0) handle.partial = 1;
   }
   if (IsExpanded(c) && succeeded) {
-    handle.alignment = c.geometry.alignment;
-    handle.rows = PackedRows(c);
+    handle.alignment = static_cast<int16_t>(c.geometry.alignment);
+    handle.rows = experts == 0 ? 0 : static_cast<int32_t>(RowsEnd(c, experts - 1));
   }
   *InHandle<HandleHeader>(c, 0) = handle;
 }

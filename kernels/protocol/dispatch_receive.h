@@ -89,7 +89,7 @@ EXPERTD_HD void PlaceChoice(Context& c, int source, int entry, int k, const Choi
   if (k == 0) warp.token = choice.token;
   warp.experts[k] = expert;
   warp.rows[k] = static_cast<int32_t>(row);
-  warp.weights[k] = choice.weight;
+  warp.weights[k] = expert >= 0 || c.command.whole_weights != 0 ? choice.weight : 0.0F;
 }
 
 template <class Context>

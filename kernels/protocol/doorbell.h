@@ -9,6 +9,7 @@
 
 #include <cstring>
 
+#include "kernels/protocol/abandon.h"
 #include "kernels/protocol/admit.h"
 
 namespace expertd {
@@ -25,6 +26,8 @@ EXPERTD_HD constexpr uint64_t TagOf(uint64_t bell) {
 struct RingState {
   uint64_t bell;
   uint64_t done;
+  /// Why this ringer or an earlier one has given up, as a Revocation, or 0.
+  uint64_t abandoned;
 };
 
 /// Rings, and waits until the command has been served. One block does this; `state` is its shared
@@ -33,25 +36,34 @@ struct RingState {
 template <class Team>
 EXPERTD_HD void Ring(Team& team, const View& view, int lane, const Command& command,
                      RingState& state) {
-  LaneControl& control = view.control(view.rank).lanes[lane];
-  Doorbell& doorbell = control.doorbell;
+  Doorbell& doorbell = view.control(view.rank).lanes[lane].doorbell;
   if (team.thread() == 0) {
     state.done = LoadRelaxed<Scope::kGpu>(doorbell.done);
+    state.abandoned = LoadRelaxed<Scope::kGpu>(doorbell.abandoned);
     state.bell = AddRelaxed<Scope::kGpu>(doorbell.bell, kOneRing) + kOneRing;
   }
   team.Sync();
+  if (EXPERTD_RARELY(state.abandoned != 0)) {
+    // Taking the ring back spares every other command a wait for that load.
+    if (team.thread() == 0) AddRelaxed<Scope::kGpu>(doorbell.bell, 0 - kOneRing);
+    return FailUnserved(view, lane, command, {state.abandoned}, team.thread(), team.threads());
+  }
   for (int i = team.thread(); i < Doorbell::kWords; i += team.threads()) {
     uint32_t word = 0;
     memcpy(&word, reinterpret_cast<const std::byte*>(&command) + i * sizeof word, sizeof word);
     team.PublishWord(doorbell.command[i], TagOf(state.bell) | word);
   }
-  if (team.thread() != 0) return;
-  team.Wake(doorbell.wake, GenerationOf(state.bell));
-  const Revocation given_up = Await(team, view, lane, -1, [&] {
-    return LoadAcquire<Scope::kGpu>(doorbell.done) - state.done >= kWhole;
-  });
-  if (!given_up) return;
-  PostFailure(view, {given_up.fault(), command.op, lane, LoadLaneState(control.state).sequence});
+  Revocation given_up;
+  if (team.thread() == 0) {
+    team.Wake(doorbell.wake, GenerationOf(state.bell));
+    const auto served = [&] {
+      return LoadAcquire<Scope::kGpu>(doorbell.done) - state.done >= kWhole;
+    };
+    given_up = Await(team, view, lane, -1, served);
+    if (EXPERTD_RARELY(given_up)) Abandon(team, doorbell, given_up, served);
+  }
+  if (!EXPERTD_RARELY(team.SyncAny(static_cast<bool>(given_up)))) return;
+  FailUnserved(view, lane, command, given_up, team.thread(), team.threads());
 }
 
 /// The watch that a thread of the leading block keeps over the bell while it waits for a command.
@@ -132,6 +144,7 @@ EXPERTD_HD void ServeWith(Team& team, const View& view, const Service& service, 
   Parker parker(view, service, team.Now());
   ForEach(team, ServeState::kKinds, [&](int kind) { state.admitted[kind].valid = false; });
   const uint64_t rings = LoadRelaxed<Scope::kGpu>(doorbell.done) / kWhole;
+  if (team.SyncAny(LoadRelaxed<Scope::kGpu>(doorbell.abandoned) != 0)) return;
   for (uint64_t served = service.generation + rings * kOneRing;
        AwaitCommand(team, doorbell, served, parker, state.rung); served += kOneRing) {
     const Admitted* admitted =

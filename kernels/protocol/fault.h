@@ -23,6 +23,9 @@ enum class Cause : int32_t {
   kBadDoorbell,     ///< The doorbell held something that no ringer writes.
   kMaskTooLarge,    ///< As kSlotTooSmall, for a whole batch under the policy `mask`.
   kPipeTooSmall,    ///< A message has `found` bytes, and pipe_bytes is `wanted`.
+  kOverlap,         ///< `subject` is an output Buffer that overlaps the Buffer `found`.
+  kInPlaceRounds,   ///< In place, `found` tokens must go in one round, which has `wanted`.
+  kCountFailed,     ///< The command has `after_count`, and that count has failed.
 
   // Failures of one operation: the group stays usable.
   kBadExpert,       ///< Token `subject` of `rank` has the id `found`, of `wanted` experts.
@@ -32,6 +35,8 @@ enum class Cause : int32_t {
   kPoisonedHandle,  ///< The handle on `rank` is from a dispatch that failed.
   kPipeMismatch,    ///< `rank` sent `found` bytes to a receive of `wanted`.
   kPeerMasked,      ///< `rank`, the other end of a pipeline, is masked.
+  kUndispatched,  ///< Token `subject` of `rank` has the id `found` in combine, and had not before.
+  kInPlaceCombine,  ///< As kInPlaceRounds, which only the handle on `rank` could tell.
 
   // Failures that break the group. `subject` is the rank that found them.
   kTimeout,       ///< `rank` was awaited for `found` milliseconds.
@@ -44,6 +49,7 @@ enum class Cause : int32_t {
   kMasked,        ///< `rank`, this one, is masked: the others go on without it.
 };
 
+/// The fields up to kTag are those of an Agreement.
 enum class Field : int32_t {
   kOp,
   kLayout,
@@ -53,8 +59,10 @@ enum class Field : int32_t {
   kTopk,
   kMaxTokens,
   kScaleWords,
+  kOrigin,
   kDispatch,
   kXWeights,
+  kTag,
   kPhase,
   kLane,
   kTokens,
@@ -69,6 +77,8 @@ enum class Field : int32_t {
   kAlignment,
   kPadding,
   kSum,
+  kWeights,
+  kRank,
   kMagic,
 };
 

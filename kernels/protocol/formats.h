@@ -17,9 +17,9 @@ enum class Where : int32_t {
   kOwn,
 };
 
-/// The fields from Field::kOp to Field::kXWeights, which all ranks of an operation must give alike.
+/// The fields from Field::kOp to Field::kTag, which all ranks of an operation must give alike.
 struct Agreement {
-  static constexpr int kFields = static_cast<int>(Field::kXWeights) + 1;
+  static constexpr int kFields = static_cast<int>(Field::kTag) + 1;
   int32_t values[kFields];
 };
 
@@ -88,14 +88,15 @@ struct alignas(16) Visit {
   float weight;
 };
 
-constexpr int32_t kHandleMagic = 0x31485845;
+constexpr int32_t kHandleMagic = 0x32485845;
 
 /// The start of a handle. Behind it lie int32 [ranks + 1], the first received entry of each source;
 /// Sent [tokens][topk]; and the received entries: int32 tokens in the token layout, Received [topk]
 /// in the others. python/expertd/_routing.py reads these too.
 struct alignas(16) HandleHeader {
   int32_t magic;
-  int32_t ranks;
+  int16_t ranks;
+  int16_t rank;
   Layout layout;
   int32_t experts;
   int32_t topk;
@@ -105,12 +106,15 @@ struct alignas(16) HandleHeader {
   int32_t most_tokens;
   /// Names the dispatch that filled the handle, the same on all ranks; 0 if that failed.
   int32_t dispatch;
-  /// Expanded layout: the dispatch's alignment, and where the last expert's padding ends.
-  int32_t alignment;
+  /// Control::origin at that time, which tells apart dispatches that have the same name.
+  int32_t origin;
+  /// Expanded layout: where the last expert's rows end, and the dispatch's alignment.
   int32_t rows;
+  int16_t alignment;
   /// 1 if the dispatch went without a rank, whose batch others may have counted in `most_tokens`.
-  int32_t partial;
+  int16_t partial;
 };
+static_assert(sizeof(HandleHeader) == 48);
 
 struct alignas(8) Sent {
   /// Global, or -1.

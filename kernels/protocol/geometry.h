@@ -236,6 +236,7 @@ struct Geometry {
     if (!lends || command.phase != Phase::kBoth || view.layout.relayed()) return;
     // A masked rank would take its rows back while others read them.
     if (view.layout.masks()) return;
+    if (command.in_place != 0) return;
     const auto in_heap = [&](Buffer buffer, uint64_t bytes) {
       const uint64_t offset = command.buffers[buffer] - reinterpret_cast<uint64_t>(view.heap());
       return offset <= view.layout.heap_bytes && bytes <= view.layout.heap_bytes - offset;

@@ -19,8 +19,14 @@ EXPERTD_HD int32_t DispatchName(int lane, uint64_t sequence) {
 template <class Context>
 EXPERTD_HD HandleHeader HandleFor(const Context& c) {
   const Shape& shape = c.shape();
-  return {kHandleMagic, c.ranks(),        shape.layout,    shape.experts,
-          shape.topk,   shape.max_tokens, c.command.tokens};
+  return {kHandleMagic,
+          static_cast<int16_t>(c.ranks()),
+          static_cast<int16_t>(c.rank()),
+          shape.layout,
+          shape.experts,
+          shape.topk,
+          shape.max_tokens,
+          c.command.tokens};
 }
 
 EXPERTD_COLD Fault ExplainHandle(HandleHeader found, HandleHeader wanted, int rank) {
@@ -35,6 +41,7 @@ EXPERTD_COLD Fault ExplainHandle(HandleHeader found, HandleHeader wanted, int ra
   expect(Field::kTopk, found.topk, wanted.topk);
   expect(Field::kExperts, found.experts, wanted.experts);
   expect(Field::kLayout, static_cast<int32_t>(found.layout), static_cast<int32_t>(wanted.layout));
+  expect(Field::kRank, found.rank, wanted.rank);
   expect(Field::kRanks, found.ranks, wanted.ranks);
   if (found.dispatch <= 0) fault = {Cause::kPoisonedHandle, rank};
   expect(Field::kMagic, found.magic, wanted.magic);
@@ -46,9 +53,10 @@ template <class Context>
 EXPERTD_HD Fault FaultInHandle(const Context& c, const HandleHeader& found) {
   const HandleHeader wanted = HandleFor(c);
   const bool fits = found.magic == wanted.magic && found.ranks == wanted.ranks &&
-                    found.layout == wanted.layout && found.experts == wanted.experts &&
-                    found.topk == wanted.topk && found.max_tokens == wanted.max_tokens &&
-                    found.tokens == wanted.tokens && found.dispatch > 0;
+                    found.rank == wanted.rank && found.layout == wanted.layout &&
+                    found.experts == wanted.experts && found.topk == wanted.topk &&
+                    found.max_tokens == wanted.max_tokens && found.tokens == wanted.tokens &&
+                    found.dispatch > 0;
   if (!fits) return ExplainHandle(found, wanted, c.rank());
   // With another alignment, the rows would not land where the handle says.
   if (IsExpanded(c) && c.op() != Op::kCombine && found.alignment != c.geometry.alignment) {

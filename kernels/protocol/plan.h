@@ -96,11 +96,10 @@ class Planner {
           if (id < 0 && fills_handle && destination_ == c_.rank()) sent[i] = {-1, -1};
           if (!bitmap().Has(token, columns_ - 1)) return;
           const int entry = bitmap().Position(token, columns_ - 1);
-          Choice choice{first + static_cast<int>(token), -1, 0, 0.0F};
+          Choice choice{first + static_cast<int>(token), -1, 0, weight};
           if (InRange(id - first_expert_, experts_)) {
             choice.expert = id - first_expert_;
             choice.position = c_.by_token() ? 0 : bitmap().Position(token, choice.expert);
-            choice.weight = weight;
             if (fills_handle) sent[i] = {id, entry};
           }
           entries[(entry - first_entry) * topk + (i - token * topk)] = choice;

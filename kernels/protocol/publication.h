@@ -5,13 +5,21 @@
 
 namespace expertd {
 
-/// Whether a combine carries `x_weights` back. A rank with neither rows nor tokens has no buffer to
-/// show that by, and agrees with both answers.
+/// Whether a combine carries `x_weights` back: 1 if they are summed, and 2 if they are picked. A
+/// rank with neither rows nor tokens has no buffer to show that by, and agrees with every answer.
 template <class Context>
 EXPERTD_HD int32_t CarriesWeights(const Context& c) {
-  if (c.op() != Op::kCombine || ByExpert(c)) return 0;
   if (c.command.tokens == 0 && c.command.capacity == 0) return -1;
-  return c.command.buffers[kXWeights] != 0 || c.command.buffers[kOutWeights] != 0 ? 1 : 0;
+  if (c.command.buffers[kXWeights] == 0 && c.command.buffers[kOutWeights] == 0) return 0;
+  return c.by_token() && c.command.whole_weights != 0 ? 2 : 1;
+}
+
+/// 1 if a dispatch wants its peers' weights, and 0 if it has tokens without any. A send half may
+/// lack its outputs, so it wants what it gives. Every other dispatch agrees with both answers.
+template <class Context>
+EXPERTD_HD int32_t WantsWeights(const Context& c) {
+  if (c.command.buffers[c.receives() ? kOutWeights : kWeights] != 0) return 1;
+  return c.command.tokens != 0 && c.command.buffers[kWeights] == 0 ? 0 : -1;
 }
 
 template <class Context>
@@ -19,11 +27,16 @@ EXPERTD_HD Agreement AgreementOf(const Context& c) {
   const auto op = static_cast<int32_t>(c.op());
   if (!HasShape(c.op())) return {{op}};
   const Shape& shape = c.shape();
+  const bool combine = c.op() == Op::kCombine;
   // A combine has no format, and the order of its sums takes that place.
-  const int32_t format = c.op() == Op::kCombine ? static_cast<int32_t>(SumOrderOf(c))
-                                                : static_cast<int32_t>(shape.format);
+  const int32_t format =
+      combine ? static_cast<int32_t>(SumOrderOf(c)) : static_cast<int32_t>(shape.format);
+  const int32_t origin = c.dispatch > 0 ? InHandle<HandleHeader>(c, 0)->origin : -1;
+  const int32_t weights = ByExpert(c) || c.op() == Op::kCount ? 0
+                          : combine                           ? CarriesWeights(c)
+                                                              : WantsWeights(c);
   return {{op, static_cast<int32_t>(shape.layout), format, shape.hidden, shape.experts, shape.topk,
-           shape.max_tokens, c.geometry.scale_words, c.dispatch, CarriesWeights(c)}};
+           shape.max_tokens, c.geometry.scale_words, origin, c.dispatch, weights, c.command.tag}};
 }
 
 /// The block that does, for one peer, what a single block must. The last blocks go first, since
@@ -95,15 +108,21 @@ EXPERTD_HD void FailCorrupt(Context& c, int rank) {
 /// A negative value agrees with every other.
 EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& header) {
   if (header.fault) return header.fault;
+  constexpr int kOp = static_cast<int>(Field::kOp);
+  constexpr int kMost = static_cast<int>(Field::kMaxTokens);
+  const int32_t* theirs = header.agreement.values;
+  const auto op = static_cast<Op>(ours.values[kOp]);
+  const auto their_op = static_cast<Op>(theirs[kOp]);
+  // A caller's maximum may decide whether it counts first, and is then the difference to name.
+  const bool counts_alone = Min(op, their_op) == Op::kCount && Max(op, their_op) == Op::kDispatch;
+  const int first = counts_alone && theirs[kMost] != ours.values[kMost] ? kMost : 0;
   EXPERTD_ROLLED
-  for (int field = 0; field < Agreement::kFields; ++field) {
-    const int32_t theirs = header.agreement.values[field];
-    if (theirs != ours.values[field] && theirs >= 0 && ours.values[field] >= 0) {
-      const bool sum = field == static_cast<int>(Field::kFormat) &&
-                       ours.values[static_cast<int>(Field::kOp)] == static_cast<int>(Op::kCombine);
-      return {Cause::kMismatch, source, sum ? static_cast<int>(Field::kSum) : field, theirs,
-              ours.values[field]};
-    }
+  for (int i = first; i < Agreement::kFields; ++i) {
+    if (theirs[i] == ours.values[i] || theirs[i] < 0 || ours.values[i] < 0) continue;
+    auto field = static_cast<Field>(i);
+    if (field == Field::kFormat && op == Op::kCombine) field = Field::kSum;
+    if (field == Field::kXWeights && op != Op::kCombine) field = Field::kWeights;
+    return {Cause::kMismatch, source, static_cast<int>(field), theirs[i], ours.values[i]};
   }
   return {};
 }

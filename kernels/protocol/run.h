@@ -23,6 +23,7 @@ EXPERTD_HD void StoreLaneState(LaneState& to, const LaneState& state) {
 template <class Context>
 EXPERTD_HD Fault FaultOfLane(const Context& c, Revocation revoked) {
   if (revoked) return revoked.fault();
+  if (FollowsFailedCount(c)) return {Cause::kCountFailed};
   if (c.state.half_done != 0 && c.sends()) return {Cause::kReceiveMissing};
   if (c.state.half_done == 0 && !c.sends()) return {Cause::kSendMissing};
   return {};

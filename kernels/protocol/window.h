@@ -37,6 +37,8 @@ struct Doorbell {
   alignas(128) uint64_t wake;
   /// Grows by kWhole with each command served.
   alignas(128) uint64_t done;
+  /// Nonzero once a ringer has given up on the engine, which then serves nothing until a reset.
+  uint64_t abandoned;
   /// Each word is four bytes of the command under a tag that names the ring it belongs to.
   alignas(128) uint64_t command[kWords];
 };
@@ -55,6 +57,8 @@ struct alignas(32) LaneState {
 
 struct LaneControl {
   LaneState state;
+  /// If the last count has failed: 1 + the sequence number that follows it. Otherwise 0.
+  uint64_t after_failed_count;
   /// Blocks that have finished the current command; see Finish().
   alignas(128) uint64_t finished;
   /// By source: grows by kWhole when its publication for a step of this parity is complete.
@@ -99,6 +103,8 @@ struct NodeTable {
 struct Control {
   /// Nonzero once any rank has given up a wait; see Revoke().
   alignas(128) uint64_t revocation;
+  /// Names the group and its epoch: the same on all ranks, and not negative. Handles carry it.
+  int32_t origin;
   /// Failures that this rank has put on its board.
   alignas(128) uint64_t failures;
   /// By peer: how long this rank's operations have waited for it.

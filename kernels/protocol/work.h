@@ -168,9 +168,8 @@ EXPERTD_HD void PrefetchRouting(Context& c) {
   if (c.op() == Op::kCombine) {
     prefetch(kHandle, c.geometry.handle.bytes);
     prefetch(kWeights, ids * sizeof(float));
-  } else {
-    prefetch(kIds, ids * (command.id_type == IdType::kInt64 ? 8 : 4));
   }
+  prefetch(kIds, ids * (command.id_type == IdType::kInt64 ? 8 : 4));
 }
 
 /// Calls visit(k) for each of a token's ids, across the warp, and then synchronises the warp.

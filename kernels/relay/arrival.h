@@ -27,7 +27,7 @@ EXPERTD_HD void AwaitStreams(Context& c, int last) {
       const Revocation given_up =
           AwaitSource(c.team, c.port, c.view, c.command.lane, Signal::kStream, source,
                       here ? source : parcel.relay, c.at_stage(stage));
-      if (!given_up && here && !local && !c.lacks(source)) {
+      if (!given_up && here && !local && !c.masks()) {
         StoreRelease(c.relay_lane(c.rank()).landed[source], c.at_stage(stage));
       }
       return given_up;

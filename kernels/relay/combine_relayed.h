@@ -1,6 +1,6 @@
 // A fused combine that sums within each node. Owners have sent their routing and weights as
 // streams. Chunk by chunk, each rank forms its parts; a relay adds up its node's, in place of its
-// own, and puts the sums; the owner adds those to the parts of its own node.
+// own, and puts the sums; the owner adds up its own node's parts alike, and then all those sums.
 #pragma once
 
 #include "kernels/relay/combine_direct.h"

@@ -29,20 +29,19 @@ EXPERTD_HD float* CarriedWeights(const Context& c, std::byte* row) {
   return At<float>(row, AlignUp(uint64_t{2} * c.shape().hidden, kRowAlignment));
 }
 
-/// Gathers the weights that are carried behind rows. In the token layout it adds up those of
-/// `count` terms, grouped as they are. In the expanded layout the id k takes that behind row_of(k),
-/// or 0.
+/// Gathers the weights that are carried behind rows. If they are summed, it adds up those of
+/// `count` terms, grouped as they are. Otherwise the id k takes that behind row_of(k), or 0.
 template <class Context, class RowOf>
 EXPERTD_HD void MergeCarriedWeights(Context& c, const Term* terms, int count, RowOf row_of,
                                     float* to) {
   ForEachId(c, [&](int k) {
     float total = 0.0F;
     float node = 0.0F;
-    if (!c.by_token()) {
+    if (!SumsWeights(c)) {
       if (std::byte* row = row_of(k)) total = CarriedWeights(c, row)[k];
     }
     EXPERTD_ROLLED
-    for (int i = 0; i < count && c.by_token(); ++i) {
+    for (int i = 0; i < count && SumsWeights(c); ++i) {
       node += CarriedWeights(c, terms[i].row)[k];
       if (terms[i].fold == Fold::kCloseInNode) continue;
       total += node;
@@ -63,6 +62,7 @@ template <class Context>
 EXPERTD_HD void LoadReturns(Context& c, const ReturnRound& round, int token, TermOrder& order) {
   WarpState& warp = c.warp();
   const int64_t first = int64_t{token} * c.shape().topk;
+  const bool changed = IdsHaveChanged(c, first);
   ForEachId(c, [&](int k) {
     const int expert = InHandle<Sent>(c, c.geometry.handle.sent)[first + k].expert;
     int rank = InRange(expert, c.shape().experts) ? c.geometry.experts.rank_of(expert) : -1;
@@ -74,11 +74,11 @@ EXPERTD_HD void LoadReturns(Context& c, const ReturnRound& round, int token, Ter
       if (missing != nullptr) StoreAlike(missing[rank], 1);
       rank = -1;
     }
-    const bool alone = rank < 0 || c.view.is_local(rank) || c.masks();
-    order.nodes[k] = alone ? rank : kMaxRanks + c.node_of(rank);
-    order.senders[k] = alone || round.direct ? rank : RelayOn(c, c.node_of(rank));
+    const bool relayed = rank >= 0 && !round.direct && !c.view.is_local(rank);
+    order.nodes[k] = rank < 0 ? -1 : c.node_of(rank);
+    order.senders[k] = relayed ? RelayOn(c, order.nodes[k]) : rank;
     warp.experts[k] = expert;
-    warp.weights[k] = WeightOf(c, first + k);
+    warp.weights[k] = WeightOf(c, first + k, changed);
   });
 }
 
@@ -93,12 +93,12 @@ EXPERTD_HD std::byte* ReturnedRow(const Context& c, const ReturnRound& round, in
   return c.slot_from(sender) + ReturnOffset(c, round, place);
 }
 
-/// How a row that has come direct is folded. Those of another node are rounded where its relay
-/// would have, so both ways give the same bits. `node` is as in TermOrder::nodes.
+/// How a row is folded that no relay has summed. Where several ranks share a node, their parts are
+/// added and rounded as its relay would, so that every way and every owner give the same bits.
 template <class Context>
-EXPERTD_HD Fold FoldOf(const Context& c, bool ends_rank, int node, bool ends_node) {
+EXPERTD_HD Fold FoldOf(const Context& c, bool ends_rank, bool shares_node, bool ends_node) {
   if (RoundsOnce(c) || !ends_rank) return Fold::kOpen;
-  if (node < kMaxRanks) return Fold::kClose;
+  if (!shares_node) return Fold::kClose;
   return ends_node ? Fold::kCloseNode : Fold::kCloseInNode;
 }
 
@@ -126,11 +126,14 @@ EXPERTD_HD int ListReturns(Context& c, const ReturnRound& round, int token, Part
     if ((used >> k & 1) == 0) return;
     int position = 0;
     bool ends_node = true;
+    bool shares_node = false;
     EXPERTD_ROLLED
     for (uint32_t ids = used; ids != 0; ids &= ids - 1) {
       const int other = LowestBit(ids);
       position += order.keys[other] < order.keys[k] ? 1 : 0;
       ends_node &= order.keys[other] <= order.keys[k] || order.nodes[other] != order.nodes[k];
+      shares_node |=
+          order.nodes[other] == order.nodes[k] && order.senders[other] != order.senders[k];
     }
     Term term{ReturnedRow(c, round, token, k, order.senders[k]) + 2 * part.first, 1.0F, Fold::kAdd};
     if (row_each) {
@@ -140,8 +143,8 @@ EXPERTD_HD int ListReturns(Context& c, const ReturnRound& round, int token, Part
     } else if (round.direct && c.command.buffers[kWeights] != 0) {
       term.weight = SumOfWeights(warp, warp.same_rank[k]);
     }
-    if (round.direct)
-      term.fold = FoldOf(c, (used & warp.same_rank[k]) >> k == 1, order.nodes[k], ends_node);
+    if (round.direct || shares_node)
+      term.fold = FoldOf(c, (used & warp.same_rank[k]) >> k == 1, shares_node, ends_node);
     terms[position] = term;
   });
   return PopCount(used);

@@ -4,6 +4,9 @@
 // reader's experts. That signal is also the credit for the step before. Its tokens go to each node
 // once, as a *stream* of packed entries in the slot at one *relay* there, in chunks with a signal
 // behind each. On its own node a rank is its own relay.
+//
+// Under the policy `mask` no rank's rows may depend on a third rank, which could be lost. Every
+// rank then counts as a node: it gets a stream of its own, and is its own relay.
 #pragma once
 
 #include "kernels/net/mail.h"
@@ -48,7 +51,7 @@ struct Source {
 
 /// Where each id of the token that a warp sums stands among the others.
 struct TermOrder {
-  /// Its rank, or kMaxRanks + its node where that node's parts are summed first.
+  /// Its node, or -1 if it has no row.
   int32_t nodes[kMaxTopk];
   /// The rank whose slot has its row, or -1 if there is none.
   int32_t senders[kMaxTopk];
@@ -84,11 +87,13 @@ struct RelayContext : ThreadContext<Team, Path::kGeneral, RelayBlock> {
     return Base::masks() && relay_lane(rank()).missing[other] != 0;
   }
 
-  EXPERTD_HD int nodes() const { return view.layout.nodes; }
+  EXPERTD_HD int nodes() const { return Base::masks() ? view.ranks() : view.layout.nodes; }
   EXPERTD_HD int node_of(int other) const {
+    if (Base::masks()) return other;
     return Min<int>(Max<int>(table().of[other], 0), nodes() - 1);
   }
   EXPERTD_HD int first_rank(int node) const {
+    if (Base::masks()) return node;
     return node == 0 ? 0 : node == nodes() ? view.ranks() : table().first[node];
   }
 
@@ -103,7 +108,7 @@ struct RelayContext : ThreadContext<Team, Path::kGeneral, RelayBlock> {
   }
   /// The rank in whose slot_to() the stream for a node is written, whichever relay it goes to.
   EXPERTD_HD int stream_home(int node) const {
-    return view.is_local(first_rank(node)) ? rank() : first_rank(node);
+    return node == node_of(rank()) ? rank() : first_rank(node);
   }
 
   /// A combine's stream has only routing.

@@ -78,7 +78,7 @@ EXPERTD_HD void Unpack(Context& c, int source, std::byte* packed, Part part) {
     const bool named = (own >> k & 1) != 0;
     const int expert = named ? warp.experts[k] - c.geometry.experts.first(c.rank()) : -1;
     const int position = named && !c.by_token() ? c.visits_of(packed)[k].position : 0;
-    PlaceChoice(c, source, entry, k, {token, expert, position, named ? warp.weights[k] : 0.0F});
+    PlaceChoice(c, source, entry, k, {token, expert, position, warp.weights[k]});
   });
   DeliverEntry(c, entry, part, packed, At<uint32_t>(packed, c.geometry.slot.row_stride), 1);
 }

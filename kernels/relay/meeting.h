@@ -7,9 +7,6 @@
 
 namespace expertd {
 
-/// In RelayLane::landed: the source is masked, and no more of its streams will be passed on.
-constexpr uint64_t kSourceLost = ~uint64_t{0};
-
 /// Ends a wait of the whole block. `given_up` is this thread's part in it.
 template <class Context>
 EXPERTD_HD void Settle(Context& c, Revocation given_up) {
@@ -75,30 +72,24 @@ template <class Context>
 EXPERTD_HD void LoadMask(Context& c) {
   if (!c.masks() || !c.leads()) return;
   RelayLane& lane = c.relay_lane(c.rank());
-  ForEach(c.team, c.ranks(), [&](int rank) {
-    lane.missing[rank] = LoadAlike(c.view.control(c.rank()).masked[rank]);
-    if (lane.missing[rank] != 0) StoreRelease(lane.landed[rank], kSourceLost);
-  });
+  ForEach(c.team, c.ranks(),
+          [&](int rank) { lane.missing[rank] = LoadAlike(c.view.control(c.rank()).masked[rank]); });
   c.team.Sync();
 }
 
 /// One of the leader's threads waits until the signal of `source` has reached `value`: here if
-/// `via` is the source, else at that relay. If the rank waited for is masked, the operation goes
-/// without the source.
+/// `via` is the source, else at that relay. If the source is masked, the operation goes without it.
 template <class Team, class Port>
 EXPERTD_COLD Revocation AwaitSource(Team team, Port& port, const View& view, int lane, Signal kind,
                                     int source, int via, uint64_t value) {
-  uint64_t seen = 0;
   const Revocation given_up = Await(team, view, lane, via, [&] {
-    seen = via == source ? LoadSignal(port, view, lane, kind, source)
-                         : LoadAcquire(view.control(via).relay[lane].landed[source]);
-    return seen >= value;
+    return (via == source ? LoadSignal(port, view, lane, kind, source)
+                          : LoadAcquire(view.control(via).relay[lane].landed[source])) >= value;
   });
-  if (given_up && LoadRevocation(view)) return given_up;
+  if (!given_up || LoadRevocation(view)) return given_up;
   Control& own = view.control(view.rank);
-  if (given_up || seen == kSourceLost) own.relay[lane].missing[source] = 1;
-  if (given_up) StoreAlike(own.masked[via], 1);
-  if (given_up && via == source) StoreRelease(own.relay[lane].landed[source], kSourceLost);
+  own.relay[lane].missing[source] = 1;
+  StoreAlike(own.masked[source], 1);
   return {};
 }
 

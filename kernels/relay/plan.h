@@ -110,15 +110,17 @@ class NodePlanner {
     ForEachLoaded(
         c_, tokens * topk,
         [&](int i) {
-          return combine || weights != nullptr ? WeightOf(c_, first * topk + i) : 0.0F;
+          if (combine) return WeightOf(c_, first * topk + i);
+          return weights != nullptr ? weights[first * topk + i] : 0.0F;
         },
         [&](uint32_t i, float weight) {
           const uint32_t token = c_.geometry.by_topk.Into(i);
           const int id = scratch_.experts[i];
-          if (id < 0 && fills_handle && c_.view.is_local(first_rank_)) sent[i] = {-1, -1};
+          if (id < 0 && fills_handle && InRange(c_.rank() - first_rank_, ranks_))
+            sent[i] = {-1, -1};
           if (!bitmap.Has(token, columns_ - 1)) return;
           const int place = bitmap.Position(token, columns_ - 1);
-          Visit visit{-1};
+          Visit visit{-1, 0, 0, weight};
           if (InRange(id - first_expert_, experts_)) {
             visit = {id, bitmap.Position(token, RankColumn(id)),
                      unplaced_ == 0 ? bitmap.Position(token, id - first_expert_) : 0, weight};

@@ -9,17 +9,11 @@ namespace expertd {
 /// The stage of Signal::kParcel at which the parcel has arrived.
 constexpr int kParcelStage = 1;
 
-/// The rank of `node` that gets this rank's stream: the one on the same rail, or the next that is
-/// not masked. If all are, it is one of them.
+/// The rank of `node` that gets this rank's stream: the one on the same rail.
 template <class Context>
 EXPERTD_HD int RelayOn(const Context& c, int node) {
   const int first = c.first_rank(node);
-  if (c.view.is_local(first)) return c.rank();
-  const int count = c.first_rank(node + 1) - first;
-  int index = (c.rank() - c.view.first_local()) % count;
-  EXPERTD_ROLLED
-  for (int tried = 1; tried < count && c.lacks(first + index); ++tried) index = (index + 1) % count;
-  return first + index;
+  return first + (c.rank() - c.view.first_local()) % (c.first_rank(node + 1) - first);
 }
 
 /// The put of `bytes` at `offset` in what this rank has written for `home` to its slot at `peer`.

@@ -10,7 +10,7 @@ namespace {
 TEST(ClientErrors, OnlyAnOperationsFailureNamesTheOperation) {
   const Failure failure{
       .fault = {.rank = 5}, .op = Op::kCombine, .lane = 1, .sequence = 1ULL << 40};
-  EXPECT_EQ(Report(WithFailure(absl::DeadlineExceededError("late"), failure)),
+  EXPECT_EQ(Report(WithFailure(absl::DeadlineExceededError("late"), failure, 0)),
             EXPERTD_DEADLINE_EXCEEDED);
   EXPECT_STREQ(LastError().message, "late");
   EXPECT_STREQ(LastError().operation, "combine");

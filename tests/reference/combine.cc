@@ -18,10 +18,10 @@ bool Returns(const Batch& batch, int id) {
 }
 
 /// The ranks that receive a token, in the order in which its ids first name them, or with another
-/// order of sums last name them. Those of another node share a list, and every other has one to
-/// itself.
+/// order of sums last name them. Where nodes add up their parts, those of a node share a list.
 std::vector<std::vector<int>> ReceiversOf(const Batch& batch, int rank, int token) {
   const auto node_of = [&](int of) { return std::ranges::upper_bound(batch.node_starts, of); };
+  const bool spans_nodes = node_of(0) != node_of(batch.ranks() - 1);
   const bool by_last = batch.sum != EXPERTD_SUM_BIASES_LAST;
   std::vector<int> ids(batch.IdsOf(rank, token).begin(), batch.IdsOf(rank, token).end());
   if (by_last) std::ranges::reverse(ids);
@@ -30,8 +30,7 @@ std::vector<std::vector<int>> ReceiversOf(const Batch& batch, int rank, int toke
     if (!Returns(batch, id)) continue;
     const int receiver = batch.RankOf(id);
     const auto list = std::ranges::find_if(lists, [&](const std::vector<int>& ranks) {
-      return ranks[0] == receiver ||
-             (node_of(ranks[0]) == node_of(receiver) && node_of(receiver) != node_of(rank));
+      return ranks[0] == receiver || (spans_nodes && node_of(ranks[0]) == node_of(receiver));
     });
     if (list == lists.end()) {
       lists.push_back({receiver});

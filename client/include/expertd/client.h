@@ -102,6 +102,10 @@ class Group {
 
   absl::Status Quiet(void* stream = nullptr) { return ToStatus(expertd_quiet(get(), stream)); }
   absl::Status Check() { return ToStatus(expertd_check(get())); }
+  absl::Status QuietLane(int lane, void* stream = nullptr) {
+    return ToStatus(expertd_quiet_lane(get(), lane, stream));
+  }
+  absl::Status CheckLane(int lane) { return ToStatus(expertd_check_lane(get(), lane)); }
 
   absl::Status Reset(int64_t wait_ms = 0) { return ToStatus(expertd_reset(get(), wait_ms)); }
   absl::Status Mask(int rank) { return ToStatus(expertd_mask(get(), rank)); }

@@ -4,13 +4,18 @@
  * fill in what you need: zero is the default of every field.
  *
  * Operations are collective: every rank of a group issues the same ones in the same order on each
- * lane. Two threads may use one group at once, each on a lane of its own.
+ * lane. Two threads may use one group at once, each on a lane of its own. Each then asks for its
+ * own failures, with expertd_quiet_lane() and expertd_check_lane().
  *
  * On the CUDA backend every buffer is device memory, and an operation is queued on `stream`. On the
  * CPU backend every buffer is host memory, and an operation has ended when its call returns. On
  * both, the call's own result says only whether the operation was accepted. A refused operation
  * changes nothing and no peer learns of it. Failures of accepted ones come from expertd_quiet() and
- * expertd_check(). */
+ * expertd_check().
+ *
+ * An output may overlap an input that the call only sends: in a dispatch `x`, `x_scales`, `ids` and
+ * `weights`, and in a combine `x` and `x_weights`. The rows must then go in one round. A combine's
+ * `out` may also be one of its biases. Any other overlap with an output or a handle is refused. */
 #ifndef EXPERTD_EXPERTD_H_
 #define EXPERTD_EXPERTD_H_
 
@@ -297,11 +302,14 @@ typedef struct expertd_dispatch_args {
   /** Nonzero: take the routing from `handle`, which an earlier dispatch filled and which stays as
    * it is. `ids` is not read. */
   int32_t reuse_handle;
-  /** Optional, token and expanded layouts: [tokens][topk], delivered to `out_weights`. */
+  /** Optional, token and expanded layouts: [tokens][topk], delivered to `out_weights`. If any rank
+   * has `out_weights`, every rank with tokens gives these. */
   const float* weights;
 
   /** expertd_handle_bytes() of the caller's memory, which receives the routing. It holds nothing
-   * of the group's: keep any number, use each any number of times, and free it like any buffer. */
+   * of the group's: keep any number, use each any number of times, and free it like any buffer. It
+   * also serves after a reset, and in another group in which the same workers have the same ranks.
+   * An operation fails unless each rank gives its own handle of one and the same dispatch. */
   void* handle;
   /** [rows][hidden], BF16 or FP8. Unused rows are left as they were. */
   void* out;
@@ -331,6 +339,17 @@ typedef struct expertd_dispatch_args {
    * of the dispatch which filled the handle. */
   int32_t alignment;
   expertd_padding padding;
+  /** A number of the caller's, not negative, which all ranks must give alike. It can stand for what
+   * the library cannot see, such as the encoding of opaque rows or the number of the step. */
+  int32_t tag;
+  /** Token layout, nonzero: `out_weights` gets all of a token's weights, whatever their ids. */
+  int32_t whole_weights;
+  /** Nonzero: if the lane's last operation was a count that failed, this one does not run, and no
+   * peer learns of it. A count fails on all ranks or on none, so they stay in step even if the
+   * dispatch was queued before the counts had come, or if a peer made no count at all. */
+  int32_t after_count;
+  /** 0. */
+  int32_t reserved;
 } expertd_dispatch_args;
 
 /** For each token, combine takes one BF16 part from each rank that received it, and adds the parts
@@ -345,11 +364,12 @@ typedef struct expertd_dispatch_args {
  * Token layout: a rank's part is its row. With `weights` it is the row times the FP32 sum of the
  * weights of the token's ids on that rank, rounded to BF16.
  *
- * Where a group spans nodes under EXPERTD_POLICY_FAIL, the parts of each node but the token's own
+ * Where a group spans nodes under EXPERTD_POLICY_FAIL, the parts of each node, the token's own too,
  * are first added in the same way and rounded to BF16. That sum stands where its first part would.
+ * So a token's bits depend neither on its batch nor on the rank that sends it.
  *
- * All sums start from +0. A failed combine fills `out` with NaN, unless an engine refused it or
- * never ran it: then no output is written, and only expertd_check() tells. */
+ * All sums start from +0. A failed combine fills `out` with NaN. Only a registered buffer stays as
+ * it was if the engine never ran the call. */
 typedef struct expertd_combine_args {
   size_t size;
   /** The dispatch's shape. `hidden` may differ; `format` and `scale_words` are ignored. */
@@ -357,8 +377,8 @@ typedef struct expertd_combine_args {
   expertd_launch launch;
   /** As in the dispatch. */
   int32_t tokens;
-  /** Token and expanded layouts: rows in `x`, no fewer than the dispatch delivered, padding
-   * included, and no more than its `capacity`. */
+  /** Token and expanded layouts: rows in `x`, at least up to the last expert's last row, and no
+   * more than the dispatch's `capacity`. */
   int32_t capacity;
 
   const void* handle;
@@ -381,6 +401,15 @@ typedef struct expertd_combine_args {
   expertd_sum sum;
   /** 0. */
   int32_t reserved;
+  /** Optional, expert layout: [tokens][topk], the experts that `weights` belong to. A token may
+   * name those that it was dispatched to, in any order and any number of times, and a negative id
+   * names none. The row of an expert that is not named is left out, whatever it holds. The order of
+   * the sum stays that of the dispatch. Any other id fails the combine on this rank alone. */
+  const void* ids;
+  expertd_id_type id_type;
+  /** Token layout, nonzero: each of `out_weights` is not a sum, but comes from the rank that holds
+   * its id, and is 0 for -1. All ranks give the same. */
+  int32_t whole_weights;
 } expertd_combine_args;
 
 /** One message of a pipeline. Only its two ends take part, and it has no sequence number on the
@@ -431,6 +460,11 @@ typedef struct expertd_error {
   int32_t lane;
   int32_t rank;
   int64_t sequence;
+  /** If the operation failed because ranks disagree: on what, as the message names it, and two
+   * ranks with their values, this one first. Otherwise "" and zeros. */
+  const char* field;
+  int32_t ranks[2];
+  int64_t values[2];
 } expertd_error;
 
 typedef struct expertd_group expertd_group;
@@ -438,8 +472,8 @@ typedef struct expertd_group expertd_group;
 EXPERTD_API const char* expertd_version(void);
 EXPERTD_API const expertd_error* expertd_last_error(void);
 
-/** Waits for the daemon, then for all ranks. The membership ends with expertd_leave() or with the
- * process. */
+/** Waits for the daemon, then for all ranks. If they disagree on an option, all get that error. The
+ * membership ends with expertd_leave() or with the process. */
 EXPERTD_API expertd_code expertd_join(const expertd_join_options* options, expertd_group** group);
 /** Frees the group and its window, whatever it returns. Call expertd_quiet() first: operations that
  * still wait for a peer are cancelled. */
@@ -493,8 +527,11 @@ EXPERTD_API expertd_code expertd_quiet(expertd_group* group, void* stream);
 /** Returns the first failure since the last report, and forgets those behind it. It does not wait.
  * After a timeout or the loss of a rank, every later operation of the group fails at once. */
 EXPERTD_API expertd_code expertd_check(expertd_group* group);
+/** The same two for the operations of one lane. The failures of the other lane stay. */
+EXPERTD_API expertd_code expertd_quiet_lane(expertd_group* group, int32_t lane, void* stream);
+EXPERTD_API expertd_code expertd_check_lane(expertd_group* group, int32_t lane);
 
-/** Starts the group afresh, at the same addresses, so captured graphs stay valid; handles do not.
+/** Starts the group afresh, at the same addresses, so captured graphs stay valid.
  * Every living rank calls it, with all its operations ended, and it waits for them as for any peer.
  * From its call on, the others go without the caller. Replacements that wait in expertd_join() and
  * masked ranks that call it take part. It waits up to `wait_ms` for masked ranks whose workers

@@ -1,0 +1,45 @@
+#include "client/failure_inbox.h"
+
+#include <utility>
+
+#include "kernels/host/failures.h"
+#include "kernels/protocol/atomics.h"
+
+namespace expertd::client {
+
+std::optional<Failure> FailureInbox::Take(int lane) {
+  const absl::MutexLock lock(&mutex_);
+  Collect();
+  std::optional<Numbered> earliest;
+  for (int index = 0; index < kLanes; ++index) {
+    if (lane != kAllLanes && lane != index) continue;
+    const std::optional<Numbered> first = std::exchange(first_[index], std::nullopt);
+    if (first && (!earliest || first->number < earliest->number)) earliest = first;
+  }
+  return earliest ? std::optional(earliest->failure) : std::nullopt;
+}
+
+void FailureInbox::Clear() {
+  const absl::MutexLock lock(&mutex_);
+  first_ = {};
+  read_ = {};
+}
+
+// One lane's entry may be complete while the other lane still writes the one before it. So this
+// looks at every entry, and hands back to the kernels only those up to the first gap.
+void FailureInbox::Collect() {
+  const uint64_t taken = LoadAcquire(board_.failures_taken);
+  uint64_t end = taken;
+  for (uint64_t number = taken; number < taken + Board::kFailures; ++number) {
+    const std::optional<Failure> failure = ReadFailure(board_, number);
+    if (!failure) continue;
+    bool& read = read_[number % Board::kFailures];
+    std::optional<Numbered>& first = first_[static_cast<uint32_t>(failure->lane) % kLanes];
+    if (!read && !first) first = Numbered{number, *failure};
+    read = number != end;
+    if (!read) ++end;
+  }
+  if (end != taken) Replace(board_.failures_taken, taken, end);
+}
+
+}  // namespace expertd::client

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/protocol/board.h"
+
+namespace expertd::client {
+
+constexpr int kAllLanes = -1;
+
+/// Sorts the failures on a rank's board by lane, so that each lane's thread gets its own.
+class FailureInbox {
+ public:
+  explicit FailureInbox(Board& board) : board_(board) {}
+
+  /// The first failure of `lane`, or of kAllLanes, since the last call. It drops those behind it.
+  std::optional<Failure> Take(int lane) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Follows a reset, which has cleared the board.
+  void Clear() ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  struct Numbered {
+    uint64_t number;
+    Failure failure;
+  };
+
+  void Collect() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Board& board_;
+  absl::Mutex mutex_;
+  std::array<std::optional<Numbered>, kLanes> first_ ABSL_GUARDED_BY(mutex_);
+  /// Entries of the board that have been read, but lie behind one that is still being written.
+  std::array<bool, Board::kFailures> read_ ABSL_GUARDED_BY(mutex_){};
+};
+
+}  // namespace expertd::client

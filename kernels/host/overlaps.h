@@ -1,0 +1,18 @@
+// Which buffers of a command may share memory. The public header states the rule.
+#pragma once
+
+#include "base/status.h"
+#include "kernels/protocol/window.h"
+
+namespace expertd {
+
+// Both take a command that has passed CheckCommand(), and whose buffers are addresses.
+
+/// Refuses the overlaps that no way of running the command allows.
+absl::Status CheckOverlaps(const View& view, const Command& command);
+
+/// Does the same for buffers that a kernel is to use as they are. It also sets `in_place`, and
+/// refuses a dispatch that would overwrite rows which it has yet to send.
+absl::Status SettleOverlaps(const View& view, Command& command);
+
+}  // namespace expertd

@@ -1,0 +1,61 @@
+// What a ringer does when its engine does not serve a command.
+//
+// The caller may reuse its buffers once the call has failed, so an engine that wakes up later must
+// leave them alone. The ringer marks the doorbell, and no kernel starts to serve a marked one. A
+// kernel that is already at work gets kLeaveNs to end. On a GPU it finds the group broken in its
+// next wait, and on the CPU an AbandonWatch ends it wherever it is.
+#pragma once
+
+#include "kernels/protocol/run.h"
+
+namespace expertd {
+
+constexpr uint64_t kLeaveNs = 200'000'000;
+
+/// One thread calls this, once its wait for served() has been given up.
+template <class Team, class Served>
+EXPERTD_HD void Abandon(Team& team, Doorbell& doorbell, Revocation reason, Served served) {
+  StoreRelease(doorbell.abandoned, reason.word);
+  const uint64_t start = team.Now();
+  for (uint64_t waited = 0; waited < kLeaveNs && !served(); waited = team.Now() - start) {
+    team.Pause(waited);
+  }
+}
+
+/// Posts the failure of a command that was not served, and marks its results as a kernel would
+/// have. Its buffers are references, of which a ringer can follow those into the heap, and so the
+/// staged ones too. All `threads` call this, and the first has the `reason`.
+EXPERTD_COLD void FailUnserved(const View& view, int lane, const Command& command,
+                               Revocation reason, int thread, int threads) {
+  if (thread == 0) {
+    const LaneState& state = view.control(view.rank).lanes[lane].state;
+    PostFailure(view, {reason.fault(), command.op, lane, LoadLaneState(state).sequence});
+  }
+  const auto fill = [&](Buffer buffer, int64_t words, uint32_t value) {
+    const uint64_t offset = command.buffers[buffer] & kMaxOffset;
+    if (command.buffers[buffer] >> kOffsetBits != kHeapRegion || offset % sizeof value != 0 ||
+        offset + words * sizeof value > view.layout.heap_bytes) {
+      return;
+    }
+    uint32_t* to = At<uint32_t>(view.heap(), offset);
+    EXPERTD_ROLLED
+    for (int64_t i = thread; i < words; i += threads) to[i] = value;
+  };
+  if (command.phase == Phase::kSend) return;
+  const Shape& shape = command.shape;
+  if (command.op == Op::kReceive) fill(kOut, command.bytes / 4, kNanAsBf16OrFloat);
+  if (command.op == Op::kCombine) {
+    fill(kOut, int64_t{command.tokens} * shape.hidden / 2, kNanAsBf16OrFloat);
+    fill(kOutWeights, int64_t{command.tokens} * shape.topk, kNanAsBf16OrFloat);
+  }
+  if (command.op != Op::kDispatch && command.op != Op::kCount) return;
+  const int64_t experts = ExpertMap::For(shape.experts, view.ranks()).count(view.rank);
+  fill(kExpertCounts, experts, 0);
+  fill(kExpertEnds, 2 * experts, 0);
+  fill(kSourceCounts, (shape.layout == Layout::kExpert ? experts : 1) * view.ranks(), 0);
+  const int id_words = command.id_type == IdType::kInt64 ? 2 : 1;
+  fill(kOutIds, int64_t{command.capacity} * shape.topk * id_words, ~0U);
+  if (command.reuse_handle == 0) fill(kHandle, HandleLayout::kStarts / 4 + view.ranks() + 1, 0);
+}
+
+}  // namespace expertd

@@ -1,0 +1,125 @@
+// The weight with which each row of a rank's own tokens enters its sum.
+//
+// A combine places rows by the ids of its dispatch, which the handle keeps. The caller may give
+// other ids with its weights. Those only decide which weight each dispatched id has, and an id that
+// they no longer name has the weight kLeftOut.
+#pragma once
+
+#include "kernels/protocol/handle.h"
+
+namespace expertd {
+
+/// The `ids` and `weights` of a combine, and the ids of its dispatch. All are [tokens][topk].
+struct GivenIds {
+  const Sent* sent;
+  const std::byte* ids;
+  /// Null if each is 1.
+  const float* weights;
+  IdType id_type;
+  int topk;
+
+  EXPERTD_HD int64_t id(int64_t index) const {
+    if (id_type == IdType::kInt64) return reinterpret_cast<const int64_t*>(ids)[index];
+    return reinterpret_cast<const int32_t*>(ids)[index];
+  }
+  EXPERTD_HD bool differs(int64_t index) const { return id(index) != sent[index].expert; }
+};
+
+template <class Context>
+EXPERTD_HD GivenIds GivenIdsOf(const Context& c) {
+  return {InHandle<Sent>(c, c.geometry.handle.sent), c.command.buffer(kIds),
+          c.command.template buffer<float>(kWeights), c.command.id_type, c.shape().topk};
+}
+
+/// A caller's -0 counts as +0, which gives the same sums.
+EXPERTD_HD float Counted(float weight) { return IsLeftOut(weight) ? 0.0F : weight; }
+
+/// Whether the id at `index` of [tokens][topk] repeats an earlier one of its token.
+EXPERTD_COLD bool Repeats(const Sent* ids, int index, int topk) {
+  bool repeats = false;
+  EXPERTD_ROLLED
+  for (int earlier = index - index % topk; earlier < index; ++earlier) {
+    repeats |= ids[earlier].expert == ids[index].expert;
+  }
+  return repeats;
+}
+
+/// Whether the given id at `index` names no expert, or one that its token was dispatched to.
+EXPERTD_COLD bool IsDispatched(GivenIds given, int index) {
+  const int first = index - index % given.topk;
+  bool found = given.id(index) < 0;
+  EXPERTD_ROLLED
+  for (int i = first; i < first + given.topk; ++i) found |= given.sent[i].expert == given.id(index);
+  return found;
+}
+
+/// The weight of the dispatched id at `index`, in a token whose ids have changed. The n-th id that
+/// named an expert takes the weight of the n-th that names it now, and the last also all later
+/// ones.
+EXPERTD_COLD float WeightAfterChange(GivenIds given, int index) {
+  const int first = index - index % given.topk;
+  const int expert = given.sent[index].expert;
+  int earlier = 0;
+  bool last = true;
+  EXPERTD_ROLLED
+  for (int i = first; i < first + given.topk; ++i) {
+    if (given.sent[i].expert != expert) continue;
+    earlier += i < index ? 1 : 0;
+    last &= i <= index;
+  }
+  float weight = BitCast<float>(kLeftOut);
+  EXPERTD_ROLLED
+  for (int i = first; i < first + given.topk; ++i) {
+    if (given.id(i) != expert || earlier-- > 0) continue;
+    weight = Counted(weight + (given.weights != nullptr ? given.weights[i] : 1.0F));
+    if (!last) break;
+  }
+  return weight;
+}
+
+/// Whether the token whose ids start at `first` has others than in its dispatch. A whole warp calls
+/// it.
+template <class Context>
+EXPERTD_HD bool IdsHaveChanged(const Context& c, int64_t first) {
+  const GivenIds given = GivenIdsOf(c);
+  return given.ids != nullptr &&
+         c.team.IdsWhere(given.topk, [&](int k) { return given.differs(first + k); }) != 0;
+}
+
+/// The weight of the dispatched id at `index` of this rank's [tokens][topk]. `changed` is
+/// IdsHaveChanged() of its token. It fails the combine if the id given there was not dispatched.
+template <class Context>
+EXPERTD_HD float WeightOf(Context& c, int64_t index, bool changed) {
+  const GivenIds given = GivenIdsOf(c);
+  const int at = static_cast<int>(index);
+  if (EXPERTD_RARELY(changed)) {
+    // A split call fails once, in the half that has the results.
+    if (c.receives() && !IsDispatched(given, at)) {
+      c.Fail({Cause::kUndispatched, c.rank(), c.geometry.by_topk.Into(at), given.id(at)});
+    }
+    return WeightAfterChange(given, at);
+  }
+  if (given.weights != nullptr) return Counted(given.weights[index]);
+  return IsExpanded(c) && Repeats(given.sent, at, given.topk) ? 0.0F : 1.0F;
+}
+
+/// The same for a single thread, which looks at all of the token's ids itself.
+template <class Context>
+EXPERTD_HD float WeightOf(Context& c, int64_t index) {
+  const GivenIds given = GivenIdsOf(c);
+  bool changed = false;
+  if (given.ids != nullptr) {
+    const int first = c.geometry.by_topk.Into(static_cast<uint32_t>(index)) * given.topk;
+    EXPERTD_ROLLED
+    for (int i = first; i < first + given.topk; ++i) changed |= given.differs(i);
+  }
+  return WeightOf(c, index, changed);
+}
+
+/// Whether each of a combine's `out_weights` is a sum over ranks, and not that of its id's rank.
+template <class Context>
+EXPERTD_HD bool SumsWeights(const Context& c) {
+  return c.by_token() && c.command.whole_weights == 0;
+}
+
+}  // namespace expertd
