@@ -78,7 +78,7 @@ absl::Status Device::Initialize(const v1::Epoch& epoch) const {
   if (view_.layout.relayed()) std::memset(page_.board().rings, 0, sizeof(Board::rings));
   const std::vector<int> absent(epoch.absent().begin(), epoch.absent().end());
   return InitializeWindow(
-      *backend_, view_.window(view_.rank), epoch.first_sequence(),
+      *backend_, view_, epoch.first_sequence(),
       {.node_starts = node_starts_, .masked = absent, .origin = epoch.origin()});
 }
 

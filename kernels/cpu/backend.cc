@@ -14,7 +14,7 @@
 #include "kernels/cpu/stage.h"
 #include "kernels/cpu/tally.h"
 #include "kernels/cpu/thread_memory.h"
-#include "kernels/protocol/doorbell.h"
+#include "kernels/run.h"
 
 namespace expertd::cpu {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -34,10 +35,14 @@ inline uint8_t ToFp8(float value) {
   return static_cast<uint8_t>(magnitude > 0x7f800000 ? 0x7f : finite | (bits >> 24 & 0x80));
 }
 
-float CastBlock(const uint16_t* from, int values, bool pow2, uint8_t* to) {
+Fp8Scale ScaleOf(const uint16_t* block, int values, bool pow2) {
   uint16_t largest = 0;
-  for (int i = 0; i < values; ++i) largest = std::max<uint16_t>(largest, from[i] & 0x7fff);
-  const Fp8Scale scale = Fp8Scale::For(largest, pow2);
+  for (int i = 0; i < values; ++i) largest = std::max<uint16_t>(largest, block[i] & 0x7fff);
+  return Fp8Scale::For(largest, pow2);
+}
+
+float CastBlock(const uint16_t* from, int values, bool pow2, uint8_t* to) {
+  const Fp8Scale scale = ScaleOf(from, values, pow2);
   for (int i = 0; i < values; ++i) to[i] = ToFp8(FromBf16(from[i]) * scale.factor);
   return scale.scale;
 }
@@ -47,9 +52,17 @@ constexpr int kSumValues = 512;
 // Without the instruction, each fused multiply-add is a library call. Sanitizers cannot run the
 // resolver that picks a clone.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
-__attribute__((target_clones("fma", "default")))
+#define EXPERTD_WITH_FMA __attribute__((target_clones("fma", "default")))
+#else
+#define EXPERTD_WITH_FMA
 #endif
-void SumColumns(std::span<const Term> terms, int first, int values, uint16_t* to) {
+
+EXPERTD_WITH_FMA void AddEight(float* sums, float weight, const Unit& unit) {
+  const auto values = std::bit_cast<std::array<uint16_t, 8>>(unit);
+  for (int i = 0; i < 8; ++i) sums[i] = std::fma(weight, FromBf16(values[i]), sums[i]);
+}
+
+EXPERTD_WITH_FMA void SumColumns(std::span<const Term> terms, int first, int values, uint16_t* to) {
   std::array<float, kSumValues> total{};
   std::array<float, kSumValues> node{};
   std::array<float, kSumValues> part{};
@@ -129,6 +142,34 @@ void SumRows(std::span<const Term> from, int first, int values, std::byte* to) {
   for (const int end = first + values; first < end; first += kSumValues) {
     SumColumns(from, first, std::min(kSumValues, end - first), reinterpret_cast<uint16_t*>(to));
   }
+}
+
+void Eight::Add(float weight, const Unit& values) { AddEight(sums, weight, values); }
+
+Unit Eight::Rounded() const {
+  std::array<uint16_t, 8> values;
+  for (int i = 0; i < 8; ++i) values[i] = ToBf16(sums[i]);
+  return std::bit_cast<Unit>(values);
+}
+
+low_latency::Cast CastUnit(const std::byte* row, int unit, int values, bool pow2) {
+  constexpr int kValues = sizeof(Unit);
+  const auto* from = reinterpret_cast<const uint16_t*>(row);
+  const int first = unit * kValues;
+  const auto scale = [&](int block) {
+    const int start = std::min(block * kScaleBlock, values);
+    return ScaleOf(from + start, std::min(kScaleBlock, values - start), pow2);
+  };
+  const float factor = scale(first / kScaleBlock).factor;
+  std::array<uint16_t, kValues> own{};
+  if (first < values) std::copy_n(from + first, std::min(kValues, values - first), own.begin());
+  std::array<uint8_t, kValues> bytes;
+  for (int i = 0; i < kValues; ++i) bytes[i] = ToFp8(FromBf16(own[i]) * factor);
+  low_latency::Cast cast{std::bit_cast<Unit>(bytes)};
+  for (int i = 0; i < 4 && unit % low_latency::kPieceUnits == 0; ++i) {
+    cast.scales.words[i] = BitCast<uint32_t>(scale(first / kScaleBlock + i).scale);
+  }
+  return cast;
 }
 
 }  // namespace expertd::cpu

@@ -7,7 +7,7 @@
 #include "kernels/cpu/abandon_watch.h"
 #include "kernels/cpu/relay.h"
 #include "kernels/cpu/thread_memory.h"
-#include "kernels/protocol/doorbell.h"
+#include "kernels/run.h"
 
 namespace expertd::cpu {
 namespace {

@@ -6,10 +6,18 @@
 
 namespace expertd::cpu {
 
+/// The part of a block's shared memory that each protocol uses in its own way.
+union Scratch {
+  Scratch() {}
+
+  PlanScratch plan;
+  low_latency::Shared low_latency;
+};
+
 /// The calling thread, as a team of one block of one warp of one lane.
 class Team {
  public:
-  explicit Team(PlanScratch* scratch) : scratch_(scratch) {}
+  explicit Team(Scratch* scratch) : scratch_(scratch) {}
 
   static int block() { return 0; }
   static int blocks() { return 1; }
@@ -51,7 +59,7 @@ class Team {
   static void Sleep(uint64_t& word, uint64_t seen);
 
   static uint64_t ChunkBytes() { return 512 << 10; }
-  PlanScratch& plan_scratch() const { return *scratch_; }
+  PlanScratch& plan_scratch() const { return scratch_->plan; }
 
   template <class Prepare>
   static void CopyRow(WarpState& warp, int count, const std::byte* from, int bytes,
@@ -83,12 +91,60 @@ class Team {
   static void DrainRows() {}
   static void FenceRows() {}
 
+  // What the low-latency protocol needs beside those.
+
+  using Eight = cpu::Eight;
+  template <class T>
+  struct PerId {
+    T values[kMaxTopk];
+
+    T& operator[](int k) { return values[k]; }
+    const T& operator[](int k) const { return values[k]; }
+    T Of(int k) const { return values[k]; }
+  };
+  static constexpr int kQuickPolls = 0;
+
+  Team& ForLowLatency() { return *this; }
+  low_latency::Shared& low_latency_memory() const { return scratch_->low_latency; }
+
+  template <class Visit>
+  static void ForIds(int topk, Visit visit) {
+    for (int k = 0; k < topk; ++k) visit(k);
+  }
+  static bool OwnsId(int) { return true; }
+  static PerId<uint32_t> IdsAlike(int topk, const PerId<int>& ids) {
+    PerId<uint32_t> alike{};
+    ForIds(topk, [&](int k) { alike[k] = IdsLike(topk, ids.values, k); });
+    return alike;
+  }
+
+  static void Put(Unit& to, Unit unit) { StoreUnit(to, unit); }
+  static Unit Get(const Unit& from) { return LoadUnit(from); }
+  /// A host's units release and acquire by themselves.
+  static void FenceUnits() {}
+  static Unit Load(const std::byte* from) {
+    Unit unit;
+    std::memcpy(&unit, from, sizeof unit);
+    return unit;
+  }
+  static Unit LoadOnce(const std::byte* from) { return Load(from); }
+  static void Store(std::byte* to, const Unit& unit) { std::memcpy(to, &unit, sizeof unit); }
+  struct ToCast {
+    const std::byte* row;
+    int unit;
+    int values;
+  };
+  static ToCast LoadToCast(const std::byte* row, int unit, int values) { return {row, unit, values}; }
+  static low_latency::Cast CastUnit(const ToCast& place, bool pow2) {
+    return cpu::CastUnit(place.row, place.unit, place.values, pow2);
+  }
+
  private:
   static std::span<const Term> Terms(const WarpState& warp, int count) {
     return {warp.terms, static_cast<size_t>(count)};
   }
 
-  PlanScratch* scratch_;
+  Scratch* scratch_;
 };
 
 }  // namespace expertd::cpu

@@ -10,7 +10,7 @@ namespace expertd::cpu {
 /// A thread's stand-in for a block's shared memory. It is too large for some threads' stacks.
 template <class Block>
 struct ThreadMemory {
-  PlanScratch scratch;
+  Scratch scratch;
   Block block;
   ServeState serve;
 

@@ -3,7 +3,7 @@
 #include "kernels/cuda/server.h"
 #include "kernels/cuda/stage.h"
 #include "kernels/host/tally.h"
-#include "kernels/protocol/geometry.h"
+#include "kernels/low_latency/context.h"
 
 namespace expertd::gpu {
 namespace {
@@ -71,6 +71,12 @@ class CudaBackend : public Backend {
   absl::Status Run(const View& view, const Command& command, int sms, Stream stream) override {
     const Device::Scope scope(*device_);
     const Geometry geometry = GeometryToRun(view, command);
+    if (geometry.low_latency) {
+      Kernel kernel =
+          command.op == Op::kDispatch ? LowLatencyDispatchKernel() : LowLatencyCombineKernel();
+      kernel.shared_bytes = low_latency::Shared::bytes(view, command, geometry);
+      return Device::Launch(kernel, sms, Native(stream), true, {&view, &command, &geometry});
+    }
     const bool moves_rows = HasShape(command.op) || IsPipe(command.op);
     return Device::Launch(view.layout.relayed() ? RelayInlineKernel() : InlineKernel(),
                           moves_rows ? sms : 1, Native(stream), true, {&view, &command, &geometry});

@@ -93,8 +93,9 @@ absl::Status Device::LoadDriver() {
 absl::Status Device::LoadKernels() const {
   const Scope scope(*this);
   for (const Kernel& kernel :
-       {InlineKernel(), PersistentKernel(), RelayInlineKernel(), RelayPersistentKernel(),
-        RingKernel(), StagedRingKernel(), StageKernel(), TallyKernel()}) {
+       {InlineKernel(), LowLatencyDispatchKernel(), LowLatencyCombineKernel(), PersistentKernel(),
+        RelayInlineKernel(), RelayPersistentKernel(), RingKernel(), StagedRingKernel(),
+        StageKernel(), TallyKernel()}) {
     EXPERTD_RETURN_IF_ERROR(Load(kernel));
   }
   return absl::OkStatus();
@@ -105,6 +106,7 @@ absl::Status Device::Load(const Kernel& kernel) {
       Check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  static_cast<int>(kernel.shared_bytes)),
             "load a kernel"));
+  if (kernel.wants_cache) return absl::OkStatus();
   // An SM keeps one split of its memory while any kernel runs on it. With the usual split, a
   // waiting ringer would keep the kernel that it waits for off its SM.
   return Check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,

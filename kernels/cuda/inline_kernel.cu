@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ SharedMemory shared[];
   Team team(*shared);
   ptx::AwaitEarlierKernel();
-  Run(team, view, command, geometry, shared->block);
+  RunHighThroughput(team, view, command, geometry, shared->block);
 }
 
 }  // namespace

@@ -9,10 +9,15 @@ struct Kernel {
   const void* function;
   int threads;
   size_t shared_bytes;
+  /// Whether the SM should keep what the kernel leaves of its memory as L1 cache.
+  bool wants_cache = false;
 };
 
 /// Takes a View, a Command with addresses, and its Geometry.
 Kernel InlineKernel();
+/// The same for the low-latency protocol. `shared_bytes` is the most that a command needs.
+Kernel LowLatencyDispatchKernel();
+Kernel LowLatencyCombineKernel();
 /// Takes a View and a Service.
 Kernel PersistentKernel();
 /// The same two for a relayed group, over the proxy's rings.

@@ -1,6 +1,6 @@
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/team.cuh"
-#include "kernels/protocol/doorbell.h"
+#include "kernels/run.h"
 
 namespace expertd::gpu {
 namespace {

@@ -121,6 +121,25 @@ __device__ __forceinline__ void Store(void* to, uint4 value) {
                "r"(value.z), "r"(value.w));
 }
 
+__device__ __forceinline__ uint4 Load(const void* from) {
+  uint4 value;
+  asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from));
+  return value;
+}
+
+/// The same for bytes that nobody reads again, which the caches then give up before others.
+__device__ __forceinline__ uint4 LoadOnce(const void* from) {
+  uint4 value;
+  asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from));
+  return value;
+}
+
+__device__ __forceinline__ void FenceSystem() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
 /// Two floats as BF16, with `low` in the low half.
 __device__ __forceinline__ uint32_t PackBf16(float low, float high) {
   uint32_t pair;

@@ -5,41 +5,18 @@
 // warp needs a pipeline of its own, and no register holds a row in flight.
 #pragma once
 
-#include "kernels/cuda/ptx.cuh"
-#include "kernels/protocol/block.h"
+#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/values.cuh"
 #include "kernels/protocol/fp8_scale.h"
 #include "kernels/protocol/nvfp4.h"
 
 namespace expertd::gpu {
 
-constexpr int kLanesOfWarp = 32;
-constexpr uint32_t kAllLanes = 0xffffffff;
 /// What a warp takes at once, 16 bytes in each lane.
 constexpr int kStepBytes = 16 * kLanesOfWarp;
 /// Lanes that cast one block of scales together.
 constexpr int kLanesOfBlock = 4;
 constexpr int kStageBytes = 11 * 1024;
-
-/// FP32 sums of eight BF16 values side by side.
-struct Eight {
-  float sums[8] = {};
-
-  __device__ __forceinline__ void Add(float weight, uint4 values) {
-    const uint32_t pairs[4] = {values.x, values.y, values.z, values.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sums[2 * i] = fmaf(weight, ptx::LowBf16(pairs[i]), sums[2 * i]);
-      sums[2 * i + 1] = fmaf(weight, ptx::HighBf16(pairs[i]), sums[2 * i + 1]);
-    }
-  }
-  __device__ __forceinline__ void AddTerm(float weight, uint4 values) {
-    if (!IsLeftOut(weight)) Add(weight, values);
-  }
-  __device__ __forceinline__ uint4 Rounded() const {
-    const auto pair = [&](int i) { return ptx::PackBf16(sums[2 * i], sums[2 * i + 1]); };
-    return {pair(0), pair(1), pair(2), pair(3)};
-  }
-};
 
 class RowMovers {
  public:
@@ -293,10 +270,8 @@ class RowMovers {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const int at = first + i * 8 * kLanesOfBlock;
-      const uint4 v = vectors[i] = at < values ? Staged(2 * at) : uint4{};
-      constexpr uint32_t kMagnitudes = 0x7fff7fff;
-      largest = __vimax3_u16x2(largest, v.x & kMagnitudes, v.y & kMagnitudes);
-      largest = __vimax3_u16x2(largest, v.z & kMagnitudes, v.w & kMagnitudes);
+      vectors[i] = at < values ? Staged(2 * at) : uint4{};
+      largest = LargestOf(largest, vectors[i]);
     }
     largest = Max(largest >> 16, largest & 0xffff);
 #pragma unroll
@@ -305,14 +280,10 @@ class RowMovers {
     }
     if (block * kScaleBlock >= values) return;
     const Fp8Scale scale = Fp8Scale::For(largest, pow2);
-    const auto two = [&](uint32_t pair) {
-      return ptx::PackFp8(ptx::LowBf16(pair) * scale.factor, ptx::HighBf16(pair) * scale.factor);
-    };
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const uint4 v = vectors[i];
-      *reinterpret_cast<uint2*>(cast + first + i * 8 * kLanesOfBlock) = {two(v.x) | two(v.y) << 16,
-                                                                         two(v.z) | two(v.w) << 16};
+      *reinterpret_cast<uint2*>(cast + first + i * 8 * kLanesOfBlock) =
+          ToFp8(vectors[i], scale.factor);
     }
     scales[block] = scale.scale;
   }

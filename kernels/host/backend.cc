@@ -19,8 +19,10 @@ absl::StatusOr<std::unique_ptr<Backend>> Backend::Open(BackendKind kind,
 #endif
 }
 
-absl::Status InitializeWindow(Backend& backend, std::byte* window, uint64_t first_sequence,
+absl::Status InitializeWindow(Backend& backend, const View& view, uint64_t first_sequence,
                               const WindowStart& start) {
+  const WindowLayout& layout = view.layout;
+  std::byte* window = view.window(view.rank);
   const auto control = std::make_unique<Control>();
   control->origin = static_cast<int32_t>(start.origin & INT32_MAX);
   std::ranges::copy(start.node_starts, control->nodes.first);
@@ -31,12 +33,16 @@ absl::Status InitializeWindow(Backend& backend, std::byte* window, uint64_t firs
   for (const int rank : start.masked) control->masked[rank] = 1;
   for (LaneControl& lane : control->lanes) {
     // Every counter starts as if `first_sequence` operations of each kind had run.
-    lane.state = {first_sequence, first_sequence, first_sequence, 0};
-    for (uint64_t step = first_sequence; step < first_sequence + kDepth; ++step) {
-      std::ranges::fill(lane.flags[step % kDepth], FlagAfter(step) - kWhole);
-      for (const int rank : start.masked) lane.flags[step % kDepth][rank] = kMaskedFlag;
+    const uint64_t step = first_sequence % kFirstSteps;
+    lane.state = {first_sequence, step, first_sequence, Awaits::kAnything};
+    for (int parity = 0; parity < kDepth; ++parity) {
+      std::ranges::fill(lane.flags[parity], FlagAfter(step - 1));
+      for (const int rank : start.masked) {
+        lane.flags[parity][rank] = kMaskedFlag;
+        if (!layout.relayed()) lane.openings[parity][rank] = kMaskedFlag;
+      }
     }
-    std::ranges::fill(lane.weight_flags, first_sequence);
+    std::ranges::fill(lane.weight_flags, step);
     std::ranges::fill(lane.credits, first_sequence * kWhole);
     lane.doorbell.bell = (first_sequence + 1) | first_sequence << Doorbell::kGenerationBits;
     std::ranges::fill(lane.doorbell.command, TagOf(lane.doorbell.bell));
@@ -44,6 +50,9 @@ absl::Status InitializeWindow(Backend& backend, std::byte* window, uint64_t firs
   }
   EXPERTD_ASSIGN_OR_RETURN(const auto stream, backend.CreateStream());
   EXPERTD_RETURN_IF_ERROR(backend.Copy(window, control.get(), sizeof(Control), stream.get()));
+  const uint64_t inboxes = layout.inbox_offset(0, 0, 0);
+  EXPERTD_RETURN_IF_ERROR(
+      backend.Fill(window + inboxes, 0, layout.heap_offset() - inboxes, stream.get()));
   return backend.Synchronize(stream.get());
 }
 

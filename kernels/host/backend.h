@@ -142,9 +142,10 @@ struct WindowStart {
   uint32_t origin = 0;
 };
 
-/// Sets all control words of the window at `window`, and waits for that. No kernel of the group may
-/// run meanwhile. The rank's count of failures starts from 0, as must its board's, and its rings.
-absl::Status InitializeWindow(Backend& backend, std::byte* window, uint64_t first_sequence,
+/// Sets all control words of the rank's window, empties its inboxes, and waits for that. No kernel
+/// of the group may run meanwhile. The rank's count of failures starts from 0, as must its board's,
+/// and its rings.
+absl::Status InitializeWindow(Backend& backend, const View& view, uint64_t first_sequence,
                               const WindowStart& start = {});
 
 }  // namespace expertd

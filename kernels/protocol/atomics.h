@@ -73,6 +73,28 @@ EXPERTD_HD void AddRelease(uint64_t& word, uint64_t value) {
                  "red.release", ".add.u64 [%0], %1;", : : "l"(&word), "l"(value));
 }
 
+// These two raise a word to `value`, and leave a larger one as it is.
+
+#ifndef __CUDA_ARCH__
+inline void RaiseOnHost(std::atomic_ref<uint64_t> atom, uint64_t value, std::memory_order order) {
+  uint64_t old = atom.load(std::memory_order_relaxed);
+  while (old < value && !atom.compare_exchange_weak(old, value, order, std::memory_order_relaxed)) {
+  }
+}
+#endif
+
+template <Scope kScope = Scope::kSystem>
+EXPERTD_HD void RaiseRelaxed(uint64_t& word, uint64_t value) {
+  EXPERTD_ATOMIC(RaiseOnHost(atom, value, std::memory_order_relaxed),
+                 "red.relaxed", ".max.u64 [%0], %1;", : : "l"(&word), "l"(value));
+}
+
+template <Scope kScope = Scope::kSystem>
+EXPERTD_HD void RaiseRelease(uint64_t& word, uint64_t value) {
+  EXPERTD_ATOMIC(RaiseOnHost(atom, value, std::memory_order_release),
+                 "red.release", ".max.u64 [%0], %1;", : : "l"(&word), "l"(value));
+}
+
 /// Adds to a counter of the rank's own, and waits for nothing.
 template <Scope kScope = Scope::kGpu>
 EXPERTD_HD void Accumulate(uint64_t& word, uint64_t value) {

@@ -138,9 +138,8 @@ EXPERTD_COLD void KeepFirstFault(Block& block, Fault fault) {
 }
 
 /// One thread's hold on the command that it runs: the `Context` of the protocol's templates.
-template <class Team, Path kPath, class Block = BlockState>
+template <class Team, class Block = BlockState>
 struct ThreadContext {
-  static constexpr bool kDecodes = kPath != Path::kGeneral;
   Team& team;
   const View& view;
   const Command& command;
@@ -160,12 +159,10 @@ struct ThreadContext {
   EXPERTD_HD int rank() const { return view.rank; }
   EXPERTD_HD int ranks() const { return view.ranks(); }
   EXPERTD_HD const Shape& shape() const { return command.shape; }
-  EXPERTD_HD bool by_token() const { return !kDecodes && command.shape.layout == Layout::kToken; }
-  EXPERTD_HD Op op() const {
-    return !kDecodes ? command.op : kPath == Path::kDecodeDispatch ? Op::kDispatch : Op::kCombine;
-  }
-  EXPERTD_HD Where where() const { return kDecodes ? Where::kPushed : geometry.where; }
-  EXPERTD_HD bool reuses_handle() const { return !kDecodes && command.reuse_handle != 0; }
+  EXPERTD_HD bool by_token() const { return command.shape.layout == Layout::kToken; }
+  EXPERTD_HD Op op() const { return command.op; }
+  EXPERTD_HD Where where() const { return geometry.where; }
+  EXPERTD_HD bool reuses_handle() const { return command.reuse_handle != 0; }
   EXPERTD_HD bool sends() const { return command.phase != Phase::kReceive; }
   EXPERTD_HD bool receives() const { return command.phase != Phase::kSend; }
   EXPERTD_HD bool masks() const { return view.layout.masks(); }
@@ -197,21 +194,19 @@ struct ThreadContext {
   }
 };
 
-// What the decode paths know without looking.
-
 template <class Context>
 EXPERTD_HD bool IsExpanded(const Context& c) {
-  return !c.kDecodes && c.shape().layout == Layout::kExpanded;
+  return c.shape().layout == Layout::kExpanded;
 }
 
 template <class Context>
 EXPERTD_HD bool ByExpert(const Context& c) {
-  return c.kDecodes || c.shape().layout == Layout::kExpert;
+  return c.shape().layout == Layout::kExpert;
 }
 
 template <class Context>
 EXPERTD_HD bool CastsToFp4(const Context& c) {
-  return !c.kDecodes && c.shape().format == Format::kCastNvfp4;
+  return c.shape().format == Format::kCastNvfp4;
 }
 
 /// The bytes of so many values of a dispatch, as they travel.
@@ -222,7 +217,7 @@ EXPERTD_HD int BytesOfValues(const Context& c, int values) {
 
 template <class Context>
 EXPERTD_HD SumOrder SumOrderOf(const Context& c) {
-  return c.kDecodes ? SumOrder::kBiasesLast : c.command.sum;
+  return c.command.sum;
 }
 
 /// Whether a combine takes every row to its token's owner, and forms no parts.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/protocol/combine_ahead.h"
+#include "kernels/protocol/combine_receive.h"
 
 namespace expertd {
 
@@ -59,7 +59,6 @@ EXPERTD_HD CombineRound PlanRound(const Context& c, const HandleHeader& handle, 
   const bool fused = c.command.phase == Phase::kBoth;
   // A peer that has seen more ranks may have seen a larger batch, and then needs the weights.
   const bool needed = handle.partial != 0;
-  if (c.kDecodes) return {0, tokens, true, many || needed, many && fused};
   const bool forms_parts = !c.by_token() && !RoundsOnce(c);
   const bool early = forms_parts && (many || !g.unsummed_fits);
   return {first_token, Min(g.round_tokens, tokens - first_token), tokens <= g.round_tokens,
@@ -81,23 +80,15 @@ template <class Context>
 EXPERTD_HD int ReceiveCombine(Context& c, const CombineRound& round, int most_tokens,
                               const Fault& fault) {
   PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
-  const bool ahead = !fault && OpenTokensAhead(c);
-  bool expected = true;
   const bool published = AwaitPublications(
       c, [] {},
       [&](int source, const Extent& e) {
-        if (ahead && IsAsExpected(e, c.block.sources[source])) return true;
-        expected = false;
         return fault || SoundCombineExtent(c, round, source, e);
       });
   if (!published) return -1;
   if (EXPERTD_RARELY(fault)) {  // The handle has gone bad since the send half.
     c.Fail(fault);
     return -1;
-  }
-  if (c.kDecodes && !EXPERTD_RARELY(c.team.SyncAny(!ahead || LacksEntries(c) || !expected))) {
-    WorkOffSums(c, true);
-    return round.tokens;
   }
   const int covered = c.by_token() && AllInPlace(c) ? most_tokens : round.tokens;
   OpenTokens(c, round.first_token, Max(Min(covered, c.command.tokens - round.first_token), 0),
@@ -113,7 +104,6 @@ EXPERTD_HD void Combine(Context& c) {
   int first_token = 0;
   do {
     const CombineRound round = PlanRound(c, handle, first_token);
-    ExpectExtents(c, round);
     if (EXPERTD_RARELY(c.sends() && fault)) SendFault(c, fault);
     if (c.sends() && !fault && !SendCombine(c, round)) return;
     if (!c.receives()) return;
@@ -122,7 +112,7 @@ EXPERTD_HD void Combine(Context& c) {
     ++c.state.step;
     if (covered < 0) return;
     first_token += covered;
-  } while (!c.kDecodes && first_token < most_tokens);
+  } while (first_token < most_tokens);
 }
 
 /// Fills the results with NaN. The last block to finish calls this. Right values of

@@ -215,14 +215,12 @@ EXPERTD_HD bool SendCombine(Context& c, const CombineRound& round) {
     if (round.weights_first) PublishWeights(c, round, owner);
     if (c.team.thread() == 0) WriteHeader(c, owner, CombineExtent(c, round, owner), {});
   });
-  if (!c.kDecodes) {
-    FindRoundEntries(c, round);
-    PrefixOverRanks(c, c.block.round_starts, [&](int owner) {
-      const bool moves = WhereFor(c, owner) == Where::kPushed || c.command.buffers[kXWeights] != 0;
-      return moves ? c.block.ends[owner] - c.block.begins[owner] : 0;
-    });
-    c.team.Sync();
-  }
+  FindRoundEntries(c, round);
+  PrefixOverRanks(c, c.block.round_starts, [&](int owner) {
+    const bool moves = WhereFor(c, owner) == Where::kPushed || c.command.buffers[kXWeights] != 0;
+    return moves ? c.block.ends[owner] - c.block.begins[owner] : 0;
+  });
+  c.team.Sync();
   const bool sums = round.summed && !c.by_token();
   bool awaited = false;
   bool weighted = true;
@@ -230,7 +228,7 @@ EXPERTD_HD bool SendCombine(Context& c, const CombineRound& round) {
   ForEachEntry(
       c,
       [&](int owner, int index, Part part) {
-        const int entry = (c.kDecodes ? c.block.starts : c.block.begins)[owner] + index;
+        const int entry = c.block.begins[owner] + index;
         if (c.by_token()) return ReturnRow(c, round, owner, entry, part);
         ReturnExpertRows(c, round, owner, entry, part, !awaited);
       },

@@ -15,10 +15,12 @@ struct DispatchOutcome {
 };
 
 /// Fails the dispatch unless its outputs can hold what the totals announce.
-template <class Context>
-EXPERTD_HD bool CheckCapacity(Context& c) {
-  int received = c.block.starts[c.ranks()];
-  if (IsExpanded(c)) received = Max(received, PackedRows(c));
+template <class Context, class Totals>
+EXPERTD_HD bool CheckCapacity(Context& c, const Totals& totals) {
+  auto received = static_cast<int>(totals.start(c.ranks()));
+  if (IsExpanded(c) && LocalExperts(c) != 0) {
+    received = Max(received, static_cast<int>(totals.padding_end(LocalExperts(c) - 1)));
+  }
   if (received <= c.geometry.capacity) return true;
   c.Fail({Cause::kOverflow, c.rank(), 0, received, c.geometry.capacity});
   return false;
@@ -30,11 +32,11 @@ EXPERTD_HD DispatchOutcome OpenDispatch(Context& c) {
   if (c.op() == Op::kCount) return outcome;
   EXPERTD_ROLLED
   for (int source = 0; source < c.ranks(); ++source) {
-    if (!c.kDecodes) outcome.rounds = Max(outcome.rounds, c.block.sources[source].rounds);
+    outcome.rounds = Max(outcome.rounds, c.block.sources[source].rounds);
     outcome.most_tokens = Max(outcome.most_tokens, c.block.sources[source].batch_tokens);
   }
   // A rank that overflows still takes every round, since its peers need its rows.
-  outcome.delivers = CheckCapacity(c) && CheckSameSources(c);
+  outcome.delivers = CheckCapacity(c, TotalsOf(c)) && CheckSameSources(c);
   return outcome;
 }
 
@@ -44,7 +46,7 @@ EXPERTD_HD int Dispatch(Context& c) {
   const Fault fault = OpenReusedHandle(c);
   DispatchOutcome outcome;
   EXPERTD_ROLLED
-  for (int round = 0; round < (c.kDecodes ? 1 : outcome.rounds); ++round) {
+  for (int round = 0; round < outcome.rounds; ++round) {
     // A split call has no rows beyond its first round, but answers the rounds of fused peers.
     if (c.sends() || round != 0) SendDispatch(c, round, fault);
     if (!c.receives()) return 0;
@@ -53,8 +55,7 @@ EXPERTD_HD int Dispatch(Context& c) {
         [&](int, const Extent& extent) { return SoundDispatchExtent(c, extent); });
     if (published) {
       if (round == 0) PlaceSources(c);
-      if (!c.kDecodes)
-        PrefixOverRanks(c, c.block.round_starts, [&](int s) { return c.block.sources[s].entries; });
+      PrefixOverRanks(c, c.block.round_starts, [&](int s) { return c.block.sources[s].entries; });
       c.team.Sync();
       if (round == 0) outcome = OpenDispatch(c);
       if (outcome.delivers) DeliverRows(c);
@@ -63,7 +64,7 @@ EXPERTD_HD int Dispatch(Context& c) {
     if (!published) break;
   }
   PadOutIds(c, outcome.delivers ? c.block.starts[c.ranks()] : 0);
-  if (outcome.delivers) ClearPadding(c);
+  if (outcome.delivers) ClearPadding(c, TotalsOf(c));
   return outcome.most_tokens;
 }
 
@@ -75,37 +76,38 @@ EXPERTD_HD bool FollowsFailedCount(const Context& c) {
          LoadRelaxed<Scope::kGpu>(c.lane(c.rank()).after_failed_count) == c.state.sequence + 1;
 }
 
-/// Writes the counts and the handle's header. Only the last block to finish knows whether the
-/// dispatch succeeded in all of them, so it alone calls this.
-template <class Context>
-EXPERTD_HD void CloseDispatch(Context& c, bool succeeded, int most_tokens) {
+/// Writes the counts and the handle's header, or zeros and poison unless the dispatch has
+/// `succeeded`. One block calls this, and each output has a warp of its own.
+template <class Context, class Totals>
+EXPERTD_HD void CloseDispatch(Context& c, const Totals& totals, bool succeeded, int most_tokens) {
   const Command& command = c.command;
   const int experts = LocalExperts(c);
   const int ranks = c.ranks();
-  const auto for_each = [&](int32_t* to, int count, auto value) {
+  const auto for_each = [&](int warp, int32_t* to, int count, auto value) {
     if (to == nullptr) return;
-    ForEach(c.team, count, [&](int i) { to[i] = succeeded ? static_cast<int32_t>(value(i)) : 0; });
+    ForEachFromWarp(c.team, warp, count,
+                    [&](int i) { to[i] = succeeded ? static_cast<int32_t>(value(i)) : 0; });
   };
-  for_each(command.buffer<int32_t>(kExpertCounts), experts,
-           [&](int expert) { return RowsOfExpert(c, expert); });
+  for_each(2, command.buffer<int32_t>(kExpertCounts), experts,
+           [&](int expert) { return totals.rows(expert); });
   if (PacksExperts(c)) {
-    for_each(command.buffer<int32_t>(kExpertEnds), 2 * experts,
-             [&](int i) { return i < experts ? RowsEnd(c, i) : PaddingEnd(c, i - experts); });
+    for_each(4, command.buffer<int32_t>(kExpertEnds), 2 * experts, [&](int i) {
+      return i < experts ? totals.rows_end(i) : totals.padding_end(i - experts);
+    });
   }
-  for_each(command.buffer<int32_t>(kSourceCounts), ByExpert(c) ? experts * ranks : ranks,
+  for_each(8, command.buffer<int32_t>(kSourceCounts), ByExpert(c) ? experts * ranks : ranks,
            [&](int i) -> uint32_t {
-             if (!ByExpert(c)) return EntriesFrom(c, i);
+             if (!ByExpert(c)) return totals.start(i + 1) - totals.start(i);
              const int expert = c.geometry.by_ranks.Into(i);
-             const int source = i - expert * ranks;
-             return RowsBefore(c, source + 1, expert) - RowsBefore(c, source, expert);
+             return totals.from(i - expert * ranks, expert);
            });
   if (c.op() == Op::kCount && c.team.thread() == 0) {
     StoreRelaxed<Scope::kGpu>(c.lane(c.rank()).after_failed_count,
                               succeeded ? 0 : c.state.sequence + 2);
   }
   if (c.op() == Op::kCount || c.reuses_handle()) return;
-  for_each(InHandle<int32_t>(c, HandleLayout::kStarts), ranks + 1,
-           [&](int source) { return c.block.starts[source]; });
+  for_each(1, InHandle<int32_t>(c, HandleLayout::kStarts), ranks + 1,
+           [&](int source) { return totals.start(source); });
   if (c.team.thread() != 0) return;
   HandleHeader handle = HandleFor(c);
   handle.most_tokens = most_tokens;
@@ -113,11 +115,11 @@ EXPERTD_HD void CloseDispatch(Context& c, bool succeeded, int most_tokens) {
   handle.origin = c.view.control(c.rank()).origin;
   EXPERTD_ROLLED
   for (int source = 0; EXPERTD_RARELY(c.masks()) && succeeded && source < ranks; ++source) {
-    if (c.block.sources[source].rounds == 0) handle.partial = 1;
+    if (c.lacks(source)) handle.partial = 1;
   }
   if (IsExpanded(c) && succeeded) {
     handle.alignment = static_cast<int16_t>(c.geometry.alignment);
-    handle.rows = experts == 0 ? 0 : static_cast<int32_t>(RowsEnd(c, experts - 1));
+    handle.rows = experts == 0 ? 0 : static_cast<int32_t>(totals.rows_end(experts - 1));
   }
   *InHandle<HandleHeader>(c, 0) = handle;
 }

@@ -25,7 +25,6 @@ EXPERTD_HD bool SoundDispatchExtent(const Context& c, const Extent& e) {
       g.slot.scales(e.entries) > c.view.layout.slot_bytes) {
     return false;
   }
-  if (c.kDecodes && e.entries != e.batch_entries) return false;
   const uint64_t scale_span = ((g.scale_words - 1) * uint64_t{1} * e.scale_word_stride + 1) * 4;
   return InWindow(c.view, e.rows, e.tokens, e.row_stride, g.row_bytes) &&
          ((e.rows | e.row_stride) & 7) == 0 &&

@@ -15,12 +15,9 @@ EXPERTD_HD Extent DispatchExtent(const Context& c, int round) {
   extent.batch_tokens = tokens;
   extent.rounds = 1;
   if (c.op() == Op::kCount) return extent;
-  extent.tokens = tokens;
-  if (!c.kDecodes) {
-    if (tokens > g.round_tokens) extent.rounds = CeilDiv(tokens, g.round_tokens);
-    extent.first_token = round < extent.rounds ? round * g.round_tokens : tokens;
-    extent.tokens = Min(g.round_tokens, tokens - extent.first_token);
-  }
+  if (tokens > g.round_tokens) extent.rounds = CeilDiv(tokens, g.round_tokens);
+  extent.first_token = round < extent.rounds ? round * g.round_tokens : tokens;
+  extent.tokens = Min(g.round_tokens, tokens - extent.first_token);
   if (c.where() == Where::kLent) {
     const auto window = reinterpret_cast<uint64_t>(c.view.window(c.rank()));
     const uint64_t first = extent.first_token;
@@ -64,7 +61,6 @@ EXPERTD_HD void PublishRouting(Context& c, int round, Extent extent, int reader,
     if (scan != 1) continue;
     if (!last) return;
     extent.entries = planner.entries() - extent.first_entry;
-    if (c.kDecodes) break;
     planner.Save(sent[round % kDepth]);
     if (round != 0 || end == extent.batch_tokens) break;
   }
@@ -169,7 +165,7 @@ EXPERTD_HD void SendDispatch(Context& c, int round, const Fault& fault) {
   bool planned = false;
   ForEachOwnPeer(c, c.ranks() * shares, [&](int task) {
     if (!fault) {
-      const int share = c.kDecodes || task < c.ranks() ? 0 : task / c.ranks();
+      const int share = task < c.ranks() ? 0 : task / c.ranks();
       PublishRouting(c, round, extent, task - share * c.ranks(), share, shares);
       planned = true;
     } else if (c.team.thread() == 0 && task < c.ranks()) {

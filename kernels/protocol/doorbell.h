@@ -160,12 +160,4 @@ EXPERTD_HD void ServeWith(Team& team, const View& view, const Service& service, 
   }
 }
 
-template <class Team>
-EXPERTD_HD void Serve(Team& team, const View& view, const Service& service, ServeState& state,
-                      BlockState& block) {
-  ServeWith(team, view, service, state,
-            [&](const Command& command, const Geometry& geometry)
-                EXPERTD_INLINED { Run(team, view, command, geometry, block); });
-}
-
 }  // namespace expertd

@@ -15,6 +15,8 @@ enum class Where : int32_t {
   kLent,
   /// In the input of the command itself. Only a rank's publication to itself says this.
   kOwn,
+  /// In the reader's inbox, for a low-latency step that has failed. The reader empties it.
+  kInbox,
 };
 
 /// The fields from Field::kOp to Field::kTag, which all ranks of an operation must give alike.

@@ -1,8 +1,7 @@
 // Every size and offset that follows from a command, for host and device alike.
 #pragma once
 
-#include "kernels/protocol/formats.h"
-#include "kernels/protocol/window.h"
+#include "kernels/protocol/inbox.h"
 
 namespace expertd {
 
@@ -13,6 +12,11 @@ constexpr int kMostPushedTokens = 256;
 /// An expert-layout combine of larger batches than this fetches the weights and sums early. That
 /// costs a crossing, and saves more than it costs by sending fewer rows.
 constexpr int kMostUnsummedTokens = 16;
+
+/// The low-latency protocol takes no shape with a larger `max_tokens`. In the token and expanded
+/// layouts such a shape is for prefill, which gains more from bulk copies and from rows in place.
+constexpr int kMostLowLatencyTokens = 4096;
+constexpr int kMostLowLatencyPackedTokens = 1024;
 
 constexpr uint64_t kRowAlignment = 128;
 
@@ -115,18 +119,10 @@ EXPERTD_HD int UnsummedRows(const Shape& shape, int ranks) {
   return Min(shape.topk, CeilDiv(shape.experts, ranks));
 }
 
-/// Decode is so short that fetching its instructions takes as long as moving its rows. So the
-/// protocol is compiled again for it, with constants in place of what these say.
-enum class Path : int32_t {
-  kGeneral,
-  /// Both are in the expert layout, pushed, and of one round. The dispatch fills its handle.
-  /// Neither knows of NVFP4, tiled scales or another order of sums.
-  kDecodeDispatch,
-  kDecodeCombine,
-};
-
 struct Geometry {
-  Path path;
+  /// Whether the command takes the protocol of kernels/low_latency/. Only that uses `inbox`.
+  bool low_latency;
+  InboxLayout inbox;
   ExpertMap experts;
   Divisor by_topk;
   Divisor by_ranks;
@@ -190,18 +186,28 @@ struct Geometry {
     g.where = combine || (!by_token && command.tokens <= kMostPushedTokens) ? Where::kPushed
                                                                             : Where::kOutbox;
     g.round_tokens = g.slot.tokens_in(view.layout.slot_bytes, g.round_rows(command));
-    if (by_expert && g.unsummed_fits && g.where == Where::kPushed) g.path = DecodePath(command);
+    g.low_latency = g.ChoosesLowLatency(view, command);
     return g;
   }
 
-  EXPERTD_HD static Path DecodePath(const Command& command) {
-    if (command.op == Op::kCombine) {
-      return command.sum == SumOrder::kBiasesLast ? Path::kDecodeCombine : Path::kGeneral;
+  /// The one choice between the two protocols. It rests only on what all ranks of an operation give
+  /// alike, so ranks that choose differently have a disagreement to report.
+  EXPERTD_HD bool ChoosesLowLatency(const View& view, const Command& command) {
+    const Shape& shape = command.shape;
+    const WindowLayout& window = view.layout;
+    const bool by_expert = shape.layout == Layout::kExpert;
+    if (window.relayed() || command.op == Op::kCount || shape.max_tokens == 0 ||
+        shape.max_tokens > (by_expert ? kMostLowLatencyTokens : kMostLowLatencyPackedTokens)) {
+      return false;
     }
-    const bool usual = command.op == Op::kDispatch && command.reuse_handle == 0 &&
-                       command.shape.format != Format::kCastNvfp4 &&
-                       command.scale_layout != ScaleLayout::kTiled;
-    return usual ? Path::kDecodeDispatch : Path::kGeneral;
+    const bool combine = command.op == Op::kCombine;
+    if (!combine && (command.reuse_handle != 0 || shape.format == Format::kCastNvfp4)) return false;
+    inbox = InboxLayout::For(view, command, experts.count(view.rank), row_bytes, scale_words);
+    // A combine sends every row wherever the other protocol could, and must if it rounds once.
+    const int rows = combine && unsummed_fits ? unsummed_rows : round_rows(command);
+    return inbox.packets_end <= inbox.marked && shape.max_tokens * shape.topk < 1 << 16 &&
+           inbox.slot_holds(window, int64_t{shape.max_tokens} * rows) &&
+           (unsummed_fits || rows == 1);
   }
 
   /// The rows that a round needs for each of its tokens.
@@ -236,7 +242,7 @@ struct Geometry {
     if (!lends || command.phase != Phase::kBoth || view.layout.relayed()) return;
     // A masked rank would take its rows back while others read them.
     if (view.layout.masks()) return;
-    if (command.in_place != 0) return;
+    if (command.in_place != 0 || low_latency) return;
     const auto in_heap = [&](Buffer buffer, uint64_t bytes) {
       const uint64_t offset = command.buffers[buffer] - reinterpret_cast<uint64_t>(view.heap());
       return offset <= view.layout.heap_bytes && bytes <= view.layout.heap_bytes - offset;

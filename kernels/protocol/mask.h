@@ -7,27 +7,45 @@
 
 namespace expertd {
 
+/// Makes the lane go without `peer` in every step, by either protocol.
+EXPERTD_HD void MaskSource(const View& view, int lane, int peer) {
+  Control& own = view.control(view.rank);
+  for (int parity = 0; parity < kDepth; ++parity) {
+    StoreRelaxed(own.lanes[lane].flags[parity][peer], kMaskedFlag);
+    StoreRelaxed(own.lanes[lane].openings[parity][peer], kMaskedFlag);
+  }
+  StoreAlike(own.masked[peer], 1);
+}
+
+/// Masks a word that its source has not raised to `wanted`, and returns whether it is masked. No
+/// block has seen it raised and none will, so the whole grid has one view of it, with no meeting.
+EXPERTD_HD bool MaskUnlessRaised(uint64_t& word, uint64_t wanted) {
+  uint64_t seen = 0;
+  // It repeats only when the source has written the word meanwhile.
+  while ((seen = LoadAcquire(word)) < wanted) Replace(word, seen, kMaskedFlag);
+  return seen >= kMaskedFlag;
+}
+
 /// Follows a wait for `peer` that was given up. Unless that has broken this rank too, the step goes
-/// without the peer. A flag is marked only while it is incomplete, so no block has counted the peer
-/// and none will: the whole grid has one view of who is missing, with no meeting.
+/// without the peer, if its flag is still down.
 EXPERTD_COLD Revocation MaskIfGone(const View& view, int lane, uint64_t step, int peer,
                                    Revocation given_up) {
   if (LoadRevocation(view)) return given_up;
-  Control& own = view.control(view.rank);
-  uint64_t& flag = own.lanes[lane].flags[step % kDepth][peer];
-  uint64_t seen = 0;
-  // It repeats only when one of the peer's blocks has added its share meanwhile.
-  while ((seen = LoadAcquire(flag)) < FlagAfter(step)) Replace(flag, seen, kMaskedFlag);
-  if (seen >= kMaskedFlag) StoreAlike(own.masked[peer], 1);
+  uint64_t& flag = view.control(view.rank).lanes[lane].flags[step % kDepth][peer];
+  if (MaskUnlessRaised(flag, FlagAfter(step))) MaskSource(view, lane, peer);
   return {};
 }
 
 /// Fills the command's `missing`, once the step's sources are known.
 template <class Context>
-EXPERTD_HD void ReportMissing(Context& c) {
+EXPERTD_HD void WriteMissing(Context& c) {
   int32_t* missing = c.command.template buffer<int32_t>(kMissing);
-  if (!EXPERTD_RARELY(missing != nullptr) || c.team.block() != 0) return;
   ForEach(c.team, c.ranks(), [&](int rank) { missing[rank] = c.lacks(rank) ? 1 : 0; });
+}
+
+template <class Context>
+EXPERTD_HD void ReportMissing(Context& c) {
+  if (EXPERTD_RARELY(c.command.buffers[kMissing] != 0) && c.team.block() == 0) WriteMissing(c);
 }
 
 /// A reused handle says where each row lands. If a source is missing now and was not then, or the

@@ -21,8 +21,8 @@ EXPERTD_HD void ClearRow(Context& c, int64_t row, bool again) {
 }
 
 /// Does what the command's `padding` asks, across the grid. The experts are packed, and fit.
-template <class Context>
-EXPERTD_HD void ClearPadding(Context& c) {
+template <class Context, class Totals>
+EXPERTD_HD void ClearPadding(Context& c, const Totals& totals) {
   if (!IsExpanded(c) || c.command.padding == Padding::kNone) return;
   const int experts = LocalExperts(c);
   const int warps = c.team.blocks() * c.team.warps();
@@ -34,7 +34,7 @@ EXPERTD_HD void ClearPadding(Context& c) {
   uint32_t end = 0;
   EXPERTD_ROLLED
   for (int span = 0; span < spans; ++span) {
-    const uint32_t begin = span < experts ? Min(RowsEnd(c, span), capacity) : end;
+    const uint32_t begin = span < experts ? Min(totals.rows_end(span), capacity) : end;
     end = span < experts ? Min(Padded(c, begin), capacity) : capacity;
     EXPERTD_ROLLED
     for (; turn < end - begin; turn += warps) {

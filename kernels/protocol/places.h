@@ -13,7 +13,7 @@ EXPERTD_HD int LocalExperts(const Context& c) {
 /// Whether each expert's rows follow those of the one before it.
 template <class Context>
 EXPERTD_HD bool PacksExperts(const Context& c) {
-  return !c.kDecodes && c.geometry.alignment != 0;
+  return c.geometry.alignment != 0;
 }
 
 /// Sums of rows stop here, far beyond any capacity, so that they cannot wrap.
@@ -35,12 +35,6 @@ EXPERTD_HD uint32_t PaddingEnd(const Context& c, int expert) {
   return expert < 0 ? 0 : Padded(c, RowsEnd(c, expert));
 }
 
-/// The rows of the expanded layout that the dispatch takes, padding included.
-template <class Context>
-EXPERTD_HD int PackedRows(const Context& c) {
-  return static_cast<int>(PaddingEnd(c, LocalExperts(c) - 1));
-}
-
 /// The rows of an expert that come from the sources before `source`. Where experts are packed, the
 /// rows and padding of the earlier experts are included.
 template <class Context>
@@ -52,6 +46,27 @@ EXPERTD_HD uint32_t RowsBefore(const Context& c, int source, int expert) {
 template <class Context>
 EXPERTD_HD uint32_t RowsOfExpert(const Context& c, int expert) {
   return RowsBefore(c, c.ranks(), expert) - RowsBefore(c, 0, expert);
+}
+
+/// What a dispatch has received, as its results report it.
+template <class Context>
+struct BlockTotals {
+  const Context& c;
+
+  EXPERTD_HD uint32_t rows(int expert) const { return RowsOfExpert(c, expert); }
+  EXPERTD_HD uint32_t from(int source, int expert) const {
+    return RowsBefore(c, source + 1, expert) - RowsBefore(c, source, expert);
+  }
+  /// The entries of the sources before this one.
+  EXPERTD_HD uint32_t start(int source) const { return c.block.starts[source]; }
+  // These two are for experts that are packed.
+  EXPERTD_HD uint32_t rows_end(int expert) const { return RowsEnd(c, expert); }
+  EXPERTD_HD uint32_t padding_end(int expert) const { return PaddingEnd(c, expert); }
+};
+
+template <class Context>
+EXPERTD_HD BlockTotals<Context> TotalsOf(const Context& c) {
+  return {c};
 }
 
 /// Where experts are packed, adds each one's first row to its counts, which are summed over the
@@ -112,7 +127,7 @@ class OutScales {
   }
 
  private:
-  EXPERTD_HD bool tiled() const { return !c_.kDecodes && layout_ == ScaleLayout::kTiled; }
+  EXPERTD_HD bool tiled() const { return layout_ == ScaleLayout::kTiled; }
 
   const Context& c_;
   const ScaleLayout layout_;

@@ -54,7 +54,7 @@ class Planner {
     ForEach(c_.team, experts_, [&](int expert) { totals[expert] = scratch_.running[expert]; });
   }
 
-  EXPERTD_HD Fault fault() const { return BadIdFault(c_, scratch_); }
+  EXPERTD_HD Fault fault() const { return BadIdFault(c_, scratch_.first_bad); }
 
  private:
   template <class Visit>

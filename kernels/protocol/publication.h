@@ -61,22 +61,42 @@ EXPERTD_HD void WriteHeader(Context& c, int reader, const Extent& extent, const 
   *At<Header>(c.slot_to(reader), 0) = {Stamp(c), AgreementOf(c), extent, fault};
 }
 
-/// Adds this block's share to the rank's flag in every window. Release order, behind the completion
-/// of all its stores: a reader that sees the whole flag sees headers, routing and rows.
+/// Counts this block as done with its stores. The last block of the grid raises the rank's flag in
+/// every window to `value`, so each flag takes one remote write, whatever the number of blocks. The
+/// count and the flag have release order: a reader that sees the flag sees all blocks' stores.
+template <class Context>
+EXPERTD_HD void RaiseFlagsTo(Context& c, uint64_t value) {
+  auto& team = c.team;
+  team.DrainRows();
+  team.Sync();
+  // The releases take microseconds, and the first warps have the rows of a small batch.
+  if (team.warp() != team.warps() - 1) return;
+  const bool last = team.blocks() == 1 || team.OnOneLane([&] {
+    uint64_t& published = c.lane(c.rank()).published;
+    const bool all =
+        AddAcquireRelease<Scope::kGpu>(published, 1) + 1 == static_cast<uint64_t>(team.blocks());
+    if (all) StoreRelaxed<Scope::kGpu>(published, 0);
+    return all ? 1 : 0;
+  }) != 0;
+  team.SyncWarp();
+  EXPERTD_ROLLED
+  for (int reader = team.lane(); last && reader < c.ranks(); reader += team.lanes()) {
+    RaiseRelease(c.lane(reader).flags[c.state.step % kDepth][c.rank()], value);
+  }
+}
+
+/// Tells the hosts how far this rank is. One thread of the grid calls it.
+template <class Context>
+EXPERTD_HD void PostProgress(const Context& c) {
+  StoreRelaxed(c.view.board->lanes[c.command.lane].posted, PackProgress(c.op(), c.state.sequence));
+}
+
+/// Completes the rank's publication: a reader that sees its flag sees headers, routing and rows.
 template <class Context>
 EXPERTD_HD void RaiseFlags(Context& c) {
-  c.team.DrainRows();
-  c.team.Sync();
-  const uint64_t share = ShareOfWhole(c.team.block(), c.team.blocks());
-  // The release takes microseconds, and the first warps have the rows of a small batch.
-  ForEachOnLastThreads(c.team, c.ranks(), [&](int reader) {
-    AddRelease(c.lane(reader).flags[c.state.step % kDepth][c.rank()], share);
-  });
+  RaiseFlagsTo(c, FlagAfter(c.state.step));
   // Behind the release, which would otherwise wait for this store to cross the PCIe bus.
-  if (c.team.thread() == c.team.threads() - 1 && c.team.block() == 0) {
-    StoreRelaxed(c.view.board->lanes[c.command.lane].posted,
-                 PackProgress(c.op(), c.state.sequence));
-  }
+  if (c.team.thread() == c.team.threads() - 1 && c.team.block() == 0) PostProgress(c);
 }
 
 template <class Context>
@@ -154,6 +174,22 @@ EXPERTD_HD bool InWindow(const View& view, uint64_t offset, int64_t count, int64
                         offset + (count - 1) * stride + bytes <= view.window_bytes);
 }
 
+/// Empties the marked rows that `source` has sent in a step which has failed, across the grid. Its
+/// flag has been seen, so none of them is still on its way.
+template <class Context>
+EXPERTD_HD void ClearMarkedRows(Context& c, int source) {
+  const WindowLayout& layout = c.view.layout;
+  Unit* units =
+      At<Unit>(c.view.window(c.rank()),
+               layout.inbox_offset(c.command.lane, c.state.step, source) + layout.packet_bytes());
+  const auto count = static_cast<int>(layout.marked_bytes() / sizeof(Unit));
+  const int threads = c.team.blocks() * c.team.threads();
+  EXPERTD_ROLLED
+  for (int i = c.team.block() * c.team.threads() + c.team.thread(); i < count; i += threads) {
+    StoreUnit(units[i], {});
+  }
+}
+
 /// Waits for every rank's publication and copies each extent to block.sources, where a rank that is
 /// missing gets zeros. It calls `meanwhile` while the headers load, and sound(source, extent) to
 /// check each extent's bounds. Returns, alike for the whole block, whether the step can go on.
@@ -194,7 +230,13 @@ EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile, Sound sound) 
   meanwhile();
   if (!EXPERTD_RARELY(c.team.SyncAny(bad || lent || unsound >= 0))) return true;
   c.borrows = true;
-  if (c.team.SyncAny(bad)) return false;
+  if (c.team.SyncAny(bad)) {
+    EXPERTD_ROLLED
+    for (int source = 0; source < c.ranks(); ++source) {
+      if (c.block.sources[source].where == Where::kInbox) ClearMarkedRows(c, source);
+    }
+    return false;
+  }
   if (unsound >= 0) FailCorrupt(c, unsound);
   return !c.team.SyncAny(unsound >= 0);
 }

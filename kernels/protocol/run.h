@@ -1,4 +1,4 @@
-// Runs one command on a team. Every placement and every backend calls Run().
+// Runs one command on a team, by the high-throughput protocol.
 #pragma once
 
 #include "kernels/protocol/combine.h"
@@ -9,14 +9,14 @@ namespace expertd {
 
 EXPERTD_HD LaneState LoadLaneState(const LaneState& state) {
   return {LoadRelaxed<Scope::kGpu>(state.sequence), LoadRelaxed<Scope::kGpu>(state.step),
-          LoadRelaxed<Scope::kGpu>(state.loans), LoadRelaxed<Scope::kGpu>(state.half_done)};
+          LoadRelaxed<Scope::kGpu>(state.loans), LoadRelaxed<Scope::kGpu>(state.awaits)};
 }
 
 EXPERTD_HD void StoreLaneState(LaneState& to, const LaneState& state) {
   StoreRelaxed<Scope::kGpu>(to.sequence, state.sequence);
   StoreRelaxed<Scope::kGpu>(to.step, state.step);
   StoreRelaxed<Scope::kGpu>(to.loans, state.loans);
-  StoreRelaxed<Scope::kGpu>(to.half_done, state.half_done);
+  StoreRelaxed<Scope::kGpu>(to.awaits, state.awaits);
 }
 
 /// What keeps the lane from taking the command at all.
@@ -24,8 +24,8 @@ template <class Context>
 EXPERTD_HD Fault FaultOfLane(const Context& c, Revocation revoked) {
   if (revoked) return revoked.fault();
   if (FollowsFailedCount(c)) return {Cause::kCountFailed};
-  if (c.state.half_done != 0 && c.sends()) return {Cause::kReceiveMissing};
-  if (c.state.half_done == 0 && !c.sends()) return {Cause::kSendMissing};
+  if (c.state.awaits != Awaits::kAnything && c.sends()) return {Cause::kReceiveMissing};
+  if (c.state.awaits != Awaits::kReceiveHalf && !c.sends()) return {Cause::kSendMissing};
   return {};
 }
 
@@ -61,10 +61,11 @@ EXPERTD_HD void RunCollective(Context& c, Operate operate) {
   if (verdict.last) {
     EndRecord(team, view, c.block.record, c.command.lane, c.state.sequence,
               {c.op(), c.command.phase, !verdict.succeeded, c.command.tokens});
-    if (dispatches && c.receives()) CloseDispatch(c, verdict.succeeded, most_tokens);
+    if (dispatches && c.receives()) CloseDispatch(c, TotalsOf(c), verdict.succeeded, most_tokens);
     if (c.op() == Op::kCombine && c.receives() && EXPERTD_RARELY(!verdict.succeeded))
       PoisonCombine(c);
-    c.state.half_done = c.receives() ? 0 : 1;
+    c.state.awaits = c.receives() ? Awaits::kAnything : Awaits::kReceiveHalf;
+    if (EXPERTD_RARELY(!verdict.succeeded) && LoadRevocation(view)) c.state.awaits = Awaits::kReset;
     if (c.receives()) ++c.state.sequence;
     if (!refused && team.thread() == 0) StoreLaneState(c.lane(c.rank()).state, c.state);
   }
@@ -73,15 +74,13 @@ EXPERTD_HD void RunCollective(Context& c, Operate operate) {
 
 /// `command` has passed the checks, and its buffers are addresses. All blocks of the team must be
 /// able to run at the same time.
-template <Path kPath, class Team>
-EXPERTD_HD void RunOnPath(Team& team, const View& view, const Command& command,
-                          const Geometry& geometry, BlockState& block) {
-  if (kPath == Path::kGeneral && command.op == Op::kPing) return;
+template <class Team>
+EXPERTD_HD void RunHighThroughput(Team& team, const View& view, const Command& command,
+                                  const Geometry& geometry, BlockState& block) {
+  if (command.op == Op::kPing) return;
   const LaneState& state = view.control(view.rank).lanes[command.lane].state;
-  ThreadContext<Team, kPath> c{team, view, command, geometry, block, LoadLaneState(state)};
-  if constexpr (kPath == Path::kGeneral) {
-    if (EXPERTD_RARELY(IsPipe(command.op))) return RunPipe(c, NoPort());
-  }
+  ThreadContext<Team> c{team, view, command, geometry, block, LoadLaneState(state)};
+  if (EXPERTD_RARELY(IsPipe(command.op))) return RunPipe(c, NoPort());
   RunCollective(c, [&]() EXPERTD_INLINED {
     const bool dispatches = c.op() == Op::kDispatch || c.op() == Op::kCount;
     const int most_tokens = dispatches ? Dispatch(c) : 0;
@@ -91,18 +90,6 @@ EXPERTD_HD void RunOnPath(Team& team, const View& view, const Command& command,
     AwaitCredits(c);
     return most_tokens;
   });
-}
-
-template <class Team>
-EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const Geometry& geometry,
-                    BlockState& block) {
-  switch (geometry.path) {
-    case Path::kDecodeDispatch:
-      return RunOnPath<Path::kDecodeDispatch>(team, view, command, geometry, block);
-    case Path::kDecodeCombine:
-      return RunOnPath<Path::kDecodeCombine>(team, view, command, geometry, block);
-    case Path::kGeneral: return RunOnPath<Path::kGeneral>(team, view, command, geometry, block);
-  }
 }
 
 }  // namespace expertd

@@ -34,11 +34,11 @@ EXPERTD_HD void ForEachIdOfTile(Context& c, PlanScratch& scratch, int first, int
   c.team.Sync();
 }
 
-/// Names the first id out of range since scratch.first_bad was cleared, if there was one.
+/// Names the first id out of range, if there was one. `first_bad` is as in PlanScratch.
 template <class Context>
-EXPERTD_HD Fault BadIdFault(const Context& c, const PlanScratch& scratch) {
-  if (!EXPERTD_RARELY(scratch.first_bad != 0)) return {};
-  const int index = static_cast<int>(~scratch.first_bad);
+EXPERTD_HD Fault BadIdFault(const Context& c, uint32_t first_bad) {
+  if (!EXPERTD_RARELY(first_bad != 0)) return {};
+  const int index = static_cast<int>(~first_bad);
   return {Cause::kBadExpert, c.rank(), index / c.shape().topk, LoadId(c, index), c.shape().experts};
 }
 
@@ -70,7 +70,7 @@ struct TokenBitmap {
   template <class Context>
   EXPERTD_HD void Accumulate(Context& c, int tokens, uint32_t* running) const {
     // Loads that follow a store to shared memory wait for it, so several come first.
-    constexpr int kInFlight = Context::kDecodes ? 1 : 8;
+    constexpr int kInFlight = 8;
     ForEach(c.team, columns, [&](int column) {
       uint32_t count = running[column];
       EXPERTD_ROLLED

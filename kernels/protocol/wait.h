@@ -100,6 +100,16 @@ EXPERTD_HD Revocation ReasonToGiveUp(const View& view, int peer, uint64_t waited
   return Revocation::For(Cause::kTimeout, peer, rank, waited_ns);
 }
 
+/// The part that a thread has in its rank's waiting.
+enum class Waiter : int32_t {
+  /// Its time counts as the rank's for that peer. Only one thread for each peer has this part.
+  kCounts,
+  kLeads,
+  /// It may wait for a peer that is itself held up by a rank which a leader waits for. So it asks
+  /// less often and gives up later, and it is the leader's wait that is reported.
+  kFollows,
+};
+
 /// What a slow wait keeps from one interval to the next.
 struct SlowWait {
   Revocation reason;
@@ -112,16 +122,18 @@ struct SlowWait {
 /// Ends an interval of a slow wait. However many threads of a lane wait, only one reads the board:
 /// the first to find that no other has done so for a whole interval.
 EXPERTD_COLD SlowWait EndInterval(const View& view, int lane, int peer, uint64_t waited_ns,
-                                  SlowWait wait) {
-  uint64_t& looks = view.control(view.rank).lanes[lane].looks[peer < 0 ? 1 : 0];
+                                  Waiter waiter, SlowWait wait) {
+  const bool follows = waiter == Waiter::kFollows;
+  const bool announces = peer >= 0 && !(follows && peer == view.rank);
+  uint64_t& looks = view.control(view.rank).lanes[lane].looks[announces ? 0 : 1];
   const auto low_bits = [](uint64_t count) { return static_cast<uint32_t>(count % (1 << 30)) + 1; };
   const uint64_t count = LoadRelaxed<Scope::kGpu>(looks);
   const bool reads =
       low_bits(count) == wait.looks && ExchangeRelaxed<Scope::kGpu>(looks, count + 1) == count;
   wait.looks = low_bits(reads ? count + 1 : count);
   if (reads) ReadOrders(view);
-  wait.reason = ReasonToGiveUp(view, peer, waited_ns);
-  if (reads && peer >= 0 && !wait.reason) {
+  wait.reason = ReasonToGiveUp(view, peer, waited_ns - (follows ? waited_ns / 8 : 0));
+  if (reads && announces && !wait.reason) {
     StoreRelaxed(view.board->lanes[lane].waited_ns, waited_ns);
     StoreRelaxed(view.board->lanes[lane].waiting_for, peer + 1);
     wait.announced = true;
@@ -131,10 +143,10 @@ EXPERTD_COLD SlowWait EndInterval(const View& view, int lane, int peer, uint64_t
 
 /// Polls until done(), which it returns as an empty revocation, or until the wait is given up.
 /// Under the policy `mask`, a peer that is gone ends it with Cause::kPeerLeft and breaks nothing.
-/// Of several threads of a block that wait for one peer, only one may have its time `counted`.
 template <class Team, class Done>
 EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Done done,
-                            bool counted = true) {
+                            Waiter waiter) {
+  const uint64_t interval = kBoardIntervalNs * (waiter == Waiter::kFollows ? 4 : 1);
   const uint64_t start = team.Now();
   uint64_t waited = 0;
   uint64_t asked = 0;
@@ -143,18 +155,24 @@ EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Do
   // The reason comes before the last poll: a peer may post and then leave.
   while (!(came = done()) && !slow.reason) {
     waited = team.Now() - start;
-    if (EXPERTD_RARELY(waited - asked >= kBoardIntervalNs)) {
+    if (EXPERTD_RARELY(waited - asked >= interval)) {
       asked = waited;
-      slow = EndInterval(view, lane, peer, waited, slow);
+      slow = EndInterval(view, lane, peer, waited, waiter, slow);
     }
     team.Pause(waited);
   }
   if (EXPERTD_RARELY(slow.announced)) StoreRelaxed(view.board->lanes[lane].waiting_for, 0);
   if (EXPERTD_RARELY(!came)) return GiveUp(view, slow.reason);
-  if (counted && waited != 0 && peer >= 0 && team.block() == 0) {
+  if (waiter == Waiter::kCounts && waited != 0 && peer >= 0) {
     Accumulate(view.control(view.rank).waited_ns[peer], waited);
   }
   return {};
+}
+
+/// The same where every block waits for the same things, with one thread for each peer.
+template <class Team, class Done>
+EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Done done) {
+  return Await(team, view, lane, peer, done, team.block() == 0 ? Waiter::kCounts : Waiter::kLeads);
 }
 
 EXPERTD_COLD void PostFailure(const View& view, const Failure& failure) {
@@ -163,8 +181,14 @@ EXPERTD_COLD void PostFailure(const View& view, const Failure& failure) {
   do {  // It repeats only when another lane has posted meanwhile.
     const uint64_t taken = LoadAcquire(view.board->failures_taken);
     number = LoadRelaxed<Scope::kGpu>(count);
-    // A full board keeps its oldest failures, which are the ones that explain the rest.
+    // A full board keeps its oldest failures, which are the ones that explain the rest. Its last
+    // entry is for a lane that has none among them.
     if (number - taken >= Board::kFailures) return;
+    EXPERTD_ROLLED
+    for (uint64_t n = taken; number - taken == Board::kFailures - 1 && n < number; ++n) {
+      const Board::Entry& earlier = view.board->failures[n % Board::kFailures];
+      if (LoadAcquire(earlier.number) == n + 1 && earlier.failure.lane == failure.lane) return;
+    }
   } while (!Replace<Scope::kGpu>(count, number, number + 1));
   Board::Entry& entry = view.board->failures[number % Board::kFailures];
   entry.failure = failure;

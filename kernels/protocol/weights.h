@@ -86,34 +86,43 @@ EXPERTD_HD bool IdsHaveChanged(const Context& c, int64_t first) {
          c.team.IdsWhere(given.topk, [&](int k) { return given.differs(first + k); }) != 0;
 }
 
+/// The same for the token of the id at `index`, by a single thread.
+EXPERTD_COLD bool HasChanged(GivenIds given, int index) {
+  const int first = index - index % given.topk;
+  bool changed = false;
+  EXPERTD_ROLLED
+  for (int i = first; i < first + given.topk; ++i) changed |= given.differs(i);
+  return changed;
+}
+
 /// The weight of the dispatched id at `index` of this rank's [tokens][topk]. `changed` is
-/// IdsHaveChanged() of its token. It fails the combine if the id given there was not dispatched.
+/// IdsHaveChanged() of its token.
+EXPERTD_HD float WeightOf(const GivenIds& given, int index, bool expanded, bool changed) {
+  if (EXPERTD_RARELY(changed)) return WeightAfterChange(given, index);
+  if (given.weights != nullptr) return Counted(given.weights[index]);
+  return expanded && Repeats(given.sent, index, given.topk) ? 0.0F : 1.0F;
+}
+
+/// Fails the combine if the id given at `index` was not dispatched.
+template <class Context>
+EXPERTD_HD void CheckDispatched(Context& c, int index) {
+  const GivenIds given = GivenIdsOf(c);
+  if (IsDispatched(given, index)) return;
+  c.Fail({Cause::kUndispatched, c.rank(), c.geometry.by_topk.Into(index), given.id(index)});
+}
+
+/// WeightOf() with that check. A split call fails once, in the half that has the results.
 template <class Context>
 EXPERTD_HD float WeightOf(Context& c, int64_t index, bool changed) {
-  const GivenIds given = GivenIdsOf(c);
-  const int at = static_cast<int>(index);
-  if (EXPERTD_RARELY(changed)) {
-    // A split call fails once, in the half that has the results.
-    if (c.receives() && !IsDispatched(given, at)) {
-      c.Fail({Cause::kUndispatched, c.rank(), c.geometry.by_topk.Into(at), given.id(at)});
-    }
-    return WeightAfterChange(given, at);
-  }
-  if (given.weights != nullptr) return Counted(given.weights[index]);
-  return IsExpanded(c) && Repeats(given.sent, at, given.topk) ? 0.0F : 1.0F;
+  if (EXPERTD_RARELY(changed) && c.receives()) CheckDispatched(c, static_cast<int>(index));
+  return WeightOf(GivenIdsOf(c), static_cast<int>(index), IsExpanded(c), changed);
 }
 
 /// The same for a single thread, which looks at all of the token's ids itself.
 template <class Context>
 EXPERTD_HD float WeightOf(Context& c, int64_t index) {
   const GivenIds given = GivenIdsOf(c);
-  bool changed = false;
-  if (given.ids != nullptr) {
-    const int first = c.geometry.by_topk.Into(static_cast<uint32_t>(index)) * given.topk;
-    EXPERTD_ROLLED
-    for (int i = first; i < first + given.topk; ++i) changed |= given.differs(i);
-  }
-  return WeightOf(c, index, changed);
+  return WeightOf(c, index, given.ids != nullptr && HasChanged(given, static_cast<int>(index)));
 }
 
 /// Whether each of a combine's `out_weights` is a sum over ranks, and not that of its id's rank.

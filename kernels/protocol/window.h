@@ -1,8 +1,9 @@
-// Where things lie in a window: control words, slots, what a relayed group and pipelines need, then
-// the heap.
+// Where things lie in a window: control words, slots, what a relayed group and pipelines need, the
+// inboxes of the low-latency protocol, then the heap.
 #pragma once
 
 #include "kernels/protocol/board.h"
+#include "kernels/protocol/unit.h"
 
 namespace expertd {
 
@@ -19,7 +20,9 @@ EXPERTD_HD uint64_t ShareOfWhole(int block, int blocks) {
 }
 
 /// The value of a flag once the publication of `step` is complete.
-EXPERTD_HD constexpr uint64_t FlagAfter(uint64_t step) { return (step / kDepth + 1) * kWhole; }
+EXPERTD_HD constexpr uint64_t FlagAfter(uint64_t step) { return 2 * step + 2; }
+/// The value with which a low-latency step says that the rows in its slot are complete.
+EXPERTD_HD constexpr uint64_t FlagAfterRows(uint64_t step) { return 2 * step + 1; }
 
 /// A flag has at least this value once its source is masked, and so passes for complete in any
 /// step.
@@ -43,20 +46,32 @@ struct Doorbell {
   alignas(128) uint64_t command[kWords];
 };
 
+constexpr uint64_t kFirstSteps = uint64_t{1} << 40;
+
+/// The values of LaneState::awaits.
+struct Awaits {
+  static constexpr uint64_t kAnything = 0;
+  static constexpr uint64_t kReceiveHalf = 1;
+  /// An operation has found the group broken.
+  static constexpr uint64_t kReset = 2;
+};
+
 /// A lane's progress. Only its own rank touches it.
 struct alignas(32) LaneState {
   /// The number of the next operation, which is what users see.
   uint64_t sequence;
-  /// The number of the next step. An operation takes one step for each round.
+  /// The number of the next step. An operation takes one step for each round. It starts below
+  /// kFirstSteps, which leaves room beside it in a word.
   uint64_t step;
   /// Operations whose rows peers have read in place. In a relayed group: meetings of the grid.
   uint64_t loans;
-  /// Nonzero between the halves of a split call.
-  uint64_t half_done;
+  /// What may come next: one of Awaits.
+  uint64_t awaits;
 };
 
 /// What the hosts have put on a rank's board, as a slow wait has last read it there. Every other
-/// wait reads this copy, since reads of the board cross the PCIe bus and queue up behind one another.
+/// wait reads this copy, since reads of the board cross the PCIe bus and queue up behind one
+/// another.
 struct Orders {
   /// With the grace. It is 0 until the board has been read.
   uint64_t timeout_ns;
@@ -73,8 +88,20 @@ struct LaneControl {
   alignas(128) uint64_t looks[2];
   /// Blocks that have finished the current command; see Finish().
   alignas(128) uint64_t finished;
-  /// By source: grows by kWhole when its publication for a step of this parity is complete.
+  /// 0 between low-latency commands, and once all stores of their blocks are in place.
+  alignas(128) uint64_t settled;
+  /// Blocks that have written their part of the current step; see RaiseFlags().
+  alignas(128) uint64_t published;
+  /// By source: FlagAfter() the last step of this parity whose publication is complete.
   alignas(128) uint64_t flags[kDepth][kMaxRanks];
+  /// By source: the last low-latency step of this parity that it has opened, as an Opening.
+  uint64_t openings[kDepth][kMaxNodeRanks];
+  /// By source: 1 + the last low-latency step in which its header has disagreed.
+  uint64_t differs[kMaxNodeRanks];
+  /// A source whose routing the current low-latency step has found out of range.
+  uint64_t unsound;
+  /// By owner: how the send half of a low-latency combine returns its rows.
+  Unit forms[kMaxNodeRanks];
   /// By source: 1 + the last step for which it has published combine weights.
   uint64_t weight_flags[kMaxRanks];
   /// By reader: grows by kWhole when it is done with rows that this rank lent in place.
@@ -144,6 +171,10 @@ constexpr uint64_t kWindowAlignment = uint64_t{2} << 20;
 /// What a group does when it loses a rank.
 enum class Policy : int32_t { kFail, kMask };
 
+constexpr uint64_t kLeastPacketBytes = uint64_t{32} << 10;
+constexpr uint64_t kMostPacketBytes = uint64_t{1} << 20;
+constexpr uint64_t kMostMarkedBytes = uint64_t{2} << 20;
+
 /// Precedes each message in a pipe.
 constexpr uint64_t kPipeHeaderBytes = 256;
 
@@ -187,7 +218,23 @@ struct WindowLayout {
   EXPERTD_HD uint64_t scratch_offset(int lane, uint64_t step) const {
     return network_end() + (lane * kDepth + step % kDepth) * slot_bytes;
   }
-  EXPERTD_HD uint64_t heap_offset() const { return scratch_offset(relayed() ? kLanes : 0, 0); }
+  /// On one node each slot has an inbox beside it, of packets and then marked rows. Both grow with
+  /// the slots up to a limit, which falls as a group grows beyond eight ranks.
+  EXPERTD_HD uint64_t packet_bytes() const {
+    const uint64_t most = kMostPacketBytes >> BitWidth((ranks - 1) / 8);
+    return AlignUp(kLeastPacketBytes + Min(slot_bytes / 16, most), kSlotAlignment);
+  }
+  EXPERTD_HD uint64_t marked_bytes() const {
+    return Min(slot_bytes - kSlotAlignment, kMostMarkedBytes >> BitWidth((ranks - 1) / 8));
+  }
+  EXPERTD_HD uint64_t inbox_bytes() const {
+    return relayed() ? 0 : packet_bytes() + marked_bytes();
+  }
+  EXPERTD_HD uint64_t inbox_offset(int lane, uint64_t step, int source) const {
+    const int set = lane * kDepth + static_cast<int>(step % kDepth);
+    return scratch_offset(relayed() ? kLanes : 0, 0) + (set * ranks + source) * inbox_bytes();
+  }
+  EXPERTD_HD uint64_t heap_offset() const { return inbox_offset(kLanes, 0, 0); }
   EXPERTD_HD uint64_t bytes() const {
     return AlignUp(heap_offset() + heap_bytes, kWindowAlignment);
   }

@@ -19,6 +19,15 @@ EXPERTD_HD void ForEachOnLastThreads(Team& team, int count, Visit visit) {
   for (int i = team.threads() - 1 - team.thread(); i < count; i += team.threads()) visit(i);
 }
 
+/// The same from the warp `first` on, so that several short loops overlap.
+template <class Team, class Visit>
+EXPERTD_HD void ForEachFromWarp(Team& team, int first, int count, Visit visit) {
+  const int threads = team.threads();
+  const int own = team.thread() - first % team.warps() * team.lanes();
+  EXPERTD_ROLLED
+  for (int i = own < 0 ? own + threads : own; i < count; i += threads) visit(i);
+}
+
 /// The columns of a row that one warp moves. No cut falls within a block of scales.
 struct Part {
   int first;
@@ -85,7 +94,7 @@ EXPERTD_HD void ClearSum(Context& c) {
 /// the list at several places at once, so that the links to all ranks are busy.
 template <class Context, class Visit, class After>
 EXPERTD_HD void ForEachEntry(Context& c, Visit visit, After after) {
-  const int32_t* starts = c.kDecodes ? c.block.starts : c.block.round_starts;
+  const int32_t* starts = c.block.round_starts;
   const int entries = starts[c.ranks()];
   const int places = BitWidth(c.ranks() - 1);
   const int stride = static_cast<int>((entries + BitsBelow(places)) >> places);
@@ -125,7 +134,7 @@ EXPERTD_HD void PrefixOverRanks(Context& c, int32_t* starts, Count count) {
 /// `kBrief` is for a `use` of few instructions, whose copies then overlap too.
 template <bool kBrief = false, class Context, class Load, class Use>
 EXPERTD_HD void ForEachLoaded(Context& c, int count, Load load, Use use) {
-  constexpr int kInFlight = Context::kDecodes ? 2 : 8;
+  constexpr int kInFlight = 8;
   auto& team = c.team;
   EXPERTD_ROLLED
   for (int first = team.thread(); first < count; first += kInFlight * team.threads()) {
@@ -134,7 +143,7 @@ EXPERTD_HD void ForEachLoaded(Context& c, int count, Load load, Use use) {
     for (int n = 0; n < kInFlight; ++n) {
       if (const int i = first + n * team.threads(); i < count) values[n] = load(i);
     }
-    if constexpr (kBrief && !Context::kDecodes) {
+    if constexpr (kBrief) {
       EXPERTD_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
         if (const int i = first + n * team.threads(); i < count) use(i, values[n]);

@@ -63,8 +63,8 @@ struct RelayBlock : BlockStateFor<kMaxRanks, Source> {
 };
 
 template <class Team, class Port>
-struct RelayContext : ThreadContext<Team, Path::kGeneral, RelayBlock> {
-  using Base = ThreadContext<Team, Path::kGeneral, RelayBlock>;
+struct RelayContext : ThreadContext<Team, RelayBlock> {
+  using Base = ThreadContext<Team, RelayBlock>;
   using Base::block;
   using Base::command;
   using Base::rank;

@@ -125,7 +125,7 @@ EXPERTD_HD int RelayDispatch(Context& c) {
     if (!arrived || c.broken) break;
   }
   PadOutIds(c, outcome.delivers ? c.block.starts[c.ranks()] : 0);
-  if (outcome.delivers) ClearPadding(c);
+  if (outcome.delivers) ClearPadding(c, TotalsOf(c));
   return outcome.most_tokens;
 }
 

@@ -56,7 +56,7 @@ class NodePlanner {
     ForEach(c_.team, ranks_, [&](int rank) {
       if (totals) extent.batch_entries = static_cast<int32_t>(scratch_.running[experts_ + rank]);
       if (c_.op() == Op::kCombine) extent.batch_entries = EntriesFrom(c_, first_rank_ + rank);
-      WriteHeader(c_, first_rank_ + rank, extent, BadIdFault(c_, scratch_));
+      WriteHeader(c_, first_rank_ + rank, extent, BadIdFault(c_, scratch_.first_bad));
     });
   }
 

@@ -68,7 +68,7 @@ absl::Status Rig::Start() {
 
 absl::Status Rig::Connect(uint32_t members, uint32_t absent, absl::Duration limit) {
   Disconnect();
-  EXPERTD_RETURN_IF_ERROR(InitializeWindow(*backend_, window_.get(), 0));
+  EXPERTD_RETURN_IF_ERROR(InitializeWindow(*backend_, context_->view, 0));
   if ((members >> rank() & 1) != 0) {
     EXPERTD_ASSIGN_OR_RETURN(const ncclUniqueId id, library_.NewId());
     gin::CardFor(id).copy(cards_[rank()].data(), cards_[rank()].size() - 1);

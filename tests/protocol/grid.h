@@ -9,8 +9,9 @@
 #include <vector>
 
 #include "kernels/cpu/team.h"
-#include "kernels/protocol/doorbell.h"
 #include "kernels/relay/context.h"
+#include "kernels/run.h"
+#include "tests/protocol/store_buffer.h"
 
 namespace expertd::test {
 
@@ -24,10 +25,15 @@ struct GridShape {
 struct Traffic {
   std::atomic<int64_t> written = 0;
   std::atomic<int64_t> read = 0;
+  /// Seeds the delays of the rank's next grid.
+  std::atomic<uint64_t> seed = 0;
 };
 
 struct BlockMemory {
-  explicit BlockMemory(const GridShape& shape) : barrier(shape.warps * shape.lanes) {
+  explicit BlockMemory(const GridShape& shape, uint64_t seed) : barrier(shape.warps * shape.lanes) {
+    for (int thread = 0; thread < shape.warps * shape.lanes; ++thread)
+      stores.emplace_back(seed + thread);
+    votes.resize(stores.size());
     for (int warp = 0; warp < shape.warps; ++warp) warp_barriers.emplace_back(shape.lanes);
     // A GPU's shared memory starts as garbage too.
     std::memset(static_cast<void*>(&scratch), 0xa5, sizeof scratch);
@@ -35,13 +41,16 @@ struct BlockMemory {
     std::memset(static_cast<void*>(&relay_block), 0xa5, sizeof relay_block);
   }
 
-  PlanScratch scratch;
+  cpu::Scratch scratch;
   BlockState block;
   RelayBlock relay_block;
   ServeState serve;
   int answers[kMaxWarps];
   std::barrier<> barrier;
   std::deque<std::barrier<>> warp_barriers;
+  /// By thread.
+  std::deque<StoreBuffer> stores;
+  std::vector<int64_t> votes;
   /// The number of the last vote in which a thread said yes.
   std::atomic<int64_t> yes = 0;
 };
@@ -69,13 +78,22 @@ class GridTeam : public cpu::Team {
   int lanes() const { return shape_.lanes; }
   BlockMemory& memory() const { return memory_; }
 
-  void Sync() { memory_.barrier.arrive_and_wait(); }
-  void SyncWarp() { memory_.warp_barriers[warp()].arrive_and_wait(); }
+  // A thread that sleeps at a barrier cannot let its stores out meanwhile, so it does that first.
+  void Sync() {
+    if (threads() == 1) return;
+    DrainRows();
+    memory_.barrier.arrive_and_wait();
+  }
+  void SyncWarp() {
+    if (lanes() == 1) return;
+    DrainRows();
+    memory_.warp_barriers[warp()].arrive_and_wait();
+  }
   bool SyncAny(bool value) {
-    ++votes_;
-    if (value) memory_.yes = votes_;
+    const int64_t vote = ++memory_.votes[thread_];
+    if (value) memory_.yes = vote;
     Sync();
-    const bool any = memory_.yes == votes_;
+    const bool any = memory_.yes == vote;
     Sync();
     return any;
   }
@@ -137,7 +155,35 @@ class GridTeam : public cpu::Team {
     });
   }
 
+  static constexpr int kQuickPolls = 1;
+  GridTeam& ForLowLatency() { return *this; }
+  bool OwnsId(int k) const { return k % lanes() == lane(); }
+  void Put(Unit& to, Unit unit) {
+    if (IsRow(to)) Count(traffic_.written, reinterpret_cast<std::byte*>(&to), sizeof unit);
+    stores().Put(to, unit);
+  }
+  Unit Get(const Unit& from) {
+    Count(traffic_.read, reinterpret_cast<const std::byte*>(&from), sizeof from);
+    return LoadUnit(from);
+  }
+  void FenceUnits() { stores().Drain(); }
+  void DrainRows() { stores().Drain(); }
+  void Pause(uint64_t waited_ns) {
+    if (!stores().LetSomeOut()) cpu::Team::Pause(waited_ns);
+  }
+
  private:
+  StoreBuffer& stores() const { return memory_.stores[thread_]; }
+
+  bool IsRow(const Unit& unit) const {
+    const WindowLayout& layout = view_.layout;
+    const uint64_t offset =
+        (reinterpret_cast<uint64_t>(&unit) - reinterpret_cast<uint64_t>(view_.windows)) %
+        view_.window_bytes;
+    const uint64_t inboxes = layout.inbox_offset(0, 0, 0);
+    return offset < inboxes || (offset - inboxes) % layout.inbox_bytes() >= layout.packet_bytes();
+  }
+
   template <class Move>
   void MoveOnOneLane(Move move) {
     SyncWarp();
@@ -163,7 +209,6 @@ class GridTeam : public cpu::Team {
   BlockMemory& memory_;
   const View& view_;
   Traffic& traffic_;
-  int64_t votes_ = 0;
 };
 
 /// Runs kernel(team) on every thread of a grid, and waits for them all.
@@ -172,7 +217,8 @@ void LaunchGrid(const GridShape& shape, const View& view, Traffic& traffic, Kern
   std::vector<std::unique_ptr<BlockMemory>> memories;
   std::vector<std::jthread> threads;
   for (int block = 0; block < shape.blocks; ++block) {
-    BlockMemory* memory = memories.emplace_back(std::make_unique<BlockMemory>(shape)).get();
+    BlockMemory* memory =
+        memories.emplace_back(std::make_unique<BlockMemory>(shape, traffic.seed += 1000)).get();
     for (int thread = 0; thread < shape.warps * shape.lanes; ++thread) {
       threads.emplace_back([&, block, thread, memory] {
         GridTeam team(shape, block, thread, *memory, view, traffic);

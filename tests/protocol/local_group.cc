@@ -11,6 +11,7 @@ namespace expertd::test {
 LocalRank::LocalRank(const View& view, const LocalOptions& options, Network* network)
     : view_(view), grid_(options.grid), network_(network) {
   view_.board = &board_;
+  traffic_.seed = (options.seed * kMaxRanks + view.rank) << 32;
   board_.timeout_ns = absl::ToInt64Nanoseconds(options.timeout);
 }
 
@@ -101,8 +102,7 @@ LocalGroup::LocalGroup(const LocalOptions& options) {
     windows_.push_back(backend->Allocate((end - first) * layout.bytes()).value());
     view.SetWindows(windows_.back().get());
     for (; view.rank < end; ++view.rank) {
-      EXPECT_EQ(InitializeWindow(*backend, view.window(view.rank), options.first_sequence,
-                                 {node_starts_}),
+      EXPECT_EQ(InitializeWindow(*backend, view, options.first_sequence, {node_starts_}),
                 absl::OkStatus());
       views.push_back(view);
     }

@@ -21,7 +21,7 @@ struct LocalOptions {
   std::vector<int> nodes;
   Policy policy = Policy::kFail;
   uint64_t pipe_bytes = 0;
-  /// Of the network's delays.
+  /// Of the delays of the network, and of low-latency stores.
   uint64_t seed = 1;
 };
 

@@ -48,7 +48,7 @@ absl::Status Rig::Map() {
 }
 
 absl::Status Rig::Reset(Rank& rank) {
-  EXPERTD_RETURN_IF_ERROR(InitializeWindow(*backend_, rank.view.window(rank.view.rank), 0));
+  EXPERTD_RETURN_IF_ERROR(InitializeWindow(*backend_, rank.view, 0));
   std::construct_at(rank.board.get());
   rank.board->timeout_ns = absl::ToInt64Nanoseconds(shape_.timeout);
   for (int ring = 0; ring < kRings; ++ring) {

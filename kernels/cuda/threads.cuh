@@ -1,0 +1,46 @@
+#pragma once
+
+#include "kernels/cuda/ptx.cuh"
+
+namespace expertd::gpu {
+
+constexpr int kLanesOfWarp = 32;
+constexpr uint32_t kAllLanes = 0xffffffff;
+
+/// The threads of a kernel, with nothing of their own.
+template <int kWarps>
+struct ThreadsOf {
+  __device__ static int block() { return blockIdx.x; }
+  __device__ static int blocks() { return gridDim.x; }
+  __device__ static int thread() { return threadIdx.x; }
+  __device__ static int threads() { return kWarps * kLanesOfWarp; }
+  __device__ static int warp() { return threadIdx.x / kLanesOfWarp; }
+  __device__ static int warps() { return kWarps; }
+  __device__ static int lane() { return threadIdx.x % kLanesOfWarp; }
+  __device__ static int lanes() { return kLanesOfWarp; }
+
+  __device__ static void Sync() { __syncthreads(); }
+  __device__ static bool SyncAny(bool value) { return __syncthreads_or(value) != 0; }
+  __device__ static void SyncWarp() { __syncwarp(); }
+
+  __device__ static uint64_t Now() { return ptx::NowNs(); }
+  __device__ static void Pause(uint64_t) {}
+
+  template <class Test>
+  __device__ static uint32_t IdsWhere(int topk, Test test) {
+    return __ballot_sync(kAllLanes, lane() < topk && test(lane()));
+  }
+  __device__ static uint32_t IdsLike(int topk, const int32_t* values, int k) {
+    return __match_any_sync(kAllLanes >> (kLanesOfWarp - topk), values[k]);
+  }
+
+  template <class Get>
+  __device__ static int OnOneLane(Get get) {
+    return __shfl_sync(kAllLanes, lane() == 0 ? get() : 0, 0);
+  }
+  __device__ static void Prefetch(const std::byte* address) { ptx::Prefetch(address); }
+  /// No earlier, or the next kernel could take SMs that a peer on the same GPU needs to answer.
+  __device__ static void NearsEnd() { ptx::LetNextKernelStart(); }
+};
+
+}  // namespace expertd::gpu

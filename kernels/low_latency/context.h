@@ -1,0 +1,331 @@
+// What the threads of a block share while they run a command by the low-latency protocol.
+//
+// run.h describes the protocol. Like the other one it is written for a Team (protocol/block.h), but
+// it moves rows through registers. In place of the row movers, its Team offers
+//
+//   PerId<T>                           a value for each of a token's ids. [k] is for the visitor of
+//                                      the id k, and Of(k) gives it to the whole warp.
+//   ForIds(topk, visit)  OwnsId(k)     visit(k) for each id. A host thread visits every id, and a
+//                                      store that must happen once is for the id's owner.
+//   IdsAlike(topk, values)             for each id, a bit for each id with the same value
+//   Put(unit, value)  Get(unit)        StoreUnit() and LoadUnit(), which tests delay and reorder
+//   FenceUnits()                       orders those at system scope
+//   Load(from)  LoadOnce(from)  Store(to, value)     16 aligned bytes of the caller's memory
+//   LoadToCast(row, unit, values)      the BF16 values that become one unit of FP8
+//   CastUnit(loaded, pow2)             for a whole warp: their Cast
+//   Eight                              FP32 sums of a unit's BF16 values: Add() and Rounded()
+//   kQuickPolls                        how often to poll before a wait counts as one
+#pragma once
+
+#include "kernels/protocol/dispatch.h"
+
+#ifndef LL_DS
+#define LL_DS 2
+#endif
+#ifndef LL_DR
+#define LL_DR 4
+#endif
+#ifndef LL_CS
+#define LL_CS 4
+#endif
+#ifndef LL_CSR
+#define LL_CSR 2
+#endif
+#ifndef LL_CR
+#define LL_CR 2
+#endif
+#ifndef LL_ROWS_TOKENS
+#define LL_ROWS_TOKENS 0
+#endif
+#ifndef LL_PATIENCE
+#define LL_PATIENCE 3000
+#endif
+#ifndef LL_WARPS
+#define LL_WARPS 16
+#endif
+#ifndef LL_BLOCKS
+#define LL_BLOCKS 1
+#endif
+
+namespace expertd::low_latency {
+
+constexpr int kPieceUnits = InboxLayout::kPieceUnits;
+constexpr int kMostWarps = LL_WARPS;
+/// A source plans so many tokens at a time, with a bit for each.
+constexpr int kTileWords = 4;
+constexpr int kTileTokens = 32 * kTileWords;
+
+/// The FP8 values of one unit. The first unit of a piece also has the piece's four scales.
+struct Cast {
+  Unit values;
+  Unit scales;
+};
+
+/// The bits with which a source says how its rows come.
+struct Form {
+  /// In the inbox, where each unit shows that it has arrived. Otherwise in a slot, behind a flag.
+  static constexpr uint32_t kMarked = 1;
+  /// Dispatch: that slot is the source's outbox.
+  static constexpr uint32_t kInOutbox = 2;
+  /// Combine: one row for each token, and not one for each of its experts.
+  static constexpr uint32_t kSummed = 4;
+  /// Rows come at all. A source that cannot do its part lacks this, and its Header says why.
+  static constexpr uint32_t kPresent = 8;
+  static constexpr int kBits = 4;
+};
+
+/// What a reader must know before it touches a source's rows: their Form, and a count. That is the
+/// source's tokens in a dispatch, and in a combine its entries from the reader.
+struct Opening {
+  static constexpr int kCountBits = 13;
+  static constexpr int kBits = Form::kBits + kCountBits;
+  static_assert(kMostLowLatencyTokens < 1 << kCountBits);
+
+  /// 0 for a source that the step goes without.
+  uint32_t bits;
+
+  /// The least value of a word of LaneControl::openings that belongs to `step`.
+  EXPERTD_HD static uint64_t WordOf(uint64_t step) { return (step + 1) << kBits; }
+  EXPERTD_HD static Opening For(uint32_t form, int count) { return {count << Form::kBits | form}; }
+
+  EXPERTD_HD bool has(uint32_t form) const { return (bits & form) != 0; }
+  EXPERTD_HD int count() const { return static_cast<int>(bits >> Form::kBits); }
+};
+
+/// The bits with which a block notes what the closing block must see to.
+struct Trouble {
+  /// A source has a fault, other arguments, or the other protocol.
+  static constexpr uint32_t kDisagreed = 1;
+  /// A source is gone, and the step must be received again without it.
+  static constexpr uint32_t kDropped = 2;
+  /// Rows have been read from a slot, which peers overwrite once they have masked this rank.
+  static constexpr uint32_t kReadSlot = 4;
+  /// Routing is out of range. LaneControl::unsound says whose.
+  static constexpr uint32_t kUnsound = 8;
+  static constexpr int kKinds = 4;
+};
+
+/// A row that a combine adds up.
+struct alignas(16) Term {
+  static constexpr uint16_t kIsMarked = 1;
+  /// No later term of the token has the same row.
+  static constexpr uint16_t kLastUse = 2;
+  /// total += row. Without it, part = fma(weight, row, part).
+  static constexpr uint16_t kAdds = 4;
+  /// Afterwards total += bf16(part), and part = 0.
+  static constexpr uint16_t kCloses = 8;
+
+  Unit* row;
+  float weight;
+  uint16_t flags;
+  int16_t source;
+};
+
+/// A block's shared memory. A kernel of its own is launched with only bytes() of it.
+struct Shared {
+  // Prepare() clears these.
+  uint32_t fault_claimed;
+  uint32_t trouble;
+  /// The largest batch of any source.
+  uint32_t most_tokens;
+  /// A bit for each answer that sources have given where this rank agrees with any.
+  uint32_t answers;
+  /// The complement of the index of the first id that is out of range, or 0.
+  uint32_t first_bad;
+  /// A bit for each owner that a send half will not wait for.
+  uint32_t late[CeilDiv(kMaxNodeRanks, 32)];
+
+  uint64_t finished;
+  Fault fault;
+  RecordStart record;
+  Agreement agreement;
+  Opening openings[kMaxNodeRanks];
+  /// Combine: the first entry of each owner.
+  int32_t starts[kMaxNodeRanks + 1];
+
+  union alignas(16) {
+    /// Dispatch: the tables of Tables.
+    uint32_t words[(4 + kTileWords) * (kMaxExperts + 4) + 2 * kMaxNodeRanks];
+    /// Combine: topk + kBiases for each warp.
+    Term terms[kMostWarps * (kMaxTopk + kBiases)];
+  };
+
+  /// Where a dispatch keeps its tables in `words`. Each has a column for each of a rank's experts,
+  /// and a last one for the rank itself.
+  struct Tables {
+    /// A planner's bitmap of a tile, which is first, and its counts before that tile.
+    int running;
+    /// Where experts are packed: each one's rows with their padding, and its first row.
+    int padded;
+    int firsts;
+    /// For each source, its rows.
+    int totals;
+    int end;
+
+    EXPERTD_HD static Tables For(const Geometry& geometry, int ranks) {
+      const int columns = (geometry.experts.fewest + 5) / 4 * 4;
+      return {kTileWords * columns, (kTileWords + 1) * columns, (kTileWords + 2) * columns,
+              (kTileWords + 3) * columns,
+              (kTileWords + 3) * columns + ranks * (geometry.inbox.local_experts + 1)};
+    }
+  };
+
+  static size_t bytes(const View& view, const Command& command, const Geometry& geometry) {
+    const size_t used = command.op == Op::kCombine
+                            ? kMostWarps * sizeof(Term) * (command.shape.topk + kBiases)
+                            : Tables::For(geometry, view.ranks()).end * sizeof(uint32_t);
+    return offsetof(Shared, words) + used;
+  }
+};
+
+/// What a slow wait needs, small enough to pass in registers.
+struct Step {
+  const View& view;
+  Shared& shared;
+  uint64_t number;
+  int lane;
+  Waiter waiter;
+
+  EXPERTD_HD LaneControl& control() const { return view.control(view.rank).lanes[lane]; }
+  EXPERTD_HD uint64_t& flag(int source) const { return control().flags[number % kDepth][source]; }
+  EXPERTD_HD uint64_t& opening(int source) const {
+    return control().openings[number % kDepth][source];
+  }
+};
+
+template <class T>
+EXPERTD_HD T* AtAddress(uint64_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// One thread's hold on the command. With `kReplay`, the closing block receives the step again, and
+/// finds the rows that were marked in their sources' slots.
+template <class Team, Op kOp, bool kReplay = false>
+struct Context : ThreadContext<Team, Shared> {
+  using Base = ThreadContext<Team, Shared>;
+  using Base::block;
+  using Base::command;
+  using Base::geometry;
+  using Base::state;
+  using Base::team;
+  using Base::view;
+  template <class T>
+  using PerId = typename Team::template PerId<T>;
+  using Eight = typename Team::Eight;
+
+  EXPERTD_HD static constexpr Op op() { return kOp; }
+  EXPERTD_HD static constexpr bool reuses_handle() { return false; }
+  EXPERTD_HD const InboxLayout& inbox() const { return geometry.inbox; }
+  EXPERTD_HD LaneControl& control() const { return *AtAddress<LaneControl>(inbox().control); }
+  EXPERTD_HD LaneControl& lane(int of) const {
+    return *AtAddress<LaneControl>(inbox().control + (of - view.rank) * view.window_bytes);
+  }
+  EXPERTD_HD uint32_t parity() const { return state.step % kDepth; }
+  EXPERTD_HD Step step() const {
+    return {view, block, state.step, command.lane, closes() ? Waiter::kLeads : Waiter::kFollows};
+  }
+
+  /// The block that checks the headers, writes what only one block may, and ends the command.
+  EXPERTD_HD bool closes() const { return team.block() == team.blocks() - 1; }
+  /// How many blocks move rows, if `busy` others have tasks of their own and can be spared.
+  EXPERTD_HD int movers(int busy) const {
+    return team.blocks() >= 6 * busy ? team.blocks() - busy : team.blocks();
+  }
+
+  /// Whether the lane takes the command at all.
+  EXPERTD_HD bool admitted() const {
+    return state.awaits == (Base::sends() ? Awaits::kAnything : Awaits::kReceiveHalf) &&
+           !EXPERTD_RARELY(FollowsFailedCount(*this));
+  }
+  /// Whether the step goes without `source`, once its opening has been awaited.
+  EXPERTD_HD bool lacks(int source) const {
+    return EXPERTD_RARELY(Base::masks()) &&
+           LoadRelaxed(control().openings[parity()][source]) >= kMaskedFlag;
+  }
+  /// Whether to send `reader` nothing. It is masked, and may still be reading an earlier step.
+  EXPERTD_HD bool skips(int reader) const {
+    return EXPERTD_RARELY(Base::masks()) &&
+           LoadRelaxed(control().flags[parity()][reader]) >= kMaskedFlag;
+  }
+
+  /// Whether so many rows go to an inbox. If an output overlaps them they go behind a flag, which
+  /// also holds back this rank's own blocks until all have read their inputs.
+  EXPERTD_HD bool may_mark(int rows) const {
+    return rows <= inbox().marked_rows && command.in_place == 0;
+  }
+  EXPERTD_HD static bool is_marked(Opening opening) {
+    return !kReplay && opening.has(Form::kMarked);
+  }
+
+  EXPERTD_HD Unit* inbox_to(int reader) const { return To(inbox().inboxes, reader); }
+  EXPERTD_HD Unit* inbox_from(int source) const { return From(inbox().inboxes, source); }
+  /// The first of the rows that this rank writes for `reader`, or reads from `source`.
+  EXPERTD_HD Unit* rows_to(int reader, bool marked) const {
+    return EXPERTD_RARELY(!marked) ? To(inbox().slots, reader) : inbox_to(reader) + inbox().marked;
+  }
+  EXPERTD_HD Unit* rows_from(int source, Opening opening) const {
+    if (!EXPERTD_RARELY(!is_marked(opening))) return inbox_from(source) + inbox().marked;
+    const int window = opening.has(Form::kInOutbox) ? source - view.rank : 0;
+    return From(inbox().slots, source) + window * static_cast<int64_t>(view.window_bytes / 16);
+  }
+  /// Units from a marked unit of `source` to its twin in the slot.
+  EXPERTD_HD int64_t to_twin(int source) const {
+    return From(inbox().slots, source) - (inbox_from(source) + inbox().marked);
+  }
+
+ private:
+  EXPERTD_HD Unit* To(const InboxLayout::Places& places, uint32_t reader) const {
+    return AtAddress<Unit>(places.to + parity() * places.parity + reader * view.window_bytes);
+  }
+  EXPERTD_HD Unit* From(const InboxLayout::Places& places, uint32_t source) const {
+    return AtAddress<Unit>(places.from + parity() * places.parity + source * places.each);
+  }
+};
+
+/// Calls visit(lane) for each unit of a piece. A GPU's warp has a lane for each.
+template <class Team, class Visit>
+EXPERTD_HD void ForEachLane(Team& team, Visit visit) {
+  for (int lane = team.lane(); lane < kPieceUnits; lane += team.lanes()) visit(lane);
+}
+
+/// Calls visit(i) for each i below kCount, unrolled.
+template <int kCount, class Visit>
+EXPERTD_HD void Unrolled(Visit visit) {
+  EXPERTD_UNROLL
+  for (int i = 0; i < kCount; ++i) visit(i);
+}
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+/// Calls visit(pieces, row, first) on one warp of the first `blocks` blocks, for each run of each of
+/// `rows` rows. A run is a Constant number of pieces, from the unit `first` on: one while there is a
+/// warp for each, so that one token keeps many busy, and otherwise kMost. Each row has `extra` more
+/// runs behind its `units`. The last warps go first, since the first ones have other tasks.
+template <int kMost, class Context, class Visit>
+EXPERTD_HD void ForEachRun(Context& c, int blocks, int rows, int units, int extra, Visit visit) {
+  if (c.team.block() >= blocks) return;
+  const int warps = blocks * c.team.warps();
+  const int own = (c.team.warps() - 1 - c.team.warp()) * blocks + c.team.block();
+  const int pieces = CeilDiv<uint32_t>(units, kPieceUnits) + extra;
+  if (rows * pieces <= warps) {
+    const int row = SmallQuotient(own, pieces);
+    if (row < rows) visit(Constant<1>(), row, (own - row * pieces) * kPieceUnits);
+    return;
+  }
+  const int runs = CeilDiv<uint32_t>(units, kMost * kPieceUnits) + extra;
+  const int rows_ahead = SmallQuotient(warps, runs);
+  int row = SmallQuotient(own, runs);
+  int run = own - row * runs;
+  EXPERTD_ROLLED
+  while (row < rows) {
+    visit(Constant<kMost>(), row, run * kMost * kPieceUnits);
+    run += warps - rows_ahead * runs;
+    row += rows_ahead + (run >= runs ? 1 : 0);
+    if (run >= runs) run -= runs;
+  }
+}
+
+}  // namespace expertd::low_latency

@@ -1,0 +1,104 @@
+// The header that every rank sends to every rank in a step: its Agreement and its sequence number.
+//
+// Only the closing block posts and checks headers. The other blocks do not wait for its verdict.
+// They keep every access within its bounds, and stop waiting for a source that it finds to differ.
+#pragma once
+
+#include "kernels/low_latency/arrival.h"
+#include "kernels/protocol/publication.h"
+
+namespace expertd::low_latency {
+
+/// Each has two fields of the Agreement. One more has the sequence number.
+constexpr int kAgreementPackets = Agreement::kFields / 2;
+static_assert(Agreement::kFields % 2 == 0 && kAgreementPackets < InboxLayout::kHeaderPackets);
+
+/// Calls visit(rank, packet) for each packet of each rank's header, across the block.
+template <class Context, class Visit>
+EXPERTD_HD void ForEachHeaderPacket(Context& c, Visit visit) {
+  constexpr uint32_t kEach = InboxLayout::kHeaderPackets;
+  ForEach(c.team, c.ranks() * kEach, [&](uint32_t i) {
+    if (i % kEach <= kAgreementPackets) visit(i / kEach, i % kEach);
+  });
+}
+
+/// Shared::agreement has what the command says, and `handle` adds the dispatch of a combine.
+template <class Context>
+EXPERTD_HD Unit HeaderPacket(const Context& c, const HandleHeader& handle, int packet) {
+  constexpr int kOrigin = static_cast<int>(Field::kOrigin);
+  static_assert(kOrigin % 2 == 0 && static_cast<int>(Field::kDispatch) == kOrigin + 1);
+  const int32_t* fields = c.block.agreement.values + 2 * Min(packet, kAgreementPackets - 1);
+  Unit unit = Packet::Make(c.state.step, fields[0], fields[1]);
+  if (packet == kAgreementPackets) unit = Packet::Make(c.state.step, c.state.sequence);
+  if (c.op() == Op::kCombine && packet == kOrigin / 2) {
+    unit = Packet::Make(c.state.step, handle.origin, c.dispatch);
+  }
+  return unit;
+}
+
+template <class Context>
+EXPERTD_HD void PostHeaders(Context& c, const HandleHeader& handle) {
+  ForEachHeaderPacket(c, [&](int reader, int packet) {
+    if (!c.skips(reader)) c.team.Put(c.inbox_to(reader)[packet], HeaderPacket(c, handle, packet));
+  });
+}
+
+/// Posts the opening of a rank that cannot do its part. One thread calls this.
+template <class Context>
+EXPERTD_HD void PostFault(Context& c, int reader, const Fault& fault) {
+  WriteHeader(c, reader, {Where::kInbox}, fault);
+  PostOpening(c, reader, {});
+}
+
+template <class Team>
+EXPERTD_COLD void NoteDisagreement(Team team, Step step, int source) {
+  if (step.view.layout.masks()) {  // A masked rank may wake and write anything.
+    AwaitOpeningSlowly(team, step, source);
+    if (LoadRelaxed(step.opening(source)) >= kMaskedFlag) return;
+  }
+  StoreRelaxed<Scope::kGpu>(step.control().differs[source], step.number + 1);
+  BlockOr(step.shared.trouble, Trouble::kDisagreed);
+}
+
+EXPERTD_HD bool AreEqual(const Packet& a, const Packet& b) {
+  return a.first() == b.first() && a.second() == b.second();
+}
+
+/// Whether two packets of a header that are not equal still agree. One side may have a negative
+/// `x_weights`, and then notes the other's, since it must fail if its peers give several answers.
+EXPERTD_COLD bool AgreesAnyway(Shared& shared, int packet, Packet ours, Packet theirs) {
+  constexpr int kField = static_cast<int>(Field::kXWeights);
+  static_assert(kField % 2 == 0);
+  const auto own = static_cast<int32_t>(ours.first());
+  const auto other = static_cast<int32_t>(theirs.first());
+  if (packet != kField / 2 || ours.second() != theirs.second() || (own >= 0 && other >= 0)) {
+    return false;
+  }
+  const uint32_t answer = other < 0 ? 0 : uint32_t{1} << other % 32;
+  return PopCount(BlockOr(shared.answers, answer) | answer) <= 1;
+}
+
+/// Waits for every rank's header and opening, and notes those that disagree. This is also what
+/// makes a step wait for all ranks, and what counts the time for which it has.
+template <class Context>
+EXPERTD_HD void CheckHeaders(Context& c, const HandleHeader& handle) {
+  ForEachFromWarp(c.team, 2, c.ranks(), [&](int source) {
+    Step step = c.step();
+    step.waiter = Waiter::kCounts;
+    const uint64_t word = LoadRelaxed(c.control().openings[c.parity()][source]);
+    if (word >= kMaskedFlag) return;
+    Opening opening{static_cast<uint32_t>(word) & BitsBelow(Opening::kBits)};
+    if (word >> Opening::kBits != step.number + 1) opening = AwaitOpeningSlowly(c.team, step, source);
+    if (EXPERTD_RARELY(!opening.has(Form::kPresent))) NoteDisagreement(c.team, c.step(), source);
+  });
+  ForEachHeaderPacket(c, [&](int source, int packet) {
+    const Packet ours{HeaderPacket(c, handle, packet)};
+    const Packet theirs = AwaitPacket(c, source, c.inbox_from(source) + packet);
+    if (EXPERTD_RARELY(!AreEqual(ours, theirs)) && theirs.is_of(c.state.step) &&
+        !AgreesAnyway(c.block, packet, ours, theirs)) {
+      NoteDisagreement(c.team, c.step(), source);
+    }
+  });
+}
+
+}  // namespace expertd::low_latency
