@@ -113,9 +113,17 @@ EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& h
   const int32_t* theirs = header.agreement.values;
   const auto op = static_cast<Op>(ours.values[kOp]);
   const auto their_op = static_cast<Op>(theirs[kOp]);
-  // A caller's maximum may decide whether it counts first, and is then the difference to name.
+  // A caller's sizes may decide whether it counts first, and are then the difference to name. Only
+  // in the expert layout is a count sure to have all the sizes of its dispatch.
   const bool counts_alone = Min(op, their_op) == Op::kCount && Max(op, their_op) == Op::kDispatch;
-  const int first = counts_alone && theirs[kMost] != ours.values[kMost] ? kMost : 0;
+  const bool by_expert =
+      static_cast<Layout>(ours.values[static_cast<int>(Field::kLayout)]) == Layout::kExpert;
+  int first = 0;
+  EXPERTD_ROLLED
+  for (int i = kMost; counts_alone && i >= (by_expert ? static_cast<int>(Field::kHidden) : kMost);
+       --i) {
+    if (theirs[i] != ours.values[i]) first = i;
+  }
   EXPERTD_ROLLED
   for (int i = first; i < Agreement::kFields; ++i) {
     if (theirs[i] == ours.values[i] || theirs[i] < 0 || ours.values[i] < 0) continue;

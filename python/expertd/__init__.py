@@ -6,7 +6,7 @@ Importing loads no native code and starts nothing. See `Group`.
 from expertd._expanded import ExpandedRows
 from expertd._library import slot_bytes, staging_bytes
 from expertd._routing import PackedHandle
-from expertd.errors import ArgumentError, Error, OperationError
+from expertd.errors import ArgumentError, Disagreement, Error, OperationError
 from expertd.group import Group
 from expertd.results import Combined, ExpertRows, Handle, Tally, TokenRows
 from expertd.roster import Roster
@@ -14,6 +14,7 @@ from expertd.roster import Roster
 __all__ = [
     "ArgumentError",
     "Combined",
+    "Disagreement",
     "Error",
     "ExpandedRows",
     "ExpertRows",

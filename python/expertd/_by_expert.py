@@ -35,6 +35,8 @@ class ExpertCalls(Member):
 
         With `split` the call only sends, and the result's `receive` fills the outputs.
         """
+        if torch.is_grad_enabled():
+            self._refuse_gradients(x=x, scales=scales)
         form = self._expert_forms.of(x, ids, scales, experts, max_tokens, cast, scale_layout)
         got = self._dispatch_by_expert(form, x, scales, ids, split, lane, sms, stream, None)
         return ExpertRows(*got[:5])._without(got[5])
@@ -80,6 +82,9 @@ class ExpertCalls(Member):
             0,
             0,
             0,
+            payload.tag,
+            False,
+            False,
         )
         call, lane, receive = self._library.expertd_dispatch, self._pick(lane), None
         if split:

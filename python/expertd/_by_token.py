@@ -11,12 +11,12 @@ import torch
 
 from expertd import _cuda
 from expertd import _library as c
-from expertd._counting import CountCalls
+from expertd._counting import CountCalls, Landing
 from expertd._forms import Form, Forms
 from expertd._payload import Cast, Payload, ScaleLayout, describe_payload
 from expertd._tensors import address, dense, pointer
 from expertd.errors import ArgumentError, Error
-from expertd.results import Handle, TokenRows, handle_form
+from expertd.results import FullHandle, Handle, TokenRows, handle_form
 
 # A smaller batch is published too quickly to hide a further launch.
 LEAST_EARLY_BYTES = 2 << 20
@@ -71,6 +71,8 @@ class TokenCalls(CountCalls):
         `max_tokens`, unless it is 0, bounds every rank's batch. The policy mask needs it, and has a
         default `capacity` of ranks * max_tokens: counts would not outlast the loss of a rank.
         """
+        if torch.is_grad_enabled():
+            self._refuse_gradients(x=x, weights=weights, scales=scales, out=out)
         form = self._token_forms.of(x, ids, scales, experts, max_tokens, cast, scale_layout)
         if capacity is None and out is not None:
             capacity = len(out)
@@ -111,11 +113,13 @@ class TokenCalls(CountCalls):
         layout, _, _, experts, topk, max_tokens, _ = handle.shape
         if layout != c.TOKEN_LAYOUT:
             raise ArgumentError("`handle` is of another layout; it must be from dispatch")
+        if torch.is_grad_enabled():
+            self._refuse_gradients(x=x, scales=scales)
         payload = describe_payload(x, scales, cast, scale_layout, handle.tokens, self.device)
         head = c.HEAD.pack(c.DISPATCH_BYTES, *payload.shape(layout, experts, topk, max_tokens))
         source, missing = Source(x, scales, payload), self._new_missing()
-        self._require_here(handle)
-        outputs, body = self._prepare(source, None, None, None, handle, handle.capacity, missing)
+        fitted = self._fit(handle)
+        outputs, body = self._prepare(source, None, None, None, fitted, handle.capacity, missing)
         call = self._library.expertd_dispatch
         self._submit(call, head, body, self._pick(lane), c.BOTH, sms, stream)
         return TokenRows(*outputs, None, handle)._without(missing)
@@ -135,26 +139,51 @@ class TokenCalls(CountCalls):
         sms: int,
         stream: torch.cuda.Stream | None,
     ) -> Counted:
+        head, payload, id_type, (shape, _, local, tokens, _, device, _, _), _ = form
+        weights_at = address("weights", weights, torch.float32, (tokens, shape.topk), device)
+        inputs = payload.inputs(x, scales, ids, id_type, weights_at)
+        with self._lanes[lane].lock:
+            landing = self._queue_count(head, tokens, inputs, local, lane, sms, stream)
+            try:
+                got = self._follow_count(form, x, ids, weights, inputs, landing, lane, sms, stream)
+            except Exception:
+                self._abandon_counted(form, inputs, lane, sms, stream)
+                raise
+            try:
+                self._membership.watcher.check(lane)
+            except Error:
+                self._forget_failures(lane, stream)
+                raise
+        return got
+
+    def _follow_count(
+        self,
+        form: Form,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor | None,
+        inputs: bytes,
+        landing: Landing,
+        lane: int,
+        sms: int,
+        stream: torch.cuda.Stream | None,
+    ) -> Counted:
         """All ranks wait for this host's path from the counts to the launch, so it is kept flat."""
-        head, payload, id_type, sized, (_, scales_spec, _) = form
+        head, payload, _, sized, (_, scales_spec, _) = form
         shape, ranks, local, tokens, room, device, ends, memory_spec = sized
         topk, width = shape.topk, payload.width
-        weights_at = address("weights", weights, torch.float32, (tokens, topk), device)
-        inputs = payload.inputs(x, scales, ids, id_type, weights_at)
-        landing = self._queue_count(head, tokens, inputs, local, lane, sms, stream)
-
+        empty, dispatch, phase = self._empty(), self._library.expertd_dispatch, c.BOTH
         if landing.last_tokens > room:
             room = 1 << landing.last_tokens.bit_length()
             sized = handle_form(shape, ranks, local, tokens, room, device)
             ends, memory_spec = sized.ends, sized.memory
-        empty, dispatch, phase = self._empty(), self._library.expertd_dispatch, c.BOTH
         memory = empty(*memory_spec)
         routing = memory.data_ptr()
-        if x.nbytes >= LEAST_EARLY_BYTES and self._sends_early(
-            head, tokens, inputs, x, routing, lane, sms, stream
-        ):
-            phase = c.RECEIVE
-        handle = Handle.over(sized, memory, 0)
+        if x.nbytes >= LEAST_EARLY_BYTES:
+            half = c.BARE_DISPATCH.pack(tokens, inputs, routing, 0, 0, payload.tag, True)
+            if self._sends_early(head, half, x, lane, sms, stream):
+                phase = c.RECEIVE
+        handle = FullHandle.over(sized, memory, 0)
 
         rows, counts = landing.read(local, self._lanes[lane].order)
         handle.capacity = rows
@@ -190,25 +219,38 @@ class TokenCalls(CountCalls):
             0,
             0,
             0,
+            payload.tag,
+            self._whole_weights,
+            True,
         )
-        # Also after a failed count, since some ranks have sent by then.
+        # The host cannot tell a failed count from an earlier failure, so the kernel does.
         self._submit(dispatch, head, body, lane, phase, sms, stream, False)
-        try:
-            self._membership.watcher.check()
-        except Error:
-            # What fails a count also fails its dispatch, which must not be reported again.
-            with contextlib.suppress(Error):
-                self.synchronize(stream)
-            raise
         return out, out_scales, out_ids, out_weights, counts, handle
+
+    def _abandon_counted(
+        self, form: Form, inputs: bytes, lane: int, sms: int, stream: torch.cuda.Stream | None
+    ) -> None:
+        """Keeps the lane in step with its peers' when a call raises after its count."""
+        if not self._lanes[lane].awaits_receive:
+            self._forgo_dispatch(form.head, lane, sms, stream)
+            return
+        # The peers have this rank's rows by now, and it takes none of theirs.
+        memory, tokens, tag = (
+            self._empty()(*form.handle.memory),
+            form.handle.tokens,
+            form.payload.tag,
+        )
+        body = c.BARE_DISPATCH.pack(tokens, inputs, memory.data_ptr(), 0, 0, tag, True)
+        with contextlib.suppress(Error):
+            call = self._library.expertd_dispatch
+            self._submit(call, form.head, body, lane, c.RECEIVE, sms, stream, False)
+        self._forget_failures(lane, stream)
 
     def _sends_early(
         self,
         head: bytes,
-        tokens: int,
-        inputs: bytes,
+        body: bytes,
         x: torch.Tensor,
-        routing: int,
         lane: int,
         sms: int,
         stream: torch.cuda.Stream | None,
@@ -217,7 +259,6 @@ class TokenCalls(CountCalls):
         # Peers read rows in the window in place, and only from a fused call.
         if self.nodes != 1 or self.placement != "inline" or self._membership.holds(x.data_ptr()):
             return False
-        body = c.BARE_DISPATCH.pack(tokens, inputs, routing, 0, 0)
         try:
             self._submit(self._library.expertd_dispatch, head, body, lane, c.SEND, sms, stream)
         except Error:
@@ -260,5 +301,6 @@ class TokenCalls(CountCalls):
             *(payload.scale_layout, pointer(out_ids), pointer(out_weights)),
             *(tables[0], tables[2], tables[1], pointer(missing)),
             *((tables[3], *packing) if packing else (0, 0, 0)),
+            *(payload.tag, self._whole_weights and by_token, False),
         )
         return Outputs(x, scales, out_ids, out_weights), body

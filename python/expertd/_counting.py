@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 
@@ -10,9 +11,10 @@ import torch
 from expertd import _cuda
 from expertd import _library as c
 from expertd._member import Member
-from expertd.errors import ArgumentError
+from expertd.errors import ArgumentError, Error
 
 _NOT_LANDED = -1
+_NO_INPUTS = bytes(c.INPUTS.size)
 
 
 class Landing:
@@ -88,6 +90,26 @@ class CountCalls(Member):
             )
         landing = self._landings[lane]
         landing.clear(local_experts)
-        body = c.BARE_DISPATCH.pack(tokens, inputs, 0, landing.expert_counts, landing.source_counts)
+        body = c.BARE_DISPATCH.pack(
+            tokens, inputs, 0, landing.expert_counts, landing.source_counts, 0, False
+        )
         self._submit(self._library.expertd_count, head, body, lane, c.BOTH, sms, stream, False)
         return landing
+
+    def _forgo_dispatch(
+        self, head: bytes, lane: int, sms: int, stream: torch.cuda.Stream | None
+    ) -> None:
+        """For a call that raises between its count and its dispatch.
+
+        If the count has succeeded, the peers go on to their dispatch, which would meet this rank's
+        next call. An empty count meets it instead, so that they fail at once and stay in step.
+        """
+        body = c.BARE_DISPATCH.pack(0, _NO_INPUTS, 0, 0, 0, 0, True)
+        with contextlib.suppress(Error):
+            self._submit(self._library.expertd_count, head, body, lane, c.BOTH, sms, stream, False)
+        self._forget_failures(lane, stream)
+
+    def _forget_failures(self, lane: int, stream: torch.cuda.Stream | None) -> None:
+        """A call that raises has had its say, and its later commands must not be reported again."""
+        with contextlib.suppress(Error):
+            self.synchronize(stream, lane)

@@ -51,6 +51,11 @@ def query_of(stream: torch.cuda.Stream) -> Callable[[], int]:
     return functools.partial(_driver().cuStreamQuery, ctypes.c_void_p(stream.cuda_stream))
 
 
+def on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
+    """Makes `stream` the current one, unless it is None."""
+    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+
+
 def copy_on(stream: torch.cuda.Stream | None, to: torch.Tensor, source: torch.Tensor) -> None:
     """None is the current stream. `source` may be dropped at once."""
     if stream is None or not source.is_cuda:

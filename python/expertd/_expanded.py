@@ -12,7 +12,7 @@ from expertd._by_token import Outputs, Source, TokenCalls
 from expertd._payload import Cast, ScaleLayout, describe_payload
 from expertd._routing import PackedHandle, packed_form
 from expertd._tensors import address, describe_ids, round_up
-from expertd.errors import ArgumentError
+from expertd.errors import ArgumentError, Error, OperationError
 from expertd.results import Result
 
 Padding = Literal["none", "zero", "zero_all"]
@@ -82,6 +82,8 @@ class ExpandedCalls(TokenCalls):
         `padding` says which unused rows are cleared. `capacity` is as in `dispatch`, and includes
         the padding. `max_tokens`, unless it is 0, bounds every rank's batch.
         """
+        if torch.is_grad_enabled():
+            self._refuse_gradients(x=x, weights=weights, scales=scales)
         payload = describe_payload(x, scales, cast, scale_layout, len(ids), self.device)
         packing = Packing(c.EXPANDED_LAYOUT, experts, max_tokens, alignment, padding)
         if capacity is None and self._masks:
@@ -108,6 +110,8 @@ class ExpandedCalls(TokenCalls):
         """Sends other rows the way that `dispatch_expanded` went. The host waits for nothing."""
         if handle.shape.layout != c.EXPANDED_LAYOUT:
             raise ArgumentError("`handle` must be from dispatch_expanded")
+        if torch.is_grad_enabled():
+            self._refuse_gradients(x=x, weights=weights, scales=scales)
         payload = describe_payload(x, scales, cast, scale_layout, handle.tokens, self.device)
         launch = Launch(lane, sms, stream, self._new_missing())
         out = self._repack(Source(x, scales, payload), handle, weights, padding, launch)
@@ -129,11 +133,17 @@ class ExpandedCalls(TokenCalls):
         counts = came = None
         if capacity is None:
             capacity, came, counts = self._count(shape, ids, packing, launch)
-        capacity, local = operator.index(capacity), len(self.local_experts(packing.experts))
-        room = packing.room(capacity)
-        form = packed_form(shape, self.ranks, local, tokens, room, self.device)
-        handle = PackedHandle(form, self._empty()(*form.memory), capacity, packing.alignment)
-        out = self._deliver(source, ids, ids.dtype, weights, packing, handle, launch)
+        try:
+            capacity, local = operator.index(capacity), len(self.local_experts(packing.experts))
+            room = packing.room(capacity)
+            form = packed_form(shape, self.ranks, local, tokens, room, self.device)
+            handle = PackedHandle(form, self._empty()(*form.memory), capacity, packing.alignment)
+            out = self._deliver(source, ids, ids.dtype, weights, packing, handle, launch)
+        except Exception as error:
+            if counts is not None and not isinstance(error, OperationError):
+                head = c.HEAD.pack(c.DISPATCH_BYTES, *shape)
+                self._forgo_dispatch(head, self._pick(launch.lane), launch.sms, launch.stream)
+            raise
         return out, handle, counts, came
 
     def _repack(
@@ -149,7 +159,7 @@ class ExpandedCalls(TokenCalls):
         """The token layout delivers ids again if `ids_as` gives their type."""
         layout, _, _, experts, topk, max_tokens, _ = handle.shape
         address("weights", weights, torch.float32, (handle.tokens, topk), self.device)
-        self._require_here(handle)
+        handle = self._fit(handle)
         packing = Packing(layout, experts, max_tokens, handle.alignment, padding, aligns_columns)
         return self._deliver(source, None, ids_as, weights, packing, handle, launch)
 
@@ -162,9 +172,15 @@ class ExpandedCalls(TokenCalls):
         head = c.HEAD.pack(c.DISPATCH_BYTES, *shape)
         inputs = c.INPUTS.pack(0, 0, 0, 0, 0, ids.data_ptr(), id_type, False, 0)
         local, lane = len(self.local_experts(packing.experts)), self._pick(launch.lane)
-        landing = self._queue_count(head, tokens, inputs, local, lane, launch.sms, launch.stream)
-        came, counts = landing.read(local, self._lanes[lane].order)
-        self.check()
+        sms, stream = launch.sms, launch.stream
+        with self._lanes[lane].lock:
+            landing = self._queue_count(head, tokens, inputs, local, lane, sms, stream)
+            came, counts = landing.read(local, self._lanes[lane].order)
+            try:
+                self._membership.watcher.check(lane)
+            except Error:  # On a GPU it may be that of an earlier call, on this rank alone.
+                self._forgo_dispatch(head, lane, sms, stream)
+                raise
         padded = sum(round_up(count, alignment) for count in counts)
         return came if packing.layout == c.TOKEN_LAYOUT else padded, came, counts
 

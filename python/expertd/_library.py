@@ -10,12 +10,14 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from expertd.errors import ArgumentError, Error, OperationError
+from expertd._wording import Reword, name_types
+from expertd.errors import ArgumentError, Disagreement, Error, OperationError
 
 NATIVE = Path(__file__).parent / "_native"
 LIBRARY = NATIVE / "lib" / "libexpertd.so"
 
 LANES = 2
+HANDLE_HEADER_BYTES = 48
 MOST_EXPERTS = 4096
 MOST_ALIGNMENT = 4096
 LEAST_HIDDEN = 8
@@ -36,12 +38,13 @@ HEAD = struct.Struct("=Q 7i 4x")
 LAUNCH = struct.Struct("=Q 3i 4x")
 # From `x` to `weights`: what a count and both halves of its dispatch share.
 INPUTS = struct.Struct("=Q q Q 2q Q 2i Q")
-DISPATCH = struct.Struct(f"=2i {INPUTS.size}s 3Q i 4x 7Q 2i")
+DISPATCH = struct.Struct(f"=2i {INPUTS.size}s 3Q i 4x 7Q 5i 4x")
 # The same body for a count or a send half, which have no outputs but a handle and two counts.
-BARE_DISPATCH = struct.Struct(f"=i 4x {INPUTS.size}s Q 48x 2Q 24x")
+# It ends in `tag` and `after_count`.
+BARE_DISPATCH = struct.Struct(f"=i 4x {INPUTS.size}s Q 48x 2Q 24x i 4x i 4x")
 # From `biases` to `out_weights`, which most combines lack.
 EXTRAS = struct.Struct("=4Q")
-COMBINE = struct.Struct(f"=2i 3Q {EXTRAS.size}s 2Q i 4x")
+COMBINE = struct.Struct(f"=2i 3Q {EXTRAS.size}s 2Q i 4x Q 2i")
 DISPATCH_BYTES = HEAD.size + LAUNCH.size + DISPATCH.size
 COMBINE_BYTES = HEAD.size + LAUNCH.size + COMBINE.size
 
@@ -84,6 +87,9 @@ class _LastError(ctypes.Structure):
         ("lane", ctypes.c_int32),
         ("rank", ctypes.c_int32),
         ("sequence", ctypes.c_int64),
+        ("field", ctypes.c_char_p),
+        ("ranks", ctypes.c_int32 * 2),
+        ("values", ctypes.c_int64 * 2),
     )
 
 
@@ -99,13 +105,16 @@ def load() -> ctypes.CDLL:
     return library
 
 
-def last_error() -> Error:
+def last_error(reword: Reword = str) -> Error:
     """The calling thread's last failure."""
     last = load().expertd_last_error().contents
-    message, code = last.message.decode(errors="replace"), _CODES[last.code]
+    message, code = reword(name_types(last.message.decode(errors="replace"))), _CODES[last.code]
     if last.operation:
-        operation = last.operation.decode()
-        return OperationError(message, code, operation, last.lane, last.sequence, last.rank)
+        operation, field = last.operation.decode(), last.field.decode()
+        differs = Disagreement(field, tuple(last.ranks), tuple(last.values)) if field else None
+        return OperationError(
+            message, code, operation, last.lane, last.sequence, last.rank, differs
+        )
     return ArgumentError(message) if code == "INVALID_ARGUMENT" else Error(message, code)
 
 

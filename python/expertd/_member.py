@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import functools
 import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
@@ -18,16 +20,21 @@ from expertd import _cuda, _settings
 from expertd import _library as c
 from expertd._membership import Membership, Placement, Policy, Terms
 from expertd._tensors import empty_on
+from expertd._wording import Reword
 from expertd.errors import ArgumentError, Error
 from expertd.results import Handle, Receive
 from expertd.roster import Roster
 
 _Self = TypeVar("_Self", bound="Member")
+_Handle = TypeVar("_Handle", bound=Handle)
 
 
 class _Lane:
     def __init__(self, device: torch.device) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
+        """A call holds it until it has taken its own failure, where it waits for one."""
+        self.named_by: threading.Thread | None = None
+        """The thread of the last call that asked for this lane."""
         self.order = _cuda.StreamOrder(device.index) if device.type == "cuda" else None
         self.awaits_receive = False
 
@@ -43,6 +50,17 @@ class ReceiveHalf:
     def is_due(self) -> bool:
         return self._submit is not None and self._resets == self._member._resets
 
+    def follow_with(self, step: Receive) -> None:
+        """`step` runs behind the receive half, and gets its stream."""
+        submit = self._submit
+        assert submit is not None
+
+        def both(stream: torch.cuda.Stream | None) -> None:
+            submit(stream)
+            step(stream)
+
+        self._submit = both
+
     def __call__(self, stream: torch.cuda.Stream | None = None) -> None:
         submit, self._submit = self._submit, None
         if submit is None:
@@ -50,6 +68,12 @@ class ReceiveHalf:
         if self._resets != self._member._resets:
             raise Error("the group has been reset since the send half of this call")
         submit(stream)
+
+
+def _valid(lane: int) -> int:
+    if lane not in (0, 1):
+        raise ArgumentError(f"`lane` is {lane}; it must be 0 or 1")
+    return lane
 
 
 def resolve_device(device: torch.device | str | None) -> torch.device:
@@ -65,6 +89,10 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
 
 
 class Member:
+    # deep_ep sets these two on its groups, to behave as DeepEP does.
+    _refuses_gradients = True
+    _whole_weights = False
+
     def __init__(
         self,
         peers: dist.ProcessGroup | Roster | str,
@@ -164,17 +192,59 @@ class Member:
         """An operation that ends once every rank has reached it."""
         self._submit(self._library.expertd_barrier, b"", b"", self._pick(lane), c.BOTH, 0, stream)
 
-    def check(self) -> None:
-        """Raises the first failure since the last report. It does not wait."""
+    def check(self, lane: int | None = None) -> None:
+        """Raises the first failure since the last report, of `lane` if given. It does not wait.
+
+        Where two threads each name a lane, the default is the caller's lane, and otherwise both.
+        """
         if self._membership.closed:
             self._require_open()
-        self._membership.watcher.check()
+        with self._lanes_to_ask(lane) as lanes:
+            for each in lanes:
+                self._membership.watcher.check(each)
 
-    def synchronize(self, stream: torch.cuda.Stream | None = None) -> None:
+    def synchronize(self, stream: torch.cuda.Stream | None = None, lane: int | None = None) -> None:
         """Waits for `stream`, or the current one, and then does what `check` does."""
         self._require_open()
-        raw = ctypes.c_void_p(self._raw_stream(stream))
-        self._membership.watcher.ask(self._library.expertd_quiet, raw)
+        with self._lanes_to_ask(lane) as lanes:
+            for each in lanes:
+                self._membership.watcher.quiet(self._raw_stream(stream), each)
+
+    @property
+    def _reword(self) -> Reword:
+        """Puts the message of each error that the library reports into the caller's terms."""
+        return self._membership.watcher.reword
+
+    @_reword.setter
+    def _reword(self, reword: Reword) -> None:
+        self._membership.watcher.reword = reword
+
+    def _lanes_to_ask(self, lane: int | None) -> AbstractContextManager[Sequence[int | None]]:
+        """The lanes whose failures are the calling thread's to raise. None stands for both."""
+        lane = self._own_lane() if lane is None else _valid(lane)
+        if self._on_gpu:
+            return contextlib.nullcontext((lane,))
+        return self._idle_lanes(range(c.LANES) if lane is None else (lane,))
+
+    def _own_lane(self) -> int | None:
+        """The lane that this thread names, if another living thread names the other."""
+        first, second = self._lanes[0].named_by, self._lanes[1].named_by
+        if first is None or second is None or first is second:
+            return None
+        caller = threading.current_thread()
+        if caller is first and second.is_alive():
+            return 0
+        return 1 if caller is second and first.is_alive() else None
+
+    @contextlib.contextmanager
+    def _idle_lanes(self, lanes: Sequence[int]) -> Iterator[list[int]]:
+        """Holds those of `lanes` that are in no call. On the CPU a call raises its own failure."""
+        idle = [lane for lane in lanes if self._lanes[lane].lock.acquire(blocking=False)]
+        try:
+            yield idle
+        finally:
+            for lane in idle:
+                self._lanes[lane].lock.release()
 
     @contextlib.contextmanager
     def _all_lanes(self) -> Iterator[None]:
@@ -195,9 +265,29 @@ class Member:
         if self._membership.closed:
             raise Error(f'group "{self.name}" is closed')
 
-    def _require_here(self, handle: Handle) -> None:
-        if handle.form.device != self.device:
-            raise ArgumentError(f"`handle` is on {handle.form.device}, not on {self.device}")
+    def _fit(self, handle: _Handle) -> _Handle:
+        """Refuses a handle on another device. The kernel judges all else, so that all ranks fail.
+
+        It would read beyond a handle of a smaller group, so it gets that one's header alone.
+        """
+        shape, ranks, _, tokens, room, device, _, _ = handle.form
+        if device != self.device:
+            raise ArgumentError(f"`handle` is on {device}, not on {self.device}")
+        if ranks == self.ranks:
+            return handle
+        header, handle = handle.memory[: c.HANDLE_HEADER_BYTES], copy.copy(handle)
+        handle.memory = header.new_zeros(c.handle_bytes(shape, self.ranks, tokens, room))
+        handle.memory[: len(header)] = header
+        return handle
+
+    def _refuse_gradients(self, **tensors: torch.Tensor | None) -> None:
+        """Callers test `torch.is_grad_enabled()` first, which spares a server this call."""
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.requires_grad and self._refuses_gradients:
+                raise ArgumentError(
+                    f"`{name}` requires gradients, which this call would drop; use "
+                    "expertd.training.Exchange, or else torch.no_grad() or detach()"
+                )
 
     def _raw_stream(self, stream: torch.cuda.Stream | None) -> int:
         if not self._on_gpu:
@@ -208,8 +298,7 @@ class Member:
         """The default depends on no count of calls, so a graph and eager peers agree on it."""
         if lane is None:
             return 1 if self._lanes[0].awaits_receive else 0
-        if lane not in (0, 1):
-            raise ArgumentError(f"`lane` is {lane}; it must be 0 or 1")
+        self._lanes[_valid(lane)].named_by = threading.current_thread()
         return lane
 
     def _submit(
@@ -235,13 +324,13 @@ class Member:
                 )
             raw = 0 if lane.order is None else lane.order.follow(stream)
             if call(membership.group, head + c.LAUNCH.pack(raw, number, phase, sms) + body):
-                error = c.last_error()
+                error = c.last_error(self._reword)
                 if self._masks and error.code == "ABORTED":
                     membership.note_masked(self.rank)
                 raise error
             lane.awaits_receive = phase == c.SEND
-        if not self._on_gpu and checks and phase != c.SEND:
-            self.check()
+            if not self._on_gpu and checks and phase != c.SEND:
+                membership.watcher.check(number)
 
     def _send_half(
         self,
@@ -252,7 +341,7 @@ class Member:
         sms: int,
         stream: torch.cuda.Stream | None,
         buffers: tuple[object, ...],
-    ) -> Receive:
+    ) -> ReceiveHalf:
         """Returns the other half, which keeps `buffers` alive."""
         self._submit(call, head, body, number, c.SEND, sms, stream)
         half = functools.partial(self._submit, call, head, body, number, c.RECEIVE, sms)

@@ -164,7 +164,7 @@ class Membership:
         if self._masked_on_host is not None:
             self._masked_on_host.zero_()
         self._await_device()
-        self.watcher.ask_afresh(load().expertd_reset, ctypes.c_int64(wait_ms))
+        self.watcher.reset(wait_ms)
 
     @functools.cached_property
     def _masked_in_window(self) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from expertd import _library as c
 from expertd._tensors import Spec, dense, refusal
+from expertd._wording import tag_of
 from expertd.errors import ArgumentError
 
 Cast = Literal["fp8", "fp8_pow2", "nvfp4"]
@@ -28,6 +29,8 @@ class Payload(NamedTuple):
     """Elements in a delivered row."""
     strides: tuple[int, int, int]
     """`x_stride` and the two of `x_scales`, as in expertd_dispatch_args."""
+    tag: int = 0
+    """Stands for the types of opaque rows and scales, on which the ranks must agree."""
 
     def shape(self, layout: int, experts: int, topk: int, max_tokens: int) -> c.Shape:
         words = self.scale_words
@@ -105,15 +108,17 @@ def describe_payload(
         stride = x.stride(0) * dtype.itemsize
     strides = stride, 0, 0
     if scales is None and opaque:
-        return Payload(c.BYTES, hidden, dtype, 0, torch.int32, layout, hidden, strides)
+        return Payload(
+            c.BYTES, hidden, dtype, 0, torch.int32, layout, hidden, strides, tag_of(dtype)
+        )
     if scales is None:
         delivered = dtype if cast is None else torch.float8_e4m3fn
         words = -(-hidden // c.SCALE_BLOCK)
         return Payload(form, hidden, delivered, words, torch.float32, layout, hidden, strides)
     if opaque:
         words, row_stride, word_stride = _describe_scales(scales, tokens, device)
-        strides = stride, row_stride, word_stride
-        return Payload(c.FP8, hidden, dtype, words, scales.dtype, layout, hidden, strides)
+        strides, tag = (stride, row_stride, word_stride), tag_of(dtype, scales.dtype)
+        return Payload(c.FP8, hidden, dtype, words, scales.dtype, layout, hidden, strides, tag)
     if scales.dtype is not torch.float32 or scales.numel() != 1 or scales.device != device:
         raise refusal("scales", scales, f"one float32 on {device}")
     words = -(-hidden // c.FP4_WORD_VALUES)

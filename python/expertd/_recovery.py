@@ -39,7 +39,7 @@ class RecoveryCalls(Member):
         """Collective among the living: realigns them, and admits those that wait.
 
         It waits for the device, and up to `wait` seconds for masked ranks to call it too. Graphs
-        and tensors stay valid. Handles, receive halves and failures not yet raised are forgotten.
+        and tensors stay valid. Receive halves and failures not yet raised are forgotten.
         """
         if not 0 <= wait < math.inf:
             raise ArgumentError(f"`wait` is {wait}; it must be 0 or more seconds")

@@ -14,11 +14,9 @@ from expertd import _library as c
 from expertd._tensors import round_up
 from expertd.results import Handle, HandleForm, handle_form
 
-_HEADER_BYTES = 48
-
 
 def _sent_at(ranks: int) -> int:
-    return round_up(_HEADER_BYTES + 4 * (ranks + 1), 16)
+    return round_up(c.HANDLE_HEADER_BYTES + 4 * (ranks + 1), 16)
 
 
 def memory_bytes(shape: c.Shape, ranks: int, local_experts: int, tokens: int, rows: int) -> int:
@@ -67,7 +65,7 @@ class PackedHandle(Handle):
 
 def source_ends(handle: PackedHandle) -> torch.Tensor:
     """[ranks]: the running sum of `source_counts`."""
-    return handle._words(_HEADER_BYTES + 4, handle.form.ranks)
+    return handle._words(c.HANDLE_HEADER_BYTES + 4, handle.form.ranks)
 
 
 def sent(handle: PackedHandle) -> torch.Tensor:

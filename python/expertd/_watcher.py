@@ -1,13 +1,15 @@
 """Ends the process on a failure that nobody asks about, as one in a replayed graph."""
 
+import contextlib
 import ctypes
 import operator
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 
-from expertd._library import LIBRARY, last_error, load
+from expertd._library import LANES, LIBRARY, last_error, load
+from expertd._wording import Reword, in_python_terms
 from expertd.errors import Error, OperationError
 
 INTERVAL = 0.5
@@ -19,11 +21,13 @@ class Watcher:
 
     def __init__(self, group: ctypes.c_void_p) -> None:
         self._group = group
-        self._check = load().expertd_check
+        self._library = load()
         self._lock = threading.RLock()
         self._stopped = threading.Event()
         self._askers = 0
-        self._unclaimed: Error | None = None
+        self._unclaimed: dict[int, Error] = {}
+        """By lane, the earliest first."""
+        self.reword: Reword = in_python_terms
 
     def start(self) -> None:
         threading.Thread(target=self._watch, name="expertd-watcher", daemon=True).start()
@@ -33,49 +37,69 @@ class Watcher:
         with self._lock:
             self._stopped.set()
 
-    def check(self) -> None:
-        """Raises the earliest failure not yet raised, without waiting."""
+    def check(self, lane: int | None = None) -> None:
+        """Raises the earliest failure not yet raised, of `lane` or of any, without waiting."""
         with self._lock:
-            error = last_error() if self._check(self._group) else None
-            failure, self._unclaimed = self._unclaimed or error, None
+            if lane is None:
+                code = self._library.expertd_check(self._group)
+            else:
+                code = self._library.expertd_check_lane(self._group, lane)
+            if not code and not self._unclaimed:
+                return
+            failure = self._claim(lane, code)
         if failure:
             raise failure
 
-    def ask(self, call: Callable[..., int], *arguments: object) -> None:
-        """Runs a call that waits, and then raises as `check` does."""
-        earlier, error = self._take(call, arguments)
-        if failure := earlier or error:
+    def quiet(self, stream: int, lane: int | None) -> None:
+        """Waits for a cudaStream_t, and then raises as `check` does."""
+        library, raw = self._library, ctypes.c_void_p(stream)
+        with self._asking():
+            if lane is None:
+                code = library.expertd_quiet(self._group, raw)
+            else:
+                code = library.expertd_quiet_lane(self._group, lane, raw)
+            failure = self._claim(lane, code)
+        if failure:
             raise failure
 
-    def ask_afresh(self, call: Callable[..., int], *arguments: object) -> None:
+    def reset(self, wait_ms: int) -> None:
         """Runs expertd_reset, which makes earlier failures moot."""
-        if error := self._take(call, arguments)[1]:
-            raise error
+        with self._asking():
+            self._claim(None, 0)
+            if self._library.expertd_reset(self._group, ctypes.c_int64(wait_ms)):
+                raise last_error(self.reword)
 
-    def _take(
-        self, call: Callable[..., int], arguments: tuple[object, ...]
-    ) -> tuple[Error | None, Error | None]:
+    def _claim(self, lane: int | None, code: int) -> Error | None:
+        """Forgets what the watcher has found, and returns that or else the error of `code`."""
+        with self._lock:
+            lanes = [each for each in self._unclaimed if lane in (None, each)]
+            earlier = [self._unclaimed.pop(each) for each in lanes]
+        return earlier[0] if earlier else last_error(self.reword) if code else None
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[None]:
+        """The watcher stands by while a call waits that will report a failure itself."""
         with self._lock:
             self._askers += 1
         try:
-            error = last_error() if call(self._group, *arguments) else None
+            yield
         finally:
             with self._lock:
                 self._askers -= 1
-                earlier, self._unclaimed = self._unclaimed, None
-        return earlier, error
 
     def _watch(self) -> None:
         while not self._stopped.wait(INTERVAL):
             with self._lock:
                 if self._stopped.is_set() or self._askers:
                     continue
-                if self._unclaimed is not None:
-                    _end_process(self._group, self._unclaimed)
-                # A lost daemon alone spoils no result, and the next call reports it.
-                if self._check(self._group):
-                    error = last_error()
-                    self._unclaimed = error if isinstance(error, OperationError) else None
+                for error in self._unclaimed.values():
+                    _end_process(self._group, error)
+                for lane in range(LANES):
+                    if self._library.expertd_check_lane(self._group, lane):
+                        error = last_error(self.reword)
+                        # A lost daemon alone spoils no result, and the next call reports it.
+                        if isinstance(error, OperationError):
+                            self._unclaimed[lane] = error
 
 
 def _end_process(group: ctypes.c_void_p, error: Error) -> None:

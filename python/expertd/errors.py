@@ -1,5 +1,16 @@
 """The exceptions of the package."""
 
+from typing import NamedTuple
+
+
+class Disagreement(NamedTuple):
+    """What two ranks gave for one field of an operation, in the terms of expertd.h."""
+
+    field: str
+    ranks: tuple[int, int]
+    """This rank, and the other."""
+    values: tuple[int, int]
+
 
 class Error(RuntimeError):
     """Any failure. `code` is the name of a gRPC status code, such as "UNAVAILABLE"."""
@@ -17,7 +28,10 @@ class ArgumentError(Error, ValueError):
 
 
 class OperationError(Error):
-    """An accepted operation failed. `rank` is the rank at fault, or -1 if there is none."""
+    """An accepted operation failed. `rank` is the rank at fault, or -1 if there is none.
+
+    `disagreement` is None unless the ranks gave different arguments.
+    """
 
     def __init__(
         self,
@@ -27,9 +41,11 @@ class OperationError(Error):
         lane: int = -1,
         sequence: int = -1,
         rank: int = -1,
+        disagreement: Disagreement | None = None,
     ) -> None:
         super().__init__(message, code)
         self.operation = operation
         self.lane = lane
         self.sequence = sequence
         self.rank = rank
+        self.disagreement = disagreement

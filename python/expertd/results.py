@@ -63,9 +63,9 @@ class Handle:
         self.capacity = capacity
         self.memory = torch.empty(self.form.ends[-1], dtype=torch.uint8, device=device)
 
-    @staticmethod
-    def over(form: HandleForm, memory: torch.Tensor, capacity: int) -> Handle:
-        handle = object.__new__(Handle)
+    @classmethod
+    def over(cls, form: HandleForm, memory: torch.Tensor, capacity: int) -> Handle:
+        handle = object.__new__(cls)
         handle.form, handle.memory, handle.capacity = form, memory, capacity
         return handle
 
@@ -109,6 +109,12 @@ class Handle:
         if self.shape.layout == EXPERT_LAYOUT:
             return table.view(self.local_experts, width)
         return table[:width]
+
+
+class FullHandle(Handle):
+    """Of a dispatch whose outputs have no unused row."""
+
+    __slots__ = ()
 
 
 Receive = Callable[..., None]
