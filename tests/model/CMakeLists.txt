@@ -8,6 +8,6 @@ function(add_model model)
   endforeach()
 endfunction()
 
-add_model(steps NO_CREDIT NO_MEMBER_CHECK GONE_BEFORE_ABORT NO_SOURCE_LOST)
+add_model(steps NO_CREDIT NO_MEMBER_CHECK GONE_BEFORE_ABORT)
 add_model(loans NO_CREDIT NO_REVOCATION)
 add_model(marks NO_MARK BLIND_MARK FIRST_BLOCK)

@@ -1,40 +1,35 @@
 /* Steps under the policy `mask`: kernels/relay/. With nobody masked and no network, the same flags
  * and slots are those of kernels/protocol/publication.h.
  *
- * Ranks 0 and 1 share a node, and pull each other's rows from their outboxes. Rank 2 sends rows to
- * both over a network, through the relay 0, or 1 once it has masked 0. It takes no rows itself, so
- * the parcels that it waits for are pure credits. A host may mask any one rank at any moment, and
- * that rank may stop for ever, or go on as if nothing had happened.
+ * Ranks 0 and 1 share a node, and write rows into each other's slots. Rank 2 sends rows to each of
+ * them over a network. It takes no rows itself, so the parcels that it waits for are pure credits.
+ * A host may mask any one rank at any moment, and that rank may stop for ever, or go on as if
+ * nothing had happened.
  *
  * Checked: a step that succeeds has read its own step's rows from every source that it counts; it
- * goes without a source only if that, or its relay, is masked; no other rank waits for ever.
+ * goes without a source only if that is masked; no other rank waits for ever.
  *
  * Each of these macros takes out one safeguard, and must make the check fail:
  *   NO_CREDIT          a rank waits only for the ranks whose rows it takes
  *   NO_MEMBER_CHECK    a masked rank does not look at its board after its last read
  *   GONE_BEFORE_ABORT  the host tells the others before it tells the masked rank
- *   NO_SOURCE_LOST     a relay that has masked a source does not tell its node
  */
 #define STEPS 3 /* From 1. The third writes over the slots of the first. */
 #define FAR 2
 #define NOBODY 3
-#define LOST 255
 #define MATE (1 - me)
 /* Each of the ranks 0 and 1 has two slots for each purpose, which steps take in turn. */
 #define SLOT(rank) (step % 2 * 2 + (rank))
 
-/* The step whose rows or parcel a slot holds, and the relay that the parcel names. */
-byte outbox[4];
+/* The step whose rows or parcel a slot holds. */
+byte mate_rows[4];
 byte far_rows[4];
 byte far_parcel[4];
-bit far_relay[4];
 /* The last step signalled: by each of the two to the other and to rank 2, and by rank 2 to each. */
 byte mate_flag[2];
 byte credit[2];
 byte parcel_flag[2];
 byte stream_flag[2];
-/* What each has passed on as a relay. */
-byte landed[2];
 
 byte victim = NOBODY;
 bool aborted;
@@ -42,41 +37,40 @@ bool gone;
 
 /* What rank 2 has posted to each of the others: a put, and the signal behind it. */
 mtype = {PARCEL, STREAM};
-chan wire[2] = [2 * STEPS] of {mtype, byte, bit};
+chan wire[2] = [2 * STEPS] of {mtype, byte};
 
 active [2] proctype Network() {
   mtype kind;
   byte step;
-  bit relay;
 end:
   do
   :: d_step {
-       wire[_pid] ? kind, step, relay;
+       wire[_pid] ? kind, step;
        if
-       :: kind == PARCEL ->
-          far_parcel[SLOT(_pid)] = step; far_relay[SLOT(_pid)] = relay; parcel_flag[_pid] = step
+       :: kind == PARCEL -> far_parcel[SLOT(_pid)] = step; parcel_flag[_pid] = step
        :: else -> far_rows[SLOT(_pid)] = step; stream_flag[_pid] = step
        fi;
-       kind = 0; step = 0; relay = 0
+       kind = 0; step = 0
      }
   od
 }
 
-/* AwaitPeer(): waits for `peer` on behalf of `source`. Flags only count up, so waits that follow one
- * another can be one atomic sequence, which gives way wherever it blocks. */
-inline Await(done, source, peer) {
+/* AwaitSource(). Flags only count up, so waits that follow one another can be one atomic sequence,
+ * which gives way wherever it blocks. */
+inline Await(done, source) {
   if
   :: missing[source] || done
   :: !missing[source] && !(done) && me == victim && aborted -> goto stopped
-  :: !missing[source] && !(done) && peer == victim && gone ->
+  :: !missing[source] && !(done) && source == victim && gone ->
      missing[source] = true;
-     masked = true;
-#ifndef NO_SOURCE_LOST
-     if
-     :: peer == FAR -> landed[me] = LOST
-     :: else
-     fi
-#endif
+     masked = true
+  fi
+}
+
+inline Post(reader, kind) {
+  if
+  :: missing[reader]
+  :: else -> wire[reader] ! kind, step
   fi
 }
 
@@ -107,42 +101,32 @@ active [2] proctype Near() {
   byte step = 1;
   bool masked, wrong;
   bool missing[3];
-  bit relay;
   do
   :: atomic {
        step <= STEPS;
-       outbox[SLOT(me)] = step;
+       mate_rows[SLOT(MATE)] = step;
        mate_flag[me] = (missing[MATE] -> mate_flag[me] : step);
        MayStop()
      };
      atomic { credit[me] = (missing[FAR] -> credit[me] : step); MayStop() };
      atomic {
-       Await(mate_flag[MATE] >= step, MATE, MATE);
-       Await(parcel_flag[me] >= step, FAR, FAR);
-       relay = far_relay[SLOT(me)];
-       if
-       :: relay == me ->
-          Await(stream_flag[me] >= step, FAR, FAR);
-          landed[me] = (missing[FAR] -> landed[me] : step)
-       :: else ->
-          Await(landed[relay] >= step, FAR, relay);
-          missing[FAR] = missing[FAR] || landed[relay] == LOST
-       fi;
+       Await(mate_flag[MATE] >= step, MATE);
+       Await(parcel_flag[me] >= step, FAR);
+       Await(stream_flag[me] >= step, FAR);
        assert(!missing[MATE] || victim == MATE);
-       assert(!missing[FAR] || victim == FAR || victim == relay)
+       assert(!missing[FAR] || victim == FAR)
      };
      /* A slot only ever goes on to later steps, so the last moment of the reads is the worst. */
      atomic {
-       wrong = !missing[MATE] && outbox[SLOT(MATE)] != step ||
-               !missing[FAR] && (far_parcel[SLOT(me)] != step || far_rows[SLOT(relay)] != step);
-       relay = 0;
+       wrong = !missing[MATE] && mate_rows[SLOT(me)] != step ||
+               !missing[FAR] && (far_parcel[SLOT(me)] != step || far_rows[SLOT(me)] != step);
        EndStep()
      }
   :: step > STEPS -> break
   od;
 stopped:
   /* So that states do not differ by where a rank has stopped. */
-  atomic { step = 0; wrong = false; relay = 0 }
+  atomic { step = 0; wrong = false }
 }
 
 active proctype Far() {
@@ -153,22 +137,18 @@ active proctype Far() {
   do
   :: atomic {
        step <= STEPS;
-       if
-       :: missing[0]
-       :: else -> wire[0] ! PARCEL, step, 0
-       fi;
+       Post(0, PARCEL);
        MayStop();
-       if
-       :: missing[1]
-       :: else -> wire[1] ! PARCEL, step, missing[0]
-       fi;
+       Post(1, PARCEL);
        MayStop();
-       wire[missing[0]] ! STREAM, step, 0
+       Post(0, STREAM);
+       MayStop();
+       Post(1, STREAM)
      };
      atomic {
 #ifndef NO_CREDIT
-       Await(credit[0] >= step, 0, 0);
-       Await(credit[1] >= step, 1, 1);
+       Await(credit[0] >= step, 0);
+       Await(credit[1] >= step, 1);
 #endif
        EndStep()
      }
