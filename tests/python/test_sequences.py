@@ -1,0 +1,50 @@
+"""Seeded sequences of `deep_ep` calls against the plain reference. sequences/ describes them."""
+
+import pytest
+import torch
+
+from sequences.record import Order, Record, differences
+from sequences.runner import run_sequences
+
+SEEDS = range(120)
+
+
+def test_sequences_agree_with_the_reference(rank):
+    results = list(run_sequences(SEEDS, rank.device))
+    assert len(results) == len(SEEDS)
+    failures = [failure for _, _, failed in results for failure in failed]
+    assert not failures, "\n".join(failures[:12])
+
+
+ROWS = torch.arange(1.0, 33).view(4, 8).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("arrival", "right"),
+    [([0, 1, 2, 3], True), ([1, 0, 3, 2], True), ([0, 2, 1, 3], False), ([0, 0, 2, 3], False)],
+)
+def test_rows_may_change_places_only_within_their_run(arrival, right):
+    record, got = Record(), ROWS[arrival]
+    record.same("x", got, ROWS, Order(got, ROWS, torch.arange(4), torch.tensor([0, 0, 1, 1])))
+    assert (not record.check()[1]) == right
+
+
+def trace_of_sum(got, terms):
+    record = Record()
+    record.sum("x", got.bfloat16(), terms)
+    return record.check()
+
+
+@pytest.mark.parametrize(("factor", "right"), [(1.002, True), (0.97, False), (torch.nan, False)])
+def test_sums_may_differ_only_by_rounding(factor, right):
+    terms = torch.stack([ROWS.float(), ROWS.float() / 3], 1)
+    exact, _ = trace_of_sum(terms.sum(1), terms)
+    trace, failures = trace_of_sum(terms.sum(1) * factor, terms)
+    assert (not failures) == right
+    assert (not differences(trace, exact)) == right
+
+
+def test_traces_of_other_sums_differ():
+    terms = ROWS.float()[:, None]
+    one, other = (trace_of_sum(ROWS * factor, terms * factor)[0] for factor in (1, 2))
+    assert differences(one, other) == ["x"]
