@@ -16,12 +16,15 @@ import torch
 import torch.distributed as dist
 
 from sequences.record import differences
-from sequences.runner import FLOWS, run_sequences
 
+KINDS = ("prefill", "decode", "elastic")
 SHOWN = 12
 
 
 def run_rank(rank, args, folder):
+    # Not at the top: a process that has imported DeepEP cannot fork one that uses CUDA.
+    from sequences.runner import run_sequences
+
     torch.set_num_threads(1)
     timeout = datetime.timedelta(minutes=1)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, args.ranks, rank)
@@ -77,7 +80,7 @@ def main():
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
-    parser.add_argument("--kinds", nargs="+", choices=FLOWS, default=list(FLOWS))
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the traces")
     parser.add_argument("--against", type=Path, metavar="FILE", help="traces that --save wrote")
     args = parser.parse_args()
