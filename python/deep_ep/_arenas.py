@@ -7,7 +7,6 @@ may rely on that. So results take turns in two arenas only if $EXPERTD_IN_WINDOW
 from __future__ import annotations
 
 import math
-import os
 from typing import NamedTuple
 
 import torch
@@ -20,14 +19,6 @@ from expertd.results import handle_form
 
 ARENAS = 2
 _ALIGNMENT = 256
-_CHOICES = ("none", "dispatch", "both")
-
-
-def setting() -> str:
-    text = os.environ.get("EXPERTD_IN_WINDOW") or "none"
-    if text not in _CHOICES:
-        raise expertd.ArgumentError(f"EXPERTD_IN_WINDOW is {text!r}; it must be one of {_CHOICES}")
-    return text
 
 
 class Sizes(NamedTuple):

@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 
 import expertd
+from deep_ep import _peers, _settings
 from deep_ep._handles import DecodeHandle, PrefillHandle
 from deep_ep._windows import Windows
+from expertd._combine import _ORDERS, Order
 
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Bias = torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None
@@ -20,7 +22,6 @@ _Handle = TypeVar("_Handle", PrefillHandle, DecodeHandle)
 
 class BufferBase:
     num_sms: ClassVar[int] = 20
-    _num_sms_was_set: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -31,22 +32,36 @@ class BufferBase:
         num_qps_per_rank: int = 24,
         allow_nvlink_for_low_latency_mode: bool = True,
         allow_mnnvl: bool = False,
-        use_fabric: bool = False,
         explicitly_destroy: bool = False,
         enable_shrink: bool = False,
         comm: Any = None,
+        *,
+        use_fabric: bool = False,
     ) -> None:
         """Collective over `group`, or over the mpi4py communicator `comm`.
 
-        The byte sizes bound the memory that the first call of each shape takes. The queue-pair
+        The byte sizes bound the memory that the first call takes. The queue-pair
         count, `use_fabric` and the `allow_` options choose among transports, and have no effect.
         """
         if group is not None:
-            roster = expertd.Roster.over(group)
+            rank, all_gather = group.rank(), _peers.all_gather_over(group)
         elif comm is not None:
-            roster = expertd.Roster.gathered(comm.Get_rank(), comm.allgather)
+            rank, all_gather = comm.Get_rank(), comm.allgather
         else:
             raise expertd.ArgumentError("a Buffer needs `group` or `comm`")
+        settings = _settings.read()
+        shared = {
+            "`low_latency_mode`": bool(low_latency_mode),
+            "`enable_shrink`": bool(enable_shrink),
+            "`num_nvl_bytes`": num_nvl_bytes,
+            "`num_rdma_bytes`": num_rdma_bytes,
+        }
+        roster, self._processes = _peers.meet(rank, all_gather, shared | settings)
+        _settings.check(settings)
+        self._order: Order = (
+            "round_once" if settings[_settings.ROUND_ONCE] == "1" else "biases_last"
+        )
+        self._sum = _ORDERS[self._order]
         self.group = comm if group is None else group
         self.rank = roster.rank
         self.group_size = roster.ranks
@@ -56,7 +71,12 @@ class BufferBase:
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
         self._open: Windows | None = Windows(
-            roster, num_nvl_bytes, num_rdma_bytes, low_latency_mode, enable_shrink
+            roster,
+            num_nvl_bytes,
+            num_rdma_bytes,
+            low_latency_mode,
+            enable_shrink,
+            settings[_settings.IN_WINDOW],
         )
         self._node_sizes = roster.node_sizes
         self._gpus, self._routes = self._open.gpus, self._open.routes
@@ -70,15 +90,30 @@ class BufferBase:
         return self._open
 
     def _own(self, handle: object, kind: type[_Handle], maker: str) -> _Handle:
-        if not isinstance(handle, kind) or handle.group not in self._windows.groups:
-            raise expertd.ArgumentError(f"`handle` must come from this Buffer's {maker}")
+        if not isinstance(handle, kind) or handle.processes != self._processes:
+            raise expertd.ArgumentError(
+                f"`handle` must be the object that {maker} returned, on this Buffer or on another "
+                "of the same ranks"
+            )
         return handle
 
 
 def list_biases(bias: Bias) -> list[torch.Tensor]:
-    if isinstance(bias, tuple):
-        return [each for each in bias if each is not None]
-    return [] if bias is None else [bias]
+    if bias is None:
+        return []
+    if isinstance(bias, torch.Tensor):
+        return [bias]
+    if not isinstance(bias, tuple) or len(bias) != 2:
+        raise expertd.ArgumentError("`bias` must be a tensor, or a tuple of two")
+    return [each for each in bias if each is not None]
+
+
+def as_type(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The same bytes. An empty tensor has no strides that a view could go by."""
+    if rows.dim() != 2 or rows.numel() != 0:
+        return rows.view(dtype)
+    width = rows.shape[1] * rows.dtype.itemsize // dtype.itemsize
+    return rows.new_empty(len(rows), width, dtype=dtype)
 
 
 def require_even(experts: int, ranks: int) -> None:

@@ -7,16 +7,17 @@ from collections.abc import Callable
 import torch
 
 import expertd
-from deep_ep import _nvfp4
+from deep_ep import _nvfp4, _wording
 from deep_ep._base import BufferBase, Rows, require_even
 from deep_ep._handles import DecodeHandle
+from deep_ep._sizes import MOST_TOKENS, DecodeShape
 from deep_ep._statistics import Statistics
 from deep_ep._streams import Gpu
 from deep_ep._windows import Route
 from deep_ep.events import EventHandle, EventOverlap
 from expertd._payload import Cast, ScaleLayout
-from expertd._tensors import address, describe_ids
-from expertd.results import Receive
+from expertd._tensors import address, refusal
+from expertd.results import HandleForm, Receive
 
 Hook = Callable[[], None]
 
@@ -55,7 +56,8 @@ class DecodeCalls(BufferBase):
             global_scale = _nvfp4.global_scale(x_global_scale, use_fp8)
             cast, scale_layout = "nvfp4", "tiled"
         with self._lock:
-            group, gpu, arenas = self._route(x, topk_idx, num_experts, max_tokens, cast is not None)
+            casts = cast is not None
+            group, gpu, arenas, splits = self._route(x, topk_idx, num_experts, max_tokens, casts)
             arena = arenas.next() if arenas else None
             stream = gpu.fork() if async_finish and gpu else None
             if stats is not None or waits is not None:
@@ -63,23 +65,34 @@ class DecodeCalls(BufferBase):
                 address("cumulative_local_expert_recv_stats", stats, torch.int32, local, device)
                 address("dispatch_wait_recv_cost_stats", waits, torch.int64, (group.ranks,), device)
                 statistics = Statistics(group, gpu, stream, waits, stats)
-            form = group._expert_forms.of(
-                x, topk_idx, global_scale, num_experts, max_tokens, cast, scale_layout
-            )
-            sms, empty = self._decode_sms(gpu), arena.empty if arena else None
+            try:
+                form = group._expert_forms.of(
+                    x, topk_idx, global_scale, num_experts, max_tokens, cast, scale_layout
+                )
+            except expertd.ArgumentError as error:
+                raise _wording.renamed(error, _wording.DECODE_MAXIMUM) from None
+            sms, empty = gpu.decode_sms if gpu else 0, arena.empty if arena else None
             got = group._dispatch_by_expert(
-                form, x, global_scale, topk_idx, return_recv_hook, None, sms, stream, empty
+                form,
+                x,
+                global_scale,
+                topk_idx,
+                splits and return_recv_hook,
+                None,
+                sms,
+                stream,
+                empty,
             )
             out, scales, counts, routing, receive, _ = got
             if arenas and arena:
                 arenas.advance()
                 arena.hold_for(receive)
-            handle = DecodeHandle(group, routing, arena)
+            handle = DecodeHandle(group, self._processes, routing, arena)
             if statistics:
                 receive = statistics.after(receive, counts)
             held = x, topk_idx, global_scale, got, statistics
             event = _event_holding(stream, held) if async_finish else EventOverlap()
-            hook = receive and self._hook(gpu, receive)
+            hook = self._hook(gpu, receive) if return_recv_hook else None
         if use_nvfp4 and scales is not None:
             out, scales = _nvfp4.with_experts_last(out, scales)
         received = out if scales is None else (out, scales)
@@ -98,44 +111,50 @@ class DecodeCalls(BufferBase):
         out: torch.Tensor | None = None,
         combine_wait_recv_cost_stats: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
-        """Returns each token's weighted sum, event and hook. The routing is the dispatch's."""
+        """Returns each token's weighted sum, event and hook.
+
+        `topk_idx` says which of the dispatched experts count, and in what order. The result has a
+        row for each of its rows.
+        """
         self._check_decode(async_finish, return_recv_hook)
         if use_logfmt:
             raise NotImplementedError("`use_logfmt` is not supported: rows return as BF16")
         waits, statistics = combine_wait_recv_cost_stats, None
+        ids, weights = topk_idx, topk_weights
         with self._lock:
             handle = self._own(handle, DecodeHandle, "low_latency_dispatch")
-            group, routing, arena = handle.group, handle.routing, handle.arena
+            routing, arena = handle.routing, handle.arena
             if arena:
                 handle.require_fresh()
-            if topk_idx.shape != (routing.form.tokens, routing.form.shape.topk):
-                raise expertd.ArgumentError("`topk_idx` must be the one that was dispatched")
             if zero_copy:
                 if handle.combine_buffer is None:
                     raise expertd.ArgumentError(
                         "`zero_copy` needs get_next_low_latency_combine_buffer(handle) first"
                     )
                 x = handle.combine_buffer
-            gpu = self._gpus[group.device]
+            group, gpu, _, splits = self._route_back(x, routing.form)
             stream = gpu.fork() if async_finish and gpu else None
             if waits is not None:
                 ranks = (group.ranks,)
                 address("combine_wait_recv_cost_stats", waits, torch.int64, ranks, group.device)
                 statistics = Statistics(group, gpu, stream, waits)
-            sms = self._decode_sms(gpu)
-            sums = group._combine(
-                x, routing, topk_weights, out, return_recv_hook, None, sms, stream
-            )
+            sms, split = gpu.decode_sms if gpu else 0, splits and return_recv_hook
+            try:
+                sums = group._combine(
+                    x, routing, weights, out, split, None, sms, stream, order=self._sum, ids=ids
+                )
+            except expertd.ArgumentError as error:
+                raise _wording.renamed(error, _wording.DECODE_MAXIMUM) from None
             out, receive, _ = sums
             if arena:
                 arena.hold_for(receive)
             if statistics:
                 receive = statistics.after(receive)
-            held = x, topk_weights, routing, sums, statistics
+            held = x, ids, weights, routing, sums, statistics
             event = _event_holding(stream, held) if async_finish else EventOverlap()
             # Callers keep a handle for each layer, which must not keep this much memory each.
             handle.combine_buffer = None
-            return out, event, receive and self._hook(gpu, receive)
+            return out, event, self._hook(gpu, receive) if return_recv_hook else None
 
     def get_next_low_latency_combine_buffer(self, handle: DecodeHandle) -> torch.Tensor:
         """The rows that the handle's next `zero_copy` combine sends, for the caller to fill."""
@@ -173,32 +192,58 @@ class DecodeCalls(BufferBase):
         shape = device, rows[1], experts, choices[1], max_tokens
         if route := self._routes.get(shape):
             return route
-        windows = self._windows
+        return self._new_route(*shape, casts)
+
+    def _route_back(self, x: torch.Tensor, form: HandleForm) -> Route:
+        """The dispatch may have had another hidden size, and another Buffer."""
+        rows = x.shape
+        if len(rows) != 3:
+            raise refusal("x", x, "[local experts, ranks * most tokens, hidden]")
+        _, _, _, experts, topk, max_tokens, _ = form.shape
+        shape = form.device, rows[2], experts, topk, max_tokens
+        return self._routes.get(shape) or self._new_route(*shape, False)
+
+    def _new_route(
+        self,
+        device: torch.device,
+        hidden: int,
+        experts: int,
+        topk: int,
+        max_tokens: int,
+        casts: bool,
+    ) -> Route:
+        windows, gpu = self._windows, self._gpus[device]
         require_even(experts, self.group_size)
-        describe_ids(ids, device)
-        return windows.for_decode(*shape, casts, self._decode_sms(self._gpus[device]))
+        if not 1 <= max_tokens <= MOST_TOKENS:
+            raise expertd.ArgumentError(
+                f"`num_max_dispatch_tokens_per_rank` is {max_tokens}; it must be from 1 to "
+                f"{MOST_TOKENS}"
+            )
+        shape = DecodeShape(self.group_size, hidden, int(experts), topk, int(max_tokens))
+        return windows.for_decode(device, shape, casts, gpu.decode_sms if gpu else 0)
 
-    def _decode_sms(self, gpu: Gpu | None) -> int:
-        if gpu is None:
-            return 0
-        if not self._num_sms_was_set:
-            return gpu.decode_sms
-        return (self.num_sms or 1) if self.num_sms < gpu.most_sms else gpu.most_sms
+    def _hook(self, gpu: Gpu | None, receive: Receive | None) -> Hook:
+        """The receive half runs on the stream that sent, and the hook's own stream waits for it.
 
-    def _hook(self, gpu: Gpu | None, receive: Receive) -> Hook:
-        """The receive half runs on the stream that sent, and the hook's own stream waits for it."""
+        A call that went in rounds has no such half, and leaves its hook only the wait.
+        """
+        half = receive or _nothing
         sender = None if gpu is None else gpu.order.stream
 
         def hook() -> None:
             with self._lock:
                 if gpu is None:
-                    receive()
+                    half()
                     return
                 gpu.order.follow(sender)
-                receive(sender)
+                half(sender)
                 gpu.order.follow(None)
 
         return hook
+
+
+def _nothing(stream: torch.cuda.Stream | None = None) -> None:
+    """The receive half of a call that was not split."""
 
 
 def _event_holding(stream: torch.cuda.Stream | None, held: tuple[object, ...]) -> EventOverlap:

@@ -10,20 +10,21 @@ import torch
 import torch.distributed as dist
 
 import expertd
-from deep_ep._streams import Gpu, Turn, engine_sms
-from deep_ep._windows import (
+from deep_ep import _peers, _wording
+from deep_ep._sizes import (
     LEAST_SLOT,
     MOST_PREFILL_HINT,
     MOST_PREFILL_SLOT,
     MOST_TOPK,
-    SLOTS_PER_RANK,
+    USUAL_NODE_RANKS,
+    Slots,
 )
+from deep_ep._streams import Gpu, Turn, engine_sms
 from deep_ep.events import EventHandle, EventOverlap
 from expertd import _library as c
+from expertd._cuda import on
 from expertd._member import resolve_device
-from expertd._tensors import round_up
 
-ALIGNMENT = 2 << 20
 # Enough to fill the links while other kernels run beside a call.
 OVERLAPPING_SMS = 24
 
@@ -74,8 +75,21 @@ class ElasticBase:
         """
         if num_cpu_bytes:
             raise NotImplementedError("`num_cpu_bytes` is for Engram, which is outside expertd")
+        # With `num_bytes` the shape gives only a default, which each call checks for itself.
+        sized = (num_max_tokens_per_rank, hidden, num_topk) if num_bytes is None else (0, 0, 0)
+        shared = {
+            "`num_bytes`": num_bytes,
+            "`num_max_tokens_per_rank`": sized[0],
+            "`hidden`": sized[1],
+            "`num_topk`": sized[2],
+            "`allow_multiple_reduction`": bool(allow_multiple_reduction),
+        }
+        all_gather = _peers.all_gather_over(group)
+        self._roster, self._processes = _peers.meet(group.rank(), all_gather, shared)
+        slots = Slots(group.size(), len(self._roster.node_sizes) > 1)
         if num_bytes is None:
-            num_bytes = self.get_buffer_size_hint(group, num_max_tokens_per_rank, hidden, num_topk)
+            hint = self.get_buffer_size_hint(group, *sized)
+            num_bytes = max(hint, _bytes_for_one_round(slots, *sized))
         self.group, self.rank_idx, self.num_ranks = group, group.rank(), group.size()
         self.num_bytes = num_bytes
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
@@ -87,18 +101,18 @@ class ElasticBase:
         self.explicitly_destroy = explicitly_destroy
 
         self._device, self._timeout = resolve_device(device), num_gpu_timeout_secs
-        self._roster = expertd.Roster.over(group)
         on_gpu = self._device.type == "cuda"
         self._gpu = Gpu(self._device, self._roster.gpu_sharers) if on_gpu else None
-        slot = min(num_bytes // (SLOTS_PER_RANK * self.num_ranks), MOST_PREFILL_SLOT)
         joined = expertd.Group(
             self._roster,
             device=self._device,
             sms=engine_sms(self._gpu, self._sms(0)),
-            slot_bytes=max(slot, LEAST_SLOT),
+            slot_bytes=min(slots.within(num_bytes), MOST_PREFILL_SLOT),
             staging_bytes=num_bytes,
             timeout=self._timeout,
         )
+        joined._reword, joined._refuses_gradients = _wording.for_elastic, False
+        joined._whole_weights = True
         if self._gpu is not None:
             joined._share_order(self._gpu.order)
         # The first is for dispatch and combine, and any second for the pipeline.
@@ -134,17 +148,8 @@ class ElasticBase:
         allow_multiple_reduction: bool = True,
     ) -> int:
         """The `num_bytes` with which such a batch goes in one round, but at most 1 GiB."""
-        if num_max_tokens_per_rank <= 0:
-            raise expertd.ArgumentError(
-                "give `num_bytes`, or `num_max_tokens_per_rank` and `hidden`"
-            )
-        ranks, topk = group.size(), num_topk or MOST_TOPK
-        shape = c.Shape(c.TOKEN_LAYOUT, c.BF16, hidden, 1, topk, num_max_tokens_per_rank)
-        slot = c.measure("expertd_slot_bytes", shape, ranks) + 4 * c.MOST_EXPERTS
-        # A combine of few tokens is faster if it can send every row as it is.
-        slot = max(slot, min(num_max_tokens_per_rank, 16) * topk * (2 * hidden + 256))
-        size = SLOTS_PER_RANK * ranks * min(slot, MOST_PREFILL_SLOT)
-        return round_up(min(size, MOST_PREFILL_HINT), ALIGNMENT)
+        slots = Slots(group.size(), group.size() > USUAL_NODE_RANKS)
+        return _bytes_for_one_round(slots, num_max_tokens_per_rank, hidden, num_topk)
 
     @staticmethod
     def capture() -> EventHandle:
@@ -202,8 +207,19 @@ class ElasticBase:
         return Turn(self._gpu, started, is_async, allocates_there or started.event is not None)
 
 
+def _bytes_for_one_round(slots: Slots, max_tokens: int, hidden: int, topk: int) -> int:
+    if max_tokens <= 0:
+        raise expertd.ArgumentError("give `num_bytes`, or `num_max_tokens_per_rank` and `hidden`")
+    topk = topk or MOST_TOPK
+    shape = c.Shape(c.TOKEN_LAYOUT, c.BF16, hidden, 1, topk, max_tokens)
+    slot = c.measure("expertd_slot_bytes", shape, slots.ranks) + 4 * c.MOST_EXPERTS
+    # A combine of few tokens is faster if it can send every row as it is.
+    slot = max(slot, min(max_tokens, 16) * topk * (2 * hidden + 256))
+    return min(slots.window_for(min(slot, MOST_PREFILL_SLOT)), MOST_PREFILL_HINT)
+
+
 def wait_on(stream: torch.cuda.Stream | None, event: EventHandle | None) -> None:
     """None is the current stream."""
     if event is not None:
-        with torch.cuda.stream(stream):
+        with on(stream):
             event.current_stream_wait()

@@ -5,12 +5,15 @@ from __future__ import annotations
 import torch
 
 import expertd
-from deep_ep._base import Bias, Rows, list_biases, require_even
+from deep_ep import _changed_ids
+from deep_ep._base import Bias, Rows, as_type, list_biases, require_even
 from deep_ep._elastic_base import ElasticBase, wait_on
+from deep_ep._statistics import add_to
 from deep_ep.ep_handle import EPHandle
 from deep_ep.events import EventHandle, EventOverlap
 from expertd import _library as c
 from expertd._by_token import Outputs, Source
+from expertd._cuda import on
 from expertd._expanded import Launch, Packing, Padding
 from expertd._payload import ScaleLayout, describe_payload
 from expertd._tensors import address, describe_ids, round_up
@@ -66,24 +69,31 @@ class ElasticRows(ElasticBase):
                     source, topk_idx, topk_weights, stats, packing, syncs, launch
                 )
                 if not do_handle_copy:
-                    result.topk_idx = topk_idx
+                    result.topk_idx = result._watch(topk_idx)
             else:
                 if topk_idx is not None or do_cpu_sync:
                     raise expertd.ArgumentError("`handle` excludes `topk_idx` and `do_cpu_sync`")
                 result = self._own(handle)
-                _require_same(result, bool(do_expand), *given)
+                _require_same(result, True if do_expand else None, *given)
                 routing, ids_as = result._routing, result._id_type
                 source = self._source(rows, scales, routing.tokens, columns)
-                out = self._joined._repack(
-                    source, routing, topk_weights, padding, launch, ids_as, columns
-                )
+                if result.do_expand and not do_expand:
+                    turn.switch()
+                    out = self._unexpanded(source, result, topk_weights, columns, launch)
+                else:
+                    if (topk_idx := result._changed_ids()) is not None:
+                        turn.switch()
+                        routing = _changed_ids.for_dispatch(routing, topk_idx)
+                    out = self._joined._repack(
+                        source, routing, topk_weights, padding, launch, ids_as, columns
+                    )
             memory = result._routing.memory
             event = turn.finish(
                 (rows, scales, topk_idx, topk_weights, stats, memory), (*out, memory)
             )
         if handle is None:
             result._filled = event.event
-        delivered = out.x if out.x.dtype is rows.dtype else _as_type(out.x, rows.dtype)
+        delivered = out.x if out.x.dtype is rows.dtype else as_type(out.x, rows.dtype)
         received = delivered if out.scales is None else (delivered, out.scales)
         return received, out.ids, out.weights, result, event
 
@@ -106,28 +116,57 @@ class ElasticRows(ElasticBase):
         with self._lock, self._turn(previous_event, async_with_compute_stream, switched) as turn:
             wait_on(turn.stream, previous_event_before_epilogue)
             routing = self._own(handle)._routing
+            if handle.do_expand and x.dim() == 2 and x.shape[0] > routing.capacity:
+                # No row of the dispatch lies further back.
+                x = x[: routing.capacity]
+                topk_weights = None if topk_weights is None else topk_weights[: routing.capacity]
+            ids, factors, sums_parts = handle._changed_ids(), None, self.allow_multiple_reduction
+            if ids is not None:
+                turn.switch()
+                routing, factors = _changed_ids.for_combine(routing, ids, sums_parts)
             out, weights, _ = self._joined.combine(
                 x,
                 routing,
+                weights=factors,
                 biases=biases,
                 row_weights=topk_weights,
-                order="biases_first" if self.allow_multiple_reduction else "round_once",
+                order="biases_first" if sums_parts else "round_once",
                 sms=self._sms(num_sms or handle.num_sms),
                 stream=turn.stream,
             )
-            event = turn.finish((x, topk_weights, *biases, routing.memory), (out, weights))
+            if ids is not None and weights is not None:
+                weights.masked_fill_(ids < 0, 0)
+            inputs = x, topk_weights, ids, *biases, handle._routing.memory
+            event = turn.finish(inputs, (out, weights))
         return out, weights, event
 
+    def _unexpanded(
+        self,
+        source: Source,
+        handle: EPHandle,
+        weights: torch.Tensor | None,
+        columns: bool,
+        launch: Launch,
+    ) -> Outputs:
+        """One row for each token of an expanded dispatch. Its ids route them anew."""
+        packing = self._packing(False, handle.num_experts, handle.num_max_tokens_per_rank, None)
+        packing = packing._replace(aligns_columns=columns)
+        ids = handle._dispatched_ids()
+        return self._joined._pack(source, ids, weights, packing, handle.num_recv_tokens, launch)[0]
+
     def _own(self, handle: object) -> EPHandle:
-        if not isinstance(handle, EPHandle) or handle._group is not self._joined:
-            raise expertd.ArgumentError("`handle` must come from this ElasticBuffer's dispatch")
+        if not isinstance(handle, EPHandle) or handle._processes != self._processes:
+            raise expertd.ArgumentError(
+                "`handle` must come from a dispatch of this ElasticBuffer, or of another of the "
+                "same ranks"
+            )
         return handle
 
     def _source(
         self, rows: torch.Tensor, scales: torch.Tensor | None, tokens: int, columns: bool
     ) -> Source:
         if rows.dtype is not torch.bfloat16 or scales is not None:
-            rows = _as_type(rows, torch.uint8)
+            rows = as_type(rows, torch.uint8)
         layout: ScaleLayout = "column" if columns else "row"
         payload = describe_payload(rows, scales, None, layout, tokens, self._device)
         return Source(rows, scales, payload)
@@ -166,17 +205,9 @@ class ElasticRows(ElasticBase):
         if came is not None:
             tokens, rows = came, sum(counts)
         if stats is not None:
-            with torch.cuda.stream(launch.stream):
-                stats += routing.expert_counts
-        return out, EPHandle(group, routing, launch.sms, ids.dtype, tokens, rows, counts)
-
-
-def _as_type(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The same bytes. An empty tensor has no strides that a view could go by."""
-    if rows.dim() != 2 or rows.numel() != 0:
-        return rows.view(dtype)
-    width = rows.shape[1] * rows.dtype.itemsize // dtype.itemsize
-    return rows.new_empty(len(rows), width, dtype=dtype)
+            with on(launch.stream):
+                add_to(stats, routing.expert_counts)
+        return out, EPHandle(self._processes, routing, launch.sms, ids.dtype, tokens, rows, counts)
 
 
 def _require_same(handle: EPHandle, *given: int | None) -> None:

@@ -12,10 +12,11 @@ from deep_ep._arenas import Arena
 
 
 class _Handle(Sequence[Any]):
-    __slots__ = ("group", "routing")
+    __slots__ = ("group", "processes", "routing")
     _ENTRIES: tuple[str | None, ...] = ()
 
     group: expertd.Group
+    processes: tuple[str, ...]
     routing: expertd.Handle
 
     def __len__(self) -> int:
@@ -39,9 +40,14 @@ class PrefillHandle(_Handle):
     _ENTRIES = ("rank_prefix_matrix", None, None, "source_tokens", "is_token_in_rank", None)
 
     def __init__(
-        self, group: expertd.Group, routing: expertd.Handle, is_token_in_rank: torch.Tensor | None
+        self,
+        group: expertd.Group,
+        processes: tuple[str, ...],
+        routing: expertd.Handle,
+        is_token_in_rank: torch.Tensor,
     ) -> None:
-        self.group, self.routing, self.is_token_in_rank = group, routing, is_token_in_rank
+        self.group, self.processes, self.routing = group, processes, routing
+        self.is_token_in_rank = is_token_in_rank
 
     @property
     def rank_prefix_matrix(self) -> torch.Tensor:
@@ -56,8 +62,14 @@ class DecodeHandle(_Handle):
     __slots__ = ("_dispatches", "arena", "combine_buffer")
     _ENTRIES = ("source_tokens", "layout_range", "max_tokens", "hidden", "experts")
 
-    def __init__(self, group: expertd.Group, routing: expertd.Handle, arena: Arena | None) -> None:
-        self.group, self.routing, self.arena = group, routing, arena
+    def __init__(
+        self,
+        group: expertd.Group,
+        processes: tuple[str, ...],
+        routing: expertd.Handle,
+        arena: Arena | None,
+    ) -> None:
+        self.group, self.processes, self.routing, self.arena = group, processes, routing, arena
         self._dispatches = arena and arena.dispatches
         self.combine_buffer: torch.Tensor | None = None
 

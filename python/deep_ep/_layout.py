@@ -1,11 +1,64 @@
-"""Prefill routing by plain torch operations, for the cases off the fast path."""
+"""A prefill dispatch's layout tensors: making them, and checking them against the ids."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 
 import expertd
-from expertd._tensors import round_up
+from deep_ep._base import require_even
+from expertd._cuda import on
+from expertd._tensors import address
+
+# An id that fails a count on all ranks.
+_DIFFERS = -2
+
+
+class Layout(NamedTuple):
+    """`num_tokens_per_rank`, `num_tokens_per_expert` and `is_token_in_rank`."""
+
+    by_rank: torch.Tensor
+    by_expert: torch.Tensor
+    in_rank: torch.Tensor
+
+    @staticmethod
+    def given(
+        by_rank: torch.Tensor | None,
+        by_expert: torch.Tensor | None,
+        in_rank: torch.Tensor | None,
+        rows: torch.Tensor,
+        ranks: int,
+    ) -> Layout:
+        if by_rank is None or by_expert is None or in_rank is None:
+            raise expertd.ArgumentError(
+                "give `handle`, or `num_tokens_per_rank`, `num_tokens_per_expert` and "
+                "`is_token_in_rank`"
+            )
+        device, experts = rows.device, by_expert.numel()
+        require_even(experts, ranks)
+        address("num_tokens_per_rank", by_rank, torch.int32, (ranks,), device)
+        address("num_tokens_per_expert", by_expert, torch.int32, (experts,), device)
+        address("is_token_in_rank", in_rank, torch.bool, (rows.shape[0], ranks), device)
+        return Layout(by_rank, by_expert, in_rank)
+
+
+def ids_if_alike(
+    group: expertd.Group, ids: torch.Tensor, layout: Layout, stream: torch.cuda.Stream | None
+) -> torch.Tensor:
+    """Returns `ids` if `layout` is theirs, and otherwise ids that fail the dispatch's count.
+
+    The device decides, since the host cannot see every write to a tensor, and must not wait.
+    """
+    with on(stream):
+        tallied = group._tally(ids, len(layout.by_expert), group._raw_stream(stream))
+        return ids.masked_fill((_bytes_of(*tallied) != _bytes_of(*layout)).any(), _DIFFERS)
+
+
+def _bytes_of(
+    by_rank: torch.Tensor, by_expert: torch.Tensor, in_rank: torch.Tensor
+) -> torch.Tensor:
+    return torch.cat([t.view(torch.uint8) for t in (by_rank, by_expert, in_rank.flatten())])
 
 
 def tally(ids: torch.Tensor, experts: int, ranks: int) -> expertd.Tally:
@@ -30,24 +83,3 @@ def by_node(token_in_rank: torch.Tensor, node_sizes: tuple[int, ...]) -> torch.T
         parts = torch.split(token_in_rank, list(node_sizes), 1)
         in_node = torch.stack([part.any(1) for part in parts], 1)
     return in_node.sum(0, dtype=torch.int32)
-
-
-def ranks_as_ids(is_token_in_rank: torch.Tensor, tokens: int, ranks: int) -> torch.Tensor:
-    """The ids that route the same way when each rank counts as one expert."""
-    if is_token_in_rank.dtype is not torch.bool or is_token_in_rank.shape != (tokens, ranks):
-        raise expertd.ArgumentError(f"`is_token_in_rank` must be bool [{tokens}, {ranks}]")
-    ids = torch.arange(ranks, dtype=torch.int32, device=is_token_in_rank.device)
-    return torch.where(is_token_in_rank, ids, -1).contiguous()
-
-
-def sum_over_sources(group: expertd.Group, sent: torch.Tensor, sms: int) -> list[int]:
-    """Adds up all ranks' counts for this rank's experts, by dispatching them as rows."""
-    ranks, device = group.ranks, group.device
-    local = len(sent) // ranks
-    rows = torch.zeros((ranks, round_up(local, 4)), dtype=torch.int32, device=device)
-    rows[:, :local] = sent.view(ranks, local)
-    ids = torch.arange(ranks, device=device).view(ranks, 1)
-    got = group.dispatch(rows.view(torch.bfloat16), ids, ranks, capacity=ranks, sms=sms).x
-    group.synchronize()
-    counts: list[int] = got.view(torch.int32)[:, :local].sum(0).tolist()
-    return counts

@@ -26,7 +26,7 @@ class MaskCalls(BufferBase):
             )
         with self._lock:
             groups = self._windows.masking()
-            if not groups:
+            if mask and not groups:
                 raise expertd.Error("ranks can be masked only after the first low-latency dispatch")
             if mask:
                 for group in groups:
@@ -43,7 +43,8 @@ class MaskCalls(BufferBase):
         self._require_shrink()
         if mask_status.dtype is not torch.int32 or mask_status.numel() != self.group_size:
             raise refusal("mask_status", mask_status, f"torch.int32 [{self.group_size}]")
-        with self._lock:
+        # A tensor that was made in inference mode can be written to only in that mode.
+        with self._lock, torch.inference_mode(mask_status.is_inference()):
             mask_status.zero_()
             for group in self._windows.masking():
                 if gpu := self._gpus[group.device]:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-
 import torch
 
 import expertd
 from deep_ep._streams import Gpu
+from expertd._cuda import on
 from expertd.results import Receive
 
 
-def _on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+def add_to(totals: torch.Tensor, more: torch.Tensor) -> None:
+    """A tensor that was made in inference mode can be written to only in that mode."""
+    if not totals.is_inference():
+        totals.add_(more)
+        return
+    with torch.inference_mode():
+        totals.add_(more)
 
 
 class Statistics:
@@ -48,12 +52,12 @@ class Statistics:
     def _waited(self, stream: torch.cuda.Stream | None) -> torch.Tensor | None:
         if self._waits is None:
             return None
-        with _on(stream):
+        with on(stream):
             return self._group.waited_ns()
 
     def _add(self, stream: torch.cuda.Stream | None, counts: torch.Tensor | None) -> None:
-        with _on(stream):
+        with on(stream):
             if self._waits is not None and self._before is not None:
-                self._waits.add_(self._group.waited_ns() - self._before)
+                add_to(self._waits, self._group.waited_ns() - self._before)
             if self._rows is not None and counts is not None:
-                self._rows.add_(counts)
+                add_to(self._rows, counts)

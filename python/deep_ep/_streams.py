@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 import torch
 
+import expertd
+from deep_ep import _wording
 from deep_ep.events import EventHandle, EventOverlap
 from expertd._cuda import StreamOrder, current_stream
 
@@ -96,13 +98,21 @@ class Turn:
             torch.cuda.set_stream(self.stream)
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
+        if isinstance(failure, expertd.ArgumentError):
+            _wording.renamed(failure, _wording.ELASTIC_MAXIMUM)
         if self.stream is None or self._gpu is None:
             return
         if self._switched:
             torch.cuda.set_stream(self._caller)
         if failure is not None or not self._async:
             self._gpu.order.wait(self._caller, self.stream)
+
+    def switch(self) -> None:
+        """Makes `stream` the current one for the rest of the call, which has torch operations."""
+        if self.stream is not None and not self._switched:
+            self._switched = True
+            torch.cuda.set_stream(self.stream)
 
     def finish(self, inputs: Tensors, outputs: Tensors) -> EventOverlap:
         """Keeps the allocator from reusing the call's tensors while another stream needs them."""

@@ -1,92 +1,79 @@
-"""Which expertd group serves which call, and how large its window is.
+"""Which expertd group serves a Buffer's calls, and how large its window is.
 
-A Buffer learns shapes and devices only from its calls, so it joins at the first one. A later shape
-that fits no window gets a further group. No group is replaced and a shape never changes groups:
-captured graphs hold a window's addresses, and must meet eager peers there. Every choice follows
-from values that all ranks share.
+A Buffer learns shapes and devices only from its calls, so it joins at the first one. That group
+then serves every shape. Captured graphs hold its addresses, so it cannot be replaced, and ranks
+that disagree on a shape must meet in it to find that out.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+from typing import NamedTuple
 
 import torch
 
 import expertd
-from deep_ep import _arenas
+from deep_ep import _wording
 from deep_ep._arenas import ARENAS, Arenas, Sizes
+from deep_ep._sizes import ENOUGH_PREFILL_SLOT, MOST_PREFILL_SLOT, DecodeShape, Slots
 from deep_ep._streams import Gpu, Gpus, engine_sms
 from expertd import _library as c
-from expertd._membership import Policy
 
-SLOTS_PER_RANK = 4
-MOST_TOPK = 32
-LEAST_SLOT = 32 << 10
-# A prefill batch beyond its slot goes in rounds of about 10 us each.
-MOST_PREFILL_SLOT = 64 << 20
-ENOUGH_PREFILL_SLOT = 8 << 20
-MOST_PREFILL_HINT = 1 << 30
-HINTED_PREFILL_TOKENS = 4096
+# A window that is sized by a model's first layer leaves room for layers with this top-k.
+ROOM_FOR_TOPK = 8
 
 
-Route = tuple[expertd.Group, Gpu | None, Arenas | None]
+class Route(NamedTuple):
+    """How the low-latency calls of one shape go."""
+
+    group: expertd.Group
+    gpu: Gpu | None
+    arenas: Arenas | None
+    splits: bool
+    """Whether the shape fits a slot. If not, a call goes in rounds and cannot be split."""
 
 
-def slots_of_window(ranks: int, spans_nodes: bool, masks: bool) -> int:
-    """Across nodes each slot has a twin, from which the network sends."""
-    scratch = SLOTS_PER_RANK if spans_nodes or masks else 0
-    return SLOTS_PER_RANK * ranks * (2 if spans_nodes else 1) + scratch
+class Plan(NamedTuple):
+    """What a window is to hold."""
 
-
-def decode_hint(max_tokens: int, hidden: int, ranks: int, experts: int) -> int:
-    """Enough for any top-k and any number of nodes, neither of which the caller names."""
-    slot = expertd.slot_bytes(
-        ranks=ranks, hidden=hidden, experts=experts, topk=MOST_TOPK, max_tokens=max_tokens
-    )
-    return slots_of_window(ranks, True, True) * slot
-
-
-def prefill_hint(row_bytes: int, ranks: int) -> int:
-    routing_and_scales = 1024
-    slot = min(HINTED_PREFILL_TOKENS * (row_bytes + routing_and_scales), MOST_PREFILL_SLOT)
-    return min(SLOTS_PER_RANK * ranks * slot, MOST_PREFILL_HINT)
-
-
-def _slot_within(size: int, slots: int) -> int:
-    alignment = 256
-    return size // slots // alignment * alignment
+    slot: int
+    staging: int
+    masks: bool = False
+    arenas: Sizes = Sizes()
 
 
 class Windows:
-    """With `masks`, decode has groups of its own: a group that masks cannot take prefill."""
+    """One group on each device, or two if decode has its own.
+
+    A group that masks cannot take prefill, and only a decode call can size the arenas.
+    """
 
     def __init__(
-        self, roster: expertd.Roster, nvl_bytes: int, rdma_bytes: int, decodes: bool, masks: bool
+        self,
+        roster: expertd.Roster,
+        nvl_bytes: int,
+        rdma_bytes: int,
+        decodes: bool,
+        masks: bool,
+        in_window: str,
     ) -> None:
         self.groups: list[expertd.Group] = []
         self.routes: dict[object, Route] = {}
-        """By device for prefill, and by device and shape for decode."""
+        """By device and shape."""
         self.gpus = Gpus(roster.gpu_sharers)
-        self._arenas: dict[expertd.Group, Arenas] = {}
-        self._in_window = _arenas.setting()
-        self._roster = roster
-        self._masks = masks
-        spans = len(roster.node_sizes) > 1
-        self._prefill_bytes = nvl_bytes + (rdma_bytes if spans else 0)
+        self._joined: dict[tuple[torch.device, bool], Route] = {}
+        """By device, and by whether the group is for decode alone."""
+        self._names = map(str, itertools.count())
+        self._roster, self._masks, self._in_window = roster, masks, in_window
+        self._slots = Slots(roster.ranks, len(roster.node_sizes) > 1)
+        self._apart = decodes and (masks or in_window != "none")
         self._decode_bytes = rdma_bytes if decodes else 0
-        self._prefill_slots = slots_of_window(roster.ranks, spans, False)
-        self._decode_slots = slots_of_window(roster.ranks, spans, masks)
-        self._prefill_slot = min(
-            _slot_within(self._prefill_bytes, self._prefill_slots), MOST_PREFILL_SLOT
-        )
-        # Room for the other kind of call is cheaper than a second group, whose engine has its own
-        # context. vLLM gives its decode buffer prefill bytes that it never uses, so few are taken.
-        self._room_for_prefill = self._room_for_decode = 0
-        if not masks:
-            room = _slot_within(nvl_bytes, self._prefill_slots)
-            self._room_for_prefill = min(room, ENOUGH_PREFILL_SLOT)
-            hinted_slots = slots_of_window(roster.ranks, True, True)
-            self._room_for_decode = _slot_within(self._decode_bytes, hinted_slots)
+        self._prefill_bytes = nvl_bytes
+        if self._slots.spans_nodes and not self._apart:
+            self._prefill_bytes += rdma_bytes
+        self._nvl_bytes = nvl_bytes
+        self._shared_bytes = max(self._prefill_bytes, nvl_bytes + self._decode_bytes)
 
     def any_on(self, device: torch.device) -> expertd.Group | None:
         for group in self.groups:
@@ -97,100 +84,143 @@ class Windows:
     def masking(self) -> list[expertd.Group]:
         return [group for group in self.groups if group.policy == "mask"]
 
-    def for_prefill(self, device: torch.device, sms: int) -> expertd.Group:
-        if route := self.routes.get(device):
-            return route[0]
-        if self._prefill_slot < LEAST_SLOT:
+    def for_prefill(
+        self, device: torch.device, hidden: int, experts: int, topk: int, sms: int
+    ) -> expertd.Group:
+        """The shape tells only how much room to leave for decode."""
+        if route := self._joined.get((device, False)):
+            return route.group
+        if self._prefill_bytes <= 0:
             raise expertd.ArgumentError(
-                f"`num_nvl_bytes`, with `num_rdma_bytes` across nodes, is {self._prefill_bytes}; "
-                f"dispatch needs at least {self._prefill_slots * LEAST_SLOT}. See "
-                "Config.get_nvl_buffer_size_hint"
+                f"`num_nvl_bytes` is {self._nvl_bytes}, which leaves no room for dispatch and "
+                "combine. See Config.get_nvl_buffer_size_hint"
             )
-        slot = max(self._prefill_slot, self._room_for_decode)
-        staging = self._prefill_bytes + (0 if self._masks else self._decode_bytes)
-        enough = self._room_for_prefill or min(self._prefill_slot, ENOUGH_PREFILL_SLOT)
-        group = self._fitting(device, "fail", enough, self._prefill_bytes) or self._join(
-            device, "fail", slot, staging, sms
-        )
-        self.routes[device] = group, self.gpus[device], None
-        return group
+        slot = min(self._slots.within(self._prefill_bytes), MOST_PREFILL_SLOT)
+        plan = anyones = Plan(slot, self._prefill_bytes)
+        if self._decode_bytes and not self._apart:
+            decode = self._decode_plan(DecodeShape(self._slots.ranks, hidden, experts, topk, 1))
+            plan = Plan(max(slot, decode.slot), max(self._shared_bytes, decode.staging))
+            anyones = self._whole_plan()
+        return self._join(device, False, plan, anyones, sms).group
 
-    def for_decode(
-        self,
-        device: torch.device,
-        hidden: int,
-        experts: int,
-        topk: int,
-        max_tokens: int,
-        casts: bool,
-        sms: int,
-    ) -> Route:
-        """Chooses for a shape that is not yet in `routes`."""
-        ranks = self._roster.ranks
-        shape = {"hidden": hidden, "experts": experts, "topk": topk, "max_tokens": max_tokens}
-        slot = expertd.slot_bytes(ranks=ranks, **shape)
-        if slot > _slot_within(self._decode_bytes, self._decode_slots):
+    def for_decode(self, device: torch.device, shape: DecodeShape, casts: bool, sms: int) -> Route:
+        """Chooses for a shape that is not yet in `routes`, and refuses one that is too large."""
+        slot = shape.slot()
+        needed = min(self._slots.number * slot, shape.deep_ep_bytes())
+        allowed = needed <= self._decode_bytes
+        route = self._joined.get((device, self._apart))
+        if route is None:
+            first = shape if allowed else shape._replace(max_tokens=1)
+            plan = self._first_decode_plan(first, casts)
+            route = self._join(device, self._apart, plan, self._whole_plan(), sms)
+        splits = slot <= route.group.slot_bytes
+        if not allowed or (self._masks and not splits):
+            _show_to_peers(route.group, shape, sms)
             raise expertd.ArgumentError(
-                f"`num_rdma_bytes` is {self._decode_bytes}, and this shape needs "
-                f"{self._decode_slots * slot}. See Buffer.get_low_latency_rdma_size_hint"
+                f"`num_rdma_bytes` is {self._decode_bytes}, which is too few for a "
+                f"`num_max_dispatch_tokens_per_rank` of {shape.max_tokens} at this shape; "
+                f"Buffer.get_low_latency_rdma_size_hint gives {shape.hint()}"
             )
-        staging = expertd.staging_bytes(ranks=ranks, by_expert=True, **shape)
-        policy: Policy = "mask" if self._masks else "fail"
-        sizes = Sizes.of(self._in_window, c.Shape(c.EXPERT_LAYOUT, c.BF16, **shape), ranks, casts)
-        group = self._fitting(device, policy, slot, staging, sizes.results) or self._join(
-            device, policy, max(slot, self._room_for_prefill), staging, sms, sizes
-        )
-        route = group, self.gpus[device], self._arenas.get(group)
-        self.routes[device, hidden, experts, topk, max_tokens] = route
+        route = self.routes[(device, *shape[1:])] = route._replace(splits=splits)
         return route
 
     def close(self) -> None:
         self.routes.clear()
-        self._arenas.clear()
+        self._joined.clear()
         with contextlib.ExitStack() as closing:
             for group in self.groups:
                 closing.callback(_close, group)
 
-    def _fitting(
-        self, device: torch.device, policy: Policy, slot: int, staging: int, results: int = 0
-    ) -> expertd.Group | None:
-        for group in self.groups:
-            stages = group.placement == "inline" or group.staging_bytes >= staging
-            arenas = self._arenas.get(group)
-            if (
-                (group.device, group.policy) == (device, policy)
-                and group.slot_bytes >= slot
-                and stages
-                and (arenas.sizes.results if arenas else 0) >= results
-            ):
-                return group
-        return None
+    def _whole_plan(self) -> Plan:
+        """All that decode may take. It follows from the constructor's arguments alone."""
+        size = self._decode_bytes if self._apart else self._shared_bytes
+        return Plan(self._slots.within(size), size, self._masks)
+
+    def _decode_plan(self, shape: DecodeShape) -> Plan:
+        """Room for every batch of this model that `num_rdma_bytes` allows.
+
+        A size hint allows for any top-k and for several nodes, so a model needs less than its hint.
+        Under `masks` no call can go in rounds, and later shapes are unknown, so all is taken.
+        """
+        size = self._decode_bytes
+        shape = shape._replace(topk=max(shape.topk, ROOM_FOR_TOPK))
+        hinted = None if self._masks else shape.hinted_by(size)
+        if hinted is None:
+            largest = shape._replace(max_tokens=max(shape.tokens_within(size), 1))
+            return Plan(self._slots.within(size), largest.staging())
+        return Plan(min(hinted.slot(), self._slots.within(size)), hinted.staging())
+
+    def _first_decode_plan(self, shape: DecodeShape, casts: bool) -> Plan:
+        slot, staging, *_ = self._decode_plan(shape)
+        # Under `masks` the choice is between passing the bound and refusing what DeepEP takes.
+        slot = max(
+            slot, shape.slot() if self._masks else min(shape.slot(), self._whole_plan().slot)
+        )
+        staging = max(staging, shape.staging())
+        if self._prefill_bytes and not self._apart:
+            # vLLM gives its decode buffer prefill bytes that it never uses, so few are taken.
+            slot = max(slot, min(self._slots.within(self._prefill_bytes), ENOUGH_PREFILL_SLOT))
+            staging = max(staging, self._prefill_bytes)
+        arenas = Sizes.of(self._in_window, _native(shape), shape.ranks, casts)
+        return Plan(slot, staging, self._masks, arenas)
 
     def _join(
-        self,
-        device: torch.device,
-        policy: Policy,
-        slot: int,
-        staging: int,
-        sms: int,
-        sizes: Sizes | None = None,
-    ) -> expertd.Group:
+        self, device: torch.device, apart: bool, plan: Plan, anyones: Plan, sms: int
+    ) -> Route:
+        """Ranks whose plans differ have made different calls, and the daemon knows only sizes.
+
+        They join again with the plan `anyones`, in which the call itself tells how they differ.
+        """
         gpu = self.gpus[device]
-        group = expertd.Group(
-            self._roster.renamed(str(len(self.groups))),
-            device=device,
-            sms=engine_sms(gpu, sms),
-            slot_bytes=slot,
-            heap_bytes=ARENAS * sum(sizes or ()),
-            staging_bytes=staging,
-            policy=policy,
-        )
+        group = self._group(device, plan, engine_sms(gpu, sms))
+        if group is None:
+            group, plan = self._group(device, anyones, engine_sms(gpu, sms)), anyones
+        if group is None:
+            raise expertd.ArgumentError(
+                "ranks disagree: some have called `low_latency_dispatch`, and others `dispatch`"
+            )
+        group._reword, group._refuses_gradients = _wording.for_buffer, False
         if gpu is not None:
             group._share_order(gpu.order)
         self.groups.append(group)
-        if sizes and sizes.results:
-            self._arenas[group] = Arenas(group, sizes)
-        return group
+        arenas = Arenas(group, plan.arenas) if plan.arenas.results else None
+        route = self._joined[device, apart] = Route(group, gpu, arenas, True)
+        return route
+
+    def _group(self, device: torch.device, plan: Plan, sms: int) -> expertd.Group | None:
+        """Returns None on all ranks if their plans differ."""
+        try:
+            return expertd.Group(
+                self._roster.renamed(next(self._names)),
+                device=device,
+                sms=sms,
+                slot_bytes=plan.slot,
+                heap_bytes=ARENAS * sum(plan.arenas),
+                staging_bytes=plan.staging,
+                policy="mask" if plan.masks else "fail",
+            )
+        except expertd.Error as error:
+            if _wording.is_about_a_window(error):
+                return None
+            raise
+
+
+def _native(shape: DecodeShape) -> c.Shape:
+    return c.Shape(c.EXPERT_LAYOUT, c.BF16, *shape[1:])
+
+
+def _show_to_peers(group: expertd.Group, shape: DecodeShape, sms: int) -> None:
+    """Takes the step of a call that must be refused, with an empty count of its shape.
+
+    Peers that have another shape are in that step. They would otherwise wait for this rank, and
+    then take its next call for this one.
+    """
+    if group.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return
+    head = c.HEAD.pack(c.DISPATCH_BYTES, *_native(shape))
+    body = c.BARE_DISPATCH.pack(0, bytes(c.INPUTS.size), 0, 0, 0, 0, False)
+    group._submit(group._library.expertd_count, head, body, group._pick(None), c.BOTH, sms, None)
+    group.synchronize()
 
 
 def _close(group: expertd.Group) -> None:

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import torch
 
 import expertd
-from deep_ep import _windows
-from deep_ep._base import BufferBase
 from deep_ep._decode import DecodeCalls
 from deep_ep._masks import MaskCalls
 from deep_ep._prefill import PrefillCalls
+from deep_ep._sizes import MOST_TOPK, DecodeShape
 from deep_ep.config import Config
 from deep_ep.events import EventHandle, EventOverlap
 
@@ -40,11 +39,10 @@ class Buffer(PrefillCalls, DecodeCalls, MaskCalls):
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
-        """Sets the SMs of prefill calls without a Config, and of decode calls."""
+        """Sets the SMs of prefill calls without a Config. It does not cap low-latency calls."""
         if new_num_sms < 0:
             raise expertd.ArgumentError(f"`new_num_sms` is {new_num_sms}; it cannot be negative")
         Buffer.num_sms = new_num_sms
-        BufferBase._num_sms_was_set = True
 
     @staticmethod
     def capture() -> EventOverlap:
@@ -55,9 +53,9 @@ class Buffer(PrefillCalls, DecodeCalls, MaskCalls):
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """The `num_rdma_bytes` that allows this shape with any top-k. A small one takes less."""
+        """The `num_rdma_bytes` that allows this shape. The window takes what its top-k needs."""
         max_tokens = num_max_dispatch_tokens_per_rank
-        return _windows.decode_hint(max_tokens, hidden, num_ranks, num_experts)
+        return DecodeShape(num_ranks, hidden, num_experts, MOST_TOPK, max_tokens).hint()
 
     @staticmethod
     def get_dispatch_config(num_ranks: int) -> Config:

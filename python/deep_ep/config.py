@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from deep_ep import _windows
+from deep_ep import _sizes
 from expertd import ArgumentError
 
 
@@ -22,8 +22,8 @@ class Config:
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """The `num_nvl_bytes` beyond which prefill with rows of this size gains little."""
-        return _windows.prefill_hint(hidden_bytes, num_ranks)
+        return _sizes.prefill_hint(hidden_bytes, num_ranks)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """What prefill takes besides across nodes. As for DeepEP, up to 8 ranks need none."""
-        return 0 if num_ranks <= 8 else _windows.prefill_hint(hidden_bytes, num_ranks)
+        return 0 if num_ranks <= 8 else _sizes.prefill_hint(hidden_bytes, num_ranks)

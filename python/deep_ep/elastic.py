@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import torch
 
 import expertd
-from deep_ep._elastic_base import ALIGNMENT
+from deep_ep import _peers
 from deep_ep._elastic_rows import ElasticRows
-from deep_ep._windows import LEAST_SLOT
+from deep_ep._sizes import LEAST_SLOT, WINDOW_ALIGNMENT
 from expertd._library import LANES
 from expertd._tensors import round_up
 
@@ -52,10 +52,15 @@ class ElasticBuffer(ElasticRows):
     @staticmethod
     def get_pp_buffer_size_hint(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> int:
         """The least `num_bytes`: `pp_set_config` takes the pipeline's memory by itself."""
-        return ALIGNMENT
+        return WINDOW_ALIGNMENT
 
     def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
         """Collective. It waits for the device, and drops what has been sent and not received."""
+        shared = {
+            "`num_max_tensor_bytes`": num_max_tensor_bytes,
+            "`num_max_inflight_tensors`": num_max_inflight_tensors,
+        }
+        _peers.agree(_peers.all_gather_over(self.group), shared)
         if num_max_tensor_bytes <= 0 or num_max_inflight_tensors <= 0:
             raise expertd.ArgumentError(
                 f"`num_max_tensor_bytes` is {num_max_tensor_bytes} and `num_max_inflight_tensors` "
@@ -71,7 +76,7 @@ class ElasticBuffer(ElasticRows):
                 device=self._device,
                 sms=PIPELINE_ENGINE_SMS,
                 slot_bytes=LEAST_SLOT,
-                staging_bytes=LANES * round_up(num_max_tensor_bytes + 4096, ALIGNMENT),
+                staging_bytes=LANES * round_up(num_max_tensor_bytes + 4096, WINDOW_ALIGNMENT),
                 timeout=self._timeout,
                 pipe_bytes=num_max_tensor_bytes,
                 pipe_depth=num_max_inflight_tensors,

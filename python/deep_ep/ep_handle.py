@@ -6,7 +6,6 @@ import functools
 
 import torch
 
-import expertd
 from deep_ep.events import EventHandle
 from expertd import _routing
 from expertd._library import EXPANDED_LAYOUT
@@ -21,10 +20,11 @@ class EPHandle:
 
     token_metadata_at_forward = None
     channel_linked_list = None
+    _watched: tuple[torch.Tensor, int] | None = None
 
     def __init__(
         self,
-        group: expertd.Group,
+        processes: tuple[str, ...],
         routing: _routing.PackedHandle,
         num_sms: int,
         id_type: torch.dtype,
@@ -32,7 +32,7 @@ class EPHandle:
         num_expanded_tokens: int,
         num_recv_tokens_per_expert_list: list[int],
     ) -> None:
-        self._group, self._routing, self._id_type = group, routing, id_type
+        self._processes, self._routing, self._id_type = processes, routing, id_type
         self._filled: EventHandle | None = None
         self.do_expand = routing.shape.layout == EXPANDED_LAYOUT
         self.num_experts = routing.shape.experts
@@ -65,8 +65,9 @@ class EPHandle:
 
     @functools.cached_property
     def topk_idx(self) -> torch.Tensor:
-        self._await_dispatch()
-        return _routing.sent(self._routing)[:, :, 0].to(self._id_type, copy=True).contiguous()
+        # Only a tensor from outside inference mode counts the writes to it.
+        with torch.inference_mode(False):
+            return self._watch(self._dispatched_ids())
 
     @functools.cached_property
     def recv_src_metadata(self) -> torch.Tensor:
@@ -83,6 +84,24 @@ class EPHandle:
         if rows is not None:
             table[:, 2:] = rows
         return table.masked_fill_((numbers >= ends[-1])[:, None], -1)
+
+    def _watch(self, ids: torch.Tensor) -> torch.Tensor:
+        """Notes that `ids` are the dispatch's, as they are now."""
+        if not ids.is_inference():
+            self._watched = ids, ids._version
+        return ids
+
+    def _changed_ids(self) -> torch.Tensor | None:
+        """Returns `topk_idx`, unless it is known to be as the dispatch had it."""
+        ids: torch.Tensor | None = self.__dict__.get("topk_idx")
+        watched = self._watched
+        if watched and ids is watched[0] and ids._version == watched[1]:
+            return None
+        return ids
+
+    def _dispatched_ids(self) -> torch.Tensor:
+        self._await_dispatch()
+        return _routing.sent(self._routing)[:, :, 0].to(self._id_type, copy=True).contiguous()
 
     def _await_dispatch(self) -> None:
         if self._filled is not None:

@@ -1,6 +1,22 @@
 """Calls to a deep_ep.Buffer or an expertd.Group that several tests make."""
 
+import contextlib
+
+import pytest
+import torch
+
+import expertd
 from reference import MAX_TOKENS
+
+
+@contextlib.contextmanager
+def failing(buffer, words):
+    """The block's call must fail. On a GPU its error may come only from the check behind it."""
+    with pytest.raises(expertd.Error, match=words):
+        yield
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        buffer.check()
 
 
 def dispatch(buffer, batch, **overrides):

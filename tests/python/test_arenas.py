@@ -52,7 +52,7 @@ def test_the_setting_decides_what_lies_in_the_window(rank, setting):
 def test_two_results_live_and_the_handle_before_them_is_refused(rank):
     buffer, batches = buffer_in_window(rank), [Batch(rank, seed) for seed in range(3)]
     results = [decode_dispatch(buffer, batch) for batch in batches]
-    with pytest.raises(ValueError, match="max_tokens"):
+    with pytest.raises(ValueError, match="num_max_dispatch_tokens_per_rank"):
         decode_dispatch(buffer, Batch(rank, tokens=(30, 30, 30)))
     for batch, (rows, counts, handle, _, _) in zip(batches[1:], results[1:], strict=True):
         batch.assert_by_expert(rows, counts)

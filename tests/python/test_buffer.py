@@ -1,19 +1,21 @@
 """A deep_ep.Buffer as a whole: its memory, its life, and the ways that servers drive it."""
 
+import importlib
 import inspect
 import os
 import threading
 import types
+from unittest import mock
 
 import pytest
 import torch
 
 import deep_ep
 import expertd
-from layers import decode_dispatch, decode_layer, prefill_layer
+from layers import decode_dispatch, decode_layer, dispatch, prefill_layer
 from programs import eventually, run_python
 from ranks import RANKS, environment
-from reference import EXPERTS, HIDDEN, MAX_TOKENS, Batch, assert_close
+from reference import EXPERTS, HIDDEN, MAX_TOKENS, Batch, assert_close, assert_same
 
 cpu_only = pytest.mark.only("cpu")
 
@@ -44,14 +46,46 @@ def test_prefill_and_decode_alternate_in_one_window(rank, first, placement):
     buffer.destroy()
 
 
+@pytest.mark.parametrize("destroys", [False, True])
+def test_handles_outlive_their_buffer(rank, destroys):
+    old, batch = rank.new_buffer(), Batch(rank)
+    rows, ids, weights, _, handle, _ = dispatch(old, batch)
+    by_expert, _, decode_handle, _, _ = decode_dispatch(old, batch)
+    if destroys:
+        old.destroy()
+    new = rank.new_buffer(prefill_bytes=8 << 20)
+    out = new.combine(batch.run_experts_by_token(rows, ids, weights), handle)[0]
+    assert_close(out, batch.layer_output())
+    assert_same(new.dispatch(batch.x, handle)[0], rows)
+    outputs = batch.run_experts(by_expert)
+    out = new.low_latency_combine(outputs, batch.ids, batch.weights, decode_handle)[0]
+    assert_close(out, batch.layer_output())
+    new.destroy()
+    old.destroy()
+
+
 @cpu_only
-def test_a_larger_shape_gets_a_second_window_and_keeps_the_first(rank):
-    buffer, batch = rank.new_buffer(prefill_bytes=0), Batch(rank)
-    small = decode_dispatch(buffer, batch)[2]
-    assert_close(decode_layer(buffer, batch, 96, return_recv_hook=True), batch.layer_output())
-    assert len(buffer._windows.groups) == 2
-    assert decode_dispatch(buffer, batch)[2].group is small.group
-    buffer.destroy()
+def test_a_handle_of_the_same_processes_in_another_order_is_refused(rank):
+    def allgather(mine):
+        return rank.gather(mine)[::-1]
+
+    comm = types.SimpleNamespace(Get_rank=lambda: RANKS - 1 - rank.index, allgather=allgather)
+    rows, _, _, _, handle, _ = dispatch(rank.buffer, Batch(rank))
+    with pytest.raises(ValueError, match=r"`handle`.* same ranks"):
+        deep_ep.Buffer(None, 4 << 20, comm=comm).combine(rows, handle)
+
+
+def test_tensors_that_require_gradients_are_taken(rank):
+    buffer, batch = rank.buffer, Batch(rank)
+    batch.x.requires_grad_(), batch.weights.requires_grad_()
+    for worst in (0, RANKS * MAX_TOKENS):
+        rows, _, weights, _, handle, _ = dispatch(buffer, batch, num_worst_tokens=worst)
+        assert not buffer.dispatch(batch.x, handle)[0].requires_grad
+        out, _, _ = buffer.combine(rows.requires_grad_(), handle, weights.requires_grad_(), batch.x)
+        assert_close(out, batch.sum_of_copies() + batch.all_x[rank.index])
+    assert_close(decode_layer(buffer, batch), batch.layer_output())
+    rows, _, _, handle, _ = rank.elastic.dispatch(batch.x, batch.ids, batch.weights, None, EXPERTS)
+    assert_close(rank.elastic.combine(rows.requires_grad_(), handle)[0], batch.sum_of_copies())
 
 
 @cpu_only
@@ -133,10 +167,54 @@ def test_the_constructor_takes_hints_and_an_mpi_communicator(rank):
 
 def test_set_num_sms_reaches_the_configs(monkeypatch):
     monkeypatch.setattr(deep_ep.Buffer, "num_sms", deep_ep.Buffer.num_sms)
-    monkeypatch.setattr(deep_ep._base.BufferBase, "_num_sms_was_set", False)
     assert deep_ep.Buffer.get_dispatch_config(8) == deep_ep.Config()
     deep_ep.Buffer.set_num_sms(8)
     assert deep_ep.Buffer.num_sms == deep_ep.Buffer.get_combine_config(8).num_sms == 8
+
+
+@pytest.mark.only("cuda")
+def test_set_num_sms_caps_prefill_and_not_decode(rank):
+    buffer, batch = rank.buffer, Batch(rank)
+    group = decode_dispatch(buffer, batch)[2].group
+    with (
+        mock.patch.object(deep_ep.Buffer, "num_sms", deep_ep.Buffer.num_sms),
+        mock.patch.object(group, "_submit", wraps=group._submit) as submit,
+    ):
+        deep_ep.Buffer.set_num_sms(2)
+        for layer, sms in (
+            (prefill_layer, 2),
+            (decode_layer, buffer._gpus[group.device].decode_sms),
+        ):
+            assert_close(layer(buffer, batch), batch.layer_output())
+            assert {call.args[5] for call in submit.call_args_list} == {sms}
+            submit.reset_mock()
+
+
+def test_deep_eps_paths_lead_to_the_same_classes():
+    for path, names in {
+        "utils": ["EventHandle", "EventOverlap"],
+        "utils.event": ["EventHandle", "EventOverlap"],
+        "utils.envs": ["get_physical_domain_size", "get_logical_domain_size"],
+        "buffer": ["Buffer", "Config"],
+        "buffers.legacy": ["Buffer", "Config"],
+        "buffers.elastic": ["ElasticBuffer", "EPHandle"],
+    }.items():
+        module = importlib.import_module(f"deep_ep.{path}")
+        assert all(getattr(module, name) is getattr(deep_ep, name) for name in names)
+    assert deep_ep.__version__ == "2.1.0"
+
+
+@cpu_only
+def test_positional_arguments_are_in_deep_eps_order(rank):
+    buffer = deep_ep.Buffer(rank.world, 0, 0, False, 24, True, False, False, True)
+    assert buffer.enable_shrink and not buffer.explicitly_destroy
+    batch = Batch(rank)
+    by_rank, by_node, by_expert, in_rank, _ = rank.buffer.get_dispatch_layout(batch.ids, EXPERTS)
+    layout = by_rank, by_node, in_rank, by_expert
+    rows = rank.buffer.internode_dispatch(
+        batch.x, None, *layout, batch.ids, batch.weights, 1, deep_ep.Config()
+    )[0]
+    assert_same(rows, batch.delivered(batch.all_x))
 
 
 def test_what_servers_look_at_before_they_call():

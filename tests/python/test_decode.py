@@ -5,12 +5,13 @@ import time
 import pytest
 import torch
 
-from layers import decode_dispatch, decode_layer, finish
-from ranks import RANKS
+from layers import decode_dispatch, decode_layer, failing, finish, prefill_layer
+from ranks import RANKS, environment
 from reference import (
     EXPERTS,
     HIDDEN,
     MAX_TOKENS,
+    TOPK,
     Batch,
     assert_close,
     assert_same,
@@ -35,7 +36,8 @@ def test_a_layer_equals_the_reference(rank, mode):
 @every_mode
 def test_rows_counts_and_statistics(rank, mode):
     batch = Batch(rank)
-    totals = torch.full((LOCAL,), 100, dtype=torch.int32, device=rank.device)
+    with torch.inference_mode(rank.index == 0):
+        totals = torch.full((LOCAL,), 100, dtype=torch.int32, device=rank.device)
     rows, counts, _, event, hook = decode_dispatch(
         rank.buffer, batch, cumulative_local_expert_recv_stats=totals, **mode
     )
@@ -86,9 +88,86 @@ def test_zero_copy_sends_the_buffer_into_out(rank, mode):
     assert_close(out, batch.layer_output())
 
 
+def masked(ids, weights):
+    ids, weights = ids.clone(), weights.clone()
+    ids[:, 1], ids[::3], weights[:, 1] = -1, -1, torch.nan
+    return ids, weights
+
+
+def reordered(ids, weights):
+    return ids.flip(1), weights.flip(1)
+
+
+def fewer_tokens(ids, weights):
+    return ids[: len(ids) // 2], weights[: len(ids) // 2]
+
+
+def fewer_columns(ids, weights):
+    return ids[:, [2, 0]].contiguous(), weights[:, [2, 0]].contiguous()
+
+
+@every_mode
+def test_combine_sums_the_experts_that_its_own_ids_name(rank, mode):
+    for tokens in [(24, 7, 17), (2, 0, 5)]:
+        batch = Batch(rank, tokens=tokens)
+        rows, _, handle, _, _ = decode_dispatch(rank.buffer, batch)
+        for change in (masked, reordered, fewer_tokens, fewer_columns):
+            ids, weights = change(batch.ids, batch.weights)
+            x = batch.x[: len(ids)]
+            with torch.inference_mode():
+                given = torch.empty_like(x) if rank.index else None
+            out, event, hook = rank.buffer.low_latency_combine(
+                batch.run_experts(rows), ids, weights, handle, out=given, **mode
+            )
+            finish(event, hook)
+            gains = torch.where(ids >= 0, (ids + 1) * weights, 0).sum(1, keepdim=True)
+            assert_close(out, (x.float() * gains).cpu())
+            assert given is None or out is given
+
+
+def test_combine_fails_for_an_expert_that_the_token_did_not_visit(rank):
+    with environment(EXPERTD_WATCH="0"):
+        buffer, batch = rank.new_buffer(), Batch(rank)
+        rows, _, handle, _, _ = decode_dispatch(buffer, batch)
+    ids = batch.ids.clone()
+    ids[3, 0] = 5
+    with failing(buffer, "token 3"):
+        buffer.low_latency_combine(rows, ids, batch.weights, handle)
+    assert_close(decode_layer(buffer, batch), batch.layer_output())
+    buffer.destroy()
+
+
+def test_sums_that_are_rounded_once_do_not_depend_on_where_the_experts_lie(rank):
+    with environment(EXPERTD_ROUND_ONCE="1"):
+        buffer = rank.new_buffer()
+    for tokens, hook in [((24, 7, 17), False), ((24, 7, 17), True), ((3, 1, 0), False)]:
+        batch = Batch(rank, tokens=tokens)
+        x, ids, weights = (t.cpu() for t in (batch.x, batch.ids, batch.weights))
+        total = torch.zeros(x.shape)
+        for k in range(TOPK):
+            row = (x.float() * (ids[:, k, None] + 1)).bfloat16()
+            total = (total.double() + weights[:, k, None].double() * row.double()).float()
+        for seed in range(2):
+            places = torch.randperm(EXPERTS, generator=torch.Generator().manual_seed(seed))
+            moved = torch.where(ids >= 0, places[ids], -1).to(rank.device)
+            gains = (places.argsort()[batch.local] + 1).view(-1, 1, 1).to(rank.device)
+            rows, _, handle, _, _ = buffer.low_latency_dispatch(
+                batch.x, moved, MAX_TOKENS, EXPERTS, use_fp8=False
+            )
+            outputs = (rows.float() * gains).bfloat16()
+            out, event, receive = buffer.low_latency_combine(
+                outputs, moved, batch.weights, handle, return_recv_hook=hook
+            )
+            finish(event, receive)
+            assert_same(out, total.bfloat16())
+    assert_close(prefill_layer(buffer, batch), batch.layer_output())
+    buffer.destroy()
+
+
 def test_wait_statistics_grow_for_a_late_rank(rank):
     batch, late, lateness = Batch(rank), RANKS - 1, 0.6
-    costs = torch.full((2, RANKS), 7, dtype=torch.int64, device=rank.device)
+    with torch.inference_mode():
+        costs = torch.full((2, RANKS), 7, dtype=torch.int64, device=rank.device)
 
     def line_up():
         costs.cpu()
@@ -128,7 +207,8 @@ def test_refusals_name_the_argument(rank):
         ("return_recv_hook", {"async_finish": True, "return_recv_hook": True}),
         ("recv_stats", {"cumulative_local_expert_recv_stats": counts.long()}),
         ("num_rdma_bytes", {"max_tokens": 4096}),
-        ("max_tokens", {"max_tokens": 6}),
+        ("num_max_dispatch_tokens_per_rank", {"max_tokens": 6}),
+        ("num_max_dispatch_tokens_per_rank", {"max_tokens": 0}),
         ("use_nvfp4", {"use_nvfp4": True}),
     ]:
         with pytest.raises((ValueError, TypeError), match=name):
@@ -136,7 +216,8 @@ def test_refusals_name_the_argument(rank):
     for name, options in [
         ("use_logfmt", {"use_logfmt": True}),
         ("zero_copy", {"zero_copy": True}),
-        ("topk_idx", {"ids": batch.ids[1:]}),
+        ("topk_idx", {"ids": batch.ids.float()}),
+        ("topk_weights", {"ids": batch.ids[1:]}),
         ("`out`", {"out": batch.x.float()}),
     ]:
         with pytest.raises((ValueError, NotImplementedError), match=name):

@@ -8,7 +8,9 @@ import torch
 import deep_ep
 import expertd
 from expanded import Expanded, garbage, round_up
-from ranks import RANKS
+from layers import dispatch as dispatch_by_buffer
+from layers import failing
+from ranks import RANKS, environment
 from reference import (
     EXPERTS,
     HIDDEN,
@@ -70,17 +72,18 @@ def assert_handle(handle, batch, synced):
 @pytest.mark.parametrize("sync", [True, False])
 def test_dispatch_and_combine_by_token(rank, sync):
     buffer, batch = rank.elastic, Batch(rank)
-    stats = torch.ones(len(batch.local), dtype=torch.int32, device=rank.device)
+    with torch.inference_mode(sync):
+        stats = torch.ones(len(batch.local), dtype=torch.int32, device=rank.device)
     x, ids, weights, handle, event = dispatch(
         buffer, batch, do_cpu_sync=sync, cumulative_local_expert_recv_stats=stats
     )
-    want_ids, want_weights, counts = batch.delivered_routing()
+    want_ids, _, counts = batch.delivered_routing()
     came = len(want_ids)
     assert event.event is None
     assert len(x) == (came if sync else RANKS * MAX_TOKENS)
     assert_same(x[:came], batch.delivered(batch.all_x))
     assert_same(ids[:came], want_ids)
-    assert_same(weights[:came], want_weights)
+    assert_same(weights[:came], batch.delivered(batch.all_weights))
     assert (ids[came:] == -1).all()
     assert (stats - 1).tolist() == counts
     assert_handle(handle, batch, sync)
@@ -89,6 +92,8 @@ def test_dispatch_and_combine_by_token(rank, sync):
     assert_same(again[:came], x[:came].float())
     assert_same(same_ids, ids)
     assert no_weights is None and same_handle is handle
+    doubled = buffer.dispatch(batch.x, topk_weights=2 * batch.weights, handle=handle)[2]
+    assert_same(doubled[:came], 2 * weights[:came])
 
     y = batch.run_experts_by_token(x, ids, weights)
     ids.fill_(7)  # As vLLM does.
@@ -115,6 +120,50 @@ def test_dispatch_and_combine_expanded(rank, sync):
     out, returned, _ = buffer.combine(want.run_experts(x, weights), handle, weights, batch.x)
     assert_close(out, batch.layer_output() + batch.x.cpu().float())
     assert_same(returned, torch.where(batch.ids >= 0, batch.weights, 0))
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_combine_takes_rows_that_are_cut_to_those_in_use(rank, sync):
+    buffer, batch = rank.elastic, Batch(rank)
+    want, returned = Expanded(batch, ALIGNMENT), torch.where(batch.ids >= 0, batch.weights, 0)
+    x, _, weights, handle, _ = dispatch(buffer, batch, do_expand=True, do_cpu_sync=sync)
+    y, weights = want.run_experts(x, weights).repeat(2, 1), weights.repeat(2)
+    for rows in (want.ends[-1], want.rows, len(x) + 5):
+        out, out_weights, _ = buffer.combine(y[:rows], handle, weights[:rows])
+        assert_close(out, batch.layer_output())
+        assert_same(out_weights, returned)
+
+    x, ids, weights, handle, _ = dispatch(buffer, batch, do_cpu_sync=sync)
+    y, came = batch.run_experts_by_token(x, ids, weights), sum(map(len, batch.arrivals()))
+    out, out_weights, _ = buffer.combine(y[:came], handle, weights[:came])
+    assert_close(out, batch.layer_output())
+    assert_same(out_weights, returned)
+
+
+@pytest.mark.parametrize("expand", [True, False])
+def test_a_later_buffer_takes_the_handle_but_not_too_few_rows(rank, expand):
+    old, batch = rank.new_elastic(), Batch(rank)
+    x, _, _, handle, _ = dispatch(old, batch, do_expand=expand, expert_alignment=1)
+    want = old.combine(x, handle)[0]
+    old.destroy()
+    with environment(EXPERTD_WATCH="0"):
+        new = rank.new_elastic(num_bytes=4 << 20)
+    with failing(new, "rank 1.*`x`"):
+        new.combine(x[: len(x) - (rank.index == 1)], handle)
+    assert_same(new.combine(x, handle)[0], want)
+    assert_same(new.dispatch(batch.x, handle=handle, do_expand=expand)[0], x)
+    new.destroy()
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_an_expanded_handle_also_routes_by_token(rank, sync):
+    buffer, batch = rank.elastic, Batch(rank)
+    handle = dispatch(buffer, batch, do_expand=True, do_cpu_sync=sync)[3]
+    x, ids, _, _, _ = buffer.dispatch(batch.x, handle=handle)
+    want_ids = batch.delivered_routing()[0]
+    assert len(x) == handle.num_recv_tokens
+    assert_same(x[: len(want_ids)], batch.delivered(batch.all_x))
+    assert_same(ids[: len(want_ids)], want_ids)
 
 
 @pytest.mark.parametrize("alignment", [3, 128])
@@ -171,6 +220,33 @@ def test_the_ids_are_copied_unless_the_caller_says_otherwise(rank):
     assert dispatch(buffer, batch, do_handle_copy=False)[3].topk_idx is batch.ids
     batch.ids.fill_(0)
     assert_same(copied.topk_idx, batch.all_ids[rank.index])
+
+
+@pytest.mark.parametrize(("expand", "sums_parts"), [(False, True), (True, True), (True, False)])
+def test_combine_reads_the_ids_of_the_handle(rank, expand, sums_parts):
+    with environment(EXPERTD_WATCH="0"):
+        buffer = rank.new_elastic(allow_multiple_reduction=sums_parts)
+    for copies, inference in [(True, True), (False, False), (False, True)]:
+        with torch.inference_mode(inference):
+            batch = Batch(rank)
+            x, _, weights, handle, _ = dispatch(
+                buffer, batch, do_expand=expand, do_handle_copy=copies
+            )
+            handle.topk_idx[:, 1], handle.topk_idx[::4] = -1, -1
+            out, returned, _ = buffer.combine(x, handle, weights)
+        ids, named = batch.all_ids[rank.index], handle.topk_idx.cpu() >= 0
+        on_rank = (batch.owners[ids][:, :, None] == torch.arange(RANKS)) & (ids >= 0)[:, :, None]
+        still_named = (on_rank & named[:, :, None]).any(1)
+        parts = still_named * on_rank.sum(1) if expand else still_named
+        rows = (parts if sums_parts else named).sum(1, keepdim=True)
+        assert_close(out, batch.x.cpu().float() * rows)
+        assert_same(returned, batch.weights.cpu() * named)
+    with failing(buffer, "`topk_idx` that the caller has changed"):
+        buffer.dispatch(batch.x, handle=handle, do_expand=expand)
+    handle.topk_idx = handle.topk_idx + (rank.index == 1)
+    with failing(buffer, "rank 1.*`topk_idx` that the caller has changed"):
+        buffer.combine(x, handle)
+    buffer.destroy()
 
 
 def test_calls_on_the_communication_stream(rank):
@@ -256,13 +332,14 @@ def test_bad_calls_are_refused_by_name(rank):
         ("num_experts", lambda: dispatch(buffer, batch, num_experts=EXPERTS + 1)),
         ("do_expand", lambda: dispatch(buffer, batch, do_zero_padding=True)),
         ("alignment", lambda: dispatch(buffer, batch, expert_alignment=0)),
-        ("max_tokens", lambda: dispatch(buffer, batch, num_max_tokens_per_rank=6)),
+        ("num_max_tokens_per_rank", lambda: dispatch(buffer, batch, num_max_tokens_per_rank=6)),
         ("num_sms", lambda: dispatch(buffer, batch, num_sms=-1)),
         ("do_cpu_sync", lambda: buffer.dispatch(x, handle=handle, do_cpu_sync=True)),
         ("do_expand", lambda: buffer.dispatch(x, handle=handle, do_expand=True)),
         ("expert_alignment", lambda: buffer.dispatch(x, handle=handle, expert_alignment=4)),
         ("`x`", lambda: buffer.dispatch(x[1:], handle=handle)),
-        ("`handle`", lambda: rank.elastic.combine(x, handle)),
+        ("`handle`", lambda: buffer.combine(x, dispatch_by_buffer(rank.buffer, batch)[4])),
+        ("`x`", lambda: buffer.combine(x.repeat(20, 1), handle)),
         ("num_bytes", lambda: deep_ep.ElasticBuffer(rank.world)),
     ]:
         with pytest.raises(expertd.ArgumentError, match=words):

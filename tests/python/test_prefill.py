@@ -100,6 +100,21 @@ def test_num_worst_tokens_pads_the_outputs(rank):
     assert (ids[len(want) :] == -1).all()
     rows[len(want) :] = torch.nan
     assert_close(rank.buffer.combine(rows, handle)[0], batch.sum_of_copies())
+    out, out_weights, _ = rank.buffer.combine(rows[: len(want)], handle, weights[: len(want)])
+    assert_close(out, batch.sum_of_copies())
+    assert_same(out_weights, batch.weights * (batch.ids >= 0))
+
+
+@pytest.mark.parametrize("with_ids", [True, False])
+def test_combine_sums_weights_of_another_width(rank, with_ids):
+    batch, options = Batch(rank), {} if with_ids else {"topk_idx": None, "topk_weights": None}
+    rows, _, _, _, handle, _ = dispatch(rank.buffer, batch, **options)
+    copies = batch.in_rank(rank.index).sum(1, keepdim=True)
+    for width in (1, 3) if with_ids else (1, 8):
+        weights = rows[:, :width].float().contiguous()
+        _, summed, event = rank.buffer.combine(rows, handle, weights, async_finish=True)
+        event.current_stream_wait()
+        assert torch.equal(summed.cpu(), batch.x[:, :width].cpu().float() * copies)
 
 
 def test_combine_adds_biases(rank):
@@ -153,6 +168,10 @@ def test_refusals_name_the_argument(rank):
         ("topk_idx", lambda: dispatch(buffer, batch, handle=handle)),
         ("expert_alignment", lambda: dispatch(buffer, batch, expert_alignment=0)),
         ("handle", lambda: buffer.combine(rows, tuple(handle))),
+        ("`bias`", lambda: buffer.combine(rows, handle, bias=[batch.x])),
+        ("`bias`", lambda: buffer.combine(rows, handle, bias=batch.x.float())),
+        ("`topk_weights`", lambda: buffer.combine(rows, handle, rows.float())),
+        ("`topk_idx`", lambda: dispatch(buffer, batch, topk_idx=batch.ids[1:])),
         ("num_nvl_bytes", lambda: dispatch(rank.new_buffer(prefill_bytes=0), batch)),
     ]:
         with pytest.raises(ValueError, match=name):

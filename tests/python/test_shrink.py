@@ -22,7 +22,9 @@ cpu_only = pytest.mark.only("cpu")
 
 
 def mask_of(buffer, device):
-    status = torch.full((buffer.group_size,), 7, dtype=torch.int32, device=device)
+    # vLLM makes it in inference mode, and asks outside that mode after a fault.
+    with torch.inference_mode():
+        status = torch.full((buffer.group_size,), 7, dtype=torch.int32, device=device)
     buffer.low_latency_query_mask_buffer(status)
     return status.tolist()
 
@@ -152,5 +154,6 @@ def test_bad_mask_calls_are_refused(rank):
     ]:
         with pytest.raises(expertd.Error, match=words):
             call()
+    buffer.low_latency_update_mask_buffer(1, False)
     clean(buffer)
     buffer.destroy()

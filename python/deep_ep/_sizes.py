@@ -1,0 +1,95 @@
+"""How a caller's bytes become the slots of a window, and the size hints that go the other way."""
+
+from __future__ import annotations
+
+import bisect
+from typing import NamedTuple
+
+import expertd
+from expertd._tensors import round_up
+
+SLOTS_PER_RANK = 4
+MOST_TOPK = 32
+MOST_TOKENS = 1 << 19
+LEAST_SLOT = 32 << 10
+SLOT_ALIGNMENT = 256
+WINDOW_ALIGNMENT = 2 << 20
+# What a window needs beside its slots, with room to spare.
+CONTROL_BYTES = 1 << 20
+# A prefill batch beyond its slot goes in rounds of about 10 us each.
+MOST_PREFILL_SLOT = 64 << 20
+ENOUGH_PREFILL_SLOT = 8 << 20
+MOST_PREFILL_HINT = 1 << 30
+HINTED_PREFILL_TOKENS = 4096
+# A size hint is not told of nodes. It takes more ranks than this to be on several.
+USUAL_NODE_RANKS = 8
+# DeepEP's low-latency kernels take no more.
+USUAL_TOPK = 11
+
+
+class Slots(NamedTuple):
+    """The slots of one window."""
+
+    ranks: int
+    spans_nodes: bool
+
+    @property
+    def number(self) -> int:
+        """Across nodes each slot has a twin, from which the network sends, and there is scratch."""
+        return SLOTS_PER_RANK * (2 * self.ranks + 1 if self.spans_nodes else self.ranks)
+
+    def within(self, size: int) -> int:
+        """The largest slot with which the window takes at most `size`, if any window can."""
+        window = max(size // WINDOW_ALIGNMENT, 1) * WINDOW_ALIGNMENT
+        slot = (window - CONTROL_BYTES) // self.number // SLOT_ALIGNMENT * SLOT_ALIGNMENT
+        return max(slot, LEAST_SLOT)
+
+    def window_for(self, slot: int) -> int:
+        return round_up(self.number * slot + CONTROL_BYTES, WINDOW_ALIGNMENT)
+
+
+class DecodeShape(NamedTuple):
+    ranks: int
+    hidden: int
+    experts: int
+    topk: int
+    max_tokens: int
+
+    def slot(self) -> int:
+        """The slot with which its calls go in one round, and so can be split."""
+        return expertd.slot_bytes(**self._asdict())
+
+    def staging(self) -> int:
+        return expertd.staging_bytes(by_expert=True, **self._asdict())
+
+    def deep_ep_bytes(self) -> int:
+        """DeepEP needs a little more: four buffers with a BF16 row for each expert and token."""
+        return 4 * self.experts * self.max_tokens * 2 * self.hidden
+
+    def hint(self) -> int:
+        """It does not depend on `topk`, which the caller of a hint does not give."""
+        widest = self._replace(topk=MOST_TOPK).slot()
+        spanning = widest
+        if self.ranks <= USUAL_NODE_RANKS:
+            spanning = self._replace(topk=USUAL_TOPK).slot()
+        slots = max(
+            Slots(self.ranks, False).number * widest, Slots(self.ranks, True).number * spanning
+        )
+        return max(slots, self.deep_ep_bytes()) + CONTROL_BYTES + WINDOW_ALIGNMENT
+
+    def hinted_by(self, size: int) -> DecodeShape | None:
+        """This shape with the most tokens for which the hint is exactly `size`, if any."""
+        counts = range(1, self.tokens_within(size) + 1)
+        tokens = bisect.bisect(counts, size, key=lambda n: self._replace(max_tokens=n).hint())
+        shape = self._replace(max_tokens=tokens)
+        return shape if tokens and shape.hint() == size else None
+
+    def tokens_within(self, size: int) -> int:
+        """No larger `max_tokens` would fit a buffer of DeepEP's that has `size` bytes."""
+        return min(size // self._replace(max_tokens=1).deep_ep_bytes(), MOST_TOKENS)
+
+
+def prefill_hint(row_bytes: int, ranks: int) -> int:
+    routing_and_scales = 1024
+    slot = min(HINTED_PREFILL_TOKENS * (row_bytes + routing_and_scales), MOST_PREFILL_SLOT)
+    return min(SLOTS_PER_RANK * ranks * slot, MOST_PREFILL_HINT)
