@@ -4,28 +4,25 @@ It is flattered: the counts are traded once, outside the timing; rows are not ca
 is not regrouped from sources to experts. NCCL needs a GPU for each rank.
 """
 
-import argparse
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from batch import Batch
-from timing import Results, graph_time
+from case import Case, Results
+from timing import graph_time
 
 
-def all_to_all(args: argparse.Namespace) -> Results:
+def all_to_all(case: Case) -> Results:
     group = dist.new_group(backend="nccl")
-    for tokens in args.decode_tokens:
-        yield {"tokens": tokens, **time_calls(args, group, Batch.make(args, tokens))}
+    for tokens in case.tokens:
+        yield {"tokens": tokens, **time_calls(case, group, Batch.make(case, tokens))}
     dist.destroy_process_group(group)
 
 
-def time_calls(
-    args: argparse.Namespace, group: dist.ProcessGroup, batch: Batch
-) -> dict[str, float]:
+def time_calls(case: Case, group: dist.ProcessGroup, batch: Batch) -> dict[str, float]:
     ids = batch.ids.flatten()
-    to_ranks = torch.bincount(ids // (args.experts // args.ranks), minlength=args.ranks)
+    to_ranks = torch.bincount(ids // case.local_experts, minlength=case.ranks)
     from_ranks = torch.empty_like(to_ranks)
     dist.all_to_all_single(from_ranks, to_ranks, group=group)
     sent, received = to_ranks.tolist(), from_ranks.tolist()
@@ -37,7 +34,7 @@ def time_calls(
 
     def dispatch() -> tuple[Tensor, Tensor]:
         order = ids.argsort()
-        return exchange(batch.x.index_select(0, order // args.topk), received, sent), order
+        return exchange(batch.x.index_select(0, order // case.topk), received, sent), order
 
     def combine(y: Tensor, order: Tensor) -> Tensor:
         back = exchange(y, sent, received)

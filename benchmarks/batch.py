@@ -1,6 +1,5 @@
 """The tokens that a benchmark sends."""
 
-import argparse
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from case import Case
 
 
 @dataclass
@@ -19,14 +20,15 @@ class Batch:
     weights: Tensor
 
     @classmethod
-    def make(cls, args: argparse.Namespace, tokens: int) -> "Batch":
-        if args.log is not None:
-            ids = args.log[(torch.arange(tokens) + dist.get_rank() * tokens) % len(args.log)]
-        elif args.same_experts:
-            ids = torch.arange(args.topk).repeat(tokens, 1)
+    def make(cls, case: Case, tokens: int) -> "Batch":
+        if case.routing is not None:
+            log = read_log(case.routing)
+            ids = log[(torch.arange(tokens) + dist.get_rank() * tokens) % len(log)]
+        elif case.same_experts:
+            ids = torch.arange(case.topk).repeat(tokens, 1)
         else:
-            ids = torch.rand(tokens, args.experts).topk(args.topk).indices
-        x = torch.randn(tokens, args.hidden, dtype=torch.bfloat16, device="cuda")
+            ids = torch.rand(tokens, case.experts).topk(case.topk).indices
+        x = torch.randn(tokens, case.hidden, dtype=torch.bfloat16, device="cuda")
         return cls(x, ids.cuda(), torch.rand(ids.shape).softmax(1).cuda())
 
     def check(self, out: Tensor, tolerance: float) -> None:

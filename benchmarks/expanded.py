@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import functools
 from typing import Any
 
@@ -11,53 +10,56 @@ import torch.distributed as dist
 
 import deep_ep
 from batch import Batch
-from timing import Results, Step, device_time, line_up, over_ranks
+from case import Case, Results
+from elastic import run_expanded_experts
+from timing import Step, device_time, line_up, over_ranks
 
 ALIGNMENT = 128
 SAMPLES = 40
 
 
-def expanded(args: argparse.Namespace) -> Results:
+def expanded(case: Case) -> Results:
     assert dist.group.WORLD is not None
-    for tokens in args.prefill_tokens:
+    for tokens in case.tokens:
         buffer = deep_ep.ElasticBuffer(
             dist.group.WORLD,
             num_max_tokens_per_rank=tokens,
-            hidden=args.hidden,
-            num_topk=args.topk,
+            hidden=case.hidden,
+            num_topk=case.topk,
             explicitly_destroy=True,
         )
-        batch = Batch.make(args, tokens)
-        setting = {"sms": args.prefill_sms, "tokens": tokens}
-        yield {**setting, "rows": "fp8", **time_dispatches(args, buffer, batch, batch.as_fp8())}
-        times = time_dispatches(args, buffer, batch, batch.x) | time_combine(args, buffer, batch)
-        yield {**setting, "rows": "bf16", **times}
+        batch = Batch.make(case, tokens)
+        yield {
+            "tokens": tokens,
+            "rows": "fp8",
+            **time_dispatches(case, buffer, batch, batch.as_fp8()),
+        }
+        times = time_dispatches(case, buffer, batch, batch.x) | time_combine(case, buffer, batch)
+        yield {"tokens": tokens, "rows": "bf16", **times}
         line_up()
         buffer.destroy()
 
 
-def dispatcher(
-    args: argparse.Namespace, buffer: deep_ep.ElasticBuffer, batch: Batch
-) -> functools.partial[Any]:
+def dispatcher(case: Case, buffer: deep_ep.ElasticBuffer, batch: Batch) -> functools.partial[Any]:
     return functools.partial(
         buffer.dispatch,
         topk_weights=batch.weights,
-        num_experts=args.experts,
+        num_experts=case.experts,
         expert_alignment=ALIGNMENT,
-        num_sms=args.prefill_sms,
+        num_sms=case.sms,
         do_expand=True,
         do_zero_padding=True,
     )
 
 
 def time_dispatches(
-    args: argparse.Namespace, buffer: deep_ep.ElasticBuffer, batch: Batch, x: object
+    case: Case, buffer: deep_ep.ElasticBuffer, batch: Batch, x: object
 ) -> dict[str, float]:
-    dispatch = functools.partial(dispatcher(args, buffer, batch), x)
+    dispatch = functools.partial(dispatcher(case, buffer, batch), x)
     rows, _, weights, handle, _ = dispatch(batch.ids)
     written = sum(t.nbytes for t in (*(rows if isinstance(rows, tuple) else (rows,)), weights))
     # The first rank of each GPU copies as much as that GPU's ranks write.
-    gpus, all_mb = min(torch.cuda.device_count(), args.ranks), over_ranks(written / 1e6, sum)
+    gpus, all_mb = min(torch.cuda.device_count(), case.ranks), over_ranks(written / 1e6, sum)
     copied = int(all_mb * 1e6 / gpus) // 256 * 256 if dist.get_rank() < gpus else 0
     source, target = torch.empty(2, copied, dtype=torch.uint8, device="cuda")
     steps: dict[str, Step] = {
@@ -71,13 +73,8 @@ def time_dispatches(
     return {"written_mb": all_mb, **times}
 
 
-def time_combine(
-    args: argparse.Namespace, buffer: deep_ep.ElasticBuffer, batch: Batch
-) -> dict[str, float]:
-    rows, _, weights, handle, _ = dispatcher(args, buffer, batch)(batch.x, batch.ids)
-    numbers = torch.arange(len(rows), device="cuda")
-    local = torch.bucketize(numbers, handle.psum_num_recv_tokens_per_expert, right=True)
-    first = dist.get_rank() * args.experts // args.ranks
-    y = Batch.run_experts(rows, local[:, None], weights[:, None], first)
+def time_combine(case: Case, buffer: deep_ep.ElasticBuffer, batch: Batch) -> dict[str, float]:
+    rows, _, weights, handle, _ = dispatcher(case, buffer, batch)(batch.x, batch.ids)
+    y = run_expanded_experts(case, rows, weights, handle)
     batch.check(buffer.combine(y, handle)[0], 0.01)
     return {"combine": device_time(lambda: buffer.combine(y, handle), SAMPLES).p50}

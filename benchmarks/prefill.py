@@ -1,6 +1,5 @@
 """Prefill through `deep_ep`."""
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,24 +8,23 @@ import torch.distributed as dist
 
 import deep_ep
 from batch import Batch
-from timing import Results, Time, device_time, idle_host_time, line_up
+from case import Case, Results
+from timing import Time, device_time, idle_host_time, line_up
 
 
-def prefill(args: argparse.Namespace) -> Results:
-    deep_ep.Buffer.set_num_sms(args.prefill_sms)
+def prefill(case: Case) -> Results:
+    deep_ep.Buffer.set_num_sms(case.sms)
     buffer = deep_ep.Buffer(dist.group.WORLD, 10**9, explicitly_destroy=True)
-    for tokens in args.prefill_tokens:
-        times = time_prefill(args, buffer, Batch.make(args, tokens))
-        yield {"sms": args.prefill_sms, "tokens": tokens, **times}
+    for tokens in case.tokens:
+        times = time_prefill(case, buffer, Batch.make(case, tokens))
+        yield {"tokens": tokens, **times}
     line_up()
     buffer.destroy()
 
 
-def time_prefill(
-    args: argparse.Namespace, buffer: deep_ep.Buffer, batch: Batch
-) -> dict[str, float]:
+def time_prefill(case: Case, buffer: deep_ep.Buffer, batch: Batch) -> dict[str, float]:
     def dispatch(x: Any, config: deep_ep.Config) -> Any:
-        to_ranks, _, to_experts, in_rank, _ = buffer.get_dispatch_layout(batch.ids, args.experts)
+        to_ranks, _, to_experts, in_rank, _ = buffer.get_dispatch_layout(batch.ids, case.experts)
         return buffer.dispatch(
             x,
             num_tokens_per_rank=to_ranks,
@@ -42,9 +40,9 @@ def time_prefill(
         return device_time(partial(call, fastest))
 
     # DeepEP's time depends on the chunk size, so each direction takes its best.
-    configs = [deep_ep.Config(args.prefill_sms, chunk, 256) for chunk in (4, 8, 16, 32)]
+    configs = [deep_ep.Config(case.sms, chunk, 256) for chunk in (4, 8, 16, 32)]
     rows, ids, weights, _, handle, _ = dispatch(batch.x, configs[0])
-    first = dist.get_rank() * (args.experts // args.ranks)
+    first = dist.get_rank() * case.local_experts
     y = batch.run_experts(rows, ids, weights, first)
     batch.check(buffer.combine(y, handle, config=configs[0])[0], 0.01)
 

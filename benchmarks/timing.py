@@ -2,17 +2,16 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-SAMPLES = 200
-LEAD_IN = 5
+SAMPLES = 100
+LEAD_IN = 3
 
 Step = Callable[[], object]
-Results = Iterator[dict[str, Any]]
 
 
 class Time(NamedTuple):
@@ -49,6 +48,11 @@ def device_time(step: Step, samples: int = SAMPLES, calls: int = 1) -> Time:
     return Time(*(over_ranks(times[(samples - 1) * share // 100], max) for share in (50, 99)))
 
 
+def eager_time(step: Step, calls: int = 20, samples: int = 9) -> Time:
+    """A sample is the mean over `calls` steps, which the host queues as fast as it can."""
+    return device_time(lambda: [step() for _ in range(calls)], samples, calls)
+
+
 def graph_time(step: Step, calls: int = 20, samples: int = SAMPLES) -> Time:
     """A sample is the mean over one replay of a graph of `calls` steps."""
     step()
@@ -58,6 +62,12 @@ def graph_time(step: Step, calls: int = 20, samples: int = SAMPLES) -> Time:
         for _ in range(calls):
             step()
     return device_time(graph.replay, samples, calls)
+
+
+def added_time(step: Step, background: Step, samples: int) -> float:
+    """The median by which a graph of `step`, which includes `background`, outlasts one of that."""
+    whole, rest = (graph_time(each, samples=samples).p50 for each in (step, background))
+    return round(whole - rest, 1)
 
 
 def idle_host_time(step: Step) -> float:
