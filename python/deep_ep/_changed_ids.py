@@ -1,8 +1,8 @@
 """An EPHandle whose `topk_idx` the caller has written to since the dispatch.
 
-DeepEP's combine reads that tensor, and ours the routing that the dispatch has kept. So such a call
-gets a copy of the routing that says what the tensor says. All of this runs on the current stream,
-and the host does not wait.
+DeepEP's combine reads that tensor, and ours the routing that the dispatch has kept. So a row that
+the tensor no longer names gets a weight of 0. All of this runs on the current stream, and the host
+does not wait.
 """
 
 from __future__ import annotations
@@ -16,40 +16,43 @@ from expertd._tensors import refusal
 
 def for_dispatch(routing: PackedHandle, ids: torch.Tensor) -> PackedHandle:
     """The rows of a cached dispatch have their places, so any change fails the call."""
-    copy, dispatched = _copied(routing, ids)
-    _spoil(copy, ids != dispatched)
-    return copy
+    return _spoiled_if(ids != _dispatched(routing, ids), routing)
 
 
 def for_combine(
     routing: PackedHandle, ids: torch.Tensor, sums_parts: bool
-) -> tuple[PackedHandle, torch.Tensor | None]:
-    """Returns the routing, and any weights, with which a combine leaves out ids that are now -1.
+) -> tuple[PackedHandle, torch.Tensor]:
+    """Returns the routing and the weights with which a combine leaves out ids that are now -1.
 
     With `sums_parts` a rank's part counts whole while any id names the rank. Other changes of an
     id fail the call.
     """
-    copy, dispatched = _copied(routing, ids)
-    named = ids >= 0
-    _spoil(copy, named & (ids != dispatched))
-    counted, weights = named, None
+    dispatched = _dispatched(routing, ids)
+    named, ranks = ids >= 0, dispatched // routing.local_experts
+    counted, rows = named, ranks
     if routing.shape.layout == c.EXPANDED_LAYOUT:
-        ranks = dispatched // routing.local_experts
-        counted = ((ranks[:, :, None] == ranks[:, None, :]) & named[:, None, :]).any(2)
-        if not sums_parts:
-            weights = named.float()
-    _routing.sent(copy).masked_fill_(~counted[:, :, None], -1)
-    return copy, weights
+        rows = dispatched
+        if sums_parts:
+            counted = _alike(ranks, named).any(2)
+    # A row counts once, however many ids lead to it.
+    weights = (counted & ~_alike(rows, counted).tril(-1).any(2)).float()
+    return _spoiled_if(named & (ids != dispatched), routing), weights
 
 
-def _copied(routing: PackedHandle, ids: torch.Tensor) -> tuple[PackedHandle, torch.Tensor]:
+def _dispatched(routing: PackedHandle, ids: torch.Tensor) -> torch.Tensor:
     dispatched = _routing.sent(routing)[:, :, 0]
     if ids.shape != dispatched.shape or ids.device != dispatched.device:
         raise refusal("handle.topk_idx", ids, f"{list(dispatched.shape)} on {dispatched.device}")
+    return dispatched
+
+
+def _alike(values: torch.Tensor, among: torch.Tensor) -> torch.Tensor:
+    """[token, k, j]: whether the id j is one of `among`, and has the value of the id k."""
+    return (values[:, :, None] == values[:, None, :]) & among[:, None, :]
+
+
+def _spoiled_if(wrong: torch.Tensor, routing: PackedHandle) -> PackedHandle:
+    """A copy that lacks its first word if any id is wrong, which fails the call on all ranks."""
     memory = routing.memory.clone()
-    return PackedHandle(routing.form, memory, routing.capacity, routing.alignment), dispatched
-
-
-def _spoil(routing: PackedHandle, wrong: torch.Tensor) -> None:
-    """A handle that lacks its first word fails the call on all ranks."""
-    routing.memory[:4].masked_fill_(wrong.any(), 0)
+    memory[:4].masked_fill_(wrong.any(), 0)
+    return PackedHandle(routing.form, memory, routing.capacity, routing.alignment)

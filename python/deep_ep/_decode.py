@@ -121,6 +121,7 @@ class DecodeCalls(BufferBase):
             raise NotImplementedError("`use_logfmt` is not supported: rows return as BF16")
         waits, statistics = combine_wait_recv_cost_stats, None
         ids, weights = topk_idx, topk_weights
+        receive: Receive | None
         with self._lock:
             handle = self._own(handle, DecodeHandle, "low_latency_dispatch")
             routing, arena = handle.routing, handle.arena

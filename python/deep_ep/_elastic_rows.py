@@ -75,7 +75,7 @@ class ElasticRows(ElasticBase):
                     raise expertd.ArgumentError("`handle` excludes `topk_idx` and `do_cpu_sync`")
                 result = self._own(handle)
                 _require_same(result, True if do_expand else None, *given)
-                routing, ids_as = result._routing, result._id_type
+                routing, ids_as = result._cut_routing(), result._id_type
                 source = self._source(rows, scales, routing.tokens, columns)
                 if result.do_expand and not do_expand:
                     turn.switch()

@@ -14,17 +14,22 @@ _uniform = WeakIdKeyDictionary()
 def global_scale(given: torch.Tensor | None, use_fp8: bool) -> torch.Tensor:
     """A token is cast once for all its experts, so scales by expert must all be the same.
 
-    Finding that out waits for the device, so it is done once for each tensor, outside captures.
+    Finding that out waits for the device, so it is done once for each tensor and each write to it
+    that PyTorch counts. A capture cannot wait, and takes NaN for scales that differ.
     """
     if given is None or given.numel() == 0 or use_fp8:
         raise expertd.ArgumentError("`use_nvfp4` needs `x_global_scale`, and `use_fp8=False`")
     if given.numel() == 1:
         return given
-    first = given[(0,) * given.dim()]
-    if given not in _uniform and not (given.is_cuda and is_capturing(None)):
-        if not bool((given == first).all()):
-            raise expertd.ArgumentError("`x_global_scale` has several values; they must be equal")
-        _uniform[given] = True
+    first, version = given[(0,) * given.dim()], 0 if given.is_inference() else given._version
+    if _uniform.get(given) == version:
+        return first
+    equal = (given == first).all()
+    if given.is_cuda and is_capturing(None):
+        return torch.where(equal, first, torch.nan)
+    if not equal:
+        raise expertd.ArgumentError("`x_global_scale` has several values; they must be equal")
+    _uniform[given] = version
     return first
 
 

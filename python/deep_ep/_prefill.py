@@ -174,10 +174,22 @@ class PrefillCalls(BufferBase):
         allocate_on_comm_stream: bool = False,
     ) -> Dispatched:
         """`dispatch` without `num_worst_tokens`."""
-        layout = num_tokens_per_rank, num_tokens_per_rdma_rank, is_token_in_rank
-        routing = num_tokens_per_expert, topk_idx, topk_weights, expert_alignment
-        started = previous_event, async_finish, allocate_on_comm_stream
-        return self.dispatch(x, handle, *layout, *routing, 0, config, *started)
+        return self.dispatch(
+            x,
+            handle,
+            num_tokens_per_rank,
+            num_tokens_per_rdma_rank,
+            is_token_in_rank,
+            num_tokens_per_expert,
+            topk_idx,
+            topk_weights,
+            expert_alignment,
+            0,
+            config,
+            previous_event,
+            async_finish,
+            allocate_on_comm_stream,
+        )
 
     internode_combine = combine
 

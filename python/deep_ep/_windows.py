@@ -16,7 +16,13 @@ import torch
 import expertd
 from deep_ep import _wording
 from deep_ep._arenas import ARENAS, Arenas, Sizes
-from deep_ep._sizes import ENOUGH_PREFILL_SLOT, MOST_PREFILL_SLOT, DecodeShape, Slots
+from deep_ep._sizes import (
+    ENOUGH_PREFILL_SLOT,
+    MOST_PREFILL_SLOT,
+    WINDOW_ALIGNMENT,
+    DecodeShape,
+    Slots,
+)
 from deep_ep._streams import Gpu, Gpus, engine_sms
 from expertd import _library as c
 
@@ -46,7 +52,8 @@ class Plan(NamedTuple):
 class Windows:
     """One group on each device, or two if decode has its own.
 
-    A group that masks cannot take prefill, and only a decode call can size the arenas.
+    A group that masks cannot take prefill, and only a decode call can size the arenas. In the
+    daemon placement a group that decode has joined has too little staging for prefill.
     """
 
     def __init__(
@@ -63,7 +70,7 @@ class Windows:
         """By device and shape."""
         self.gpus = Gpus(roster.gpu_sharers)
         self._joined: dict[tuple[torch.device, bool], Route] = {}
-        """By device, and by whether the group is for decode alone."""
+        """By device, and by whether it is for decode. One group may be there under both."""
         self._names = map(str, itertools.count())
         self._roster, self._masks, self._in_window = roster, masks, in_window
         self._slots = Slots(roster.ranks, len(roster.node_sizes) > 1)
@@ -95,24 +102,33 @@ class Windows:
                 f"`num_nvl_bytes` is {self._nvl_bytes}, which leaves no room for dispatch and "
                 "combine. See Config.get_nvl_buffer_size_hint"
             )
-        slot = min(self._slots.within(self._prefill_bytes), MOST_PREFILL_SLOT)
-        plan = anyones = Plan(slot, self._prefill_bytes)
-        if self._decode_bytes and not self._apart:
-            decode = self._decode_plan(DecodeShape(self._slots.ranks, hidden, experts, topk, 1))
-            plan = Plan(max(slot, decode.slot), max(self._shared_bytes, decode.staging))
+        size, decode = self._prefill_bytes, self._joined.get((device, True))
+        if decode and not self._apart:
+            size = min(size, self._left_by(decode.group))
+        slot = min(self._slots.within(size), MOST_PREFILL_SLOT)
+        plan = anyones = Plan(slot, self._prefill_bytes if self._masks else self._shared_bytes)
+        takes_decode = self._decode_bytes > 0 and not self._apart and not decode
+        if takes_decode:
+            room = self._decode_plan(DecodeShape(self._slots.ranks, hidden, experts, topk, 1))
+            plan = Plan(max(plan.slot, room.slot), max(plan.staging, room.staging))
             anyones = self._whole_plan()
-        return self._join(device, False, plan, anyones, sms).group
+        route = self._joined[device, False] = self._join(device, plan, anyones, sms)
+        if takes_decode:
+            self._joined[device, True] = route
+        return route.group
 
     def for_decode(self, device: torch.device, shape: DecodeShape, casts: bool, sms: int) -> Route:
         """Chooses for a shape that is not yet in `routes`, and refuses one that is too large."""
         slot = shape.slot()
         needed = min(self._slots.number * slot, shape.deep_ep_bytes())
         allowed = needed <= self._decode_bytes
-        route = self._joined.get((device, self._apart))
+        route = self._joined.get((device, True))
         if route is None:
             first = shape if allowed else shape._replace(max_tokens=1)
             plan = self._first_decode_plan(first, casts)
-            route = self._join(device, self._apart, plan, self._whole_plan(), sms)
+            route = self._joined[device, True] = self._join(device, plan, self._whole_plan(), sms)
+            if not self._apart and self._takes_prefill(route.group):
+                self._joined[device, False] = route
         splits = slot <= route.group.slot_bytes
         if not allowed or (self._masks and not splits):
             _show_to_peers(route.group, shape, sms)
@@ -130,6 +146,16 @@ class Windows:
         with contextlib.ExitStack() as closing:
             for group in self.groups:
                 closing.callback(_close, group)
+
+    def _takes_prefill(self, group: expertd.Group) -> bool:
+        """Whether prefill does no better in a group of its own, or has no bytes left for one."""
+        if self._prefill_bytes <= 0:
+            return False
+        stages = group.placement == "inline" or group.staging_bytes >= self._shared_bytes
+        return stages or self._left_by(group) < WINDOW_ALIGNMENT
+
+    def _left_by(self, group: expertd.Group) -> int:
+        return self._shared_bytes - self._slots.window_for(group.slot_bytes)
 
     def _whole_plan(self) -> Plan:
         """All that decode may take. It follows from the constructor's arguments alone."""
@@ -157,16 +183,13 @@ class Windows:
             slot, shape.slot() if self._masks else min(shape.slot(), self._whole_plan().slot)
         )
         staging = max(staging, shape.staging())
-        if self._prefill_bytes and not self._apart:
+        if self._nvl_bytes and not self._apart:
             # vLLM gives its decode buffer prefill bytes that it never uses, so few are taken.
-            slot = max(slot, min(self._slots.within(self._prefill_bytes), ENOUGH_PREFILL_SLOT))
-            staging = max(staging, self._prefill_bytes)
+            slot = max(slot, min(self._slots.within(self._nvl_bytes), ENOUGH_PREFILL_SLOT))
         arenas = Sizes.of(self._in_window, _native(shape), shape.ranks, casts)
         return Plan(slot, staging, self._masks, arenas)
 
-    def _join(
-        self, device: torch.device, apart: bool, plan: Plan, anyones: Plan, sms: int
-    ) -> Route:
+    def _join(self, device: torch.device, plan: Plan, anyones: Plan, sms: int) -> Route:
         """Ranks whose plans differ have made different calls, and the daemon knows only sizes.
 
         They join again with the plan `anyones`, in which the call itself tells how they differ.
@@ -184,8 +207,7 @@ class Windows:
             group._share_order(gpu.order)
         self.groups.append(group)
         arenas = Arenas(group, plan.arenas) if plan.arenas.results else None
-        route = self._joined[device, apart] = Route(group, gpu, arenas, True)
-        return route
+        return Route(group, gpu, arenas, True)
 
     def _group(self, device: torch.device, plan: Plan, sms: int) -> expertd.Group | None:
         """Returns None on all ranks if their plans differ."""

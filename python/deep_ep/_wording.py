@@ -121,6 +121,8 @@ def _reword(message: str, meanings: Mapping[tuple[str, str], Meaning], max_token
     if _COUNTS_ALONE.search(message):
         message += "; or else one of the two calls has raised an error of its own after its count"
     message = _MISMATCH.sub(mismatch, message)
-    capacity = "`x` has {}" if message.startswith("combine") else "`num_worst_tokens` is {}"
+    capacity = "`num_worst_tokens` is {}" if meanings is _BUFFER else "`handle` has room for {}"
+    if message.startswith("combine"):
+        capacity = "`x` has {}"
     message = _CAPACITY.sub(lambda match: capacity.format(match[1]), message)
     return re.sub(r"\bmax_tokens\b", max_tokens, message)

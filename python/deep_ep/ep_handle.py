@@ -7,7 +7,7 @@ import functools
 import torch
 
 from deep_ep.events import EventHandle
-from expertd import _routing
+from expertd import ArgumentError, _routing
 from expertd._library import EXPANDED_LAYOUT
 
 
@@ -84,6 +84,19 @@ class EPHandle:
         if rows is not None:
             table[:, 2:] = rows
         return table.masked_fill_((numbers >= ends[-1])[:, None], -1)
+
+    def _cut_routing(self) -> _routing.PackedHandle:
+        """The routing for a cached dispatch, whose rows the caller may have made fewer."""
+        routing, name = (
+            self._routing,
+            "num_expanded_tokens" if self.do_expand else "num_recv_tokens",
+        )
+        rows = getattr(self, name)
+        if rows == routing.capacity:
+            return routing
+        if not 0 <= rows < routing.capacity:
+            raise ArgumentError(f"`handle.{name}` is {rows}; the most is {routing.capacity}")
+        return _routing.PackedHandle(routing.form, routing.memory, int(rows), routing.alignment)
 
     def _watch(self, ids: torch.Tensor) -> torch.Tensor:
         """Notes that `ids` are the dispatch's, as they are now."""

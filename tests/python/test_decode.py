@@ -164,6 +164,14 @@ def test_sums_that_are_rounded_once_do_not_depend_on_where_the_experts_lie(rank)
     buffer.destroy()
 
 
+def test_global_scales_are_checked_again_after_a_write(rank):
+    batch, scales = Batch(rank), torch.ones(LOCAL, device=rank.device)
+    decode_dispatch(rank.buffer, batch, use_nvfp4=True, x_global_scale=scales)
+    scales[1] = 2
+    with pytest.raises(ValueError, match="must be equal"):
+        decode_dispatch(rank.buffer, batch, use_nvfp4=True, x_global_scale=scales)
+
+
 def test_wait_statistics_grow_for_a_late_rank(rank):
     batch, late, lateness = Batch(rank), RANKS - 1, 0.6
     with torch.inference_mode():

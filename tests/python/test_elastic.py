@@ -132,6 +132,10 @@ def test_combine_takes_rows_that_are_cut_to_those_in_use(rank, sync):
         out, out_weights, _ = buffer.combine(y[:rows], handle, weights[:rows])
         assert_close(out, batch.layer_output())
         assert_same(out_weights, returned)
+    handle.num_expanded_tokens = want.rows
+    again = buffer.dispatch(batch.x, handle=handle, do_expand=True)[0]
+    assert len(again) == want.rows
+    want.assert_holds(again, want.of(batch.all_x))
 
     x, ids, weights, handle, _ = dispatch(buffer, batch, do_cpu_sync=sync)
     y, came = batch.run_experts_by_token(x, ids, weights), sum(map(len, batch.arrivals()))
@@ -232,7 +236,8 @@ def test_combine_reads_the_ids_of_the_handle(rank, expand, sums_parts):
             x, _, weights, handle, _ = dispatch(
                 buffer, batch, do_expand=expand, do_handle_copy=copies
             )
-            handle.topk_idx[:, 1], handle.topk_idx[::4] = -1, -1
+            if rank.index != 2:
+                handle.topk_idx[:, 1], handle.topk_idx[::4] = -1, -1
             out, returned, _ = buffer.combine(x, handle, weights)
         ids, named = batch.all_ids[rank.index], handle.topk_idx.cpu() >= 0
         on_rank = (batch.owners[ids][:, :, None] == torch.arange(RANKS)) & (ids >= 0)[:, :, None]
@@ -241,7 +246,7 @@ def test_combine_reads_the_ids_of_the_handle(rank, expand, sums_parts):
         rows = (parts if sums_parts else named).sum(1, keepdim=True)
         assert_close(out, batch.x.cpu().float() * rows)
         assert_same(returned, batch.weights.cpu() * named)
-    with failing(buffer, "`topk_idx` that the caller has changed"):
+    with failing(buffer, "rank [01].*`topk_idx` that the caller has changed"):
         buffer.dispatch(batch.x, handle=handle, do_expand=expand)
     handle.topk_idx = handle.topk_idx + (rank.index == 1)
     with failing(buffer, "rank 1.*`topk_idx` that the caller has changed"):

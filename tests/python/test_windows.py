@@ -43,12 +43,16 @@ def test_shapes_that_grow_share_one_window(rank, shrinks):
     buffer.destroy()
 
 
-def test_the_daemon_placement_stages_a_batch_that_grows(rank):
+def test_the_daemon_placement_stages_a_batch_that_grows_and_then_prefill(rank):
     with environment(EXPERTD_PLACEMENT="daemon"):
-        buffer = rank.new_buffer(0, hint(40, 512, RANKS, 12))
+        buffer = rank.new_buffer(16 << 20, hint(40, 512, RANKS, 12))
         for max_tokens in (2, 40):
             assert_layer(buffer, rank, max_tokens)
-    assert len(windows_of(buffer)) == 1
+        assert len(windows_of(buffer)) == 1
+        batch = Batch(rank, tokens=(1500, 3, 900))
+        assert_close(prefill_layer(buffer, batch), batch.layer_output())
+    taken = [group.window_bytes - group.staging_bytes for group in buffer._windows.groups]
+    assert len(taken) == 2 and sum(taken) <= buffer.num_nvl_bytes + buffer.num_rdma_bytes
     buffer.destroy()
 
 
