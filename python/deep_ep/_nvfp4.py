@@ -22,7 +22,7 @@ def global_scale(given: torch.Tensor | None, use_fp8: bool) -> torch.Tensor:
     if given.numel() == 1:
         return given
     first, version = given[(0,) * given.dim()], 0 if given.is_inference() else given._version
-    if _uniform.get(given) == version:
+    if given in _uniform and _uniform[given] == version:
         return first
     equal = (given == first).all()
     if given.is_cuda and is_capturing(None):
