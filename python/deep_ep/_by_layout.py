@@ -1,7 +1,7 @@
 """A prefill dispatch that goes where its layout tensors say, whatever its ids say.
 
-The kernels route by ids. So each token gets ids that name one expert on each of its ranks, and its
-own ids and weights follow as further rows.
+The kernels route by ids. So a token loses the ids of ranks that it must not go to, and in further
+columns gets one for each rank that it must go to besides. The receiver cuts those columns off.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 import expertd
 from deep_ep._layout import Layout
-from deep_ep._sizes import MOST_TOKENS, MOST_TOPK
-from deep_ep._wording import MISCOUNTED, TOO_MANY_RANKS
+from deep_ep._sizes import MOST_TOPK
+from deep_ep._wording import MISCOUNTED, TOO_MANY_RANKS, topk_as_max_tokens
 from expertd._tensors import round_up
 
 
@@ -26,72 +26,49 @@ def dispatch(
     capacity: int,
     sms: int,
 ) -> expertd.TokenRows:
-    """Runs on the current stream. With a `capacity`, the host waits for nothing."""
-    experts = len(layout.by_expert)
-    routes = _routes(layout, ids)
-    with torch.no_grad():
-        got = group.dispatch(
-            rows,
-            routes,
-            experts,
-            # Neither is needed, but the ranks compare both, and so learn who has given what.
-            weights=None if weights is None else routes.float(),
-            max_tokens=MOST_TOKENS if ids is None else 0,
-            scales=scales,
-            capacity=capacity or None,
-            sms=sms,
-        )
-        if ids is not None:
-            ids, weights = _deliver_choices(group, got, ids, weights, experts, sms)
-        counts = None if capacity else _sum_over_sources(group, layout.by_expert, sms)
+    """Runs on the current stream. With a `capacity` it is one operation, with no wait."""
+    topk = 0 if ids is None else ids.shape[1]
+    got = group.dispatch(
+        rows,
+        _routes(layout, ids),
+        len(layout.by_expert),
+        weights=None
+        if weights is None
+        else F.pad(weights.detach(), (0, MOST_TOPK - topk)).contiguous(),
+        max_tokens=topk_as_max_tokens(topk),
+        scales=scales,
+        capacity=capacity or None,
+        sms=sms,
+    )
+    ids, weights = (None if t is None or not topk else t[:, :topk].contiguous() for t in got[2:4])
+    counts = None if capacity else _sum_over_sources(group, layout.by_expert, sms)
     return got._replace(ids=ids, weights=weights, counts=counts)
 
 
 def _routes(layout: Layout, ids: torch.Tensor | None) -> torch.Tensor:
-    """At least as wide as `ids`, since a combine returns weights of that width.
+    """The ids, [tokens, MOST_TOPK], with which tokens go where `layout` says.
 
-    What is wrong with the layout or the ids becomes an id out of range, which fails the dispatch on
-    all ranks.
+    What is wrong with the layout becomes an id out of range, which fails the dispatch on all ranks.
     """
     by_rank, by_expert, in_rank = layout
     ranks, experts = len(by_rank), len(by_expert)
-    width = MOST_TOPK if ids is None else max(ids.shape[1], min(ranks, MOST_TOPK))
-    firsts = torch.arange(0, experts, experts // ranks, device=in_rank.device)
-    routes = torch.where(in_rank, firsts, -1)
-    if ranks > width:
-        routes = routes.topk(width + 1).values
-        routes = routes[:, :width].masked_fill(routes[:, width:] >= 0, TOO_MANY_RANKS)
-    routes = F.pad(routes, (0, width - routes.shape[1]), value=-1).contiguous()
+    if ids is None:
+        ids = in_rank.new_empty((len(in_rank), 0), dtype=torch.int32)
+    # Ids that name no expert belong to one past the last rank, and stay as they are.
+    owners = torch.where((ids >= 0) & (ids < experts), ids // (experts // ranks), ranks).long()
+    goes = F.pad(in_rank, (0, 1), value=True)
+    kept = torch.where(goes.gather(1, owners), ids, -1)
+    unnamed = goes.scatter(1, owners, False)[:, :ranks]
+    firsts = torch.arange(0, experts, experts // ranks, dtype=ids.dtype, device=ids.device)
+    further, spare = torch.where(unnamed, firsts, -1), MOST_TOPK - ids.shape[1]
+    if ranks > spare:
+        further = further.topk(spare + 1).values
+        routes = torch.cat([kept, further[:, :spare]], 1)
+        routes.masked_fill_(further[:, spare:] >= 0, TOO_MANY_RANKS)
+    else:
+        routes = F.pad(torch.cat([kept, further], 1), (0, spare - ranks), value=-1)
     routes[:1].masked_fill_((in_rank.sum(0) != by_rank).any(), MISCOUNTED)
-    if ids is not None:
-        front = routes[:, : ids.shape[1]]
-        front.copy_(torch.where((ids < -1) | (ids >= experts), ids, front))
-    return routes
-
-
-def _deliver_choices(
-    group: expertd.Group,
-    got: expertd.TokenRows,
-    ids: torch.Tensor,
-    weights: torch.Tensor | None,
-    experts: int,
-    sms: int,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Returns the local ids and the weights of the rows that have come."""
-    assert got.ids is not None
-    (tokens, topk), mine = ids.shape, group.local_experts(experts)
-    # Rows are multiples of 16 bytes.
-    sent = torch.zeros((tokens, topk, 4), dtype=torch.int32, device=ids.device)
-    sent[:, :, 0] = ids
-    if weights is not None:
-        sent[:, :, 1] = weights.view(torch.int32)
-    came = group.redispatch(sent.view(torch.bfloat16).flatten(1), got.handle, sms=sms).x
-    came = came.view(len(came), topk, 8).view(torch.int32)
-    local = came[:, :, 0] - mine.start
-    here = (local >= 0) & (local < len(mine)) & (got.ids >= 0).any(1, keepdim=True)
-    if weights is not None:
-        weights = torch.where(here, came[:, :, 1], 0).view(torch.float32)
-    return torch.where(here, local, -1).to(ids.dtype), weights
+    return routes.contiguous()
 
 
 def _sum_over_sources(group: expertd.Group, sent: torch.Tensor, sms: int) -> list[int]:

@@ -17,7 +17,10 @@ ELASTIC_MAXIMUM = "`num_max_tokens_per_rank`"
 
 _SIGNALS = {
     MISCOUNTED: "`num_tokens_per_rank` of {} does not count its `is_token_in_rank`",
-    TOO_MANY_RANKS: f"`is_token_in_rank` of {{}} sends a token to more than {MOST_TOPK} ranks",
+    TOO_MANY_RANKS: (
+        "`is_token_in_rank` of {} sends a token to too many ranks that its `topk_idx` does not "
+        f"name; those ranks and the top-k may be {MOST_TOPK} together"
+    ),
 }
 _BAD_ID = re.compile(r"token \d+ of (.*) has the expert id (-?\d+);.*")
 _MISMATCH = re.compile(
@@ -27,6 +30,12 @@ _COUNTS_ALONE = re.compile(r"operation is (count|dispatch) on rank \d+, and (cou
 _CAPACITY = re.compile(r"its capacity is (\d+)")
 _WINDOW = re.compile(r"disagree on `(slot_bytes|heap_bytes|staging_bytes|policy)`")
 
+
+def topk_as_max_tokens(topk: int) -> int:
+    """A dispatch by layout pads its ids to one width, so this tells its peers their own width."""
+    return MOST_TOKENS - topk
+
+
 Meaning = Mapping[str, str]
 """The values of DeepEP's arguments that lead to one value of a field of the library's."""
 
@@ -35,8 +44,6 @@ _NO_CAST = {"`use_fp8`": "False", "`use_nvfp4`": "False"}
 _PLAIN, _SCALED = {"`x`": "one tensor"}, {"`x`": "a tuple with scales"}
 _PREFILL, _DECODE = {"the call": "a high-throughput one"}, {"the call": "a low-latency one"}
 _BUFFER: dict[tuple[str, str], Meaning] = {
-    ("the operation", "count"): {"`num_worst_tokens`": "0"},
-    ("the operation", "dispatch"): {"`num_worst_tokens`": "above 0"},
     ("layout", "token"): _PREFILL,
     ("layout", "expert"): _DECODE,
     ("format", "BF16"): _NO_CAST | _PLAIN,
@@ -44,8 +51,13 @@ _BUFFER: dict[tuple[str, str], Meaning] = {
     ("format", "cast FP8"): {"`use_fp8`": "True", "`round_scale`": "False"},
     ("format", "cast FP8 with power-of-two scales"): {"`use_fp8`": "True", "`round_scale`": "True"},
     ("format", "cast NVFP4"): {"`use_fp8`": "False", "`use_nvfp4`": "True"},
-    ("max_tokens", "0"): _PREFILL | {"`topk_idx`": "given"},
-    ("max_tokens", str(MOST_TOKENS)): _PREFILL | {"`topk_idx`": "None"},
+    ("max_tokens", "0"): _PREFILL | {"`num_worst_tokens`": "0", "`topk_idx`": "given"},
+    ("max_tokens", str(topk_as_max_tokens(0))): _PREFILL | {"`topk_idx`": "None"},
+    **{
+        ("max_tokens", str(topk_as_max_tokens(topk))): _PREFILL
+        | {"`num_worst_tokens`": "above 0", "`topk_idx`": f"{topk} wide"}
+        for topk in range(1, MOST_TOPK + 1)
+    },
     ("max_tokens", _OTHER): _DECODE,
     ("topk", str(MOST_TOPK)): {"`topk_idx`": f"None, or {MOST_TOPK} wide"},
     ("topk", _OTHER): {"`topk_idx`": "{} wide"},

@@ -108,6 +108,9 @@ def test_prefill_calls_that_differ(rank):
             dispatch(buffer, batch_of(rank, **shape), **options_of(rank, **options))
         assert_in_step(buffer, rank, prefill_layer)
 
+    with failing(buffer, naming("`topk_idx`", f"{TOPK} wide", "2 wide")):
+        dispatch(buffer, batch_of(rank, topk=2), num_worst_tokens=WORST)
+
     results = [dispatch(buffer, batch) for _ in range(2)]
     rows, _, weights, _, handle, _ = results[0]
     with failing(buffer, "`handle`"):

@@ -1,6 +1,7 @@
 """deep_ep's dispatch where the layout tensors are not those of its ids."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import expertd
 from deep_ep import _by_layout, _layout, _wording
 from layers import dispatch, failing, finish, prefill_layer
 from ranks import RANKS, environment
-from reference import EXPERTS, MAX_TOKENS, TOPK, Batch, assert_close, assert_same, cast_to_fp8
+from reference import EXPERTS, MAX_TOKENS, Batch, assert_close, assert_same, cast_to_fp8
 
 WORST = RANKS * MAX_TOKENS
 
@@ -138,15 +139,26 @@ def test_layout_tensors_of_another_shape_are_refused(rank):
                 dispatch(rank.buffer, batch, **{name: wrong})
 
 
+def test_too_few_worst_tokens_fail_that_rank_and_keep_the_group_in_step(rank):
+    with environment(EXPERTD_WATCH="0"):
+        buffer, batch = rank.new_buffer(), Batch(rank)
+        with failing(buffer, "`num_worst_tokens` is 2") if rank.index == 1 else nullcontext():
+            dispatch(buffer, batch, num_worst_tokens=2 if rank.index == 1 else WORST)
+    batch = Batch(rank, 1)
+    assert_close(prefill_layer(buffer, batch, num_worst_tokens=WORST), batch.layer_output())
+    buffer.destroy()
+
+
 def test_a_token_may_go_to_32_of_many_ranks(device):
     ranks = 40
     in_rank = torch.zeros(3, ranks, dtype=torch.bool, device=device)
     in_rank[0, [0, 39]] = in_rank[1, 8:] = in_rank[2, 7:] = True
     by_expert = torch.zeros(2 * ranks, dtype=torch.int32, device=device)
-    ids = torch.zeros(3, TOPK, dtype=torch.int64, device=device)
+    ids = torch.tensor([[1, 3], [17, 79], [17, 79]], device=device)
     routes = _by_layout._routes(_layout.Layout(in_rank.sum(0).int(), by_expert, in_rank), ids)
-    assert [set(row) for row in routes.tolist()] == [
-        {-1, 0, 78},
-        set(range(16, 80, 2)),
+    assert routes[:2, :2].tolist() == [[1, -1], [17, 79]]
+    assert [set(row) for row in routes[:, 2:].tolist()] == [
+        {-1, 78},
+        set(range(18, 78, 2)),
         {_wording.TOO_MANY_RANKS},
     ]
