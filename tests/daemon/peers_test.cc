@@ -83,6 +83,21 @@ TEST_F(PeersTest, EachRunOfRanksOnADaemonIsANode) {
   EXPECT_NE(group.ranks(1).link(), "");
 }
 
+TEST_F(PeersTest, RanksThatFailTogetherAllHearOfADisagreement) {
+  for (const std::vector<int>& nodes : {std::vector{0, 0, 0}, {0, 1, 1}}) {
+    std::vector<Joining> joins(3);
+    for (int rank = 0; rank < 3; ++rank) {
+      const char* odd = rank == 1 ? " slot_bytes: 131072" : "";
+      joins[rank] = StartJoinOn(nodes[rank], rank, 3, absl::StrCat("fail_together: true", odd));
+    }
+    for (Joining& join : joins) {
+      EXPECT_TRUE(Fails(join.get(), Code::kInvalidArgument, {"`slot_bytes`", "rank 1 has 131072"}));
+    }
+  }
+  ASSERT_OK_AND_ASSIGN(const auto ranks, JoinOn({0, 1, 1}, "fail_together: true"));
+  EXPECT_TRUE(Meet(ranks));
+}
+
 TEST_F(PeersTest, ANameServesAgainAndAGroupOnOneNodeHasNoTransport) {
   for (const std::vector<int>& nodes : {std::vector{0, 1}, {1, 1}, {1, 0, 0}}) {
     ASSERT_OK_AND_ASSIGN(const auto ranks, JoinOn(nodes));

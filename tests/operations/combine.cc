@@ -20,6 +20,11 @@ Combine::Combine(const Dispatch& dispatch, reference::Batch batch, const Options
   AddExpertRows("x", args_.x, rows, row_bytes);
   block_.Add("out", args_.out, args_.tokens * row_bytes, 16);
   if (options.weighted) block_.Add("weights", args_.weights, args_.tokens * weight_bytes, 4);
+  if (!batch_.left_out.empty()) {
+    const int id_bytes = options.id_type == EXPERTD_IDS_INT64 ? 8 : 4;
+    args_.id_type = options.id_type;
+    block_.Add("ids", args_.ids, int64_t{args_.tokens} * args_.shape.topk * id_bytes, id_bytes);
+  }
   if (options.bias0) block_.Add("biases[0]", args_.biases[0], args_.tokens * row_bytes, 16);
   if (options.bias1) block_.Add("biases[1]", args_.biases[1], args_.tokens * row_bytes, 16);
   if (options.x_weights && !by_expert()) {
@@ -31,7 +36,13 @@ Combine::Combine(const Dispatch& dispatch, reference::Batch batch, const Options
 
 absl::Status Combine::Stage() {
   const int me = rank_.id();
-  if (args_.weights != nullptr) {
+  if (args_.ids != nullptr) {
+    const auto [ids, weights] = reference::MakeGivenIds(batch_, me);
+    args_.id_type == EXPERTD_IDS_INT32
+        ? block_.Stage(args_.ids, ids)
+        : block_.Stage(args_.ids, std::vector<int64_t>(ids.begin(), ids.end()));
+    if (args_.weights != nullptr) block_.Stage(args_.weights, weights);
+  } else if (args_.weights != nullptr) {
     block_.Stage(args_.weights, reference::MakeInputs(batch_, me).weights);
   }
   for (const int which : {0, 1}) {

@@ -87,10 +87,17 @@ void ThePaddingMustFitToo(Rank& rank) {
   } else {
     EXPECT_OK(dispatch.Run());
   }
-  Dispatch roomy(rank, AlignedBatch(rank, 64), {.spare_rows = 0});
-  EXPECT_OK(roomy.Run());
-  Combine combine(roomy);
-  if (tight) --combine.args().capacity;
+}
+
+void ACombineNeedsTheLastRowButNotItsPadding(Rank& rank) {
+  Dispatch dispatch(rank, AlignedBatch(rank, 64), {.spare_rows = 0});
+  EXPECT_OK(dispatch.Run());
+  const std::vector ends = reference::MakePlan(dispatch.batch(), rank.id()).expert_ends;
+  Combine combine(dispatch);
+  combine.args().capacity = ends[ends.size() / 2 - 1];
+  EXPECT_LT(combine.args().capacity, dispatch.args().capacity);
+  EXPECT_OK(combine.Run());
+  if (rank.id() == 1) --combine.args().capacity;
   EXPECT_TRUE(Fails(combine.Complete(), {"capacity", RankName(1)}));
   EXPECT_OK(combine.VerifyFailed());
 }
@@ -189,8 +196,9 @@ TEST_P(Operations, ExpandedLayout) {
   RunCases({}, {CASE(EachAlignmentAndPadding), CASE(EachPaddingOfALargeOutput),
                 CASE(ZeroPaddingWithAReusedHandle), CASE(AReusedHandleKeepsItsAlignment),
                 CASE(CountsTellTheCapacity), CASE(ThePaddingMustFitToo),
-                CASE(ARankWithoutExpertsOrTokens), CASE(OpaqueRows), CASE(TheNvfp4Cast),
-                CASE(EachOrderOfSums), CASE(RanksAgreeOnTheOrder), CASE(BadFieldsAreRefused)});
+                CASE(ACombineNeedsTheLastRowButNotItsPadding), CASE(ARankWithoutExpertsOrTokens),
+                CASE(OpaqueRows), CASE(TheNvfp4Cast), CASE(EachOrderOfSums),
+                CASE(RanksAgreeOnTheOrder), CASE(BadFieldsAreRefused)});
 }
 
 TEST_P(Operations, ExpandedLayoutInRounds) {

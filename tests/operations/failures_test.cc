@@ -166,6 +166,53 @@ void OneRankAloneCarriesWeightsBack(Rank& rank) {
   EXPECT_OK(combine.VerifyFailed());
 }
 
+void RanksDisagreeOnTheTag(Rank& rank) {
+  Dispatch dispatch(rank, SmallBatch(rank, EXPERTD_LAYOUT_EXPERT));
+  const int tag = dispatch.args().tag = rank.id() == kCulprit ? 77 : 66;
+  ExpectMismatch(rank, dispatch.Complete(), {"tag", "66", "77"});
+  const expertd_error error = *expertd_last_error();
+  EXPECT_STREQ(error.field, "tag");
+  EXPECT_EQ(std::pair(error.ranks[0], error.ranks[1]), std::pair(rank.id(), error.rank));
+  EXPECT_EQ(error.values[0], tag);
+  EXPECT_EQ(error.values[1], 66 + 77 - tag);
+}
+
+void OneRankAloneSendsNoWeights(Rank& rank) {
+  Dispatch dispatch(rank, SmallBatch(rank, EXPERTD_LAYOUT_TOKEN), {.bare = rank.id() == kCulprit});
+  ExpectMismatch(rank, dispatch.Complete(), {"weights is", "not given"});
+  EXPECT_OK(dispatch.VerifyFailed());
+}
+
+/// The others queue their dispatch behind the count, and the culprit makes no count.
+void OneRankAloneDoesNotCount(Rank& rank) {
+  Dispatch dispatch(rank, SmallBatch(rank, EXPERTD_LAYOUT_TOKEN));
+  if (rank.id() != kCulprit) {
+    EXPECT_OK(rank.group().Count(dispatch.args()));
+    dispatch.args().after_count = 1;
+  }
+  ExpectMismatch(rank, dispatch.Complete(), {"count", "dispatch"});
+  EXPECT_OK(dispatch.VerifyFailed());
+
+  Dispatch next(rank, SmallBatch(rank, EXPERTD_LAYOUT_TOKEN, 2));
+  EXPECT_OK(next.Count());
+  next.args().after_count = 1;
+  EXPECT_OK(next.Run());
+}
+
+void EachLaneKeepsItsOwnFailure(Rank& rank) {
+  for (const int lane : {0, 1}) {
+    Batch batch = SmallBatch(rank, EXPERTD_LAYOUT_EXPERT);
+    batch.ids[kCulprit][0] = -70 - lane;
+    Dispatch dispatch(rank, batch, {.lane = lane});
+    EXPECT_OK(dispatch.Issue());
+    EXPECT_OK(dispatch.VerifyFailed());
+  }
+  EXPECT_TRUE(Fails(rank.group().CheckLane(1), {"lane 1", "-71"}));
+  EXPECT_OK(rank.group().QuietLane(1, rank.stream(1)));
+  EXPECT_TRUE(Fails(rank.group().QuietLane(0, rank.stream(0)), {"lane 0", "-70"}));
+  EXPECT_TRUE(Fails(rank.group().CheckLane(2), {"`lane` is 2"}));
+}
+
 void OneRowMoreThanTheCapacity(Rank& rank) {
   for (const Memory memory : {Memory::kOutside, Memory::kHeap}) {
     Dispatch dispatch(rank, SmallBatch(rank, EXPERTD_LAYOUT_TOKEN),
@@ -206,7 +253,9 @@ TEST_P(Operations, Failures) {
             CASE(AGarbageHandle), CASE(AHandleOfAnotherDispatch), CASE(RanksDisagreeOnTheShape),
             CASE(RanksDisagreeOnLayoutOrFormat), CASE(RanksDisagreeOnTheOperation),
             CASE(OneRankAloneCarriesWeightsBack), CASE(OneRowMoreThanTheCapacity),
-            CASE(OnlyTheFirstFailureIsReported)});
+            CASE(OnlyTheFirstFailureIsReported), CASE(RanksDisagreeOnTheTag),
+            CASE(OneRankAloneSendsNoWeights), CASE(OneRankAloneDoesNotCount),
+            CASE(EachLaneKeepsItsOwnFailure)});
 }
 
 }  // namespace

@@ -114,5 +114,35 @@ TEST(Doorbell, ARingerGivesUpOnALostEngine) {
   EXPECT_THAT(group[0].TakeError(), HasSubstr("the engine of rank 0 has ended"));
 }
 
+TEST(Doorbell, AnAbandonedCommandHasNoResultAndALateEngineLeavesItsBuffersAlone) {
+  LocalGroup group({.ranks = 1});
+  const auto batch = MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 8, 2, 1, 4}, {4},
+                               reference::Routing::kUniform, 5);
+  Trip trip(group[0], batch, {.in_window = true});
+  group[0].Run(trip.dispatch);
+  const auto ring = [&](Command command) {
+    const auto heap = reinterpret_cast<uint64_t>(group[0].view().heap());
+    for (uint64_t& buffer : command.buffers) {
+      if (buffer != 0) buffer = MakeReference(kHeapRegion, buffer - heap);
+    }
+    group[0].Ring(0, command);
+    EXPECT_THAT(group[0].TakeError(), HasSubstr("the engine of rank 0 has ended"));
+  };
+  StoreRelaxed(group[0].board().abort, static_cast<uint64_t>(Abort::kEngineLost));
+  ring(trip.combine);
+  const std::span out(trip.combine.buffer<reference::Bf16>(kOut), 4 * 8);
+  EXPECT_TRUE(std::ranges::all_of(out, reference::IsBf16Nan));
+  ring(trip.dispatch);
+  EXPECT_THAT(std::span(trip.dispatch.buffer<int32_t>(kExpertCounts), 2), testing::Each(0));
+
+  std::ranges::fill(out, 42);
+  {
+    const LocalRank::Serving late(group[0], absl::Hours(1));
+    while (late.generations() == 0) std::this_thread::yield();
+  }
+  EXPECT_THAT(out, testing::Each(42));
+  EXPECT_EQ(group[0].TakeError(), "");
+}
+
 }  // namespace
 }  // namespace expertd::test

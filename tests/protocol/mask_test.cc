@@ -69,7 +69,7 @@ class MasksOnOneNode : public Masks {};
 class MasksAcrossNodes : public Masks {};
 
 TEST_P(Masks, TheOthersGoOnAndSayWhoIsMissing) {
-  Mask(4);  // It relays for nobody.
+  Mask(4);
   GoOnWithout(4, BatchOf(1));
   GoOnWithout(4, BatchOf(2, {20, 0, 3, 17, 20}));
   GoOnWithout(4, BatchOf(3, {1, 2, 1, 0, 1}));
@@ -128,18 +128,11 @@ TEST_P(MasksOnOneNode, ASourceThatPostsAsItIsMaskedCountsWhollyOrNotAtAll) {
   });
 }
 
-TEST_P(MasksAcrossNodes, ALostRelayCostsItsNodeOneOperation) {
-  // Rank 2 relays for rank 0, which does not know yet.
+TEST_P(MasksAcrossNodes, ALostRankTakesNoRowsOfOthersWithIt) {
+  // Under the policy `fail`, rank 2 would relay for rank 0, which does not know of the loss yet.
   Mask(2);
   group_.network().Cut(2);
-  GoOnWithout(
-      2, BatchOf(1),
-      [](int rank) {
-        return rank > 2 ? std::vector{0, 2} : std::vector{2};
-      },
-      [](int rank) {
-        return rank == 0 ? std::vector{2, 3, 4} : std::vector{2};
-      });
+  GoOnWithout(2, BatchOf(1));
   GoOnWithout(2, BatchOf(2));
 }
 

@@ -60,6 +60,29 @@ TEST(Nodes, LargeBatchesGoInChunksAndRounds) {
   }
 }
 
+TEST(Nodes, ATokenHasTheSameBitsOnEveryRank) {
+  constexpr int kRanks = 5;
+  constexpr int kValues = 6 * 64;
+  LocalGroup group({.ranks = kRanks, .grid = {1, 1, 2}, .nodes = {3, 2}});
+  Batch batch = BatchOn(group, {EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 64, 10, 7, 6},
+                        std::vector(kRanks, 6));
+  std::ranges::fill(batch.ids, std::vector(batch.ids[0]));
+  const reference::Inputs inputs = MakeInputs(batch, 0);
+  std::vector<std::vector<reference::Bf16>> sums(kRanks);
+  group.OnEachRank([&](LocalRank& rank) {
+    Trip trip(rank, batch);
+    std::ranges::copy(inputs.x, trip.dispatch.buffer<uint8_t>(kX));
+    std::ranges::copy(inputs.weights, trip.combine.buffer<float>(kWeights));
+    trip.combine.buffers[kX] = trip.dispatch.buffers[kOut];
+    rank.Run(trip.dispatch);
+    rank.Run(trip.combine);
+    EXPECT_EQ(rank.TakeError(), "");
+    const auto* out = trip.combine.buffer<reference::Bf16>(kOut);
+    sums[rank.rank()].assign(out, out + kValues);
+  });
+  EXPECT_THAT(sums, testing::Each(sums[0]));
+}
+
 TEST(Nodes, AGroupMayHaveMoreRanksThanANode) {
   constexpr int kRanks = kMaxNodeRanks + 3;
   LocalGroup group({.ranks = kRanks,

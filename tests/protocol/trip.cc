@@ -58,7 +58,13 @@ void Trip::PrepareCombine() {
     std::copy_n(rows.begin() + run.delivery * hidden, run.count * hidden,
                 combine.buffer<reference::Bf16>(kX) + run.row * hidden);
   }
-  if (options_.weighted) Upload(combine, kWeights, MakeInputs(batch_, rank).weights);
+  if (!batch_.left_out.empty()) {
+    const reference::GivenIds given = MakeGivenIds(batch_, rank);
+    Upload(combine, kIds, given.ids);
+    if (options_.weighted) Upload(combine, kWeights, given.weights);
+  } else if (options_.weighted) {
+    Upload(combine, kWeights, MakeInputs(batch_, rank).weights);
+  }
   if (!options_.extras) return;
   Upload(combine, kBias0, MakeBias(batch_, rank, 0));
   Upload(combine, kBias1, MakeBias(batch_, rank, 1));

@@ -25,6 +25,8 @@ struct Batch {
   std::vector<int> node_starts;
   /// Ranks whose parts a combine goes without.
   std::vector<int> missing_parts;
+  /// Experts that the `ids` of an expert-layout combine no longer name. Their rows hold NaN.
+  std::vector<int> left_out;
   /// As in expertd_dispatch_args and expertd_combine_args.
   int alignment = 0;
   expertd_sum sum = EXPERTD_SUM_BIASES_LAST;

@@ -17,6 +17,10 @@ bool Returns(const Batch& batch, int id) {
   return id >= 0 && std::ranges::count(batch.missing_parts, batch.RankOf(id)) == 0;
 }
 
+bool IsLeftOut(const Batch& batch, int expert) {
+  return std::ranges::count(batch.left_out, expert) != 0;
+}
+
 /// The ranks that receive a token, in the order in which its ids first name them, or with another
 /// order of sums last name them. Where nodes add up their parts, those of a node share a list.
 std::vector<std::vector<int>> ReceiversOf(const Batch& batch, int rank, int token) {
@@ -138,6 +142,7 @@ class Combiner {
   }
 
   void Add(float weight, int expert, std::vector<float>& sum) {
+    if (IsLeftOut(batch_, expert)) return;
     row_ = values_;
     RunExpert(expert, row_);
     Accumulate(weight, row_, sum.data());
@@ -203,7 +208,9 @@ std::vector<Bf16> MakeExpertOutputs(const Batch& batch, int rank) {
   for (size_t i = 0; i < deliveries.size(); ++i) {
     const auto row = std::span(rows).subspan(i * hidden, hidden);
     batch.Values(deliveries[i].source, deliveries[i].token, row);
-    RunExpert(batch.by_token() ? rank : batch.FirstExpert(rank) + deliveries[i].expert, row);
+    const int expert = batch.by_token() ? rank : batch.FirstExpert(rank) + deliveries[i].expert;
+    RunExpert(expert, row);
+    if (IsLeftOut(batch, expert)) std::ranges::fill(row, ToBf16(NAN));
   }
   return rows;
 }
@@ -231,6 +238,20 @@ std::vector<Bf16> MakeBias(const Batch& batch, int rank, int which) {
     BiasRow(batch, rank, token, which, std::span(rows).subspan(token * hidden, hidden));
   }
   return rows;
+}
+
+GivenIds MakeGivenIds(const Batch& batch, int rank) {
+  const int topk = batch.shape.topk;
+  GivenIds given;
+  for (int token = 0; token < batch.tokens(rank); ++token) {
+    for (int place = 0; place < topk; ++place) {
+      const int k = token % 2 == 0 ? place : topk - 1 - place;
+      const int id = batch.IdsOf(rank, token)[k];
+      given.ids.push_back(IsLeftOut(batch, id) ? -1 : id);
+      given.weights.push_back(IsLeftOut(batch, id) ? NAN : batch.Weight(rank, token, k));
+    }
+  }
+  return given;
 }
 
 absl::Status CheckCombine(const Batch& batch, int rank, const CombineOutputs& outputs) {

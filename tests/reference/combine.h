@@ -19,6 +19,15 @@ std::vector<float> MakeXWeights(const Batch& batch, int rank);
 /// A rank's `biases[which]`.
 std::vector<Bf16> MakeBias(const Batch& batch, int rank, int which);
 
+/// The `ids` and `weights` of a combine that goes without Batch::left_out. Every other token has
+/// its ids in reverse. No token may name an expert twice.
+struct GivenIds {
+  std::vector<int32_t> ids;
+  std::vector<float> weights;
+};
+
+GivenIds MakeGivenIds(const Batch& batch, int rank);
+
 /// Host copies of a combine's outputs, and which optional inputs it had.
 struct CombineOutputs {
   const void* out = nullptr;
