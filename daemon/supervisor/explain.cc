@@ -100,6 +100,7 @@ std::string ExplainFinding(const GroupState& state, const v1::Finding& finding) 
     case Cause::kCorrupt: text = culprit + " has published routing that is out of range"; break;
     case Cause::kEngineSilent: text = "the engine of " + culprit + " does not answer"; break;
     case Cause::kEngineLost: text = "the engine of " + culprit + " has ended"; break;
+    case Cause::kOutOfStep: text = culprit + " has left out an operation after an overflow"; break;
     default: text = culprit + " is gone";
   }
   return finding.detail().empty() ? text : absl::StrCat(text, "; ", finding.detail());

@@ -222,6 +222,12 @@ absl::Status Explain(const Fault& f, const std::string& culprit, int own_rank) {
     case Cause::kLinkDown:
       return absl::UnavailableError(absl::StrFormat(
           "failed: the network does not reach %s from rank %d%s", culprit, f.subject, kBroken));
+    case Cause::kOutOfStep:
+      return absl::FailedPreconditionError(
+          absl::StrCat("failed: the ranks are out of step: ", culprit,
+                       " had too little capacity in a dispatch, and then left out the operation "
+                       "that its peers made next",
+                       kBroken));
     case Cause::kMasked:
       return absl::AbortedError(
           absl::StrCat("failed: ", culprit, " is masked, and the others go on without it"));

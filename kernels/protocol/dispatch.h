@@ -21,6 +21,7 @@ EXPERTD_HD bool CheckCapacity(Context& c) {
   if (IsExpanded(c)) received = Max(received, PackedRows(c));
   if (received <= c.geometry.capacity) return true;
   c.Fail({Cause::kOverflow, c.rank(), 0, received, c.geometry.capacity});
+  StoreRelaxed<Scope::kGpu>(c.lane(c.rank()).after_overflow, c.state.sequence + 2);
   return false;
 }
 

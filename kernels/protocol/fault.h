@@ -46,6 +46,7 @@ enum class Cause : int32_t {
   kEngineSilent,  ///< The engine of `rank` did not answer the doorbell in `found` milliseconds.
   kEngineLost,    ///< The engine of `rank` has ended.
   kLinkDown,      ///< The network does not reach `rank`. Board::detail says why.
+  kOutOfStep,     ///< `rank` overflowed in a dispatch, and then left out its peers' next operation.
   kMasked,        ///< `rank`, this one, is masked: the others go on without it.
 };
 

@@ -135,6 +135,18 @@ EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& h
   return {};
 }
 
+/// An overflow fails one rank alone. If that rank then differs from its peers on the operation, it
+/// has given up a step that they went on with, and its later calls would meet those of another
+/// step. This breaks the group in that case, and otherwise returns `fault`.
+EXPERTD_COLD Fault BreakIfOutOfStep(const View& view, int lane, uint64_t sequence, Fault fault) {
+  const uint64_t& after_overflow = view.control(view.rank).lanes[lane].after_overflow;
+  if (fault.cause != Cause::kMismatch || static_cast<Field>(fault.subject) != Field::kOp ||
+      LoadRelaxed<Scope::kGpu>(after_overflow) != sequence + 1) {
+    return fault;
+  }
+  return Revoke(view, Revocation::For(Cause::kOutOfStep, view.rank, view.rank)).fault();
+}
+
 /// What a header says is wrong with the operation. All ranks see the same headers, so they all find
 /// a fault or none does.
 template <class Context>
@@ -152,7 +164,9 @@ EXPERTD_HD Fault FaultInHeader(const Context& c, int source, const Header& heade
   for (int field = 0; field < Agreement::kFields; ++field) {
     differences |= header.agreement.values[field] ^ ours.values[field];
   }
-  return differences == 0 ? Fault{} : ExplainDifference(ours, source, header);
+  if (differences == 0) return {};
+  return BreakIfOutOfStep(c.view, c.command.lane, c.state.sequence,
+                          ExplainDifference(ours, source, header));
 }
 
 /// Whether `count` things of `bytes` each, `stride` apart, lie within a window.

@@ -59,6 +59,8 @@ struct LaneControl {
   LaneState state;
   /// If the last count has failed: 1 + the sequence number that follows it. Otherwise 0.
   uint64_t after_failed_count;
+  /// 1 + the sequence number that follows the last dispatch which has overflowed, or 0.
+  uint64_t after_overflow;
   /// Blocks that have finished the current command; see Finish().
   alignas(128) uint64_t finished;
   /// By source: grows by kWhole when its publication for a step of this parity is complete.

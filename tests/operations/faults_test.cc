@@ -57,6 +57,24 @@ TEST_P(Faults, APeerThatNeverArrives) {
             [&](Rank& rank) { MissADispatch(rank, kLayouts[joins++]); });
 }
 
+/// The culprit alone fails its dispatch, and goes on to the next step while its peers combine.
+void GiveUpAStepAfterAnOverflow(Rank& rank) {
+  const auto step = [&](uint64_t number) { return SmallBatch(rank, EXPERTD_LAYOUT_TOKEN, number); };
+  const bool culprit = rank.id() == kCulprit;
+  Dispatch first(rank, step(1), {.spare_rows = culprit ? -1 : 0});
+  EXPECT_EQ(first.Complete().ok(), !culprit);
+  Dispatch second(rank, step(2));
+  EXPECT_TRUE(Fails(culprit ? second.Complete() : Combine(first).Complete(), {RankName(kCulprit)}));
+  Dispatch third(rank, step(3));
+  Dispatch& next = culprit ? third : second;
+  EXPECT_TRUE(Fails(Outcome(rank, next.Issue()), {"out of step", RankName(kCulprit)}));
+  EXPECT_OK(next.VerifyFailed());
+}
+
+TEST_P(Faults, ARankThatSkipsItsCombineAfterAnOverflow) {
+  RunGroups(GetParam(), {{.ranks = 3}}, GiveUpAStepAfterAnOverflow);
+}
+
 /// The handle's header is sound, and the routing behind it points anywhere.
 void CorruptAHandle(Rank& rank, expertd_layout layout) {
   Dispatch dispatch(rank, SmallBatch(rank, layout, 1, 200));
