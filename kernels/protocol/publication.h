@@ -133,9 +133,17 @@ EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& h
   const int32_t* theirs = header.agreement.values;
   const auto op = static_cast<Op>(ours.values[kOp]);
   const auto their_op = static_cast<Op>(theirs[kOp]);
-  // A caller's maximum may decide whether it counts first, and is then the difference to name.
+  // A caller's sizes may decide whether it counts first, and are then the difference to name. Only
+  // in the expert layout is a count sure to have all the sizes of its dispatch.
   const bool counts_alone = Min(op, their_op) == Op::kCount && Max(op, their_op) == Op::kDispatch;
-  const int first = counts_alone && theirs[kMost] != ours.values[kMost] ? kMost : 0;
+  const bool by_expert =
+      static_cast<Layout>(ours.values[static_cast<int>(Field::kLayout)]) == Layout::kExpert;
+  int first = 0;
+  EXPERTD_ROLLED
+  for (int i = kMost; counts_alone && i >= (by_expert ? static_cast<int>(Field::kHidden) : kMost);
+       --i) {
+    if (theirs[i] != ours.values[i]) first = i;
+  }
   EXPERTD_ROLLED
   for (int i = first; i < Agreement::kFields; ++i) {
     if (theirs[i] == ours.values[i] || theirs[i] < 0 || ours.values[i] < 0) continue;
@@ -145,6 +153,18 @@ EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& h
     return {Cause::kMismatch, source, static_cast<int>(field), theirs[i], ours.values[i]};
   }
   return {};
+}
+
+/// An overflow fails one rank alone. If that rank then differs from its peers on the operation, it
+/// has given up a step that they went on with, and its later calls would meet those of another
+/// step. This breaks the group in that case, and otherwise returns `fault`.
+EXPERTD_COLD Fault BreakIfOutOfStep(const View& view, int lane, uint64_t sequence, Fault fault) {
+  const uint64_t& after_overflow = view.control(view.rank).lanes[lane].after_overflow;
+  if (fault.cause != Cause::kMismatch || static_cast<Field>(fault.subject) != Field::kOp ||
+      LoadRelaxed<Scope::kGpu>(after_overflow) != sequence + 1) {
+    return fault;
+  }
+  return Revoke(view, Revocation::For(Cause::kOutOfStep, view.rank, view.rank)).fault();
 }
 
 /// What a header says is wrong with the operation. All ranks see the same headers, so they all find
@@ -164,7 +184,9 @@ EXPERTD_HD Fault FaultInHeader(const Context& c, int source, const Header& heade
   for (int field = 0; field < Agreement::kFields; ++field) {
     differences |= header.agreement.values[field] ^ ours.values[field];
   }
-  return differences == 0 ? Fault{} : ExplainDifference(ours, source, header);
+  if (differences == 0) return {};
+  return BreakIfOutOfStep(c.view, c.command.lane, c.state.sequence,
+                          ExplainDifference(ours, source, header));
 }
 
 /// Whether `count` things of `bytes` each, `stride` apart, lie within a window.

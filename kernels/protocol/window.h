@@ -84,6 +84,8 @@ struct LaneControl {
   LaneState state;
   /// If the last count has failed: 1 + the sequence number that follows it. Otherwise 0.
   uint64_t after_failed_count;
+  /// 1 + the sequence number that follows the last dispatch which has overflowed, or 0.
+  uint64_t after_overflow;
   /// How often the board has been read: by waits for a peer, and by waits for the rank's own parts.
   alignas(128) uint64_t looks[2];
   /// Blocks that have finished the current command; see Finish().
