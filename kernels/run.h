@@ -16,10 +16,10 @@ EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const 
   low_latency::Shared& shared = team.low_latency_memory();
   if (command.op == Op::kDispatch) {
     low_latency::Prepare<Op::kDispatch>(units, view, command, geometry, shared);
-    low_latency::Execute<Op::kDispatch>(units, view, command, geometry, shared);
+    low_latency::Execute<Op::kDispatch>(units, view, command, command, geometry, shared);
   } else {
     low_latency::Prepare<Op::kCombine>(units, view, command, geometry, shared);
-    low_latency::Execute<Op::kCombine>(units, view, command, geometry, shared);
+    low_latency::Execute<Op::kCombine>(units, view, command, command, geometry, shared);
   }
   // The marks must be back before the next header says so, and no kernel ends in between.
   team.Sync();

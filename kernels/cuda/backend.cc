@@ -3,7 +3,6 @@
 #include "kernels/cuda/server.h"
 #include "kernels/cuda/stage.h"
 #include "kernels/host/tally.h"
-#include "kernels/low_latency/context.h"
 
 namespace expertd::gpu {
 namespace {
@@ -72,10 +71,8 @@ class CudaBackend : public Backend {
     const Device::Scope scope(*device_);
     const Geometry geometry = GeometryToRun(view, command);
     if (geometry.low_latency) {
-      Kernel kernel =
-          command.op == Op::kDispatch ? LowLatencyDispatchKernel() : LowLatencyCombineKernel();
-      kernel.shared_bytes = low_latency::Shared::bytes(view, command, geometry);
-      return Device::Launch(kernel, sms, Native(stream), true, {&view, &command, &geometry});
+      return Device::Launch(LowLatencyKernel(view, command, geometry), sms, Native(stream), true,
+                            {&view, &command, &geometry});
     }
     const bool moves_rows = HasShape(command.op) || IsPipe(command.op);
     return Device::Launch(view.layout.relayed() ? RelayInlineKernel() : InlineKernel(),

@@ -92,12 +92,11 @@ absl::Status Device::LoadDriver() {
 /// Loading a kernel at its first launch can wait for running ones, which may be waiting for it.
 absl::Status Device::LoadKernels() const {
   const Scope scope(*this);
-  for (const Kernel& kernel :
-       {InlineKernel(), LowLatencyDispatchKernel(), LowLatencyCombineKernel(), PersistentKernel(),
-        RelayInlineKernel(), RelayPersistentKernel(), RingKernel(), StagedRingKernel(),
-        StageKernel(), TallyKernel()}) {
-    EXPERTD_RETURN_IF_ERROR(Load(kernel));
-  }
+  std::vector<Kernel> kernels = LowLatencyKernels();
+  kernels.insert(kernels.end(),
+                 {InlineKernel(), PersistentKernel(), RelayInlineKernel(), RelayPersistentKernel(),
+                  RingKernel(), StagedRingKernel(), StageKernel(), TallyKernel()});
+  for (const Kernel& kernel : kernels) EXPERTD_RETURN_IF_ERROR(Load(kernel));
   return absl::OkStatus();
 }
 

@@ -2,6 +2,13 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
+
+namespace expertd {
+struct Command;
+struct Geometry;
+struct View;
+}  // namespace expertd
 
 namespace expertd::gpu {
 
@@ -15,9 +22,9 @@ struct Kernel {
 
 /// Takes a View, a Command with addresses, and its Geometry.
 Kernel InlineKernel();
-/// The same for the low-latency protocol. `shared_bytes` is the most that a command needs.
-Kernel LowLatencyDispatchKernel();
-Kernel LowLatencyCombineKernel();
+/// The same for a command of the low-latency protocol, and all the kernels that this can return.
+Kernel LowLatencyKernel(const View& view, const Command& command, const Geometry& geometry);
+std::vector<Kernel> LowLatencyKernels();
 /// Takes a View and a Service.
 Kernel PersistentKernel();
 /// The same two for a relayed group, over the proxy's rings.

@@ -1,3 +1,10 @@
+// The kernels of the low-latency protocol, in the inline placement.
+//
+// A small operation's time goes into its instructions. So the calls that servers make have kernels
+// of their own, in which the compiler knows the layout, the phase and which options are off. They
+// are the same source as the general kernels.
+#include <cstring>
+
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/low_latency_team.cuh"
 #include "kernels/low_latency/run.h"
@@ -5,43 +12,106 @@
 namespace expertd::gpu {
 namespace {
 
-constexpr int kWarps = LL_WARPS;
+constexpr int kWarps = low_latency::kMostWarps;
 constexpr int kThreads = kWarps * kLanesOfWarp;
 
-template <Op kOp>
-__device__ __forceinline__ void RunInline(const View& view, const Command& command,
+/// Each case overwrites what it knows of a command, and serves the commands that this leaves as they
+/// are.
+struct AnyCall {
+  EXPERTD_HD static void Fix(Op, Command&) {}
+};
+
+template <Layout kLayout, Phase kPhase>
+struct UsualCall {
+  EXPERTD_HD static void Fix(Op op, Command& command) {
+    command.shape.layout = kLayout;
+    command.phase = kPhase;
+    command.in_place = command.after_count = 0;
+    command.buffers[kBias0] = command.buffers[kBias1] = 0;
+    if (kLayout == Layout::kExpert) {
+      command.buffers[kXWeights] = command.buffers[kOutIds] = command.buffers[kOutWeights] = 0;
+      command.buffers[kExpertEnds] = 0;
+      if (op == Op::kDispatch) command.buffers[kWeights] = 0;
+      if (op == Op::kCombine) command.sum = SumOrder::kBiasesLast;
+    } else if (op == Op::kCombine) {
+      command.buffers[kIds] = command.buffers[kWeights] = 0;
+      command.sum = SumOrder::kBiasesFirst;
+    }
+  }
+};
+
+template <Op kOp, class Call>
+__device__ __forceinline__ void RunInline(const View& view, const Command& given,
                                           const Geometry& geometry) {
-  extern __shared__ low_latency::Shared shared[];
+  extern __shared__ low_latency::Shared memory[];
+  low_latency::Shared* shared = ptx::KeepInRegister(memory);
   LowLatencyTeam<kWarps> team;
+  Command command = given;
+  Call::Fix(kOp, command);
   low_latency::Prepare<kOp>(team, view, command, geometry, *shared);
   ptx::AwaitEarlierKernel();
-  low_latency::Execute<kOp>(team, view, command, geometry, *shared);
+  low_latency::Execute<kOp>(team, view, command, given, geometry, *shared);
 }
 
+template <class Call>
 __global__ void __launch_bounds__(kThreads, LL_BLOCKS)
     expertd_low_latency_dispatch(const __grid_constant__ View view,
                                  const __grid_constant__ Command command,
                                  const __grid_constant__ Geometry geometry) {
-  RunInline<Op::kDispatch>(view, command, geometry);
+  RunInline<Op::kDispatch, Call>(view, command, geometry);
 }
 
+template <class Call>
 __global__ void __launch_bounds__(kThreads, LL_BLOCKS)
     expertd_low_latency_combine(const __grid_constant__ View view,
                                 const __grid_constant__ Command command,
                                 const __grid_constant__ Geometry geometry) {
-  RunInline<Op::kCombine>(view, command, geometry);
+  RunInline<Op::kCombine, Call>(view, command, geometry);
 }
+
+template <class Call>
+Kernel KernelOf(Op op, size_t shared_bytes) {
+  return {op == Op::kDispatch ? reinterpret_cast<const void*>(expertd_low_latency_dispatch<Call>)
+                              : reinterpret_cast<const void*>(expertd_low_latency_combine<Call>),
+          kThreads, shared_bytes, true};
+}
+
+template <class Call>
+bool Serves(const Command& command) {
+  Command fixed = command;
+  Call::Fix(command.op, fixed);
+  return std::memcmp(&fixed, &command, sizeof command) == 0;
+}
+
+template <class... Calls>
+struct Kernels {
+  static std::vector<Kernel> All() {
+    return {KernelOf<Calls>(Op::kDispatch, sizeof(low_latency::Shared))...,
+            KernelOf<Calls>(Op::kCombine, sizeof(low_latency::Shared))...};
+  }
+
+  static Kernel First(const Command& command, size_t shared_bytes) {
+    Kernel kernel{};
+    ((Serves<Calls>(command) && (kernel = KernelOf<Calls>(command.op, shared_bytes), true)) || ...);
+    return kernel;
+  }
+};
+
+#ifdef LL_CALLS
+using AllKernels = Kernels<LL_CALLS>;
+#else
+using AllKernels =
+    Kernels<UsualCall<Layout::kExpert, Phase::kSend>, UsualCall<Layout::kExpert, Phase::kReceive>,
+            UsualCall<Layout::kExpert, Phase::kBoth>, UsualCall<Layout::kToken, Phase::kBoth>,
+            UsualCall<Layout::kExpanded, Phase::kBoth>, AnyCall>;
+#endif
 
 }  // namespace
 
-Kernel LowLatencyDispatchKernel() {
-  return {reinterpret_cast<const void*>(expertd_low_latency_dispatch), kThreads,
-          sizeof(low_latency::Shared), true};
-}
+std::vector<Kernel> LowLatencyKernels() { return AllKernels::All(); }
 
-Kernel LowLatencyCombineKernel() {
-  return {reinterpret_cast<const void*>(expertd_low_latency_combine), kThreads,
-          sizeof(low_latency::Shared), true};
+Kernel LowLatencyKernel(const View& view, const Command& command, const Geometry& geometry) {
+  return AllKernels::First(command, low_latency::Shared::bytes(view, command, geometry));
 }
 
 }  // namespace expertd::gpu

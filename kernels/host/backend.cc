@@ -35,6 +35,7 @@ absl::Status InitializeWindow(Backend& backend, const View& view, uint64_t first
     // Every counter starts as if `first_sequence` operations of each kind had run.
     const uint64_t step = first_sequence % kFirstSteps;
     lane.state = {first_sequence, step, first_sequence, Awaits::kAnything};
+    lane.has_masked = start.masked.empty() ? 0 : 1;
     for (int parity = 0; parity < kDepth; ++parity) {
       std::ranges::fill(lane.flags[parity], FlagAfter(step - 1));
       for (const int rank : start.masked) {

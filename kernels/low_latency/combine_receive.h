@@ -136,7 +136,7 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
 template <class Context>
 EXPERTD_HD int ListBiases(Context& c, int token, bool alone, Term* terms) {
   int count = 0;
-  EXPERTD_ROLLED
+  EXPERTD_UNROLL
   for (int bias = kBias0; bias <= kBias1; ++bias) {
     if (c.command.buffers[bias] == 0) continue;
     const bool last = alone && (bias == kBias1 || c.command.buffers[kBias1] == 0);

@@ -90,6 +90,14 @@ EXPERTD_HD void FindLateOwners(Context& c, const HandleHeader& handle, int most_
   team.Sync();
 }
 
+template <class Team>
+EXPERTD_COLD void PostBadHandle(Team team, const View& view, const Command& command,
+                                const Geometry& geometry, Shared& shared, int owner, Fault fault) {
+  auto c = Context<Team, Op::kCombine>::For(team, view, command, command, geometry, shared);
+  c.dispatch = -1;
+  PostFault(c, owner, fault);
+}
+
 /// Posts the headers and the openings. Where it decides how rows return, it tells the rank's other
 /// blocks in LaneControl::forms. The closing block calls this, with what is wrong with the handle.
 template <class Context>
@@ -106,7 +114,7 @@ EXPERTD_HD void OpenReturns(Context& c, const HandleHeader& handle, const Return
       c.team.Put(c.control().forms[owner], Packet::Make(c.state.step, form, slowest));
     }
     if (c.skips(owner)) return;
-    if (EXPERTD_RARELY(fault)) return PostFault(c, owner, fault);
+    if (EXPERTD_RARELY(fault)) return PostBadHandle(c.team, c.view, c.given, c.geometry, c.block, owner, fault);
     PostOpening(c, owner, Opening::For(form, Min(EntriesFrom(c, owner), c.shape().max_tokens)));
   });
 }
@@ -221,7 +229,7 @@ template <int kCount, class Context>
 EXPERTD_HD void ReturnRun(Context& c, const Returns& returns, int number, int first) {
   auto& team = c.team;
   const int topk = c.shape().topk;
-  const auto stray = [&] { FailOnStrayRouting(c.view, c.command, c.geometry, c.block); };
+  const auto stray = [&] { BlockOr(c.block.trouble, Trouble::kStray); };
   Entry<Context> entry{number};
   if (EXPERTD_RARELY(!entry.Load(c, returns.most_tokens))) return stray();
   const int owner = entry.owner;
@@ -236,7 +244,7 @@ EXPERTD_HD void ReturnRun(Context& c, const Returns& returns, int number, int fi
     });
     const uint32_t form =
         returns.decides ? AwaitPacket(c, c.rank(), &c.control().forms[owner]).first() : returns.form();
-    if (EXPERTD_RARELY(c.masks()) && team.IdsWhere(1, [&](int) { return c.skips(owner); }) != 0) return;
+    if (EXPERTD_RARELY(c.has_masked) && team.IdsWhere(1, [&](int) { return c.skips(owner); }) != 0) return;
     const bool marked = (form & Form::kMarked) != 0;
     const uint32_t key = marked ? kMarkKey : 0;
     const int stride = c.inbox().row_stride;

@@ -103,6 +103,8 @@ struct Trouble {
   /// Routing is out of range. LaneControl::unsound says whose.
   static constexpr uint32_t kUnsound = 8;
   static constexpr int kKinds = 4;
+  /// The block sees to this one itself: routing in the handle is out of range.
+  static constexpr uint32_t kStray = 16;
 };
 
 /// A row that a combine adds up.
@@ -213,6 +215,19 @@ struct Context : ThreadContext<Team, Shared> {
   using PerId = typename Team::template PerId<T>;
   using Eight = typename Team::Eight;
 
+  /// Equal to `command`, for cold functions. A kernel keeps its own copy in registers and constants
+  /// only while nothing takes that copy's address.
+  const Command& given;
+  /// Whether the lane has masked any rank before this command.
+  bool has_masked;
+
+  /// Loads the lane's state. Only the closing block changes it, once every block has counted itself.
+  EXPERTD_HD static Context For(Team& team, const View& view, const Command& command,
+                                const Command& given, const Geometry& geometry, Shared& shared) {
+    const LaneControl& lane = *AtAddress<LaneControl>(geometry.inbox.control);
+    return {{team, view, command, geometry, shared, lane.state}, given, lane.has_masked != 0};
+  }
+
   EXPERTD_HD static constexpr Op op() { return kOp; }
   EXPERTD_HD static constexpr bool reuses_handle() { return false; }
   EXPERTD_HD const InboxLayout& inbox() const { return geometry.inbox; }
@@ -244,7 +259,7 @@ struct Context : ThreadContext<Team, Shared> {
   }
   /// Whether to send `reader` nothing. It is masked, and may still be reading an earlier step.
   EXPERTD_HD bool skips(int reader) const {
-    return EXPERTD_RARELY(Base::masks()) &&
+    return EXPERTD_RARELY(has_masked) &&
            LoadRelaxed(control().flags[parity()][reader]) >= kMaskedFlag;
   }
 

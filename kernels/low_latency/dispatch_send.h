@@ -100,6 +100,13 @@ EXPERTD_HD void PostTile(Context& c, const Tile& tile, const TileOfReader& of, b
   });
 }
 
+template <class Team>
+EXPERTD_COLD void PostBadId(Team team, const View& view, const Command& command,
+                            const Geometry& geometry, Shared& shared, int reader) {
+  auto c = Context<Team, Op::kDispatch>::For(team, view, command, command, geometry, shared);
+  PostFault(c, reader, BadIdFault(c, shared.first_bad));
+}
+
 /// Plans the batch for one reader, and posts its routing, its totals and the opening. The whole
 /// block calls this. Prepare() has cleared the tile for the block's first reader.
 template <class Context>
@@ -136,7 +143,7 @@ EXPERTD_HD void PostRouting(Context& c, int reader, uint32_t form, bool cleared)
   });
   if (team.thread() != team.threads() / 2) return;
   if (EXPERTD_RARELY(c.block.first_bad != 0)) {
-    return PostFault(c, reader, BadIdFault(c, c.block.first_bad));
+    return PostBadId(c.team, c.view, c.given, c.geometry, c.block, reader);
   }
   PostOpening(c, reader, Opening::For(form, c.command.tokens));
 }
@@ -148,13 +155,12 @@ EXPERTD_HD void ForEachReader(Context& c, uint32_t form, int token, const Ids& i
   const int topk = c.shape().topk;
   typename Context::template PerId<int> ranks{};
   c.team.ForIds(topk, [&](int k) {
-    int rank = (form & Form::kInOutbox) != 0 ? c.rank() : c.geometry.experts.rank_of(ids[k]);
-    if (static_cast<uint32_t>(ids[k]) >= static_cast<uint32_t>(c.shape().experts)) rank = -1;
-    ranks[k] = rank < 0 || c.skips(rank) ? -1 : rank;
+    const int rank = (form & Form::kInOutbox) != 0 ? c.rank() : c.geometry.experts.rank_of(ids[k]);
+    ranks[k] = static_cast<uint32_t>(ids[k]) < static_cast<uint32_t>(c.shape().experts) ? rank : -1;
   });
   const auto alike = c.team.IdsAlike(topk, ranks);
   const uint32_t readers = c.team.IdsWhere(
-      topk, [&](int k) { return ranks[k] >= 0 && (alike[k] & BitsBelow(k)) == 0; });
+      topk, [&](int k) { return ranks[k] >= 0 && (alike[k] & BitsBelow(k)) == 0 && !c.skips(ranks[k]); });
   if (!c.admitted()) return;
   Unit* const row = c.rows_to(0, (form & Form::kMarked) != 0) + token * c.inbox().row_stride;
   const uint64_t window_units = c.view.window_bytes / sizeof(Unit);

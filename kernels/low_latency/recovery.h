@@ -72,7 +72,7 @@ EXPERTD_HD void FailStep(Context& c, const Fault& fault) {
 /// been taken, and Run::Open() has kept it in the slot.
 template <Op kOp, class Team>
 EXPERTD_HD void Replay(const ThreadContext<Team, Shared>& base) {
-  Context<Team, kOp, true> c{base};
+  Context<Team, kOp, true> c{base, base.command, true};
   if constexpr (kOp == Op::kDispatch) {
     ReceiveDispatch(c);
   } else {

@@ -34,7 +34,7 @@ template <Op kOp, class Team>
 EXPERTD_HD void Prepare(Team& team, const View& view, const Command& command,
                         const Geometry& geometry, Shared& shared) {
   constexpr int kWords = offsetof(Shared, finished) / sizeof(uint32_t);
-  const Context<Team, kOp> c{{team, view, command, geometry, shared, {}}};
+  const Context<Team, kOp> c{{team, view, command, geometry, shared, {}}, command};
   ForEach(team, kWords, [&](int word) { reinterpret_cast<uint32_t*>(&shared)[word] = 0; });
   if (kOp == Op::kDispatch && c.sends() && FirstReader(team) < c.ranks()) {
     ForEach(team, Shared::Tables::For(geometry, c.ranks()).padded, [&](int i) { shared.words[i] = 0; });
@@ -64,8 +64,11 @@ EXPERTD_HD uint64_t LoadBlocks(const uint64_t& finished) {
 }
 
 /// Returns the block's counts of each Trouble. The first block to fail puts its fault on the board.
-EXPERTD_COLD uint64_t CountTrouble(Step step, Op op, uint64_t sequence) {
-  const Shared& shared = step.shared;
+EXPERTD_COLD uint64_t CountTrouble(Step step, const Command& command, const Geometry& geometry) {
+  Shared& shared = step.shared;
+  const Op op = command.op;
+  const uint64_t sequence = step.control().state.sequence;
+  if ((shared.trouble & Trouble::kStray) != 0) FailOnStrayRouting(step.view, command, geometry, shared);
   if (shared.fault_claimed != 0 &&
       AddRelaxed<Scope::kGpu>(step.control().finished, kFailedBlock) < kFailedBlock) {
     PostFailure(step.view, {shared.fault, op, step.lane, sequence});
@@ -83,8 +86,11 @@ template <class Context>
 EXPERTD_HD void CountFinished(Context& c) {
   uint64_t counts = c.closes() ? 0 : 1;
   if (EXPERTD_RARELY((c.block.fault_claimed | c.block.trouble) != 0)) {
-    counts += CountTrouble(c.step(), c.op(), c.state.sequence);
+    counts += CountTrouble(c.step(), c.given, c.geometry);
   }
+#ifdef LL_NOWAIT
+  if (LL_NOWAIT != 1 || !c.receives()) return;
+#endif
   if (counts != 0) AddBlocks(c.control().finished, counts);
   if (!c.receives()) return;
   if (c.closes()) return Accumulate(c.control().settled, uint64_t{1} - c.team.blocks());
@@ -128,29 +134,16 @@ struct Watch {
   }
 };
 
-/// Ends the command, in the closing block. A command that was not admitted leaves the lane as it was.
+/// Writes the records and moves the lane on. A command that was not admitted leaves it as it was.
 template <class Context>
-EXPERTD_HD void Close(Context& c, const Watch& watch) {
+EXPERTD_HD void Conclude(Context& c, bool succeeded) {
   auto& team = c.team;
-  uint64_t counts = 0;
-  if (team.thread() == team.threads() - 1) c.block.finished = counts = AwaitBlocks(c);
-  bool succeeded = true;
-  if (EXPERTD_RARELY(team.SyncAny((watch.abort | watch.revocation | counts >> kCountBits) != 0))) {
-    counts = c.block.finished;
-    uint32_t trouble = 0;
-    Unrolled<Trouble::kKinds>([&](int kind) {
-      if ((counts >> (1 + kind) * kCountBits) % (1 << kCountBits) != 0) trouble |= 1U << kind;
-    });
-    succeeded = Recover<Context::op()>(team, c.view, c.command, c.geometry, c.block,
-                                       c.receives() ? trouble : 0, counts >= kFailedBlock,
-                                       watch.abort != 0);
-  }
   EndRecord(team, c.view, c.block.record, c.command.lane, c.state.sequence,
             {c.op(), c.command.phase, !succeeded, c.command.tokens});
   if (team.thread() == 0 && c.admitted()) {
     LaneState next = c.state;
     next.awaits = c.receives() ? Awaits::kAnything : Awaits::kReceiveHalf;
-    if (EXPERTD_RARELY(!succeeded) && LoadRevocation(c.view)) next.awaits = Awaits::kReset;
+    if (!succeeded && LoadRevocation(c.view)) next.awaits = Awaits::kReset;
     next.step += c.receives() ? 1 : 0;
     next.sequence += c.receives() ? 1 : 0;
     c.control().state = next;
@@ -159,6 +152,37 @@ EXPERTD_HD void Close(Context& c, const Watch& watch) {
   const Totals totals = Totals::Of(c);
   RecordExperts(team, c.view, c.block.record, c.shape().experts, totals.experts,
                 [&](int expert) { return totals.rows(expert); });
+}
+
+/// It takes all registers, so it is the last thing that a kernel calls.
+template <Op kOp, class Team>
+EXPERTD_COLD void ConcludeAfterTrouble(Team team, const View& view, const Command& command,
+                                       const Geometry& geometry, Shared& shared, bool masked) {
+  auto c = Context<Team, kOp>::For(team, view, command, command, geometry, shared);
+  const uint64_t counts = shared.finished;
+  uint32_t trouble = 0;
+  Unrolled<Trouble::kKinds>([&](int kind) {
+    if ((counts >> (1 + kind) * kCountBits) % (1 << kCountBits) != 0) trouble |= 1U << kind;
+  });
+  Conclude(c, Recover<kOp>(team, view, command, geometry, shared, c.receives() ? trouble : 0,
+                           counts >= kFailedBlock, masked));
+}
+
+/// Ends the command, in the closing block.
+template <class Context>
+EXPERTD_HD void Close(Context& c, const Watch& watch) {
+  auto& team = c.team;
+  uint64_t counts = 0;
+#ifdef LL_NOWAIT
+  if (team.thread() == team.threads() - 1) { if (c.sends() && c.receives() && LL_NOWAIT == 1 || !c.sends() && LL_NOWAIT == 1) counts = AwaitBlocks(c); }
+#else
+  if (team.thread() == team.threads() - 1) c.block.finished = counts = AwaitBlocks(c);
+#endif
+  if (EXPERTD_RARELY(team.SyncAny((watch.abort | watch.revocation | counts >> kCountBits) != 0))) {
+    return ConcludeAfterTrouble<Context::op()>(team, c.view, c.given, c.geometry, c.block,
+                                               watch.abort != 0);
+  }
+  Conclude(c, true);
 }
 
 template <class Context>
@@ -196,11 +220,9 @@ EXPERTD_HD void RunCombine(Context& c) {
 /// `command` has passed the checks, and its buffers are addresses. All blocks of the team must be
 /// able to run at the same time, and have called Prepare().
 template <Op kOp, class Team>
-EXPERTD_HD void Execute(Team& team, const View& view, const Command& command, const Geometry& geometry,
+EXPERTD_HD void Execute(Team& team, const View& view, const Command& command, const Command& given, const Geometry& geometry,
                     Shared& shared) {
-  // Only the closing block changes the state, once every block has counted itself.
-  const LaneState& state = AtAddress<LaneControl>(geometry.inbox.control)->state;
-  Context<Team, kOp> c{{team, view, command, geometry, shared, state}};
+  auto c = Context<Team, kOp>::For(team, view, command, given, geometry, shared);
   const bool last = team.thread() == team.threads() - 1;
   Watch watch;
   if (c.closes()) {

@@ -14,6 +14,7 @@ EXPERTD_HD void MaskSource(const View& view, int lane, int peer) {
     StoreRelaxed(own.lanes[lane].flags[parity][peer], kMaskedFlag);
     StoreRelaxed(own.lanes[lane].openings[parity][peer], kMaskedFlag);
   }
+  StoreAlike(own.lanes[lane].has_masked, 1);
   StoreAlike(own.masked[peer], 1);
 }
 

@@ -82,6 +82,8 @@ struct Orders {
 
 struct LaneControl {
   LaneState state;
+  /// 1 once the lane goes without any rank.
+  int32_t has_masked;
   /// If the last count has failed: 1 + the sequence number that follows it. Otherwise 0.
   uint64_t after_failed_count;
   /// 1 + the sequence number that follows the last dispatch which has overflowed, or 0.

@@ -18,6 +18,7 @@ namespace expertd::test {
 struct GridShape {
   int blocks;
   int warps;
+  /// It divides 32.
   int lanes;
 };
 

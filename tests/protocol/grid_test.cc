@@ -19,7 +19,7 @@ TEST_P(RandomTrips, EqualTheReference) {
   const bool rounds = GetParam() % 2 == 1;
   const bool masks = GetParam() % 4 == 2;
   LocalGroup group({.ranks = ranks,
-                    .grid = {dice.Between(1, 5), dice.Between(1, 2), dice.Between(1, 3)},
+                    .grid = {dice.Between(1, 5), dice.Between(1, 2), 1 << dice.Between(0, 2)},
                     .slot_bytes = rounds ? kMinSlotBytes : 1 << 20,
                     .heap_bytes = 32 << 20,
                     .first_sequence = (uint64_t{1} << dice.Between(8, 32)) - 2,
