@@ -6,20 +6,19 @@
 
 namespace expertd {
 
-/// team.ForLowLatency() gives the team of that protocol, and team.low_latency_memory() its shared
-/// memory, which may overlap the row movers' own.
+/// team.ForLowLatency() gives the team of that protocol, whose shared memory may
+/// overlap the row movers' own.
 template <class Team>
 EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const Geometry& geometry,
                     BlockState& block) {
   if (!geometry.low_latency) return RunHighThroughput(team, view, command, geometry, block);
   auto&& units = team.ForLowLatency();
-  low_latency::Shared& shared = team.low_latency_memory();
+  low_latency::Shared& shared = units.low_latency_memory();
+  low_latency::Prepare(units, view, command, command, geometry, shared);
   if (command.op == Op::kDispatch) {
-    low_latency::Prepare<Op::kDispatch>(units, view, command, geometry, shared);
-    low_latency::Execute<Op::kDispatch>(units, view, command, command, geometry, shared);
+    low_latency::Execute<Op::kDispatch>(units, view, command, geometry, shared);
   } else {
-    low_latency::Prepare<Op::kCombine>(units, view, command, geometry, shared);
-    low_latency::Execute<Op::kCombine>(units, view, command, command, geometry, shared);
+    low_latency::Execute<Op::kCombine>(units, view, command, geometry, shared);
   }
   // The marks must be back before the next header says so, and no kernel ends in between.
   team.Sync();

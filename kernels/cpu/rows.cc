@@ -166,7 +166,7 @@ low_latency::Cast CastUnit(const std::byte* row, int unit, int values, bool pow2
   std::array<uint8_t, kValues> bytes;
   for (int i = 0; i < kValues; ++i) bytes[i] = ToFp8(FromBf16(own[i]) * factor);
   low_latency::Cast cast{std::bit_cast<Unit>(bytes)};
-  for (int i = 0; i < 4 && unit % low_latency::kPieceUnits == 0; ++i) {
+  for (int i = 0; i < 4 && unit % kPieceUnits == 0; ++i) {
     cast.scales.words[i] = BitCast<uint32_t>(scale(first / kScaleBlock + i).scale);
   }
   return cast;

@@ -111,6 +111,12 @@ class Team {
   static void ForIds(int topk, Visit visit) {
     for (int k = 0; k < topk; ++k) visit(k);
   }
+  template <class Test>
+  static bool AllIds(int topk, Test test) {
+    bool all = true;
+    ForIds(topk, [&](int k) { all &= test(k); });
+    return all;
+  }
   static bool OwnsId(int) { return true; }
   static PerId<uint32_t> IdsAlike(int topk, const PerId<int>& ids) {
     PerId<uint32_t> alike{};

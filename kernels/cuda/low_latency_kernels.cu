@@ -12,8 +12,7 @@
 namespace expertd::gpu {
 namespace {
 
-constexpr int kWarps = low_latency::kMostWarps;
-constexpr int kThreads = kWarps * kLanesOfWarp;
+constexpr int kThreads = low_latency::kMostWarps * kLanesOfWarp;
 
 /// Each case overwrites what it knows of a command, and serves the commands that this leaves as they
 /// are.
@@ -27,14 +26,18 @@ struct UsualCall {
     command.shape.layout = kLayout;
     command.phase = kPhase;
     command.in_place = command.after_count = 0;
+    command.shape.hidden &= ~15;
+    command.x_stride &= ~15;
+    if (command.scale_layout == ScaleLayout::kTiled) command.scale_layout = ScaleLayout::kByRow;
+    command.buffers[kXWeights] = 0;
     command.buffers[kBias0] = command.buffers[kBias1] = 0;
     if (kLayout == Layout::kExpert) {
-      command.buffers[kXWeights] = command.buffers[kOutIds] = command.buffers[kOutWeights] = 0;
+      command.buffers[kOutIds] = command.buffers[kOutWeights] = 0;
       command.buffers[kExpertEnds] = 0;
       if (op == Op::kDispatch) command.buffers[kWeights] = 0;
       if (op == Op::kCombine) command.sum = SumOrder::kBiasesLast;
     } else if (op == Op::kCombine) {
-      command.buffers[kIds] = command.buffers[kWeights] = 0;
+      command.buffers[kIds] = command.buffers[kWeights] = command.buffers[kOutWeights] = 0;
       command.sum = SumOrder::kBiasesFirst;
     }
   }
@@ -43,18 +46,18 @@ struct UsualCall {
 template <Op kOp, class Call>
 __device__ __forceinline__ void RunInline(const View& view, const Command& given,
                                           const Geometry& geometry) {
-  extern __shared__ low_latency::Shared memory[];
-  low_latency::Shared* shared = ptx::KeepInRegister(memory);
-  LowLatencyTeam<kWarps> team;
+  LowLatencyTeam team;
+  low_latency::Shared& shared = *ptx::KeepInRegister(&team.low_latency_memory(), given.reserved[0]);
   Command command = given;
+  command.op = kOp;
   Call::Fix(kOp, command);
-  low_latency::Prepare<kOp>(team, view, command, geometry, *shared);
+  low_latency::Prepare(team, view, command, given, geometry, shared);
   ptx::AwaitEarlierKernel();
-  low_latency::Execute<kOp>(team, view, command, given, geometry, *shared);
+  low_latency::Execute<kOp>(team, view, command, geometry, shared);
 }
 
 template <class Call>
-__global__ void __launch_bounds__(kThreads, LL_BLOCKS)
+__global__ void __launch_bounds__(kThreads, 1)
     expertd_low_latency_dispatch(const __grid_constant__ View view,
                                  const __grid_constant__ Command command,
                                  const __grid_constant__ Geometry geometry) {
@@ -62,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, LL_BLOCKS)
 }
 
 template <class Call>
-__global__ void __launch_bounds__(kThreads, LL_BLOCKS)
+__global__ void __launch_bounds__(kThreads, 1)
     expertd_low_latency_combine(const __grid_constant__ View view,
                                 const __grid_constant__ Command command,
                                 const __grid_constant__ Geometry geometry) {

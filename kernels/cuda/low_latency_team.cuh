@@ -8,12 +8,18 @@
 
 namespace expertd::gpu {
 
-template <int kWarps>
-struct LowLatencyTeam : ThreadsOf<kWarps> {
-  using ThreadsOf<kWarps>::lane;
+struct LowLatencyTeam : ThreadsOf<0> {
+  /// About 100 microseconds.
+  static constexpr int kQuickPolls = 256;
 
-  /// About 30 microseconds.
-  static constexpr int kQuickPolls = 64;
+  __device__ static int threads() { return static_cast<int>(blockDim.x); }
+  /// The shuffle tells the compiler that all lanes have the same, and so take the same branches.
+  __device__ static int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kLanesOfWarp, 0); }
+  __device__ static int warps() { return static_cast<int>(blockDim.x / kLanesOfWarp); }
+  __device__ static low_latency::Shared& low_latency_memory() {
+    extern __shared__ low_latency::Shared low_latency_shared[];
+    return *low_latency_shared;
+  }
 
   /// Lane k has the value of the id k.
   template <class T>
@@ -28,6 +34,10 @@ struct LowLatencyTeam : ThreadsOf<kWarps> {
   template <class Visit>
   __device__ __forceinline__ static void ForIds(int topk, Visit visit) {
     if (lane() < topk) visit(lane());
+  }
+  template <class Test>
+  __device__ __forceinline__ static bool AllIds(int topk, Test test) {
+    return __all_sync(kAllLanes, lane() >= topk || test(lane())) != 0;
   }
   __device__ static bool OwnsId(int) { return true; }
   __device__ static PerId<uint32_t> IdsAlike(int topk, PerId<int> ids) {

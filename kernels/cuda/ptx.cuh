@@ -13,8 +13,8 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
 /// The same shared memory. Without this the compiler works the address out anew for each access,
 /// from a special register that is slow to read.
 template <class T>
-__device__ __forceinline__ T* KeepInRegister(T* shared) {
-  return static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(0xffffffff, SharedAddress(shared), 0)));
+__device__ __forceinline__ T* KeepInRegister(T* shared, uint32_t zero) {
+  return static_cast<T*>(__cvta_shared_to_generic(SharedAddress(shared) + zero * threadIdx.x * 16));
 }
 
 __device__ __forceinline__ uint64_t NowNs() {

@@ -14,6 +14,7 @@ struct SharedMemoryOf {
   union alignas(128) {
     std::byte stages[kWarps][kStageBytes];
     PlanScratch plan;
+    /// LowLatencyTeam expects it at the start of the shared memory.
     low_latency::Shared low_latency;
   };
   Block block;
@@ -33,8 +34,7 @@ class TeamOf : public ThreadsOf<kWarps>, public RowMovers {
         shared_(shared) {}
 
   __device__ PlanScratch& plan_scratch() const { return shared_.plan; }
-  __device__ static LowLatencyTeam<kWarps> ForLowLatency() { return {}; }
-  __device__ low_latency::Shared& low_latency_memory() const { return shared_.low_latency; }
+  __device__ static LowLatencyTeam ForLowLatency() { return {}; }
 
  private:
   Memory& shared_;

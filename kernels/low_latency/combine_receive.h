@@ -9,49 +9,50 @@ namespace expertd::low_latency {
 /// A token's ids as its owner has sent them, and how their ranks return it.
 template <class Context>
 struct Token {
-  int number;
-  typename Context::template PerId<int> experts;
-  /// -1 for an id that leads nowhere, or to a rank that the step goes without.
-  typename Context::template PerId<int> ranks;
-  typename Context::template PerId<Opening> openings;
-  /// For each id, a bit for each id of its rank.
-  typename Context::template PerId<uint32_t> same_rank;
+  template <class T>
+  using PerId = typename Context::template PerId<T>;
 
-  /// Waits for the openings of the token's ranks, and for any rows of theirs behind a flag.
-  EXPERTD_HD void Await(Context& c) {
+  int number;
+  PerId<int> experts;
+  /// -1 for an id that leads nowhere, or to a rank that the step goes without.
+  PerId<int> ranks;
+  PerId<Source> sources;
+  /// For each id, a bit for each id of its rank.
+  PerId<uint32_t> same_rank;
+
+  /// Begins to load a token's ids. The number may lie behind the last token.
+  EXPERTD_HD static PerId<Sent> Load(Context& c, int number) {
     const int topk = c.shape().topk;
+    PerId<Sent> sent{};
     c.team.ForIds(topk, [&](int k) {
-      const Sent sent = InHandle<Sent>(c, c.geometry.handle.sent)[number * topk + k];
-      const bool named = InRange(sent.expert, c.shape().experts);
-      const int rank = named ? c.geometry.experts.rank_of(sent.expert) : c.rank();
-      const Opening opening = openings[k] = named ? AwaitOpening(c, rank) : Opening{};
-      const int rows = (number + 1) * RowsOfToken(c, opening.bits);
-      const bool fits = opening.has(Form::kMarked)
-                            ? rows <= c.inbox().marked_rows
-                            : opening.has(Form::kSummed) || c.geometry.unsummed_fits;
-      const bool comes = opening.has(Form::kPresent);
-      const bool sound = comes ? fits && InRange(sent.entry, opening.count()) : named || sent.expert == -1;
-      if (EXPERTD_RARELY(!sound)) NoteUnsound(c.step(), comes && !fits ? rank : c.rank());
-      experts[k] = sent.expert;
-      ranks[k] = comes && sound ? rank : -1;
-      AwaitRowsFlag(c, rank, opening);
+      if (number < c.command.tokens) sent[k] = InHandle<Sent>(c, c.geometry.handle.sent)[number * topk + k];
     });
-    // No sum may overwrite a row that this rank has yet to send.
-    if (EXPERTD_RARELY(c.command.in_place != 0)) AwaitRowsFlag(c.team, c.step(), c.rank());
-    c.team.SyncWarp();
-    same_rank = c.team.IdsAlike(topk, ranks);
+    return sent;
   }
 
-  EXPERTD_HD bool summed(int k) const { return openings[k].has(Form::kSummed); }
+  EXPERTD_HD void Plan(Context& c, const PerId<Sent>& sent) {
+    c.team.ForIds(c.shape().topk, [&](int k) {
+      const int expert = experts[k] = sent[k].expert;
+      const bool named = InRange32(expert, c.shape().experts);
+      const int rank = c.geometry.experts.rank_of(named ? expert : 0);
+      sources[k] = c.block.sources[rank];
+      const bool comes = named && InRange32(sent[k].entry, sources[k].count);
+      if (EXPERTD_RARELY(!comes && (named ? sources[k].form != 0 : expert != -1))) NoteUnsound(c, c.rank());
+      ranks[k] = comes ? rank : -1;
+    });
+    same_rank = c.team.IdsAlike(c.shape().topk, ranks);
+  }
+
+  EXPERTD_HD bool summed(int k) const { return sources[k].has(Form::kSummed); }
   /// Whether the id is the one by which its rank's part is ordered.
   EXPERTD_HD bool leads(const Context& c, int k) const {
     return SumOrderOf(c) == SumOrder::kBiasesLast ? (same_rank[k] & BitsBelow(k)) == 0
                                                   : same_rank[k] >> k == 1;
   }
-  EXPERTD_HD Term term(const Context& c, int k, int row, float weight, uint32_t flags) const {
-    if (c.is_marked(openings[k])) flags |= Term::kIsMarked;
-    return {c.rows_from(ranks[k], openings[k]) + int64_t{row} * c.inbox().row_stride, weight,
-            static_cast<uint16_t>(flags), static_cast<int16_t>(ranks[k])};
+  EXPERTD_HD Term term(const Context& c, int k, uint32_t row, float weight, uint32_t flags) const {
+    static_assert(Term::kIsMarked == Form::kMarked);
+    return {sources[k].rows + row * c.inbox().row_stride, weight,
+            static_cast<uint16_t>(flags | (sources[k].form & Form::kMarked)), static_cast<int16_t>(ranks[k])};
   }
 };
 
@@ -72,12 +73,17 @@ EXPERTD_HD int ListParts(Context& c, const Token<Context>& token, Term* terms) {
 
 /// The weight of each id's row. A row of the token layout has those of all ids on its rank.
 template <class Context>
-EXPERTD_HD auto WeightsOfRows(Context& c, const Token<Context>& token) {
+EXPERTD_HD auto WeightsOfRows(Context& c, const Token<Context>& token, uint32_t distinct) {
   const int topk = c.shape().topk;
   const int first = token.number * topk;
-  const bool changed = IdsHaveChanged(c, first);
   typename Context::template PerId<float> weights{};
-  c.team.ForIds(topk, [&](int k) { weights[k] = WeightOf(GivenIdsOf(c), first + k, IsExpanded(c), changed); });
+  c.team.ForIds(topk, [&](int k) {
+    const bool repeats = IsExpanded(c) && c.command.buffers[kWeights] == 0 && (distinct >> k & 1) == 0;
+    weights[k] = repeats ? 0.0F : PlainWeight(c, first + k);
+  });
+  if (EXPERTD_RARELY(!c.team.AllIds(topk, [&](int k) { return !Differs(c, first + k, token.experts[k]); }))) {
+    c.team.ForIds(topk, [&](int k) { weights[k] = WeightAfterAnyChange(c.team, first + k); });
+  }
   if (!c.by_token()) return weights;
   decltype(weights) sums{};
   EXPERTD_ROLLED
@@ -95,10 +101,10 @@ template <class Context>
 EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
   auto& team = c.team;
   const int topk = c.shape().topk;
-  const auto weights = WeightsOfRows(c, token);
   const auto& same_rank = token.same_rank;
   const auto same_expert = team.IdsAlike(topk, token.experts);
   const uint32_t distinct = team.IdsWhere(topk, [&](int k) { return (same_expert[k] & BitsBelow(k)) == 0; });
+  const auto weights = WeightsOfRows(c, token, distinct);
   const uint32_t used = team.IdsWhere(topk, [&](int k) {
     return token.ranks[k] >= 0 && (token.leads(c, k) || !token.summed(k));
   });
@@ -111,9 +117,11 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
     keys[k] = k + 32 * (RoundsOnce(c) ? 0 : by_first ? LowestBit(same_rank[k]) : BitWidth(same_rank[k]));
   });
   EXPERTD_ROLLED
-  for (uint32_t rest = used; rest != 0; rest &= rest - 1) {
-    const int key = keys.Of(LowestBit(rest));
-    team.ForIds(topk, [&](int k) { positions[k] += key < keys[k] ? 1 : 0; });
+  for (int first = 0; first < topk; first += 4) {
+    Unrolled<4>([&](int i) {
+      const int key = keys.Of(first + i);
+      team.ForIds(topk, [&](int k) { positions[k] += (used >> (first + i) & 1) != 0 && key < keys[k] ? 1 : 0; });
+    });
   }
 
   team.ForIds(topk, [&](int k) {
@@ -169,106 +177,150 @@ EXPERTD_HD void ReceiveRowWeights(Context& c, const Token<Context>& token, const
   });
 }
 
-/// Adds up a run of each of `count` terms, from the unit `first` on, and stores it in `to`. Without
-/// kParts every term has Term::kAdds.
-template <int kCount, bool kParts, class Context>
-EXPERTD_HD void SumRun(Context& c, const Term* terms, int count, int first, Unit* to) {
+/// Waits for the marked units that `count` terms have in a lane's run.
+template <class Team>
+EXPERTD_COLD void AwaitTermsSlowly(Team team, int first_term, int count, int first) {
+  const Shared& shared = team.low_latency_memory();
+  const int end = Min(first + RunPieces::kSum * kPieceUnits, shared.geometry->inbox.value_units);
+  EXPERTD_ROLLED
+  for (const Term* term = shared.terms + first_term; count > 0; --count, ++term) {
+    EXPERTD_ROLLED
+    for (int unit = first; unit < end && (term->flags & Term::kIsMarked) != 0; unit += kPieceUnits) {
+      AwaitMarkedSlowly(team, term->source, term->row + unit);
+    }
+  }
+}
+
+/// Adds up a lane's units of `count` terms from the unit `first` on, and stores them in `to`. Unless
+/// it `forms_parts`, every term has Term::kAdds. No unit of a combine is ever escaped.
+template <class Context>
+EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts, int first, Unit* to) {
+  constexpr int kCount = RunPieces::kSum;
   constexpr int kTerms = 4;
+  auto& team = c.team;
   const int left = c.inbox().value_units - first;
+  if (left <= 0) return;
   typename Context::Eight totals[kCount];
   typename Context::Eight parts[kCount];
   EXPERTD_ROLLED
-  for (; count > 0; count -= kTerms, terms += kTerms) {
+  for (; count > 0; count -= kTerms, first_term += kTerms) {
+    const Term* terms = c.block.terms + first_term;
     Run<kCount> runs[kTerms];
-    const auto marked = [&](int n) { return n < count && (terms[n].flags & Term::kIsMarked) != 0; };
-    const auto load = [&] {
-      Unrolled<kTerms>([&](int n) {
-        runs[n] = {terms[n < count ? n : 0].row + first, n < count ? left : 0};
-        runs[n].Load(c);
-      });
-    };
-    const auto came = [&] {
+    EXPERTD_ROLLED
+    for (int polls = team.kQuickPolls;; --polls) {
+      if (EXPERTD_RARELY(polls < 0)) AwaitTermsSlowly(team, first_term, Min(count, kTerms), first);
       bool pending = false;
-      Unrolled<kTerms>([&](int n) { pending |= marked(n) && runs[n].pending(); });
-      return !pending;
-    };
-    load();
-    if (EXPERTD_RARELY(!PollBriefly(c, c.rank(), came, load))) {
       Unrolled<kTerms>([&](int n) {
-        if (marked(n)) runs[n].AwaitSlowly(c, terms[n].source);
+        runs[n] = {n < count ? left : 0};
+        runs[n].ForEach([&](int offset, Unit& unit) { unit = team.Get(terms[n].row[first + offset]); });
       });
+      Unrolled<kTerms>([&](int n) { pending |= runs[n].pending() && (terms[n].flags & Term::kIsMarked) != 0; });
+      if (!EXPERTD_RARELY(pending) || polls < 0) break;
     }
     Unrolled<kTerms>([&](int n) {
       if (n >= count) return;
       const Term term = terms[n];
-      if (marked(n)) runs[n].Open(c, term.source, !kParts || (term.flags & Term::kLastUse) != 0);
-      if (kParts && (term.flags & Term::kAdds) == 0) {
-        if (!IsLeftOut(term.weight)) {
-          Unrolled<kCount>([&](int i) { parts[i].Add(term.weight, runs[n].units[i]); });
+      Run<kCount>& run = runs[n];
+      if ((term.flags & Term::kIsMarked) != 0) {
+        Unrolled<kCount>([&](int i) { run.units[i].words[0] ^= kMarkKey; });
+        if (!forms_parts || (term.flags & Term::kLastUse) != 0) {
+          run.ForEach([&](int offset, Unit& unit) { Release(c, term.source, term.row + first + offset, unit); });
         }
+      }
+      if (forms_parts && (term.flags & Term::kAdds) == 0) {
+        if (!IsLeftOut(term.weight)) Unrolled<kCount>([&](int i) { parts[i].Add(term.weight, run.units[i]); });
         if ((term.flags & Term::kCloses) == 0) return;
         Unrolled<kCount>([&](int i) {
-          runs[n].units[i] = parts[i].Rounded();
+          run.units[i] = parts[i].Rounded();
           parts[i] = {};
         });
       }
-      Unrolled<kCount>([&](int i) { totals[i].Add(1.0F, runs[n].units[i]); });
+      Unrolled<kCount>([&](int i) { totals[i].Add(1.0F, run.units[i]); });
     });
   }
   Unrolled<kCount>([&](int i) {
     if (i * kPieceUnits >= left) return;
-    c.team.Store(reinterpret_cast<std::byte*>(to + first + i * kPieceUnits), totals[i].Rounded());
+    team.Store(reinterpret_cast<std::byte*>(to + first + i * kPieceUnits), totals[i].Rounded());
   });
 }
 
-template <int kCount, class Context>
-EXPERTD_HD void ReceiveRun(Context& c, int number, int first) {
+template <class Context>
+EXPERTD_HD void ReceiveRun(Context& c, const Token<Context>& token, int run) {
   auto& team = c.team;
   const Command& command = c.command;
-  Token<Context> token{number};
-  token.Await(c);
-  const bool parts = (c.by_token() ? command.buffers[kWeights] != 0 : RoundsOnce(c)) ||
-                     team.IdsWhere(c.shape().topk, [&](int k) { return token.ranks[k] >= 0 && !token.summed(k); }) != 0;
+  const bool weighs = command.buffers[kWeights] != 0 || command.buffers[kIds] != 0;
+  const bool forms_parts =
+      c.by_token() ? weighs
+                   : RoundsOnce(c) || team.IdsWhere(c.shape().topk, [&](int k) { return token.ranks[k] >= 0 && !token.summed(k); }) != 0;
   const bool biases = EXPERTD_RARELY((command.buffers[kBias0] | command.buffers[kBias1]) != 0);
   const bool biases_last = SumOrderOf(c) == SumOrder::kBiasesLast;
-  Term* const terms = c.block.terms + team.warp() * (c.shape().topk + kBiases);
+  const int first_term = team.warp() * (c.shape().topk + kBiases);
+  Term* const terms = c.block.terms + first_term;
   const int before = biases && !biases_last
                          ? (command.buffers[kBias0] != 0 ? 1 : 0) + (command.buffers[kBias1] != 0 ? 1 : 0)
                          : 0;
-  const int returns = EXPERTD_RARELY(parts) ? ListRows(c, token, terms + before) : ListParts(c, token, terms + before);
+  const int returns = forms_parts ? ListRows(c, token, terms + before) : ListParts(c, token, terms + before);
   int count = returns;
-  if (biases) count += ListBiases(c, number, returns == 0, terms + (biases_last ? returns : 0));
+  if (biases) count += ListBiases(c, token.number, returns == 0, terms + (biases_last ? returns : 0));
   team.SyncWarp();
-  Unit* to = command.buffer<Unit>(kOut) + int64_t{number} * c.inbox().value_units;
+  Unit* to = command.buffer<Unit>(kOut) + int64_t{token.number} * c.inbox().value_units;
   ForEachLane(team, [&](int lane) {
-    EXPERTD_RARELY(parts) ? SumRun<kCount, true>(c, terms, count, first + lane, to)
-                          : SumRun<kCount, false>(c, terms, count, first + lane, to);
+    SumUnits(c, first_term, count, forms_parts, run * RunPieces::kSum * kPieceUnits + lane, to);
   });
-  if (EXPERTD_RARELY(command.buffers[kOutWeights] != 0) && first == 0) {
+  if (EXPERTD_RARELY(command.buffers[kOutWeights] != 0) && run == 0) {
     ReceiveRowWeights(c, token, terms + before, returns);
   }
+  team.SyncWarp();
+}
+
+template <class Team>
+EXPERTD_COLD void CheckDispatchedIds(Team team) {
+  auto c = ContextOf(team);
+  if ((BlockLoad(c.block.trouble) & Trouble::kDisagreed) != 0) return;
+  ForEach(team, c.command.tokens * c.shape().topk, [&](int i) { CheckDispatched(c, i); });
 }
 
 /// Fails the combine if any of its `ids` was not dispatched. The closing block calls this, once it
-/// has checked the headers. It begins with a barrier.
+/// has awaited the sources.
 template <class Context>
 EXPERTD_HD void ReportOnIds(Context& c) {
-  const GivenIds given = GivenIdsOf(c);
-  const int ids = given.ids != nullptr ? c.command.tokens * c.shape().topk : 0;
-  bool changed = false;
-  ForEach(c.team, ids, [&](int i) { changed |= given.differs(i); });
-  changed = c.team.SyncAny(changed);
   if (EXPERTD_RARELY(c.command.buffers[kMissing] != 0)) WriteMissing(c);
-  if (!EXPERTD_RARELY(changed) || (BlockLoad(c.block.trouble) & Trouble::kDisagreed) != 0) return;
-  ForEach(c.team, ids, [&](int i) { CheckDispatched(c, i); });
+  if (c.command.buffers[kIds] == 0) return;
+  const Sent* sent = InHandle<Sent>(c, c.geometry.handle.sent);
+  bool changed = false;
+  ForEach(c.team, c.command.tokens * c.shape().topk, [&](int i) { changed |= Differs(c, i, sent[i].expert); });
+  if (EXPERTD_RARELY(c.team.SyncAny(changed))) CheckDispatchedIds(c.team);
 }
 
+/// Waits for each source's opening, and for any rows that come behind a flag. It ends in a barrier.
 template <class Context>
-EXPERTD_HD void ReceiveCombine(Context& c) {
-  ForEachRun<LL_CR>(c, c.movers(1), c.command.tokens, c.inbox().value_units, 0,
-                    [&](auto pieces, int token, int first) {
-                      ReceiveRun<decltype(pieces)::value>(c, token, first);
-                    });
+EXPERTD_HD void AwaitOpenings(Context& c, bool replays) {
+  ForEach(c.team, c.ranks(), [&](int source) {
+    uint64_t word = 0;
+    const bool came = PollBriefly(c.team, [&] { return IsOpen(c, word = LoadRelaxed(c.opening(source))); });
+    NoteSource(c, source, EXPERTD_RARELY(!came) ? AwaitOpeningSlowly(c.team, source) : Opening::In(word), replays);
+  });
+  c.team.Sync();
+}
+
+/// In a replay, the closing block receives the step again, alone.
+template <class Context>
+EXPERTD_HD void ReceiveCombine(Context& c, bool replays) {
+  const Runs& runs = c.inbox().received;
+  Turn turn = Turn::First(c.team, c.movers(1), runs);
+  auto sent = Token<Context>::Load(c, turn.row);
+  if (!c.admitted()) return;
+  AwaitOpenings(c, replays);
+  if (c.closes()) ReportOnIds(c);
+  EXPERTD_ROLLED
+  while (turn.row < c.command.tokens) {
+    const Turn next = turn.Next(runs);
+    Token<Context> token{turn.row};
+    token.Plan(c, sent);
+    sent = Token<Context>::Load(c, next.row);
+    ReceiveRun(c, token, turn.run);
+    turn = next;
+  }
 }
 
 }  // namespace expertd::low_latency

@@ -6,7 +6,7 @@
 // sets the pace, always sums. The owner forms the same parts, so the bits are the same either way.
 #pragma once
 
-#include "kernels/low_latency/header.h"
+#include "kernels/low_latency/dispatch_send.h"
 #include "kernels/protocol/combine.h"
 
 namespace expertd::low_latency {
@@ -19,11 +19,6 @@ EXPERTD_HD uint64_t PatienceNs(int most_tokens, int hidden) {
   return LL_PATIENCE + static_cast<uint32_t>(most_tokens * hidden) / 128;
 }
 
-template <class Context>
-EXPERTD_HD int RowsOfToken(const Context& c, uint32_t form) {
-  return (form & Form::kSummed) != 0 ? 1 : c.geometry.unsummed_rows;
-}
-
 /// How this rank returns rows. Every block works it out for itself, from the handle.
 struct Returns {
   int most_tokens;
@@ -33,10 +28,12 @@ struct Returns {
   /// Whether it sums for every owner, and whether the closing block decides that for each.
   bool sums;
   bool decides;
+  /// What that block has decided: a bit for each owner that gets every row.
+  Packet late;
 
   template <class Context>
-  EXPERTD_HD static Returns For(const Context& c, int most_tokens) {
-    const int most = Min<int>(Max(most_tokens, 0), c.shape().max_tokens);
+  EXPERTD_HD static Returns For(const Context& c) {
+    const int most = Min<uint32_t>(InHandle<HandleHeader>(c, 0)->most_tokens, c.shape().max_tokens);
     const auto form = [&](int rows) {
       return Form::kPresent | (c.may_mark(most * rows) ? Form::kMarked : 0);
     };
@@ -45,25 +42,62 @@ struct Returns {
             c.by_token() || (has_parts && c.receives()),
             has_parts && !c.receives() && most > kMostTokensSentAsRows};
   }
-  EXPERTD_HD uint32_t form() const { return sums ? summed : unsummed; }
+
+  EXPERTD_HD bool sums_for(int owner) const {
+    const uint32_t bits = owner < 32 ? late.first() : owner < 64 ? late.second() : late.small();
+    return sums || (decides && (bits >> owner % 32 & 1) == 0);
+  }
+  EXPERTD_HD uint32_t form(int owner) const { return sums_for(owner) ? summed : unsummed; }
+  /// Whether any owner's rows go behind a flag.
+  EXPERTD_HD bool needs_flag() const {
+    const bool all_sum = sums || (decides && (late.first() | late.second() | late.small()) == 0);
+    return ((all_sum ? summed : unsummed) & Form::kMarked) == 0;
+  }
 };
+
+/// The weight of the id at `index`, where the ids of any token have changed.
+template <class Team>
+EXPERTD_COLD float WeightAfterAnyChange(Team team, int index) {
+  const auto c = ContextOf(team);
+  const GivenIds given = GivenIdsOf(c);
+  return WeightOf(given, index, IsExpanded(c), given.ids != nullptr && HasChanged(given, index));
+}
+
+/// Whether the combine's id at `index` is not that of the dispatch, which was `expert`.
+template <class Context>
+EXPERTD_HD bool Differs(const Context& c, int index, int expert) {
+  return c.command.buffers[kIds] != 0 && LoadId32(c, index) != expert;
+}
+
+/// The weight of the id at `index`, unless it has changed or repeats an expanded row.
+template <class Context>
+EXPERTD_HD float PlainWeight(const Context& c, int index) {
+  const float* weights = c.command.template buffer<float>(kWeights);
+  return weights != nullptr ? Counted(weights[index]) : 1.0F;
+}
 
 /// Posts the weight of each of this rank's ids to the rank of its expert. One block calls this.
 template <class Context>
 EXPERTD_HD void PostWeights(Context& c) {
-  const GivenIds given = GivenIdsOf(c);
+  const Sent* sent = InHandle<Sent>(c, c.geometry.handle.sent);
   const int ids = c.command.tokens * c.shape().topk;
   // Callers nearly always give the ids of the dispatch, and then no thread need read a whole token.
   bool changed = false;
+  if (c.command.buffers[kIds] != 0) {
+    ForEach(c.team, ids, [&](int i) { changed |= Differs(c, i, sent[i].expert); });
+    changed = c.team.SyncAny(changed);
+  }
   ForEach(c.team, ids, [&](int i) {
-    if (given.weights != nullptr) c.team.Prefetch(reinterpret_cast<const std::byte*>(given.weights + i));
-    changed |= given.ids != nullptr && given.differs(i);
-  });
-  changed = c.team.SyncAny(changed);
-  ForEach(c.team, ids, [&](int i) {
-    const int expert = given.sent[i].expert;
-    const float weight = WeightOf(given, i, IsExpanded(c), changed && HasChanged(given, i));
-    if (!InRange(expert, c.shape().experts) || !c.admitted()) return;
+    const int expert = sent[i].expert;
+    float weight = PlainWeight(c, i);
+    if (IsExpanded(c) && c.command.buffers[kWeights] == 0) {
+      EXPERTD_ROLLED
+      for (int earlier = c.geometry.by_topk.Into(i) * c.shape().topk; earlier < i; ++earlier) {
+        if (sent[earlier].expert == expert) weight = 0.0F;
+      }
+    }
+    if (EXPERTD_RARELY(changed)) weight = WeightAfterAnyChange(c.team, i);
+    if (!InRange32(expert, c.shape().experts) || !c.admitted()) return;
     const int reader = c.geometry.experts.rank_of(expert);
     if (c.skips(reader)) return;
     c.team.Put(c.inbox_to(reader)[c.inbox().routing + i],
@@ -71,51 +105,48 @@ EXPERTD_HD void PostWeights(Context& c) {
   });
 }
 
-/// Notes in Shared::late each owner whose header has not come soon, or does not agree. An owner
-/// posts its weights along with its header. It ends in a barrier.
+/// Finds the owners whose headers do not come soon, or do not agree, and tells the rank's other
+/// blocks in LaneControl::late. An owner posts its weights along with its header.
 template <class Context>
-EXPERTD_HD void FindLateOwners(Context& c, const HandleHeader& handle, int most_tokens) {
+EXPERTD_HD void FindLateOwners(Context& c, const HandleHeader& handle, Returns& returns) {
   auto& team = c.team;
-  const uint64_t deadline = team.Now() + PatienceNs(most_tokens, c.shape().hidden);
+  uint32_t* late = c.block.late;
+  const uint64_t deadline = team.Now() + PatienceNs(returns.most_tokens, c.shape().hidden);
   ForEachHeaderPacket(c, [&](int owner, int packet) {
-    if (c.skips(owner)) return;
-    Packet theirs{};
-    while (!(theirs = {team.Get(c.inbox_from(owner)[packet])}).is_of(c.state.step) &&
-           team.Now() < deadline) {
+    const auto came = [&](const Packet& theirs) {
+      return theirs.is_of(c.state.step) && AreEqual(theirs, {HeaderPacket(c, handle, packet)});
+    };
+    EXPERTD_ROLLED
+    while (!came({team.Get(c.inbox_from(owner)[packet])})) {
+      // A rank is never late for itself, however slow its stores are.
+      if (team.Now() >= deadline && owner != c.rank()) return void(BlockOr(late[owner / 32], uint32_t{1} << owner % 32));
       team.Pause(0);
     }
-    if (theirs.is_of(c.state.step) && AreEqual(theirs, {HeaderPacket(c, handle, packet)})) return;
-    BlockOr(c.block.late[owner / 32], uint32_t{1} << owner % 32);
   });
   team.Sync();
+  returns.late = {Packet::Make(c.state.step, late[0], late[1], late[2])};
+  if (team.thread() == 0) team.Put(c.control().late, returns.late.unit);
 }
 
 template <class Team>
-EXPERTD_COLD void PostBadHandle(Team team, const View& view, const Command& command,
-                                const Geometry& geometry, Shared& shared, int owner, Fault fault) {
-  auto c = Context<Team, Op::kCombine>::For(team, view, command, command, geometry, shared);
-  c.dispatch = -1;
-  PostFault(c, owner, fault);
+EXPERTD_COLD void PostBadHandle(Team team) {
+  auto c = ContextOf(team);
+  HandleHeader handle;
+  const Fault fault = OpenHandle(c, handle);
+  ForEach(team, c.ranks(), [&](int owner) {
+    if (!c.skips(owner)) PostFault(c, owner, fault);
+  });
 }
 
-/// Posts the headers and the openings. Where it decides how rows return, it tells the rank's other
-/// blocks in LaneControl::forms. The closing block calls this, with what is wrong with the handle.
+/// Posts the headers and the openings. The closing block calls this, once it has checked the handle.
 template <class Context>
-EXPERTD_HD void OpenReturns(Context& c, const HandleHeader& handle, const Returns& returns,
-                            const Fault& fault) {
+EXPERTD_HD void OpenReturns(Context& c, const HandleHeader& handle, Returns& returns) {
   PostHeaders(c, handle);
-  if (returns.decides) FindLateOwners(c, handle, returns.most_tokens);
-  ForEachOnLastThreads(c.team, c.ranks(), [&](int owner) {
-    uint32_t form = returns.form();
-    if (returns.decides) {
-      const uint32_t* late = c.block.late;
-      if ((late[owner / 32] >> owner % 32 & 1) == 0) form = returns.summed;
-      const uint32_t slowest = (late[0] | late[1] | late[2]) != 0 ? returns.unsummed : returns.summed;
-      c.team.Put(c.control().forms[owner], Packet::Make(c.state.step, form, slowest));
-    }
+  if (returns.decides) FindLateOwners(c, handle, returns);
+  if (EXPERTD_RARELY(c.dispatch < 0)) return PostBadHandle(c.team);
+  ForEach(c.team, c.ranks(), [&](int owner) {
     if (c.skips(owner)) return;
-    if (EXPERTD_RARELY(fault)) return PostBadHandle(c.team, c.view, c.given, c.geometry, c.block, owner, fault);
-    PostOpening(c, owner, Opening::For(form, Min(EntriesFrom(c, owner), c.shape().max_tokens)));
+    PostOpening(c, owner, Opening::For(returns.form(owner), Min(EntriesFrom(c, owner), c.shape().max_tokens)));
   });
 }
 
@@ -130,169 +161,205 @@ struct OneThread {
   EXPERTD_HD static bool SyncAny(bool value) { return value; }
 };
 
-/// Follows routing in the handle that is out of range. If the closing block finds the handle bad, the
-/// step fails in order. Otherwise an owner would wait for a row in vain, so the group is broken.
-EXPERTD_COLD void FailOnStrayRouting(const View& view, const Command& command,
-                                     const Geometry& geometry, Shared& shared) {
-  OneThread team;
+/// Follows an entry that is out of range. If the closing block finds the handle bad, the step fails
+/// in order. Otherwise an owner would wait for a row in vain, so the group is broken.
+template <class Team>
+EXPERTD_COLD void FailOnStrayEntry(Team team) {
+  auto c = ContextOf(team);
+  OneThread one;
   OneThread::Block block;
-  ThreadContext<OneThread, OneThread::Block> c{team, view, command, geometry, block, {}};
-  if (HandleHeader handle; OpenHandle(c, handle)) return;
-  KeepFirstFault(shared, Revoke(view, Revocation::For(Cause::kCorrupt, view.rank, view.rank)).fault());
+  ThreadContext<OneThread, OneThread::Block> alone{one, c.view, c.command, c.geometry, block, {}};
+  if (HandleHeader handle; !OpenHandle(alone, handle)) FailCorrupt(c, c.rank());
 }
 
 /// One token's visit to this rank, as the handle has it.
 template <class Context>
 struct Entry {
   int number;
+  typename Context::template PerId<Received> ids;
+
+  /// Begins to load it. The number may lie behind the last entry.
+  EXPERTD_HD static Entry Load(Context& c, int number) {
+    const int topk = c.shape().topk;
+    const uint64_t received = c.geometry.handle.received;
+    Entry entry{number};
+    c.team.ForIds(topk, [&](int k) {
+      if (number >= c.geometry.entries) return;
+      entry.ids[k] = c.by_token() ? Received{InHandle<int32_t>(c, received)[number], k == 0 ? number : -1}
+                                  : InHandle<Received>(c, received)[number * topk + k];
+    });
+    return entry;
+  }
+
+  /// Returns the number of ranks if there is no such entry.
+  EXPERTD_HD int FindOwner(Context& c) const {
+    const int32_t* ends = InHandle<int32_t>(c, HandleLayout::kStarts) + 1;
+    int owner = 0;
+    int first = 0;
+    EXPERTD_ROLLED
+    do {
+      owner += PopCount(c.team.IdsWhere(Min(c.ranks() - first, 32), [&](int i) { return ends[first + i] <= number; }));
+    } while (EXPERTD_RARELY((first += 32) < c.ranks()));
+    return owner;
+  }
+};
+
+/// What a warp knows of the entry that it returns.
+template <class Context>
+struct Return {
   int owner;
   int token;
-  /// A bit for each id that has a row here, and the row of each, or -1.
+  uint32_t form;
+  /// A bit for each id whose row is read, and the row of each.
   uint32_t used;
   typename Context::template PerId<int> rows;
 
   /// Returns false if anything is out of range.
-  EXPERTD_HD bool Load(Context& c, int most_tokens) {
+  EXPERTD_HD bool Plan(Context& c, const Returns& returns, const Entry<Context>& entry) {
     const int topk = c.shape().topk;
-    const int32_t* starts = InHandle<int32_t>(c, HandleLayout::kStarts);
-    const uint64_t received = c.geometry.handle.received;
     typename Context::template PerId<int> tokens{};
     c.team.ForIds(topk, [&](int k) {
-      const Received id = c.by_token()
-                              ? Received{InHandle<int32_t>(c, received)[number], k == 0 ? number : -1}
-                              : InHandle<Received>(c, received)[number * topk + k];
-      rows[k] = id.row;
-      tokens[k] = id.token;
+      rows[k] = entry.ids[k].row;
+      tokens[k] = entry.ids[k].token;
     });
-    EXPERTD_ROLLED
-    for (int first = 1; first < c.ranks(); first += 32) {
-      owner += PopCount(c.team.IdsWhere(Min(c.ranks() - first, 32),
-                                        [&](int i) { return starts[first + i] <= number; }));
-    }
     token = tokens.Of(0);
+    form = returns.form(owner);
     used = c.team.IdsWhere(topk, [&](int k) { return rows[k] >= 0; });
     const uint32_t stray = c.team.IdsWhere(topk, [&](int k) {
       return static_cast<uint32_t>(rows[k]) + 1 > static_cast<uint32_t>(c.geometry.rows);
     });
-    return used != 0 && stray == 0 && InRange(token, most_tokens);
+    if (!returns.sums_for(owner)) {
+      const auto alike = c.team.IdsAlike(topk, rows);
+      used &= c.team.IdsWhere(topk, [&](int k) { return (alike[k] & BitsBelow(k)) == 0; });
+      if (PopCount(used) > c.geometry.unsummed_rows) return false;
+    }
+    return used != 0 && stray == 0 && InRange32(token, returns.most_tokens);
   }
 };
 
 /// Sends the `x_weights` that belong to an entry.
 template <class Context>
-EXPERTD_HD void ReturnRowWeights(Context& c, const Entry<Context>& entry) {
+EXPERTD_HD void ReturnRowWeights(Context& c, const Return<Context>& to, int entry) {
   const int topk = c.shape().topk;
   const float* from = c.command.template buffer<float>(kXWeights);
   c.team.ForIds(topk, [&](int k) {
-    if (!c.team.OwnsId(k) || (!c.by_token() && entry.rows[k] < 0)) return;
-    const float weight = from[c.by_token() ? entry.number * topk + k : entry.rows[k]];
-    c.team.Put(c.inbox_to(entry.owner)[c.inbox().row_weights + entry.token * topk + k],
+    if (!c.team.OwnsId(k) || (!c.by_token() && to.rows[k] < 0)) return;
+    const float weight = from[c.by_token() ? entry * topk + k : to.rows[k]];
+    c.team.Put(c.inbox_to(to.owner)[c.inbox().row_weights + to.token * topk + k],
                Packet::Make(c.state.step, BitCast<uint32_t>(weight)));
   });
 }
 
-/// A run of up to kRows of an entry's rows, in the order of its ids.
-template <int kCount, int kRows>
-struct ExpertRows {
-  Run<kCount> runs[kRows];
+/// Waits for the weights of a token's `used` ids, and returns whether they have come.
+template <class Team>
+EXPERTD_COLD bool AwaitWeightsSlowly(Team team, int owner, int token, uint32_t used) {
+  auto c = ContextOf(team);
+  const Unit* packets = c.inbox_from(owner) + c.inbox().routing + token * c.shape().topk;
+  return team.AllIds(c.shape().topk, [&](int k) {
+    return (used >> k & 1) == 0 || AwaitPacketSlowly(team, owner, packets + k).is_of(c.state.step);
+  });
+}
 
-  /// Loads the rows of the first of `ids`, from the unit `first` on.
-  template <class Context>
-  EXPERTD_HD void Load(Context& c, const Entry<Context>& entry, uint32_t ids, int first) {
+/// Sends a lane's units of what this rank's experts have made of a token, from the unit `first` on:
+/// their weighted sum in the order of the ids, or each distinct row. The weights are awaited while
+/// the first rows load. If they are late, it sends nothing and returns false.
+template <class Context>
+EXPERTD_HD bool ReturnUnits(Context& c, const Return<Context>& entry, bool sums, int first) {
+  constexpr int kCount = RunPieces::kReturn;
+  constexpr int kRows = LL_CSR;
+  auto& team = c.team;
+  const int topk = c.shape().topk;
+  const int left = c.inbox().value_units - first;
+  const bool marked = (entry.form & Form::kMarked) != 0;
+  const uint32_t key = marked ? kMarkKey : 0;
+  const uint32_t stride = c.inbox().row_stride;
+  const std::byte* const x = c.command.buffer(kX) + first * sizeof(Unit);
+  const auto places = [&](uint32_t row) { return c.rows_to(entry.owner, marked) + (row * stride + first); };
+  uint32_t row = entry.token * c.geometry.unsummed_rows;
+  typename Context::Eight parts[kCount];
+  typename Context::template PerId<float> weights{};
+  EXPERTD_ROLLED
+  for (uint32_t ids = entry.used; ids != 0;) {
+    Run<kCount> runs[kRows] = {};
+    uint32_t rest = ids;
     Unrolled<kRows>([&](int n) {
-      runs[n] = {nullptr, ids == 0 ? 0 : c.inbox().value_units - first, {}};
-      const std::byte* from = c.command.buffer(kX) + first * sizeof(Unit) +
-                              int64_t{entry.rows.Of(LowestBit(ids) % 32)} * c.geometry.x_stride;
-      runs[n].ForEach([&](int offset, Unit& unit) { unit = c.team.LoadOnce(from + offset * sizeof(Unit)); });
+      if (c.by_token() && n != 0) return;
+      runs[n].left = rest != 0 ? left : 0;
+      const std::byte* from = x + int64_t{entry.rows.Of(LowestBit(rest) % 32)} * c.geometry.x_stride;
+      runs[n].ForEach([&](int offset, Unit& unit) { unit = team.LoadOnce(from + offset * sizeof(Unit)); });
+      rest &= rest - 1;
+    });
+    if (sums && ids == entry.used) {
+      const Unit* packets = c.inbox_from(entry.owner) + (c.inbox().routing + entry.token * topk);
+      const auto came = [&](int k) {
+        const Packet packet{team.Get(packets[k])};
+        weights[k] = BitCast<float>(packet.first());
+        return entry.rows[k] < 0 || packet.is_of(c.state.step);
+      };
+      if (EXPERTD_RARELY(!PollBriefly(team, [&] { return team.AllIds(topk, came); }))) return false;
+    }
+    Unrolled<kRows>([&](int n) {
+      if (ids == 0 || (c.by_token() && n != 0)) return;
+      if (!sums) {
+        Unit* const to = places(row++);
+        runs[n].ForEach([&](int offset, Unit& unit) { PutTerm(c, to + offset, unit, key); });
+      } else if (const float weight = weights.Of(LowestBit(ids)); !IsLeftOut(weight)) {
+        Unrolled<kCount>([&](int i) { parts[i].Add(weight, runs[n].units[i]); });
+      }
       ids &= ids - 1;
     });
   }
-
-  /// Calls use(k, run) for each of `ids`, of which the first are loaded.
-  template <class Context, class Use>
-  EXPERTD_HD void ForEach(Context& c, const Entry<Context>& entry, uint32_t ids, int first, Use use) {
-    EXPERTD_ROLLED
-    while (true) {
-      Unrolled<kRows>([&](int n) {
-        if (ids != 0) use(LowestBit(ids), runs[n]);
-        ids &= ids - 1;
-      });
-      if (ids == 0) return;
-      Load(c, entry, ids, first);
-    }
-  }
-};
-
-/// Sends a run of what this rank's experts have made of an entry's token: their weighted sum in the
-/// order of the ids, or each distinct row. The form and the weights are awaited while rows load.
-template <int kCount, class Context>
-EXPERTD_HD void ReturnRun(Context& c, const Returns& returns, int number, int first) {
-  auto& team = c.team;
-  const int topk = c.shape().topk;
-  const auto stray = [&] { BlockOr(c.block.trouble, Trouble::kStray); };
-  Entry<Context> entry{number};
-  if (EXPERTD_RARELY(!entry.Load(c, returns.most_tokens))) return stray();
-  const int owner = entry.owner;
-  const Unit* const packets = c.inbox_from(owner) + c.inbox().routing + entry.token * topk;
-
-  ForEachLane(team, [&](int lane) {
-    ExpertRows<kCount, kCount == 1 ? 4 : LL_CSR> rows;
-    rows.Load(c, entry, entry.used, first + lane);
-    typename Context::template PerId<Unit> loaded{};
-    team.ForIds(topk, [&](int k) {
-      if (!c.by_token()) loaded[k] = team.Get(packets[k]);
-    });
-    const uint32_t form =
-        returns.decides ? AwaitPacket(c, c.rank(), &c.control().forms[owner]).first() : returns.form();
-    if (EXPERTD_RARELY(c.has_masked) && team.IdsWhere(1, [&](int) { return c.skips(owner); }) != 0) return;
-    const bool marked = (form & Form::kMarked) != 0;
-    const uint32_t key = marked ? kMarkKey : 0;
-    const int stride = c.inbox().row_stride;
-    Unit* to = c.rows_to(owner, marked) + int64_t{entry.token} * RowsOfToken(c, form) * stride + first + lane;
-
-    if ((form & Form::kSummed) != 0 && !c.by_token()) {
-      typename Context::template PerId<float> weights{};
-      team.ForIds(topk, [&](int k) {
-        if (entry.rows[k] < 0) return;
-        weights[k] = BitCast<float>(AwaitPacket(c, owner, packets + k, loaded[k]).first());
-      });
-      typename Context::Eight parts[kCount];
-      rows.ForEach(c, entry, entry.used, first + lane, [&](int k, Run<kCount>& run) {
-        const float weight = weights.Of(k);
-        if (!IsLeftOut(weight)) Unrolled<kCount>([&](int i) { parts[i].Add(weight, run.units[i]); });
-      });
-      Unrolled<kCount>([&](int i) {
-        if (first + lane + i * kPieceUnits >= c.inbox().value_units) return;
-        PutComputed(c, to + i * kPieceUnits, parts[i].Rounded(), key);
-      });
-      return;
-    }
-    const auto alike = team.IdsAlike(topk, entry.rows);
-    const uint32_t distinct = team.IdsWhere(topk, [&](int k) { return (alike[k] & BitsBelow(k)) == 0; });
-    if (EXPERTD_RARELY(PopCount(distinct & entry.used) > RowsOfToken(c, form))) return stray();
-    rows.ForEach(c, entry, entry.used, first + lane, [&](int k, Run<kCount>& run) {
-      if ((distinct >> k & 1) == 0 || form == 0) return;
-      run.ForEach([&](int offset, Unit& unit) { PutTerm(c, to + offset, unit, key); });
-      to += stride;
-    });
+  if (!sums) return true;
+  Unit* const to = places(entry.token);
+  Unrolled<kCount>([&](int i) {
+    if (i * kPieceUnits < left) PutComputed(c, to + i * kPieceUnits, parts[i].Rounded(), key);
   });
-  if (EXPERTD_RARELY(c.command.buffers[kXWeights] != 0) && first == 0 && !c.skips(owner)) {
-    ReturnRowWeights(c, entry);
-  }
+  return true;
 }
 
-/// The blocks that move rows. The closing block has opened the step, or is about to.
+/// Returns false if the entry lies behind the last one, or is `stray`.
 template <class Context>
-EXPERTD_HD void SendCombine(Context& c, const Returns& returns, int entries) {
-  const bool has_parts = !c.by_token() && !RoundsOnce(c);
-  ForEachRun<LL_CS>(c, c.movers(has_parts ? 2 : 1), Min(Max(entries, 0), c.geometry.entries),
-                    c.inbox().value_units, 0, [&](auto pieces, int number, int first) {
-                      ReturnRun<decltype(pieces)::value>(c, returns, number, first);
-                    });
-  uint32_t slowest = returns.form();
-  if (!EXPERTD_RARELY((slowest & Form::kMarked) == 0) || !c.admitted()) return;
-  if (returns.decides) slowest = AwaitPacket(c, c.rank(), &c.control().forms[0]).second();
-  if (c.team.SyncAny((slowest & Form::kMarked) == 0)) RaiseFlagsTo(c, FlagAfterRows(c.state.step));
+EXPERTD_HD bool ReturnRun(Context& c, const Returns& returns, const Entry<Context>& entry, int run, bool& stray) {
+  auto& team = c.team;
+  Return<Context> to{entry.FindOwner(c)};
+  if (to.owner == c.ranks() || !c.admitted()) return false;
+  if (EXPERTD_RARELY(!to.Plan(c, returns, entry))) {
+    stray = true;
+    return false;
+  }
+  if (EXPERTD_RARELY(c.has_masked) && team.IdsWhere(1, [&](int) { return c.skips(to.owner); }) != 0) return true;
+  const bool sums = !c.by_token() && returns.sums_for(to.owner);
+  bool absent = false;
+  ForEachLane(team, [&](int lane) {
+    const int first = run * RunPieces::kReturn * kPieceUnits + lane;
+    EXPERTD_ROLLED
+    while (!absent && EXPERTD_RARELY(!ReturnUnits(c, to, sums, first))) {
+      absent = !AwaitWeightsSlowly(team, to.owner, to.token, to.used);
+    }
+  });
+  if (EXPERTD_RARELY(c.command.buffers[kXWeights] != 0) && run == 0) ReturnRowWeights(c, to, entry.number);
+  return true;
+}
+
+/// Sends the rows. The closing block has opened the step, or is about to.
+template <class Context>
+EXPERTD_HD void SendCombine(Context& c, Returns& returns) {
+  const Runs& runs = c.inbox().sent;
+  const int most = Min(c.geometry.entries, c.ranks() * c.shape().max_tokens);
+  Turn turn = Turn::First(c.team, c.movers(c.by_token() || RoundsOnce(c) ? 1 : 2), runs);
+  auto entry = Entry<Context>::Load(c, turn.row);
+  if (returns.decides && c.admitted()) returns.late = AwaitPacket(c, c.rank(), &c.control().late);
+  bool stray = false;
+  EXPERTD_ROLLED
+  while (turn.row < most) {
+    const Turn next = turn.Next(runs);
+    const auto ahead = Entry<Context>::Load(c, next.row);
+    if (!ReturnRun(c, returns, entry, turn.run, stray)) break;
+    turn = next;
+    entry = ahead;
+  }
+  if (EXPERTD_RARELY(stray)) FailOnStrayEntry(c.team);
+  if (EXPERTD_RARELY(returns.needs_flag()) && c.admitted()) RaiseRowsFlags(c.team);
 }
 
 }  // namespace expertd::low_latency

@@ -7,6 +7,7 @@
 //                                      the id k, and Of(k) gives it to the whole warp.
 //   ForIds(topk, visit)  OwnsId(k)     visit(k) for each id. A host thread visits every id, and a
 //                                      store that must happen once is for the id's owner.
+//   AllIds(topk, test)                 whether test(k) for every id. Host threads may differ.
 //   IdsAlike(topk, values)             for each id, a bit for each id with the same value
 //   Put(unit, value)  Get(unit)        StoreUnit() and LoadUnit(), which tests delay and reorder
 //   FenceUnits()                       orders those at system scope
@@ -14,28 +15,21 @@
 //   LoadToCast(row, unit, values)      the BF16 values that become one unit of FP8
 //   CastUnit(loaded, pow2)             for a whole warp: their Cast
 //   Eight                              FP32 sums of a unit's BF16 values: Add() and Rounded()
+//   low_latency_memory()               the block's Shared
 //   kQuickPolls                        how often to poll before a wait counts as one
+//
+// Kernels are bound by instruction fetch, and a jump over unused code costs as much as a load from
+// L2. So whatever is rare lies in an EXPERTD_COLD function that takes little more than the Team, and
+// finds the rest in Shared.
 #pragma once
 
 #include "kernels/protocol/dispatch.h"
 
-#ifndef LL_DS
-#define LL_DS 2
-#endif
-#ifndef LL_DR
-#define LL_DR 4
-#endif
-#ifndef LL_CS
-#define LL_CS 4
-#endif
 #ifndef LL_CSR
-#define LL_CSR 2
-#endif
-#ifndef LL_CR
-#define LL_CR 2
+#define LL_CSR 3
 #endif
 #ifndef LL_ROWS_TOKENS
-#define LL_ROWS_TOKENS 0
+#define LL_ROWS_TOKENS 8
 #endif
 #ifndef LL_PATIENCE
 #define LL_PATIENCE 3000
@@ -43,13 +37,9 @@
 #ifndef LL_WARPS
 #define LL_WARPS 16
 #endif
-#ifndef LL_BLOCKS
-#define LL_BLOCKS 1
-#endif
 
 namespace expertd::low_latency {
 
-constexpr int kPieceUnits = InboxLayout::kPieceUnits;
 constexpr int kMostWarps = LL_WARPS;
 /// A source plans so many tokens at a time, with a bit for each.
 constexpr int kTileWords = 4;
@@ -86,6 +76,8 @@ struct Opening {
 
   /// The least value of a word of LaneControl::openings that belongs to `step`.
   EXPERTD_HD static uint64_t WordOf(uint64_t step) { return (step + 1) << kBits; }
+  /// `word` is of the current step, or masked.
+  EXPERTD_HD static Opening In(uint64_t word) { return {static_cast<uint32_t>(word) & BitsBelow(kBits)}; }
   EXPERTD_HD static Opening For(uint32_t form, int count) { return {count << Form::kBits | form}; }
 
   EXPERTD_HD bool has(uint32_t form) const { return (bits & form) != 0; }
@@ -103,8 +95,6 @@ struct Trouble {
   /// Routing is out of range. LaneControl::unsound says whose.
   static constexpr uint32_t kUnsound = 8;
   static constexpr int kKinds = 4;
-  /// The block sees to this one itself: routing in the handle is out of range.
-  static constexpr uint32_t kStray = 16;
 };
 
 /// A row that a combine adds up.
@@ -123,11 +113,22 @@ struct alignas(16) Term {
   int16_t source;
 };
 
+/// What a block knows of a source once it has opened the step. All zeros if the step goes without it.
+struct alignas(16) Source {
+  Unit* rows;
+  int32_t count;
+  uint32_t form;
+
+  EXPERTD_HD bool has(uint32_t bits) const { return (form & bits) != 0; }
+};
+
 /// A block's shared memory. A kernel of its own is launched with only bytes() of it.
 struct Shared {
   // Prepare() clears these.
   uint32_t fault_claimed;
   uint32_t trouble;
+  /// 1 + a rank whose routing is out of range, or 0.
+  int32_t unsound;
   /// The largest batch of any source.
   uint32_t most_tokens;
   /// A bit for each answer that sources have given where this rank agrees with any.
@@ -138,16 +139,24 @@ struct Shared {
   uint32_t late[CeilDiv(kMaxNodeRanks, 32)];
 
   uint64_t finished;
+  /// Whether the closing block has seen that the rank is masked, or that its group is broken.
+  uint32_t aborted;
+  uint32_t revoked;
+  const View* view;
+  const Command* command;
+  const Geometry* geometry;
   Fault fault;
   RecordStart record;
   Agreement agreement;
-  Opening openings[kMaxNodeRanks];
+  Source sources[kMaxNodeRanks];
+  /// Under the policy `mask`: Context::to_twin() of each.
+  int64_t twins[kMaxNodeRanks];
   /// Combine: the first entry of each owner.
   int32_t starts[kMaxNodeRanks + 1];
 
   union alignas(16) {
     /// Dispatch: the tables of Tables.
-    uint32_t words[(4 + kTileWords) * (kMaxExperts + 4) + 2 * kMaxNodeRanks];
+    uint32_t words[(kTileWords + 5) * (kMaxExperts + 8) + 2 * kMaxNodeRanks];
     /// Combine: topk + kBiases for each warp.
     Term terms[kMostWarps * (kMaxTopk + kBiases)];
   };
@@ -160,38 +169,22 @@ struct Shared {
     /// Where experts are packed: each one's rows with their padding, and its first row.
     int padded;
     int firsts;
-    /// For each source, its rows.
-    int totals;
+    /// For each source and one more, the rows of the sources before it.
+    int before;
     int end;
 
-    EXPERTD_HD static Tables For(const Geometry& geometry, int ranks) {
-      const int columns = (geometry.experts.fewest + 5) / 4 * 4;
+    EXPERTD_HD static Tables For(const InboxLayout& inbox, int ranks) {
+      const int columns = inbox.most_columns;
       return {kTileWords * columns, (kTileWords + 1) * columns, (kTileWords + 2) * columns,
-              (kTileWords + 3) * columns,
-              (kTileWords + 3) * columns + ranks * (geometry.inbox.local_experts + 1)};
+              (kTileWords + 3) * columns, (kTileWords + 3) * columns + (ranks + 1) * inbox.columns};
     }
   };
 
   static size_t bytes(const View& view, const Command& command, const Geometry& geometry) {
     const size_t used = command.op == Op::kCombine
                             ? kMostWarps * sizeof(Term) * (command.shape.topk + kBiases)
-                            : Tables::For(geometry, view.ranks()).end * sizeof(uint32_t);
-    return offsetof(Shared, words) + used;
-  }
-};
-
-/// What a slow wait needs, small enough to pass in registers.
-struct Step {
-  const View& view;
-  Shared& shared;
-  uint64_t number;
-  int lane;
-  Waiter waiter;
-
-  EXPERTD_HD LaneControl& control() const { return view.control(view.rank).lanes[lane]; }
-  EXPERTD_HD uint64_t& flag(int source) const { return control().flags[number % kDepth][source]; }
-  EXPERTD_HD uint64_t& opening(int source) const {
-    return control().openings[number % kDepth][source];
+                            : Tables::For(geometry.inbox, view.ranks()).end * sizeof(uint32_t);
+    return offsetof(Shared, words) + AlignUp(used, sizeof(Unit));
   }
 };
 
@@ -200,9 +193,8 @@ EXPERTD_HD T* AtAddress(uint64_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-/// One thread's hold on the command. With `kReplay`, the closing block receives the step again, and
-/// finds the rows that were marked in their sources' slots.
-template <class Team, Op kOp, bool kReplay = false>
+/// One thread's hold on the command.
+template <class Team>
 struct Context : ThreadContext<Team, Shared> {
   using Base = ThreadContext<Team, Shared>;
   using Base::block;
@@ -215,29 +207,26 @@ struct Context : ThreadContext<Team, Shared> {
   using PerId = typename Team::template PerId<T>;
   using Eight = typename Team::Eight;
 
-  /// Equal to `command`, for cold functions. A kernel keeps its own copy in registers and constants
-  /// only while nothing takes that copy's address.
-  const Command& given;
   /// Whether the lane has masked any rank before this command.
   bool has_masked;
 
   /// Loads the lane's state. Only the closing block changes it, once every block has counted itself.
   EXPERTD_HD static Context For(Team& team, const View& view, const Command& command,
-                                const Command& given, const Geometry& geometry, Shared& shared) {
+                                const Geometry& geometry, Shared& shared) {
     const LaneControl& lane = *AtAddress<LaneControl>(geometry.inbox.control);
-    return {{team, view, command, geometry, shared, lane.state}, given, lane.has_masked != 0};
+    return {{team, view, command, geometry, shared, lane.state}, lane.has_masked != 0};
   }
 
-  EXPERTD_HD static constexpr Op op() { return kOp; }
   EXPERTD_HD static constexpr bool reuses_handle() { return false; }
   EXPERTD_HD const InboxLayout& inbox() const { return geometry.inbox; }
   EXPERTD_HD LaneControl& control() const { return *AtAddress<LaneControl>(inbox().control); }
-  EXPERTD_HD LaneControl& lane(int of) const {
-    return *AtAddress<LaneControl>(inbox().control + (of - view.rank) * view.window_bytes);
+  EXPERTD_HD LaneControl& lane(uint32_t of) const {
+    return *AtAddress<LaneControl>(inbox().first_control + of * view.window_bytes);
   }
-  EXPERTD_HD uint32_t parity() const { return state.step % kDepth; }
-  EXPERTD_HD Step step() const {
-    return {view, block, state.step, command.lane, closes() ? Waiter::kLeads : Waiter::kFollows};
+  EXPERTD_HD uint32_t parity() const { return static_cast<uint32_t>(state.step) % kDepth; }
+  EXPERTD_HD uint64_t& flag(int source) const { return control().flags[parity()][source]; }
+  EXPERTD_HD uint64_t& opening(uint32_t source) const {
+    return control().openings[parity()][source];
   }
 
   /// The block that checks the headers, writes what only one block may, and ends the command.
@@ -249,18 +238,17 @@ struct Context : ThreadContext<Team, Shared> {
 
   /// Whether the lane takes the command at all.
   EXPERTD_HD bool admitted() const {
-    return state.awaits == (Base::sends() ? Awaits::kAnything : Awaits::kReceiveHalf) &&
+    const auto awaits = static_cast<uint32_t>(state.awaits);
+    return awaits == (Base::sends() ? Awaits::kAnything : Awaits::kReceiveHalf) &&
            !EXPERTD_RARELY(FollowsFailedCount(*this));
   }
   /// Whether the step goes without `source`, once its opening has been awaited.
   EXPERTD_HD bool lacks(int source) const {
-    return EXPERTD_RARELY(Base::masks()) &&
-           LoadRelaxed(control().openings[parity()][source]) >= kMaskedFlag;
+    return EXPERTD_RARELY(Base::masks()) && LoadRelaxed(opening(source)) >= kMaskedFlag;
   }
   /// Whether to send `reader` nothing. It is masked, and may still be reading an earlier step.
   EXPERTD_HD bool skips(int reader) const {
-    return EXPERTD_RARELY(has_masked) &&
-           LoadRelaxed(control().flags[parity()][reader]) >= kMaskedFlag;
+    return EXPERTD_RARELY(has_masked) && LoadRelaxed(flag(reader)) >= kMaskedFlag;
   }
 
   /// Whether so many rows go to an inbox. If an output overlaps them they go behind a flag, which
@@ -268,39 +256,41 @@ struct Context : ThreadContext<Team, Shared> {
   EXPERTD_HD bool may_mark(int rows) const {
     return rows <= inbox().marked_rows && command.in_place == 0;
   }
-  EXPERTD_HD static bool is_marked(Opening opening) {
-    return !kReplay && opening.has(Form::kMarked);
-  }
 
-  EXPERTD_HD Unit* inbox_to(int reader) const { return To(inbox().inboxes, reader); }
-  EXPERTD_HD Unit* inbox_from(int source) const { return From(inbox().inboxes, source); }
-  /// The first of the rows that this rank writes for `reader`, or reads from `source`.
-  EXPERTD_HD Unit* rows_to(int reader, bool marked) const {
-    return EXPERTD_RARELY(!marked) ? To(inbox().slots, reader) : inbox_to(reader) + inbox().marked;
+  EXPERTD_HD Unit* inbox_to(uint32_t reader) const {
+    return AtAddress<Unit>(inbox().to + parity() * inbox().parity_bytes + reader * view.window_bytes);
   }
-  EXPERTD_HD Unit* rows_from(int source, Opening opening) const {
-    if (!EXPERTD_RARELY(!is_marked(opening))) return inbox_from(source) + inbox().marked;
-    const int window = opening.has(Form::kInOutbox) ? source - view.rank : 0;
-    return From(inbox().slots, source) + window * static_cast<int64_t>(view.window_bytes / 16);
+  EXPERTD_HD Unit* inbox_from(uint32_t source) const {
+    return AtAddress<Unit>(inbox().from + (parity() * inbox().parity_bytes + source * inbox().bytes));
   }
-  /// Units from a marked unit of `source` to its twin in the slot.
+  /// The first of the rows that this rank writes for `reader`.
+  EXPERTD_HD Unit* rows_to(uint32_t reader, bool marked) const {
+    const uint64_t slot = inbox().to_slot + parity() * inbox().slot_parity_bytes;
+    const auto rows = reinterpret_cast<uint64_t>(inbox_to(0) + inbox().marked);
+    return AtAddress<Unit>((marked ? rows : slot) + reader * view.window_bytes);
+  }
+  /// The units from a marked unit of `source` to its twin in the slot.
   EXPERTD_HD int64_t to_twin(int source) const {
-    return From(inbox().slots, source) - (inbox_from(source) + inbox().marked);
-  }
-
- private:
-  EXPERTD_HD Unit* To(const InboxLayout::Places& places, uint32_t reader) const {
-    return AtAddress<Unit>(places.to + parity() * places.parity + reader * view.window_bytes);
-  }
-  EXPERTD_HD Unit* From(const InboxLayout::Places& places, uint32_t source) const {
-    return AtAddress<Unit>(places.from + parity() * places.parity + source * places.each);
+    return At<Unit>(Base::slot_from(source), kHeaderBytes) - (inbox_from(source) + inbox().marked);
   }
 };
 
-/// Calls visit(lane) for each unit of a piece. A GPU's warp has a lane for each.
+/// The Context of a cold function.
+template <class Team>
+EXPERTD_HD Context<Team> ContextOf(Team& team) {
+  Shared& shared = team.low_latency_memory();
+  return Context<Team>::For(team, *shared.view, *shared.command, *shared.geometry, shared);
+}
+
+/// Calls visit(lane) for each unit of a piece. A GPU's warp has a lane for each. A host thread has
+/// several, and what needs the whole warp goes into its first.
 template <class Team, class Visit>
 EXPERTD_HD void ForEachLane(Team& team, Visit visit) {
+#ifdef __CUDA_ARCH__
+  visit(team.lane());
+#else
   for (int lane = team.lane(); lane < kPieceUnits; lane += team.lanes()) visit(lane);
+#endif
 }
 
 /// Calls visit(i) for each i below kCount, unrolled.
@@ -310,37 +300,30 @@ EXPERTD_HD void Unrolled(Visit visit) {
   for (int i = 0; i < kCount; ++i) visit(i);
 }
 
-template <int kValue>
-struct Constant {
-  static constexpr int value = kValue;
-};
+/// A warp's way through the runs of consecutive rows, which the warps of the first `blocks` blocks
+/// share. The last warps go first, since the first ones have other tasks.
+struct Turn {
+  /// Beyond every batch.
+  static constexpr int kNoRow = 1 << 30;
 
-/// Calls visit(pieces, row, first) on one warp of the first `blocks` blocks, for each run of each of
-/// `rows` rows. A run is a Constant number of pieces, from the unit `first` on: one while there is a
-/// warp for each, so that one token keeps many busy, and otherwise kMost. Each row has `extra` more
-/// runs behind its `units`. The last warps go first, since the first ones have other tasks.
-template <int kMost, class Context, class Visit>
-EXPERTD_HD void ForEachRun(Context& c, int blocks, int rows, int units, int extra, Visit visit) {
-  if (c.team.block() >= blocks) return;
-  const int warps = blocks * c.team.warps();
-  const int own = (c.team.warps() - 1 - c.team.warp()) * blocks + c.team.block();
-  const int pieces = CeilDiv<uint32_t>(units, kPieceUnits) + extra;
-  if (rows * pieces <= warps) {
-    const int row = SmallQuotient(own, pieces);
-    if (row < rows) visit(Constant<1>(), row, (own - row * pieces) * kPieceUnits);
-    return;
+  int row;
+  int run;
+  int number;
+  int stride;
+
+  template <class Team>
+  EXPERTD_HD static Turn First(Team& team, int blocks, const Runs& runs) {
+    Turn turn = At((team.warps() - 1 - team.warp()) * blocks + team.block(), blocks * team.warps(), runs);
+    if (team.block() >= blocks) turn.row = kNoRow;
+    return turn;
   }
-  const int runs = CeilDiv<uint32_t>(units, kMost * kPieceUnits) + extra;
-  const int rows_ahead = SmallQuotient(warps, runs);
-  int row = SmallQuotient(own, runs);
-  int run = own - row * runs;
-  EXPERTD_ROLLED
-  while (row < rows) {
-    visit(Constant<kMost>(), row, run * kMost * kPieceUnits);
-    run += warps - rows_ahead * runs;
-    row += rows_ahead + (run >= runs ? 1 : 0);
-    if (run >= runs) run -= runs;
+  EXPERTD_HD Turn Next(const Runs& runs) const { return At(number + stride, stride, runs); }
+
+ private:
+  EXPERTD_HD static Turn At(int number, int stride, const Runs& runs) {
+    const int row = runs.by_count.Into(number);
+    return {row, number - row * runs.count, number, stride};
   }
-}
+};
 
 }  // namespace expertd::low_latency

@@ -8,7 +8,7 @@ namespace expertd::low_latency {
 
 /// The sources' totals in shared memory, with the methods of expertd::BlockTotals.
 struct Totals {
-  /// [source][local expert, and then the entries]
+  /// [source, and one more][local expert, and then the entries]: those of the sources before it.
   uint32_t* table;
   uint32_t* padded;
   uint32_t* firsts;
@@ -17,22 +17,17 @@ struct Totals {
 
   template <class Context>
   EXPERTD_HD static Totals Of(const Context& c) {
-    const auto tables = Shared::Tables::For(c.geometry, c.ranks());
+    const auto tables = Shared::Tables::For(c.inbox(), c.ranks());
     uint32_t* words = c.block.words;
-    return {words + tables.totals, words + tables.padded, words + tables.firsts, c.ranks(),
-            c.geometry.inbox.local_experts};
+    return {words + tables.before, words + tables.padded, words + tables.firsts, c.ranks(),
+            c.inbox().columns - 1};
   }
 
-  EXPERTD_HD uint32_t from(int source, int column) const {
+  EXPERTD_HD uint32_t& before(int source, int column) const {
     return table[source * (experts + 1) + column];
   }
-  EXPERTD_HD uint32_t before(int source, int column) const {
-    uint32_t sum = 0;
-    EXPERTD_ROLLED
-    for (int earlier = 0; earlier < source; earlier += 4) {
-      Unrolled<4>([&](int i) { sum += earlier + i < source ? from(earlier + i, column) : 0; });
-    }
-    return sum;
+  EXPERTD_HD uint32_t from(int source, int column) const {
+    return before(source + 1, column) - before(source, column);
   }
   EXPERTD_HD uint32_t rows(int expert) const { return before(ranks, expert); }
   EXPERTD_HD uint32_t start(int source) const { return before(source, experts); }
@@ -40,32 +35,42 @@ struct Totals {
   EXPERTD_HD uint32_t padding_end(int expert) const { return firsts[expert] + padded[expert]; }
 };
 
-/// Waits for each source's opening and totals, and for any rows that come behind a flag. It ends in
-/// a barrier.
 template <class Context>
-EXPERTD_HD void AwaitTotals(Context& c, const Totals& totals) {
+EXPERTD_HD void ClearTables(Context& c) {
+  const int units = CeilDiv(Shared::Tables::For(c.inbox(), c.ranks()).end, 4);
+  ForEach(c.team, units, [&](int i) { reinterpret_cast<Unit*>(c.block.words)[i] = {}; });
+}
+
+/// Waits for each source's opening and totals, and for any rows that come behind a flag. The table
+/// starts as zeros. It ends in a barrier.
+template <class Context>
+EXPERTD_HD void AwaitTotals(Context& c, const Totals& totals, bool replays) {
   auto& team = c.team;
-  const int columns = totals.experts + 1;
-  ForEachFromWarp(team, 3, c.ranks(), [&](int source) {
-    Opening opening = AwaitOpening(c, source);
-    const int most = opening.has(Form::kMarked) ? c.inbox().marked_rows : kMaxTokens;
-    if (EXPERTD_RARELY(opening.count() > Min(most, c.shape().max_tokens))) {
-      NoteUnsound(c.step(), source);
-      opening = {};
-    }
-    c.block.openings[source] = opening;
-    BlockMax(c.block.most_tokens, opening.count());
-    AwaitRowsFlag(c, source, opening);
-  });
-  ForEachOnLastThreads(team, c.ranks() * columns, [&](int i) {
-    const int source = SmallQuotient(i, columns);
-    const Unit* packet = c.inbox_from(source) + InboxLayout::kHeaderPackets + (i - source * columns);
-    totals.table[i] = AwaitPacket(c, source, packet).first() & 0xffff;
-  });
-  team.Sync();
-  if (!EXPERTD_RARELY(c.masks())) return;
+  const int columns = c.inbox().columns;
   ForEach(team, c.ranks() * columns, [&](int i) {
-    if (c.block.openings[SmallQuotient(i, columns)].bits == 0) totals.table[i] = 0;
+    const int source = c.inbox().by_columns.Into(i);
+    const int column = i - source * columns;
+    const Unit* at = c.inbox_from(source) + (InboxLayout::kHeaderPackets + column);
+    uint64_t word = 0;
+    Packet packet;
+    const bool came = PollBriefly(team, [&] {
+      word = LoadRelaxed(c.opening(source));
+      packet = {team.Get(*at)};
+      return IsOpen(c, word) && (word >= kMaskedFlag || packet.is_of(c.state.step));
+    });
+    Opening opening = Opening::In(word);
+    if (EXPERTD_RARELY(!came)) {
+      opening = AwaitOpeningSlowly(team, source);
+      if (opening.has(Form::kPresent)) packet = AwaitPacketSlowly(team, source, at);
+    }
+    const uint32_t rows = opening.has(Form::kPresent) ? packet.first() & 0xffff : 0;
+    EXPERTD_ROLLED
+    for (int later = source + 1; rows != 0 && later <= c.ranks(); ++later) {
+      BlockAdd(totals.before(later, column), rows);
+    }
+    if (column != 0) return;
+    BlockMax(c.block.most_tokens, Min(opening.count(), c.shape().max_tokens));
+    NoteSource(c, source, opening, replays);
   });
   team.Sync();
 }
@@ -81,8 +86,8 @@ EXPERTD_HD void PackTotals(Context& c, const Totals& totals) {
   ForEach(c.team, totals.experts, [&](int expert) {
     uint32_t first = 0;
     EXPERTD_ROLLED
-    for (int earlier = 0; earlier < expert; earlier += 16) {
-      Unrolled<16>([&](int i) { first += earlier + i < expert ? totals.padded[earlier + i] : 0; });
+    for (int earlier = 0; earlier < expert; earlier += 8) {
+      Unrolled<8>([&](int i) { first += earlier + i < expert ? totals.padded[earlier + i] : 0; });
     }
     totals.firsts[expert] = Min(first, kMostPackedRows);
   });
@@ -94,27 +99,24 @@ template <class Context>
 struct Places {
   /// A bit for each id that has a row.
   uint32_t placed;
-  /// The row counts from the expert's first in the expert layout. An id that leads nowhere has -1.
+  /// In the whole layout. An id that leads nowhere has -1.
   typename Context::template PerId<int> rows;
   typename Context::template PerId<Choice> choices;
-
-  EXPERTD_HD int in_layout(const Context& c, int k) const {
-    return rows[k] + (ByExpert(c) && rows[k] >= 0 ? choices[k].expert * c.geometry.capacity : 0);
-  }
 
   /// Waits for the token's routing, and returns whether its row comes here. A row that has no place,
   /// for lack of capacity, must still be taken from the inbox.
   EXPERTD_HD bool Await(Context& c, const Totals& totals, int source, int token) {
     const int topk = c.shape().topk;
-    const Unit* packets = c.inbox_from(source) + c.inbox().routing + token * topk;
     c.team.ForIds(topk, [&](int k) {
-      const Choice choice = choices[k] = Choice::Unpack(AwaitPacket(c, source, packets + k));
+      const Unit* packet = c.inbox_from(source) + (c.inbox().routing + token * topk + k);
+      const Choice choice = choices[k] = Choice::Unpack(AwaitPacket(c, source, packet));
       const bool leads = c.by_token() ? k == 0 && choice.entry >= 0 : choice.expert >= 0;
-      const int column = c.by_token() || !leads ? totals.experts : Min(choice.expert, totals.experts);
+      const int column = c.by_token() ? totals.experts : Min<uint32_t>(choice.expert, totals.experts);
       uint32_t row = totals.before(source, column) + (c.by_token() ? choice.entry : choice.position);
-      if (IsExpanded(c)) row += totals.firsts[column < totals.experts ? column : 0];
-      const bool sound = choice.expert < totals.experts && row < static_cast<uint32_t>(c.geometry.capacity);
-      if (EXPERTD_RARELY(leads && !sound)) NoteUnsound(c.step(), source);
+      if (IsExpanded(c)) row += totals.firsts[column];
+      const bool sound = choice.expert < totals.experts && InRange32(row, c.geometry.capacity);
+      if (EXPERTD_RARELY(leads && !sound)) NoteUnsound(c, source);
+      if (ByExpert(c)) row += column * c.geometry.capacity;
       rows[k] = leads && sound ? static_cast<int>(row) : -1;
     });
     placed = c.team.IdsWhere(topk, [&](int k) { return rows[k] >= 0; });
@@ -157,10 +159,10 @@ EXPERTD_HD void DeliverRouting(Context& c, const Totals& totals, int source, int
     const uint32_t entry = totals.start(source) + choice.entry;
     if (!c.team.OwnsId(k) || choice.entry < 0) return;
     if (EXPERTD_RARELY(entry >= static_cast<uint32_t>(c.geometry.entries))) {
-      return NoteUnsound(c.step(), source);
+      return NoteUnsound(c, source);
     }
     const int index = static_cast<int>(entry) * c.shape().topk + k;
-    const int row = places.in_layout(c, k);
+    const int row = places.rows[k];
     if (row >= 0 && command.buffers[kOutTokens] != 0) {
       // Two ids that name one expert lead to one row.
       StoreAlike(command.buffer<int32_t>(kOutTokens)[row], token);
@@ -181,13 +183,11 @@ EXPERTD_HD void DeliverRouting(Context& c, const Totals& totals, int source, int
 template <int kCount, class Context>
 EXPERTD_HD void DeliverValues(Context& c, Run<kCount>& run, int first, const Places<Context>& places) {
   const int row_bytes = c.geometry.row_bytes;
-  typename Context::template PerId<int> rows{};
-  c.team.ForIds(c.shape().topk, [&](int k) { rows[k] = places.in_layout(c, k); });
   std::byte* const out = c.command.buffer(kOut) + first * sizeof(Unit);
   EXPERTD_ROLLED
   for (uint32_t rest = places.placed; rest != 0; rest &= rest - 1) {
-    std::byte* to = out + int64_t{rows.Of(LowestBit(rest))} * row_bytes;
-    if (!EXPERTD_RARELY(row_bytes % 16 != 0)) {
+    std::byte* to = out + int64_t{places.rows.Of(LowestBit(rest))} * row_bytes;
+    if (!EXPERTD_RARELY(HasOddRows(c))) {
       run.ForEach([&](int offset, Unit& unit) { c.team.Store(to + offset * sizeof(Unit), unit); });
       continue;
     }
@@ -216,7 +216,9 @@ EXPERTD_HD void DeliverScales(Context& c, Unit scales, int unit, const Places<Co
   typename Context::template PerId<uint64_t> rows{};
   c.team.ForIds(c.shape().topk, [&](int k) {
     if (places.rows[k] < 0) return;
-    rows[k] = reinterpret_cast<uint64_t>(out.row(places.choices[k].expert, places.rows[k]));
+    const int expert = places.choices[k].expert;
+    const int row = places.rows[k] - (ByExpert(c) ? expert * c.geometry.capacity : 0);
+    rows[k] = reinterpret_cast<uint64_t>(out.row(expert, row));
   });
   const int64_t step = out.word_step();
   EXPERTD_ROLLED
@@ -228,41 +230,44 @@ EXPERTD_HD void DeliverScales(Context& c, Unit scales, int unit, const Places<Co
   }
 }
 
-/// Delivers one run of a source's token. Behind the runs of its values come one for its scales and
-/// one for its routing. A marked run is loaded beside the routing, which says whether it comes.
-template <int kCount, class Context>
-EXPERTD_HD void DeliverRun(Context& c, const Totals& totals, int source, int token, int first) {
+/// Delivers one run of a source's token. Behind the runs of its values come those of its scales, the
+/// first of which has the routing too. A marked run is loaded beside the routing, which says whether
+/// it comes.
+template <class Context>
+EXPERTD_HD void DeliverRun(Context& c, const Totals& totals, int source, int token, int number) {
+  constexpr int kCount = RunPieces::kDeliver;
+  auto& team = c.team;
   const InboxLayout& inbox = c.inbox();
-  const Opening opening = c.block.openings[source];
-  if (token >= opening.count()) return;
-  const bool marked = c.is_marked(opening);
-  Unit* const row = c.rows_from(source, opening) + token * inbox.row_stride;
-  const bool values = first < inbox.value_units;
-  const bool scales = !values && inbox.scale_units != 0 && first - kCount * kPieceUnits < inbox.value_units;
+  const Source from = c.block.sources[source];
+  if (token >= from.count) return;
+  const int scale_run = number - inbox.received.of_values;
+  const int first = scale_run < 0 ? number * kCount * kPieceUnits : inbox.value_units + scale_run * kPieceUnits;
+  const int end = scale_run < 0 ? inbox.value_units : Min(first + kPieceUnits, inbox.value_units + inbox.scale_units);
   Places<Context> places{};
   bool comes = true;
-  ForEachLane(c.team, [&](int lane) {
-    Run<kCount> run{row + (values ? first : inbox.value_units) + lane,
-                    (values   ? inbox.value_units - first
-                     : scales ? Min(inbox.scale_units, kPieceUnits)
-                              : 0) - lane};
-    if (comes && marked) run.Load(c);
-    if (lane == c.team.lane()) comes = places.Await(c, totals, source, token);
-    if (!comes || !(values || scales)) return;
-    EXPERTD_RARELY(!marked) ? run.Load(c) : run.Take(c, source);
-    if (values) return DeliverValues(c, run, first + lane, places);
-    Run<1> more{run.at, inbox.scale_units - lane, {run.units[0]}};
+  ForEachLane(team, [&](int lane) {
+    Unit* at = from.rows + (token * inbox.row_stride + first + lane);
+    bool marked = from.has(Form::kMarked);
+    Run<kCount> run{end - first - lane};
+    if (marked && comes) run.ForEach([&](int offset, Unit& unit) { unit = team.Get(at[offset]); });
+    if (lane == team.lane()) comes = places.Await(c, totals, source, token);
+    if (!comes) return;
     EXPERTD_ROLLED
-    for (int unit = lane;; unit += kPieceUnits) {
-      DeliverScales(c, more.units[0], unit, places);
-      if (unit - lane + kPieceUnits >= inbox.scale_units) break;
-      more.at += kPieceUnits;
-      more.left -= kPieceUnits;
-      more.Load(c);
-      if (marked) more.Take(c, source);
+    for (int polls = team.kQuickPolls; !marked || run.pending(); --polls) {
+      if (EXPERTD_RARELY(polls <= 0 && marked)) {
+        at = SettleInSlot(team, source, at, Min(run.left, kCount * kPieceUnits));
+        marked = false;
+      }
+      run = {run.left};
+      run.ForEach([&](int offset, Unit& unit) { unit = team.Get(at[offset]); });
+      if (!marked) break;
     }
+    Unrolled<kCount>([&](int i) { run.units[i].words[0] ^= marked ? kMarkKey : 0; });
+    if (marked) run.ForEach([&](int offset, Unit& unit) { Release(c, source, at + offset, unit); });
+    if (scale_run < 0) return DeliverValues(c, run, first + lane, places);
+    DeliverScales(c, run.units[0], scale_run * kPieceUnits + lane, places);
   });
-  if (comes && !values && !scales) DeliverRouting(c, totals, source, token, places);
+  if (comes && scale_run == 0) DeliverRouting(c, totals, source, token, places);
 }
 
 /// Writes the counts and the handle's header at once. Recover() takes them back if any block fails.
@@ -277,19 +282,21 @@ EXPERTD_HD void ReportCounts(Context& c, const Totals& totals) {
   }
 }
 
+/// In a replay, the closing block receives the step again, alone.
 template <class Context>
-EXPERTD_HD void ReceiveDispatch(Context& c) {
+EXPERTD_HD void ReceiveDispatch(Context& c, bool replays) {
   const Totals totals = Totals::Of(c);
-  if (c.closes()) CheckHeaders(c, {});
-  AwaitTotals(c, totals);
+  const Runs& runs = c.inbox().received;
+  AwaitTotals(c, totals, replays);
   // The token layout packs its experts only to report where they end.
-  if (PacksExperts(c) && (IsExpanded(c) || c.closes())) PackTotals(c, totals);
+  if (!ByExpert(c) && PacksExperts(c) && (IsExpanded(c) || c.closes())) PackTotals(c, totals);
+  const int rows = static_cast<int>(c.block.most_tokens) * c.ranks();
   if (c.closes()) ReportCounts(c, totals);
-  const int turns = static_cast<int>(c.block.most_tokens) * c.ranks();
-  ForEachRun<LL_DR>(c, c.movers(1), turns, c.inbox().value_units, c.inbox().scale_units != 0 ? 2 : 1, [&](auto pieces, int turn, int first) {
-    const int token = c.geometry.by_ranks.Into(turn);
-    DeliverRun<decltype(pieces)::value>(c, totals, turn - token * c.ranks(), token, first);
-  });
+  EXPERTD_ROLLED
+  for (Turn turn = Turn::First(c.team, c.movers(1), runs); turn.row < rows; turn = turn.Next(runs)) {
+    const int token = c.geometry.by_ranks.Into(turn.row);
+    DeliverRun(c, totals, turn.row - token * c.ranks(), token, turn.run);
+  }
   if (ByExpert(c)) return;
   PadOutIds(c, static_cast<int>(totals.start(c.ranks())));
   ClearPadding(c, totals);

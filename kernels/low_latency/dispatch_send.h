@@ -43,10 +43,8 @@ struct Tile {
   EXPERTD_HD int Before(int token, int column) const {
     const Unit bits = bitmap[column];
     auto count = static_cast<int>(running[column]);
-    Unrolled<kTileWords>([&](int word) {
-      const int below = Max(token - 32 * word, 0);
-      count += PopCount(below >= 32 ? bits.words[word] : bits.words[word] & BitsBelow(below));
-    });
+    Unrolled<kTileWords>(
+        [&](int word) { count += PopCount(bits.words[word] & BitsBelowAny(token - 32 * word)); });
     return count;
   }
 };
@@ -58,22 +56,31 @@ struct TileOfReader {
   int experts;
   int first_id;
   int ids;
+  /// Whether the reader is sent anything.
+  bool posts;
 };
+
+/// The id at `index`, or a number that is no id if it does not fit 32 bits.
+template <class Context>
+EXPERTD_HD int LoadId32(const Context& c, int index) {
+  const int words = c.command.id_type == IdType::kInt64 ? 2 : 1;
+  const int32_t* id = c.command.template buffer<int32_t>(kIds) + index * words;
+  const int32_t low = id[0];
+  const int32_t high = id[words - 1];
+  return words == 1 || high == low >> 31 ? low : INT32_MIN;
+}
 
 /// Sets the tile's bits. The token layout needs no positions, and counts an expert as often as it is
 /// named.
 template <class Context>
 EXPERTD_HD void MarkTile(Context& c, const Tile& tile, const TileOfReader& of) {
   ForEach(c.team, of.ids, [&](int i) {
-    const int64_t id = LoadId(c, of.first_id + i);
-    if (c.command.buffers[kWeights] != 0) {
-      c.team.Prefetch(c.command.buffer(kWeights) + (of.first_id + i) * sizeof(float));
-    }
-    if (EXPERTD_RARELY(!InRange(id + 1, c.shape().experts + 1))) {
+    const int id = LoadId32(c, of.first_id + i);
+    if (EXPERTD_RARELY(id != -1 && !InRange32(id, c.shape().experts))) {
       BlockMax(c.block.first_bad, ~static_cast<uint32_t>(of.first_id + i));
     }
-    if (!InRange(id - of.first_expert, of.experts)) return;
-    const int expert = static_cast<int>(id) - of.first_expert;
+    if (id < of.first_expert || id >= of.first_expert + of.experts) return;
+    const int expert = id - of.first_expert;
     const int token = c.geometry.by_topk.Into(i);
     tile.Set(token, of.experts);
     c.by_token() ? void(BlockAdd(tile.running[expert], 1)) : tile.Set(token, expert);
@@ -82,206 +89,231 @@ EXPERTD_HD void MarkTile(Context& c, const Tile& tile, const TileOfReader& of) {
 
 /// Posts the Choice of each id of the tile, and notes in the handle where each id has gone.
 template <class Context>
-EXPERTD_HD void PostTile(Context& c, const Tile& tile, const TileOfReader& of, bool posts) {
+EXPERTD_HD void PostTile(Context& c, const Tile& tile, const TileOfReader& of) {
   const float* weights = c.command.template buffer<float>(kWeights);
-  Sent* sent = InHandle<Sent>(c, c.geometry.handle.sent) + of.first_id;
-  Unit* packets = c.inbox_to(of.reader) + c.inbox().routing + of.first_id;
   ForEach(c.team, of.ids, [&](int i) {
-    const int64_t id = LoadId(c, of.first_id + i);
+    const uint32_t index = of.first_id + i;
+    const int id = LoadId32(c, index);
     const int token = c.geometry.by_topk.Into(i);
-    const bool here = InRange(id - of.first_expert, of.experts);
-    const int expert = here ? static_cast<int>(id) - of.first_expert : -1;
-    const Choice choice{tile.Has(token, of.experts) ? tile.Before(token, of.experts) : -1, expert,
-                        tile.Before(token, Max(expert, 0)),
-                        weights != nullptr ? weights[of.first_id + i] : 0.0F};
-    if (posts) c.team.Put(packets[i], choice.Pack(c.state.step));
-    if (here) sent[i] = {static_cast<int32_t>(id), choice.entry};
-    if (of.reader == c.rank() && !InRange(id, c.shape().experts)) sent[i] = {-1, -1};
+    const bool here = id >= of.first_expert && id < of.first_expert + of.experts;
+    const int expert = here ? id - of.first_expert : -1;
+    const int entry = tile.Before(token, of.experts);
+    const Choice choice{tile.Has(token, of.experts) ? entry : -1, expert,
+                        c.by_token() ? 0 : tile.Before(token, Max(expert, 0)),
+                        weights != nullptr ? weights[index] : 0.0F};
+    if (of.posts) c.team.Put(c.inbox_to(of.reader)[c.inbox().routing + index], choice.Pack(c.state.step));
+    if (here || (of.reader == c.rank() && !InRange32(id, c.shape().experts))) {
+      InHandle<Sent>(c, c.geometry.handle.sent)[index] = here ? Sent{id, entry} : Sent{-1, -1};
+    }
   });
 }
 
+template <class Context>
+EXPERTD_HD Tile TileOf(const Context& c) {
+  return {reinterpret_cast<Unit*>(c.block.words),
+          c.block.words + Shared::Tables::For(c.inbox(), c.ranks()).running};
+}
+
+/// Empties the tile's bitmap between two barriers. Its counts go on, or start again.
 template <class Team>
-EXPERTD_COLD void PostBadId(Team team, const View& view, const Command& command,
-                            const Geometry& geometry, Shared& shared, int reader) {
-  auto c = Context<Team, Op::kDispatch>::For(team, view, command, command, geometry, shared);
-  PostFault(c, reader, BadIdFault(c, shared.first_bad));
+EXPERTD_COLD void ClearTile(Team team, bool goes_on) {
+  const auto c = ContextOf(team);
+  const Tile tile = TileOf(c);
+  team.Sync();
+  ForEach(team, c.inbox().most_columns, [&](int column) {
+    tile.running[column] = goes_on ? tile.Before(kTileTokens, column) : 0;
+    tile.bitmap[column] = {};
+  });
+  team.Sync();
+}
+
+template <class Team>
+EXPERTD_COLD void PostBadId(Team team, int reader) {
+  auto c = ContextOf(team);
+  PostFault(c, reader, BadIdFault(c, c.block.first_bad));
 }
 
 /// Plans the batch for one reader, and posts its routing, its totals and the opening. The whole
-/// block calls this. Prepare() has cleared the tile for the block's first reader.
+/// block calls this, with an empty tile.
 template <class Context>
-EXPERTD_HD void PostRouting(Context& c, int reader, uint32_t form, bool cleared) {
+EXPERTD_HD void PostRouting(Context& c, int reader, uint32_t form) {
   auto& team = c.team;
-  const Tile tile{reinterpret_cast<Unit*>(c.block.words),
-                  c.block.words + Shared::Tables::For(c.geometry, c.ranks()).running};
+  const Tile tile = TileOf(c);
   const int ids = c.command.tokens * c.shape().topk;
   const int tile_ids = kTileTokens * c.shape().topk;
   TileOfReader of{reader, c.geometry.experts.first(reader), c.geometry.experts.count(reader)};
-  bool posts = true;
   EXPERTD_ROLLED
-  do {
-    if (EXPERTD_RARELY(!cleared)) {
-      team.Sync();
-      ForEach(team, of.experts + 1, [&](int column) {
-        tile.running[column] = of.first_id == 0 ? 0 : tile.Before(kTileTokens, column);
-        tile.bitmap[column] = {};
-      });
-      team.Sync();
-    }
-    cleared = false;
+  while (true) {
     of.ids = Min(tile_ids, ids - of.first_id);
     MarkTile(c, tile, of);
-    if (!c.admitted()) return;
-    posts = !c.skips(reader);
     team.Sync();
-    PostTile(c, tile, of, posts);
-  } while ((of.first_id += tile_ids) < ids);
-  if (!posts) return;
+    if (!c.admitted()) return;
+    of.posts = !c.skips(reader);
+    PostTile(c, tile, of);
+    if (!EXPERTD_RARELY((of.first_id += tile_ids) < ids)) break;
+    ClearTile(team, true);
+  }
+  if (!of.posts) return;
   ForEachOnLastThreads(team, of.experts + 1, [&](int column) {
     team.Put(c.inbox_to(reader)[InboxLayout::kHeaderPackets + column],
              Packet::Make(c.state.step, tile.Before(kTileTokens, column)));
   });
   if (team.thread() != team.threads() / 2) return;
-  if (EXPERTD_RARELY(c.block.first_bad != 0)) {
-    return PostBadId(c.team, c.view, c.given, c.geometry, c.block, reader);
-  }
+  if (EXPERTD_RARELY(c.block.first_bad != 0)) return PostBadId(team, reader);
   PostOpening(c, reader, Opening::For(form, c.command.tokens));
 }
 
-/// Calls send(row) with the token's row at each rank that has any of its experts, once for each.
-/// `ids` are the low halves of the token's: one that is out of range fails the step in any case.
-template <class Context, class Ids, class Send>
-EXPERTD_HD void ForEachReader(Context& c, uint32_t form, int token, const Ids& ids, Send send) {
-  const int topk = c.shape().topk;
-  typename Context::template PerId<int> ranks{};
-  c.team.ForIds(topk, [&](int k) {
-    const int rank = (form & Form::kInOutbox) != 0 ? c.rank() : c.geometry.experts.rank_of(ids[k]);
-    ranks[k] = static_cast<uint32_t>(ids[k]) < static_cast<uint32_t>(c.shape().experts) ? rank : -1;
-  });
-  const auto alike = c.team.IdsAlike(topk, ranks);
-  const uint32_t readers = c.team.IdsWhere(
-      topk, [&](int k) { return ranks[k] >= 0 && (alike[k] & BitsBelow(k)) == 0 && !c.skips(ranks[k]); });
-  if (!c.admitted()) return;
-  Unit* const row = c.rows_to(0, (form & Form::kMarked) != 0) + token * c.inbox().row_stride;
-  const uint64_t window_units = c.view.window_bytes / sizeof(Unit);
-  EXPERTD_ROLLED
-  for (uint32_t rest = readers; rest != 0; rest &= rest - 1) {
-    send(row + static_cast<uint32_t>(ranks.Of(LowestBit(rest))) * window_units);
-  }
-}
-
+/// The ranks that have any of a token's experts.
 template <class Context>
-EXPERTD_HD auto LoadLowIds(Context& c, int token) {
-  const int words = c.command.id_type == IdType::kInt64 ? 2 : 1;
-  typename Context::template PerId<int> ids{};
-  c.team.ForIds(c.shape().topk, [&](int k) {
-    ids[k] = c.command.template buffer<int32_t>(kIds)[(token * c.shape().topk + k) * words];
-  });
-  return ids;
-}
+struct Readers {
+  /// The low halves of the token's ids, and then their ranks. An id that is out of range fails the
+  /// step in any case.
+  typename Context::template PerId<int> ranks;
+  /// A bit for the first id of each.
+  uint32_t firsts;
 
-/// Casts and sends kCount pieces of a token. Each gives one unit of scales.
-template <int kCount, class Context>
-EXPERTD_HD void CastAndSend(Context& c, uint32_t form, int token, int first) {
+  EXPERTD_HD void Load(Context& c, int token) {
+    const int words = c.command.id_type == IdType::kInt64 ? 2 : 1;
+    c.team.ForIds(c.shape().topk, [&](int k) {
+      ranks[k] = c.command.template buffer<int32_t>(kIds)[(token * c.shape().topk + k) * words];
+    });
+  }
+
+  EXPERTD_HD void Find(Context& c, uint32_t form) {
+    const int topk = c.shape().topk;
+    c.team.ForIds(topk, [&](int k) {
+      const bool named = InRange32(ranks[k], c.shape().experts);
+      const int rank = c.geometry.experts.rank_of(named ? ranks[k] : 0);
+      ranks[k] = !named ? -1 : (form & Form::kInOutbox) != 0 ? c.rank() : rank;
+    });
+    const auto alike = c.team.IdsAlike(topk, ranks);
+    firsts = c.team.IdsWhere(topk, [&](int k) {
+      return ranks[k] >= 0 && (alike[k] & BitsBelow(k)) == 0 && c.admitted() && !c.skips(ranks[k]);
+    });
+  }
+
+  /// Calls send(to) with the place of a unit of the token's row, at each of them.
+  template <class Send>
+  EXPERTD_HD void ForEach(Context& c, uint32_t form, int token, int unit, Send send) const {
+    Unit* const to = c.rows_to(0, (form & Form::kMarked) != 0) + (token * c.inbox().row_stride + unit);
+    EXPERTD_ROLLED
+    for (uint32_t rest = firsts; rest != 0; rest &= rest - 1) {
+      const uint32_t reader = ranks.Of(LowestBit(rest));
+      send(AtAddress<Unit>(reinterpret_cast<uint64_t>(to) + reader * c.view.window_bytes));
+    }
+  }
+};
+
+/// Casts and sends a run of a token. Each piece gives one unit of scales.
+template <class Context>
+EXPERTD_HD void CastAndSend(Context& c, uint32_t form, int token, int run) {
+  constexpr int kCount = RunPieces::kCast;
   auto& team = c.team;
   const std::byte* row = c.command.buffer(kX) + int64_t{token} * c.geometry.x_stride;
   const uint32_t key = (form & Form::kMarked) != 0 ? kMarkKey : 0;
   const int units = c.inbox().value_units;
-  const auto ids = LoadLowIds(c, token);
+  Readers<Context> readers{};
+  readers.Load(c, token);
   ForEachLane(team, [&](int lane) {
+    const int first = run * kCount * kPieceUnits + lane;
     decltype(team.LoadToCast(row, 0, 0)) loaded[kCount];
     Cast casts[kCount];
-    Unrolled<kCount>([&](int i) {
-      loaded[i] = team.LoadToCast(row, first + i * kPieceUnits + lane, c.shape().hidden);
-    });
-    Unrolled<kCount>([&](int i) {
-      casts[i] = team.CastUnit(loaded[i], c.shape().format == Format::kCastFp8Pow2);
-    });
-    ForEachReader(c, form, token, ids, [&](Unit* to) {
+    Unrolled<kCount>([&](int i) { loaded[i] = team.LoadToCast(row, first + i * kPieceUnits, c.shape().hidden); });
+    if (lane == team.lane()) readers.Find(c, form);
+    Unrolled<kCount>([&](int i) { casts[i] = team.CastUnit(loaded[i], c.shape().format == Format::kCastFp8Pow2); });
+    readers.ForEach(c, form, token, first, [&](Unit* to) {
       Unrolled<kCount>([&](int i) {
-        const int unit = first + i * kPieceUnits + lane;
-        if (unit >= units) return;
-        PutComputed(c, to + unit, casts[i].values, key);
-        if (lane == 0) PutComputed(c, to + units + unit / kPieceUnits, casts[i].scales, key);
+        if (first + i * kPieceUnits >= units) return;
+        PutComputed(c, to + i * kPieceUnits, casts[i].values, key);
+        if (lane == 0) PutComputed(c, to + (units - first + run * kCount + i), casts[i].scales, key);
       });
     });
   });
 }
 
-/// Loads a unit that is no aligned 16 bytes of `x`: scales, or values of a row of single bytes that
-/// is an odd multiple of 8 bytes long, or as far from the next.
-template <class Context>
-EXPERTD_HD Unit GatherUnit(const Context& c, const std::byte* row, int token, int unit) {
-  const Geometry& g = c.geometry;
-  const bool scales = unit >= c.inbox().value_units;
-  const auto* from = scales ? c.command.template buffer<uint32_t>(kXScales) +
-                                  int64_t{token} * g.x_scale_row_stride
-                            : reinterpret_cast<const uint32_t*>(row);
-  const int first = 4 * (scales ? unit - c.inbox().value_units : unit);
-  Unit value{};
+/// Loads a unit that is no aligned 16 bytes: the words from `first` on, of `words` that lie `stride`
+/// apart.
+EXPERTD_HD Unit GatherUnit(const uint32_t* from, int first, int words, int64_t stride) {
+  Unit unit{};
   Unrolled<4>([&](int i) {
-    if (first + i >= (scales ? g.scale_words : g.row_bytes / 4)) return;
-    value.words[i] = from[int64_t{first + i} * (scales ? g.x_scale_word_stride : 1)];
+    if (first + i < words) unit.words[i] = from[(first + i) * stride];
   });
-  return value;
+  return unit;
 }
 
-/// Sends kCount pieces of a token as they are. Any scales follow the values.
-template <int kCount, class Context>
-EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, int token, int first) {
+/// Whether rows of single bytes are an odd multiple of 8 bytes long. The first test lets a kernel
+/// know that they are not.
+template <class Context>
+EXPERTD_HD bool HasOddRows(const Context& c) {
+  return c.shape().hidden % 16 != 0 && c.geometry.row_bytes % 16 != 0;
+}
+
+/// Sends a run of a token as it is. Any scales follow the values.
+template <class Context>
+EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, int token, int run) {
+  constexpr int kCount = RunPieces::kCopy;
   const Geometry& g = c.geometry;
+  const InboxLayout& inbox = c.inbox();
   const std::byte* row = c.command.buffer(kX) + int64_t{token} * g.x_stride;
   const uint32_t key = (form & Form::kMarked) != 0 ? kMarkKey : 0;
-  const int end = c.inbox().value_units + c.inbox().scale_units;
-  const int aligned = ((g.x_stride | g.row_bytes) & 8) != 0 ? 0 : c.inbox().value_units;
-  const auto ids = LoadLowIds(c, token);
+  const int scale_run = run - inbox.sent.of_values;
+  Readers<Context> readers{};
+  readers.Load(c, token);
   ForEachLane(c.team, [&](int lane) {
-    Run<kCount> run{nullptr, end - first - lane, {}};
-    run.ForEach([&](int offset, Unit& value) {
-      const int unit = first + lane + offset;
-      value = EXPERTD_RARELY(unit >= aligned) ? GatherUnit(c, row, token, unit)
-                                              : c.team.Load(row + unit * sizeof(Unit));
-    });
-    ForEachReader(c, form, token, ids, [&](Unit* to) {
-      run.ForEach([&](int offset, Unit& value) { PutOpaque(c, to + first + lane + offset, value, key); });
+    int first = run * kCount * kPieceUnits + lane;
+    Run<kCount> loaded{inbox.value_units - first};
+    if (scale_run >= 0) {
+      const int unit = scale_run * kPieceUnits + lane;
+      const auto* scales = c.command.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
+      first = inbox.value_units + unit;
+      loaded.left = unit < inbox.scale_units ? 1 : 0;
+      loaded.units[0] = GatherUnit(scales, 4 * unit, g.scale_words, g.x_scale_word_stride);
+    } else {
+      const bool odd = HasOddRows(c) || c.command.x_stride % 16 != 0;
+      loaded.ForEach([&](int offset, Unit& unit) {
+        unit = EXPERTD_RARELY(odd) ? GatherUnit(reinterpret_cast<const uint32_t*>(row), 4 * (first + offset), g.row_bytes / 4, 1)
+                   : c.team.Load(row + (first + offset) * sizeof(Unit));
+      });
+    }
+    if (lane == c.team.lane()) readers.Find(c, form);
+    readers.ForEach(c, form, token, first, [&](Unit* to) {
+      loaded.ForEach([&](int offset, Unit& unit) { PutOpaque(c, to + offset, unit, key); });
     });
   });
 }
 
-/// Whether the block plans for any reader. The last blocks do, but for the closing one.
+/// Says that the rows which this rank has put into slots are complete. All blocks call this.
 template <class Team>
-EXPERTD_HD int FirstReader(Team& team) {
-  const int reader = team.blocks() - 2 - team.block();
-  return reader < 0 ? team.blocks() - 1 : reader;
+EXPERTD_COLD void RaiseRowsFlags(Team team) {
+  auto c = ContextOf(team);
+  RaiseFlagsTo(c, FlagAfterRows(c.state.step));
 }
 
 template <class Context>
 EXPERTD_HD void SendDispatch(Context& c) {
-  const InboxLayout& inbox = c.inbox();
+  auto& team = c.team;
+  const Runs& runs = c.inbox().sent;
   const int tokens = c.command.tokens;
   // A batch beyond the inbox is written once and pulled, unless hooks may want it on its way.
   const uint32_t form = Form::kPresent | (c.may_mark(tokens) ? Form::kMarked
                                           : ByExpert(c)      ? 0
                                                              : Form::kInOutbox);
-  if (c.closes() && c.admitted()) PostHeaders(c, {});
+  // The last blocks plan for the readers, and the closing one only if the others are too few.
+  const int first_reader = c.closes() ? team.blocks() - 1 : team.blocks() - 2 - team.block();
   EXPERTD_ROLLED
-  for (int reader = FirstReader(c.team); reader < c.ranks(); reader += c.team.blocks()) {
-    PostRouting(c, reader, form, reader < c.team.blocks());
+  for (int reader = first_reader; reader < c.ranks(); reader += team.blocks()) {
+    if (EXPERTD_RARELY(reader != first_reader)) ClearTile(team, false);
+    PostRouting(c, reader, form);
   }
-  const int blocks = c.movers(c.ranks() + 1);
-  if (c.geometry.x_value_bytes != c.geometry.value_bytes) {
-    ForEachRun<LL_DS>(c, blocks, tokens, inbox.value_units, 0, [&](auto pieces, int token, int first) {
-      CastAndSend<decltype(pieces)::value>(c, form, token, first);
-    });
+  Turn turn = Turn::First(team, c.movers(c.ranks() + 1), runs);
+  if (CastsToFp8(c.shape().format)) {
+    EXPERTD_ROLLED
+    for (; turn.row < tokens; turn = turn.Next(runs)) CastAndSend(c, form, turn.row, turn.run);
   } else {
-    ForEachRun<4>(c, blocks, tokens, inbox.value_units + inbox.scale_units, 0,
-                  [&](auto pieces, int token, int first) {
-                    CopyAndSend<decltype(pieces)::value>(c, form, token, first);
-                  });
+    EXPERTD_ROLLED
+    for (; turn.row < tokens; turn = turn.Next(runs)) CopyAndSend(c, form, turn.row, turn.run);
   }
-  if (EXPERTD_RARELY((form & Form::kMarked) == 0) && c.admitted()) {
-    RaiseFlagsTo(c, FlagAfterRows(c.state.step));
-  }
+  if (EXPERTD_RARELY((form & Form::kMarked) == 0) && c.admitted()) RaiseRowsFlags(team);
 }
 
 }  // namespace expertd::low_latency

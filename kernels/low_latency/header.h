@@ -4,7 +4,7 @@
 // They keep every access within its bounds, and stop waiting for a source that it finds to differ.
 #pragma once
 
-#include "kernels/low_latency/arrival.h"
+#include "kernels/low_latency/sources.h"
 #include "kernels/protocol/publication.h"
 
 namespace expertd::low_latency {
@@ -17,8 +17,8 @@ static_assert(Agreement::kFields % 2 == 0 && kAgreementPackets < InboxLayout::kH
 template <class Context, class Visit>
 EXPERTD_HD void ForEachHeaderPacket(Context& c, Visit visit) {
   constexpr uint32_t kEach = InboxLayout::kHeaderPackets;
-  ForEach(c.team, c.ranks() * kEach, [&](uint32_t i) {
-    if (i % kEach <= kAgreementPackets) visit(i / kEach, i % kEach);
+  ForEachOnLastThreads(c.team, c.ranks() * kEach, [&](uint32_t i) {
+    if (i % kEach <= kAgreementPackets && !c.skips(i / kEach)) visit(i / kEach, i % kEach);
   });
 }
 
@@ -39,7 +39,7 @@ EXPERTD_HD Unit HeaderPacket(const Context& c, const HandleHeader& handle, int p
 template <class Context>
 EXPERTD_HD void PostHeaders(Context& c, const HandleHeader& handle) {
   ForEachHeaderPacket(c, [&](int reader, int packet) {
-    if (!c.skips(reader)) c.team.Put(c.inbox_to(reader)[packet], HeaderPacket(c, handle, packet));
+    c.team.Put(c.inbox_to(reader)[packet], HeaderPacket(c, handle, packet));
   });
 }
 
@@ -50,23 +50,13 @@ EXPERTD_HD void PostFault(Context& c, int reader, const Fault& fault) {
   PostOpening(c, reader, {});
 }
 
-template <class Team>
-EXPERTD_COLD void NoteDisagreement(Team team, Step step, int source) {
-  if (step.view.layout.masks()) {  // A masked rank may wake and write anything.
-    AwaitOpeningSlowly(team, step, source);
-    if (LoadRelaxed(step.opening(source)) >= kMaskedFlag) return;
-  }
-  StoreRelaxed<Scope::kGpu>(step.control().differs[source], step.number + 1);
-  BlockOr(step.shared.trouble, Trouble::kDisagreed);
-}
-
 EXPERTD_HD bool AreEqual(const Packet& a, const Packet& b) {
   return a.first() == b.first() && a.second() == b.second();
 }
 
 /// Whether two packets of a header that are not equal still agree. One side may have a negative
 /// `x_weights`, and then notes the other's, since it must fail if its peers give several answers.
-EXPERTD_COLD bool AgreesAnyway(Shared& shared, int packet, Packet ours, Packet theirs) {
+EXPERTD_HD bool AgreesAnyway(Shared& shared, int packet, Packet ours, Packet theirs) {
   constexpr int kField = static_cast<int>(Field::kXWeights);
   static_assert(kField % 2 == 0);
   const auto own = static_cast<int32_t>(ours.first());
@@ -78,25 +68,37 @@ EXPERTD_COLD bool AgreesAnyway(Shared& shared, int packet, Packet ours, Packet t
   return PopCount(BlockOr(shared.answers, answer) | answer) <= 1;
 }
 
-/// Waits for every rank's header and opening, and notes those that disagree. This is also what
-/// makes a step wait for all ranks, and what counts the time for which it has.
+/// Waits for a packet of a header that has not come soon, or is not equal to `ours`.
+template <class Team>
+EXPERTD_COLD void CheckHeaderSlowly(Team team, int source, int packet, Packet ours) {
+  auto c = ContextOf(team);
+  const Packet theirs = AwaitPacketSlowly(team, source, c.inbox_from(source) + packet);
+  if (!theirs.is_of(c.state.step) || AreEqual(ours, theirs) || AgreesAnyway(c.block, packet, ours, theirs)) {
+    return;
+  }
+  if (c.masks()) {  // A masked rank may wake and write anything.
+    AwaitOpeningSlowly(team, source);
+    if (c.lacks(source)) return;
+  }
+  StoreRelaxed<Scope::kGpu>(c.control().differs[source], c.state.step + 1);
+  BlockOr(c.block.trouble, Trouble::kDisagreed);
+}
+
+/// Waits for every rank's header, notes those that disagree, and counts the time that each took.
 template <class Context>
 EXPERTD_HD void CheckHeaders(Context& c, const HandleHeader& handle) {
-  ForEachFromWarp(c.team, 2, c.ranks(), [&](int source) {
-    Step step = c.step();
-    step.waiter = Waiter::kCounts;
-    const uint64_t word = LoadRelaxed(c.control().openings[c.parity()][source]);
-    if (word >= kMaskedFlag) return;
-    Opening opening{static_cast<uint32_t>(word) & BitsBelow(Opening::kBits)};
-    if (word >> Opening::kBits != step.number + 1) opening = AwaitOpeningSlowly(c.team, step, source);
-    if (EXPERTD_RARELY(!opening.has(Form::kPresent))) NoteDisagreement(c.team, c.step(), source);
-  });
   ForEachHeaderPacket(c, [&](int source, int packet) {
     const Packet ours{HeaderPacket(c, handle, packet)};
-    const Packet theirs = AwaitPacket(c, source, c.inbox_from(source) + packet);
-    if (EXPERTD_RARELY(!AreEqual(ours, theirs)) && theirs.is_of(c.state.step) &&
-        !AgreesAnyway(c.block, packet, ours, theirs)) {
-      NoteDisagreement(c.team, c.step(), source);
+    const uint64_t began = c.team.Now();
+    Packet theirs;
+    int polls = 0;
+    const bool came = PollBriefly(c.team, [&] {
+      ++polls;
+      return (theirs = {c.team.Get(c.inbox_from(source)[packet])}).is_of(c.state.step);
+    });
+    if (EXPERTD_RARELY(!came || !AreEqual(ours, theirs))) CheckHeaderSlowly(c.team, source, packet, ours);
+    if (packet == 0 && (polls > 1 || !came) && source != c.rank()) {
+      Accumulate(c.view.control(c.rank()).waited_ns[source], c.team.Now() - began);
     }
   });
 }

@@ -43,11 +43,12 @@ EXPERTD_HD void FailAsHeadersSay(Context& c) {
 }
 
 /// Fails a step as the high-throughput protocol does, with a Header and a flag, so that ranks of
-/// both protocols hear the same reason and stay in step. Then it empties the inboxes. `fault` is
-/// what is wrong with this rank's handle.
+/// both protocols hear the same reason and stay in step. Then it empties the inboxes.
 template <class Context>
-EXPERTD_HD void FailStep(Context& c, const Fault& fault) {
+EXPERTD_HD void FailStep(Context& c) {
   auto& team = c.team;
+  HandleHeader handle;
+  const Fault fault = c.op() == Op::kCombine ? OpenHandle(c, handle) : Fault{};
   // A rank that has opened the step with a fault has written its Headers then.
   const uint64_t own = LoadRelaxed(c.lane(c.rank()).openings[c.state.step % kDepth][c.rank()]);
   if ((own & Form::kPresent) != 0) {
@@ -69,52 +70,50 @@ EXPERTD_HD void FailStep(Context& c, const Fault& fault) {
 }
 
 /// Receives the step again without the sources that have been dropped. Every unit of the others has
-/// been taken, and Run::Open() has kept it in the slot.
-template <Op kOp, class Team>
-EXPERTD_HD void Replay(const ThreadContext<Team, Shared>& base) {
-  Context<Team, kOp, true> c{base, base.command, true};
+/// been taken, and Release() has kept it in the slot.
+template <Op kOp, class Context>
+EXPERTD_HD void Replay(Context& c) {
   if constexpr (kOp == Op::kDispatch) {
-    ReceiveDispatch(c);
+    ClearTables(c);
+    c.team.Sync();
+    ReceiveDispatch(c, true);
   } else {
-    ReportOnIds(c);
-    ReceiveCombine(c);
+    ReceiveCombine(c, true);
   }
 }
 
-/// `trouble` is that of all blocks, and `failed` whether any has posted a failure. `masked` is
-/// whether this thread has seen on the board that the rank is. Returns whether the operation has
+/// `trouble` is that of all blocks, and `failed` whether any has posted a failure.
+/// Returns whether the operation has
 /// succeeded after all; if not, its results are marked.
 template <Op kOp, class Team>
-EXPERTD_COLD bool Recover(Team grid, const View& view, const Command& command,
-                          const Geometry& geometry, Shared& shared, uint32_t trouble, bool failed,
-                          bool masked) {
+EXPERTD_HD bool Recover(Team grid, uint32_t trouble, bool failed) {
   Alone<Team> team{grid};
-  ThreadContext<Alone<Team>, Shared> c{
-      team, view, command, geometry, shared, view.control(view.rank).lanes[command.lane].state};
+  auto c = ContextOf(team);
+  Shared& shared = c.block;
+  const View& view = c.view;
+  const int lane = c.command.lane;
+  const bool masked = shared.aborted != 0;
   if (team.thread() == 0 && c.receives()) {
-    const uint64_t& settled = c.lane(c.rank()).settled;
-    Await(team, view, command.lane, -1, [&] { return LoadAcquire<Scope::kGpu>(settled) == 0; });
+    const uint64_t& settled = c.control().settled;
+    Await(team, view, lane, -1, [&] { return LoadAcquire<Scope::kGpu>(settled) == 0; });
   }
   const bool broken = team.SyncAny(masked || LoadRevocation(view));
-  if (team.thread() == 0) shared.fault_claimed = shared.trouble = shared.most_tokens = 0;
+  if (team.thread() == 0) shared.fault_claimed = shared.trouble = shared.most_tokens = shared.unsound = 0;
   if (!broken && (trouble & Trouble::kDropped) != 0) {
     ForEach(team, c.ranks(), [&](int source) {
-      if (c.lacks(source)) MaskSource(view, command.lane, source);
+      if (LoadRelaxed(c.flag(source)) >= kMaskedFlag) MaskSource(view, lane, source);
     });
   }
   team.Sync();
 
-  HandleHeader handle;
-  const Fault fault = kOp == Op::kCombine ? OpenHandle(c, handle) : Fault{};
   if (broken) {
-    const Revocation masks = Revocation::For(Cause::kMasked, c.rank(), c.rank());
-    if (masked) Revoke(view, masks);
+    if (masked) Revoke(view, Revocation::For(Cause::kMasked, c.rank(), c.rank()));
     team.Sync();
     c.Fail(LoadRevocation(view).fault());
   } else if ((trouble & Trouble::kDisagreed) != 0) {
-    FailStep(c, fault);
+    FailStep(static_cast<ThreadContext<Alone<Team>, Shared>&>(c));
   } else if ((trouble & Trouble::kUnsound) != 0 && !failed) {
-    FailCorrupt(c, static_cast<int>(LoadRelaxed<Scope::kGpu>(c.lane(c.rank()).unsound)));
+    FailCorrupt(c, static_cast<int>(LoadRelaxed<Scope::kGpu>(c.control().unsound)));
   } else if ((trouble & Trouble::kDropped) != 0 && !failed) {
     Replay<kOp>(c);
     trouble |= Trouble::kReadSlot;
@@ -122,9 +121,7 @@ EXPERTD_COLD bool Recover(Team grid, const View& view, const Command& command,
   team.DrainRows();
   team.Sync();
   const bool fails = shared.fault_claimed != 0;
-  if (fails && !failed && team.thread() == 0) {
-    PostFailure(view, {shared.fault, kOp, command.lane, c.state.sequence});
-  }
+  if (fails && !failed && team.thread() == 0) PostFailure(view, {shared.fault, kOp, lane, c.state.sequence});
   bool succeeded = !failed && !fails;
   if ((trouble & Trouble::kReadSlot) != 0) succeeded = CheckStillMember(c, succeeded);
   if (succeeded || !c.receives()) return succeeded;

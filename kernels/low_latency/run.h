@@ -29,17 +29,22 @@ constexpr int kCountBits = 10;
 constexpr uint64_t kFailedBlock = uint64_t{1} << (1 + Trouble::kKinds) * kCountBits;
 static_assert(kMaxSms < 1 << kCountBits);
 
-/// What a block may do before the kernel in front of it has ended. It ends in a barrier.
-template <Op kOp, class Team>
-EXPERTD_HD void Prepare(Team& team, const View& view, const Command& command,
+/// What a block may do before the kernel in front of it has ended. It ends in a barrier. `given` is
+/// equal to `command`, for cold functions: a kernel keeps its own copy in registers and constants only
+/// while nothing takes that copy's address.
+template <class Team>
+EXPERTD_HD void Prepare(Team& team, const View& view, const Command& command, const Command& given,
                         const Geometry& geometry, Shared& shared) {
   constexpr int kWords = offsetof(Shared, finished) / sizeof(uint32_t);
-  const Context<Team, kOp> c{{team, view, command, geometry, shared, {}}, command};
+  Context<Team> c{{team, view, command, geometry, shared, {}}, false};
   ForEach(team, kWords, [&](int word) { reinterpret_cast<uint32_t*>(&shared)[word] = 0; });
-  if (kOp == Op::kDispatch && c.sends() && FirstReader(team) < c.ranks()) {
-    ForEach(team, Shared::Tables::For(geometry, c.ranks()).padded, [&](int i) { shared.words[i] = 0; });
+  if (c.op() == Op::kDispatch) ClearTables(c);
+  if (team.thread() == team.threads() - 1) {
+    shared.view = &view;
+    shared.command = &given;
+    shared.geometry = &geometry;
+    shared.agreement = AgreementOf(c);
   }
-  if (c.closes() && team.thread() == team.threads() - 1) shared.agreement = AgreementOf(c);
   team.Sync();
 }
 
@@ -64,14 +69,18 @@ EXPERTD_HD uint64_t LoadBlocks(const uint64_t& finished) {
 }
 
 /// Returns the block's counts of each Trouble. The first block to fail puts its fault on the board.
-EXPERTD_COLD uint64_t CountTrouble(Step step, const Command& command, const Geometry& geometry) {
-  Shared& shared = step.shared;
-  const Op op = command.op;
-  const uint64_t sequence = step.control().state.sequence;
-  if ((shared.trouble & Trouble::kStray) != 0) FailOnStrayRouting(step.view, command, geometry, shared);
+template <class Team>
+EXPERTD_COLD uint64_t CountTrouble(Team team) {
+  auto c = ContextOf(team);
+  Shared& shared = c.block;
+  if (!c.admitted()) c.Fail(FaultOfLane(c, LoadRevocation(c.view)));
+  if (shared.unsound != 0) {
+    StoreRelaxed<Scope::kGpu>(c.control().unsound, shared.unsound - 1);
+    shared.trouble |= Trouble::kUnsound;
+  }
   if (shared.fault_claimed != 0 &&
-      AddRelaxed<Scope::kGpu>(step.control().finished, kFailedBlock) < kFailedBlock) {
-    PostFailure(step.view, {shared.fault, op, step.lane, sequence});
+      AddRelaxed<Scope::kGpu>(c.control().finished, kFailedBlock) < kFailedBlock) {
+    PostFailure(c.view, {shared.fault, c.op(), c.command.lane, c.state.sequence});
   }
   uint64_t counts = 0;
   Unrolled<Trouble::kKinds>([&](int kind) {
@@ -84,25 +93,37 @@ EXPERTD_COLD uint64_t CountTrouble(Step step, const Command& command, const Geom
 /// calls this, behind a barrier.
 template <class Context>
 EXPERTD_HD void CountFinished(Context& c) {
+  const Shared& shared = c.block;
   uint64_t counts = c.closes() ? 0 : 1;
-  if (EXPERTD_RARELY((c.block.fault_claimed | c.block.trouble) != 0)) {
-    counts += CountTrouble(c.step(), c.given, c.geometry);
+  if (EXPERTD_RARELY((shared.fault_claimed | shared.trouble | shared.unsound) != 0 || !c.admitted())) {
+    counts += CountTrouble(c.team);
   }
-#ifdef LL_NOWAIT
-  if (LL_NOWAIT != 1 || !c.receives()) return;
+#if LL_NOWAIT == 2
+  return;
 #endif
   if (counts != 0) AddBlocks(c.control().finished, counts);
+#if LL_NOWAIT == 1
+  return;
+#endif
   if (!c.receives()) return;
   if (c.closes()) return Accumulate(c.control().settled, uint64_t{1} - c.team.blocks());
   AddRelease<Scope::kGpu>(c.control().settled, 1);
 }
 
 template <class Team>
-EXPERTD_COLD uint64_t AwaitBlocksSlowly(Team team, Step step) {
+EXPERTD_HD bool AllFinished(Team& team, uint64_t counts) {
+#if LL_NOWAIT == 2
+  return true;
+#endif
+  return static_cast<int>(counts % (1 << kCountBits)) == team.blocks() - 1;
+}
+
+template <class Team>
+EXPERTD_COLD uint64_t AwaitBlocksSlowly(Team team) {
+  auto c = ContextOf(team);
   uint64_t counts = 0;
-  const Revocation given_up = Await(team, step.view, step.lane, -1, [&] {
-    counts = LoadBlocks(step.control().finished);
-    return static_cast<int>(counts % (1 << kCountBits)) == team.blocks() - 1;
+  const Revocation given_up = Await(team, c.view, c.command.lane, -1, [&] {
+    return AllFinished(team, counts = LoadBlocks(c.control().finished));
   });
   // The group is broken then, and Recover() says so.
   return given_up ? counts | 1 << kCountBits : counts;
@@ -112,35 +133,50 @@ EXPERTD_COLD uint64_t AwaitBlocksSlowly(Team team, Step step) {
 template <class Context>
 EXPERTD_HD uint64_t AwaitBlocks(Context& c) {
   uint64_t& finished = c.control().finished;
-  uint64_t counts = LoadBlocks(finished);
-  const auto came = [&] { return static_cast<int>(counts % (1 << kCountBits)) == c.team.blocks() - 1; };
-  EXPERTD_ROLLED
-  for (int polls = 0; !came() && polls < 16 * c.team.kQuickPolls; ++polls) counts = LoadBlocks(finished);
-  if (EXPERTD_RARELY(!came())) counts = AwaitBlocksSlowly(c.team, c.step());
+  uint64_t counts = 0;
+  if (EXPERTD_RARELY(!PollBriefly(c.team, [&] { return AllFinished(c.team, counts = LoadBlocks(finished)); }))) {
+    counts = AwaitBlocksSlowly(c.team);
+  }
   StoreRelaxed<Scope::kGpu>(finished, 0);
   return counts;
 }
 
-/// What the closing block's last thread reads as the command begins, and uses only at its end.
-struct Watch {
-  uint64_t abort = 0;
-  uint64_t revocation = 0;
+/// Reads what the closing block needs only at its end. The board lies across the PCIe bus, so this
+/// follows the posts that peers wait for, on a thread that has no header to check.
+template <class Context>
+EXPERTD_HD void LoadForClosing(Context& c) {
+  if (c.team.thread() != Max(c.team.threads() - 1 - 2 * c.team.lanes(), 0)) return;
+  const bool reads_board = EXPERTD_RARELY(c.masks()) && c.receives();
+  const uint64_t abort = reads_board ? LoadRelaxed(c.view.board->abort) : 0;
+  const uint64_t revocation = LoadRelaxed(c.view.control(c.rank()).revocation);
+  c.block.record.number = LoadRelaxed<Scope::kGpu>(c.view.records().next[c.command.lane]);
+  c.block.aborted = abort != 0 ? 1 : 0;
+  c.block.revoked = revocation != 0 ? 1 : 0;
+}
 
-  template <class Context>
-  EXPERTD_HD void Load(Context& c) {
-    if (c.team.thread() != c.team.threads() - 1) return;
-    if (EXPERTD_RARELY(c.masks()) && c.receives()) abort = LoadRelaxed(c.view.board->abort);
-    revocation = LoadRelaxed(c.view.control(c.rank()).revocation);
+/// Asks for the start of the small inputs, whose loads would otherwise wait for one another.
+template <class Team>
+EXPERTD_HD void PrefetchInputs(Team& team, const Command& command, const Geometry& geometry) {
+  constexpr uint32_t kLineBytes = 128;
+  const uint32_t at = team.thread() * kLineBytes;
+  const uint32_t words = command.tokens * command.shape.topk * sizeof(float);
+  const auto prefetch = [&](Buffer buffer, uint32_t bytes) {
+    if (command.buffers[buffer] != 0 && at < bytes) team.Prefetch(command.buffer(buffer) + at);
+  };
+  if (command.op == Op::kDispatch && command.phase == Phase::kReceive) return;
+  prefetch(kIds, command.id_type == IdType::kInt64 ? 2 * words : words);
+  prefetch(kWeights, words);
+  if (command.op == Op::kCombine) {
+    constexpr uint32_t kLeastHandleBytes = 2048;
+    prefetch(kHandle, Min<uint32_t>(geometry.handle.bytes, kLeastHandleBytes + 2 * words));
   }
-};
+}
 
-/// Writes the records and moves the lane on. A command that was not admitted leaves it as it was.
+/// Writes the record and moves the lane on. A command that was not admitted leaves it as it was. The
+/// last thread calls this.
 template <class Context>
 EXPERTD_HD void Conclude(Context& c, bool succeeded) {
-  auto& team = c.team;
-  EndRecord(team, c.view, c.block.record, c.command.lane, c.state.sequence,
-            {c.op(), c.command.phase, !succeeded, c.command.tokens});
-  if (team.thread() == 0 && c.admitted()) {
+  if (c.admitted()) {
     LaneState next = c.state;
     next.awaits = c.receives() ? Awaits::kAnything : Awaits::kReceiveHalf;
     if (!succeeded && LoadRevocation(c.view)) next.awaits = Awaits::kReset;
@@ -148,87 +184,85 @@ EXPERTD_HD void Conclude(Context& c, bool succeeded) {
     next.sequence += c.receives() ? 1 : 0;
     c.control().state = next;
   }
-  if (c.op() != Op::kDispatch || !succeeded || !c.receives()) return;
+  EndRecord(c.team, c.view, c.block.record, c.command.lane, c.state.sequence,
+            {c.op(), c.command.phase, !succeeded, c.command.tokens});
+}
+
+/// Adds the rows that a dispatch delivers to the records, or takes them back.
+template <class Context>
+EXPERTD_HD void RecordRows(Context& c, int64_t sign) {
+  if (c.op() != Op::kDispatch || !c.receives() || !c.admitted()) return;
   const Totals totals = Totals::Of(c);
-  RecordExperts(team, c.view, c.block.record, c.shape().experts, totals.experts,
-                [&](int expert) { return totals.rows(expert); });
+  RecordExperts(c.team, c.view, c.block.record, c.shape().experts, totals.experts,
+                [&](int expert) { return sign * totals.rows(expert); });
 }
 
 /// It takes all registers, so it is the last thing that a kernel calls.
 template <Op kOp, class Team>
-EXPERTD_COLD void ConcludeAfterTrouble(Team team, const View& view, const Command& command,
-                                       const Geometry& geometry, Shared& shared, bool masked) {
-  auto c = Context<Team, kOp>::For(team, view, command, command, geometry, shared);
-  const uint64_t counts = shared.finished;
+EXPERTD_COLD void ConcludeAfterTrouble(Team team) {
+  auto c = ContextOf(team);
+  const uint64_t counts = c.block.finished;
   uint32_t trouble = 0;
   Unrolled<Trouble::kKinds>([&](int kind) {
     if ((counts >> (1 + kind) * kCountBits) % (1 << kCountBits) != 0) trouble |= 1U << kind;
   });
-  Conclude(c, Recover<kOp>(team, view, command, geometry, shared, c.receives() ? trouble : 0,
-                           counts >= kFailedBlock, masked));
+  RecordRows(c, -1);
+  const bool succeeded = Recover<kOp>(team, c.receives() ? trouble : 0, counts >= kFailedBlock);
+  if (succeeded) RecordRows(c, 1);
+  team.Sync();
+  if (team.thread() == team.threads() - 1) Conclude(c, succeeded);
 }
 
 /// Ends the command, in the closing block.
-template <class Context>
-EXPERTD_HD void Close(Context& c, const Watch& watch) {
+template <Op kOp, class Context>
+EXPERTD_HD void Close(Context& c) {
   auto& team = c.team;
-  uint64_t counts = 0;
-#ifdef LL_NOWAIT
-  if (team.thread() == team.threads() - 1) { if (c.sends() && c.receives() && LL_NOWAIT == 1 || !c.sends() && LL_NOWAIT == 1) counts = AwaitBlocks(c); }
-#else
-  if (team.thread() == team.threads() - 1) c.block.finished = counts = AwaitBlocks(c);
-#endif
-  if (EXPERTD_RARELY(team.SyncAny((watch.abort | watch.revocation | counts >> kCountBits) != 0))) {
-    return ConcludeAfterTrouble<Context::op()>(team, c.view, c.given, c.geometry, c.block,
-                                               watch.abort != 0);
+  bool troubled = false;
+  RecordRows(c, 1);
+  if (team.thread() == team.threads() - 1) {
+    const uint64_t counts = c.block.finished = AwaitBlocks(c);
+    troubled = (c.block.aborted | c.block.revoked | counts >> kCountBits) != 0;
+    if (!EXPERTD_RARELY(troubled)) Conclude(c, true);
   }
-  Conclude(c, true);
+  if (EXPERTD_RARELY(team.SyncAny(troubled))) ConcludeAfterTrouble<kOp>(team);
 }
 
 template <class Context>
 EXPERTD_HD void RunDispatch(Context& c) {
+  if (c.closes() && c.sends() && c.admitted()) PostHeaders(c, {});
   if (c.sends()) SendDispatch(c);
-  if (c.receives() && c.admitted()) ReceiveDispatch(c);
+  if (c.closes()) LoadForClosing(c);
+  if (!c.receives() || !c.admitted()) return;
+  if (c.closes()) CheckHeaders(c, {});
+  ReceiveDispatch(c, false);
 }
 
 template <class Context>
 EXPERTD_HD void RunCombine(Context& c) {
-  constexpr uint32_t kLineBytes = 128;
-  constexpr uint64_t kMostPrefetched = 8192;
   auto& team = c.team;
-  if (team.thread() * kLineBytes < Min(c.geometry.handle.bytes, kMostPrefetched)) {
-    team.Prefetch(c.command.buffer(kHandle) + team.thread() * kLineBytes);
-  }
-  const Returns returns = Returns::For(c, InHandle<HandleHeader>(c, 0)->most_tokens);
-  const int entries = InHandle<int32_t>(c, HandleLayout::kStarts)[c.ranks()];
+  Returns returns = Returns::For(c);
   if (c.sends() && team.block() == Max(team.blocks() - 2, 0) && !c.by_token() && !RoundsOnce(c)) {
     PostWeights(c);
   }
   if (c.closes()) {
     HandleHeader handle;
-    const Fault fault = OpenHandle(c, handle);
-    if (!c.admitted()) return;
-    if (c.sends()) OpenReturns(c, handle, returns, fault);
-    if (c.receives()) CheckHeaders(c, handle);
-    if (c.receives()) ReportOnIds(c);
+    OpenHandle(c, handle);
+    if (c.sends() && c.admitted()) OpenReturns(c, handle, returns);
+    LoadForClosing(c);
+    if (c.receives() && c.admitted()) CheckHeaders(c, handle);
   }
-  // A branch on the lane's state would make the loads of the handle wait for it.
-  if (c.sends()) SendCombine(c, returns, c.admitted() ? entries : 0);
-  if (c.receives() && c.admitted()) ReceiveCombine(c);
+  if (c.sends()) SendCombine(c, returns);
+  if (c.receives()) ReceiveCombine(c, false);
 }
 
 /// `command` has passed the checks, and its buffers are addresses. All blocks of the team must be
 /// able to run at the same time, and have called Prepare().
 template <Op kOp, class Team>
-EXPERTD_HD void Execute(Team& team, const View& view, const Command& command, const Command& given, const Geometry& geometry,
-                    Shared& shared) {
-  auto c = Context<Team, kOp>::For(team, view, command, given, geometry, shared);
-  const bool last = team.thread() == team.threads() - 1;
-  Watch watch;
-  if (c.closes()) {
-    watch.Load(c);
-    BeginRecord(team, view, command.lane, shared.record);
-  }
+EXPERTD_HD void Execute(Team& team, const View& view, const Command& command,
+                        const Geometry& geometry, Shared& shared) {
+  PrefetchInputs(team, command, geometry);
+  auto c = Context<Team>::For(team, view, command, geometry, shared);
+  if (c.closes() && team.thread() == 0) shared.record.began_ns = team.Now();
 
   if constexpr (kOp == Op::kDispatch) {
     RunDispatch(c);
@@ -239,9 +273,8 @@ EXPERTD_HD void Execute(Team& team, const View& view, const Command& command, co
   team.DrainRows();
   team.Sync();
   team.NearsEnd();
-  if (EXPERTD_RARELY(!c.admitted()) && last) c.Fail(FaultOfLane(c, LoadRevocation(view)));
-  if (last) CountFinished(c);
-  if (c.closes()) Close(c, watch);
+  if (team.thread() == team.threads() - 1) CountFinished(c);
+  if (c.closes()) Close<kOp>(c);
 }
 
 }  // namespace expertd::low_latency

@@ -16,6 +16,10 @@ enum class Padding : int32_t { kNone, kZero, kZeroAll };
 enum class SumOrder : int32_t { kBiasesLast, kBiasesFirst, kRoundOnce };
 enum class IdType : int32_t { kInt32, kInt64 };
 
+EXPERTD_HD bool CastsToFp8(Format format) {
+  return format == Format::kCastFp8 || format == Format::kCastFp8Pow2;
+}
+
 /// Values that share one FP8 scale.
 constexpr int kScaleBlock = 128;
 /// Values that share one NVFP4 scale, and one word of those.

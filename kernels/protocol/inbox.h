@@ -6,6 +6,46 @@
 
 namespace expertd {
 
+#ifndef LL_DS
+#define LL_DS 1
+#endif
+#ifndef LL_DC
+#define LL_DC 2
+#endif
+#ifndef LL_DR
+#define LL_DR 2
+#endif
+#ifndef LL_CS
+#define LL_CS 2
+#endif
+#ifndef LL_CR
+#define LL_CR 1
+#endif
+
+/// A warp moves this many units of a row with one instruction, one in each lane: a piece.
+constexpr int kPieceUnits = 32;
+
+/// A warp's turn is a run of so many pieces of one row.
+struct RunPieces {
+  static constexpr int kCast = LL_DS;
+  static constexpr int kCopy = LL_DC;
+  static constexpr int kDeliver = LL_DR;
+  static constexpr int kReturn = LL_CS;
+  static constexpr int kSum = LL_CR;
+};
+
+/// How a row is cut into runs. Those of its values come first, and then any of a piece each.
+struct Runs {
+  int32_t of_values;
+  int32_t count;
+  Divisor by_count;
+
+  EXPERTD_HD static Runs For(int value_units, int pieces, int more) {
+    const int of_values = CeilDiv(value_units, pieces * kPieceUnits);
+    return {of_values, of_values + more, Divisor::For(of_values + more)};
+  }
+};
+
 /// An inbox holds packets and then marked rows. The packets are a header, a dispatch's totals, and
 /// tables with a packet for each id of each token. Sizes and places within it are in units.
 ///
@@ -13,44 +53,39 @@ namespace expertd {
 /// worked out here, on the host.
 struct InboxLayout {
   static constexpr int kHeaderPackets = 8;
-  /// A warp moves this many units of a row at a time, one in each lane: a piece.
-  static constexpr int kPieceUnits = 32;
 
-  /// The inboxes or slots of the command's lane, in the steps of parity 0.
-  struct Places {
-    /// The address of the one that rank 0 writes here, and of the one that this rank writes there.
-    uint64_t from;
-    uint64_t to;
-    /// Bytes to that of the next source, and to that of the other parity.
-    uint64_t each;
-    uint64_t parity;
-
-    EXPERTD_HD static Places For(const View& view, uint64_t first, uint64_t each) {
-      const uint64_t origin = reinterpret_cast<uint64_t>(view.windows) + first;
-      return {origin + view.rank * view.window_bytes, origin + view.rank * each, each,
-              view.ranks() * each};
-    }
-  };
-
-  /// The address of the rank's own LaneControl.
+  /// The address of the rank's own LaneControl, and that of rank 0.
   uint64_t control;
-  Places inboxes;
-  /// Behind their Headers.
-  Places slots;
+  uint64_t first_control;
+  /// In steps of parity 0: the inbox that rank 0 writes here, and the one that this rank writes there.
+  uint64_t from;
+  uint64_t to;
+  /// The same for the rows of the slot that this rank writes, and the bytes to the other parity's.
+  uint64_t to_slot;
+  uint64_t slot_parity_bytes;
+  /// The bytes from one source's inbox to the next one's, and to its own of the other parity.
+  uint32_t bytes;
+  uint32_t parity_bytes;
 
   /// Dispatch: each id's Choice. Combine: its weight.
-  int32_t routing;
+  uint32_t routing;
   /// Combine: the `x_weights` that come back.
-  int32_t row_weights;
-  int32_t packets_end;
-  int32_t marked;
-  /// How many rows the marked part holds.
+  uint32_t row_weights;
+  uint32_t packets_end;
+  uint32_t marked;
+  /// The most rows that a source sends as marked units.
   int32_t marked_rows;
   /// A row on its way is its values, and then its scales.
   int32_t value_units;
   int32_t scale_units;
-  int32_t row_stride;
-  int32_t local_experts;
+  uint32_t row_stride;
+  Runs sent;
+  Runs received;
+  /// A dispatch's totals have a column for each of the rank's experts, and one for the rank.
+  int32_t columns;
+  Divisor by_columns;
+  /// The most columns of any rank, rounded up to whole units.
+  int32_t most_columns;
 
   EXPERTD_HD static InboxLayout For(const View& view, const Command& command, int local_experts,
                                     int row_bytes, int scale_words) {
@@ -58,23 +93,40 @@ struct InboxLayout {
     constexpr int kLineUnits = 8;
     const WindowLayout& window = view.layout;
     const Shape& shape = command.shape;
-    const int totals = CeilDiv(shape.experts, window.ranks) + 1;
+    const auto origin = reinterpret_cast<uint64_t>(view.windows);
     const int table = shape.max_tokens * shape.topk;
     InboxLayout inbox{};
-    inbox.control = reinterpret_cast<uint64_t>(view.windows) + view.rank * view.window_bytes +
-                    offsetof(Control, lanes) + command.lane * sizeof(LaneControl);
-    inbox.inboxes = Places::For(view, window.inbox_offset(command.lane, 0, 0), window.inbox_bytes());
-    inbox.slots =
-        Places::For(view, window.slot_offset(command.lane, 0, 0) + kHeaderBytes, window.slot_bytes);
-    inbox.routing = kHeaderPackets + CeilDiv(totals, kLineUnits) * kLineUnits;
+    inbox.first_control = origin + offsetof(Control, lanes) + command.lane * sizeof(LaneControl);
+    inbox.control = inbox.first_control + view.rank * view.window_bytes;
+    inbox.from = origin + view.rank * view.window_bytes + window.inbox_offset(command.lane, 0, 0);
+    inbox.to = origin + window.inbox_offset(command.lane, 0, view.rank);
+    inbox.to_slot = origin + window.slot_offset(command.lane, 0, view.rank) + kHeaderBytes;
+    inbox.slot_parity_bytes = window.ranks * window.slot_bytes;
+    inbox.bytes = static_cast<uint32_t>(window.inbox_bytes());
+    inbox.parity_bytes = window.ranks * inbox.bytes;
+
+    inbox.columns = local_experts + 1;
+    inbox.by_columns = Divisor::For(inbox.columns);
+    inbox.most_columns = CeilDiv(CeilDiv(shape.experts, window.ranks) + 1, kLineUnits) * kLineUnits;
+    inbox.routing = kHeaderPackets + inbox.most_columns;
     inbox.row_weights = inbox.routing + table;
     inbox.packets_end = inbox.row_weights + (shape.layout == Layout::kExpert ? 0 : table);
-    inbox.marked = static_cast<int32_t>(window.packet_bytes() / kUnitBytes);
-    inbox.value_units = CeilDiv(row_bytes, kUnitBytes);
+    inbox.marked = static_cast<uint32_t>(window.packet_bytes() / kUnitBytes);
+
+    const int values = inbox.value_units = CeilDiv(row_bytes, kUnitBytes);
     inbox.scale_units = CeilDiv(scale_words, 4);
-    inbox.row_stride = CeilDiv(inbox.value_units + inbox.scale_units, kLineUnits) * kLineUnits;
-    inbox.marked_rows = static_cast<int32_t>(window.marked_bytes() / kUnitBytes) / inbox.row_stride;
-    inbox.local_experts = local_experts;
+    inbox.row_stride = CeilDiv(values + inbox.scale_units, kLineUnits) * kLineUnits;
+    inbox.marked_rows = static_cast<int32_t>(window.marked_bytes() / kUnitBytes / inbox.row_stride);
+    const int scale_runs = CeilDiv(inbox.scale_units, kPieceUnits);
+    if (command.op == Op::kCombine) {
+      inbox.sent = Runs::For(values, RunPieces::kReturn, 0);
+      inbox.received = Runs::For(values, RunPieces::kSum, 0);
+    } else {
+      inbox.sent = CastsToFp8(shape.format) ? Runs::For(values, RunPieces::kCast, 0)
+                                            : Runs::For(values, RunPieces::kCopy, scale_runs);
+      // The first run behind the values delivers the routing too.
+      inbox.received = Runs::For(values, RunPieces::kDeliver, Max(scale_runs, 1));
+    }
     return inbox;
   }
 

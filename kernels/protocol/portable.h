@@ -96,9 +96,23 @@ struct Divisor {
 /// The bits below `index`, which is less than 32.
 EXPERTD_HD constexpr uint32_t BitsBelow(int index) { return (uint32_t{1} << index) - 1; }
 
+/// The same for any `index`: none if it is negative, and all from 32 on.
+EXPERTD_HD uint32_t BitsBelowAny(int index) {
+#ifdef __CUDA_ARCH__
+  return __funnelshift_lc(~0U, 0, Max(index, 0));
+#else
+  return index >= 32 ? ~0U : BitsBelow(Max(index, 0));
+#endif
+}
+
 /// Whether 0 <= index < limit, for a limit that is not negative.
 EXPERTD_HD constexpr bool InRange(int64_t index, int64_t limit) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(limit);
+}
+
+/// The same in half the instructions.
+EXPERTD_HD constexpr bool InRange32(int32_t index, int32_t limit) {
+  return static_cast<uint32_t>(index) < static_cast<uint32_t>(limit);
 }
 
 /// The object that lies `offset` bytes behind `base`.

@@ -102,10 +102,10 @@ struct LaneControl {
   uint64_t openings[kDepth][kMaxNodeRanks];
   /// By source: 1 + the last low-latency step in which its header has disagreed.
   uint64_t differs[kMaxNodeRanks];
-  /// A source whose routing the current low-latency step has found out of range.
+  /// A rank whose routing the current low-latency step has found out of range.
   uint64_t unsound;
-  /// By owner: how the send half of a low-latency combine returns its rows.
-  Unit forms[kMaxNodeRanks];
+  /// A packet with the owners for which the send half of a low-latency combine does not sum.
+  Unit late;
   /// By source: 1 + the last step for which it has published combine weights.
   uint64_t weight_flags[kMaxRanks];
   /// By reader: grows by kWhole when it is done with rows that this rank lent in place.

@@ -23,7 +23,7 @@ EXPERTD_HD void ForEachOnLastThreads(Team& team, int count, Visit visit) {
 template <class Team, class Visit>
 EXPERTD_HD void ForEachFromWarp(Team& team, int first, int count, Visit visit) {
   const int threads = team.threads();
-  const int own = team.thread() - first % team.warps() * team.lanes();
+  const int own = team.thread() - Min(first, team.warps() - 1) * team.lanes();
   EXPERTD_ROLLED
   for (int i = own < 0 ? own + threads : own; i < count; i += threads) visit(i);
 }

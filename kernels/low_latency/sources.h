@@ -1,0 +1,89 @@
+// How a block learns which sources count in a step, and where their rows are.
+//
+// Warps share out the work by the openings, so all blocks must count a source or none. That is why
+// an opening is a word that is only ever raised: a reader can mask it by compare-and-swap, where a
+// late store would overwrite a packet.
+#pragma once
+
+#include "kernels/low_latency/arrival.h"
+
+namespace expertd::low_latency {
+
+template <class Context>
+EXPERTD_HD void PostOpening(Context& c, int reader, Opening opening) {
+  RaiseRelaxed(c.lane(reader).openings[c.parity()][c.rank()],
+               Opening::WordOf(c.state.step) + opening.bits);
+}
+
+/// Whether a word of LaneControl::openings is masked, or belongs to the current step.
+template <class Context>
+EXPERTD_HD bool IsOpen(const Context& c, uint64_t word) {
+  return word >= kMaskedFlag || word >> Opening::kBits == c.state.step + 1;
+}
+
+/// Returns zeros unless the source opens the step.
+template <class Team>
+EXPERTD_COLD Opening AwaitOpeningSlowly(Team team, int source) {
+  auto c = ContextOf(team);
+  const uint64_t least = Opening::WordOf(c.state.step);
+  uint64_t word = 0;
+  if (!AwaitSource(c, source, [&] { return (word = LoadRelaxed(c.opening(source))) >= least; })) {
+    if (LoadRelaxed(c.flag(source)) >= kMaskedFlag) MaskUnlessRaised(c.opening(source), least);
+    word = LoadRelaxed(c.opening(source));
+  }
+  if (IsOpen(c, word)) return Opening::In(word);
+  if (word > least) FailCorrupt(c, source);  // It is steps ahead, and so has lost count.
+  return {};
+}
+
+/// The rows that a combine returns for each token, in a Form.
+template <class Context>
+EXPERTD_HD int RowsOfToken(const Context& c, uint32_t form) {
+  return (form & Form::kSummed) != 0 ? 1 : c.geometry.unsummed_rows;
+}
+
+/// How many of its rows' places this rank may read, by a source's opening.
+template <class Context>
+EXPERTD_HD int RowsRead(const Context& c, Opening opening) {
+  return c.op() == Op::kDispatch ? opening.count() : c.command.tokens * RowsOfToken(c, opening.bits);
+}
+
+/// For a source whose rows are not simply marked ones. It waits for any that come behind a flag.
+/// In a replay, the rows that were marked are in the slot too.
+template <class Team>
+EXPERTD_COLD void NoteUnusualSource(Team team, int source, Opening opening) {
+  auto c = ContextOf(team);
+  Source& noted = c.block.sources[source] = {};
+  if (!opening.has(Form::kPresent)) {
+    if (!c.lacks(source)) BlockOr(c.block.trouble, Trouble::kDisagreed);
+    return;
+  }
+  const int rows = RowsRead(c, opening);
+  const bool marked = opening.has(Form::kMarked);
+  if (opening.count() > c.shape().max_tokens ||
+      (marked ? rows > c.inbox().marked_rows : !c.inbox().slot_holds(c.view.layout, rows))) {
+    return NoteUnsound(c, source);
+  }
+  std::byte* window = c.view.window(opening.has(Form::kInOutbox) ? source : c.rank());
+  noted = {At<Unit>(window, c.slot_offset(source) + kHeaderBytes), opening.count(),
+           opening.bits & ~Form::kMarked};
+  if (marked) return;
+  if (c.masks()) BlockOr(c.block.trouble, Trouble::kReadSlot);
+  uint64_t flag = 0;
+  const auto came = [&] { return (flag = LoadAcquire(c.flag(source))) >= FlagAfterRows(c.state.step); };
+  if (AwaitSource(c, source, came) && flag >= kMaskedFlag) NoteAbsence(team, source, {});
+}
+
+/// Fills in Shared::sources. One thread calls this for each source, and a barrier follows.
+template <class Context>
+EXPERTD_HD void NoteSource(Context& c, int source, Opening opening, bool replays) {
+  constexpr uint32_t kUsual = Form::kPresent | Form::kMarked;
+  if (EXPERTD_RARELY((opening.bits & kUsual) != kUsual || opening.count() > c.shape().max_tokens ||
+                     RowsRead(c, opening) > c.inbox().marked_rows || replays)) {
+    return NoteUnusualSource(c.team, source, opening);
+  }
+  c.block.sources[source] = {c.inbox_from(source) + c.inbox().marked, opening.count(), opening.bits};
+  if (EXPERTD_RARELY(c.masks())) c.block.twins[source] = c.to_twin(source);
+}
+
+}  // namespace expertd::low_latency
