@@ -14,7 +14,7 @@ EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const 
   if (!geometry.low_latency) return RunHighThroughput(team, view, command, geometry, block);
   auto&& units = team.ForLowLatency();
   low_latency::Shared& shared = units.low_latency_memory();
-  low_latency::Prepare(units, view, command, command, geometry, shared);
+  low_latency::Prepare(units, view, command, view, command, geometry, shared);
   if (command.op == Op::kDispatch) {
     low_latency::Execute<Op::kDispatch>(units, view, command, geometry, shared);
   } else {

@@ -101,7 +101,7 @@ class CpuBackend : public Backend {
     }
     auto& memory = ThreadMemory<BlockState>::Own();
     Team team(&memory.scratch);
-    expertd::Run(team, view, command, GeometryToRun(view, command), memory.block);
+    expertd::Run(team, view, command, GeometryToRun(view, command, 1), memory.block);
     return absl::OkStatus();
   }
 

@@ -9,7 +9,7 @@ void RunOverRings(const View& view, const Command& command) {
   auto& memory = ThreadMemory<RelayBlock>::Own();
   Team team(&memory.scratch);
   RingPort port;
-  RunRelayed(team, port, view, command, GeometryToRun(view, command), memory.block);
+  RunRelayed(team, port, view, command, GeometryToRun(view, command, 1), memory.block);
 }
 
 void ServeOverRings(const View& view, const Service& service) {

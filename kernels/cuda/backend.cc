@@ -69,7 +69,7 @@ class CudaBackend : public Backend {
 
   absl::Status Run(const View& view, const Command& command, int sms, Stream stream) override {
     const Device::Scope scope(*device_);
-    const Geometry geometry = GeometryToRun(view, command);
+    const Geometry geometry = GeometryToRun(view, command, sms);
     if (geometry.low_latency) {
       return Device::Launch(LowLatencyKernel(view, command, geometry), sms, Native(stream), true,
                             {&view, &command, &geometry});

@@ -12,17 +12,18 @@
 namespace expertd::gpu {
 namespace {
 
-constexpr int kThreads = low_latency::kMostWarps * kLanesOfWarp;
+constexpr int kThreads = kLowLatencyWarps * kLanesOfWarp;
 
 /// Each case overwrites what it knows of a command, and serves the commands that this leaves as they
 /// are.
 struct AnyCall {
-  EXPERTD_HD static void Fix(Op, Command&) {}
+  EXPERTD_HD static void Fix(Op, Command&, Policy&) {}
 };
 
-template <Layout kLayout, Phase kPhase>
+template <Layout kLayout, Phase kPhase, Policy kPolicy = Policy::kFail>
 struct UsualCall {
-  EXPERTD_HD static void Fix(Op op, Command& command) {
+  EXPERTD_HD static void Fix(Op op, Command& command, Policy& policy) {
+    policy = kPolicy;
     command.shape.layout = kLayout;
     command.phase = kPhase;
     command.in_place = command.after_count = 0;
@@ -44,14 +45,15 @@ struct UsualCall {
 };
 
 template <Op kOp, class Call>
-__device__ __forceinline__ void RunInline(const View& view, const Command& given,
+__device__ __forceinline__ void RunInline(const View& given_view, const Command& given,
                                           const Geometry& geometry) {
   LowLatencyTeam team;
   low_latency::Shared& shared = *ptx::KeepInRegister(&team.low_latency_memory(), given.reserved[0]);
   Command command = given;
   command.op = kOp;
-  Call::Fix(kOp, command);
-  low_latency::Prepare(team, view, command, given, geometry, shared);
+  View view = given_view;
+  Call::Fix(kOp, command, view.layout.policy);
+  low_latency::Prepare(team, view, command, given_view, given, geometry, shared);
   ptx::AwaitEarlierKernel();
   low_latency::Execute<kOp>(team, view, command, geometry, shared);
 }
@@ -80,10 +82,11 @@ Kernel KernelOf(Op op, size_t shared_bytes) {
 }
 
 template <class Call>
-bool Serves(const Command& command) {
+bool Serves(const Command& command, Policy policy) {
   Command fixed = command;
-  Call::Fix(command.op, fixed);
-  return std::memcmp(&fixed, &command, sizeof command) == 0;
+  Policy fixed_policy = policy;
+  Call::Fix(command.op, fixed, fixed_policy);
+  return fixed_policy == policy && std::memcmp(&fixed, &command, sizeof command) == 0;
 }
 
 template <class... Calls>
@@ -93,9 +96,9 @@ struct Kernels {
             KernelOf<Calls>(Op::kCombine, sizeof(low_latency::Shared))...};
   }
 
-  static Kernel First(const Command& command, size_t shared_bytes) {
+  static Kernel First(const Command& command, Policy policy, size_t shared_bytes) {
     Kernel kernel{};
-    ((Serves<Calls>(command) && (kernel = KernelOf<Calls>(command.op, shared_bytes), true)) || ...);
+    ((Serves<Calls>(command, policy) && (kernel = KernelOf<Calls>(command.op, shared_bytes), true)) || ...);
     return kernel;
   }
 };
@@ -106,7 +109,8 @@ using AllKernels = Kernels<LL_CALLS>;
 using AllKernels =
     Kernels<UsualCall<Layout::kExpert, Phase::kSend>, UsualCall<Layout::kExpert, Phase::kReceive>,
             UsualCall<Layout::kExpert, Phase::kBoth>, UsualCall<Layout::kToken, Phase::kBoth>,
-            UsualCall<Layout::kExpanded, Phase::kBoth>, AnyCall>;
+            UsualCall<Layout::kExpanded, Phase::kBoth>, UsualCall<Layout::kExpert, Phase::kSend, Policy::kMask>,
+ UsualCall<Layout::kExpert, Phase::kReceive, Policy::kMask>, UsualCall<Layout::kExpert, Phase::kBoth, Policy::kMask>, AnyCall>;
 #endif
 
 }  // namespace
@@ -114,7 +118,7 @@ using AllKernels =
 std::vector<Kernel> LowLatencyKernels() { return AllKernels::All(); }
 
 Kernel LowLatencyKernel(const View& view, const Command& command, const Geometry& geometry) {
-  return AllKernels::First(command, low_latency::Shared::bytes(view, command, geometry));
+  return AllKernels::First(command, view.layout.policy, low_latency::Shared::bytes(view, command, geometry));
 }
 
 }  // namespace expertd::gpu

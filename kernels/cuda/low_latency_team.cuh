@@ -8,14 +8,12 @@
 
 namespace expertd::gpu {
 
-struct LowLatencyTeam : ThreadsOf<0> {
+struct LowLatencyTeam : ThreadsOf<kLowLatencyWarps> {
   /// About 100 microseconds.
   static constexpr int kQuickPolls = 256;
 
-  __device__ static int threads() { return static_cast<int>(blockDim.x); }
   /// The shuffle tells the compiler that all lanes have the same, and so take the same branches.
   __device__ static int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kLanesOfWarp, 0); }
-  __device__ static int warps() { return static_cast<int>(blockDim.x / kLanesOfWarp); }
   __device__ static low_latency::Shared& low_latency_memory() {
     extern __shared__ low_latency::Shared low_latency_shared[];
     return *low_latency_shared;
@@ -48,6 +46,11 @@ struct LowLatencyTeam : ThreadsOf<0> {
   __device__ static Unit Get(const Unit& from) { return LoadUnit(from); }
   __device__ static void FenceUnits() { ptx::FenceSystem(); }
   __device__ static void DrainRows() {}
+  __device__ static void PrefetchRow(const std::byte* from, int bytes) {
+#ifndef LL_NOPF
+    ptx::BulkPrefetch(from, bytes);
+#endif
+  }
 
   __device__ static Unit Load(const std::byte* from) { return AsUnit(ptx::Load(from)); }
   __device__ static Unit LoadOnce(const std::byte* from) { return AsUnit(ptx::LoadOnce(from)); }

@@ -8,6 +8,7 @@ namespace expertd::gpu {
 constexpr int kThreads = kMaxWarps * kLanesOfWarp;
 
 using Threads = ThreadsOf<kMaxWarps>;
+static_assert(kLowLatencyWarps == kMaxWarps, "a persistent kernel runs both protocols");
 
 template <int kWarps, class Block>
 struct SharedMemoryOf {

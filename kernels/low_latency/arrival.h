@@ -165,7 +165,7 @@ EXPERTD_COLD Unit AwaitMarkedSlowly(Team team, int source, const Unit* at) {
 template <class Context>
 EXPERTD_HD void Release(Context& c, int source, Unit* at, Unit unit) {
   c.team.Put(*at, {});
-  if (EXPERTD_RARELY(c.masks())) c.team.Put(at[c.block.twins[source]], unit);
+  if (EXPERTD_RARELY(c.masks())) c.team.Put(at[c.to_twin(source)], unit);
 }
 
 /// Up to kCount units of a row, a piece apart.

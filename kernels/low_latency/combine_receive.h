@@ -191,12 +191,29 @@ EXPERTD_COLD void AwaitTermsSlowly(Team team, int first_term, int count, int fir
   }
 }
 
+/// Loads a lane's units of up to kTerms terms, once all have come. No unit of a combine is ever escaped.
+template <int kTerms, int kCount, class Context>
+EXPERTD_HD void TakeTerms(Context& c, int first_term, int count, int first, Run<kCount> (&runs)[kTerms]) {
+  const Term* terms = c.block.terms + first_term;
+  EXPERTD_ROLLED
+  for (int polls = c.team.kQuickPolls;; --polls) {
+    if (EXPERTD_RARELY(polls < 0)) AwaitTermsSlowly(c.team, first_term, Min(count, kTerms), first);
+    bool pending = false;
+    Unrolled<kTerms>([&](int n) {
+      runs[n] = {n < count ? c.inbox().value_units - first : 0};
+      runs[n].ForEach([&](int offset, Unit& unit) { unit = c.team.Get(terms[n].row[first + offset]); });
+    });
+    Unrolled<kTerms>([&](int n) { pending |= runs[n].pending() && (terms[n].flags & Term::kIsMarked) != 0; });
+    if (!EXPERTD_RARELY(pending) || polls < 0) return;
+  }
+}
+
 /// Adds up a lane's units of `count` terms from the unit `first` on, and stores them in `to`. Unless
-/// it `forms_parts`, every term has Term::kAdds. No unit of a combine is ever escaped.
+/// it `forms_parts`, every term has Term::kAdds.
 template <class Context>
 EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts, int first, Unit* to) {
   constexpr int kCount = RunPieces::kSum;
-  constexpr int kTerms = 4;
+  constexpr int kTerms = LL_TERMS;
   auto& team = c.team;
   const int left = c.inbox().value_units - first;
   if (left <= 0) return;
@@ -206,21 +223,14 @@ EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts
   for (; count > 0; count -= kTerms, first_term += kTerms) {
     const Term* terms = c.block.terms + first_term;
     Run<kCount> runs[kTerms];
+    TakeTerms(c, first_term, count, first, runs);
+    // One copy of what follows serves all terms, which shift down to it.
     EXPERTD_ROLLED
-    for (int polls = team.kQuickPolls;; --polls) {
-      if (EXPERTD_RARELY(polls < 0)) AwaitTermsSlowly(team, first_term, Min(count, kTerms), first);
-      bool pending = false;
-      Unrolled<kTerms>([&](int n) {
-        runs[n] = {n < count ? left : 0};
-        runs[n].ForEach([&](int offset, Unit& unit) { unit = team.Get(terms[n].row[first + offset]); });
-      });
-      Unrolled<kTerms>([&](int n) { pending |= runs[n].pending() && (terms[n].flags & Term::kIsMarked) != 0; });
-      if (!EXPERTD_RARELY(pending) || polls < 0) break;
-    }
-    Unrolled<kTerms>([&](int n) {
-      if (n >= count) return;
+    for (int n = 0; n < Min(count, kTerms); ++n) {
       const Term term = terms[n];
-      Run<kCount>& run = runs[n];
+      Run<kCount> run = runs[0];
+      run.left = left;
+      Unrolled<kTerms - 1>([&](int later) { runs[later] = runs[later + 1]; });
       if ((term.flags & Term::kIsMarked) != 0) {
         Unrolled<kCount>([&](int i) { run.units[i].words[0] ^= kMarkKey; });
         if (!forms_parts || (term.flags & Term::kLastUse) != 0) {
@@ -229,14 +239,14 @@ EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts
       }
       if (forms_parts && (term.flags & Term::kAdds) == 0) {
         if (!IsLeftOut(term.weight)) Unrolled<kCount>([&](int i) { parts[i].Add(term.weight, run.units[i]); });
-        if ((term.flags & Term::kCloses) == 0) return;
+        if ((term.flags & Term::kCloses) == 0) continue;
         Unrolled<kCount>([&](int i) {
           run.units[i] = parts[i].Rounded();
           parts[i] = {};
         });
       }
       Unrolled<kCount>([&](int i) { totals[i].Add(1.0F, run.units[i]); });
-    });
+    }
   }
   Unrolled<kCount>([&](int i) {
     if (i * kPieceUnits >= left) return;
@@ -245,7 +255,7 @@ EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts
 }
 
 template <class Context>
-EXPERTD_HD void ReceiveRun(Context& c, const Token<Context>& token, int run) {
+EXPERTD_HD void ReceiveSpan(Context& c, const Token<Context>& token, const Turn& turn) {
   auto& team = c.team;
   const Command& command = c.command;
   const bool weighs = command.buffers[kWeights] != 0 || command.buffers[kIds] != 0;
@@ -264,10 +274,12 @@ EXPERTD_HD void ReceiveRun(Context& c, const Token<Context>& token, int run) {
   if (biases) count += ListBiases(c, token.number, returns == 0, terms + (biases_last ? returns : 0));
   team.SyncWarp();
   Unit* to = command.buffer<Unit>(kOut) + int64_t{token.number} * c.inbox().value_units;
-  ForEachLane(team, [&](int lane) {
-    SumUnits(c, first_term, count, forms_parts, run * RunPieces::kSum * kPieceUnits + lane, to);
-  });
-  if (EXPERTD_RARELY(command.buffers[kOutWeights] != 0) && run == 0) {
+  const int end = turn.end(c.inbox().received, c.inbox().value_units);
+  EXPERTD_ROLLED
+  for (int run = turn.first(c.inbox().received); run < end; run += RunPieces::kSum * kPieceUnits) {
+    ForEachLane(team, [&](int lane) { SumUnits(c, first_term, count, forms_parts, run + lane, to); });
+  }
+  if (EXPERTD_RARELY(command.buffers[kOutWeights] != 0) && turn.span == 0) {
     ReceiveRowWeights(c, token, terms + before, returns);
   }
   team.SyncWarp();
@@ -306,19 +318,19 @@ EXPERTD_HD void AwaitOpenings(Context& c, bool replays) {
 /// In a replay, the closing block receives the step again, alone.
 template <class Context>
 EXPERTD_HD void ReceiveCombine(Context& c, bool replays) {
-  const Runs& runs = c.inbox().received;
-  Turn turn = Turn::First(c.team, c.movers(1), runs);
+  const Spans& spans = c.inbox().received;
+  Turn turn = Turn::First(c.team, c.movers(1), spans);
   auto sent = Token<Context>::Load(c, turn.row);
   if (!c.admitted()) return;
   AwaitOpenings(c, replays);
   if (c.closes()) ReportOnIds(c);
   EXPERTD_ROLLED
   while (turn.row < c.command.tokens) {
-    const Turn next = turn.Next(runs);
+    const Turn next = turn.Next(spans);
     Token<Context> token{turn.row};
     token.Plan(c, sent);
     sent = Token<Context>::Load(c, next.row);
-    ReceiveRun(c, token, turn.run);
+    ReceiveSpan(c, token, turn);
     turn = next;
   }
 }

@@ -213,6 +213,8 @@ struct Return {
   /// A bit for each id whose row is read, and the row of each.
   uint32_t used;
   typename Context::template PerId<int> rows;
+  typename Context::template PerId<float> weights;
+  bool has_weights;
 
   /// Returns false if anything is out of range.
   EXPERTD_HD bool Plan(Context& c, const Returns& returns, const Entry<Context>& entry) {
@@ -264,7 +266,7 @@ EXPERTD_COLD bool AwaitWeightsSlowly(Team team, int owner, int token, uint32_t u
 /// their weighted sum in the order of the ids, or each distinct row. The weights are awaited while
 /// the first rows load. If they are late, it sends nothing and returns false.
 template <class Context>
-EXPERTD_HD bool ReturnUnits(Context& c, const Return<Context>& entry, bool sums, int first) {
+EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int first) {
   constexpr int kCount = RunPieces::kReturn;
   constexpr int kRows = LL_CSR;
   auto& team = c.team;
@@ -277,7 +279,6 @@ EXPERTD_HD bool ReturnUnits(Context& c, const Return<Context>& entry, bool sums,
   const auto places = [&](uint32_t row) { return c.rows_to(entry.owner, marked) + (row * stride + first); };
   uint32_t row = entry.token * c.geometry.unsummed_rows;
   typename Context::Eight parts[kCount];
-  typename Context::template PerId<float> weights{};
   EXPERTD_ROLLED
   for (uint32_t ids = entry.used; ids != 0;) {
     Run<kCount> runs[kRows] = {};
@@ -289,21 +290,22 @@ EXPERTD_HD bool ReturnUnits(Context& c, const Return<Context>& entry, bool sums,
       runs[n].ForEach([&](int offset, Unit& unit) { unit = team.LoadOnce(from + offset * sizeof(Unit)); });
       rest &= rest - 1;
     });
-    if (sums && ids == entry.used) {
+    if (sums && !entry.has_weights) {
       const Unit* packets = c.inbox_from(entry.owner) + (c.inbox().routing + entry.token * topk);
       const auto came = [&](int k) {
         const Packet packet{team.Get(packets[k])};
-        weights[k] = BitCast<float>(packet.first());
+        entry.weights[k] = BitCast<float>(packet.first());
         return entry.rows[k] < 0 || packet.is_of(c.state.step);
       };
       if (EXPERTD_RARELY(!PollBriefly(team, [&] { return team.AllIds(topk, came); }))) return false;
+      entry.has_weights = true;
     }
     Unrolled<kRows>([&](int n) {
       if (ids == 0 || (c.by_token() && n != 0)) return;
       if (!sums) {
         Unit* const to = places(row++);
         runs[n].ForEach([&](int offset, Unit& unit) { PutTerm(c, to + offset, unit, key); });
-      } else if (const float weight = weights.Of(LowestBit(ids)); !IsLeftOut(weight)) {
+      } else if (const float weight = entry.weights.Of(LowestBit(ids)); !IsLeftOut(weight)) {
         Unrolled<kCount>([&](int i) { parts[i].Add(weight, runs[n].units[i]); });
       }
       ids &= ids - 1;
@@ -319,7 +321,7 @@ EXPERTD_HD bool ReturnUnits(Context& c, const Return<Context>& entry, bool sums,
 
 /// Returns false if the entry lies behind the last one, or is `stray`.
 template <class Context>
-EXPERTD_HD bool ReturnRun(Context& c, const Returns& returns, const Entry<Context>& entry, int run, bool& stray) {
+EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Context>& entry, const Turn& turn, bool& stray) {
   auto& team = c.team;
   Return<Context> to{entry.FindOwner(c)};
   if (to.owner == c.ranks() || !c.admitted()) return false;
@@ -329,32 +331,43 @@ EXPERTD_HD bool ReturnRun(Context& c, const Returns& returns, const Entry<Contex
   }
   if (EXPERTD_RARELY(c.has_masked) && team.IdsWhere(1, [&](int) { return c.skips(to.owner); }) != 0) return true;
   const bool sums = !c.by_token() && returns.sums_for(to.owner);
+  constexpr int kRunUnits = RunPieces::kReturn * kPieceUnits;
+  const int begin = turn.first(c.inbox().sent);
+  const int end = turn.end(c.inbox().sent, c.inbox().value_units);
+  if (begin + kRunUnits < end) {
+    team.ForIds(c.shape().topk, [&](int k) {
+      if ((to.used >> k & 1) == 0) return;
+      PrefetchRest(team, c.command.buffer(kX) + int64_t{to.rows[k]} * c.geometry.x_stride, 16 * (begin + kRunUnits), 16 * end);
+    });
+  }
   bool absent = false;
-  ForEachLane(team, [&](int lane) {
-    const int first = run * RunPieces::kReturn * kPieceUnits + lane;
-    EXPERTD_ROLLED
-    while (!absent && EXPERTD_RARELY(!ReturnUnits(c, to, sums, first))) {
-      absent = !AwaitWeightsSlowly(team, to.owner, to.token, to.used);
-    }
-  });
-  if (EXPERTD_RARELY(c.command.buffers[kXWeights] != 0) && run == 0) ReturnRowWeights(c, to, entry.number);
+  EXPERTD_ROLLED
+  for (int run = begin; run < end; run += kRunUnits) {
+    ForEachLane(team, [&](int lane) {
+      EXPERTD_ROLLED
+      while (!absent && EXPERTD_RARELY(!ReturnUnits(c, to, sums, run + lane))) {
+        absent = !AwaitWeightsSlowly(team, to.owner, to.token, to.used);
+      }
+    });
+  }
+  if (EXPERTD_RARELY(c.command.buffers[kXWeights] != 0) && begin == 0) ReturnRowWeights(c, to, entry.number);
   return true;
 }
 
 /// Sends the rows. The closing block has opened the step, or is about to.
 template <class Context>
 EXPERTD_HD void SendCombine(Context& c, Returns& returns) {
-  const Runs& runs = c.inbox().sent;
+  const Spans& spans = c.inbox().sent;
   const int most = Min(c.geometry.entries, c.ranks() * c.shape().max_tokens);
-  Turn turn = Turn::First(c.team, c.movers(c.by_token() || RoundsOnce(c) ? 1 : 2), runs);
+  Turn turn = Turn::First(c.team, c.movers(c.by_token() || RoundsOnce(c) ? 1 : 2), spans);
   auto entry = Entry<Context>::Load(c, turn.row);
   if (returns.decides && c.admitted()) returns.late = AwaitPacket(c, c.rank(), &c.control().late);
   bool stray = false;
   EXPERTD_ROLLED
   while (turn.row < most) {
-    const Turn next = turn.Next(runs);
+    const Turn next = turn.Next(spans);
     const auto ahead = Entry<Context>::Load(c, next.row);
-    if (!ReturnRun(c, returns, entry, turn.run, stray)) break;
+    if (!ReturnSpan(c, returns, entry, turn, stray)) break;
     turn = next;
     entry = ahead;
   }

@@ -11,6 +11,7 @@
 //   IdsAlike(topk, values)             for each id, a bit for each id with the same value
 //   Put(unit, value)  Get(unit)        StoreUnit() and LoadUnit(), which tests delay and reorder
 //   FenceUnits()                       orders those at system scope
+//   PrefetchRow(from, bytes)           a hint, from one lane
 //   Load(from)  LoadOnce(from)  Store(to, value)     16 aligned bytes of the caller's memory
 //   LoadToCast(row, unit, values)      the BF16 values that become one unit of FP8
 //   CastUnit(loaded, pow2)             for a whole warp: their Cast
@@ -25,6 +26,9 @@
 
 #include "kernels/protocol/dispatch.h"
 
+#ifndef LL_TERMS
+#define LL_TERMS 4
+#endif
 #ifndef LL_CSR
 #define LL_CSR 3
 #endif
@@ -34,13 +38,9 @@
 #ifndef LL_PATIENCE
 #define LL_PATIENCE 3000
 #endif
-#ifndef LL_WARPS
-#define LL_WARPS 16
-#endif
 
 namespace expertd::low_latency {
 
-constexpr int kMostWarps = LL_WARPS;
 /// A source plans so many tokens at a time, with a bit for each.
 constexpr int kTileWords = 4;
 constexpr int kTileTokens = 32 * kTileWords;
@@ -149,8 +149,6 @@ struct Shared {
   RecordStart record;
   Agreement agreement;
   Source sources[kMaxNodeRanks];
-  /// Under the policy `mask`: Context::to_twin() of each.
-  int64_t twins[kMaxNodeRanks];
   /// Combine: the first entry of each owner.
   int32_t starts[kMaxNodeRanks + 1];
 
@@ -158,7 +156,7 @@ struct Shared {
     /// Dispatch: the tables of Tables.
     uint32_t words[(kTileWords + 5) * (kMaxExperts + 8) + 2 * kMaxNodeRanks];
     /// Combine: topk + kBiases for each warp.
-    Term terms[kMostWarps * (kMaxTopk + kBiases)];
+    Term terms[kLowLatencyWarps * (kMaxTopk + kBiases)];
   };
 
   /// Where a dispatch keeps its tables in `words`. Each has a column for each of a rank's experts,
@@ -182,7 +180,7 @@ struct Shared {
 
   static size_t bytes(const View& view, const Command& command, const Geometry& geometry) {
     const size_t used = command.op == Op::kCombine
-                            ? kMostWarps * sizeof(Term) * (command.shape.topk + kBiases)
+                            ? kLowLatencyWarps * sizeof(Term) * (command.shape.topk + kBiases)
                             : Tables::For(geometry.inbox, view.ranks()).end * sizeof(uint32_t);
     return offsetof(Shared, words) + AlignUp(used, sizeof(Unit));
   }
@@ -214,7 +212,7 @@ struct Context : ThreadContext<Team, Shared> {
   EXPERTD_HD static Context For(Team& team, const View& view, const Command& command,
                                 const Geometry& geometry, Shared& shared) {
     const LaneControl& lane = *AtAddress<LaneControl>(geometry.inbox.control);
-    return {{team, view, command, geometry, shared, lane.state}, lane.has_masked != 0};
+    return {{team, view, command, geometry, shared, lane.state}, view.layout.masks() && lane.has_masked != 0};
   }
 
   EXPERTD_HD static constexpr bool reuses_handle() { return false; }
@@ -231,10 +229,7 @@ struct Context : ThreadContext<Team, Shared> {
 
   /// The block that checks the headers, writes what only one block may, and ends the command.
   EXPERTD_HD bool closes() const { return team.block() == team.blocks() - 1; }
-  /// How many blocks move rows, if `busy` others have tasks of their own and can be spared.
-  EXPERTD_HD int movers(int busy) const {
-    return team.blocks() >= 6 * busy ? team.blocks() - busy : team.blocks();
-  }
+  EXPERTD_HD int movers(int busy) const { return InboxLayout::Movers(team.blocks(), busy); }
 
   /// Whether the lane takes the command at all.
   EXPERTD_HD bool admitted() const {
@@ -271,7 +266,7 @@ struct Context : ThreadContext<Team, Shared> {
   }
   /// The units from a marked unit of `source` to its twin in the slot.
   EXPERTD_HD int64_t to_twin(int source) const {
-    return At<Unit>(Base::slot_from(source), kHeaderBytes) - (inbox_from(source) + inbox().marked);
+    return inbox().to_twin + (parity() * Base::ranks() + source) * inbox().twin_step;
   }
 };
 
@@ -300,29 +295,35 @@ EXPERTD_HD void Unrolled(Visit visit) {
   for (int i = 0; i < kCount; ++i) visit(i);
 }
 
-/// A warp's way through the runs of consecutive rows, which the warps of the first `blocks` blocks
+/// A warp's way through the spans of consecutive rows, which the warps of the first `blocks` blocks
 /// share. The last warps go first, since the first ones have other tasks.
 struct Turn {
   /// Beyond every batch.
   static constexpr int kNoRow = 1 << 30;
 
   int row;
-  int run;
+  int span;
   int number;
   int stride;
 
   template <class Team>
-  EXPERTD_HD static Turn First(Team& team, int blocks, const Runs& runs) {
-    Turn turn = At((team.warps() - 1 - team.warp()) * blocks + team.block(), blocks * team.warps(), runs);
+  EXPERTD_HD static Turn First(Team& team, int blocks, const Spans& spans) {
+    Turn turn = At((team.warps() - 1 - team.warp()) * blocks + team.block(), blocks * team.warps(), spans);
     if (team.block() >= blocks) turn.row = kNoRow;
     return turn;
   }
-  EXPERTD_HD Turn Next(const Runs& runs) const { return At(number + stride, stride, runs); }
+  EXPERTD_HD Turn Next(const Spans& spans) const { return At(number + stride, stride, spans); }
+
+  /// The units of a span of the values.
+  EXPERTD_HD int first(const Spans& spans) const { return span * spans.units; }
+  EXPERTD_HD int end(const Spans& spans, int value_units) const {
+    return Min(first(spans) + spans.units, value_units);
+  }
 
  private:
-  EXPERTD_HD static Turn At(int number, int stride, const Runs& runs) {
-    const int row = runs.by_count.Into(number);
-    return {row, number - row * runs.count, number, stride};
+  EXPERTD_HD static Turn At(int number, int stride, const Spans& spans) {
+    const int row = spans.by_count.Into(number);
+    return {row, number - row * spans.count, number, stride};
   }
 };
 

@@ -230,44 +230,44 @@ EXPERTD_HD void DeliverScales(Context& c, Unit scales, int unit, const Places<Co
   }
 }
 
-/// Delivers one run of a source's token. Behind the runs of its values come those of its scales, the
-/// first of which has the routing too. A marked run is loaded beside the routing, which says whether
-/// it comes.
+/// Delivers a span of a source's token. The first one of its scales has the routing too. A marked run
+/// is loaded beside the routing, which says whether it comes.
 template <class Context>
-EXPERTD_HD void DeliverRun(Context& c, const Totals& totals, int source, int token, int number) {
+EXPERTD_HD void DeliverSpan(Context& c, const Totals& totals, int source, int token, const Stretch& span) {
   constexpr int kCount = RunPieces::kDeliver;
   auto& team = c.team;
-  const InboxLayout& inbox = c.inbox();
   const Source from = c.block.sources[source];
   if (token >= from.count) return;
-  const int scale_run = number - inbox.received.of_values;
-  const int first = scale_run < 0 ? number * kCount * kPieceUnits : inbox.value_units + scale_run * kPieceUnits;
-  const int end = scale_run < 0 ? inbox.value_units : Min(first + kPieceUnits, inbox.value_units + inbox.scale_units);
   Places<Context> places{};
   bool comes = true;
-  ForEachLane(team, [&](int lane) {
-    Unit* at = from.rows + (token * inbox.row_stride + first + lane);
-    bool marked = from.has(Form::kMarked);
-    Run<kCount> run{end - first - lane};
-    if (marked && comes) run.ForEach([&](int offset, Unit& unit) { unit = team.Get(at[offset]); });
-    if (lane == team.lane()) comes = places.Await(c, totals, source, token);
-    if (!comes) return;
-    EXPERTD_ROLLED
-    for (int polls = team.kQuickPolls; !marked || run.pending(); --polls) {
-      if (EXPERTD_RARELY(polls <= 0 && marked)) {
-        at = SettleInSlot(team, source, at, Min(run.left, kCount * kPieceUnits));
-        marked = false;
+  int begin = span.begin;
+  EXPERTD_ROLLED
+  do {
+    ForEachLane(team, [&](int lane) {
+      const int first = begin + lane;
+      Unit* at = from.rows + (token * c.inbox().row_stride + first);
+      bool marked = from.has(Form::kMarked);
+      Run<kCount> run{span.end - first};
+      if (marked && comes) run.ForEach([&](int offset, Unit& unit) { unit = team.Get(at[offset]); });
+      if (begin == span.begin && lane == team.lane()) comes = places.Await(c, totals, source, token);
+      if (!comes) return;
+      EXPERTD_ROLLED
+      for (int polls = team.kQuickPolls; !marked || run.pending(); --polls) {
+        if (EXPERTD_RARELY(polls <= 0 && marked)) {
+          at = SettleInSlot(team, source, at, Min(run.left, kCount * kPieceUnits));
+          marked = false;
+        }
+        run = {run.left};
+        run.ForEach([&](int offset, Unit& unit) { unit = team.Get(at[offset]); });
+        if (!marked) break;
       }
-      run = {run.left};
-      run.ForEach([&](int offset, Unit& unit) { unit = team.Get(at[offset]); });
-      if (!marked) break;
-    }
-    Unrolled<kCount>([&](int i) { run.units[i].words[0] ^= marked ? kMarkKey : 0; });
-    if (marked) run.ForEach([&](int offset, Unit& unit) { Release(c, source, at + offset, unit); });
-    if (scale_run < 0) return DeliverValues(c, run, first + lane, places);
-    DeliverScales(c, run.units[0], scale_run * kPieceUnits + lane, places);
-  });
-  if (comes && scale_run == 0) DeliverRouting(c, totals, source, token, places);
+      Unrolled<kCount>([&](int i) { run.units[i].words[0] ^= marked ? kMarkKey : 0; });
+      if (marked) run.ForEach([&](int offset, Unit& unit) { Release(c, source, at + offset, unit); });
+      if (span.scales < 0) return DeliverValues(c, run, first, places);
+      DeliverScales(c, run.units[0], span.scales * kPieceUnits + lane, places);
+    });
+  } while (comes && (begin += kCount * kPieceUnits) < span.end);
+  if (comes && span.scales == 0) DeliverRouting(c, totals, source, token, places);
 }
 
 /// Writes the counts and the handle's header at once. Recover() takes them back if any block fails.
@@ -286,16 +286,16 @@ EXPERTD_HD void ReportCounts(Context& c, const Totals& totals) {
 template <class Context>
 EXPERTD_HD void ReceiveDispatch(Context& c, bool replays) {
   const Totals totals = Totals::Of(c);
-  const Runs& runs = c.inbox().received;
+  const Spans& spans = c.inbox().received;
   AwaitTotals(c, totals, replays);
   // The token layout packs its experts only to report where they end.
   if (!ByExpert(c) && PacksExperts(c) && (IsExpanded(c) || c.closes())) PackTotals(c, totals);
   const int rows = static_cast<int>(c.block.most_tokens) * c.ranks();
   if (c.closes()) ReportCounts(c, totals);
   EXPERTD_ROLLED
-  for (Turn turn = Turn::First(c.team, c.movers(1), runs); turn.row < rows; turn = turn.Next(runs)) {
+  for (Turn turn = Turn::First(c.team, c.movers(1), spans); turn.row < rows; turn = turn.Next(spans)) {
     const int token = c.geometry.by_ranks.Into(turn.row);
-    DeliverRun(c, totals, turn.row - token * c.ranks(), token, turn.run);
+    DeliverSpan(c, totals, turn.row - token * c.ranks(), token, Stretch::Of(turn, spans, c.inbox()));
   }
   if (ByExpert(c)) return;
   PadOutIds(c, static_cast<int>(totals.start(c.ranks())));

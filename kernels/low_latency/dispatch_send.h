@@ -204,31 +204,45 @@ struct Readers {
   }
 };
 
-/// Casts and sends a run of a token. Each piece gives one unit of scales.
+/// Asks for what follows the first run of a span, so that only that run waits for DRAM.
+template <class Team>
+EXPERTD_HD void PrefetchRest(Team& team, const std::byte* row, int first_byte, int end_byte) {
+  if (first_byte < end_byte) team.PrefetchRow(row + first_byte, end_byte - first_byte);
+}
+
+/// Casts and sends a span of a token. Each piece gives one unit of scales.
 template <class Context>
-EXPERTD_HD void CastAndSend(Context& c, uint32_t form, int token, int run) {
+EXPERTD_HD void CastAndSend(Context& c, uint32_t form, const Turn& turn) {
   constexpr int kCount = RunPieces::kCast;
+  constexpr int kRunUnits = kCount * kPieceUnits;
   auto& team = c.team;
+  const int token = turn.row;
   const std::byte* row = c.command.buffer(kX) + int64_t{token} * c.geometry.x_stride;
   const uint32_t key = (form & Form::kMarked) != 0 ? kMarkKey : 0;
   const int units = c.inbox().value_units;
+  const int begin = turn.first(c.inbox().sent);
+  const int end = turn.end(c.inbox().sent, units);
   Readers<Context> readers{};
   readers.Load(c, token);
-  ForEachLane(team, [&](int lane) {
-    const int first = run * kCount * kPieceUnits + lane;
-    decltype(team.LoadToCast(row, 0, 0)) loaded[kCount];
-    Cast casts[kCount];
-    Unrolled<kCount>([&](int i) { loaded[i] = team.LoadToCast(row, first + i * kPieceUnits, c.shape().hidden); });
-    if (lane == team.lane()) readers.Find(c, form);
-    Unrolled<kCount>([&](int i) { casts[i] = team.CastUnit(loaded[i], c.shape().format == Format::kCastFp8Pow2); });
-    readers.ForEach(c, form, token, first, [&](Unit* to) {
-      Unrolled<kCount>([&](int i) {
-        if (first + i * kPieceUnits >= units) return;
-        PutComputed(c, to + i * kPieceUnits, casts[i].values, key);
-        if (lane == 0) PutComputed(c, to + (units - first + run * kCount + i), casts[i].scales, key);
+  if (team.lane() == 0) PrefetchRest(team, row, 32 * (begin + kRunUnits), Min(32 * end, 2 * c.shape().hidden));
+  EXPERTD_ROLLED
+  for (int run = begin; run < end; run += kRunUnits) {
+    ForEachLane(team, [&](int lane) {
+      const int first = run + lane;
+      decltype(team.LoadToCast(row, 0, 0)) loaded[kCount];
+      Cast casts[kCount];
+      Unrolled<kCount>([&](int i) { loaded[i] = team.LoadToCast(row, first + i * kPieceUnits, c.shape().hidden); });
+      if (run == begin && lane == team.lane()) readers.Find(c, form);
+      Unrolled<kCount>([&](int i) { casts[i] = team.CastUnit(loaded[i], c.shape().format == Format::kCastFp8Pow2); });
+      readers.ForEach(c, form, token, first, [&](Unit* to) {
+        Unrolled<kCount>([&](int i) {
+          if (first + i * kPieceUnits >= units) return;
+          PutComputed(c, to + i * kPieceUnits, casts[i].values, key);
+          if (lane == 0) PutComputed(c, to + (units - run + run / kPieceUnits + i), casts[i].scales, key);
+        });
       });
     });
-  });
+  }
 }
 
 /// Loads a unit that is no aligned 16 bytes: the words from `first` on, of `words` that lie `stride`
@@ -248,38 +262,55 @@ EXPERTD_HD bool HasOddRows(const Context& c) {
   return c.shape().hidden % 16 != 0 && c.geometry.row_bytes % 16 != 0;
 }
 
-/// Sends a run of a token as it is. Any scales follow the values.
+/// The units of a row that a turn takes. Behind the spans of the values, each has a piece of the
+/// scales.
+struct Stretch {
+  int begin;
+  int end;
+  /// The number of that piece. It is negative for values.
+  int scales;
+
+  EXPERTD_HD static Stretch Of(const Turn& turn, const Spans& spans, const InboxLayout& inbox) {
+    const int piece = turn.span - spans.of_values;
+    if (piece < 0) return {turn.first(spans), turn.end(spans, inbox.value_units), piece};
+    const int begin = inbox.value_units + piece * kPieceUnits;
+    return {begin, Min(begin + kPieceUnits, inbox.value_units + inbox.scale_units), piece};
+  }
+};
+
+/// Sends a span of a token as it is.
 template <class Context>
-EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, int token, int run) {
+EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
   constexpr int kCount = RunPieces::kCopy;
   const Geometry& g = c.geometry;
-  const InboxLayout& inbox = c.inbox();
+  const int token = turn.row;
   const std::byte* row = c.command.buffer(kX) + int64_t{token} * g.x_stride;
   const uint32_t key = (form & Form::kMarked) != 0 ? kMarkKey : 0;
-  const int scale_run = run - inbox.sent.of_values;
+  const Stretch span = Stretch::Of(turn, c.inbox().sent, c.inbox());
+  const bool odd = HasOddRows(c) || c.command.x_stride % 16 != 0;
   Readers<Context> readers{};
   readers.Load(c, token);
-  ForEachLane(c.team, [&](int lane) {
-    int first = run * kCount * kPieceUnits + lane;
-    Run<kCount> loaded{inbox.value_units - first};
-    if (scale_run >= 0) {
-      const int unit = scale_run * kPieceUnits + lane;
-      const auto* scales = c.command.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
-      first = inbox.value_units + unit;
-      loaded.left = unit < inbox.scale_units ? 1 : 0;
-      loaded.units[0] = GatherUnit(scales, 4 * unit, g.scale_words, g.x_scale_word_stride);
-    } else {
-      const bool odd = HasOddRows(c) || c.command.x_stride % 16 != 0;
-      loaded.ForEach([&](int offset, Unit& unit) {
-        unit = EXPERTD_RARELY(odd) ? GatherUnit(reinterpret_cast<const uint32_t*>(row), 4 * (first + offset), g.row_bytes / 4, 1)
-                   : c.team.Load(row + (first + offset) * sizeof(Unit));
+  if (c.team.lane() == 0 && !odd) PrefetchRest(c.team, row, 16 * (span.begin + kCount * kPieceUnits), 16 * span.end);
+  EXPERTD_ROLLED
+  for (int run = span.begin; run < span.end; run += kCount * kPieceUnits) {
+    ForEachLane(c.team, [&](int lane) {
+      const int first = run + lane;
+      Run<kCount> loaded{span.end - first};
+      if (span.scales >= 0) {
+        const auto* scales = c.command.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
+        loaded.units[0] = GatherUnit(scales, 4 * (span.scales * kPieceUnits + lane), g.scale_words, g.x_scale_word_stride);
+      } else {
+        loaded.ForEach([&](int offset, Unit& unit) {
+          unit = EXPERTD_RARELY(odd) ? GatherUnit(reinterpret_cast<const uint32_t*>(row), 4 * (first + offset), g.row_bytes / 4, 1)
+                     : c.team.Load(row + (first + offset) * sizeof(Unit));
+        });
+      }
+      if (run == span.begin && lane == c.team.lane()) readers.Find(c, form);
+      readers.ForEach(c, form, token, first, [&](Unit* to) {
+        loaded.ForEach([&](int offset, Unit& unit) { PutOpaque(c, to + offset, unit, key); });
       });
-    }
-    if (lane == c.team.lane()) readers.Find(c, form);
-    readers.ForEach(c, form, token, first, [&](Unit* to) {
-      loaded.ForEach([&](int offset, Unit& unit) { PutOpaque(c, to + offset, unit, key); });
     });
-  });
+  }
 }
 
 /// Says that the rows which this rank has put into slots are complete. All blocks call this.
@@ -292,7 +323,7 @@ EXPERTD_COLD void RaiseRowsFlags(Team team) {
 template <class Context>
 EXPERTD_HD void SendDispatch(Context& c) {
   auto& team = c.team;
-  const Runs& runs = c.inbox().sent;
+  const Spans& spans = c.inbox().sent;
   const int tokens = c.command.tokens;
   // A batch beyond the inbox is written once and pulled, unless hooks may want it on its way.
   const uint32_t form = Form::kPresent | (c.may_mark(tokens) ? Form::kMarked
@@ -305,13 +336,13 @@ EXPERTD_HD void SendDispatch(Context& c) {
     if (EXPERTD_RARELY(reader != first_reader)) ClearTile(team, false);
     PostRouting(c, reader, form);
   }
-  Turn turn = Turn::First(team, c.movers(c.ranks() + 1), runs);
+  Turn turn = Turn::First(team, c.movers(c.ranks() + 1), spans);
   if (CastsToFp8(c.shape().format)) {
     EXPERTD_ROLLED
-    for (; turn.row < tokens; turn = turn.Next(runs)) CastAndSend(c, form, turn.row, turn.run);
+    for (; turn.row < tokens; turn = turn.Next(spans)) CastAndSend(c, form, turn);
   } else {
     EXPERTD_ROLLED
-    for (; turn.row < tokens; turn = turn.Next(runs)) CopyAndSend(c, form, turn.row, turn.run);
+    for (; turn.row < tokens; turn = turn.Next(spans)) CopyAndSend(c, form, turn);
   }
   if (EXPERTD_RARELY((form & Form::kMarked) == 0) && c.admitted()) RaiseRowsFlags(team);
 }

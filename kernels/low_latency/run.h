@@ -29,19 +29,19 @@ constexpr int kCountBits = 10;
 constexpr uint64_t kFailedBlock = uint64_t{1} << (1 + Trouble::kKinds) * kCountBits;
 static_assert(kMaxSms < 1 << kCountBits);
 
-/// What a block may do before the kernel in front of it has ended. It ends in a barrier. `given` is
-/// equal to `command`, for cold functions: a kernel keeps its own copy in registers and constants only
-/// while nothing takes that copy's address.
+/// What a block may do before the kernel in front of it has ended. It ends in a barrier. Cold
+/// functions get `cold_view` and `cold_command`, which are equal to the others: a kernel keeps its own
+/// copies in registers and constants only while nothing takes their addresses.
 template <class Team>
-EXPERTD_HD void Prepare(Team& team, const View& view, const Command& command, const Command& given,
+EXPERTD_HD void Prepare(Team& team, const View& view, const Command& command, const View& cold_view, const Command& cold_command,
                         const Geometry& geometry, Shared& shared) {
   constexpr int kWords = offsetof(Shared, finished) / sizeof(uint32_t);
   Context<Team> c{{team, view, command, geometry, shared, {}}, false};
   ForEach(team, kWords, [&](int word) { reinterpret_cast<uint32_t*>(&shared)[word] = 0; });
   if (c.op() == Op::kDispatch) ClearTables(c);
   if (team.thread() == team.threads() - 1) {
-    shared.view = &view;
-    shared.command = &given;
+    shared.view = &cold_view;
+    shared.command = &cold_command;
     shared.geometry = &geometry;
     shared.agreement = AgreementOf(c);
   }

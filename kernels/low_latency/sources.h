@@ -83,7 +83,6 @@ EXPERTD_HD void NoteSource(Context& c, int source, Opening opening, bool replays
     return NoteUnusualSource(c.team, source, opening);
   }
   c.block.sources[source] = {c.inbox_from(source) + c.inbox().marked, opening.count(), opening.bits};
-  if (EXPERTD_RARELY(c.masks())) c.block.twins[source] = c.to_twin(source);
 }
 
 }  // namespace expertd::low_latency

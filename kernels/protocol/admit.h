@@ -106,10 +106,10 @@ EXPERTD_HD const Admitted* Admit(Team& team, const View& view, const Service& se
   const bool refused = team.SyncAny(static_cast<bool>(fault));
   if (team.thread() == 0) admitted.valid = !refused;
   if (refused) return nullptr;
-  if (admitted.unlent.low_latency || !HasShape(rung.op)) return &admitted;
+  if ((admitted.unlent.low_latency && !anew) || !HasShape(rung.op)) return &admitted;
   if (team.thread() == 0) {
     admitted.geometry = admitted.unlent;
-    admitted.geometry.LendIfInWindow(view, admitted.command);
+    admitted.geometry.Finish(view, admitted.command, team.blocks());
   }
   team.Sync();
   return &admitted;

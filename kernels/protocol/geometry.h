@@ -235,14 +235,19 @@ struct Geometry {
     return patterns * AlignUp(capacity, kTileRows) * scale_words * sizeof(float);
   }
 
-  /// Lets peers read the rows in place if they can. The command's buffers are addresses.
+  /// Adds what depends on the grid, and on the command's buffers, which are addresses.
+  EXPERTD_HD void Finish(const View& view, const Command& command, int blocks) {
+    low_latency ? inbox.ShareOut(command, view.ranks(), blocks) : LendIfInWindow(view, command);
+  }
+
+  /// Lets peers read the rows in place if they can.
   EXPERTD_HD void LendIfInWindow(const View& view, const Command& command) {
     const bool lends = command.shape.layout == Layout::kToken ||
                        (command.shape.layout == Layout::kExpanded && where == Where::kOutbox);
     if (!lends || command.phase != Phase::kBoth || view.layout.relayed()) return;
     // A masked rank would take its rows back while others read them.
     if (view.layout.masks()) return;
-    if (command.in_place != 0 || low_latency) return;
+    if (command.in_place != 0) return;
     const auto in_heap = [&](Buffer buffer, uint64_t bytes) {
       const uint64_t offset = command.buffers[buffer] - reinterpret_cast<uint64_t>(view.heap());
       return offset <= view.layout.heap_bytes && bytes <= view.layout.heap_bytes - offset;
@@ -270,10 +275,10 @@ EXPERTD_HD Geometry GeometryIfAny(const View& view, const Command& command) {
 }
 
 /// The geometry of a checked command whose buffers are addresses.
-EXPERTD_HD Geometry GeometryToRun(const View& view, const Command& command) {
+EXPERTD_HD Geometry GeometryToRun(const View& view, const Command& command, int blocks) {
   if (!HasShape(command.op)) return {};
   Geometry geometry = Geometry::For(view, command);
-  geometry.LendIfInWindow(view, command);
+  geometry.Finish(view, command, blocks);
   return geometry;
 }
 

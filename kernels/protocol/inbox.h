@@ -6,6 +6,9 @@
 
 namespace expertd {
 
+#ifndef LL_PARTS
+#define LL_PARTS 3
+#endif
 #ifndef LL_DS
 #define LL_DS 1
 #endif
@@ -25,7 +28,7 @@ namespace expertd {
 /// A warp moves this many units of a row with one instruction, one in each lane: a piece.
 constexpr int kPieceUnits = 32;
 
-/// A warp's turn is a run of so many pieces of one row.
+/// A warp has a run of so many pieces of a row in flight.
 struct RunPieces {
   static constexpr int kCast = LL_DS;
   static constexpr int kCopy = LL_DC;
@@ -34,15 +37,25 @@ struct RunPieces {
   static constexpr int kSum = LL_CR;
 };
 
-/// How a row is cut into runs. Those of its values come first, and then any of a piece each.
-struct Runs {
+/// The warps of a block that runs the protocol on a GPU.
+constexpr int kLowLatencyWarps = 16;
+
+/// How a row is cut into spans, each for one warp. Those of its values come first, and then any of a
+/// piece each.
+struct Spans {
+  /// In each span of the values: a whole number of runs.
+  int32_t units;
   int32_t of_values;
   int32_t count;
   Divisor by_count;
 
-  EXPERTD_HD static Runs For(int value_units, int pieces, int more) {
-    const int of_values = CeilDiv(value_units, pieces * kPieceUnits);
-    return {of_values, of_values + more, Divisor::For(of_values + more)};
+  /// As many as give each warp one, but `least` if the row has so many runs. A warp plans once for
+  /// a span, so long ones take fewer instructions, and short ones share out unequal rows better.
+  EXPERTD_HD static Spans For(int value_units, int pieces, int more, int warps_for_row, int least) {
+    const int runs = CeilDiv(value_units, pieces * kPieceUnits);
+    const int units = CeilDiv(runs, Max(warps_for_row - more, least)) * pieces * kPieceUnits;
+    const int of_values = CeilDiv(value_units, units);
+    return {units, of_values, of_values + more, Divisor::For(of_values + more)};
   }
 };
 
@@ -63,6 +76,10 @@ struct InboxLayout {
   /// The same for the rows of the slot that this rank writes, and the bytes to the other parity's.
   uint64_t to_slot;
   uint64_t slot_parity_bytes;
+  /// The units from a marked unit of rank 0 to its twin in the slot, and how many more there are for
+  /// each later inbox.
+  int64_t to_twin;
+  int64_t twin_step;
   /// The bytes from one source's inbox to the next one's, and to its own of the other parity.
   uint32_t bytes;
   uint32_t parity_bytes;
@@ -79,8 +96,8 @@ struct InboxLayout {
   int32_t value_units;
   int32_t scale_units;
   uint32_t row_stride;
-  Runs sent;
-  Runs received;
+  Spans sent;
+  Spans received;
   /// A dispatch's totals have a column for each of the rank's experts, and one for the rank.
   int32_t columns;
   Divisor by_columns;
@@ -104,6 +121,9 @@ struct InboxLayout {
     inbox.slot_parity_bytes = window.ranks * window.slot_bytes;
     inbox.bytes = static_cast<uint32_t>(window.inbox_bytes());
     inbox.parity_bytes = window.ranks * inbox.bytes;
+    inbox.to_twin = static_cast<int64_t>(window.slot_offset(command.lane, 0, 0) + kHeaderBytes -
+                                         window.inbox_offset(command.lane, 0, 0) - window.packet_bytes()) / kUnitBytes;
+    inbox.twin_step = static_cast<int64_t>(window.slot_bytes - inbox.bytes) / kUnitBytes;
 
     inbox.columns = local_experts + 1;
     inbox.by_columns = Divisor::For(inbox.columns);
@@ -113,22 +133,32 @@ struct InboxLayout {
     inbox.packets_end = inbox.row_weights + (shape.layout == Layout::kExpert ? 0 : table);
     inbox.marked = static_cast<uint32_t>(window.packet_bytes() / kUnitBytes);
 
-    const int values = inbox.value_units = CeilDiv(row_bytes, kUnitBytes);
+    inbox.value_units = CeilDiv(row_bytes, kUnitBytes);
     inbox.scale_units = CeilDiv(scale_words, 4);
-    inbox.row_stride = CeilDiv(values + inbox.scale_units, kLineUnits) * kLineUnits;
+    inbox.row_stride = CeilDiv(inbox.value_units + inbox.scale_units, kLineUnits) * kLineUnits;
     inbox.marked_rows = static_cast<int32_t>(window.marked_bytes() / kUnitBytes / inbox.row_stride);
-    const int scale_runs = CeilDiv(inbox.scale_units, kPieceUnits);
-    if (command.op == Op::kCombine) {
-      inbox.sent = Runs::For(values, RunPieces::kReturn, 0);
-      inbox.received = Runs::For(values, RunPieces::kSum, 0);
-    } else {
-      inbox.sent = CastsToFp8(shape.format) ? Runs::For(values, RunPieces::kCast, 0)
-                                            : Runs::For(values, RunPieces::kCopy, scale_runs);
-      // The first run behind the values delivers the routing too.
-      inbox.received = Runs::For(values, RunPieces::kDeliver, Max(scale_runs, 1));
-    }
     return inbox;
   }
+
+  /// Cuts the rows for a grid of so many blocks. It takes the peers' batches to be like this rank's.
+  EXPERTD_HD void ShareOut(const Command& command, int ranks, int blocks) {
+    const int tokens = Max(command.tokens, 1);
+    const int scales = CeilDiv(scale_units, kPieceUnits);
+    const auto warps = [&](int busy, int rows) { return Movers(blocks, busy) * kLowLatencyWarps / rows; };
+    if (command.op == Op::kCombine) {
+      sent = Spans::For(value_units, RunPieces::kReturn, 0, warps(2, tokens * Min(ranks, command.shape.topk)), LL_PARTS);
+      received = Spans::For(value_units, RunPieces::kSum, 0, warps(1, tokens), LL_PARTS);
+      return;
+    }
+    const bool casts = CastsToFp8(command.shape.format);
+    sent = Spans::For(value_units, casts ? RunPieces::kCast : RunPieces::kCopy, casts ? 0 : scales,
+                      warps(ranks + 1, tokens), LL_PARTS);
+    // The first span behind the values delivers the routing too.
+    received = Spans::For(value_units, RunPieces::kDeliver, Max(scales, 1), warps(1, tokens * ranks), LL_PARTS);
+  }
+
+  /// How many blocks move rows, if `busy` others have tasks of their own and can be spared.
+  EXPERTD_HD static int Movers(int blocks, int busy) { return blocks >= 6 * busy ? blocks - busy : blocks; }
 
   /// Whether a slot holds so many rows, for a batch that the marked part does not.
   EXPERTD_HD bool slot_holds(const WindowLayout& window, int64_t rows) const {

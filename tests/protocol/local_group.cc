@@ -33,7 +33,7 @@ void LocalRank::Run(Command command) {
     }
     return Ring(command.lane, command);
   }
-  const Geometry geometry = GeometryToRun(view_, command);
+  const Geometry geometry = GeometryToRun(view_, command, grid_.blocks);
   LaunchGrid(grid_, view_, traffic_, [&](GridTeam& team) {
     NetworkPort port{network_};
     if (view_.layout.relayed()) {
