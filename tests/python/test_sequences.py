@@ -3,16 +3,20 @@
 import pytest
 import torch
 
+from sequences.buffers import Buffers
 from sequences.record import Order, Record, differences
-from sequences.runner import run_sequences
+from sequences.runner import run_sequence
+from sequences.traces import Sequence
 
-SEEDS = range(120)
+SEQUENCES = [Sequence(seed) for seed in range(120)]
 
 
-def test_sequences_agree_with_the_reference(rank):
-    results = list(run_sequences(SEEDS, rank.device))
-    assert len(results) == len(SEEDS)
-    failures = [failure for _, _, failed in results for failure in failed]
+@pytest.mark.parametrize("variant", [False, True])
+def test_sequences_agree_with_the_reference(rank, variant):
+    buffers = Buffers(rank.device, variant)
+    chosen = [sequence for sequence in SEQUENCES if sequence.variant == variant]
+    failures = [failure for each in chosen for failure in run_sequence(each, buffers)[1]]
+    buffers.destroy()
     assert not failures, "\n".join(failures[:12])
 
 

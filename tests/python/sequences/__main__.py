@@ -1,102 +1,101 @@
-"""Checks the importable `deep_ep` module against the reference, and against another run's traces.
+"""Checks the importable `deep_ep` module against the reference, and against other runs' traces.
 
 usage: PYTHONPATH=tests/python python -m sequences [OPTION...]
 """
 
 import argparse
-import datetime
-import multiprocessing
-import pickle
+import math
 import sys
-import tempfile
-import traceback
+import time
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-
+from sequences import traces
+from sequences.launch import Launch, uses_mps
 from sequences.record import differences
+from sequences.traces import KINDS, Sequence
 
-KINDS = ("prefill", "decode", "elastic")
-SHOWN = 12
-
-
-def run_rank(rank, args, folder):
-    # Not at the top: a process that has imported DeepEP cannot fork one that uses CUDA.
-    from sequences.runner import run_sequences
-
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(minutes=1)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, args.ranks, rank)
-    device = torch.device("cpu")
-    if args.device == "cuda":
-        device = torch.device("cuda", rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-    seeds, traces, failures = range(args.first, args.first + args.count), {}, []
-    try:
-        for seed, traces[seed], failed in run_sequences(seeds, device, args.kinds):
-            failures += [(seed, failure) for failure in failed]
-    except Exception:
-        print(f"rank {rank}: {traceback.format_exc()}", file=sys.stderr)
-    finally:
-        (folder / str(rank)).write_bytes(pickle.dumps((traces, failures)))
-        if device.type == "cuda":
-            torch.cuda.synchronize()  # A client of MPS must not end while a kernel of its own runs.
+SHOWN = 40
+DEFAULT_COUNT = 500
 
 
-def run_ranks(args):
-    """Returns each rank's traces and failures. No rank is killed, which is unsafe under MPS."""
-    with tempfile.TemporaryDirectory() as name:
-        start, folder = multiprocessing.get_context("fork").Process, Path(name)
-        ranks = [start(target=run_rank, args=(rank, args, folder)) for rank in range(args.ranks)]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join()
-        files = [folder / str(rank) for rank in range(args.ranks)]
-        return [pickle.loads(file.read_bytes()) if file.exists() else ({}, []) for file in files]
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="sequences", description=__doc__.splitlines()[0])
+    add, files = parser.add_argument, {"type": Path, "nargs": "+", "default": [], "metavar": "FILE"}
+    add("--first", type=int, default=0, help="the first seed")
+    add("--count", type=int, help=f"{DEFAULT_COUNT}, or with --against all that the traces hold")
+    add("--kinds", nargs="+", choices=KINDS, help="the kinds of batch that a seed draws from")
+    add("--ranks", type=int, default=4)
+    add("--device", choices=["cpu", "cuda"], default="cuda")
+    add("--save", type=Path, metavar="FILE", help="write each trace as its sequence ends")
+    add("--against", **files, help="run the sequences of these traces, and compare")
+    add("--skip", **files, help="leave out the sequences of these traces")
+    add("--seconds", type=float, default=math.inf, help="start no sequence after this time")
+    add("--patience", type=float, default=30, help="the seconds after which a call has failed")
+    add("--restarts", type=int, default=0, help="how often to go on after a call has failed")
+    return parser.parse_args()
 
 
-def report(seeds, findings, subject):
+def choose(args, others):
+    kinds = tuple(kind for kind in KINDS if kind in (args.kinds or KINDS))
+    if args.against:
+        end = args.first + (args.count or math.inf)
+        chosen = [each for each in others if args.first <= each.seed < end]
+        chosen = [each for each in chosen if not args.kinds or each.kinds == kinds]
+    else:
+        seeds = range(args.first, args.first + (args.count or DEFAULT_COUNT))
+        chosen = [Sequence(seed, kinds) for seed in seeds]
+    return sorted(set(chosen) - set(traces.load(args.skip)))
+
+
+def run(chosen, args):
+    """Yields each sequence that ends, with every rank's trace and failures.
+
+    Each variant of the buffers gets new processes, and its share of the time.
+    """
+    end, restarts = time.monotonic() + args.seconds, 0 if uses_mps() else args.restarts
+    while chosen and (now := time.monotonic()) < end:
+        batch = [each for each in chosen if each.variant == chosen[0].variant]
+        deadline = now + (end - now) * len(batch) / len(chosen)
+        launch = Launch(batch, args.ranks, args.device, deadline, args.patience)
+        yield from launch.results()
+        if launch.failure:
+            print(launch.failure, flush=True)
+            restarts -= 1
+            if restarts < 0:
+                return
+        if launch.failure and launch.began:
+            batch = batch[: launch.ended + 1]
+        chosen = [each for each in chosen if each not in batch]
+
+
+def report(count, findings, subject):
     for _, rank, text in sorted(findings, key=lambda finding: finding[:2])[:SHOWN]:
         print(f"rank {rank}: {text}")
-    good = len(seeds - {seed for seed, _, _ in findings})
-    print(f"{good} of {len(seeds)} sequences agree with {subject}")
+    good = count - len({sequence for sequence, _, _ in findings})
+    print(f"{good} of {count} sequences agree with {subject}")
     return good
 
 
-def compare(traces, others, seeds):
-    return [
-        (seed, rank, name)
-        for rank, (ours, theirs) in enumerate(zip(traces, others, strict=True))
-        for seed in seeds
-        for name in differences(ours[seed], theirs.get(seed, []))
-    ]
-
-
 def main():
-    parser = argparse.ArgumentParser(prog="sequences", description=__doc__.splitlines()[0])
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=500)
-    parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
-    parser.add_argument("--save", type=Path, metavar="FILE", help="write the traces")
-    parser.add_argument("--against", type=Path, metavar="FILE", help="traces that --save wrote")
-    args = parser.parse_args()
-
-    traces, failures = zip(*run_ranks(args), strict=True)
-    seeds = set.intersection(*map(set, traces))
-    if len(seeds) < args.count:
-        print(f"only {len(seeds)} of {args.count} sequences ran to their end")
-    findings = [(seed, rank, text) for rank, own in enumerate(failures) for seed, text in own]
-    good = report(seeds, findings, "the reference")
+    args = parse_arguments()
+    others = traces.load(args.against)
+    chosen, ended, wrong, different = choose(args, others), 0, [], []
     if args.save:
-        args.save.write_bytes(pickle.dumps(traces))
+        args.save.write_bytes(b"")
+    for sequence, by_rank, failures in run(chosen, args):
+        ended += 1
+        wrong += [(sequence, rank, text) for rank, own in enumerate(failures) for text in own]
+        if args.save:
+            traces.append(args.save, sequence, by_rank)
+        if args.against:
+            for rank, pair in enumerate(zip(by_rank, others[sequence], strict=True)):
+                different += [(sequence, rank, name) for name in differences(*pair)]
+    if ended < len(chosen):
+        print(f"only {ended} of {len(chosen)} sequences ran to their end")
+    good = report(ended, wrong, "the reference")
     if args.against:
-        findings = compare(traces, pickle.loads(args.against.read_bytes()), seeds)
-        good = min(good, report(seeds, findings, args.against))
-    return int(good < args.count)
+        good = min(good, report(ended, different, "the traces"))
+    return int(good < len(chosen) or not chosen)
 
 
 if __name__ == "__main__":

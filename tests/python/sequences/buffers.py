@@ -36,10 +36,13 @@ ELASTIC_SHAPES = (
 
 
 class Buffers:
-    """`variant`, which is False or True, decides the constructors' arguments."""
+    """`variant`, which is False or True, decides the constructors' arguments.
 
-    def __init__(self, device, variant):
-        self.group = dist.group.WORLD
+    `announce` is given the name of each call before the call is made.
+    """
+
+    def __init__(self, device, variant, announce=lambda call: None):
+        self.group, self.announce = dist.group.WORLD, announce
         self.rank, self.ranks, self.device = self.group.rank(), self.group.size(), device
         config = deep_ep.Config(MOST_PREFILL_SMS, 6, 256)
         nvl_bytes = config.get_nvl_buffer_size_hint(2 * MOST_PREFILL_HIDDEN, self.ranks)
@@ -51,6 +54,10 @@ class Buffers:
         )
         self.elastic = tuple(self._new_elastic(first, variant) for first in (False, True))
         self._decode_shape = self._receive = None
+        # Only `clean_low_latency_buffer` lets DeepEP change the number of experts. With
+        # `enable_shrink`, that call hangs unless each rank polls between a peer's two barriers,
+        # which ranks that take turns on a GPU do not.
+        self.decode_experts = (3,) if variant else (1, 2, 3, MOST_LOCAL_EXPERTS)
 
     def _new_decode(self, nvl_bytes, variant):
         rdma_bytes = deep_ep.Buffer.get_low_latency_rdma_size_hint(
@@ -106,12 +113,25 @@ class Buffers:
         """DeepEP's next send would wipe an outstanding hook's flags, and a new shape needs none."""
         self.receive()
         if shape != self._decode_shape:
-            self.decode.clean_low_latency_buffer(*shape)
+            self.meet()
+            if not self.decode.enable_shrink:
+                self.decode.clean_low_latency_buffer(*shape)
             self._decode_shape = shape
 
-    def destroy(self):
+    def meet(self, drained=True):
+        """Waits on the host for all ranks, and with `drained` for their kernels too.
+
+        Ranks that share a GPU without MPS take turns. A kernel that waits for a peer uses up its
+        turns, and so each of that peer's copies takes milliseconds.
+        """
         if self.device.type == "cuda":
-            torch.cuda.synchronize()
+            if drained:
+                torch.cuda.synchronize()
+            dist.all_reduce(torch.zeros(1))
+
+    def destroy(self):
+        self.announce("destroying the buffers")
+        self.meet()
         dist.barrier()
         for buffer in (*self.elastic, *self.prefill):
             buffer.destroy()

@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import pad
 
 from sequences import reference
-from sequences.buffers import MOST_DECODE_HIDDEN, MOST_DECODE_TOKENS, MOST_LOCAL_EXPERTS
+from sequences.buffers import MOST_DECODE_HIDDEN, MOST_DECODE_TOKENS
 from sequences.flow import Flow
 from sequences.record import Order
 
@@ -25,7 +25,7 @@ class Decode(Flow):
         draws, self.buffer = self.shared, self.buffers.decode
         self.hidden = MOST_DECODE_HIDDEN if draws.chance(0.1) else HIDDEN
         self.most = draws.pick(4, 8, MOST_DECODE_TOKENS) if self.hidden == HIDDEN else 4
-        self.local = draws.pick(1, 2, 3, MOST_LOCAL_EXPERTS)
+        self.local = draws.choice(self.buffers.decode_experts)
         self.experts = self.local * self.ranks
         self.topk = min(self.experts, draws.pick(1, 2, 4, 8, MOST_TOPK))
         self.counts = draws.token_counts(self.ranks, self.most)
@@ -34,6 +34,7 @@ class Decode(Flow):
 
     def ending(self):
         """How a call ends. All ranks agree on hooks, but each chooses whether to use an event."""
+        self.begin("the last hook, and clean_low_latency_buffer")
         self.buffers.ready_for_decode((self.most, self.hidden, self.experts))
         hooked = self.shared.chance()
         return {"return_recv_hook": hooked, "async_finish": not hooked and self.own.chance(0.4)}
@@ -58,6 +59,7 @@ class Decode(Flow):
         x, ids = self.place(self.rows[self.rank]), self.place(self.ids[self.rank])
         totals = self.statistics(self.local, torch.int32)
         waits = self.statistics(self.ranks, torch.int64)
+        self.meet()
         got, counts, self.handle, event, hook = self.buffer.low_latency_dispatch(
             x,
             ids,
@@ -139,6 +141,7 @@ class Decode(Flow):
         routing = self.place(ids), self.place(weights)
         given = self.place(self.own.rows(len(ids), self.hidden)) if self.own.chance(0.4) else None
         waits = self.statistics(self.ranks, torch.int64)
+        self.meet()
         out, event, hook = self.buffer.low_latency_combine(
             y,
             *routing,

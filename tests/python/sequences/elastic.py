@@ -18,6 +18,8 @@ class Elastic(Flow):
                 self.dispatch_again()
                 yield
             if self.shared.chance(0.1):
+                self.begin("barrier")
+                self.meet()
                 self.buffer.barrier(self.own.chance(), self.own.chance(), self.shared.chance())
             self.combine()
 
@@ -86,6 +88,7 @@ class Elastic(Flow):
         x = self.place_payload(rows, scales)
         placed = None if weights is None else self.place(self.mine(weights))
         options = self.stream_options()
+        self.meet()
         got, got_ids, got_weights, handle, event = self.buffer.dispatch(
             x,
             topk_weights=placed,
@@ -239,6 +242,7 @@ class Elastic(Flow):
         if weighted:
             weights = self.place((y[:, 0] if self.expand else y[:, : self.topk]).float())
         bias, options = self.place_bias(biases), self.stream_options()
+        self.meet()
         out, out_weights, event = buffer.combine(
             y, self.handle, weights, bias, num_sms=self.own.pick(0, shape.sms), **options
         )

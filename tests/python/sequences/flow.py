@@ -22,6 +22,11 @@ class Flow:
         """Names the results that follow, with the options that explain a failure."""
         listed = ", ".join(f"{name}={value}" for name, value in options.items())
         self.step = f"{self.name}, {step}({listed})"
+        self.buffers.announce(self.step)
+
+    def meet(self):
+        """Comes last before a collective call, so that the ranks launch their kernels together."""
+        self.buffers.meet(drained=False)
 
     def equal(self, what, got, want):
         self.record.equal(f"{self.step}: {what}", got, want)
@@ -36,8 +41,11 @@ class Flow:
         self.record.sum(f"{self.step}: {what}", got, terms, dtype)
 
     def place(self, tensor):
-        """A copy on the device, which is often a part of a larger tensor."""
-        spare = self.own.pick(0, 0, 1, 3)
+        """A copy on the device, which is often a part of a larger tensor.
+
+        An empty one never is: DeepEP traps if just one of the ids and the weights has an address.
+        """
+        spare = self.own.pick(0, 0, 1, 3) if tensor.numel() else 0
         shape = (len(tensor) + 2 * spare, *tensor.shape[1:])
         whole = torch.empty(shape, dtype=tensor.dtype, device=self.device)
         return whole[spare : spare + len(tensor)].copy_(tensor)

@@ -104,6 +104,7 @@ class Prefill(Flow):
         x = self.place_payload(rows, scales)
         routing = [self.place(self.mine(t)) if with_ids else None for t in (self.ids, weights)]
         options = self.stream_options()
+        self.meet()
         got, got_ids, got_weights, counts, self.handle, event = self.buffer.dispatch(
             x,
             **layout,
@@ -154,6 +155,7 @@ class Prefill(Flow):
         self.begin("dispatch by handle")
         rows, scales = self.draw_payload()
         x, options = self.place_payload(rows, scales), self.stream_options()
+        self.meet()
         got, *others, event = self.shared.choice(self.buffers.prefill).dispatch(
             x, handle=self.handle, config=self.config(), **options
         )
@@ -173,6 +175,7 @@ class Prefill(Flow):
         y = self.place(self.outputs[:, :hidden])
         weights = self.place(y[:, : self.topk].float()) if weighted else None
         bias, options = self.place_bias(biases), self.stream_options()
+        self.meet()
         out, out_weights, event = buffer.combine(
             y, self.handle, topk_weights=weights, bias=bias, config=self.config(), **options
         )

@@ -2,7 +2,6 @@
 
 import torch
 
-from sequences.buffers import Buffers
 from sequences.decode import Decode
 from sequences.draws import Draws
 from sequences.elastic import Elastic
@@ -12,8 +11,10 @@ from sequences.record import Record
 FLOWS = {"prefill": Prefill, "decode": Decode, "elastic": Elastic}
 
 
-def run_sequence(seed, buffers, kinds):
+def run_sequence(sequence, buffers):
     """Returns the trace and the failures."""
+    seed, kinds = sequence
+    buffers.announce(f"seed {seed}, before its first call")
     draws, own, record = Draws(seed), Draws(f"{seed} on rank {buffers.rank}"), Record()
     if buffers.decode.enable_shrink and "decode" in kinds and draws.chance(0.1):
         check_masks(buffers, record, draws)
@@ -42,16 +43,3 @@ def check_masks(buffers, record, draws):
         buffers.decode.low_latency_clean_mask_buffer()
     buffers.decode.low_latency_query_mask_buffer(mask)
     record.same("the mask", mask, torch.zeros(buffers.ranks, dtype=torch.int32))
-
-
-def run_sequences(seeds, device, kinds=tuple(FLOWS)):
-    """Yields each seed with its trace and failures. Even and odd seeds have their own buffers."""
-    for variant in (False, True):
-        if chosen := [seed for seed in seeds if seed % 2 == variant]:
-            buffers = Buffers(device, variant)
-            for seed in chosen:
-                try:
-                    yield seed, *run_sequence(seed, buffers, kinds)
-                except Exception as error:
-                    raise RuntimeError(f"a call of seed {seed} failed") from error
-            buffers.destroy()
