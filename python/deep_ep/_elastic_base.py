@@ -18,6 +18,7 @@ from deep_ep._sizes import (
     MOST_TOPK,
     USUAL_NODE_RANKS,
     Slots,
+    slot_for_packets,
 )
 from deep_ep._streams import Gpu, Turn, engine_sms
 from deep_ep.events import EventHandle, EventOverlap
@@ -27,6 +28,8 @@ from expertd._member import resolve_device
 
 # Enough to fill the links while other kernels run beside a call.
 OVERLAPPING_SMS = 24
+# A larger `num_max_tokens_per_rank` does not take the low-latency protocol.
+MOST_LOW_LATENCY_TOKENS = 1024
 
 _domains: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
 
@@ -88,8 +91,8 @@ class ElasticBase:
         self._roster, self._processes = _peers.meet(group.rank(), all_gather, shared)
         slots = Slots(group.size(), len(self._roster.node_sizes) > 1)
         if num_bytes is None:
-            hint = self.get_buffer_size_hint(group, *sized)
-            num_bytes = max(hint, _bytes_for_one_round(slots, *sized))
+            slot = _slot_for_one_round(slots.ranks, *sized, allow_multiple_reduction)
+            num_bytes = max(_hint(slots.ranks, slot), _bytes_for(slots, slot))
         self.group, self.rank_idx, self.num_ranks = group, group.rank(), group.size()
         self.num_bytes = num_bytes
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
@@ -148,8 +151,8 @@ class ElasticBase:
         allow_multiple_reduction: bool = True,
     ) -> int:
         """The `num_bytes` with which such a batch goes in one round, but at most 1 GiB."""
-        slots = Slots(group.size(), group.size() > USUAL_NODE_RANKS)
-        return _bytes_for_one_round(slots, num_max_tokens_per_rank, hidden, num_topk)
+        shape = num_max_tokens_per_rank, hidden, num_topk, allow_multiple_reduction
+        return _hint(group.size(), _slot_for_one_round(group.size(), *shape))
 
     @staticmethod
     def capture() -> EventHandle:
@@ -207,15 +210,30 @@ class ElasticBase:
         return Turn(self._gpu, started, is_async, allocates_there or started.event is not None)
 
 
-def _bytes_for_one_round(slots: Slots, max_tokens: int, hidden: int, topk: int) -> int:
+def _slot_for_one_round(
+    ranks: int, max_tokens: int, hidden: int, topk: int, sums_parts: bool
+) -> int:
     if max_tokens <= 0:
         raise expertd.ArgumentError("give `num_bytes`, or `num_max_tokens_per_rank` and `hidden`")
     topk = topk or MOST_TOPK
     shape = c.Shape(c.TOKEN_LAYOUT, c.BF16, hidden, 1, topk, max_tokens)
-    slot = c.measure("expertd_slot_bytes", shape, slots.ranks) + 4 * c.MOST_EXPERTS
-    # A combine of few tokens is faster if it can send every row as it is.
-    slot = max(slot, min(max_tokens, 16) * topk * (2 * hidden + 256))
-    return min(slots.window_for(min(slot, MOST_PREFILL_SLOT)), MOST_PREFILL_HINT)
+    slot = c.measure("expertd_slot_bytes", shape, ranks) + 4 * c.MOST_EXPERTS
+    # A single reduction sends every row as it is, and a combine of few tokens is faster if it can.
+    unsummed = min(max_tokens, 16) if sums_parts else max_tokens
+    slot = max(slot, (unsummed * topk + 1) * (2 * hidden + 256))
+    if max_tokens <= MOST_LOW_LATENCY_TOKENS:
+        # Two for each id, one for each local expert, and a header.
+        packets = 2 * max_tokens * topk + c.MOST_EXPERTS // ranks + 32
+        slot = max(slot, slot_for_packets(packets))
+    return min(slot, MOST_PREFILL_SLOT)
+
+
+def _bytes_for(slots: Slots, slot: int) -> int:
+    return min(slots.window_for(slot), MOST_PREFILL_HINT)
+
+
+def _hint(ranks: int, slot: int) -> int:
+    return max(_bytes_for(Slots(ranks, spans), slot) for spans in (False, ranks > USUAL_NODE_RANKS))
 
 
 def wait_on(stream: torch.cuda.Stream | None, event: EventHandle | None) -> None:

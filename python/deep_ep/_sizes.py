@@ -1,4 +1,7 @@
-"""How a caller's bytes become the slots of a window, and the size hints that go the other way."""
+"""How a caller's bytes become the slots of a window, and the size hints that go the other way.
+
+The sizes of slots and inboxes mirror WindowLayout in kernels/protocol/window.h.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,14 @@ MOST_TOKENS = 1 << 19
 LEAST_SLOT = 32 << 10
 SLOT_ALIGNMENT = 256
 WINDOW_ALIGNMENT = 2 << 20
-# What a window needs beside its slots, with room to spare.
+# What a window needs beside its slots and inboxes, with room to spare.
 CONTROL_BYTES = 1 << 20
+# An inbox has packets, which carry routing, and marked rows. The limits are for up to 8 ranks.
+PACKET_BYTES = 16
+LEAST_PACKET_BYTES = 32 << 10
+MOST_PACKET_BYTES = 1 << 20
+SLOT_BYTES_A_PACKET_BYTE = 16
+MOST_MARKED_BYTES = 2 << 20
 # A prefill batch beyond its slot goes in rounds of about 10 us each.
 MOST_PREFILL_SLOT = 64 << 20
 ENOUGH_PREFILL_SLOT = 8 << 20
@@ -28,7 +37,7 @@ USUAL_TOPK = 11
 
 
 class Slots(NamedTuple):
-    """The slots of one window."""
+    """The slots of one window, and on one node the inbox beside each."""
 
     ranks: int
     spans_nodes: bool
@@ -38,14 +47,34 @@ class Slots(NamedTuple):
         """Across nodes each slot has a twin, from which the network sends, and there is scratch."""
         return SLOTS_PER_RANK * (2 * self.ranks + 1 if self.spans_nodes else self.ranks)
 
+    def inbox(self, slot: int) -> int:
+        """It grows with the slot up to a limit, which halves as the ranks double beyond 8."""
+        if self.spans_nodes:
+            return 0
+        halvings = ((self.ranks - 1) // 8).bit_length()
+        packets = min(slot // SLOT_BYTES_A_PACKET_BYTE, MOST_PACKET_BYTES >> halvings)
+        marked = min(slot - SLOT_ALIGNMENT, MOST_MARKED_BYTES >> halvings)
+        return round_up(LEAST_PACKET_BYTES + packets, SLOT_ALIGNMENT) + marked
+
+    def bytes_for(self, slot: int) -> int:
+        """Of all slots and inboxes."""
+        return self.number * (slot + self.inbox(slot))
+
     def within(self, size: int) -> int:
         """The largest slot with which the window takes at most `size`, if any window can."""
-        window = max(size // WINDOW_ALIGNMENT, 1) * WINDOW_ALIGNMENT
-        slot = (window - CONTROL_BYTES) // self.number // SLOT_ALIGNMENT * SLOT_ALIGNMENT
-        return max(slot, LEAST_SLOT)
+        room = size // WINDOW_ALIGNMENT * WINDOW_ALIGNMENT - CONTROL_BYTES
+        slots = range(LEAST_SLOT, max(room // self.number, LEAST_SLOT) + 1, SLOT_ALIGNMENT)
+        return slots[max(bisect.bisect(slots, room, key=self.bytes_for) - 1, 0)]
 
     def window_for(self, slot: int) -> int:
-        return round_up(self.number * slot + CONTROL_BYTES, WINDOW_ALIGNMENT)
+        taken = self.bytes_for(round_up(slot, SLOT_ALIGNMENT))
+        return round_up(taken + CONTROL_BYTES, WINDOW_ALIGNMENT)
+
+
+def slot_for_packets(packets: int) -> int:
+    """The slot whose inbox has room for so many packets, unless they pass its limit."""
+    beyond = min(packets * PACKET_BYTES - LEAST_PACKET_BYTES, MOST_PACKET_BYTES)
+    return max(beyond * SLOT_BYTES_A_PACKET_BYTE, 0)
 
 
 class DecodeShape(NamedTuple):
@@ -73,7 +102,7 @@ class DecodeShape(NamedTuple):
         if self.ranks <= USUAL_NODE_RANKS:
             spanning = self._replace(topk=USUAL_TOPK).slot()
         slots = max(
-            Slots(self.ranks, False).number * widest, Slots(self.ranks, True).number * spanning
+            Slots(self.ranks, False).bytes_for(widest), Slots(self.ranks, True).bytes_for(spanning)
         )
         return max(slots, self.deep_ep_bytes()) + CONTROL_BYTES + WINDOW_ALIGNMENT
 
@@ -92,4 +121,4 @@ class DecodeShape(NamedTuple):
 def prefill_hint(row_bytes: int, ranks: int) -> int:
     routing_and_scales = 1024
     slot = min(HINTED_PREFILL_TOKENS * (row_bytes + routing_and_scales), MOST_PREFILL_SLOT)
-    return min(SLOTS_PER_RANK * ranks * slot, MOST_PREFILL_HINT)
+    return min(Slots(ranks, False).window_for(slot), MOST_PREFILL_HINT)

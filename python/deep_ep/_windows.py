@@ -120,7 +120,7 @@ class Windows:
     def for_decode(self, device: torch.device, shape: DecodeShape, casts: bool, sms: int) -> Route:
         """Chooses for a shape that is not yet in `routes`, and refuses one that is too large."""
         slot = shape.slot()
-        needed = min(self._slots.number * slot, shape.deep_ep_bytes())
+        needed = min(self._slots.bytes_for(slot), shape.deep_ep_bytes())
         allowed = needed <= self._decode_bytes
         route = self._joined.get((device, True))
         if route is None:

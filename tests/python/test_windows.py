@@ -1,14 +1,23 @@
 """A deep_ep buffer's memory: one window within the caller's bytes, whatever the shapes."""
 
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import pytest
 
 import deep_ep
-from deep_ep._sizes import DecodeShape, Slots
+import expertd
+from deep_ep._sizes import WINDOW_ALIGNMENT, DecodeShape, Slots
 from layers import decode_dispatch, decode_layer, prefill_layer
+from programs import daemon_at
 from ranks import RANKS, environment
 from reference import Batch, assert_close
 
 hint = deep_ep.Buffer.get_low_latency_rdma_size_hint
+
+# The hidden size, the experts and the top-k of well-known models.
+MODELS = [(7168, 256, 8), (4096, 128, 8), (2880, 128, 4), (2048, 512, 10), (1024, 32, 8)]
 
 
 def bytes_for_deep_ep(max_tokens, hidden, experts):
@@ -64,7 +73,9 @@ def test_the_bytes_that_deep_ep_needs_are_enough(rank, experts, shrinks):
     buffer = rank.new_buffer(0, size, enable_shrink=shrinks)
     assert_layer(buffer, rank, 128, hidden=2048, experts=experts, topk=3)
     (window,) = windows_of(buffer)
-    assert window <= size + (shrinks << 21)
+    # A group that masks has no rounds, so it takes one whole batch's slots whatever the bound.
+    slot = DecodeShape(RANKS, 2048, experts, 3, 128).slot()
+    assert window <= (Slots(RANKS, False).window_for(slot) if shrinks else size)
     with pytest.raises(ValueError, match=f"`num_rdma_bytes` is {size}.* 256 "):
         decode_dispatch(buffer, Batch(rank, hidden=2048, experts=experts, topk=3), 256)
     buffer.destroy()
@@ -101,3 +112,45 @@ def test_the_hint_holds_its_shape_in_one_round(ranks):
         assert shape.slot() <= Slots(ranks, True).within(size)
         assert shape._replace(topk=32).slot() <= Slots(ranks, False).within(size)
         assert shape._replace(max_tokens=1).hinted_by(size).max_tokens >= max_tokens
+
+
+@pytest.mark.parametrize("ranks", [1, 8, 9, 17])
+def test_a_window_takes_what_was_reckoned(ranks):
+    def window_of(rank, slot):
+        with expertd.Group(f"of-{slot}", rank, ranks, device="cpu", slot_bytes=slot) as group:
+            return group.window_bytes
+
+    slots = Slots(ranks, False)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, ThreadPoolExecutor(ranks) as threads:
+        socket = f"{folder}/expertd.sock"
+        with daemon_at(socket), environment(EXPERTD_SOCKET=socket):
+            for size in (ranks * megabytes << 20 for megabytes in (2, 3, 11, 35, 90)):
+                slot = slots.within(size)
+                (window,) = set(threads.map(window_of, range(ranks), [slot] * ranks))
+                assert size - 2 * WINDOW_ALIGNMENT < window <= slots.window_for(slot) <= size
+
+
+def takes_low_latency(ranks, slot, hidden, local_experts, packets, rows):
+    """What Geometry::ChoosesLowLatency asks of a slot and its inbox."""
+    room = (32 << 10) + min(slot // 16, (1 << 20) >> ((ranks - 1) // 8).bit_length())
+    stride = 2 * hidden + -2 * hidden % 128
+    return 16 * (16 + local_experts + packets) <= room and 256 + rows * stride <= slot
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize("tokens", [128, 256, 1024])
+def test_the_hints_leave_room_for_the_low_latency_protocol(ranks, tokens):
+    slots, group = Slots(ranks, False), SimpleNamespace(size=lambda: ranks)
+    for hidden, experts, topk in MODELS:
+        local, ids = experts // ranks, tokens * topk
+        slot = DecodeShape(ranks, hidden, experts, topk, tokens).slot()
+        assert slot <= slots.within(hint(tokens, hidden, ranks, experts))
+        assert takes_low_latency(ranks, slot, hidden, local, ids, tokens * min(topk, local))
+        if local >= 3 * topk:
+            assert slot <= slots.within(bytes_for_deep_ep(tokens, hidden, experts))
+        elastic = deep_ep.ElasticBuffer.get_buffer_size_hint
+        slot = slots.within(elastic(group, tokens, hidden, topk))
+        assert takes_low_latency(ranks, slot, hidden, local, 2 * ids, tokens)
+        if tokens == 128:
+            size = elastic(group, tokens, hidden, topk, allow_multiple_reduction=False)
+            assert takes_low_latency(ranks, slots.within(size), hidden, local, 2 * ids, ids)
