@@ -11,8 +11,8 @@ from deep_ep._base import require_even
 from expertd._cuda import on
 from expertd._tensors import address
 
-# An id that fails a count on all ranks.
-_DIFFERS = -2
+# Added to an expert's id or to -1, it gives one that fails a count on all ranks.
+_DIFFERS = -(1 << 28)
 
 
 class Layout(NamedTuple):
@@ -48,17 +48,13 @@ def ids_if_alike(
 ) -> torch.Tensor:
     """Returns `ids` if `layout` is theirs, and otherwise ids that fail the dispatch's count.
 
-    The device decides, since the host cannot see every write to a tensor, and must not wait.
+    The device decides, since the host cannot see every write to a tensor, and must not wait. Each
+    kernel here delays the dispatch, and `masked_fill` or `where` would take two.
     """
     with on(stream):
-        tallied = group._tally(ids, len(layout.by_expert), group._raw_stream(stream))
-        return ids.masked_fill((_bytes_of(*tallied) != _bytes_of(*layout)).any(), _DIFFERS)
-
-
-def _bytes_of(
-    by_rank: torch.Tensor, by_expert: torch.Tensor, in_rank: torch.Tensor
-) -> torch.Tensor:
-    return torch.cat([t.view(torch.uint8) for t in (by_rank, by_expert, in_rank.flatten())])
+        tallied = group._tally_as_bytes(ids, len(layout.by_expert), group._raw_stream(stream))
+        given = torch.cat([tensor.flatten().view(torch.uint8) for tensor in layout])
+        return ids.add((tallied != given).any(), alpha=_DIFFERS)
 
 
 def tally(ids: torch.Tensor, experts: int, ranks: int) -> expertd.Tally:

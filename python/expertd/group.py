@@ -29,27 +29,33 @@ class Group(ExpandedCalls, ExpertCalls, CombineCalls, PipeCalls, RecoveryCalls):
         return Tally(*self._tally(ids, experts, self._raw_stream(stream)))
 
     def _tally(self, ids: Tensor, experts: int, stream: int) -> tuple[Tensor, Tensor, Tensor]:
+        described = self._describe_tally(ids, experts)
+        empty, ranks = self._empty(), self.ranks
+        by_rank = empty((ranks,), (1,), torch.int32)
+        by_expert = empty((int(experts),), (1,), torch.int32)
+        in_rank = empty((described[0], ranks), (ranks, 1), torch.bool)
+        outputs = by_rank.data_ptr(), by_expert.data_ptr(), in_rank.data_ptr()
+        self._launch_tally(stream, *described, *outputs)
+        return by_rank, by_expert, in_rank
+
+    def _tally_as_bytes(self, ids: Tensor, experts: int, stream: int) -> Tensor:
+        """The three results of `_tally`, one behind the other."""
+        described, ranks = self._describe_tally(ids, experts), self.ranks
+        counts = 4 * (ranks + experts)
+        out = self._empty()((counts + described[0] * ranks,), (1,), torch.uint8)
+        start = out.data_ptr()
+        self._launch_tally(stream, *described, start, start + 4 * ranks, start + counts)
+        return out
+
+    def _describe_tally(self, ids: Tensor, experts: int) -> tuple[int, int, int, int, int]:
+        """The fields of expertd_tally_args from `tokens` to `ids`."""
         if self._membership.closed:
             self._require_open()
         tokens, topk, id_type = describe_ids(ids, self.device)
         if not 0 < experts <= c.MOST_EXPERTS:
             raise ArgumentError(f"`experts` is {experts}; it must be from 1 to {c.MOST_EXPERTS}")
-        empty, ranks = self._empty(), self.ranks
-        by_rank = empty((ranks,), (1,), torch.int32)
-        by_expert = empty((int(experts),), (1,), torch.int32)
-        in_rank = empty((tokens, ranks), (ranks, 1), torch.bool)
-        arguments = c.TALLY.pack(
-            c.TALLY.size,
-            stream,
-            tokens,
-            topk,
-            experts,
-            id_type,
-            ids.data_ptr(),
-            by_rank.data_ptr(),
-            by_expert.data_ptr(),
-            in_rank.data_ptr(),
-        )
-        if self._library.expertd_tally(self._membership.group, arguments):
+        return tokens, topk, experts, id_type, ids.data_ptr()
+
+    def _launch_tally(self, *fields: int) -> None:
+        if self._library.expertd_tally(self._membership.group, c.TALLY.pack(c.TALLY.size, *fields)):
             raise c.last_error()
-        return by_rank, by_expert, in_rank
