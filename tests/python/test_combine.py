@@ -82,6 +82,18 @@ def test_unused_rows_may_be_cut_off(rank):
     assert_same(cut.weights, whole.weights)
 
 
+@pytest.mark.parametrize("in_window", [False, True])
+def test_out_may_overlap_x(rank, in_window):
+    batch, group = Batch(rank), rank.group
+    want = group.dispatch(batch.x, batch.ids, EXPERTS, capacity=48)
+    sums, came = group.combine(want.x, want.handle).x, len(batch.delivered(batch.all_x))
+    rows = group.empty(want.x.shape) if in_window else torch.empty_like(want.x)
+    x = rows[: len(batch.x)].copy_(batch.x)
+    got = group.dispatch(x, batch.ids, EXPERTS, out=rows)
+    assert_same(rows[:came], want.x[:came])
+    assert_same(group.combine(rows, got.handle, out=x).x, sums)
+
+
 def test_a_tensor_that_requires_gradients_is_refused(rank):
     batch, group = Batch(rank), rank.group
     x, weights = batch.x.clone().requires_grad_(), batch.weights.clone().requires_grad_()

@@ -144,6 +144,18 @@ def test_combine_takes_rows_that_are_cut_to_those_in_use(rank, sync):
     assert_same(out_weights, returned)
 
 
+@pytest.mark.parametrize("max_tokens", [MAX_TOKENS, 2048], ids=["low-latency", "general"])
+def test_combine_takes_rows_that_end_at_the_last_expert_in_use(rank, max_tokens):
+    buffer, batch, local = rank.elastic, Batch(rank), EXPERTS // RANKS
+    for ids in batch.all_ids:
+        ids[ids % local >= 2] = -1
+    batch.ids, want = batch.mine(batch.all_ids), Expanded(batch, 64)
+    options = {"expert_alignment": 64, "num_max_tokens_per_rank": max_tokens}
+    x, _, weights, handle, _ = dispatch(buffer, batch, do_expand=True, **options)
+    y = want.run_experts(x, weights)[: want.ends[1]]
+    assert_close(buffer.combine(y, handle)[0], batch.layer_output())
+
+
 @pytest.mark.parametrize("expand", [True, False])
 def test_a_later_buffer_takes_the_handle_but_not_too_few_rows(rank, expand):
     old, batch = rank.new_elastic(), Batch(rank)

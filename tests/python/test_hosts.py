@@ -85,6 +85,52 @@ def test_deep_ep_spans_hosts_with_private_daemons(rank, hosts):
         buffer.destroy()
 
 
+def probed(rank, others):
+    """A batch of `others` tokens, and behind them four that are the same on every rank."""
+    batch, probe = (
+        Batch(rank, tokens=[others] * RANKS, topk=8),
+        Batch(rank, 9, (4,) * RANKS, topk=8),
+    )
+    for name in ("x", "ids", "weights"):
+        same = getattr(probe, f"all_{name}")[0].to(rank.device)
+        setattr(batch, name, torch.cat([getattr(batch, name), same]))
+    return batch
+
+
+@pytest.mark.parametrize("hosts", ["aaa", "aab"])
+def test_a_tokens_bits_depend_on_neither_its_rank_nor_its_batch(rank, hosts):
+    def hooked_layer(buffer, batch):
+        return decode_layer(buffer, batch, return_recv_hook=True)
+
+    with private_daemons(rank, hosts):
+        buffer = rank.new_buffer()
+        for layers in ([prefill_layer], [decode_layer, hooked_layer]):
+            batches = probed(rank, 0), probed(rank, 18 + rank.index)
+            sums = [layer(buffer, batch)[-4:].cpu() for layer in layers for batch in batches]
+            first = rank.gather(sums[0])[0]
+            for each in sums:
+                assert_same(each, first)
+        buffer.destroy()
+
+
+@pytest.mark.parametrize("lost", [1, 2])
+def test_a_masked_rank_costs_the_others_of_its_host_no_rows(rank, lost):
+    with private_daemons(rank, "abb"):
+        buffer, batch = rank.new_buffer(enable_shrink=True), Batch(rank)
+        assert_close(decode_layer(buffer, batch), batch.layer_output())
+        rank.gather(None)
+        if rank.index != lost:
+            buffer.low_latency_update_mask_buffer(lost, True)
+            for hook in (False, True):
+                out = decode_layer(buffer, batch, return_recv_hook=hook)
+                assert_close(out, batch.without(lost).layer_output())
+            mask = torch.empty(RANKS, dtype=torch.int32, device=rank.device)
+            buffer.low_latency_query_mask_buffer(mask)
+            assert mask.nonzero().tolist() == [[lost]]
+        rank.gather(None)
+        buffer.destroy()
+
+
 @cpu_only
 def test_the_size_hint_bounds_a_window_that_spans_hosts_and_masks(rank):
     hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(256, 4096, RANKS, EXPERTS)
