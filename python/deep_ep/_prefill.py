@@ -272,8 +272,6 @@ def _dispatch_by_ids(
     except expertd.OperationError as error:
         # An id that the caller gave out of range fails the other way too.
         if error.operation == "count" and _wording.is_about_an_id(error):
-            # Its frames refer to it, and would keep the call's tensors until the collector ran.
-            error.__traceback__ = None
             return None
         raise
 

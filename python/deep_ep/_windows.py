@@ -252,5 +252,3 @@ def _close(group: expertd.Group) -> None:
         # That this rank was masked, the mask has told its caller.
         if (group.policy, error.code) != ("mask", "ABORTED"):
             raise
-        # Its frames refer to it, and would keep a private daemon until the collector ran.
-        error.__traceback__ = None

@@ -324,13 +324,16 @@ class Member:
                 )
             raw = 0 if lane.order is None else lane.order.follow(stream)
             if call(membership.group, head + c.LAUNCH.pack(raw, number, phase, sms) + body):
-                error = c.last_error(self._reword)
-                if self._masks and error.code == "ABORTED":
-                    membership.note_masked(self.rank)
-                raise error
+                raise self._last_error()
             lane.awaits_receive = phase == c.SEND
             if not self._on_gpu and checks and phase != c.SEND:
                 membership.watcher.check(number)
+
+    def _last_error(self) -> Error:
+        error = c.last_error(self._reword)
+        if self._masks and error.code == "ABORTED":
+            self._membership.note_masked(self.rank)
+        return error
 
     def _send_half(
         self,

@@ -47,8 +47,11 @@ class Watcher:
             if not code and not self._unclaimed:
                 return
             failure = self._claim(lane, code)
-        if failure:
-            raise failure
+        try:
+            if failure:
+                raise failure
+        finally:
+            del failure  # In a cycle with this frame, it would keep all callers' objects alive.
 
     def quiet(self, stream: int, lane: int | None) -> None:
         """Waits for a cudaStream_t, and then raises as `check` does."""
@@ -59,8 +62,11 @@ class Watcher:
             else:
                 code = library.expertd_quiet_lane(self._group, lane, raw)
             failure = self._claim(lane, code)
-        if failure:
-            raise failure
+        try:
+            if failure:
+                raise failure
+        finally:
+            del failure
 
     def reset(self, wait_ms: int) -> None:
         """Runs expertd_reset, which makes earlier failures moot."""
