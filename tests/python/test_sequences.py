@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from programs import run_python
 from sequences.buffers import Buffers
 from sequences.record import Order, Record, differences
 from sequences.runner import run_sequence
@@ -18,6 +19,30 @@ def test_sequences_agree_with_the_reference(rank, variant):
     failures = [failure for each in chosen for failure in run_sequence(each, buffers)[1]]
     buffers.destroy()
     assert not failures, "\n".join(failures[:12])
+
+
+FAILING_SEED = """
+import torch.distributed as dist
+from sequences.flow import Flow
+def meet(flow):
+    assert not (flow.name.startswith("seed 2,") and dist.get_rank() == 1), "on purpose"
+Flow.meet = meet
+"""
+
+
+def test_a_run_outlives_a_failed_call_and_a_second_completes_its_traces(tmp_path):
+    def run(arguments, before=""):
+        words = ["sequences", "--device=cpu", "--ranks=2", *arguments.split()]
+        source = f"import sys, sequences.__main__ as m; sys.argv = {words}; sys.exit(m.main())"
+        return run_python(f"{before}\n{source}", tmp_path)
+
+    first, second = tmp_path / "first", tmp_path / "second"
+    failed = run(f"--count 6 --restarts 1 --save {first}", FAILING_SEED)
+    assert failed.returncode == 1 and "rank 1 failed at seed 2, " in failed.stdout
+    assert "5 of 5 sequences agree" in failed.stdout
+    assert "1 of 1 sequences agree" in run(f"--count 6 --skip {first} --save {second}").stdout
+    both = run(f"--against {first} {second}")
+    assert both.returncode == 0 and "6 of 6 sequences agree with the traces" in both.stdout
 
 
 ROWS = torch.arange(1.0, 33).view(4, 8).bfloat16()
