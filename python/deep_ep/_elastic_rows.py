@@ -71,8 +71,11 @@ class ElasticRows(ElasticBase):
                 if not do_handle_copy:
                     result.topk_idx = result._watch(topk_idx)
             else:
-                if topk_idx is not None or do_cpu_sync:
-                    raise expertd.ArgumentError("`handle` excludes `topk_idx` and `do_cpu_sync`")
+                if topk_idx is not None or stats is not None or do_cpu_sync:
+                    raise expertd.ArgumentError(
+                        "`handle` excludes `topk_idx`, `cumulative_local_expert_recv_stats` and "
+                        "`do_cpu_sync`"
+                    )
                 result = self._own(handle)
                 _require_same(result, True if do_expand else None, *given)
                 routing, ids_as = result._cut_routing(), result._id_type

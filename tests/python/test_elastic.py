@@ -352,6 +352,7 @@ def test_bad_calls_are_refused_by_name(rank):
         ("num_max_tokens_per_rank", lambda: dispatch(buffer, batch, num_max_tokens_per_rank=6)),
         ("num_sms", lambda: dispatch(buffer, batch, num_sms=-1)),
         ("do_cpu_sync", lambda: buffer.dispatch(x, handle=handle, do_cpu_sync=True)),
+        ("recv_stats", lambda: buffer.dispatch(x, None, None, batch.ids.int()[0], handle=handle)),
         ("do_expand", lambda: buffer.dispatch(x, handle=handle, do_expand=True)),
         ("expert_alignment", lambda: buffer.dispatch(x, handle=handle, expert_alignment=4)),
         ("`x`", lambda: buffer.dispatch(x[1:], handle=handle)),
