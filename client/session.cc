@@ -57,6 +57,7 @@ absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings,
   request.set_policy(ToWireEnum<v1::Policy>(options.policy));
   request.set_pipe_bytes(options.pipe_bytes);
   request.set_pipe_depth(options.pipe_depth);
+  request.set_high_throughput_only(options.high_throughput_only != 0);
   request.set_timeout_ms(options.timeout_ms);
   request.set_park_after_us(options.park_after_us);
   request.set_first_sequence(options.first_sequence);

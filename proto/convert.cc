@@ -97,6 +97,7 @@ v1::WindowLayout ToProto(const WindowLayout& layout) {
   message.set_policy(ToWireEnum<v1::Policy>(layout.policy));
   message.set_pipe_bytes(layout.pipe_bytes);
   message.set_pipe_depth(layout.pipe_depth);
+  message.set_high_throughput_only(layout.high_throughput_only);
   return message;
 }
 
@@ -107,7 +108,8 @@ WindowLayout FromProto(const v1::WindowLayout& layout) {
           .nodes = Max(layout.nodes(), 1),
           .policy = FromWireEnum<Policy>(layout.policy()),
           .pipe_bytes = layout.pipe_bytes(),
-          .pipe_depth = layout.pipe_depth()};
+          .pipe_depth = layout.pipe_depth(),
+          .high_throughput_only = layout.high_throughput_only()};
 }
 
 v1::Command ToProto(const Command& command) {

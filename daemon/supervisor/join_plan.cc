@@ -135,6 +135,7 @@ absl::StatusOr<JoinPlan> SettleJoin(const v1::JoinRequest& asked, int nodes,
   plan.layout.policy = FromWireEnum<Policy>(request.policy());
   EXPERTD_RETURN_IF_ERROR(AddPipes(plan.layout, request.pipe_bytes(), request.pipe_depth()));
   plan.layout.nodes = nodes;
+  plan.layout.high_throughput_only = request.high_throughput_only();
   ChoosePlacement(plan, transport);
   EXPERTD_RETURN_IF_ERROR(SettleStaging(plan));
   return plan;
@@ -178,6 +179,10 @@ absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer) {
   }
   if (ours.pipe_depth != theirs.pipe_depth) {
     return disagree("pipe_depth", ours.pipe_depth, theirs.pipe_depth);
+  }
+  if (ours.high_throughput_only != theirs.high_throughput_only) {
+    return disagree("high_throughput_only", int{ours.high_throughput_only},
+                    int{theirs.high_throughput_only});
   }
   // One daemon may go by several addresses.
   const std::string& rendezvous = present.request.rendezvous();

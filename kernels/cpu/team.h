@@ -46,6 +46,7 @@ class Team {
   static int OnOneLane(Get get) {
     return get();
   }
+  static void Announce(uint64_t& word, uint64_t value) { RaiseRelease(word, value); }
   static void Prefetch(const std::byte*) {}
   static void NearsEnd() {}
 
@@ -58,15 +59,20 @@ class Team {
   /// Sleeps until Wake(), unless `word` is no longer `seen`. It may return early.
   static void Sleep(uint64_t& word, uint64_t seen);
 
+  static constexpr int kChunkBytesOfWarp = 1 << 20;
   static uint64_t ChunkBytes() { return 512 << 10; }
   PlanScratch& plan_scratch() const { return scratch_->plan; }
 
   template <class Prepare>
-  static void CopyRow(WarpState& warp, int count, const std::byte* from, int bytes,
-                      Prepare prepare) {
+  static void CopyRow(WarpState& warp, int count, const std::byte* from, int bytes, Prepare prepare,
+                      bool = false) {
     prepare();
     cpu::CopyRow(Terms(warp, count), from, bytes);
   }
+  static int RowsAtOnce(int, int) { return 1; }
+  static void FetchRow(int, const SourceRow&, int, int) {}
+  static void AwaitFetched() {}
+  static SourceRow Fetched(int, const SourceRow& from, int, int) { return from; }
   template <class Prepare>
   static void CastRow(WarpState& warp, int count, const std::byte* from, int values, bool pow2,
                       int64_t scales_offset, Prepare prepare) {
@@ -133,14 +139,18 @@ class Team {
     std::memcpy(&unit, from, sizeof unit);
     return unit;
   }
-  static Unit LoadOnce(const std::byte* from) { return Load(from); }
+  static Unit LoadOnceIf(bool wanted, const std::byte* from) {
+    return wanted ? Load(from) : Unit{};
+  }
   static void Store(std::byte* to, const Unit& unit) { std::memcpy(to, &unit, sizeof unit); }
   struct ToCast {
     const std::byte* row;
     int unit;
     int values;
   };
-  static ToCast LoadToCast(const std::byte* row, int unit, int values) { return {row, unit, values}; }
+  static ToCast LoadToCast(const std::byte* row, int unit, int values) {
+    return {row, unit, values};
+  }
   static low_latency::Cast CastUnit(const ToCast& place, bool pow2) {
     return cpu::CastUnit(place.row, place.unit, place.values, pow2);
   }

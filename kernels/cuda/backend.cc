@@ -70,13 +70,14 @@ class CudaBackend : public Backend {
   absl::Status Run(const View& view, const Command& command, int sms, Stream stream) override {
     const Device::Scope scope(*device_);
     const Geometry geometry = GeometryToRun(view, command, sms);
+    const int blocks = HasShape(command.op) || IsPipe(command.op) ? sms : 1;
+    EXPERTD_RETURN_IF_ERROR(device_->CheckResident(blocks, Native(stream)));
     if (geometry.low_latency) {
-      return Device::Launch(LowLatencyKernel(view, command, geometry), sms, Native(stream), true,
+      return Device::Launch(LowLatencyKernel(view, command, geometry), blocks, Native(stream), true,
                             {&view, &command, &geometry});
     }
-    const bool moves_rows = HasShape(command.op) || IsPipe(command.op);
-    return Device::Launch(view.layout.relayed() ? RelayInlineKernel() : InlineKernel(),
-                          moves_rows ? sms : 1, Native(stream), true, {&view, &command, &geometry});
+    return Device::Launch(view.layout.relayed() ? RelayInlineKernel() : InlineKernel(), blocks,
+                          Native(stream), true, {&view, &command, &geometry});
   }
 
   absl::Status Ring(const View& view, int lane, const Command& command, Stream stream) override {

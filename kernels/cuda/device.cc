@@ -76,7 +76,7 @@ absl::Status Device::Select(std::string_view uuid) {
 
 absl::Status Device::LoadDriver() {
   const auto load = [](const char* name, auto& function) {
-    constexpr unsigned kInterfaceVersion = 12000;
+    constexpr unsigned kInterfaceVersion = 12040;
     void* address = nullptr;
     cudaGetDriverEntryPointByVersion(name, &address, kInterfaceVersion, cudaEnableLegacyStream);
     function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(address);
@@ -111,6 +111,21 @@ absl::Status Device::Load(const Kernel& kernel) {
   return Check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
                                     cudaSharedmemCarveoutMaxShared),
                "load a kernel");
+}
+
+/// A percentage that MPS has set shows in sms(). A green context does not.
+absl::Status Device::CheckResident(int blocks, cudaStream_t stream) const {
+  CUgreenCtx green = nullptr;
+  EXPERTD_RETURN_IF_ERROR(Check(driver_.cuStreamGetGreenCtx(stream, &green), "inspect the stream"));
+  if (green == nullptr) return absl::OkStatus();
+  CUdevResource share{};
+  EXPERTD_RETURN_IF_ERROR(
+      Check(driver_.cuGreenCtxGetDevResource(green, &share, CU_DEV_RESOURCE_TYPE_SM),
+            "inspect the stream's green context"));
+  if (blocks <= static_cast<int>(share.sm.smCount)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the operation takes ", blocks, " SMs at once, but its stream's green context has only ",
+      share.sm.smCount, "; give it fewer `sms`, or another stream"));
 }
 
 absl::Status Device::Check(CUresult result, const char* what) const {

@@ -21,6 +21,7 @@
   F(cuDevicePrimaryCtxRetain)               \
   F(cuFlushGPUDirectRDMAWrites)             \
   F(cuGetErrorString)                       \
+  F(cuGreenCtxGetDevResource)               \
   F(cuMemAddressFree)                       \
   F(cuMemAddressReserve)                    \
   F(cuMemCreate)                            \
@@ -33,6 +34,7 @@
   F(cuMemRelease)                           \
   F(cuMemSetAccess)                         \
   F(cuMemUnmap)                             \
+  F(cuStreamGetGreenCtx)                    \
   F(cuStreamWaitValue64)                    \
   F(cuStreamWriteValue64)
 
@@ -72,6 +74,9 @@ class Device {
   int sms() const { return sms_; }
   /// 0 for one that the driver does not know.
   int attribute(CUdevice_attribute which) const;
+
+  /// Refuses a grid whose blocks wait for one another, unless the stream has an SM for each.
+  absl::Status CheckResident(int blocks, cudaStream_t stream) const;
 
   /// `what` completes "cannot ...".
   absl::Status Check(CUresult result, const char* what) const;

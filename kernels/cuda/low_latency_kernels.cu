@@ -14,8 +14,8 @@ namespace {
 
 constexpr int kThreads = kLowLatencyWarps * kLanesOfWarp;
 
-/// Each case overwrites what it knows of a command, and serves the commands that this leaves as they
-/// are.
+/// Each case overwrites what it knows of a command, and serves the commands that this leaves as
+/// they are.
 struct AnyCall {
   EXPERTD_HD static void Fix(Op, Command&, Policy&) {}
 };
@@ -29,7 +29,8 @@ struct UsualCall {
     command.in_place = command.after_count = 0;
     command.shape.hidden &= ~15;
     command.x_stride &= ~15;
-    if (command.scale_layout == ScaleLayout::kTiled) command.scale_layout = ScaleLayout::kByRow;
+    command.scale_layout = static_cast<ScaleLayout>(Min(
+        static_cast<uint32_t>(command.scale_layout), static_cast<uint32_t>(ScaleLayout::kUe8m0)));
     command.buffers[kXWeights] = 0;
     command.buffers[kBias0] = command.buffers[kBias1] = 0;
     if (kLayout == Layout::kExpert) {
@@ -98,7 +99,9 @@ struct Kernels {
 
   static Kernel First(const Command& command, Policy policy, size_t shared_bytes) {
     Kernel kernel{};
-    ((Serves<Calls>(command, policy) && (kernel = KernelOf<Calls>(command.op, shared_bytes), true)) || ...);
+    ((Serves<Calls>(command, policy) &&
+      (kernel = KernelOf<Calls>(command.op, shared_bytes), true)) ||
+     ...);
     return kernel;
   }
 };
@@ -109,8 +112,10 @@ using AllKernels = Kernels<LL_CALLS>;
 using AllKernels =
     Kernels<UsualCall<Layout::kExpert, Phase::kSend>, UsualCall<Layout::kExpert, Phase::kReceive>,
             UsualCall<Layout::kExpert, Phase::kBoth>, UsualCall<Layout::kToken, Phase::kBoth>,
-            UsualCall<Layout::kExpanded, Phase::kBoth>, UsualCall<Layout::kExpert, Phase::kSend, Policy::kMask>,
- UsualCall<Layout::kExpert, Phase::kReceive, Policy::kMask>, UsualCall<Layout::kExpert, Phase::kBoth, Policy::kMask>, AnyCall>;
+            UsualCall<Layout::kExpanded, Phase::kBoth>,
+            UsualCall<Layout::kExpert, Phase::kSend, Policy::kMask>,
+            UsualCall<Layout::kExpert, Phase::kReceive, Policy::kMask>,
+            UsualCall<Layout::kExpert, Phase::kBoth, Policy::kMask>, AnyCall>;
 #endif
 
 }  // namespace
@@ -118,7 +123,8 @@ using AllKernels =
 std::vector<Kernel> LowLatencyKernels() { return AllKernels::All(); }
 
 Kernel LowLatencyKernel(const View& view, const Command& command, const Geometry& geometry) {
-  return AllKernels::First(command, view.layout.policy, low_latency::Shared::bytes(view, command, geometry));
+  return AllKernels::First(command, view.layout.policy,
+                           low_latency::Shared::bytes(view, command, geometry));
 }
 
 }  // namespace expertd::gpu

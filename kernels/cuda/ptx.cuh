@@ -57,6 +57,18 @@ __device__ __forceinline__ void ArriveExpecting(uint32_t barrier, uint32_t bytes
                : "memory");
 }
 
+__device__ __forceinline__ void Expect(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void LoadWordAsync(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Waits for this thread's LoadWordAsync().
+__device__ __forceinline__ void AwaitWords() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// Waits for copies that are already under way, and so for no other thread or rank.
 __device__ __forceinline__ void AwaitBarrier(uint32_t barrier, uint32_t parity) {
   uint32_t done;
@@ -142,6 +154,17 @@ __device__ __forceinline__ uint4 LoadOnce(const void* from) {
   asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "l"(from));
+  return value;
+}
+
+/// The same, or zeros. With the condition outside, the compiler loads several such values through
+/// the same registers, one after another.
+__device__ __forceinline__ uint4 LoadOnceIf(bool wanted, const void* from) {
+  uint4 value{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+      : "l"(from), "r"(static_cast<uint32_t>(wanted)));
   return value;
 }
 

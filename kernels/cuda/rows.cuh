@@ -1,8 +1,8 @@
 // The GPU's form of the row movers. kernels/protocol/block.h says what each does.
 //
 // Each warp has a stage in shared memory. Rows come into it by bulk asynchronous copy, and leave
-// the same way, one store for each destination. The warps of a block overlap one another, so no
-// warp needs a pipeline of its own, and no register holds a row in flight.
+// the same way, one store for each destination. A stage holds one long row or several short ones,
+// and the warps of a block overlap one another, so no register holds a row in flight.
 #pragma once
 
 #include "kernels/cuda/threads.cuh"
@@ -10,6 +10,9 @@
 #include "kernels/protocol/fp8_scale.h"
 #include "kernels/protocol/nvfp4.h"
 
+#ifndef LL_CHUNK
+#define LL_CHUNK (14 << 10)
+#endif
 namespace expertd::gpu {
 
 /// What a warp takes at once, 16 bytes in each lane.
@@ -26,11 +29,14 @@ class RowMovers {
     ptx::FenceProxyShared();
   }
 
+  /// A chunk costs a block a few microseconds, in which it moves nothing.
+  static constexpr int kChunkBytesOfWarp = LL_CHUNK;
+
   __device__ static int lane() { return threadIdx.x % kLanesOfWarp; }
 
   template <class Prepare>
   __device__ __forceinline__ void CopyRow(WarpState& warp, int count, const std::byte* from,
-                                          int bytes, Prepare prepare) {
+                                          int bytes, Prepare prepare, bool fetched = false) {
     const bool bulk = ((reinterpret_cast<uint64_t>(from) | bytes) & 15) == 0;
     // Two even pieces overlap better than a full one and a scrap.
     const int most =
@@ -38,21 +44,46 @@ class RowMovers {
 #pragma unroll 1
     for (int done = 0; done < bytes; done += most) {
       const int piece = Min(most, bytes - done);
-      FreeStage();
-      if (bulk) {
-        Load(from + done, piece);
-      } else {
-        CopyWords(stage_, from + done, piece);
+      if (!fetched) {
+        FreeStage();
+        bulk ? Load(from + done, piece) : CopyWords(stage_, from + done, piece);
       }
       if (done == 0) prepare();
-      if (bulk) {
-        AwaitLoads();
-      } else {
-        ptx::FenceProxyShared();
-      }
+      if (!fetched) bulk ? AwaitLoads() : ptx::FenceProxyShared();
       __syncwarp();
-      StoreToAll(warp, count, done, stage_, piece);
+      StoreToAll(warp, count, done, fetched ? from : stage_, piece);
     }
+  }
+
+  __device__ __forceinline__ static int RowsAtOnce(int bytes, int words) {
+    return SmallQuotient(kStageBytes, PlaceBytes(bytes, words));
+  }
+
+  __device__ __forceinline__ void FetchRow(int place, const SourceRow& from, int bytes, int words) {
+    if (place == 0) FreeStage();
+    const uint32_t to = ptx::SharedAddress(stage_) + place * PlaceBytes(bytes, words);
+    if (lane() == 0) {
+      ptx::Expect(barrier_, bytes);
+      ptx::BulkLoad(to, from.row, bytes, barrier_);
+    }
+#pragma unroll 1
+    for (int word = lane(); word < words; word += kLanesOfWarp) {
+      ptx::LoadWordAsync(to + bytes + 4 * word,
+                         from.scales + int64_t{word} * from.scale_word_stride);
+    }
+  }
+
+  __device__ __forceinline__ void AwaitFetched() {
+    if (lane() == 0) ptx::ArriveExpecting(barrier_, 0);
+    ptx::AwaitWords();
+    AwaitLoads();
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ SourceRow Fetched(int place, const SourceRow&, int bytes,
+                                               int words) const {
+    const std::byte* row = stage_ + place * PlaceBytes(bytes, words);
+    return {row, reinterpret_cast<const uint32_t*>(row + bytes), 1};
   }
 
   template <class Prepare>
@@ -186,6 +217,10 @@ class RowMovers {
   }
 
  private:
+  __device__ __forceinline__ static int PlaceBytes(int bytes, int words) {
+    return (bytes + 4 * words + 127) & ~127;
+  }
+
   /// The most of each of `count` rows that the stage holds, in whole steps of a warp if possible.
   __device__ __forceinline__ static int PieceBytes(int count) {
     const int bytes = SmallQuotient(kStageBytes, count);

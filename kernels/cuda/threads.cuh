@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/protocol/atomics.h"
 
 namespace expertd::gpu {
 
@@ -38,6 +39,7 @@ struct ThreadsOf {
   __device__ static int OnOneLane(Get get) {
     return __shfl_sync(kAllLanes, lane() == 0 ? get() : 0, 0);
   }
+  __device__ static void Announce(uint64_t& word, uint64_t value) { RaiseRelease(word, value); }
   __device__ static void Prefetch(const std::byte* address) { ptx::Prefetch(address); }
   /// No earlier, or the next kernel could take SMs that a peer on the same GPU needs to answer.
   __device__ static void NearsEnd() { ptx::LetNextKernelStart(); }

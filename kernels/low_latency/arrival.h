@@ -19,9 +19,11 @@ struct Packet {
   Unit unit;
 
   /// The tag has 48 bits, which never wrap, and is never 0. `small` has the other 16.
-  EXPERTD_HD static Unit Make(uint64_t step, uint32_t first, uint32_t second = 0, uint32_t small = 0) {
+  EXPERTD_HD static Unit Make(uint64_t step, uint32_t first, uint32_t second = 0,
+                              uint32_t small = 0) {
     const uint64_t tag = step + 1;
-    return {{static_cast<uint32_t>(tag), static_cast<uint32_t>(tag >> 32) | small << 16, first, second}};
+    return {{static_cast<uint32_t>(tag), static_cast<uint32_t>(tag >> 32) | small << 16, first,
+             second}};
   }
   EXPERTD_HD bool is_of(uint64_t step) const {
     const Unit bare = Make(step, 0);
@@ -111,7 +113,8 @@ template <class Context>
 EXPERTD_HD Packet AwaitPacket(Context& c, int source, const Unit* at) {
   Packet packet;
   const auto came = [&] { return (packet = {c.team.Get(*at)}).is_of(c.state.step); };
-  return EXPERTD_RARELY(!PollBriefly(c.team, came)) ? AwaitPacketSlowly(c.team, source, at) : packet;
+  return EXPERTD_RARELY(!PollBriefly(c.team, came)) ? AwaitPacketSlowly(c.team, source, at)
+                                                    : packet;
 }
 
 template <class Team>

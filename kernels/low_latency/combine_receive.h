@@ -25,7 +25,8 @@ struct Token {
     const int topk = c.shape().topk;
     PerId<Sent> sent{};
     c.team.ForIds(topk, [&](int k) {
-      if (number < c.command.tokens) sent[k] = InHandle<Sent>(c, c.geometry.handle.sent)[number * topk + k];
+      if (number < c.command.tokens)
+        sent[k] = InHandle<Sent>(c, c.geometry.handle.sent)[number * topk + k];
     });
     return sent;
   }
@@ -37,7 +38,8 @@ struct Token {
       const int rank = c.geometry.experts.rank_of(named ? expert : 0);
       sources[k] = c.block.sources[rank];
       const bool comes = named && InRange32(sent[k].entry, sources[k].count);
-      if (EXPERTD_RARELY(!comes && (named ? sources[k].form != 0 : expert != -1))) NoteUnsound(c, c.rank());
+      if (EXPERTD_RARELY(!comes && (named ? sources[k].form != 0 : expert != -1)))
+        NoteUnsound(c, c.rank());
       ranks[k] = comes ? rank : -1;
     });
     same_rank = c.team.IdsAlike(c.shape().topk, ranks);
@@ -52,17 +54,17 @@ struct Token {
   EXPERTD_HD Term term(const Context& c, int k, uint32_t row, float weight, uint32_t flags) const {
     static_assert(Term::kIsMarked == Form::kMarked);
     return {sources[k].rows + row * c.inbox().row_stride, weight,
-            static_cast<uint16_t>(flags | (sources[k].form & Form::kMarked)), static_cast<int16_t>(ranks[k])};
+            static_cast<uint16_t>(flags | (sources[k].form & Form::kMarked)),
+            static_cast<int16_t>(ranks[k])};
   }
 };
 
-/// Lists in `terms` the rows of a token that every rank has summed, in the order of its sum. Returns
-/// how many there are.
+/// Lists in `terms` the rows of a token that every rank has summed, in the order of its sum.
+/// Returns how many there are.
 template <class Context>
 EXPERTD_HD int ListParts(Context& c, const Token<Context>& token, Term* terms) {
-  const uint32_t used = c.team.IdsWhere(c.shape().topk, [&](int k) {
-    return token.ranks[k] >= 0 && token.leads(c, k);
-  });
+  const uint32_t used = c.team.IdsWhere(
+      c.shape().topk, [&](int k) { return token.ranks[k] >= 0 && token.leads(c, k); });
   c.team.ForIds(c.shape().topk, [&](int k) {
     if ((used >> k & 1) == 0 || !c.team.OwnsId(k)) return;
     terms[PopCount(used & BitsBelow(k))] =
@@ -78,14 +80,17 @@ EXPERTD_HD auto WeightsOfRows(Context& c, const Token<Context>& token, uint32_t 
   const int first = token.number * topk;
   typename Context::template PerId<float> weights{};
   c.team.ForIds(topk, [&](int k) {
-    const bool repeats = IsExpanded(c) && c.command.buffers[kWeights] == 0 && (distinct >> k & 1) == 0;
+    const bool repeats =
+        IsExpanded(c) && c.command.buffers[kWeights] == 0 && (distinct >> k & 1) == 0;
     weights[k] = repeats ? 0.0F : PlainWeight(c, first + k);
   });
-  if (EXPERTD_RARELY(!c.team.AllIds(topk, [&](int k) { return !Differs(c, first + k, token.experts[k]); }))) {
+  if (EXPERTD_RARELY(
+          !c.team.AllIds(topk, [&](int k) { return !Differs(c, first + k, token.experts[k]); }))) {
     c.team.ForIds(topk, [&](int k) { weights[k] = WeightAfterAnyChange(c.team, first + k); });
   }
   if (!c.by_token()) return weights;
   decltype(weights) sums{};
+  c.team.ForIds(topk, [&](int k) { sums[k] = BitCast<float>(kLeftOut); });
   EXPERTD_ROLLED
   for (int other = 0; other < topk; ++other) {
     const float weight = weights.Of(other);
@@ -103,24 +108,28 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
   const int topk = c.shape().topk;
   const auto& same_rank = token.same_rank;
   const auto same_expert = team.IdsAlike(topk, token.experts);
-  const uint32_t distinct = team.IdsWhere(topk, [&](int k) { return (same_expert[k] & BitsBelow(k)) == 0; });
+  const uint32_t distinct =
+      team.IdsWhere(topk, [&](int k) { return (same_expert[k] & BitsBelow(k)) == 0; });
   const auto weights = WeightsOfRows(c, token, distinct);
-  const uint32_t used = team.IdsWhere(topk, [&](int k) {
-    return token.ranks[k] >= 0 && (token.leads(c, k) || !token.summed(k));
-  });
+  const uint32_t used = team.IdsWhere(
+      topk, [&](int k) { return token.ranks[k] >= 0 && (token.leads(c, k) || !token.summed(k)); });
 
   // Terms go by their rank's first or last id, and then by their own.
   typename Context::template PerId<int> keys{};
   typename Context::template PerId<int> positions{};
   team.ForIds(topk, [&](int k) {
     const bool by_first = SumOrderOf(c) == SumOrder::kBiasesLast;
-    keys[k] = k + 32 * (RoundsOnce(c) ? 0 : by_first ? LowestBit(same_rank[k]) : BitWidth(same_rank[k]));
+    keys[k] = k + 32 * (RoundsOnce(c) ? 0
+                        : by_first    ? LowestBit(same_rank[k])
+                                      : BitWidth(same_rank[k]));
   });
   EXPERTD_ROLLED
   for (int first = 0; first < topk; first += 4) {
     Unrolled<4>([&](int i) {
       const int key = keys.Of(first + i);
-      team.ForIds(topk, [&](int k) { positions[k] += (used >> (first + i) & 1) != 0 && key < keys[k] ? 1 : 0; });
+      team.ForIds(topk, [&](int k) {
+        positions[k] += (used >> (first + i) & 1) != 0 && key < keys[k] ? 1 : 0;
+      });
     });
   }
 
@@ -131,7 +140,8 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
     if (!token.summed(k)) {
       const int within = PopCount(same_rank[k] & distinct & BitsBelow(LowestBit(same_expert[k])));
       row = row * c.geometry.unsummed_rows + Min(within, c.geometry.unsummed_rows - 1);
-      const bool closes = RoundsOnce(c) ? positions[k] == PopCount(used) - 1 : same_rank[k] >> k == 1;
+      const bool closes =
+          RoundsOnce(c) ? positions[k] == PopCount(used) - 1 : same_rank[k] >> k == 1;
       flags = (same_expert[k] >> k == 1 ? Term::kLastUse : 0) | (closes ? Term::kCloses : 0);
     }
     terms[positions[k]] = token.term(c, k, row, weights[k], flags);
@@ -150,7 +160,8 @@ EXPERTD_HD int ListBiases(Context& c, int token, bool alone, Term* terms) {
     const bool last = alone && (bias == kBias1 || c.command.buffers[kBias1] == 0);
     const uint16_t flags = !RoundsOnce(c) ? Term::kAdds : last ? Term::kCloses : 0;
     Unit* rows = c.command.template buffer<Unit>(static_cast<Buffer>(bias));
-    if (c.team.lane() == 0) terms[count] = {rows + int64_t{token} * c.inbox().value_units, 1.0F, flags};
+    if (c.team.lane() == 0)
+      terms[count] = {rows + int64_t{token} * c.inbox().value_units, 1.0F, flags};
     ++count;
   }
   return count;
@@ -185,15 +196,18 @@ EXPERTD_COLD void AwaitTermsSlowly(Team team, int first_term, int count, int fir
   EXPERTD_ROLLED
   for (const Term* term = shared.terms + first_term; count > 0; --count, ++term) {
     EXPERTD_ROLLED
-    for (int unit = first; unit < end && (term->flags & Term::kIsMarked) != 0; unit += kPieceUnits) {
+    for (int unit = first; unit < end && (term->flags & Term::kIsMarked) != 0;
+         unit += kPieceUnits) {
       AwaitMarkedSlowly(team, term->source, term->row + unit);
     }
   }
 }
 
-/// Loads a lane's units of up to kTerms terms, once all have come. No unit of a combine is ever escaped.
+/// Loads a lane's units of up to kTerms terms, once all have come. No unit of a combine is ever
+/// escaped.
 template <int kTerms, int kCount, class Context>
-EXPERTD_HD void TakeTerms(Context& c, int first_term, int count, int first, Run<kCount> (&runs)[kTerms]) {
+EXPERTD_HD void TakeTerms(Context& c, int first_term, int count, int first,
+                          Run<kCount> (&runs)[kTerms]) {
   const Term* terms = c.block.terms + first_term;
   EXPERTD_ROLLED
   for (int polls = c.team.kQuickPolls;; --polls) {
@@ -201,17 +215,20 @@ EXPERTD_HD void TakeTerms(Context& c, int first_term, int count, int first, Run<
     bool pending = false;
     Unrolled<kTerms>([&](int n) {
       runs[n] = {n < count ? c.inbox().value_units - first : 0};
-      runs[n].ForEach([&](int offset, Unit& unit) { unit = c.team.Get(terms[n].row[first + offset]); });
+      const Unit* at = n < count ? Whole(terms[n].row + first) : nullptr;
+      runs[n].ForEach([&](int offset, Unit& unit) { unit = c.team.Get(at[offset]); });
     });
-    Unrolled<kTerms>([&](int n) { pending |= runs[n].pending() && (terms[n].flags & Term::kIsMarked) != 0; });
+    Unrolled<kTerms>(
+        [&](int n) { pending |= runs[n].pending() && (terms[n].flags & Term::kIsMarked) != 0; });
     if (!EXPERTD_RARELY(pending) || polls < 0) return;
   }
 }
 
-/// Adds up a lane's units of `count` terms from the unit `first` on, and stores them in `to`. Unless
-/// it `forms_parts`, every term has Term::kAdds.
+/// Adds up a lane's units of `count` terms from the unit `first` on, and stores them in `to`.
+/// Unless it `forms_parts`, every term has Term::kAdds.
 template <class Context>
-EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts, int first, Unit* to) {
+EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts, int first,
+                         Unit* to) {
   constexpr int kCount = RunPieces::kSum;
   constexpr int kTerms = LL_TERMS;
   auto& team = c.team;
@@ -234,11 +251,14 @@ EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts
       if ((term.flags & Term::kIsMarked) != 0) {
         Unrolled<kCount>([&](int i) { run.units[i].words[0] ^= kMarkKey; });
         if (!forms_parts || (term.flags & Term::kLastUse) != 0) {
-          run.ForEach([&](int offset, Unit& unit) { Release(c, term.source, term.row + first + offset, unit); });
+          run.ForEach([&](int offset, Unit& unit) {
+            Release(c, term.source, term.row + first + offset, unit);
+          });
         }
       }
       if (forms_parts && (term.flags & Term::kAdds) == 0) {
-        if (!IsLeftOut(term.weight)) Unrolled<kCount>([&](int i) { parts[i].Add(term.weight, run.units[i]); });
+        if (!IsLeftOut(term.weight))
+          Unrolled<kCount>([&](int i) { parts[i].Add(term.weight, run.units[i]); });
         if ((term.flags & Term::kCloses) == 0) continue;
         Unrolled<kCount>([&](int i) {
           run.units[i] = parts[i].Rounded();
@@ -260,24 +280,28 @@ EXPERTD_HD void ReceiveSpan(Context& c, const Token<Context>& token, const Turn&
   const Command& command = c.command;
   const bool weighs = command.buffers[kWeights] != 0 || command.buffers[kIds] != 0;
   const bool forms_parts =
-      c.by_token() ? weighs
-                   : RoundsOnce(c) || team.IdsWhere(c.shape().topk, [&](int k) { return token.ranks[k] >= 0 && !token.summed(k); }) != 0;
+      c.by_token() ? weighs : RoundsOnce(c) || team.IdsWhere(c.shape().topk, [&](int k) {
+        return token.ranks[k] >= 0 && !token.summed(k);
+      }) != 0;
   const bool biases = EXPERTD_RARELY((command.buffers[kBias0] | command.buffers[kBias1]) != 0);
   const bool biases_last = SumOrderOf(c) == SumOrder::kBiasesLast;
   const int first_term = team.warp() * (c.shape().topk + kBiases);
   Term* const terms = c.block.terms + first_term;
-  const int before = biases && !biases_last
-                         ? (command.buffers[kBias0] != 0 ? 1 : 0) + (command.buffers[kBias1] != 0 ? 1 : 0)
-                         : 0;
-  const int returns = forms_parts ? ListRows(c, token, terms + before) : ListParts(c, token, terms + before);
+  const int before = biases && !biases_last ? (command.buffers[kBias0] != 0 ? 1 : 0) +
+                                                  (command.buffers[kBias1] != 0 ? 1 : 0)
+                                            : 0;
+  const int returns =
+      forms_parts ? ListRows(c, token, terms + before) : ListParts(c, token, terms + before);
   int count = returns;
-  if (biases) count += ListBiases(c, token.number, returns == 0, terms + (biases_last ? returns : 0));
+  if (biases)
+    count += ListBiases(c, token.number, returns == 0, terms + (biases_last ? returns : 0));
   team.SyncWarp();
   Unit* to = command.buffer<Unit>(kOut) + int64_t{token.number} * c.inbox().value_units;
   const int end = turn.end(c.inbox().received, c.inbox().value_units);
   EXPERTD_ROLLED
   for (int run = turn.first(c.inbox().received); run < end; run += RunPieces::kSum * kPieceUnits) {
-    ForEachLane(team, [&](int lane) { SumUnits(c, first_term, count, forms_parts, run + lane, to); });
+    ForEachLane(team,
+                [&](int lane) { SumUnits(c, first_term, count, forms_parts, run + lane, to); });
   }
   if (EXPERTD_RARELY(command.buffers[kOutWeights] != 0) && turn.span == 0) {
     ReceiveRowWeights(c, token, terms + before, returns);
@@ -300,7 +324,8 @@ EXPERTD_HD void ReportOnIds(Context& c) {
   if (c.command.buffers[kIds] == 0) return;
   const Sent* sent = InHandle<Sent>(c, c.geometry.handle.sent);
   bool changed = false;
-  ForEach(c.team, c.command.tokens * c.shape().topk, [&](int i) { changed |= Differs(c, i, sent[i].expert); });
+  ForEach(c.team, c.command.tokens * c.shape().topk,
+          [&](int i) { changed |= Differs(c, i, sent[i].expert); });
   if (EXPERTD_RARELY(c.team.SyncAny(changed))) CheckDispatchedIds(c.team);
 }
 
@@ -309,8 +334,11 @@ template <class Context>
 EXPERTD_HD void AwaitOpenings(Context& c, bool replays) {
   ForEach(c.team, c.ranks(), [&](int source) {
     uint64_t word = 0;
-    const bool came = PollBriefly(c.team, [&] { return IsOpen(c, word = LoadRelaxed(c.opening(source))); });
-    NoteSource(c, source, EXPERTD_RARELY(!came) ? AwaitOpeningSlowly(c.team, source) : Opening::In(word), replays);
+    const bool came =
+        PollBriefly(c.team, [&] { return IsOpen(c, word = LoadRelaxed(c.opening(source))); });
+    NoteSource(c, source,
+               EXPERTD_RARELY(!came) ? AwaitOpeningSlowly(c.team, source) : Opening::In(word),
+               replays);
   });
   c.team.Sync();
 }

@@ -73,7 +73,7 @@ EXPERTD_HD bool Differs(const Context& c, int index, int expert) {
 template <class Context>
 EXPERTD_HD float PlainWeight(const Context& c, int index) {
   const float* weights = c.command.template buffer<float>(kWeights);
-  return weights != nullptr ? Counted(weights[index]) : 1.0F;
+  return weights == nullptr ? 1.0F : ByExpert(c) ? Counted(weights[index]) : weights[index];
 }
 
 /// Posts the weight of each of this rank's ids to the rank of its expert. One block calls this.
@@ -119,7 +119,8 @@ EXPERTD_HD void FindLateOwners(Context& c, const HandleHeader& handle, Returns& 
     EXPERTD_ROLLED
     while (!came({team.Get(c.inbox_from(owner)[packet])})) {
       // A rank is never late for itself, however slow its stores are.
-      if (team.Now() >= deadline && owner != c.rank()) return void(BlockOr(late[owner / 32], uint32_t{1} << owner % 32));
+      if (team.Now() >= deadline && owner != c.rank())
+        return void(BlockOr(late[owner / 32], uint32_t{1} << owner % 32));
       team.Pause(0);
     }
   });
@@ -138,7 +139,8 @@ EXPERTD_COLD void PostBadHandle(Team team) {
   });
 }
 
-/// Posts the headers and the openings. The closing block calls this, once it has checked the handle.
+/// Posts the headers and the openings. The closing block calls this, once it has checked the
+/// handle.
 template <class Context>
 EXPERTD_HD void OpenReturns(Context& c, const HandleHeader& handle, Returns& returns) {
   PostHeaders(c, handle);
@@ -146,7 +148,9 @@ EXPERTD_HD void OpenReturns(Context& c, const HandleHeader& handle, Returns& ret
   if (EXPERTD_RARELY(c.dispatch < 0)) return PostBadHandle(c.team);
   ForEach(c.team, c.ranks(), [&](int owner) {
     if (c.skips(owner)) return;
-    PostOpening(c, owner, Opening::For(returns.form(owner), Min(EntriesFrom(c, owner), c.shape().max_tokens)));
+    PostOpening(
+        c, owner,
+        Opening::For(returns.form(owner), Min(EntriesFrom(c, owner), c.shape().max_tokens)));
   });
 }
 
@@ -185,8 +189,9 @@ struct Entry {
     Entry entry{number};
     c.team.ForIds(topk, [&](int k) {
       if (number >= c.geometry.entries) return;
-      entry.ids[k] = c.by_token() ? Received{InHandle<int32_t>(c, received)[number], k == 0 ? number : -1}
-                                  : InHandle<Received>(c, received)[number * topk + k];
+      entry.ids[k] = c.by_token()
+                         ? Received{InHandle<int32_t>(c, received)[number], k == 0 ? number : -1}
+                         : InHandle<Received>(c, received)[number * topk + k];
     });
     return entry;
   }
@@ -198,7 +203,8 @@ struct Entry {
     int first = 0;
     EXPERTD_ROLLED
     do {
-      owner += PopCount(c.team.IdsWhere(Min(c.ranks() - first, 32), [&](int i) { return ends[first + i] <= number; }));
+      owner += PopCount(c.team.IdsWhere(Min(c.ranks() - first, 32),
+                                        [&](int i) { return ends[first + i] <= number; }));
     } while (EXPERTD_RARELY((first += 32) < c.ranks()));
     return owner;
   }
@@ -275,20 +281,28 @@ EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int f
   const bool marked = (entry.form & Form::kMarked) != 0;
   const uint32_t key = marked ? kMarkKey : 0;
   const uint32_t stride = c.inbox().row_stride;
-  const std::byte* const x = c.command.buffer(kX) + first * sizeof(Unit);
-  const auto places = [&](uint32_t row) { return c.rows_to(entry.owner, marked) + (row * stride + first); };
+  const std::byte* const x = Whole(c.command.buffer(kX) + first * sizeof(Unit));
+  const auto places = [&](uint32_t row) {
+    return c.rows_to(entry.owner, marked) + (row * stride + first);
+  };
   uint32_t row = entry.token * c.geometry.unsummed_rows;
   typename Context::Eight parts[kCount];
   EXPERTD_ROLLED
   for (uint32_t ids = entry.used; ids != 0;) {
-    Run<kCount> runs[kRows] = {};
+    Run<kCount> runs[kRows];
+    const std::byte* from[kRows];
     uint32_t rest = ids;
     Unrolled<kRows>([&](int n) {
-      if (c.by_token() && n != 0) return;
       runs[n].left = rest != 0 ? left : 0;
-      const std::byte* from = x + int64_t{entry.rows.Of(LowestBit(rest) % 32)} * c.geometry.x_stride;
-      runs[n].ForEach([&](int offset, Unit& unit) { unit = team.LoadOnce(from + offset * sizeof(Unit)); });
+      from[n] = Whole(x + int64_t{entry.rows.Of(LowestBit(rest) % 32)} * c.geometry.x_stride);
       rest &= rest - 1;
+    });
+    Unrolled<kRows * kCount>([&](int i) {
+      const int n = i / kCount;
+      const int offset = i % kCount * kPieceUnits;
+      if (c.by_token() && n != 0) return;
+      runs[n].units[i % kCount] =
+          team.LoadOnceIf(offset < runs[n].left, from[n] + offset * sizeof(Unit));
     });
     if (sums && !entry.has_weights) {
       const Unit* packets = c.inbox_from(entry.owner) + (c.inbox().routing + entry.token * topk);
@@ -321,7 +335,8 @@ EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int f
 
 /// Returns false if the entry lies behind the last one, or is `stray`.
 template <class Context>
-EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Context>& entry, const Turn& turn, bool& stray) {
+EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Context>& entry,
+                           const Turn& turn, bool& stray) {
   auto& team = c.team;
   Return<Context> to{entry.FindOwner(c)};
   if (to.owner == c.ranks() || !c.admitted()) return false;
@@ -329,7 +344,8 @@ EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Conte
     stray = true;
     return false;
   }
-  if (EXPERTD_RARELY(c.has_masked) && team.IdsWhere(1, [&](int) { return c.skips(to.owner); }) != 0) return true;
+  if (EXPERTD_RARELY(c.has_masked) && team.IdsWhere(1, [&](int) { return c.skips(to.owner); }) != 0)
+    return true;
   const bool sums = !c.by_token() && returns.sums_for(to.owner);
   constexpr int kRunUnits = RunPieces::kReturn * kPieceUnits;
   const int begin = turn.first(c.inbox().sent);
@@ -337,7 +353,8 @@ EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Conte
   if (begin + kRunUnits < end) {
     team.ForIds(c.shape().topk, [&](int k) {
       if ((to.used >> k & 1) == 0) return;
-      PrefetchRest(team, c.command.buffer(kX) + int64_t{to.rows[k]} * c.geometry.x_stride, 16 * (begin + kRunUnits), 16 * end);
+      PrefetchRest(team, c.command.buffer(kX) + int64_t{to.rows[k]} * c.geometry.x_stride,
+                   16 * (begin + kRunUnits), 16 * end);
     });
   }
   bool absent = false;
@@ -350,7 +367,8 @@ EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Conte
       }
     });
   }
-  if (EXPERTD_RARELY(c.command.buffers[kXWeights] != 0) && begin == 0) ReturnRowWeights(c, to, entry.number);
+  if (EXPERTD_RARELY(c.command.buffers[kXWeights] != 0) && begin == 0)
+    ReturnRowWeights(c, to, entry.number);
   return true;
 }
 

@@ -12,16 +12,16 @@
 //   Put(unit, value)  Get(unit)        StoreUnit() and LoadUnit(), which tests delay and reorder
 //   FenceUnits()                       orders those at system scope
 //   PrefetchRow(from, bytes)           a hint, from one lane
-//   Load(from)  LoadOnce(from)  Store(to, value)     16 aligned bytes of the caller's memory
-//   LoadToCast(row, unit, values)      the BF16 values that become one unit of FP8
+//   Load(from)  LoadOnceIf(wanted, from)  Store(to, value)     16 aligned bytes of the caller's
+//   memory LoadToCast(row, unit, values)      the BF16 values that become one unit of FP8
 //   CastUnit(loaded, pow2)             for a whole warp: their Cast
 //   Eight                              FP32 sums of a unit's BF16 values: Add() and Rounded()
 //   low_latency_memory()               the block's Shared
 //   kQuickPolls                        how often to poll before a wait counts as one
 //
 // Kernels are bound by instruction fetch, and a jump over unused code costs as much as a load from
-// L2. So whatever is rare lies in an EXPERTD_COLD function that takes little more than the Team, and
-// finds the rest in Shared.
+// L2. So whatever is rare lies in an EXPERTD_COLD function that takes little more than the Team,
+// and finds the rest in Shared.
 #pragma once
 
 #include "kernels/protocol/dispatch.h"
@@ -77,7 +77,9 @@ struct Opening {
   /// The least value of a word of LaneControl::openings that belongs to `step`.
   EXPERTD_HD static uint64_t WordOf(uint64_t step) { return (step + 1) << kBits; }
   /// `word` is of the current step, or masked.
-  EXPERTD_HD static Opening In(uint64_t word) { return {static_cast<uint32_t>(word) & BitsBelow(kBits)}; }
+  EXPERTD_HD static Opening In(uint64_t word) {
+    return {static_cast<uint32_t>(word) & BitsBelow(kBits)};
+  }
   EXPERTD_HD static Opening For(uint32_t form, int count) { return {count << Form::kBits | form}; }
 
   EXPERTD_HD bool has(uint32_t form) const { return (bits & form) != 0; }
@@ -113,7 +115,8 @@ struct alignas(16) Term {
   int16_t source;
 };
 
-/// What a block knows of a source once it has opened the step. All zeros if the step goes without it.
+/// What a block knows of a source once it has opened the step. All zeros if the step goes without
+/// it.
 struct alignas(16) Source {
   Unit* rows;
   int32_t count;
@@ -191,6 +194,15 @@ EXPERTD_HD T* AtAddress(uint64_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// The same address. The compiler keeps it whole, and does not add up its parts anew for each use.
+template <class T>
+EXPERTD_HD T* Whole(T* address) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+#endif
+  return address;
+}
+
 /// One thread's hold on the command.
 template <class Team>
 struct Context : ThreadContext<Team, Shared> {
@@ -208,11 +220,13 @@ struct Context : ThreadContext<Team, Shared> {
   /// Whether the lane has masked any rank before this command.
   bool has_masked;
 
-  /// Loads the lane's state. Only the closing block changes it, once every block has counted itself.
+  /// Loads the lane's state. Only the closing block changes it, once every block has counted
+  /// itself.
   EXPERTD_HD static Context For(Team& team, const View& view, const Command& command,
                                 const Geometry& geometry, Shared& shared) {
     const LaneControl& lane = *AtAddress<LaneControl>(geometry.inbox.control);
-    return {{team, view, command, geometry, shared, lane.state}, view.layout.masks() && lane.has_masked != 0};
+    return {{team, view, command, geometry, shared, lane.state},
+            view.layout.masks() && lane.has_masked != 0};
   }
 
   EXPERTD_HD static constexpr bool reuses_handle() { return false; }
@@ -253,10 +267,12 @@ struct Context : ThreadContext<Team, Shared> {
   }
 
   EXPERTD_HD Unit* inbox_to(uint32_t reader) const {
-    return AtAddress<Unit>(inbox().to + parity() * inbox().parity_bytes + reader * view.window_bytes);
+    return AtAddress<Unit>(inbox().to + parity() * inbox().parity_bytes +
+                           reader * view.window_bytes);
   }
   EXPERTD_HD Unit* inbox_from(uint32_t source) const {
-    return AtAddress<Unit>(inbox().from + (parity() * inbox().parity_bytes + source * inbox().bytes));
+    return AtAddress<Unit>(inbox().from +
+                           (parity() * inbox().parity_bytes + source * inbox().bytes));
   }
   /// The first of the rows that this rank writes for `reader`.
   EXPERTD_HD Unit* rows_to(uint32_t reader, bool marked) const {
@@ -308,7 +324,8 @@ struct Turn {
 
   template <class Team>
   EXPERTD_HD static Turn First(Team& team, int blocks, const Spans& spans) {
-    Turn turn = At((team.warps() - 1 - team.warp()) * blocks + team.block(), blocks * team.warps(), spans);
+    Turn turn =
+        At((team.warps() - 1 - team.warp()) * blocks + team.block(), blocks * team.warps(), spans);
     if (team.block() >= blocks) turn.row = kNoRow;
     return turn;
   }

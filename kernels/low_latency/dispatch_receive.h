@@ -103,16 +103,18 @@ struct Places {
   typename Context::template PerId<int> rows;
   typename Context::template PerId<Choice> choices;
 
-  /// Waits for the token's routing, and returns whether its row comes here. A row that has no place,
-  /// for lack of capacity, must still be taken from the inbox.
+  /// Waits for the token's routing, and returns whether its row comes here. A row that has no
+  /// place, for lack of capacity, must still be taken from the inbox.
   EXPERTD_HD bool Await(Context& c, const Totals& totals, int source, int token) {
     const int topk = c.shape().topk;
     c.team.ForIds(topk, [&](int k) {
       const Unit* packet = c.inbox_from(source) + (c.inbox().routing + token * topk + k);
       const Choice choice = choices[k] = Choice::Unpack(AwaitPacket(c, source, packet));
       const bool leads = c.by_token() ? k == 0 && choice.entry >= 0 : choice.expert >= 0;
-      const int column = c.by_token() ? totals.experts : Min<uint32_t>(choice.expert, totals.experts);
-      uint32_t row = totals.before(source, column) + (c.by_token() ? choice.entry : choice.position);
+      const int column =
+          c.by_token() ? totals.experts : Min<uint32_t>(choice.expert, totals.experts);
+      uint32_t row =
+          totals.before(source, column) + (c.by_token() ? choice.entry : choice.position);
       if (IsExpanded(c)) row += totals.firsts[column];
       const bool sound = choice.expert < totals.experts && InRange32(row, c.geometry.capacity);
       if (EXPERTD_RARELY(leads && !sound)) NoteUnsound(c, source);
@@ -181,12 +183,13 @@ EXPERTD_HD void DeliverRouting(Context& c, const Totals& totals, int source, int
 
 /// Writes a run of values, from the unit `first` on, to all places of its row.
 template <int kCount, class Context>
-EXPERTD_HD void DeliverValues(Context& c, Run<kCount>& run, int first, const Places<Context>& places) {
+EXPERTD_HD void DeliverValues(Context& c, Run<kCount>& run, int first,
+                              const Places<Context>& places) {
   const int row_bytes = c.geometry.row_bytes;
-  std::byte* const out = c.command.buffer(kOut) + first * sizeof(Unit);
+  std::byte* const out = Whole(c.command.buffer(kOut) + first * sizeof(Unit));
   EXPERTD_ROLLED
   for (uint32_t rest = places.placed; rest != 0; rest &= rest - 1) {
-    std::byte* to = out + int64_t{places.rows.Of(LowestBit(rest))} * row_bytes;
+    std::byte* to = Whole(out + int64_t{places.rows.Of(LowestBit(rest))} * row_bytes);
     if (!EXPERTD_RARELY(HasOddRows(c))) {
       run.ForEach([&](int offset, Unit& unit) { c.team.Store(to + offset * sizeof(Unit), unit); });
       continue;
@@ -230,44 +233,45 @@ EXPERTD_HD void DeliverScales(Context& c, Unit scales, int unit, const Places<Co
   }
 }
 
-/// Delivers a span of a source's token. The first one of its scales has the routing too. A marked run
-/// is loaded beside the routing, which says whether it comes.
-template <class Context>
-EXPERTD_HD void DeliverSpan(Context& c, const Totals& totals, int source, int token, const Stretch& span) {
-  constexpr int kCount = RunPieces::kDeliver;
-  auto& team = c.team;
-  const Source from = c.block.sources[source];
-  if (token >= from.count) return;
-  Places<Context> places{};
-  bool comes = true;
-  int begin = span.begin;
+/// Returns a lane's units of a run from `at` on, once they have come.
+template <int kCount, class Context>
+EXPERTD_HD Run<kCount> TakeRun(Context& c, int source, bool marked, Unit* at, int left) {
+  Run<kCount> run;
   EXPERTD_ROLLED
-  do {
-    ForEachLane(team, [&](int lane) {
+  for (int polls = c.team.kQuickPolls;; --polls) {
+    if (EXPERTD_RARELY(polls < 0)) {
+      at = SettleInSlot(c.team, source, at, Min(left, kCount * kPieceUnits));
+      marked = false;
+    }
+    run = {left};
+    run.ForEach([&](int offset, Unit& unit) { unit = c.team.Get(at[offset]); });
+    if (!EXPERTD_RARELY(marked && run.pending())) break;
+  }
+  Unrolled<kCount>([&](int i) { run.units[i].words[0] ^= marked ? kMarkKey : 0; });
+  if (marked) run.ForEach([&](int offset, Unit& unit) { Release(c, source, at + offset, unit); });
+  return run;
+}
+
+/// Delivers a span of a source's token, if its routing says that it comes here. The first span of
+/// its scales delivers that routing too.
+template <class Context>
+EXPERTD_HD void DeliverSpan(Context& c, const Totals& totals, int source, int token,
+                            const Stretch& span) {
+  constexpr int kCount = RunPieces::kDeliver;
+  const Source from = c.block.sources[source];
+  Places<Context> places{};
+  if (token >= from.count || !places.Await(c, totals, source, token)) return;
+  Unit* const row = from.rows + token * c.inbox().row_stride;
+  EXPERTD_ROLLED
+  for (int begin = span.begin; begin < span.end; begin += kCount * kPieceUnits) {
+    ForEachLane(c.team, [&](int lane) {
       const int first = begin + lane;
-      Unit* at = from.rows + (token * c.inbox().row_stride + first);
-      bool marked = from.has(Form::kMarked);
-      Run<kCount> run{span.end - first};
-      if (marked && comes) run.ForEach([&](int offset, Unit& unit) { unit = team.Get(at[offset]); });
-      if (begin == span.begin && lane == team.lane()) comes = places.Await(c, totals, source, token);
-      if (!comes) return;
-      EXPERTD_ROLLED
-      for (int polls = team.kQuickPolls; !marked || run.pending(); --polls) {
-        if (EXPERTD_RARELY(polls <= 0 && marked)) {
-          at = SettleInSlot(team, source, at, Min(run.left, kCount * kPieceUnits));
-          marked = false;
-        }
-        run = {run.left};
-        run.ForEach([&](int offset, Unit& unit) { unit = team.Get(at[offset]); });
-        if (!marked) break;
-      }
-      Unrolled<kCount>([&](int i) { run.units[i].words[0] ^= marked ? kMarkKey : 0; });
-      if (marked) run.ForEach([&](int offset, Unit& unit) { Release(c, source, at + offset, unit); });
+      auto run = TakeRun<kCount>(c, source, from.has(Form::kMarked), row + first, span.end - first);
       if (span.scales < 0) return DeliverValues(c, run, first, places);
       DeliverScales(c, run.units[0], span.scales * kPieceUnits + lane, places);
     });
-  } while (comes && (begin += kCount * kPieceUnits) < span.end);
-  if (comes && span.scales == 0) DeliverRouting(c, totals, source, token, places);
+  }
+  if (span.scales == 0) DeliverRouting(c, totals, source, token, places);
 }
 
 /// Writes the counts and the handle's header at once. Recover() takes them back if any block fails.
@@ -293,9 +297,11 @@ EXPERTD_HD void ReceiveDispatch(Context& c, bool replays) {
   const int rows = static_cast<int>(c.block.most_tokens) * c.ranks();
   if (c.closes()) ReportCounts(c, totals);
   EXPERTD_ROLLED
-  for (Turn turn = Turn::First(c.team, c.movers(1), spans); turn.row < rows; turn = turn.Next(spans)) {
+  for (Turn turn = Turn::First(c.team, c.movers(1), spans); turn.row < rows;
+       turn = turn.Next(spans)) {
     const int token = c.geometry.by_ranks.Into(turn.row);
-    DeliverSpan(c, totals, turn.row - token * c.ranks(), token, Stretch::Of(turn, spans, c.inbox()));
+    DeliverSpan(c, totals, turn.row - token * c.ranks(), token,
+                Stretch::Of(turn, spans, c.inbox()));
   }
   if (ByExpert(c)) return;
   PadOutIds(c, static_cast<int>(totals.start(c.ranks())));

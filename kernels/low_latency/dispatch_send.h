@@ -1,5 +1,5 @@
-// The send half of a low-latency dispatch. A row goes to the place of its token, so it need not wait
-// for the plan, which one block for each reader makes meanwhile.
+// The send half of a low-latency dispatch. A row goes to the place of its token, so it need not
+// wait for the plan, which one block for each reader makes meanwhile.
 #pragma once
 
 #include "kernels/low_latency/header.h"
@@ -70,8 +70,8 @@ EXPERTD_HD int LoadId32(const Context& c, int index) {
   return words == 1 || high == low >> 31 ? low : INT32_MIN;
 }
 
-/// Sets the tile's bits. The token layout needs no positions, and counts an expert as often as it is
-/// named.
+/// Sets the tile's bits. The token layout needs no positions, and counts an expert as often as it
+/// is named.
 template <class Context>
 EXPERTD_HD void MarkTile(Context& c, const Tile& tile, const TileOfReader& of) {
   ForEach(c.team, of.ids, [&](int i) {
@@ -101,7 +101,8 @@ EXPERTD_HD void PostTile(Context& c, const Tile& tile, const TileOfReader& of) {
     const Choice choice{tile.Has(token, of.experts) ? entry : -1, expert,
                         c.by_token() ? 0 : tile.Before(token, Max(expert, 0)),
                         weights != nullptr ? weights[index] : 0.0F};
-    if (of.posts) c.team.Put(c.inbox_to(of.reader)[c.inbox().routing + index], choice.Pack(c.state.step));
+    if (of.posts)
+      c.team.Put(c.inbox_to(of.reader)[c.inbox().routing + index], choice.Pack(c.state.step));
     if (here || (of.reader == c.rank() && !InRange32(id, c.shape().experts))) {
       InHandle<Sent>(c, c.geometry.handle.sent)[index] = here ? Sent{id, entry} : Sent{-1, -1};
     }
@@ -195,7 +196,8 @@ struct Readers {
   /// Calls send(to) with the place of a unit of the token's row, at each of them.
   template <class Send>
   EXPERTD_HD void ForEach(Context& c, uint32_t form, int token, int unit, Send send) const {
-    Unit* const to = c.rows_to(0, (form & Form::kMarked) != 0) + (token * c.inbox().row_stride + unit);
+    Unit* const to =
+        c.rows_to(0, (form & Form::kMarked) != 0) + (token * c.inbox().row_stride + unit);
     EXPERTD_ROLLED
     for (uint32_t rest = firsts; rest != 0; rest &= rest - 1) {
       const uint32_t reader = ranks.Of(LowestBit(rest));
@@ -224,29 +226,35 @@ EXPERTD_HD void CastAndSend(Context& c, uint32_t form, const Turn& turn) {
   const int end = turn.end(c.inbox().sent, units);
   Readers<Context> readers{};
   readers.Load(c, token);
-  if (team.lane() == 0) PrefetchRest(team, row, 32 * (begin + kRunUnits), Min(32 * end, 2 * c.shape().hidden));
+  if (team.lane() == 0)
+    PrefetchRest(team, row, 32 * (begin + kRunUnits), Min(32 * end, 2 * c.shape().hidden));
   EXPERTD_ROLLED
   for (int run = begin; run < end; run += kRunUnits) {
     ForEachLane(team, [&](int lane) {
       const int first = run + lane;
       decltype(team.LoadToCast(row, 0, 0)) loaded[kCount];
       Cast casts[kCount];
-      Unrolled<kCount>([&](int i) { loaded[i] = team.LoadToCast(row, first + i * kPieceUnits, c.shape().hidden); });
+      Unrolled<kCount>([&](int i) {
+        loaded[i] = team.LoadToCast(row, first + i * kPieceUnits, c.shape().hidden);
+      });
       if (run == begin && lane == team.lane()) readers.Find(c, form);
-      Unrolled<kCount>([&](int i) { casts[i] = team.CastUnit(loaded[i], c.shape().format == Format::kCastFp8Pow2); });
+      Unrolled<kCount>([&](int i) {
+        casts[i] = team.CastUnit(loaded[i], c.shape().format == Format::kCastFp8Pow2);
+      });
       readers.ForEach(c, form, token, first, [&](Unit* to) {
         Unrolled<kCount>([&](int i) {
           if (first + i * kPieceUnits >= units) return;
           PutComputed(c, to + i * kPieceUnits, casts[i].values, key);
-          if (lane == 0) PutComputed(c, to + (units - run + run / kPieceUnits + i), casts[i].scales, key);
+          if (lane == 0)
+            PutComputed(c, to + (units - run + run / kPieceUnits + i), casts[i].scales, key);
         });
       });
     });
   }
 }
 
-/// Loads a unit that is no aligned 16 bytes: the words from `first` on, of `words` that lie `stride`
-/// apart.
+/// Loads a unit that is no aligned 16 bytes: the words from `first` on, of `words` that lie
+/// `stride` apart.
 EXPERTD_HD Unit GatherUnit(const uint32_t* from, int first, int words, int64_t stride) {
   Unit unit{};
   Unrolled<4>([&](int i) {
@@ -290,19 +298,23 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
   const bool odd = HasOddRows(c) || c.command.x_stride % 16 != 0;
   Readers<Context> readers{};
   readers.Load(c, token);
-  if (c.team.lane() == 0 && !odd) PrefetchRest(c.team, row, 16 * (span.begin + kCount * kPieceUnits), 16 * span.end);
+  if (c.team.lane() == 0 && !odd)
+    PrefetchRest(c.team, row, 16 * (span.begin + kCount * kPieceUnits), 16 * span.end);
   EXPERTD_ROLLED
   for (int run = span.begin; run < span.end; run += kCount * kPieceUnits) {
     ForEachLane(c.team, [&](int lane) {
       const int first = run + lane;
       Run<kCount> loaded{span.end - first};
       if (span.scales >= 0) {
-        const auto* scales = c.command.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
-        loaded.units[0] = GatherUnit(scales, 4 * (span.scales * kPieceUnits + lane), g.scale_words, g.x_scale_word_stride);
+        const auto* scales =
+            c.command.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
+        loaded.units[0] = GatherUnit(scales, 4 * (span.scales * kPieceUnits + lane), g.scale_words,
+                                     g.x_scale_word_stride);
       } else {
         loaded.ForEach([&](int offset, Unit& unit) {
-          unit = EXPERTD_RARELY(odd) ? GatherUnit(reinterpret_cast<const uint32_t*>(row), 4 * (first + offset), g.row_bytes / 4, 1)
-                     : c.team.Load(row + (first + offset) * sizeof(Unit));
+          unit = EXPERTD_RARELY(odd) ? GatherUnit(reinterpret_cast<const uint32_t*>(row),
+                                                  4 * (first + offset), g.row_bytes / 4, 1)
+                                     : c.team.Load(row + (first + offset) * sizeof(Unit));
         });
       }
       if (run == span.begin && lane == c.team.lane()) readers.Find(c, form);

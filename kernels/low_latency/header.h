@@ -73,7 +73,8 @@ template <class Team>
 EXPERTD_COLD void CheckHeaderSlowly(Team team, int source, int packet, Packet ours) {
   auto c = ContextOf(team);
   const Packet theirs = AwaitPacketSlowly(team, source, c.inbox_from(source) + packet);
-  if (!theirs.is_of(c.state.step) || AreEqual(ours, theirs) || AgreesAnyway(c.block, packet, ours, theirs)) {
+  if (!theirs.is_of(c.state.step) || AreEqual(ours, theirs) ||
+      AgreesAnyway(c.block, packet, ours, theirs)) {
     return;
   }
   if (c.masks()) {  // A masked rank may wake and write anything.
@@ -96,7 +97,8 @@ EXPERTD_HD void CheckHeaders(Context& c, const HandleHeader& handle) {
       ++polls;
       return (theirs = {c.team.Get(c.inbox_from(source)[packet])}).is_of(c.state.step);
     });
-    if (EXPERTD_RARELY(!came || !AreEqual(ours, theirs))) CheckHeaderSlowly(c.team, source, packet, ours);
+    if (EXPERTD_RARELY(!came || !AreEqual(ours, theirs)))
+      CheckHeaderSlowly(c.team, source, packet, ours);
     if (packet == 0 && (polls > 1 || !came) && source != c.rank()) {
       Accumulate(c.view.control(c.rank()).waited_ns[source], c.team.Now() - began);
     }

@@ -98,7 +98,8 @@ EXPERTD_HD bool Recover(Team grid, uint32_t trouble, bool failed) {
     Await(team, view, lane, -1, [&] { return LoadAcquire<Scope::kGpu>(settled) == 0; });
   }
   const bool broken = team.SyncAny(masked || LoadRevocation(view));
-  if (team.thread() == 0) shared.fault_claimed = shared.trouble = shared.most_tokens = shared.unsound = 0;
+  if (team.thread() == 0)
+    shared.fault_claimed = shared.trouble = shared.most_tokens = shared.unsound = 0;
   if (!broken && (trouble & Trouble::kDropped) != 0) {
     ForEach(team, c.ranks(), [&](int source) {
       if (LoadRelaxed(c.flag(source)) >= kMaskedFlag) MaskSource(view, lane, source);
@@ -121,7 +122,8 @@ EXPERTD_HD bool Recover(Team grid, uint32_t trouble, bool failed) {
   team.DrainRows();
   team.Sync();
   const bool fails = shared.fault_claimed != 0;
-  if (fails && !failed && team.thread() == 0) PostFailure(view, {shared.fault, kOp, lane, c.state.sequence});
+  if (fails && !failed && team.thread() == 0)
+    PostFailure(view, {shared.fault, kOp, lane, c.state.sequence});
   bool succeeded = !failed && !fails;
   if ((trouble & Trouble::kReadSlot) != 0) succeeded = CheckStillMember(c, succeeded);
   if (succeeded || !c.receives()) return succeeded;

@@ -30,11 +30,11 @@ constexpr uint64_t kFailedBlock = uint64_t{1} << (1 + Trouble::kKinds) * kCountB
 static_assert(kMaxSms < 1 << kCountBits);
 
 /// What a block may do before the kernel in front of it has ended. It ends in a barrier. Cold
-/// functions get `cold_view` and `cold_command`, which are equal to the others: a kernel keeps its own
-/// copies in registers and constants only while nothing takes their addresses.
+/// functions get `cold_view` and `cold_command`, which are equal to the others: a kernel keeps its
+/// own copies in registers and constants only while nothing takes their addresses.
 template <class Team>
-EXPERTD_HD void Prepare(Team& team, const View& view, const Command& command, const View& cold_view, const Command& cold_command,
-                        const Geometry& geometry, Shared& shared) {
+EXPERTD_HD void Prepare(Team& team, const View& view, const Command& command, const View& cold_view,
+                        const Command& cold_command, const Geometry& geometry, Shared& shared) {
   constexpr int kWords = offsetof(Shared, finished) / sizeof(uint32_t);
   Context<Team> c{{team, view, command, geometry, shared, {}}, false};
   ForEach(team, kWords, [&](int word) { reinterpret_cast<uint32_t*>(&shared)[word] = 0; });
@@ -48,9 +48,10 @@ EXPERTD_HD void Prepare(Team& team, const View& view, const Command& command, co
   team.Sync();
 }
 
-// A block counts itself with no fence, which would wait for all its stores. Unless there is trouble,
-// the closing block then overwrites only the lane's state, whose values that block has already used.
-// A host's sanitizers do not know such an order, so there these two release and acquire.
+// A block counts itself with no fence, which would wait for all its stores. Unless there is
+// trouble, the closing block then overwrites only the lane's state, whose values that block has
+// already used. A host's sanitizers do not know such an order, so there these two release and
+// acquire.
 
 EXPERTD_HD void AddBlocks(uint64_t& finished, uint64_t counts) {
 #ifdef __CUDA_ARCH__
@@ -83,9 +84,8 @@ EXPERTD_COLD uint64_t CountTrouble(Team team) {
     PostFailure(c.view, {shared.fault, c.op(), c.command.lane, c.state.sequence});
   }
   uint64_t counts = 0;
-  Unrolled<Trouble::kKinds>([&](int kind) {
-    counts += uint64_t{shared.trouble >> kind & 1} << (1 + kind) * kCountBits;
-  });
+  Unrolled<Trouble::kKinds>(
+      [&](int kind) { counts += uint64_t{shared.trouble >> kind & 1} << (1 + kind) * kCountBits; });
   return counts;
 }
 
@@ -95,7 +95,8 @@ template <class Context>
 EXPERTD_HD void CountFinished(Context& c) {
   const Shared& shared = c.block;
   uint64_t counts = c.closes() ? 0 : 1;
-  if (EXPERTD_RARELY((shared.fault_claimed | shared.trouble | shared.unsound) != 0 || !c.admitted())) {
+  if (EXPERTD_RARELY((shared.fault_claimed | shared.trouble | shared.unsound) != 0 ||
+                     !c.admitted())) {
     counts += CountTrouble(c.team);
   }
 #if LL_NOWAIT == 2
@@ -134,7 +135,8 @@ template <class Context>
 EXPERTD_HD uint64_t AwaitBlocks(Context& c) {
   uint64_t& finished = c.control().finished;
   uint64_t counts = 0;
-  if (EXPERTD_RARELY(!PollBriefly(c.team, [&] { return AllFinished(c.team, counts = LoadBlocks(finished)); }))) {
+  if (EXPERTD_RARELY(!PollBriefly(
+          c.team, [&] { return AllFinished(c.team, counts = LoadBlocks(finished)); }))) {
     counts = AwaitBlocksSlowly(c.team);
   }
   StoreRelaxed<Scope::kGpu>(finished, 0);
@@ -172,8 +174,8 @@ EXPERTD_HD void PrefetchInputs(Team& team, const Command& command, const Geometr
   }
 }
 
-/// Writes the record and moves the lane on. A command that was not admitted leaves it as it was. The
-/// last thread calls this.
+/// Writes the record and moves the lane on. A command that was not admitted leaves it as it was.
+/// The last thread calls this.
 template <class Context>
 EXPERTD_HD void Conclude(Context& c, bool succeeded) {
   if (c.admitted()) {

@@ -45,7 +45,8 @@ EXPERTD_HD int RowsOfToken(const Context& c, uint32_t form) {
 /// How many of its rows' places this rank may read, by a source's opening.
 template <class Context>
 EXPERTD_HD int RowsRead(const Context& c, Opening opening) {
-  return c.op() == Op::kDispatch ? opening.count() : c.command.tokens * RowsOfToken(c, opening.bits);
+  return c.op() == Op::kDispatch ? opening.count()
+                                 : c.command.tokens * RowsOfToken(c, opening.bits);
 }
 
 /// For a source whose rows are not simply marked ones. It waits for any that come behind a flag.
@@ -70,7 +71,9 @@ EXPERTD_COLD void NoteUnusualSource(Team team, int source, Opening opening) {
   if (marked) return;
   if (c.masks()) BlockOr(c.block.trouble, Trouble::kReadSlot);
   uint64_t flag = 0;
-  const auto came = [&] { return (flag = LoadAcquire(c.flag(source))) >= FlagAfterRows(c.state.step); };
+  const auto came = [&] {
+    return (flag = LoadAcquire(c.flag(source))) >= FlagAfterRows(c.state.step);
+  };
   if (AwaitSource(c, source, came) && flag >= kMaskedFlag) NoteAbsence(team, source, {});
 }
 
@@ -82,7 +85,8 @@ EXPERTD_HD void NoteSource(Context& c, int source, Opening opening, bool replays
                      RowsRead(c, opening) > c.inbox().marked_rows || replays)) {
     return NoteUnusualSource(c.team, source, opening);
   }
-  c.block.sources[source] = {c.inbox_from(source) + c.inbox().marked, opening.count(), opening.bits};
+  c.block.sources[source] = {c.inbox_from(source) + c.inbox().marked, opening.count(),
+                             opening.bits};
 }
 
 }  // namespace expertd::low_latency

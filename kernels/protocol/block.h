@@ -8,15 +8,21 @@
 //   IdsWhere(topk, test)                   for a whole warp: a bit for each id k with test(k)
 //   IdsLike(topk, values, k)               for all ids at once: a bit for each with the value of k
 //   OnOneLane(get)                         for a whole warp: what get() returns on one of its lanes
+//   Announce(word, value)                  RaiseRelease() of a peer's word, which tests count
 //   Prefetch(address)                      a hint
 //   NearsEnd()                             a hint: the command waits for nobody any more
 //   ChunkBytes()                           in a relayed group: the least that is worth a chunk
+//   kChunkBytesOfWarp                      on one node: the same, for each warp of a combine
 //   plan_scratch()                         memory that may overlap the row movers' own
 //
 // and the row movers, which a whole warp calls together, and which alone have two forms:
 //
-//   CopyRow(warp, n, from, bytes, prepare)   copies to each warp.terms[0..n).row that is not null.
+//   CopyRow(warp, n, from, bytes, prepare, fetched)
+//                                            copies to each warp.terms[0..n).row that is not null.
 //                                            `prepare` fills those in while the row is on its way.
+//   FetchRow(place, from, bytes, words)      starts a row and its scales on their way to one of
+//                                            RowsAtOnce(bytes, words) places of the warp's own
+//   AwaitFetched()  Fetched(place, from, bytes, words)     waits for all those, and finds one
 //   CastRow(warp, n, from, values, pow2, scales_offset, prepare)
 //                                            the same as FP8, with scales at row + scales_offset
 //   CastRowToFp4(warp, n, from, values, global, scales_offset, prepare)
@@ -81,6 +87,15 @@ struct Sum {
   const float* weights;
 };
 
+/// A row that a dispatch delivers, and its scales.
+struct SourceRow {
+  const std::byte* row;
+  const uint32_t* scales;
+  int32_t scale_word_stride;
+};
+
+constexpr int kMostRowsInFlight = 4;
+
 /// The token that a warp works on. The arrays are indexed by the token's ids.
 struct WarpState {
   Term terms[kMaxTopk + kBiases];
@@ -93,6 +108,11 @@ struct WarpState {
   int8_t first_alike[kMaxTopk];
   float weights[kMaxTopk];
   int32_t token;
+  /// Dispatch: the entries that the warp has yet to deliver.
+  struct {
+    int32_t source;
+    int32_t index;
+  } waiting[kMostRowsInFlight];
 };
 
 struct PlanScratch {

@@ -75,25 +75,90 @@ EXPERTD_HD bool AllInPlace(const Context& c) {
   return true;
 }
 
-/// Returns the tokens of each owner that the round has covered, or -1 if it has failed.
+/// The tokens in each chunk of a round. A fused call that pushes much sums some chunks while it
+/// sends later ones, so that the link is busy while it sums. A chunk has as many tokens for each
+/// warp.
 template <class Context>
-EXPERTD_HD int ReceiveCombine(Context& c, const CombineRound& round, int most_tokens,
-                              const Fault& fault) {
-  PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
-  const bool published = AwaitPublications(
-      c, [] {},
-      [&](int source, const Extent& e) {
-        return fault || SoundCombineExtent(c, round, source, e);
-      });
-  if (!published) return -1;
-  if (EXPERTD_RARELY(fault)) {  // The handle has gone bad since the send half.
-    c.Fail(fault);
-    return -1;
+EXPERTD_HD int ChunkTokens(const Context& c, const CombineRound& round) {
+  // Under the policy `mask` a source counts wholly or not at all.
+  if (c.command.phase != Phase::kBoth || c.where() != Where::kPushed || c.masks() ||
+      c.command.in_place != 0 || c.geometry.rows == 0 || c.ranks() == 1) {
+    return round.tokens;
   }
-  const int covered = c.by_token() && AllInPlace(c) ? most_tokens : round.tokens;
-  OpenTokens(c, round.first_token, Max(Min(covered, c.command.tokens - round.first_token), 0),
-             [&](bool last) { WorkOffSums(c, last); });
-  return covered;
+  const int warps = c.team.blocks() * c.team.warps();
+  const int each = Max(CeilDiv(round.tokens, kMostCombineChunks * warps),
+                       CeilDiv(c.team.kChunkBytesOfWarp, c.geometry.row_bytes));
+  return round.tokens >= 2 * each * warps ? each * warps : round.tokens;
+}
+
+/// Whether every rank has returned its rows for the round's first `tokens`. It never waits, so
+/// ranks need not agree on their chunks. The whole block returns the same.
+template <class Context>
+EXPERTD_HD bool HaveReturned(Context& c, int tokens) {
+  bool lacking = false;
+  ForEach(c.team, c.ranks(), [&](int source) {
+    lacking |=
+        LoadAcquire(c.lane(c.rank()).progress[source]) < ProgressAfter(c.state.step, tokens) &&
+        !HasPublished(c, source);
+  });
+  return !c.team.SyncAny(lacking);
+}
+
+/// Checks the round's headers. `fault` is what is wrong with the handle.
+template <class Context>
+EXPERTD_HD bool ReadCombineHeaders(Context& c, const CombineRound& round, const Fault& fault) {
+  const auto sound = [&](int source, const Extent& e) {
+    return fault || SoundCombineExtent(c, round, source, e);
+  };
+  if (!ReadHeaders(
+          c, [] {}, sound))
+    return false;
+  if (EXPERTD_RARELY(fault)) c.Fail(fault);  // The handle has gone bad since the send half.
+  return !fault;
+}
+
+/// Sends and sums a round, as far as the command's phase goes. Returns the tokens of each owner
+/// that it has covered, or -1 if the command ends here.
+template <class Context>
+EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int most_tokens,
+                        const Fault& fault) {
+  const bool sends = c.sends() && !fault;
+  if (EXPERTD_RARELY(c.sends() && fault)) SendFault(c, fault);
+  if (sends) OpenRound(c, round);
+  if (!c.sends() && round.weights_first && !fault && !AwaitWeights(c)) return -1;
+  const int each = sends ? ChunkTokens(c, round) : round.tokens;
+  int covered = round.tokens;
+  int summed = 0;
+  bool sound = true;
+  EXPERTD_ROLLED
+  for (int number = 0, sent = 0;; ++number) {
+    const CombineChunk chunk{round.first_token + sent, Min(each, round.tokens - sent),
+                             round.whole && each == round.tokens};
+    if (sends && !SendChunk(c, round, chunk, number)) return -1;
+    if (!c.receives()) return -1;
+    const bool last = (sent += chunk.tokens) >= round.tokens;
+    // Blocks take turns, so that half of them send while the others sum.
+    if (!last && (number + c.team.block()) % 2 == 0) continue;
+    if (last) PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
+    if (last && !AwaitPublications(c)) sound = false;
+    EXPERTD_ROLLED
+    do {
+      if (!sound || (!last && !HaveReturned(c, summed + each))) break;
+      if (summed == 0 || (last && summed + each >= covered))
+        sound = ReadCombineHeaders(c, round, fault);
+      if (!sound) break;
+      if (c.by_token() && AllInPlace(c)) covered = most_tokens;
+      const int tokens = each == round.tokens ? covered : Min(each, covered - summed);
+      const int first = round.first_token + summed;
+      OpenTokens(c, round, first, Max(Min(tokens, c.command.tokens - first), 0),
+                 [&](bool end) { WorkOffSums(c, end); });
+      summed += tokens;
+      if (summed < covered) c.team.Sync();
+    } while (summed < (last ? covered : sent));
+    if (last) break;
+  }
+  ++c.state.step;
+  return sound ? covered : -1;
 }
 
 template <class Context>
@@ -103,13 +168,7 @@ EXPERTD_HD void Combine(Context& c) {
   const int most_tokens = TokensToCover(c, handle);
   int first_token = 0;
   do {
-    const CombineRound round = PlanRound(c, handle, first_token);
-    if (EXPERTD_RARELY(c.sends() && fault)) SendFault(c, fault);
-    if (c.sends() && !fault && !SendCombine(c, round)) return;
-    if (!c.receives()) return;
-    if (!c.sends() && round.weights_first && !fault && !AwaitWeights(c)) return;
-    const int covered = ReceiveCombine(c, round, most_tokens, fault);
-    ++c.state.step;
+    const int covered = RunRound(c, PlanRound(c, handle, first_token), most_tokens, fault);
     if (covered < 0) return;
     first_token += covered;
   } while (first_token < most_tokens);

@@ -44,8 +44,9 @@ EXPERTD_HD void LoadToken(Context& c, int token) {
   });
 }
 
+/// The sum leaves a row out only if all its weights do.
 EXPERTD_HD float SumOfWeights(const WarpState& warp, uint32_t ids) {
-  float sum = 0.0F;
+  auto sum = BitCast<float>(kLeftOut);
   EXPERTD_ROLLED
   for (; ids != 0; ids &= ids - 1) sum += warp.weights[LowestBit(ids)];
   return sum;
@@ -178,14 +179,16 @@ EXPERTD_HD void OpenTokenSum(Context& c, int token, Part part, List list) {
   warp.sum = {c.command.buffer(kOut) + offset, terms, part.values, plain};
 }
 
-/// Opens the sums of `tokens` tokens, and calls after(last) as ForEachPart() does.
+/// Opens the sums of `tokens` tokens of a round, and calls after(last) as ForEachPart() does.
 template <class Context, class After>
-EXPERTD_HD void OpenTokens(Context& c, int first_token, int tokens, After after) {
+EXPERTD_HD void OpenTokens(Context& c, const CombineRound& round, int first_token, int tokens,
+                           After after) {
   ClearSum(c);
   ForEachPart(
       c, c.team.blocks(), tokens,
-      [&](int index, Part part) {
-        const int token = first_token + index;
+      [&](int turn, Part part) {
+        const int token = first_token + turn;
+        const int index = token - round.first_token;
         LoadToken(c, token);
         OpenTokenSum(c, token, part, [&](Term* terms) {
           const int rows = ListTerms(c, token, part, terms);

@@ -19,6 +19,14 @@ struct CombineRound {
   bool summed;
 };
 
+/// The tokens of a round whose rows are sent, or summed, together.
+struct CombineChunk {
+  int first_token;
+  int tokens;
+  /// Whether it has all tokens of the operation.
+  bool whole;
+};
+
 template <class Context>
 EXPERTD_HD float* SlotWeights(const Context& c, std::byte* slot, int index) {
   return At<float>(slot, c.geometry.slot.records) + int64_t{index} * c.shape().topk;
@@ -59,31 +67,31 @@ EXPERTD_HD int TokenOfEntry(const Context& c, int entry) {
   return InHandle<Received>(c, received)[int64_t{entry} * c.shape().topk].token;
 }
 
-/// Sets block.begins and block.ends to each owner's entries in this round. An owner's entries are
-/// in order of token, so the round ends at the one place where they pass its last token.
+/// Sets block.begins and block.ends to each owner's entries in a chunk. An owner's entries are
+/// in order of token, so the chunk ends at the one place where they pass its last token.
 template <class Context>
-EXPERTD_HD void FindRoundEntries(Context& c, const CombineRound& round) {
+EXPERTD_HD void FindEntries(Context& c, const CombineChunk& chunk) {
   auto& block = c.block;
-  if (!round.whole) c.team.Sync();
+  if (!chunk.whole) c.team.Sync();
   ForEach(c.team, c.ranks(), [&](int owner) {
-    block.begins[owner] = round.first_token == 0 ? block.starts[owner] : block.ends[owner];
-    block.ends[owner] = round.whole ? block.starts[owner + 1] : block.begins[owner];
+    block.begins[owner] = chunk.first_token == 0 ? block.starts[owner] : block.ends[owner];
+    block.ends[owner] = chunk.whole ? block.starts[owner + 1] : block.begins[owner];
   });
   c.team.Sync();
-  if (round.whole) return;
-  const int limit = round.first_token + round.tokens;
+  if (chunk.whole) return;
+  const int limit = chunk.first_token + chunk.tokens;
   ForEachLoaded(
-      c, c.ranks() * round.tokens,
+      c, c.ranks() * chunk.tokens,
       [&](int i) {
-        const int owner = i / round.tokens;
-        const int entry = block.begins[owner] + i % round.tokens;
+        const int owner = i / chunk.tokens;
+        const int entry = block.begins[owner] + i % chunk.tokens;
         const int end = block.starts[owner + 1];
         const int token = entry < end ? TokenOfEntry(c, entry) : limit;
         const int next = entry + 1 < end ? TokenOfEntry(c, entry + 1) : limit;
         return token < limit && next >= limit ? entry + 1 : 0;
       },
       [&](int i, int end) {
-        if (end != 0) BlockMax(reinterpret_cast<uint32_t&>(block.ends[i / round.tokens]), end);
+        if (end != 0) BlockMax(reinterpret_cast<uint32_t&>(block.ends[i / chunk.tokens]), end);
       });
   c.team.Sync();
 }
@@ -208,14 +216,20 @@ EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, int owne
   }
 }
 
-/// Returns false if a wait was given up.
 template <class Context>
-EXPERTD_HD bool SendCombine(Context& c, const CombineRound& round) {
+EXPERTD_HD void OpenRound(Context& c, const CombineRound& round) {
   ForEachOwnPeer(c, c.ranks(), [&](int owner) {
     if (round.weights_first) PublishWeights(c, round, owner);
     if (c.team.thread() == 0) WriteHeader(c, owner, CombineExtent(c, round, owner), {});
   });
-  FindRoundEntries(c, round);
+}
+
+/// Sends the rows of the round's chunk `number`, and tells the owners so. Returns false if a wait
+/// was given up.
+template <class Context>
+EXPERTD_HD bool SendChunk(Context& c, const CombineRound& round, const CombineChunk& chunk,
+                          int number) {
+  FindEntries(c, chunk);
   PrefixOverRanks(c, c.block.round_starts, [&](int owner) {
     const bool moves = WhereFor(c, owner) == Where::kPushed || c.command.buffers[kXWeights] != 0;
     return moves ? c.block.ends[owner] - c.block.begins[owner] : 0;
@@ -244,6 +258,13 @@ EXPERTD_HD bool SendCombine(Context& c, const CombineRound& round) {
         WorkOffSums(c, last);
       });
   if (!weighted) return false;
+  const int sent = chunk.first_token + chunk.tokens - round.first_token;
+  if (sent < round.tokens) {
+    AnnounceOnce(c, c.lane(c.rank()).published[1 + number], [&](int owner) {
+      c.team.Announce(c.lane(owner).progress[c.rank()], ProgressAfter(c.state.step, sent));
+    });
+    return true;
+  }
   RaiseFlags(c);
   // A peer that waits for weights keeps its flag down. Waiting for them too blames the right rank.
   return !sums || awaited || AwaitWeights(c);

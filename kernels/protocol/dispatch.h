@@ -51,9 +51,11 @@ EXPERTD_HD int Dispatch(Context& c) {
     // A split call has no rows beyond its first round, but answers the rounds of fused peers.
     if (c.sends() || round != 0) SendDispatch(c, round, fault);
     if (!c.receives()) return 0;
-    const bool published = AwaitPublications(
-        c, [&] { round == 0 ? LoadTotals(c) : void(); },
-        [&](int, const Extent& extent) { return SoundDispatchExtent(c, extent); });
+    const bool published =
+        AwaitPublications(c) &&
+        ReadHeaders(
+            c, [&] { round == 0 ? LoadTotals(c) : void(); },
+            [&](int, const Extent& extent) { return SoundDispatchExtent(c, extent); });
     if (published) {
       if (round == 0) PlaceSources(c);
       PrefixOverRanks(c, c.block.round_starts, [&](int s) { return c.block.sources[s].entries; });
@@ -120,7 +122,10 @@ EXPERTD_HD void CloseDispatch(Context& c, const Totals& totals, bool succeeded, 
   }
   if (IsExpanded(c) && succeeded) {
     handle.alignment = static_cast<int16_t>(c.geometry.alignment);
-    handle.rows = experts == 0 ? 0 : static_cast<int32_t>(totals.rows_end(experts - 1));
+    int used = experts;
+    EXPERTD_ROLLED
+    while (used > 0 && totals.rows(used - 1) == 0 && c.geometry.alignment != 1) --used;
+    handle.rows = used == 0 ? 0 : static_cast<int32_t>(totals.rows_end(used - 1));
   }
   *InHandle<HandleHeader>(c, 0) = handle;
 }

@@ -181,16 +181,16 @@ EXPERTD_HD void DeliverScales(Context& c, const uint32_t* from, int word_stride,
 }
 
 /// Writes a part of the loaded entry's `row` to all its places, and with the first part its routing
-/// and its `scales`.
+/// and its `scales`. The row may be one that the team has `fetched`.
 template <class Context>
 EXPERTD_HD void DeliverEntry(Context& c, int entry, Part part, const std::byte* row,
-                             const uint32_t* scales, int scale_word_stride) {
+                             const uint32_t* scales, int scale_word_stride, bool fetched = false) {
   const Geometry& g = c.geometry;
   WarpState& warp = c.warp();
   const int places = c.by_token() ? 1 : c.shape().topk;
   const int64_t row_bytes = g.row_bytes;
   const int offset = BytesOfValues(c, part.first);
-  c.team.CopyRow(warp, places, row + offset, BytesOfValues(c, part.values), [&] {
+  const auto prepare = [&]() EXPERTD_INLINED {
     ForEachId(c, [&](int k) {
       warp.terms[k].row = warp.rows[k] < 0
                               ? nullptr
@@ -199,27 +199,76 @@ EXPERTD_HD void DeliverEntry(Context& c, int entry, Part part, const std::byte* 
     if (part.first != 0) return;
     DeliverRouting(c, entry);
     if (g.scale_words != 0) DeliverScales(c, scales, scale_word_stride, places);
-  });
+  };
+  c.team.CopyRow(warp, places, row + offset, BytesOfValues(c, part.values), prepare, fetched);
+}
+
+/// Where a source has a token's row and scales. `row` is null if the token is not among its own.
+template <class Context>
+EXPERTD_HD SourceRow RowOfToken(const Context& c, int source, int token) {
+  const Extent& extent = c.block.sources[source];
+  const int64_t index = int64_t{token} - extent.first_token;
+  if (!InRange(index, extent.tokens)) return {};
+  std::byte* window = WindowOf(c, source, extent);
+  return {window + extent.rows + index * extent.row_stride,
+          At<uint32_t>(window, extent.scales) + index * extent.scale_row_stride,
+          extent.scale_word_stride};
+}
+
+/// How many rows a warp has on their way at a time. A link stays full only with several short ones.
+template <class Context>
+EXPERTD_HD int RowsInFlight(const Context& c) {
+  const int rows =
+      Min(c.team.RowsAtOnce(c.geometry.row_bytes, c.geometry.scale_words), kMostRowsInFlight);
+  uint32_t odd = c.geometry.row_bytes;
+  EXPERTD_ROLLED
+  for (int source = 0; source < c.ranks() && rows > 1; ++source) {
+    odd |= static_cast<uint32_t>(c.block.sources[source].rows) | c.block.sources[source].row_stride;
+  }
+  return odd % 16 == 0 ? Max(rows, 1) : 1;
 }
 
 template <class Context>
 EXPERTD_HD void DeliverRows(Context& c) {
+  const Geometry& g = c.geometry;
+  WarpState& warp = c.warp();
+  const int most = RowsInFlight(c);
+  int waiting = 0;
+  Part part{};
+  const auto fetches = [&] { return most > 1 && part.values == c.shape().hidden; };
   ForEachEntry(
       c,
-      [&](int source, int index, Part part) {
-        const Extent& extent = c.block.sources[source];
-        const int entry = c.block.starts[source] + extent.first_entry + index;
-        LoadEntry(c, source, index, entry);
-        const int64_t token = int64_t{c.warp().token} - extent.first_token;
-        if (!InRange(token, extent.tokens) || entry >= c.block.starts[source + 1]) {
-          return FailCorrupt(c, source);
+      [&](int source, int index, Part own) {
+        part = own;
+        if (c.team.lane() == 0) warp.waiting[waiting] = {source, index};
+        if (fetches()) {
+          const Choice* choices = At<Choice>(c.slot_from(source), g.slot.records);
+          const SourceRow from =
+              RowOfToken(c, source, choices[int64_t{index} * c.shape().topk].token);
+          if (from.row == nullptr) return FailCorrupt(c, source);
+          c.team.FetchRow(waiting, from, g.row_bytes, g.scale_words);
         }
-        std::byte* window = WindowOf(c, source, extent);
-        DeliverEntry(c, entry, part, window + extent.rows + token * extent.row_stride,
-                     At<uint32_t>(window, extent.scales) + token * extent.scale_row_stride,
-                     extent.scale_word_stride);
+        ++waiting;
       },
-      [](bool) {});
+      [&](bool last) EXPERTD_INLINED {
+        if (waiting == 0 || (fetches() && waiting < most && !last)) return;
+        if (fetches()) c.team.AwaitFetched();
+        EXPERTD_ROLLED
+        for (int place = 0; place < waiting; ++place) {
+          const auto [source, index] = warp.waiting[place];
+          const int entry = c.block.starts[source] + c.block.sources[source].first_entry + index;
+          LoadEntry(c, source, index, entry);
+          SourceRow from = RowOfToken(c, source, warp.token);
+          if (from.row == nullptr || entry >= c.block.starts[source + 1]) {
+            FailCorrupt(c, source);
+          } else {
+            if (fetches()) from = c.team.Fetched(place, from, g.row_bytes, g.scale_words);
+            DeliverEntry(c, entry, part, from.row, from.scales, from.scale_word_stride, fetches());
+          }
+          c.team.SyncWarp();
+        }
+        waiting = 0;
+      });
 }
 
 /// Marks the rows of the token layout from `used` on as belonging to no expert.

@@ -110,7 +110,7 @@ struct alignas(16) HandleHeader {
   int32_t dispatch;
   /// Control::origin at that time, which tells apart dispatches that have the same name.
   int32_t origin;
-  /// Expanded layout: where the last expert's rows end, and the dispatch's alignment.
+  /// Expanded layout: where the rows in use end, and the dispatch's alignment.
   int32_t rows;
   int16_t alignment;
   /// 1 if the dispatch went without a rank, whose batch others may have counted in `most_tokens`.

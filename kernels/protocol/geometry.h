@@ -196,7 +196,7 @@ struct Geometry {
     const Shape& shape = command.shape;
     const WindowLayout& window = view.layout;
     const bool by_expert = shape.layout == Layout::kExpert;
-    if (window.relayed() || command.op == Op::kCount || shape.max_tokens == 0 ||
+    if (!window.has_inboxes() || command.op == Op::kCount || shape.max_tokens == 0 ||
         shape.max_tokens > (by_expert ? kMostLowLatencyTokens : kMostLowLatencyPackedTokens)) {
       return false;
     }

@@ -7,22 +7,22 @@
 namespace expertd {
 
 #ifndef LL_PARTS
-#define LL_PARTS 3
+#define LL_PARTS 5
 #endif
 #ifndef LL_DS
-#define LL_DS 1
+#define LL_DS 2
 #endif
 #ifndef LL_DC
-#define LL_DC 2
+#define LL_DC 4
 #endif
 #ifndef LL_DR
-#define LL_DR 2
+#define LL_DR 4
 #endif
 #ifndef LL_CS
 #define LL_CS 2
 #endif
 #ifndef LL_CR
-#define LL_CR 1
+#define LL_CR 2
 #endif
 
 /// A warp moves this many units of a row with one instruction, one in each lane: a piece.
@@ -40,8 +40,8 @@ struct RunPieces {
 /// The warps of a block that runs the protocol on a GPU.
 constexpr int kLowLatencyWarps = 16;
 
-/// How a row is cut into spans, each for one warp. Those of its values come first, and then any of a
-/// piece each.
+/// How a row is cut into spans, each for one warp. Those of its values come first, and then any of
+/// a piece each.
 struct Spans {
   /// In each span of the values: a whole number of runs.
   int32_t units;
@@ -70,14 +70,15 @@ struct InboxLayout {
   /// The address of the rank's own LaneControl, and that of rank 0.
   uint64_t control;
   uint64_t first_control;
-  /// In steps of parity 0: the inbox that rank 0 writes here, and the one that this rank writes there.
+  /// In steps of parity 0: the inbox that rank 0 writes here, and the one that this rank writes
+  /// there.
   uint64_t from;
   uint64_t to;
   /// The same for the rows of the slot that this rank writes, and the bytes to the other parity's.
   uint64_t to_slot;
   uint64_t slot_parity_bytes;
-  /// The units from a marked unit of rank 0 to its twin in the slot, and how many more there are for
-  /// each later inbox.
+  /// The units from a marked unit of rank 0 to its twin in the slot, and how many more there are
+  /// for each later inbox.
   int64_t to_twin;
   int64_t twin_step;
   /// The bytes from one source's inbox to the next one's, and to its own of the other parity.
@@ -121,8 +122,10 @@ struct InboxLayout {
     inbox.slot_parity_bytes = window.ranks * window.slot_bytes;
     inbox.bytes = static_cast<uint32_t>(window.inbox_bytes());
     inbox.parity_bytes = window.ranks * inbox.bytes;
-    inbox.to_twin = static_cast<int64_t>(window.slot_offset(command.lane, 0, 0) + kHeaderBytes -
-                                         window.inbox_offset(command.lane, 0, 0) - window.packet_bytes()) / kUnitBytes;
+    inbox.to_twin =
+        static_cast<int64_t>(window.slot_offset(command.lane, 0, 0) + kHeaderBytes -
+                             window.inbox_offset(command.lane, 0, 0) - window.packet_bytes()) /
+        kUnitBytes;
     inbox.twin_step = static_cast<int64_t>(window.slot_bytes - inbox.bytes) / kUnitBytes;
 
     inbox.columns = local_experts + 1;
@@ -140,13 +143,17 @@ struct InboxLayout {
     return inbox;
   }
 
-  /// Cuts the rows for a grid of so many blocks. It takes the peers' batches to be like this rank's.
+  /// Cuts the rows for a grid of so many blocks. It takes the peers' batches to be like this
+  /// rank's.
   EXPERTD_HD void ShareOut(const Command& command, int ranks, int blocks) {
     const int tokens = Max(command.tokens, 1);
     const int scales = CeilDiv(scale_units, kPieceUnits);
-    const auto warps = [&](int busy, int rows) { return Movers(blocks, busy) * kLowLatencyWarps / rows; };
+    const auto warps = [&](int busy, int rows) {
+      return Movers(blocks, busy) * kLowLatencyWarps / rows;
+    };
     if (command.op == Op::kCombine) {
-      sent = Spans::For(value_units, RunPieces::kReturn, 0, warps(2, tokens * Min(ranks, command.shape.topk)), LL_PARTS);
+      sent = Spans::For(value_units, RunPieces::kReturn, 0,
+                        warps(2, tokens * Min(ranks, command.shape.topk)), LL_PARTS);
       received = Spans::For(value_units, RunPieces::kSum, 0, warps(1, tokens), LL_PARTS);
       return;
     }
@@ -154,11 +161,14 @@ struct InboxLayout {
     sent = Spans::For(value_units, casts ? RunPieces::kCast : RunPieces::kCopy, casts ? 0 : scales,
                       warps(ranks + 1, tokens), LL_PARTS);
     // The first span behind the values delivers the routing too.
-    received = Spans::For(value_units, RunPieces::kDeliver, Max(scales, 1), warps(1, tokens * ranks), LL_PARTS);
+    received = Spans::For(value_units, RunPieces::kDeliver, Max(scales, 1),
+                          warps(1, tokens * ranks), LL_PARTS);
   }
 
   /// How many blocks move rows, if `busy` others have tasks of their own and can be spared.
-  EXPERTD_HD static int Movers(int blocks, int busy) { return blocks >= 6 * busy ? blocks - busy : blocks; }
+  EXPERTD_HD static int Movers(int blocks, int busy) {
+    return blocks >= 6 * busy ? blocks - busy : blocks;
+  }
 
   /// Whether a slot holds so many rows, for a batch that the marked part does not.
   EXPERTD_HD bool slot_holds(const WindowLayout& window, int64_t rows) const {

@@ -61,18 +61,17 @@ EXPERTD_HD void WriteHeader(Context& c, int reader, const Extent& extent, const 
   *At<Header>(c.slot_to(reader), 0) = {Stamp(c), AgreementOf(c), extent, fault};
 }
 
-/// Counts this block as done with its stores. The last block of the grid raises the rank's flag in
-/// every window to `value`, so each flag takes one remote write, whatever the number of blocks. The
-/// count and the flag have release order: a reader that sees the flag sees all blocks' stores.
-template <class Context>
-EXPERTD_HD void RaiseFlagsTo(Context& c, uint64_t value) {
+/// Counts this block in `published` as done with its stores. The last block of the grid calls
+/// raise(reader) for every rank, so each word takes one remote write, whatever the number of
+/// blocks. With release order in that, a reader that sees the word sees all blocks' stores.
+template <class Context, class Raise>
+EXPERTD_HD void AnnounceOnce(Context& c, uint64_t& published, Raise raise) {
   auto& team = c.team;
   team.DrainRows();
   team.Sync();
   // The releases take microseconds, and the first warps have the rows of a small batch.
   if (team.warp() != team.warps() - 1) return;
   const bool last = team.blocks() == 1 || team.OnOneLane([&] {
-    uint64_t& published = c.lane(c.rank()).published;
     const bool all =
         AddAcquireRelease<Scope::kGpu>(published, 1) + 1 == static_cast<uint64_t>(team.blocks());
     if (all) StoreRelaxed<Scope::kGpu>(published, 0);
@@ -80,9 +79,14 @@ EXPERTD_HD void RaiseFlagsTo(Context& c, uint64_t value) {
   }) != 0;
   team.SyncWarp();
   EXPERTD_ROLLED
-  for (int reader = team.lane(); last && reader < c.ranks(); reader += team.lanes()) {
-    RaiseRelease(c.lane(reader).flags[c.state.step % kDepth][c.rank()], value);
-  }
+  for (int reader = team.lane(); last && reader < c.ranks(); reader += team.lanes()) raise(reader);
+}
+
+template <class Context>
+EXPERTD_HD void RaiseFlagsTo(Context& c, uint64_t value) {
+  AnnounceOnce(c, c.lane(c.rank()).published[0], [&](int reader) {
+    c.team.Announce(c.lane(reader).flags[c.state.step % kDepth][c.rank()], value);
+  });
 }
 
 /// Tells the hosts how far this rank is. One thread of the grid calls it.
@@ -212,14 +216,19 @@ EXPERTD_HD void ClearMarkedRows(Context& c, int source) {
   }
 }
 
-/// Waits for every rank's publication and copies each extent to block.sources, where a rank that is
+/// Waits for every rank's publication. Returns whether the whole block has seen that.
+template <class Context>
+EXPERTD_HD bool AwaitPublications(Context& c) {
+  c.heard_all = AwaitRanks(c, [&](int source) { return HasPublished(c, source); });
+  ReportMissing(c);
+  return c.heard_all;
+}
+
+/// Once every header has come, copies each extent to block.sources, where a rank that is
 /// missing gets zeros. It calls `meanwhile` while the headers load, and sound(source, extent) to
 /// check each extent's bounds. Returns, alike for the whole block, whether the step can go on.
 template <class Context, class Meanwhile, class Sound>
-EXPERTD_HD bool AwaitPublications(Context& c, Meanwhile meanwhile, Sound sound) {
-  c.heard_all = AwaitRanks(c, [&](int source) { return HasPublished(c, source); });
-  ReportMissing(c);
-  if (!c.heard_all) return false;
+EXPERTD_HD bool ReadHeaders(Context& c, Meanwhile meanwhile, Sound sound) {
   c.team.FenceRows();
   bool bad = false;
   int unsound = -1;
@@ -303,8 +312,9 @@ EXPERTD_HD void Barrier(Context& c) {
     RaiseFlags(c);
   }
   if (!c.receives()) return;
-  AwaitPublications(
-      c, [] {}, [](int, const Extent&) { return true; });
+  if (AwaitPublications(c))
+    ReadHeaders(
+        c, [] {}, [](int, const Extent&) { return true; });
   ++c.state.step;
 }
 

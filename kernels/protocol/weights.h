@@ -17,6 +17,7 @@ struct GivenIds {
   const float* weights;
   IdType id_type;
   int topk;
+  bool by_expert;
 
   EXPERTD_HD int64_t id(int64_t index) const {
     if (id_type == IdType::kInt64) return reinterpret_cast<const int64_t*>(ids)[index];
@@ -27,11 +28,15 @@ struct GivenIds {
 
 template <class Context>
 EXPERTD_HD GivenIds GivenIdsOf(const Context& c) {
-  return {InHandle<Sent>(c, c.geometry.handle.sent), c.command.buffer(kIds),
-          c.command.template buffer<float>(kWeights), c.command.id_type, c.shape().topk};
+  return {InHandle<Sent>(c, c.geometry.handle.sent),
+          c.command.buffer(kIds),
+          c.command.template buffer<float>(kWeights),
+          c.command.id_type,
+          c.shape().topk,
+          ByExpert(c)};
 }
 
-/// A caller's -0 counts as +0, which gives the same sums.
+/// Where `ids` leave rows out, a caller's -0 counts as +0, which gives the same sums.
 EXPERTD_HD float Counted(float weight) { return IsLeftOut(weight) ? 0.0F : weight; }
 
 /// Whether the id at `index` of [tokens][topk] repeats an earlier one of its token.
@@ -99,7 +104,8 @@ EXPERTD_COLD bool HasChanged(GivenIds given, int index) {
 /// IdsHaveChanged() of its token.
 EXPERTD_HD float WeightOf(const GivenIds& given, int index, bool expanded, bool changed) {
   if (EXPERTD_RARELY(changed)) return WeightAfterChange(given, index);
-  if (given.weights != nullptr) return Counted(given.weights[index]);
+  if (given.weights != nullptr)
+    return given.by_expert ? Counted(given.weights[index]) : given.weights[index];
   return expanded && Repeats(given.sent, index, given.topk) ? 0.0F : 1.0F;
 }
 

@@ -24,6 +24,12 @@ EXPERTD_HD constexpr uint64_t FlagAfter(uint64_t step) { return 2 * step + 2; }
 /// The value with which a low-latency step says that the rows in its slot are complete.
 EXPERTD_HD constexpr uint64_t FlagAfterRows(uint64_t step) { return 2 * step + 1; }
 
+/// A fused combine sends a round in up to this many chunks of tokens.
+constexpr int kMostCombineChunks = 8;
+EXPERTD_HD constexpr uint64_t ProgressAfter(uint64_t step, int tokens) {
+  return step * (2 * kMaxTokens) + tokens;
+}
+
 /// A flag has at least this value once its source is masked, and so passes for complete in any
 /// step.
 constexpr uint64_t kMaskedFlag = uint64_t{1} << 63;
@@ -94,8 +100,11 @@ struct LaneControl {
   alignas(128) uint64_t finished;
   /// 0 between low-latency commands, and once all stores of their blocks are in place.
   alignas(128) uint64_t settled;
-  /// Blocks that have written their part of the current step; see RaiseFlags().
-  alignas(128) uint64_t published;
+  /// Blocks that have written their part of the current step, and of each chunk of a combine but
+  /// the last; see AnnounceOnce().
+  alignas(128) uint64_t published[kMostCombineChunks];
+  /// By source: ProgressAfter() the tokens for which it has returned all rows.
+  alignas(128) uint64_t progress[kMaxNodeRanks];
   /// By source: FlagAfter() the last step of this parity whose publication is complete.
   alignas(128) uint64_t flags[kDepth][kMaxRanks];
   /// By source: the last low-latency step of this parity that it has opened, as an Opening.
@@ -193,9 +202,11 @@ struct WindowLayout {
   /// from one rank to another.
   uint64_t pipe_bytes = 0;
   int32_t pipe_depth = 0;
+  bool high_throughput_only = false;
 
   /// Whether the group runs the protocol of kernels/relay/.
   EXPERTD_HD bool relayed() const { return nodes > 1; }
+  EXPERTD_HD bool has_inboxes() const { return !relayed() && !high_throughput_only; }
   EXPERTD_HD bool masks() const { return policy == Policy::kMask; }
 
   /// The slot that only `source` writes. A rank's slot in its own window is its outbox.
@@ -232,7 +243,7 @@ struct WindowLayout {
     return Min(slot_bytes - kSlotAlignment, kMostMarkedBytes >> BitWidth((ranks - 1) / 8));
   }
   EXPERTD_HD uint64_t inbox_bytes() const {
-    return relayed() ? 0 : packet_bytes() + marked_bytes();
+    return has_inboxes() ? packet_bytes() + marked_bytes() : 0;
   }
   EXPERTD_HD uint64_t inbox_offset(int lane, uint64_t step, int source) const {
     const int set = lane * kDepth + static_cast<int>(step % kDepth);

@@ -1,8 +1,8 @@
 """An EPHandle whose `topk_idx` the caller has written to since the dispatch.
 
 DeepEP's combine reads that tensor, and ours the routing that the dispatch has kept. So a row that
-the tensor no longer names gets a weight of 0. All of this runs on the current stream, and the host
-does not wait.
+the tensor no longer names gets a weight of -0, which leaves it out. All of this runs on the current
+stream, and the host does not wait.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def for_combine(
         if sums_parts:
             counted = _alike(ranks, named).any(2)
     # A row counts once, however many ids lead to it.
-    weights = (counted & ~_alike(rows, counted).tril(-1).any(2)).float()
+    weights = torch.where(counted & ~_alike(rows, counted).tril(-1).any(2), 1.0, -0.0).float()
     return _spoiled_if(named & (ids != dispatched), routing), weights
 
 

@@ -41,6 +41,7 @@ class Slots(NamedTuple):
 
     ranks: int
     spans_nodes: bool
+    high_throughput_only: bool = False
 
     @property
     def number(self) -> int:
@@ -49,7 +50,7 @@ class Slots(NamedTuple):
 
     def inbox(self, slot: int) -> int:
         """It grows with the slot up to a limit, which halves as the ranks double beyond 8."""
-        if self.spans_nodes:
+        if self.spans_nodes or self.high_throughput_only:
             return 0
         halvings = ((self.ranks - 1) // 8).bit_length()
         packets = min(slot // SLOT_BYTES_A_PACKET_BYTE, MOST_PACKET_BYTES >> halvings)

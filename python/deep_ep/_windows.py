@@ -73,7 +73,7 @@ class Windows:
         """By device, and by whether it is for decode. One group may be there under both."""
         self._names = map(str, itertools.count())
         self._roster, self._masks, self._in_window = roster, masks, in_window
-        self._slots = Slots(roster.ranks, len(roster.node_sizes) > 1)
+        self._slots = Slots(roster.ranks, len(roster.node_sizes) > 1, not decodes)
         self._apart = decodes and (masks or in_window != "none")
         self._decode_bytes = rdma_bytes if decodes else 0
         self._prefill_bytes = nvl_bytes
@@ -220,6 +220,7 @@ class Windows:
                 heap_bytes=ARENAS * sum(plan.arenas),
                 staging_bytes=plan.staging,
                 policy="mask" if plan.masks else "fail",
+                high_throughput_only=self._slots.high_throughput_only,
             )
         except expertd.Error as error:
             if _wording.is_about_a_window(error):

@@ -29,7 +29,7 @@ BF16, FP8, CAST_FP8, CAST_FP8_POW2, BYTES, CAST_NVFP4 = range(6)
 BY_ROW, BY_COLUMN, UE8M0, TILED = range(4)
 BOTH, SEND, RECEIVE = range(3)
 
-JOIN = struct.Struct("=3Q 6i 2Q 2q 2Q 2i 3Q")
+JOIN = struct.Struct("=3Q 6i 2Q 2q 2Q 2i 3Q q")
 INFO = struct.Struct("=Q 4i 6Q 4i 2Q")
 TALLY = struct.Struct("=2Q 4i 4Q")
 SHAPE = struct.Struct("=7i")

@@ -112,6 +112,7 @@ class Member:
         policy: Policy = "fail",
         rendezvous: str | None = None,
         transport: str | None = None,
+        high_throughput_only: bool = False,
     ) -> None:
         """Joins, and waits for all ranks. `peers` as a name needs `rank` and `ranks`.
 
@@ -130,7 +131,7 @@ class Member:
             roster = peers if isinstance(peers, Roster) else Roster.over(peers, timeout=timeout)
         terms = Terms(
             *(placement, policy, sms, slot_bytes, heap_bytes, staging_bytes, pipe_bytes),
-            *(pipe_depth, timeout, rendezvous or roster.rendezvous, transport),
+            *(pipe_depth, timeout, rendezvous or roster.rendezvous, transport, high_throughput_only),
         )
         membership = Membership(roster, self.device, terms)
         weakref.finalize(self, membership.close_and_report)

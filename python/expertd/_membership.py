@@ -41,6 +41,7 @@ class Terms(NamedTuple):
     timeout: float | None
     rendezvous: str | None
     transport: str | None
+    high_throughput_only: bool
 
     def check(self) -> None:
         for name, choices in (("placement", _PLACEMENTS), ("policy", _POLICIES)):
@@ -115,6 +116,7 @@ class Membership:
             *(terms.slot_bytes, terms.heap_bytes, math.ceil((terms.timeout or 0) * 1000)),
             *(park_after_us, first_sequence, terms.staging_bytes, _POLICIES.index(terms.policy)),
             *(terms.pipe_depth, terms.pipe_bytes, rendezvous, transport),
+            bool(terms.high_throughput_only),
         )
         with _cuda.beside_captures(device) if self._on_gpu else contextlib.nullcontext():
             succeed(load().expertd_join(options, ctypes.byref(self.group)))

@@ -46,7 +46,8 @@ TEST_P(RandomPacking, EqualsTheReference) {
                     .slot_bytes = rounds ? kMinSlotBytes : 1 << 20,
                     .nodes = nodes,
                     .policy = kind == kMasking ? Policy::kMask : Policy::kFail,
-                    .seed = dice_.Bits()});
+                    .seed = dice_.Bits(),
+                    .high_throughput_only = GetParam() >= 24});
   for (int trip = 0; trip < 3; ++trip) {
     Batch batch = RandomBatch(ranks, trip);
     if (kind == kNodes) batch.node_starts = group.node_starts();
@@ -63,7 +64,7 @@ TEST_P(RandomPacking, EqualsTheReference) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Seeds, RandomPacking, testing::Range(0, 24));
+INSTANTIATE_TEST_SUITE_P(Seeds, RandomPacking, testing::Range(0, 36));
 
 TEST(Expanded, SpareBlocksShareThePlanOfLentRows) {
   LocalGroup group({.ranks = 2, .grid = {6, 1, 1}, .slot_bytes = kMinSlotBytes});

@@ -26,6 +26,15 @@ struct GridShape {
 struct Traffic {
   std::atomic<int64_t> written = 0;
   std::atomic<int64_t> read = 0;
+  /// Writes to other ranks' flags.
+  std::atomic<int64_t> announced = 0;
+  /// The most remote rows that any warp has had on their way at once.
+  std::atomic<int> most_fetched = 0;
+  /// Bytes of sums so far, and as they stood when the rank last wrote a row to a peer.
+  std::atomic<int64_t> summed = 0;
+  std::atomic<int64_t> summed_while_sending = 0;
+  /// How long each row that is written to a peer takes.
+  std::chrono::microseconds link_delay{0};
   /// Seeds the delays of the rank's next grid.
   std::atomic<uint64_t> seed = 0;
 };
@@ -111,13 +120,26 @@ class GridTeam : public cpu::Team {
   }
 
   template <class Prepare>
-  void CopyRow(WarpState& warp, int count, const std::byte* from, int bytes, Prepare prepare) {
+  void CopyRow(WarpState& warp, int count, const std::byte* from, int bytes, Prepare prepare,
+               bool = false) {
     prepare();
     MoveOnOneLane([&] {
       Count(traffic_.read, from, bytes);
       CountTerms(traffic_.written, warp, count, bytes);
+      if (IsRemote(warp.terms[0].row)) {
+        std::this_thread::sleep_for(traffic_.link_delay);
+        traffic_.summed_while_sending = traffic_.summed.load();
+      }
       cpu::Team::CopyRow(warp, count, from, bytes, [] {});
     });
+  }
+  static int RowsAtOnce(int bytes, int) { return 4096 / bytes; }
+  void FetchRow(int place, const SourceRow& from, int, int) {
+    if (IsRemote(from.row) && place >= traffic_.most_fetched) traffic_.most_fetched = place + 1;
+  }
+  void Announce(uint64_t& word, uint64_t value) {
+    Count(traffic_.announced, reinterpret_cast<std::byte*>(&word), 1);
+    RaiseRelease(word, value);
   }
   template <class Prepare>
   void CastRow(WarpState& warp, int count, const std::byte* from, int values, bool pow2,
@@ -146,17 +168,19 @@ class GridTeam : public cpu::Team {
       cpu::Team::GatherRows(warp, count, bytes, to, stride);
     });
   }
+  static constexpr int kChunkBytesOfWarp = 2 << 10;
   static uint64_t ChunkBytes() { return 16 << 10; }
   static int SumPiece(int terms) { return terms > 2 ? 256 : 512; }
   void SumRows(const WarpState& warp, int first, int values) {
     MoveOnOneLane([&] {
       CountTerms(traffic_.read, warp, warp.sum.terms, 2 * values);
       Count(traffic_.written, warp.sum.to, 2 * values);
+      traffic_.summed += int64_t{2} * values;
       cpu::Team::SumRows(warp, first, values);
     });
   }
 
-  static constexpr int kQuickPolls = 1;
+  static constexpr int kQuickPolls = 2;
   GridTeam& ForLowLatency() { return *this; }
   bool OwnsId(int k) const { return k % lanes() == lane(); }
   void Put(Unit& to, Unit unit) {
@@ -192,13 +216,15 @@ class GridTeam : public cpu::Team {
     SyncWarp();
   }
 
-  void Count(std::atomic<int64_t>& total, const std::byte* row, int bytes) const {
+  bool IsRemote(const std::byte* row) const {
     const auto within = [&](int first, int end) {
       return std::less_equal<>()(view_.window(first), row) && std::less<>()(row, view_.window(end));
     };
-    if (within(view_.first_local(), view_.first_local() + view_.locals()) &&
-        !within(view_.rank, view_.rank + 1))
-      total += bytes;
+    return within(view_.first_local(), view_.first_local() + view_.locals()) &&
+           !within(view_.rank, view_.rank + 1);
+  }
+  void Count(std::atomic<int64_t>& total, const std::byte* row, int bytes) const {
+    if (IsRemote(row)) total += bytes;
   }
   void CountTerms(std::atomic<int64_t>& total, const WarpState& warp, int count, int bytes) const {
     for (int i = 0; i < count; ++i) Count(total, warp.terms[i].row, bytes);

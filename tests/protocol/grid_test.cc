@@ -23,7 +23,9 @@ TEST_P(RandomTrips, EqualTheReference) {
                     .slot_bytes = rounds ? kMinSlotBytes : 1 << 20,
                     .heap_bytes = 32 << 20,
                     .first_sequence = (uint64_t{1} << dice.Between(8, 32)) - 2,
-                    .policy = masks ? Policy::kMask : Policy::kFail});
+                    .policy = masks ? Policy::kMask : Policy::kFail,
+                    .seed = dice.Bits(),
+                    .high_throughput_only = GetParam() % 8 >= 4});
   for (int trip = 0; trip < 3; ++trip) {
     const expertd_shape shape = dice.Shape(dice.MaxTokens());
     const auto batch = dice.Batch(shape, ranks);
@@ -40,11 +42,11 @@ TEST_P(RandomTrips, EqualTheReference) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Seeds, RandomTrips, testing::Range(0, 24));
+INSTANTIATE_TEST_SUITE_P(Seeds, RandomTrips, testing::Range(0, 40));
 
-// Where calls differ, so do the forms in which rows come back, and sums are opened a second time.
-TEST(Grid, SumsThatAreOpenedAheadFollowWhatEachSourceHasDone) {
-  LocalGroup group({.ranks = 3, .grid = {5, 4, 1}});
+// Where calls differ, so do the forms in which rows come back.
+TEST(Grid, SumsFollowWhatEachSourceHasDone) {
+  LocalGroup group({.ranks = 3, .grid = {5, 4, 1}, .high_throughput_only = true});
   const auto batch = MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 520, 9, 5, 20},
                                {20, 3, 17}, Routing::kUniform, 4);
   for (const uint32_t split : {0b000, 0b010, 0b101, 0b111}) {
@@ -62,14 +64,14 @@ TEST(Grid, SpareBlocksShareThePlanOfLentRowsOverSeveralRounds) {
 }
 
 TEST(Grid, BlocksThatPlanLeaveTheRowsToTheOthers) {
-  LocalGroup group({.ranks = 2, .grid = {8, 1, 2}});
+  LocalGroup group({.ranks = 2, .grid = {8, 1, 2}, .high_throughput_only = true});
   const auto batch = MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_CAST_FP8, 2880, 8, 3, 20},
                                {1, 20}, Routing::kUniform, 2);
   group.OnEachRank([&](LocalRank& rank) { Trip(rank, batch).RunAndCheck(); });
 }
 
 TEST(Grid, ThePlanTakesSeveralTilesWhenOneRankHasAllExperts) {
-  LocalGroup group({.ranks = 1, .grid = {1, 2, 1}});
+  LocalGroup group({.ranks = 1, .grid = {1, 2, 1}, .high_throughput_only = true});
   const auto batch =
       MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 8, kMaxExperts, kMaxTopk, 70}, {70},
                 Routing::kSkewed, 3);

@@ -92,6 +92,7 @@ LocalGroup::LocalGroup(const LocalOptions& options) {
   if (options.nodes.empty()) node_starts_.push_back(options.ranks);
   layout.nodes = static_cast<int>(node_starts_.size()) - 1;
   layout.policy = options.policy;
+  layout.high_throughput_only = options.high_throughput_only;
 
   const std::unique_ptr<Backend> backend = Backend::Open(BackendKind::kCpu).value();
   std::vector<View> views;

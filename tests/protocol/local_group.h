@@ -23,6 +23,7 @@ struct LocalOptions {
   uint64_t pipe_bytes = 0;
   /// Of the delays of the network, and of low-latency stores.
   uint64_t seed = 1;
+  bool high_throughput_only = false;
 };
 
 class LocalRank {

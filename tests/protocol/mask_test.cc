@@ -15,7 +15,7 @@ constexpr int kRanks = 5;
 
 using Nodes = std::vector<int>;
 
-class Masks : public testing::TestWithParam<std::tuple<expertd_layout, Nodes>> {
+class Masks : public testing::TestWithParam<std::tuple<expertd_layout, Nodes, bool>> {
  protected:
   static Batch BatchOf(uint64_t seed, const std::vector<int>& tokens = std::vector(kRanks, 12)) {
     const expertd_layout layout = std::get<0>(GetParam());
@@ -62,7 +62,8 @@ class Masks : public testing::TestWithParam<std::tuple<expertd_layout, Nodes>> {
   LocalGroup group_{{.ranks = kRanks,
                      .grid = {3, 2, 2},
                      .nodes = std::get<1>(GetParam()),
-                     .policy = Policy::kMask}};
+                     .policy = Policy::kMask,
+                     .high_throughput_only = std::get<2>(GetParam())}};
 };
 
 class MasksOnOneNode : public Masks {};
@@ -102,8 +103,9 @@ TEST_P(MasksOnOneNode, RanksThatDifferOnTheLargestBatchStillCombine) {
   const Batch batch = BatchOf(1, {3, 5, 2, 4, 20});
   Trip late(group_[4], batch);
   group_[4].Run(InPhase(late.dispatch, Phase::kSend));
-  // One of its blocks has not yet added its share to the flag at rank 0.
-  --group_[0].view().control(0).lanes[0].flags[0][4];
+  // Its flag, or its opening, has not yet reached rank 0.
+  LaneControl& lane = group_[0].view().control(0).lanes[0];
+  lane.flags[0][4] = lane.openings[0][4] = 0;
   Mask(4);
   GoOnWithout(
       4, batch, [](int rank) { return rank == 0 ? std::vector{4} : std::vector<int>{}; },
@@ -124,7 +126,7 @@ TEST_P(MasksOnOneNode, ASourceThatPostsAsItIsMaskedCountsWhollyOrNotAtAll) {
     rank.Run(trip.dispatch);
     EXPECT_EQ(rank.TakeError(), "");
     for (const int source : MissingFrom(trip.dispatch)) seen.ids[source].clear();
-    EXPECT_EQ(trip.CheckDispatch(), absl::OkStatus());
+    EXPECT_EQ(trip.CheckDispatch(Trip::Unused::kAnything), absl::OkStatus());
   });
 }
 
@@ -181,11 +183,16 @@ const auto kLayouts =
     testing::Values(EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT, EXPERTD_LAYOUT_EXPANDED);
 
 INSTANTIATE_TEST_SUITE_P(Layouts, Masks,
-                         testing::Combine(kLayouts, testing::Values(Nodes{5}, Nodes{2, 3})));
+                         testing::Combine(kLayouts, testing::Values(Nodes{5}, Nodes{2, 3}),
+                                          testing::Values(false)));
+INSTANTIATE_TEST_SUITE_P(Bulk, Masks,
+                         testing::Combine(kLayouts, testing::Values(Nodes{5}),
+                                          testing::Values(true)));
 INSTANTIATE_TEST_SUITE_P(Layouts, MasksOnOneNode,
-                         testing::Combine(kLayouts, testing::Values(Nodes{5})));
+                         testing::Combine(kLayouts, testing::Values(Nodes{5}), testing::Bool()));
 INSTANTIATE_TEST_SUITE_P(Layouts, MasksAcrossNodes,
-                         testing::Combine(kLayouts, testing::Values(Nodes{2, 3})));
+                         testing::Combine(kLayouts, testing::Values(Nodes{2, 3}),
+                                          testing::Values(false)));
 
 }  // namespace
 }  // namespace expertd::test

@@ -11,7 +11,7 @@ Trip::Trip(LocalRank& rank, const reference::Batch& batch, const TripOptions& op
   static_assert(sizeof(Shape) == sizeof(expertd_shape));
   dispatch.shape = std::bit_cast<Shape>(batch.shape);
   dispatch.tokens = batch.tokens(rank.rank());
-  if (!batch.by_expert()) dispatch.capacity = plan_.capacity + 2;
+  if (!batch.by_expert()) dispatch.capacity = std::max(plan_.capacity + 2, options.least_capacity);
   combine = dispatch;
   PrepareDispatch();
   PrepareCombine();
@@ -73,7 +73,7 @@ void Trip::PrepareCombine() {
   AllocateOutput(combine, kOutWeights);
 }
 
-absl::Status Trip::CheckDispatch() const {
+absl::Status Trip::CheckDispatch(Unused unused) const {
   return reference::CheckDispatch(
       batch_, rank_.rank(),
       {.capacity = dispatch.capacity,
@@ -85,7 +85,7 @@ absl::Status Trip::CheckDispatch() const {
        .out_tokens = dispatch.buffer<int32_t>(kOutTokens),
        .expert_counts = dispatch.buffer<int32_t>(kExpertCounts),
        .source_counts = dispatch.buffer<int32_t>(kSourceCounts),
-       .poison = LocalRank::kPoison,
+       .poison = unused == Unused::kUntouched ? std::optional(LocalRank::kPoison) : std::nullopt,
        .expert_ends = dispatch.buffer<int32_t>(kExpertEnds),
        .padding = static_cast<expertd_padding>(dispatch.padding)});
 }

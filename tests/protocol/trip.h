@@ -14,6 +14,7 @@ struct TripOptions {
   ScaleLayout scale_layout = ScaleLayout::kByRow;
   /// Only the expanded layout takes it.
   Padding padding = Padding::kNone;
+  int least_capacity = 0;
 };
 
 /// One rank's buffers and commands for a batch's way to the experts and back.
@@ -26,7 +27,9 @@ class Trip {
 
   /// Rows that this rank receives.
   const reference::Plan& plan() const { return plan_; }
-  absl::Status CheckDispatch() const;
+  /// A step that is received again may have written to rows that it does not use in the end.
+  enum class Unused { kUntouched, kAnything };
+  absl::Status CheckDispatch(Unused unused = Unused::kUntouched) const;
   absl::Status CheckCombine() const;
   /// Both operations, as one call each or as two, with every result checked.
   void RunAndCheck(bool split = false);

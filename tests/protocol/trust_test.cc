@@ -13,8 +13,14 @@ namespace {
 using testing::Each;
 using testing::HasSubstr;
 
-class Trust : public testing::TestWithParam<expertd_layout> {
+class Trust : public testing::TestWithParam<std::tuple<expertd_layout, bool>> {
  protected:
+  static bool bulk() { return std::get<1>(GetParam()); }
+  static LocalOptions TwoRanks(LocalOptions options = {}) {
+    options.ranks = 2;
+    options.high_throughput_only = bulk();
+    return options;
+  }
   static void ExpectNoRows(const Trip& trip) {
     EXPECT_THAT(std::span(trip.dispatch.buffer<const int32_t>(kExpertCounts), 3), Each(0));
   }
@@ -29,12 +35,13 @@ class Trust : public testing::TestWithParam<expertd_layout> {
     std::memcpy(memory + random() % (bytes / 4) * 4, &value, 4);
   }
 
-  const reference::Batch batch_ = MakeBatch({GetParam(), EXPERTD_FORMAT_CAST_FP8, 264, 6, 3, 20},
-                                            {20, 17}, reference::Routing::kUniform, 11);
+  const reference::Batch batch_ =
+      MakeBatch({std::get<0>(GetParam()), EXPERTD_FORMAT_CAST_FP8, 264, 6, 3, 20}, {20, 17},
+                reference::Routing::kUniform, 11);
 };
 
 TEST_P(Trust, ABadIdFailsTheOperationOnEveryRankAndLeavesTheGroupUsable) {
-  LocalGroup group({.ranks = 2});
+  LocalGroup group(TwoRanks());
   group.OnEachRank([&](LocalRank& rank) {
     Trip trip(rank, batch_, {.in_window = true});
     if (rank.rank() == 1) trip.dispatch.buffer<int32_t>(kIds)[5 * 3 + 1] = 6;
@@ -49,7 +56,7 @@ TEST_P(Trust, ABadIdFailsTheOperationOnEveryRankAndLeavesTheGroupUsable) {
 }
 
 TEST_P(Trust, ACombineAgainstABarrierEndsWithoutATimeout) {
-  LocalGroup group({.ranks = 2});
+  LocalGroup group(TwoRanks());
   group.OnEachRank([&](LocalRank& rank) {
     Trip trip(rank, batch_, {.in_window = true});
     rank.Run(trip.dispatch);
@@ -61,7 +68,7 @@ TEST_P(Trust, ACombineAgainstABarrierEndsWithoutATimeout) {
 
 TEST_P(Trust, ARankThatComesAfterItsPeerGaveUpGetsAnErrorAndNotStaleRows) {
   // A rank waits for its own blocks too, and a busy machine starts them late.
-  LocalGroup group({.ranks = 2, .timeout = absl::Seconds(1)});
+  LocalGroup group(TwoRanks({.timeout = absl::Seconds(1)}));
   for (int rank = 0; rank < 2; ++rank) {
     const Trip trip(group[rank], batch_, {.in_window = true});
     group[rank].Run(trip.dispatch);
@@ -79,11 +86,13 @@ TEST_P(Trust, GarbageInAHandleStaysWithinBounds) {
   std::mt19937 random(13);
   int failed = 0;
   for (int attempt = 0; attempt < 60; ++attempt) {
-    LocalGroup group({.ranks = 2, .grid = {1, 1, 1}, .timeout = absl::Seconds(1)});
+    LocalGroup group(TwoRanks({.grid = {1, 1, 1}, .timeout = absl::Seconds(1)}));
     std::array trips = {Trip(group[0], batch_), Trip(group[1], batch_)};
     group.OnEachRank([&](LocalRank& rank) { rank.Run(trips[rank.rank()].dispatch); });
     const Command& combine = trips[0].combine;
     const uint64_t bytes = BytesOfBuffer(group[0].view(), combine, kHandle);
+    // An owner waits for a row whose entry now names another token.
+    for (int rank = 0; rank < 2; ++rank) StoreRelaxed(group[rank].board().timeout_ns, 50'000'000);
     for (int word = 0; word < 3; ++word) Scribble(combine.buffer(kHandle), bytes, random);
     group.OnEachRank([&](LocalRank& rank) { rank.Run(trips[rank.rank()].combine); });
     if (group[0].TakeError().empty()) continue;
@@ -97,13 +106,14 @@ TEST_P(Trust, GarbageInAPeersRoutingStaysWithinBounds) {
   std::mt19937 random(17);
   int failed = 0;
   for (int attempt = 0; attempt < 120; ++attempt) {
-    LocalGroup group({.ranks = 2, .grid = {1, 1, 1}, .timeout = absl::Milliseconds(20)});
+    LocalGroup group(TwoRanks({.grid = {1, 1, 1}, .timeout = absl::Milliseconds(20)}));
     std::array trips = {Trip(group[0], batch_), Trip(group[1], batch_)};
     for (int rank = 0; rank < 2; ++rank)
       group[rank].Run(InPhase(trips[rank].dispatch, Phase::kSend));
     const View& view = group[0].view();
-    std::byte* slot = view.window(0) + view.layout.slot_offset(0, 0, 1);
-    Scribble(slot, attempt % 2 == 0 ? sizeof(Header) : 1024, random);
+    const uint64_t from =
+        bulk() ? view.layout.slot_offset(0, 0, 1) : view.layout.inbox_offset(0, 0, 1);
+    Scribble(view.window(0) + from, attempt % 2 == 0 ? sizeof(Header) : 1024, random);
     group[0].Run(InPhase(trips[0].dispatch, Phase::kReceive));
     if (group[0].TakeError().empty()) continue;
     ++failed;
@@ -151,7 +161,9 @@ TEST(Limits, AnExpertLayoutOfMoreRowsThanAHandleCanNumberIsRefused) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Layouts, Trust,
-                         testing::Values(EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT));
+                         testing::Combine(testing::Values(EXPERTD_LAYOUT_TOKEN,
+                                                          EXPERTD_LAYOUT_EXPERT),
+                                          testing::Bool()));
 
 }  // namespace
 }  // namespace expertd::test

@@ -245,6 +245,8 @@ def test_combine_reads_the_ids_of_the_handle(rank, expand, sums_parts):
     for copies, inference in [(True, True), (False, False), (False, True)]:
         with torch.inference_mode(inference):
             batch = Batch(rank)
+            if rank.index != 2:
+                batch.x[::4] = torch.nan
             x, _, weights, handle, _ = dispatch(
                 buffer, batch, do_expand=expand, do_handle_copy=copies
             )
@@ -256,7 +258,7 @@ def test_combine_reads_the_ids_of_the_handle(rank, expand, sums_parts):
         still_named = (on_rank & named[:, :, None]).any(1)
         parts = still_named * on_rank.sum(1) if expand else still_named
         rows = (parts if sums_parts else named).sum(1, keepdim=True)
-        assert_close(out, batch.x.cpu().float() * rows)
+        assert_close(out, batch.x.cpu().float().nan_to_num() * rows)
         assert_same(returned, batch.weights.cpu() * named)
     with failing(buffer, "rank [01].*`topk_idx` that the caller has changed"):
         buffer.dispatch(batch.x, handle=handle, do_expand=expand)

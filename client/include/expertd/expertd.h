@@ -241,6 +241,9 @@ typedef struct expertd_join_options {
   const char* rendezvous;
   /** "auto", or a transport's name. NULL means $EXPERTD_TRANSPORT, else the daemon's setting. */
   const char* transport;
+  /** Nonzero: every operation takes the high-throughput protocol, and the window has no inboxes,
+   * which saves up to 3 MiB for each slot. All ranks give the same. */
+  int64_t high_throughput_only;
 } expertd_join_options;
 
 typedef struct expertd_group_info {
@@ -363,6 +366,9 @@ typedef struct expertd_dispatch_args {
  *
  * Token layout: a rank's part is its row. With `weights` it is the row times the FP32 sum of the
  * weights of the token's ids on that rank, rounded to BF16.
+ *
+ * In those two layouts a weight, or a sum of weights, of -0 leaves its row out, whatever that
+ * holds.
  *
  * Where a group spans nodes under EXPERTD_POLICY_FAIL, the parts of each node, the token's own too,
  * are first added in the same way and rounded to BF16. That sum stands where its first part would.
