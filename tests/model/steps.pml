@@ -1,5 +1,5 @@
 /* Steps under the policy `mask`: kernels/relay/. With nobody masked and no network, the same flags
- * and slots are those of kernels/protocol/publication.h.
+ * and slots are those of the high-throughput protocol, kernels/protocol/publication.h.
  *
  * Ranks 0 and 1 share a node, and write rows into each other's slots. Rank 2 sends rows to each of
  * them over a network. It takes no rows itself, so the parcels that it waits for are pure credits.
