@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from chart import chart
+from ratio_chart import chart
 from comparison import Comparison
 from tables import PAGES
 

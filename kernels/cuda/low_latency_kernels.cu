@@ -106,9 +106,6 @@ struct Kernels {
   }
 };
 
-#ifdef LL_CALLS
-using AllKernels = Kernels<LL_CALLS>;
-#else
 using AllKernels =
     Kernels<UsualCall<Layout::kExpert, Phase::kSend>, UsualCall<Layout::kExpert, Phase::kReceive>,
             UsualCall<Layout::kExpert, Phase::kBoth>, UsualCall<Layout::kToken, Phase::kBoth>,
@@ -116,7 +113,6 @@ using AllKernels =
             UsualCall<Layout::kExpert, Phase::kSend, Policy::kMask>,
             UsualCall<Layout::kExpert, Phase::kReceive, Policy::kMask>,
             UsualCall<Layout::kExpert, Phase::kBoth, Policy::kMask>, AnyCall>;
-#endif
 
 }  // namespace
 

@@ -46,11 +46,6 @@ struct LowLatencyTeam : ThreadsOf<kLowLatencyWarps> {
   __device__ static Unit Get(const Unit& from) { return LoadUnit(from); }
   __device__ static void FenceUnits() { ptx::FenceSystem(); }
   __device__ static void DrainRows() {}
-  __device__ static void PrefetchRow(const std::byte* from, int bytes) {
-#ifndef LL_NOPF
-    ptx::BulkPrefetch(from, bytes);
-#endif
-  }
 
   __device__ static Unit Load(const std::byte* from) { return AsUnit(ptx::Load(from)); }
   __device__ static Unit LoadOnceIf(bool wanted, const std::byte* from) {

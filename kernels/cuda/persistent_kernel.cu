@@ -10,6 +10,10 @@ struct PersistentMemory {
   ServeState serve;
 };
 
+static_assert(sizeof(PersistentMemory) <= kMostSharedBytes);
+// LowLatencyTeam takes the start of the shared memory, where the stages are.
+static_assert(sizeof(low_latency::Shared) <= sizeof(SharedMemory::stages));
+
 __global__ void __launch_bounds__(kThreads, 1)
     expertd_persistent(const __grid_constant__ View view, const __grid_constant__ Service service) {
   extern __shared__ PersistentMemory shared[];

@@ -26,6 +26,8 @@ struct RelayServerMemory {
   ServeState serve;
 };
 
+static_assert(sizeof(RelayServerMemory) <= kMostSharedBytes);
+
 /// One generation of a lane's persistent kernel. It has kRelayThreads threads in each block, and a
 /// RelayServerMemory of dynamic shared memory.
 template <class Port>

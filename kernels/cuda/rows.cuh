@@ -10,9 +10,6 @@
 #include "kernels/protocol/fp8_scale.h"
 #include "kernels/protocol/nvfp4.h"
 
-#ifndef LL_CHUNK
-#define LL_CHUNK (14 << 10)
-#endif
 namespace expertd::gpu {
 
 /// What a warp takes at once, 16 bytes in each lane.
@@ -30,7 +27,7 @@ class RowMovers {
   }
 
   /// A chunk costs a block a few microseconds, in which it moves nothing.
-  static constexpr int kChunkBytesOfWarp = LL_CHUNK;
+  static constexpr int kChunkBytesOfWarp = 14 << 10;
 
   __device__ static int lane() { return threadIdx.x % kLanesOfWarp; }
 

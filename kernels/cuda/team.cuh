@@ -7,6 +7,9 @@ namespace expertd::gpu {
 
 constexpr int kThreads = kMaxWarps * kLanesOfWarp;
 
+/// What sm_90 and sm_100 give a block.
+constexpr size_t kMostSharedBytes = 227 << 10;
+
 using Threads = ThreadsOf<kMaxWarps>;
 static_assert(kLowLatencyWarps == kMaxWarps, "a persistent kernel runs both protocols");
 
@@ -15,8 +18,6 @@ struct SharedMemoryOf {
   union alignas(128) {
     std::byte stages[kWarps][kStageBytes];
     PlanScratch plan;
-    /// LowLatencyTeam expects it at the start of the shared memory.
-    low_latency::Shared low_latency;
   };
   Block block;
   uint64_t barriers[kWarps];

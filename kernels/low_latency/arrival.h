@@ -58,7 +58,7 @@ EXPERTD_COLD void NoteAbsence(Team team, int source, Revocation given_up) {
   if (given_up) StoreRelaxed(c.flag(source), kMaskedFlag);
   if (LoadRelaxed(c.flag(source)) < kMaskedFlag) {
     BlockOr(c.block.trouble, Trouble::kDisagreed);
-  } else if (LoadRelaxed(c.control().flags[1 - c.parity()][source]) < kMaskedFlag) {
+  } else if (LoadRelaxed(c.control().openings[1 - c.parity()][source]) < kMaskedFlag) {
     // MaskSource() has not yet run, so some block may have counted the source.
     BlockOr(c.block.trouble, Trouble::kDropped);
   }

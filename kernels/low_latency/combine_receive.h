@@ -41,8 +41,21 @@ struct Token {
       if (EXPERTD_RARELY(!comes && (named ? sources[k].form != 0 : expert != -1)))
         NoteUnsound(c, c.rank());
       ranks[k] = comes ? rank : -1;
+      if (KeepsOwnRows(c) && comes && rank == c.rank()) ReadInPlace(c, k, sent[k].entry);
     });
     same_rank = c.team.IdsAlike(c.shape().topk, ranks);
+  }
+
+  /// Points an id's source at `x`, as if the token's row lay there at the token's place.
+  EXPERTD_HD void ReadInPlace(Context& c, int k, int entry) {
+    const uint32_t row = InHandle<uint32_t>(c, HandleLayout::kStarts)[c.rank()] + entry;
+    if (EXPERTD_RARELY(row >= static_cast<uint32_t>(c.geometry.entries))) {
+      ranks[k] = -1;
+      return NoteUnsound(c, c.rank());
+    }
+    const uint64_t address = c.command.buffers[kX] + uint64_t{row} * c.geometry.x_stride;
+    sources[k].rows = AtAddress<Unit>(address - sizeof(Unit) * (number * c.inbox().row_stride));
+    sources[k].form &= ~Form::kMarked;
   }
 
   EXPERTD_HD bool summed(int k) const { return sources[k].has(Form::kSummed); }
@@ -53,8 +66,9 @@ struct Token {
   }
   EXPERTD_HD Term term(const Context& c, int k, uint32_t row, float weight, uint32_t flags) const {
     static_assert(Term::kIsMarked == Form::kMarked);
-    return {sources[k].rows + row * c.inbox().row_stride, weight,
-            static_cast<uint16_t>(flags | (sources[k].form & Form::kMarked)),
+    return {AtAddress<Unit>(reinterpret_cast<uint64_t>(sources[k].rows) +
+                            sizeof(Unit) * (row * c.inbox().row_stride)),
+            weight, static_cast<uint16_t>(flags | (sources[k].form & Form::kMarked)),
             static_cast<int16_t>(ranks[k])};
   }
 };
@@ -224,13 +238,13 @@ EXPERTD_HD void TakeTerms(Context& c, int first_term, int count, int first,
   }
 }
 
-/// Adds up a lane's units of `count` terms from the unit `first` on, and stores them in `to`.
+/// Adds up a lane's units of `count` terms from the unit `first` on, and `stores` them in `to`.
 /// Unless it `forms_parts`, every term has Term::kAdds.
 template <class Context>
 EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts, int first,
-                         Unit* to) {
+                         bool stores, Unit* to) {
   constexpr int kCount = RunPieces::kSum;
-  constexpr int kTerms = LL_TERMS;
+  constexpr int kTerms = 4;
   auto& team = c.team;
   const int left = c.inbox().value_units - first;
   if (left <= 0) return;
@@ -269,13 +283,25 @@ EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts
     }
   }
   Unrolled<kCount>([&](int i) {
-    if (i * kPieceUnits >= left) return;
+    if (i * kPieceUnits >= left || !stores) return;
     team.Store(reinterpret_cast<std::byte*>(to + first + i * kPieceUnits), totals[i].Rounded());
   });
 }
 
+/// Whether the sums replace a bias that a replay would need again. Then only the replay stores
+/// them.
 template <class Context>
-EXPERTD_HD void ReceiveSpan(Context& c, const Token<Context>& token, const Turn& turn) {
+EXPERTD_HD bool StoresInReplay(const Context& c) {
+  const uint64_t* buffers = c.command.buffers;
+  const auto is_out = [&](Buffer bias) {
+    return buffers[bias] != 0 && buffers[bias] == buffers[kOut];
+  };
+  return EXPERTD_RARELY(c.masks()) && (is_out(kBias0) || is_out(kBias1));
+}
+
+template <class Context>
+EXPERTD_HD void ReceiveSpan(Context& c, const Token<Context>& token, const Turn& turn,
+                            bool stores) {
   auto& team = c.team;
   const Command& command = c.command;
   const bool weighs = command.buffers[kWeights] != 0 || command.buffers[kIds] != 0;
@@ -300,8 +326,9 @@ EXPERTD_HD void ReceiveSpan(Context& c, const Token<Context>& token, const Turn&
   const int end = turn.end(c.inbox().received, c.inbox().value_units);
   EXPERTD_ROLLED
   for (int run = turn.first(c.inbox().received); run < end; run += RunPieces::kSum * kPieceUnits) {
-    ForEachLane(team,
-                [&](int lane) { SumUnits(c, first_term, count, forms_parts, run + lane, to); });
+    ForEachLane(team, [&](int lane) {
+      SumUnits(c, first_term, count, forms_parts, run + lane, stores, to);
+    });
   }
   if (EXPERTD_RARELY(command.buffers[kOutWeights] != 0) && turn.span == 0) {
     ReceiveRowWeights(c, token, terms + before, returns);
@@ -352,13 +379,14 @@ EXPERTD_HD void ReceiveCombine(Context& c, bool replays) {
   if (!c.admitted()) return;
   AwaitOpenings(c, replays);
   if (c.closes()) ReportOnIds(c);
+  if (StoresInReplay(c) && c.team.thread() == 0) BlockOr(c.block.trouble, Trouble::kDropped);
   EXPERTD_ROLLED
   while (turn.row < c.command.tokens) {
     const Turn next = turn.Next(spans);
     Token<Context> token{turn.row};
     token.Plan(c, sent);
     sent = Token<Context>::Load(c, next.row);
-    ReceiveSpan(c, token, turn);
+    ReceiveSpan(c, token, turn, replays || !StoresInReplay(c));
     turn = next;
   }
 }

@@ -12,11 +12,12 @@
 namespace expertd::low_latency {
 
 /// With no more tokens than this on any rank, a send half does not ask whether it could sum.
-constexpr int kMostTokensSentAsRows = LL_ROWS_TOKENS;
+constexpr int kMostTokensSentAsRows = 4;
 
 /// How long a send half waits for weights: about half of what sending every row would cost.
 EXPERTD_HD uint64_t PatienceNs(int most_tokens, int hidden) {
-  return LL_PATIENCE + static_cast<uint32_t>(most_tokens * hidden) / 128;
+  constexpr uint32_t kLeastNs = 3000;
+  return kLeastNs + static_cast<uint32_t>(most_tokens * hidden) / 128;
 }
 
 /// How this rank returns rows. Every block works it out for itself, from the handle.
@@ -274,7 +275,7 @@ EXPERTD_COLD bool AwaitWeightsSlowly(Team team, int owner, int token, uint32_t u
 template <class Context>
 EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int first) {
   constexpr int kCount = RunPieces::kReturn;
-  constexpr int kRows = LL_CSR;
+  constexpr int kRows = 3;
   auto& team = c.team;
   const int topk = c.shape().topk;
   const int left = c.inbox().value_units - first;
@@ -300,7 +301,6 @@ EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int f
     Unrolled<kRows * kCount>([&](int i) {
       const int n = i / kCount;
       const int offset = i % kCount * kPieceUnits;
-      if (c.by_token() && n != 0) return;
       runs[n].units[i % kCount] =
           team.LoadOnceIf(offset < runs[n].left, from[n] + offset * sizeof(Unit));
     });
@@ -315,7 +315,7 @@ EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int f
       entry.has_weights = true;
     }
     Unrolled<kRows>([&](int n) {
-      if (ids == 0 || (c.by_token() && n != 0)) return;
+      if (ids == 0) return;
       if (!sums) {
         Unit* const to = places(row++);
         runs[n].ForEach([&](int offset, Unit& unit) { PutTerm(c, to + offset, unit, key); });
@@ -333,6 +333,29 @@ EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int f
   return true;
 }
 
+/// Sends a lane's units of a row of the token layout, from the unit `first` on.
+template <class Context>
+EXPERTD_HD void PushUnits(Context& c, const Return<Context>& entry, int row, int first) {
+  const bool marked = (entry.form & Form::kMarked) != 0;
+  const std::byte* from =
+      Whole(c.command.buffer(kX) + int64_t{row} * c.geometry.x_stride + first * sizeof(Unit));
+  Run<RunPieces::kPush> run{c.inbox().value_units - first};
+  Unrolled<RunPieces::kPush>([&](int i) {
+    run.units[i] =
+        c.team.LoadOnceIf(i * kPieceUnits < run.left, from + i * kPieceUnits * sizeof(Unit));
+  });
+  Unit* const to =
+      Whole(c.rows_to(entry.owner, marked) + (entry.token * c.inbox().row_stride + first));
+  run.ForEach(
+      [&](int offset, Unit& unit) { PutTerm(c, to + offset, unit, marked ? kMarkKey : 0); });
+}
+
+/// Whether the rank's own rows stay in `x`, where its receive half reads them.
+template <class Context>
+EXPERTD_HD bool KeepsOwnRows(const Context& c) {
+  return c.by_token() && c.command.phase == Phase::kBoth && c.command.in_place == 0;
+}
+
 /// Returns false if the entry lies behind the last one, or is `stray`.
 template <class Context>
 EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Context>& entry,
@@ -346,30 +369,47 @@ EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Conte
   }
   if (EXPERTD_RARELY(c.has_masked) && team.IdsWhere(1, [&](int) { return c.skips(to.owner); }) != 0)
     return true;
-  const bool sums = !c.by_token() && returns.sums_for(to.owner);
-  constexpr int kRunUnits = RunPieces::kReturn * kPieceUnits;
   const int begin = turn.first(c.inbox().sent);
   const int end = turn.end(c.inbox().sent, c.inbox().value_units);
-  if (begin + kRunUnits < end) {
-    team.ForIds(c.shape().topk, [&](int k) {
-      if ((to.used >> k & 1) == 0) return;
-      PrefetchRest(team, c.command.buffer(kX) + int64_t{to.rows[k]} * c.geometry.x_stride,
-                   16 * (begin + kRunUnits), 16 * end);
-    });
-  }
-  bool absent = false;
+  // Nothing goes to an owner whose weights never come.
+  bool done = KeepsOwnRows(c) && to.owner == c.rank();
+  const int step = (c.by_token() ? RunPieces::kPush : RunPieces::kReturn) * kPieceUnits;
   EXPERTD_ROLLED
-  for (int run = begin; run < end; run += kRunUnits) {
+  for (int run = begin; run < end && !done; run += step) {
     ForEachLane(team, [&](int lane) {
+      if (c.by_token()) return PushUnits(c, to, entry.number, run + lane);
       EXPERTD_ROLLED
-      while (!absent && EXPERTD_RARELY(!ReturnUnits(c, to, sums, run + lane))) {
-        absent = !AwaitWeightsSlowly(team, to.owner, to.token, to.used);
+      while (!done && EXPERTD_RARELY(!ReturnUnits(c, to, returns.sums_for(to.owner), run + lane))) {
+        done = !AwaitWeightsSlowly(team, to.owner, to.token, to.used);
       }
     });
   }
   if (EXPERTD_RARELY(c.command.buffers[kXWeights] != 0) && begin == 0)
     ReturnRowWeights(c, to, entry.number);
   return true;
+}
+
+template <class Team>
+EXPERTD_COLD Packet AwaitDecisionSlowly(Team team) {
+  auto c = ContextOf(team);
+  Packet late{};
+  const auto came = [&] { return (late = {team.Get(c.control().late)}).is_of(c.state.step); };
+  if (const Revocation given_up = Await(team, c.view, c.command.lane, -1, came))
+    c.Fail(given_up.fault());
+  return late;
+}
+
+/// Returns what FindLateOwners() has found, alike for the whole block.
+template <class Context>
+EXPERTD_HD Packet AwaitDecision(Context& c) {
+  if (c.team.thread() == 0) {
+    Packet late;
+    const auto came = [&] { return (late = {c.team.Get(c.control().late)}).is_of(c.state.step); };
+    if (EXPERTD_RARELY(!PollBriefly(c.team, came))) late = AwaitDecisionSlowly(c.team);
+    c.block.decision = late.unit;
+  }
+  c.team.Sync();
+  return {c.block.decision};
 }
 
 /// Sends the rows. The closing block has opened the step, or is about to.
@@ -379,7 +419,7 @@ EXPERTD_HD void SendCombine(Context& c, Returns& returns) {
   const int most = Min(c.geometry.entries, c.ranks() * c.shape().max_tokens);
   Turn turn = Turn::First(c.team, c.movers(c.by_token() || RoundsOnce(c) ? 1 : 2), spans);
   auto entry = Entry<Context>::Load(c, turn.row);
-  if (returns.decides && c.admitted()) returns.late = AwaitPacket(c, c.rank(), &c.control().late);
+  if (returns.decides && c.admitted()) returns.late = AwaitDecision(c);
   bool stray = false;
   EXPERTD_ROLLED
   while (turn.row < most) {

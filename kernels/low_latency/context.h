@@ -11,9 +11,9 @@
 //   IdsAlike(topk, values)             for each id, a bit for each id with the same value
 //   Put(unit, value)  Get(unit)        StoreUnit() and LoadUnit(), which tests delay and reorder
 //   FenceUnits()                       orders those at system scope
-//   PrefetchRow(from, bytes)           a hint, from one lane
-//   Load(from)  LoadOnceIf(wanted, from)  Store(to, value)     16 aligned bytes of the caller's
-//   memory LoadToCast(row, unit, values)      the BF16 values that become one unit of FP8
+//   Load(from)  Store(to, value)       16 aligned bytes of the caller's memory
+//   LoadOnceIf(wanted, from)           the same, or zeros, for bytes that nobody reads again
+//   LoadToCast(row, unit, values)      the BF16 values that become one unit of FP8
 //   CastUnit(loaded, pow2)             for a whole warp: their Cast
 //   Eight                              FP32 sums of a unit's BF16 values: Add() and Rounded()
 //   low_latency_memory()               the block's Shared
@@ -25,19 +25,6 @@
 #pragma once
 
 #include "kernels/protocol/dispatch.h"
-
-#ifndef LL_TERMS
-#define LL_TERMS 4
-#endif
-#ifndef LL_CSR
-#define LL_CSR 3
-#endif
-#ifndef LL_ROWS_TOKENS
-#define LL_ROWS_TOKENS 8
-#endif
-#ifndef LL_PATIENCE
-#define LL_PATIENCE 3000
-#endif
 
 namespace expertd::low_latency {
 
@@ -152,6 +139,8 @@ struct Shared {
   RecordStart record;
   Agreement agreement;
   Source sources[kMaxNodeRanks];
+  /// Combine: LaneControl::late, once it has come.
+  Unit decision;
   /// Combine: the first entry of each owner.
   int32_t starts[kMaxNodeRanks + 1];
 

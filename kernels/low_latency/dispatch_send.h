@@ -206,12 +206,6 @@ struct Readers {
   }
 };
 
-/// Asks for what follows the first run of a span, so that only that run waits for DRAM.
-template <class Team>
-EXPERTD_HD void PrefetchRest(Team& team, const std::byte* row, int first_byte, int end_byte) {
-  if (first_byte < end_byte) team.PrefetchRow(row + first_byte, end_byte - first_byte);
-}
-
 /// Casts and sends a span of a token. Each piece gives one unit of scales.
 template <class Context>
 EXPERTD_HD void CastAndSend(Context& c, uint32_t form, const Turn& turn) {
@@ -226,8 +220,7 @@ EXPERTD_HD void CastAndSend(Context& c, uint32_t form, const Turn& turn) {
   const int end = turn.end(c.inbox().sent, units);
   Readers<Context> readers{};
   readers.Load(c, token);
-  if (team.lane() == 0)
-    PrefetchRest(team, row, 32 * (begin + kRunUnits), Min(32 * end, 2 * c.shape().hidden));
+
   EXPERTD_ROLLED
   for (int run = begin; run < end; run += kRunUnits) {
     ForEachLane(team, [&](int lane) {
@@ -298,8 +291,7 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
   const bool odd = HasOddRows(c) || c.command.x_stride % 16 != 0;
   Readers<Context> readers{};
   readers.Load(c, token);
-  if (c.team.lane() == 0 && !odd)
-    PrefetchRest(c.team, row, 16 * (span.begin + kCount * kPieceUnits), 16 * span.end);
+
   EXPERTD_ROLLED
   for (int run = span.begin; run < span.end; run += kCount * kPieceUnits) {
     ForEachLane(c.team, [&](int lane) {
@@ -325,11 +317,15 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
   }
 }
 
-/// Says that the rows which this rank has put into slots are complete. All blocks call this.
+/// Says that the rows which this rank has put into slots are complete. All blocks call this. A rank
+/// that has given up may have left rows out, and says nothing.
 template <class Team>
 EXPERTD_COLD void RaiseRowsFlags(Team team) {
   auto c = ContextOf(team);
-  RaiseFlagsTo(c, FlagAfterRows(c.state.step));
+  AnnounceOnce(c, c.control().published[0], [&](int reader) {
+    if (LoadRevocation(c.view)) return;
+    team.Announce(c.lane(reader).flags[c.parity()][c.rank()], FlagAfterRows(c.state.step));
+  });
 }
 
 template <class Context>

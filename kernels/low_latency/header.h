@@ -43,9 +43,11 @@ EXPERTD_HD void PostHeaders(Context& c, const HandleHeader& handle) {
   });
 }
 
-/// Posts the opening of a rank that cannot do its part. One thread calls this.
+/// Posts the opening of a rank that cannot do its part. One thread calls this. A rank that is
+/// masked must not fail the others.
 template <class Context>
 EXPERTD_HD void PostFault(Context& c, int reader, const Fault& fault) {
+  if (LoadRevocation(c.view)) return;
   WriteHeader(c, reader, {Where::kInbox}, fault);
   PostOpening(c, reader, {});
 }
@@ -73,10 +75,16 @@ template <class Team>
 EXPERTD_COLD void CheckHeaderSlowly(Team team, int source, int packet, Packet ours) {
   auto c = ContextOf(team);
   const Packet theirs = AwaitPacketSlowly(team, source, c.inbox_from(source) + packet);
-  if (!theirs.is_of(c.state.step) || AreEqual(ours, theirs) ||
-      AgreesAnyway(c.block, packet, ours, theirs)) {
+  if (!theirs.is_of(c.state.step) || AreEqual(ours, theirs)) return;
+  if (AgreesAnyway(c.block, packet, ours, theirs)) {
+    // A send half without tokens could not show that its receive half would ask for weights.
+    if (c.op() == Op::kDispatch && c.command.buffers[kOutWeights] != 0 && theirs.first() == 0) {
+      c.Fail({Cause::kMismatch, source, static_cast<int>(Field::kWeights), 0, 1});
+    }
     return;
   }
+  // A receive half that differs from its own send half would fail a step that its peers complete.
+  if (source == c.rank()) return FailCorrupt(c, source);
   if (c.masks()) {  // A masked rank may wake and write anything.
     AwaitOpeningSlowly(team, source);
     if (c.lacks(source)) return;

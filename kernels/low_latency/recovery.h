@@ -113,11 +113,15 @@ EXPERTD_HD bool Recover(Team grid, uint32_t trouble, bool failed) {
     c.Fail(LoadRevocation(view).fault());
   } else if ((trouble & Trouble::kDisagreed) != 0) {
     FailStep(static_cast<ThreadContext<Alone<Team>, Shared>&>(c));
-  } else if ((trouble & Trouble::kUnsound) != 0 && !failed) {
-    FailCorrupt(c, static_cast<int>(LoadRelaxed<Scope::kGpu>(c.control().unsound)));
   } else if ((trouble & Trouble::kDropped) != 0 && !failed) {
+    // Blocks that differ on a dropped source may have found sound routing out of range.
     Replay<kOp>(c);
     trouble |= Trouble::kReadSlot;
+    team.Sync();
+    if (team.thread() == 0 && shared.unsound != 0 && shared.fault_claimed == 0)
+      FailCorrupt(c, shared.unsound - 1);
+  } else if ((trouble & Trouble::kUnsound) != 0 && !failed) {
+    FailCorrupt(c, static_cast<int>(LoadRelaxed<Scope::kGpu>(c.control().unsound)));
   }
   team.DrainRows();
   team.Sync();

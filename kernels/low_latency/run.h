@@ -77,7 +77,7 @@ EXPERTD_COLD uint64_t CountTrouble(Team team) {
   if (!c.admitted()) c.Fail(FaultOfLane(c, LoadRevocation(c.view)));
   if (shared.unsound != 0) {
     StoreRelaxed<Scope::kGpu>(c.control().unsound, shared.unsound - 1);
-    shared.trouble |= Trouble::kUnsound;
+    BlockOr(shared.trouble, Trouble::kUnsound);
   }
   if (shared.fault_claimed != 0 &&
       AddRelaxed<Scope::kGpu>(c.control().finished, kFailedBlock) < kFailedBlock) {
@@ -99,13 +99,7 @@ EXPERTD_HD void CountFinished(Context& c) {
                      !c.admitted())) {
     counts += CountTrouble(c.team);
   }
-#if LL_NOWAIT == 2
-  return;
-#endif
   if (counts != 0) AddBlocks(c.control().finished, counts);
-#if LL_NOWAIT == 1
-  return;
-#endif
   if (!c.receives()) return;
   if (c.closes()) return Accumulate(c.control().settled, uint64_t{1} - c.team.blocks());
   AddRelease<Scope::kGpu>(c.control().settled, 1);
@@ -113,9 +107,6 @@ EXPERTD_HD void CountFinished(Context& c) {
 
 template <class Team>
 EXPERTD_HD bool AllFinished(Team& team, uint64_t counts) {
-#if LL_NOWAIT == 2
-  return true;
-#endif
   return static_cast<int>(counts % (1 << kCountBits)) == team.blocks() - 1;
 }
 
@@ -264,7 +255,10 @@ EXPERTD_HD void Execute(Team& team, const View& view, const Command& command,
                         const Geometry& geometry, Shared& shared) {
   PrefetchInputs(team, command, geometry);
   auto c = Context<Team>::For(team, view, command, geometry, shared);
-  if (c.closes() && team.thread() == 0) shared.record.began_ns = team.Now();
+  if (c.closes() && team.thread() == 0) {
+    shared.record.began_ns = team.Now();
+    if (c.sends() && c.admitted()) PostProgress(c);
+  }
 
   if constexpr (kOp == Op::kDispatch) {
     RunDispatch(c);
@@ -274,7 +268,8 @@ EXPERTD_HD void Execute(Team& team, const View& view, const Command& command,
 
   team.DrainRows();
   team.Sync();
-  team.NearsEnd();
+  // A step that has gone wrong still waits for peers, in Recover().
+  if (!EXPERTD_RARELY(c.closes() && BlockLoad(shared.trouble) != 0)) team.NearsEnd();
   if (team.thread() == team.threads() - 1) CountFinished(c);
   if (c.closes()) Close<kOp>(c);
 }

@@ -57,6 +57,11 @@ EXPERTD_COLD void NoteUnusualSource(Team team, int source, Opening opening) {
   Source& noted = c.block.sources[source] = {};
   if (!opening.has(Form::kPresent)) {
     if (!c.lacks(source)) BlockOr(c.block.trouble, Trouble::kDisagreed);
+    // No output may overwrite an input that another block of this rank has yet to read.
+    if (source != c.rank() || c.command.in_place == 0) return;
+    Await(team, c.view, c.command.lane, -1, [&] {
+      return LoadAcquire(c.flag(source)) >= FlagAfterRows(c.state.step) || LoadRevocation(c.view);
+    });
     return;
   }
   const int rows = RowsRead(c, opening);

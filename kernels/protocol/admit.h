@@ -24,8 +24,10 @@ struct Admitted {
   Command rung;
   /// With addresses.
   Command command;
-  Geometry unlent;
   Geometry geometry;
+  /// What that had before any rows were lent.
+  Where where;
+  int32_t round_tokens;
   BufferNeed needs[kBuffers];
 };
 
@@ -67,7 +69,9 @@ EXPERTD_HD Fault AdmitShape(Team& team, const View& view, int lane, const Comman
   if (const Fault fault = CheckRoom(view, rung, geometry)) return fault;
   if (team.thread() == 0) {
     admitted.rung = admitted.command = rung;
-    admitted.unlent = admitted.geometry = geometry;
+    admitted.geometry = geometry;
+    admitted.where = geometry.where;
+    admitted.round_tokens = geometry.round_tokens;
   }
   // One lane of each warp, since each buffer takes a branch of its own.
   for (int i = team.warp(); i < kBuffers && team.lane() == 0; i += team.warps()) {
@@ -106,9 +110,10 @@ EXPERTD_HD const Admitted* Admit(Team& team, const View& view, const Service& se
   const bool refused = team.SyncAny(static_cast<bool>(fault));
   if (team.thread() == 0) admitted.valid = !refused;
   if (refused) return nullptr;
-  if ((admitted.unlent.low_latency && !anew) || !HasShape(rung.op)) return &admitted;
+  if ((admitted.geometry.low_latency && !anew) || !HasShape(rung.op)) return &admitted;
   if (team.thread() == 0) {
-    admitted.geometry = admitted.unlent;
+    admitted.geometry.where = admitted.where;
+    admitted.geometry.round_tokens = admitted.round_tokens;
     admitted.geometry.Finish(view, admitted.command, team.blocks());
   }
   team.Sync();

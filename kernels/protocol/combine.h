@@ -147,6 +147,7 @@ EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int most_tokens,
       if (summed == 0 || (last && summed + each >= covered))
         sound = ReadCombineHeaders(c, round, fault);
       if (!sound) break;
+      c.team.FenceRows();
       if (c.by_token() && AllInPlace(c)) covered = most_tokens;
       const int tokens = each == round.tokens ? covered : Min(each, covered - summed);
       const int first = round.first_token + summed;

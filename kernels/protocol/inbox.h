@@ -6,35 +6,18 @@
 
 namespace expertd {
 
-#ifndef LL_PARTS
-#define LL_PARTS 5
-#endif
-#ifndef LL_DS
-#define LL_DS 2
-#endif
-#ifndef LL_DC
-#define LL_DC 4
-#endif
-#ifndef LL_DR
-#define LL_DR 4
-#endif
-#ifndef LL_CS
-#define LL_CS 2
-#endif
-#ifndef LL_CR
-#define LL_CR 2
-#endif
-
 /// A warp moves this many units of a row with one instruction, one in each lane: a piece.
 constexpr int kPieceUnits = 32;
 
 /// A warp has a run of so many pieces of a row in flight.
 struct RunPieces {
-  static constexpr int kCast = LL_DS;
-  static constexpr int kCopy = LL_DC;
-  static constexpr int kDeliver = LL_DR;
-  static constexpr int kReturn = LL_CS;
-  static constexpr int kSum = LL_CR;
+  static constexpr int kCast = 2;
+  static constexpr int kCopy = 4;
+  static constexpr int kDeliver = 4;
+  static constexpr int kReturn = 4;
+  /// The same in the token layout, which has one row for an entry.
+  static constexpr int kPush = 8;
+  static constexpr int kSum = 2;
 };
 
 /// The warps of a block that runs the protocol on a GPU.
@@ -49,11 +32,12 @@ struct Spans {
   int32_t count;
   Divisor by_count;
 
-  /// As many as give each warp one, but `least` if the row has so many runs. A warp plans once for
+  /// As many as give each warp one, but kLeast if the row has so many runs. A warp plans once for
   /// a span, so long ones take fewer instructions, and short ones share out unequal rows better.
-  EXPERTD_HD static Spans For(int value_units, int pieces, int more, int warps_for_row, int least) {
+  EXPERTD_HD static Spans For(int value_units, int pieces, int more, int warps_for_row) {
+    constexpr int kLeast = 7;
     const int runs = CeilDiv(value_units, pieces * kPieceUnits);
-    const int units = CeilDiv(runs, Max(warps_for_row - more, least)) * pieces * kPieceUnits;
+    const int units = CeilDiv(runs, Max(warps_for_row - more, kLeast)) * pieces * kPieceUnits;
     const int of_values = CeilDiv(value_units, units);
     return {units, of_values, of_values + more, Divisor::For(of_values + more)};
   }
@@ -152,17 +136,18 @@ struct InboxLayout {
       return Movers(blocks, busy) * kLowLatencyWarps / rows;
     };
     if (command.op == Op::kCombine) {
-      sent = Spans::For(value_units, RunPieces::kReturn, 0,
-                        warps(2, tokens * Min(ranks, command.shape.topk)), LL_PARTS);
-      received = Spans::For(value_units, RunPieces::kSum, 0, warps(1, tokens), LL_PARTS);
+      const bool by_token = command.shape.layout == Layout::kToken;
+      sent = Spans::For(value_units, by_token ? RunPieces::kPush : RunPieces::kReturn, 0,
+                        warps(2, tokens * Min(ranks, command.shape.topk)));
+      received = Spans::For(value_units, RunPieces::kSum, 0, warps(1, tokens));
       return;
     }
     const bool casts = CastsToFp8(command.shape.format);
     sent = Spans::For(value_units, casts ? RunPieces::kCast : RunPieces::kCopy, casts ? 0 : scales,
-                      warps(ranks + 1, tokens), LL_PARTS);
+                      warps(ranks + 1, tokens));
     // The first span behind the values delivers the routing too.
-    received = Spans::For(value_units, RunPieces::kDeliver, Max(scales, 1),
-                          warps(1, tokens * ranks), LL_PARTS);
+    received =
+        Spans::For(value_units, RunPieces::kDeliver, Max(scales, 1), warps(1, tokens * ranks));
   }
 
   /// How many blocks move rows, if `busy` others have tasks of their own and can be spared.

@@ -15,10 +15,12 @@ EXPERTD_HD int32_t CarriesWeights(const Context& c) {
 }
 
 /// 1 if a dispatch wants its peers' weights, and 0 if it has tokens without any. A send half may
-/// lack its outputs, so it wants what it gives. Every other dispatch agrees with both answers.
+/// lack its outputs, so it wants what it gives, and a low-latency receive half repeats that. Every
+/// other dispatch agrees with both answers.
 template <class Context>
 EXPERTD_HD int32_t WantsWeights(const Context& c) {
-  if (c.command.buffers[c.receives() ? kOutWeights : kWeights] != 0) return 1;
+  const bool has_outputs = c.receives() && (c.sends() || !c.geometry.low_latency);
+  if ((has_outputs ? c.command.buffers[kOutWeights] : c.command.buffers[kWeights]) != 0) return 1;
   return c.command.tokens != 0 && c.command.buffers[kWeights] == 0 ? 0 : -1;
 }
 

@@ -187,6 +187,52 @@ TEST(LowLatency, RanksThatDisagreeOnTheShapeLeaveNoUnitBehind) {
   }
 }
 
+TEST(LowLatency, ASplitDispatchAndOneWithoutWeightsDisagreeInOrder) {
+  LocalGroup group({.ranks = 2});
+  for (const int tokens : {3, 0}) {
+    const Batch batch = MakeBatch({EXPERTD_LAYOUT_TOKEN, EXPERTD_FORMAT_BF16, 64, 2, 2, 4},
+                                  {tokens, 4}, Routing::kUniform, 4);
+    group.OnEachRank([&](LocalRank& rank) {
+      Command dispatch = Trip(rank, batch).dispatch;
+      const bool splits = rank.rank() == 0;
+      if (!splits) dispatch.buffers[kWeights] = 0;
+      // A rank without tokens shows only in its receive half that it wants weights.
+      if (!splits || tokens != 0) dispatch.buffers[kOutWeights] = 0;
+      if (splits) rank.Run(InPhase(dispatch, Phase::kSend));
+      rank.Run(InPhase(dispatch, splits ? Phase::kReceive : Phase::kBoth));
+      EXPECT_EQ(rank.TakeError().find("ranks disagree") != std::string::npos,
+                splits || tokens != 0);
+      Trip(rank, batch).RunAndCheck();
+    });
+  }
+}
+
+TEST(LowLatency, TheBoardShowsTheLastOperation) {
+  LocalGroup group({.ranks = 1, .first_sequence = 40});
+  const Batch batch = MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 8, 2, 1, 4}, {4},
+                                Routing::kUniform, 4);
+  Trip(group[0], batch).RunAndCheck(true);
+  EXPECT_EQ(group[0].board().lanes[0].posted, PackProgress(Op::kCombine, 41));
+}
+
+TEST(LowLatency, ARankThatGivesUpOnWeightsRaisesNoFlagOverRowsThatItLacks) {
+  LocalGroup group({.ranks = 2, .policy = Policy::kMask});
+  const Batch batch = MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 64, 4, 3, 8}, {8, 8},
+                                Routing::kUniform, 4);
+  Batch without = batch;
+  without.missing_parts = {1};
+  std::array trips = {Trip(group[0], without), Trip(group[1], batch)};
+  group.OnEachRank([&](LocalRank& rank) { rank.Run(trips[rank.rank()].dispatch); });
+  StoreRelease(group[1].board().abort, static_cast<uint64_t>(Abort::kMasked));
+  trips[1].combine.in_place = 1;  // Its rows then go behind a flag.
+  group[1].Run(trips[1].combine);
+  EXPECT_THAT(group[1].TakeError(), HasSubstr("rank 1 is masked"));
+  StoreRelease(group[0].board().gone[0], 1U << 1);
+  group[0].Run(trips[0].combine);
+  EXPECT_EQ(trips[0].combine.buffer<int32_t>(kMissing)[1], 1);
+  EXPECT_EQ(trips[0].CheckCombine(), absl::OkStatus());
+}
+
 /// Rank 1 of 3 sends its half of a step, of which one unit never reaches rank 0, and dies.
 class DeathHalfway : public testing::TestWithParam<expertd_layout> {
  protected:
@@ -241,6 +287,9 @@ TEST_P(DeathHalfway, ACombineCountsTheSourceWhollyOrNotAtAll) {
   for (int rank = 0; rank < 3; ++rank)
     trips.emplace_back(group_[rank], rank == 0 ? without : batch_, TripOptions{.extras = true});
   group_.OnEachRank([&](LocalRank& rank) { rank.Run(trips[rank.rank()].dispatch); });
+  // A replay must not take the sums of the first pass for the bias.
+  if (GetParam() == EXPERTD_LAYOUT_EXPERT)
+    trips[0].combine.buffers[kOut] = trips[0].combine.buffers[kBias0];
   LoseAUnitAndMask(trips[1].combine, 1);
   group_.OnEachRank([&](LocalRank& rank) {
     if (rank.rank() == 1) return;
