@@ -21,6 +21,14 @@ foreach(backend cpu cuda)
       RESOURCE_LOCK ${backend}
       SKIP_REGULAR_EXPRESSION "skipped: no GPU")
   endforeach()
+  # Most cases are small enough for the low-latency protocol, so they run once more without it.
+  add_test(NAME operations.${backend}_high_throughput COMMAND operations_test
+    --gtest_filter=Operations.*/${backend}_inline_doorbell:Faults.*/${backend}_inline_doorbell)
+  set_tests_properties(operations.${backend}_high_throughput PROPERTIES
+    ENVIRONMENT EXPERTD_TEST_HIGH_THROUGHPUT=1
+    LABELS "operations;${backend}"
+    RESOURCE_LOCK ${backend}
+    SKIP_REGULAR_EXPRESSION "skipped: no GPU")
 endforeach()
 
 # usage: add_cluster_test(NAME NODES TESTS...), where TESTS are GoogleTest patterns.

@@ -1,5 +1,6 @@
-// How the environment spreads the suite over daemons.
+// How the environment spreads the suite over daemons, and which protocols it takes.
 //
+//   EXPERTD_TEST_HIGH_THROUGHPUT if set, groups go without the low-latency protocol
 //   EXPERTD_TEST_NODES           how many daemons a group spans; it gets at least as many ranks
 //   EXPERTD_TEST_DAEMON_FLAGS    more flags for each daemon, separated by spaces
 //   EXPERTD_TEST_DAEMON_PREFIX   a command that each daemon runs under
@@ -24,6 +25,8 @@ inline std::vector<std::string> WordsFor(int node, const char* variable) {
       absl::StrReplaceAll(text == nullptr ? "" : text, {{"{}", absl::StrCat(node + 1)}});
   return absl::StrSplit(words, ' ', absl::SkipEmpty());
 }
+
+inline bool TestsHighThroughput() { return std::getenv("EXPERTD_TEST_HIGH_THROUGHPUT") != nullptr; }
 
 inline int TestNodes() {
   const std::vector<std::string> words = WordsFor(0, "EXPERTD_TEST_NODES");

@@ -106,7 +106,8 @@ expertd_join_options JoinOptions(Mode mode, const GroupOptions& group, int rank,
           .staging_bytes = mode.staged ? kLanes * group.arena_bytes : 0,
           .policy = group.policy,
           .pipe_depth = group.pipe_depth,
-          .pipe_bytes = group.pipe_bytes};
+          .pipe_bytes = group.pipe_bytes,
+          .high_throughput_only = TestsHighThroughput() ? 1 : 0};
 }
 
 /// Joins `groups[index]` as the rank `id`, runs `body`, and leaves.

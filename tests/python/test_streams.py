@@ -5,7 +5,7 @@ import torch
 
 from layers import decode_dispatch, decode_layer, dispatch, prefill_layer
 from ranks import RANKS
-from reference import MAX_TOKENS, Batch, assert_close
+from reference import EXPERTS, MAX_TOKENS, Batch, assert_close
 
 pytestmark = pytest.mark.only("cuda")
 
@@ -98,3 +98,17 @@ def test_an_asynchronous_call_runs_on_the_comm_stream(rank):
     assert not event.event.cuda_event.query()
     event.current_stream_wait()
     batch.assert_by_expert(rows, counts)
+
+
+def test_a_green_context_that_cannot_hold_the_grid_is_refused(rank):
+    batch, context = Batch(rank), torch.cuda.GreenContext.create(8)
+    arguments = batch.x, batch.ids, EXPERTS, MAX_TOKENS
+    torch.cuda.synchronize()
+    with torch.cuda.stream(context.Stream()):
+        with pytest.raises(ValueError, match=r"64 SMs at once, but .* green context has only"):
+            rank.group.dispatch_by_expert(*arguments, sms=64)
+        got = rank.group.dispatch_by_expert(*arguments, sms=4)
+        out = rank.group.combine(batch.run_experts(got.x), got.handle, weights=batch.weights, sms=4)
+        assert_close(out.x, batch.layer_output())
+    rank.group.barrier()
+    torch.cuda.synchronize()
