@@ -28,6 +28,9 @@ absl::StatusOr<TallyJob> MakeTallyJob(const expertd_tally_args& args, int ranks)
   }
   EXPERTD_RETURN_IF_ERROR(CheckAligned(args.rank_counts, "rank_counts", 4));
   EXPERTD_RETURN_IF_ERROR(CheckAligned(args.expert_counts, "expert_counts", 4));
+  EXPERTD_RETURN_IF_ERROR(
+      CheckAligned(args.checked_ids, "checked_ids", id_type == EXPERTD_IDS_INT64 ? 8 : 4));
+  static_assert(kMiscountedId == EXPERTD_MISCOUNTED_ID);
   return TallyJob{.tokens = args.tokens,
                   .topk = args.topk,
                   .ranks = ranks,
@@ -36,7 +39,8 @@ absl::StatusOr<TallyJob> MakeTallyJob(const expertd_tally_args& args, int ranks)
                   .ids = args.ids,
                   .rank_counts = args.rank_counts,
                   .expert_counts = args.expert_counts,
-                  .token_in_rank = args.token_in_rank};
+                  .token_in_rank = args.token_in_rank,
+                  .checked_ids = args.checked_ids};
 }
 
 }  // namespace expertd::client

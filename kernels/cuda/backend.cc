@@ -99,7 +99,9 @@ class CudaBackend : public Backend {
   absl::Status Tally(const TallyJob& job, Stream stream) override {
     const Device::Scope scope(*device_);
     const ExpertMap experts = ExpertMap::For(job.experts, job.ranks);
-    return Device::Launch(TallyKernel(), job.ranks, Native(stream), true, {&job, &experts});
+    const int ids = job.checked_ids != nullptr ? Max(job.tokens * job.topk, 1) : job.ranks;
+    return Device::Launch(TallyKernel(), Min(job.ranks, ids), Native(stream), true,
+                          {&job, &experts});
   }
 
   absl::StatusOr<std::unique_ptr<Server>> Serve(const View& view, Board& board,

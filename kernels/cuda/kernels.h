@@ -36,7 +36,8 @@ Kernel RingKernel();
 Kernel StagedRingKernel();
 /// Takes a StagePlan.
 Kernel StageKernel();
-/// Takes a TallyJob and its ExpertMap. It runs as one block for each rank.
+/// Takes a TallyJob and its ExpertMap. It runs as one block for each rank, but checks ids with no
+/// more blocks than there are ids.
 Kernel TallyKernel();
 
 }  // namespace expertd::gpu

@@ -26,7 +26,7 @@ class RowMovers {
     ptx::FenceProxyShared();
   }
 
-  /// A chunk costs a block a few microseconds, in which it moves nothing.
+  /// A chunk costs a warp a few microseconds, in which it moves nothing.
   static constexpr int kChunkBytesOfWarp = 14 << 10;
 
   __device__ static int lane() { return threadIdx.x % kLanesOfWarp; }

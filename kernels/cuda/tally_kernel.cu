@@ -14,10 +14,21 @@ constexpr int kTallyThreads = 1024;
 constexpr int kTallyWarps = kTallyThreads / kLanesOfWarp;
 constexpr int kLoadsInFlight = 8;
 
+/// Writes an element of an output, or only notes whether it `differs`.
+template <class T>
+__device__ void Settle(const TallyJob& job, T& element, int value, bool& differs) {
+  if (job.checked_ids == nullptr) {
+    element = value;
+  } else {
+    differs |= element != value;
+  }
+}
+
 /// Counts the ids from `first` to `first + experts` into `counts`, and returns how many tokens this
 /// thread found to have any. A warp takes as many whole tokens at a time as it has lanes for.
 template <class Id>
-__device__ int CountIds(const TallyJob& job, int first, int experts, int32_t* counts) {
+__device__ int CountIds(const TallyJob& job, int rank, int first, int experts, int32_t* counts,
+                        bool& differs) {
   const int lane = threadIdx.x % kLanesOfWarp;
   const int warp_tokens = kLanesOfWarp / job.topk;
   const int block_tokens = kTallyWarps * warp_tokens;
@@ -29,7 +40,7 @@ __device__ int CountIds(const TallyJob& job, int first, int experts, int32_t* co
   const int stored_end = k == 0 && job.token_in_rank != nullptr ? end : 0;
   const Id* const ids = static_cast<const Id*>(job.ids);
   uint32_t id_at = own * job.topk + k;
-  uint32_t flag_at = own * job.ranks + blockIdx.x;
+  uint32_t flag_at = own * job.ranks + rank;
   int found = 0;
 #pragma unroll 1
   for (int base = 0; base < job.tokens; base += kLoadsInFlight * block_tokens) {
@@ -46,34 +57,55 @@ __device__ int CountIds(const TallyJob& job, int first, int experts, int32_t* co
       if (here) atomicAdd(&counts[static_cast<uint32_t>(expert)], 1);
       const int goes = (__ballot_sync(kAllLanes, here) & token_lanes) != 0 ? 1 : 0;
       found += goes;
-      if (base + n * block_tokens < stored_end) job.token_in_rank[flag_at] = goes;
+      if (base + n * block_tokens < stored_end)
+        Settle(job, job.token_in_rank[flag_at], goes, differs);
     }
   }
   return found;
 }
 
-__global__ void __launch_bounds__(kTallyThreads)
-    expertd_tally_ids(const __grid_constant__ TallyJob job, const __grid_constant__ ExpertMap map) {
+template <class Id>
+__device__ void TallyOf(const TallyJob& job, const ExpertMap& map) {
   __shared__ int32_t counts[kMaxExperts];
   __shared__ int32_t tokens;
-  const int first = map.first(blockIdx.x);
-  const int experts = map.count(blockIdx.x);
-  for (int i = threadIdx.x; i < experts; i += kTallyThreads) counts[i] = 0;
-  if (threadIdx.x == 0) tokens = 0;
-  __syncthreads();
-  ptx::AwaitEarlierKernel();
+  bool differs = false;
+#pragma unroll 1
+  for (int rank = blockIdx.x; rank < job.ranks; rank += gridDim.x) {
+    const int first = map.first(rank);
+    const int experts = map.count(rank);
+    for (int i = threadIdx.x; i < experts; i += kTallyThreads) counts[i] = 0;
+    if (threadIdx.x == 0) tokens = 0;
+    __syncthreads();
+    ptx::AwaitEarlierKernel();
 
-  const int found = job.id_type == IdType::kInt64 ? CountIds<int64_t>(job, first, experts, counts)
-                                                  : CountIds<int32_t>(job, first, experts, counts);
-  const int of_warp = __reduce_add_sync(kAllLanes, found);
-  if (threadIdx.x % kLanesOfWarp == 0) atomicAdd(&tokens, of_warp);
-  __syncthreads();
+    const int of_warp =
+        __reduce_add_sync(kAllLanes, CountIds<Id>(job, rank, first, experts, counts, differs));
+    if (threadIdx.x % kLanesOfWarp == 0) atomicAdd(&tokens, of_warp);
+    __syncthreads();
 
-  if (job.rank_counts != nullptr && threadIdx.x == 0) job.rank_counts[blockIdx.x] = tokens;
-  if (job.expert_counts == nullptr) return;
-  for (int i = threadIdx.x; i < experts; i += kTallyThreads) {
-    job.expert_counts[first + i] = counts[i];
+    if (job.rank_counts != nullptr && threadIdx.x == 0)
+      Settle(job, job.rank_counts[rank], tokens, differs);
+    for (int i = threadIdx.x; i < experts && job.expert_counts != nullptr; i += kTallyThreads) {
+      Settle(job, job.expert_counts[first + i], counts[i], differs);
+    }
   }
+  if (job.checked_ids == nullptr) return;
+
+  // Each block has a stretch of at least one id.
+  differs = __syncthreads_or(differs) != 0;
+  const int64_t ids = job.tokens * job.topk;
+  const auto begin = static_cast<int>(ids * blockIdx.x / gridDim.x);
+  const auto end = static_cast<int>(ids * (blockIdx.x + 1) / gridDim.x);
+#pragma unroll kLoadsInFlight
+  for (int i = begin + threadIdx.x; i < end; i += kTallyThreads) {
+    static_cast<Id*>(job.checked_ids)[i] =
+        differs ? kMiscountedId : __ldcg(static_cast<const Id*>(job.ids) + i);
+  }
+}
+
+__global__ void __launch_bounds__(kTallyThreads)
+    expertd_tally_ids(const __grid_constant__ TallyJob job, const __grid_constant__ ExpertMap map) {
+  job.id_type == IdType::kInt64 ? TallyOf<int64_t>(job, map) : TallyOf<int32_t>(job, map);
 }
 
 }  // namespace

@@ -15,6 +15,9 @@ struct TallyJob {
   int32_t* rank_counts;
   int32_t* expert_counts;
   uint8_t* token_in_rank;
+  void* checked_ids;
 };
+
+constexpr int32_t kMiscountedId = -(1 << 28);
 
 }  // namespace expertd

@@ -52,7 +52,7 @@ EXPERTD_HD void AwaitTotals(Context& c, const Totals& totals, bool replays) {
     const int column = i - source * columns;
     const Unit* at = c.inbox_from(source) + (InboxLayout::kHeaderPackets + column);
     uint64_t word = 0;
-    Packet packet;
+    Packet packet{};
     const bool came = PollBriefly(team, [&] {
       word = LoadRelaxed(c.opening(source));
       packet = {team.Get(*at)};
@@ -63,6 +63,7 @@ EXPERTD_HD void AwaitTotals(Context& c, const Totals& totals, bool replays) {
       opening = AwaitOpeningSlowly(team, source);
       if (opening.has(Form::kPresent)) packet = AwaitPacketSlowly(team, source, at);
     }
+    if (packet.is_of(c.state.step) && packet.second() != RoutingForm(c)) opening = {};
     const uint32_t rows = opening.has(Form::kPresent) ? packet.first() & 0xffff : 0;
     EXPERTD_ROLLED
     for (int later = source + 1; rows != 0 && later <= c.ranks(); ++later) {

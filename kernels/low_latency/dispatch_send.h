@@ -49,6 +49,13 @@ struct Tile {
   }
 };
 
+/// What decides where a source's routing lies and what it means. It goes with each total, so that
+/// no block follows the routing of a source that differs in it.
+template <class Context>
+EXPERTD_HD uint32_t RoutingForm(const Context& c) {
+  return c.shape().experts << 8 | c.shape().topk << 2 | static_cast<uint32_t>(c.shape().layout);
+}
+
 /// A reader's experts, and the tokens of one tile.
 struct TileOfReader {
   int reader;
@@ -157,7 +164,7 @@ EXPERTD_HD void PostRouting(Context& c, int reader, uint32_t form) {
   if (!of.posts) return;
   ForEachOnLastThreads(team, of.experts + 1, [&](int column) {
     team.Put(c.inbox_to(reader)[InboxLayout::kHeaderPackets + column],
-             Packet::Make(c.state.step, tile.Before(kTileTokens, column)));
+             Packet::Make(c.state.step, tile.Before(kTileTokens, column), RoutingForm(c)));
   });
   if (team.thread() != team.threads() / 2) return;
   if (EXPERTD_RARELY(c.block.first_bad != 0)) return PostBadId(team, reader);
@@ -322,7 +329,7 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
 template <class Team>
 EXPERTD_COLD void RaiseRowsFlags(Team team) {
   auto c = ContextOf(team);
-  AnnounceOnce(c, c.control().published[0], [&](int reader) {
+  AnnounceOnce(c, [&](int reader) {
     if (LoadRevocation(c.view)) return;
     team.Announce(c.lane(reader).flags[c.parity()][c.rank()], FlagAfterRows(c.state.step));
   });

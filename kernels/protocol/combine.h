@@ -75,33 +75,38 @@ EXPERTD_HD bool AllInPlace(const Context& c) {
   return true;
 }
 
-/// The tokens in each chunk of a round. A fused call that pushes much sums some chunks while it
-/// sends later ones, so that the link is busy while it sums. A chunk has as many tokens for each
-/// warp.
+/// A fused call that pushes much sums some chunks while it sends later ones, so that the link is
+/// busy while it sums. A chunk has as many tokens for each warp.
 template <class Context>
-EXPERTD_HD int ChunkTokens(const Context& c, const CombineRound& round) {
+EXPERTD_HD CombineChunks PlanChunks(const Context& c, const CombineRound& round) {
+  const CombineChunks one{1, round.tokens};
   // Under the policy `mask` a source counts wholly or not at all.
   if (c.command.phase != Phase::kBoth || c.where() != Where::kPushed || c.masks() ||
       c.command.in_place != 0 || c.geometry.rows == 0 || c.ranks() == 1) {
-    return round.tokens;
+    return one;
   }
   const int warps = c.team.blocks() * c.team.warps();
-  const int each = Max(CeilDiv(round.tokens, kMostCombineChunks * warps),
-                       CeilDiv(c.team.kChunkBytesOfWarp, c.geometry.row_bytes));
-  return round.tokens >= 2 * each * warps ? each * warps : round.tokens;
+  const int each = warps * Max(CeilDiv(round.tokens, kMostCombineChunks * warps),
+                               CeilDiv(c.team.kChunkBytesOfWarp, c.geometry.row_bytes));
+  return round.tokens >= 2 * each ? CombineChunks{CeilDiv(round.tokens, each), each} : one;
 }
 
-/// Whether every rank has returned its rows for the round's first `tokens`. It never waits, so
-/// ranks need not agree on their chunks. The whole block returns the same.
+/// Whether every rank has written its header, and returned its rows for the round's first `tokens`.
+/// It never waits, so ranks need not agree on their chunks. A whole warp calls it, and returns the
+/// same.
 template <class Context>
 EXPERTD_HD bool HaveReturned(Context& c, int tokens) {
-  bool lacking = false;
-  ForEach(c.team, c.ranks(), [&](int source) {
-    lacking |=
-        LoadAcquire(c.lane(c.rank()).progress[source]) < ProgressAfter(c.state.step, tokens) &&
-        !HasPublished(c, source);
-  });
-  return !c.team.SyncAny(lacking);
+  uint32_t lacking = 0;
+  EXPERTD_ROLLED
+  for (int first = 0; first < c.ranks(); first += 32) {
+    lacking |= c.team.IdsWhere(Min(c.ranks() - first, 32), [&](int i) {
+      return LoadAcquire(c.lane(c.rank()).progress[first + i]) <
+                 ProgressAfter(c.state.step, tokens) &&
+             !HasPublished(c, first + i);
+    });
+  }
+  c.team.SyncWarp();
+  return lacking == 0;
 }
 
 /// Checks the round's headers. `fault` is what is wrong with the handle.
@@ -122,41 +127,44 @@ EXPERTD_HD bool ReadCombineHeaders(Context& c, const CombineRound& round, const 
 template <class Context>
 EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int most_tokens,
                         const Fault& fault) {
+  auto& team = c.team;
   const bool sends = c.sends() && !fault;
+  const CombineChunks chunks = sends ? PlanChunks(c, round) : CombineChunks{1, round.tokens};
   if (EXPERTD_RARELY(c.sends() && fault)) SendFault(c, fault);
-  if (sends) OpenRound(c, round);
+  if (sends) OpenRound(c, round, chunks);
   if (!c.sends() && round.weights_first && !fault && !AwaitWeights(c)) return -1;
-  const int each = sends ? ChunkTokens(c, round) : round.tokens;
+  Weights weights = Weights::kUnknown;
   int covered = round.tokens;
-  int summed = 0;
+  // The first two are alike for the whole block, and each warp counts the chunks that it has
+  // summed.
+  bool read = false;
   bool sound = true;
+  int summed = 0;
+  // Reading the headers takes a barrier, which costs least before any row is on its way.
   EXPERTD_ROLLED
-  for (int number = 0, sent = 0;; ++number) {
-    const CombineChunk chunk{round.first_token + sent, Min(each, round.tokens - sent),
-                             round.whole && each == round.tokens};
-    if (sends && !SendChunk(c, round, chunk, number)) return -1;
-    if (!c.receives()) return -1;
-    const bool last = (sent += chunk.tokens) >= round.tokens;
-    // Blocks take turns, so that half of them send while the others sum.
-    if (!last && (number + c.team.block()) % 2 == 0) continue;
+  for (int chunk = chunks.count > 1 ? -1 : 0; chunk < chunks.count; ++chunk) {
+    if (sends && chunk >= 0) SendChunk(c, round, chunks, chunk, weights);
+    if (weights == Weights::kAbsent || !c.receives()) return -1;
+    const bool last = chunk == chunks.count - 1;
     if (last) PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
     if (last && !AwaitPublications(c)) sound = false;
+    if (sound && (last || (!read && !team.SyncAny(!HaveReturned(c, 0))))) {
+      sound = ReadCombineHeaders(c, round, fault);
+      read = true;
+    }
+    // Warps take turns, so that half of them send while the others sum.
+    if (!sound || !read || (!last && (chunk + team.warp()) % 2 == 0)) continue;
+    if (c.by_token() && AllInPlace(c)) covered = most_tokens;
     EXPERTD_ROLLED
-    do {
-      if (!sound || (!last && !HaveReturned(c, summed + each))) break;
-      if (summed == 0 || (last && summed + each >= covered))
-        sound = ReadCombineHeaders(c, round, fault);
-      if (!sound) break;
-      c.team.FenceRows();
-      if (c.by_token() && AllInPlace(c)) covered = most_tokens;
-      const int tokens = each == round.tokens ? covered : Min(each, covered - summed);
-      const int first = round.first_token + summed;
-      OpenTokens(c, round, first, Max(Min(tokens, c.command.tokens - first), 0),
-                 [&](bool end) { WorkOffSums(c, end); });
-      summed += tokens;
-      if (summed < covered) c.team.Sync();
-    } while (summed < (last ? covered : sent));
-    if (last) break;
+    for (; summed <= chunk && (last || HaveReturned(c, (summed + 1) * chunks.tokens)); ++summed) {
+      const bool ends = summed == chunks.count - 1;
+      const int first = round.first_token + summed * chunks.tokens;
+      const int end =
+          Min(ends ? round.first_token + covered : first + chunks.tokens, c.command.tokens);
+      team.FenceRows();
+      OpenTokens(c, round, first, Max(end - first, 0),
+                 [&](bool done) { WorkOffSums(c, done && ends); });
+    }
   }
   ++c.state.step;
   return sound ? covered : -1;

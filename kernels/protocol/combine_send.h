@@ -19,14 +19,6 @@ struct CombineRound {
   bool summed;
 };
 
-/// The tokens of a round whose rows are sent, or summed, together.
-struct CombineChunk {
-  int first_token;
-  int tokens;
-  /// Whether it has all tokens of the operation.
-  bool whole;
-};
-
 template <class Context>
 EXPERTD_HD float* SlotWeights(const Context& c, std::byte* slot, int index) {
   return At<float>(slot, c.geometry.slot.records) + int64_t{index} * c.shape().topk;
@@ -67,32 +59,32 @@ EXPERTD_HD int TokenOfEntry(const Context& c, int entry) {
   return InHandle<Received>(c, received)[int64_t{entry} * c.shape().topk].token;
 }
 
-/// Sets block.begins and block.ends to each owner's entries in a chunk. An owner's entries are
-/// in order of token, so the chunk ends at the one place where they pass its last token.
+/// The first of an owner's entries whose token is `token` or a later one. They are in order of
+/// token.
 template <class Context>
-EXPERTD_HD void FindEntries(Context& c, const CombineChunk& chunk) {
+EXPERTD_HD int FirstEntryFrom(const Context& c, int owner, int token) {
+  int low = c.block.starts[owner];
+  int high = c.block.starts[owner + 1];
+  EXPERTD_ROLLED
+  while (low < high && token != 0) {
+    const int middle = low + (high - low) / 2;
+    TokenOfEntry(c, middle) < token ? low = middle + 1 : high = middle;
+  }
+  return low;
+}
+
+/// Sets block.begins and block.ends to each owner's entries in a round. It ends in a barrier.
+template <class Context>
+EXPERTD_HD void FindRoundEntries(Context& c, const CombineRound& round) {
   auto& block = c.block;
-  if (!chunk.whole) c.team.Sync();
+  if (!round.whole) c.team.Sync();
   ForEach(c.team, c.ranks(), [&](int owner) {
-    block.begins[owner] = chunk.first_token == 0 ? block.starts[owner] : block.ends[owner];
-    block.ends[owner] = chunk.whole ? block.starts[owner + 1] : block.begins[owner];
+    block.begins[owner] = round.first_token == 0 ? block.starts[owner] : block.ends[owner];
+    block.ends[owner] =
+        round.whole
+            ? block.starts[owner + 1]
+            : Max(FirstEntryFrom(c, owner, round.first_token + round.tokens), block.begins[owner]);
   });
-  c.team.Sync();
-  if (chunk.whole) return;
-  const int limit = chunk.first_token + chunk.tokens;
-  ForEachLoaded(
-      c, c.ranks() * chunk.tokens,
-      [&](int i) {
-        const int owner = i / chunk.tokens;
-        const int entry = block.begins[owner] + i % chunk.tokens;
-        const int end = block.starts[owner + 1];
-        const int token = entry < end ? TokenOfEntry(c, entry) : limit;
-        const int next = entry + 1 < end ? TokenOfEntry(c, entry + 1) : limit;
-        return token < limit && next >= limit ? entry + 1 : 0;
-      },
-      [&](int i, int end) {
-        if (end != 0) BlockMax(reinterpret_cast<uint32_t&>(block.ends[i / chunk.tokens]), end);
-      });
   c.team.Sync();
 }
 
@@ -216,58 +208,108 @@ EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, int owne
   }
 }
 
+/// The parts of a round that are sent, and summed, one after another. Their tables lie in
+/// block.counts, which only a dispatch needs.
+struct CombineChunks {
+  int count;
+  /// In each but the last.
+  int tokens;
+
+  /// [chunk, and one more][owner]: its first entry.
+  template <class Context>
+  EXPERTD_HD static int32_t* begins(const Context& c, int chunk) {
+    static_assert((2 * kMostCombineChunks + 1) * (kMaxNodeRanks + 1) <= kMaxExperts);
+    return reinterpret_cast<int32_t*>(c.block.counts) + chunk * (c.ranks() + 1);
+  }
+  /// [chunk][owner, and one more]: the entries to send for the owners before it.
+  template <class Context>
+  EXPERTD_HD static int32_t* starts(const Context& c, int chunk) {
+    return begins(c, kMostCombineChunks + 1 + chunk);
+  }
+};
+
+/// Publishes the round's headers and any weights, and fills the tables of its chunks. It ends in a
+/// barrier.
 template <class Context>
-EXPERTD_HD void OpenRound(Context& c, const CombineRound& round) {
+EXPERTD_HD void OpenRound(Context& c, const CombineRound& round, const CombineChunks& chunks) {
   ForEachOwnPeer(c, c.ranks(), [&](int owner) {
     if (round.weights_first) PublishWeights(c, round, owner);
-    if (c.team.thread() == 0) WriteHeader(c, owner, CombineExtent(c, round, owner), {});
+    if (c.team.thread() != 0) return;
+    WriteHeader(c, owner, CombineExtent(c, round, owner), {});
+    if (chunks.count > 1)
+      c.team.Announce(c.lane(owner).progress[c.rank()], ProgressAfter(c.state.step, 0));
   });
-}
-
-/// Sends the rows of the round's chunk `number`, and tells the owners so. Returns false if a wait
-/// was given up.
-template <class Context>
-EXPERTD_HD bool SendChunk(Context& c, const CombineRound& round, const CombineChunk& chunk,
-                          int number) {
-  FindEntries(c, chunk);
-  PrefixOverRanks(c, c.block.round_starts, [&](int owner) {
-    const bool moves = WhereFor(c, owner) == Where::kPushed || c.command.buffers[kXWeights] != 0;
-    return moves ? c.block.ends[owner] - c.block.begins[owner] : 0;
+  if (!round.whole) c.team.Sync();
+  ForEachOnLastThreads(c.team, (chunks.count + 1) * c.ranks(), [&](int i) {
+    const int chunk = c.geometry.by_ranks.Into(i);
+    const int owner = i - chunk * c.ranks();
+    const bool ends = chunk == chunks.count;
+    const int token = round.first_token + (ends ? round.tokens : chunk * chunks.tokens);
+    chunks.begins(c, chunk)[owner] =
+        ends && round.whole ? c.block.starts[owner + 1] : FirstEntryFrom(c, owner, token);
   });
   c.team.Sync();
+  ForEach(c.team, chunks.count, [&](int chunk) {
+    int32_t* starts = chunks.starts(c, chunk);
+    starts[0] = 0;
+    EXPERTD_ROLLED
+    for (int owner = 0; owner < c.ranks(); ++owner) {
+      const bool moves = WhereFor(c, owner) == Where::kPushed || c.command.buffers[kXWeights] != 0;
+      const int entries = chunks.begins(c, chunk + 1)[owner] - chunks.begins(c, chunk)[owner];
+      starts[owner + 1] = starts[owner] + (moves ? Max(entries, 0) : 0);
+    }
+  });
+  c.team.Sync();
+}
+
+/// Whether a rank that sums early has waited for the round's weights, and has got them.
+enum class Weights { kUnknown, kHere, kAbsent };
+
+/// Sends the rows of a chunk, and tells the owners so. Before the last chunk a warp waits for no
+/// other, once the weights have come.
+template <class Context>
+EXPERTD_HD void SendChunk(Context& c, const CombineRound& round, const CombineChunks& chunks,
+                          int chunk, Weights& weights) {
+  auto& team = c.team;
   const bool sums = round.summed && !c.by_token();
-  bool awaited = false;
-  bool weighted = true;
+  const bool ends = chunk == chunks.count - 1;
+  const auto await_weights = [&] {
+    if (weights == Weights::kUnknown) weights = AwaitWeights(c) ? Weights::kHere : Weights::kAbsent;
+  };
   if (sums) ClearSum(c);
+  // Chunks do not divide evenly among the warps, so those with a row more take turns.
   ForEachEntry(
-      c,
+      c, chunks.starts(c, chunk), 3 * chunk % team.warps(),
       [&](int owner, int index, Part part) {
-        const int entry = c.block.begins[owner] + index;
+        const int entry = chunks.begins(c, chunk)[owner] + index;
         if (c.by_token()) return ReturnRow(c, round, owner, entry, part);
-        ReturnExpertRows(c, round, owner, entry, part, !awaited);
+        ReturnExpertRows(c, round, owner, entry, part, weights == Weights::kUnknown);
       },
       [&](bool last) {
         if (!sums) return;
-        if (!awaited) weighted = AwaitWeights(c);
-        awaited = true;
-        if (!weighted) return;
+        await_weights();
+        if (weights == Weights::kAbsent) return;
         WarpState& warp = c.warp();
         ForEachId(c, [&](int i) {
           if (i < warp.sum.terms) warp.terms[i].weight = warp.sum.weights[warp.terms[i].origin];
         });
-        WorkOffSums(c, last);
+        WorkOffSums(c, last && ends);
       });
-  if (!weighted) return false;
-  const int sent = chunk.first_token + chunk.tokens - round.first_token;
-  if (sent < round.tokens) {
-    AnnounceOnce(c, c.lane(c.rank()).published[1 + number], [&](int owner) {
-      c.team.Announce(c.lane(owner).progress[c.rank()], ProgressAfter(c.state.step, sent));
-    });
-    return true;
+  if (weights == Weights::kAbsent) return;
+  if (ends) {
+    RaiseFlags(c);
+    // A peer that waits for weights keeps its flag down. Waiting for them too blames the right
+    // rank.
+    if (sums) await_weights();
+    return;
   }
-  RaiseFlags(c);
-  // A peer that waits for weights keeps its flag down. Waiting for them too blames the right rank.
-  return !sums || awaited || AwaitWeights(c);
+  team.DrainRows();
+  team.SyncWarp();
+  AnnounceIfLast(c, c.lane(c.rank()).published[1 + chunk], team.blocks() * team.warps(),
+                 [&](int owner) {
+                   team.Announce(c.lane(owner).progress[c.rank()],
+                                 ProgressAfter(c.state.step, (chunk + 1) * chunks.tokens));
+                 });
 }
 
 /// Publishes only that this rank cannot take part.

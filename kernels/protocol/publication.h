@@ -63,19 +63,15 @@ EXPERTD_HD void WriteHeader(Context& c, int reader, const Extent& extent, const 
   *At<Header>(c.slot_to(reader), 0) = {Stamp(c), AgreementOf(c), extent, fault};
 }
 
-/// Counts this block in `published` as done with its stores. The last block of the grid calls
-/// raise(reader) for every rank, so each word takes one remote write, whatever the number of
-/// blocks. With release order in that, a reader that sees the word sees all blocks' stores.
+/// Counts this warp in `published`, as one of `parts` that are done with their stores. The last one
+/// calls raise(reader) for every rank, so each word takes one remote write, whatever the number of
+/// blocks. With release order in that, a reader that sees the word sees the stores of all parts.
 template <class Context, class Raise>
-EXPERTD_HD void AnnounceOnce(Context& c, uint64_t& published, Raise raise) {
+EXPERTD_HD void AnnounceIfLast(Context& c, uint64_t& published, int parts, Raise raise) {
   auto& team = c.team;
-  team.DrainRows();
-  team.Sync();
-  // The releases take microseconds, and the first warps have the rows of a small batch.
-  if (team.warp() != team.warps() - 1) return;
-  const bool last = team.blocks() == 1 || team.OnOneLane([&] {
+  const bool last = parts == 1 || team.OnOneLane([&] {
     const bool all =
-        AddAcquireRelease<Scope::kGpu>(published, 1) + 1 == static_cast<uint64_t>(team.blocks());
+        AddAcquireRelease<Scope::kGpu>(published, 1) + 1 == static_cast<uint64_t>(parts);
     if (all) StoreRelaxed<Scope::kGpu>(published, 0);
     return all ? 1 : 0;
   }) != 0;
@@ -84,9 +80,20 @@ EXPERTD_HD void AnnounceOnce(Context& c, uint64_t& published, Raise raise) {
   for (int reader = team.lane(); last && reader < c.ranks(); reader += team.lanes()) raise(reader);
 }
 
+/// The same for whole blocks, at the end of a step's stores.
+template <class Context, class Raise>
+EXPERTD_HD void AnnounceOnce(Context& c, Raise raise) {
+  auto& team = c.team;
+  team.DrainRows();
+  team.Sync();
+  // The releases take microseconds, and the first warps have the rows of a small batch.
+  if (team.warp() != team.warps() - 1) return;
+  AnnounceIfLast(c, c.lane(c.rank()).published[0], team.blocks(), raise);
+}
+
 template <class Context>
 EXPERTD_HD void RaiseFlagsTo(Context& c, uint64_t value) {
-  AnnounceOnce(c, c.lane(c.rank()).published[0], [&](int reader) {
+  AnnounceOnce(c, [&](int reader) {
     c.team.Announce(c.lane(reader).flags[c.state.step % kDepth][c.rank()], value);
   });
 }

@@ -27,7 +27,7 @@ EXPERTD_HD constexpr uint64_t FlagAfterRows(uint64_t step) { return 2 * step + 1
 /// A fused combine sends a round in up to this many chunks of tokens.
 constexpr int kMostCombineChunks = 8;
 EXPERTD_HD constexpr uint64_t ProgressAfter(uint64_t step, int tokens) {
-  return step * (2 * kMaxTokens) + tokens;
+  return step * (2 * kMaxTokens) + tokens + 1;
 }
 
 /// A flag has at least this value once its source is masked, and so passes for complete in any
@@ -100,10 +100,11 @@ struct LaneControl {
   alignas(128) uint64_t finished;
   /// 0 between low-latency commands, and once all stores of their blocks are in place.
   alignas(128) uint64_t settled;
-  /// Blocks that have written their part of the current step, and of each chunk of a combine but
-  /// the last; see AnnounceOnce().
+  /// Blocks that have written their part of the current step, and then the warps that have written
+  /// theirs of each chunk of a combine but the last; see AnnounceIfLast().
   alignas(128) uint64_t published[kMostCombineChunks];
-  /// By source: ProgressAfter() the tokens for which it has returned all rows.
+  /// By source: ProgressAfter() the tokens for which it has returned all rows, or none once it has
+  /// written its header.
   alignas(128) uint64_t progress[kMaxNodeRanks];
   /// By source: FlagAfter() the last step of this parity whose publication is complete.
   alignas(128) uint64_t flags[kDepth][kMaxRanks];

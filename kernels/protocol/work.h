@@ -36,9 +36,11 @@ struct Part {
 
 /// Calls visit(row, part) on one warp for each part of each of `rows` rows, and then after(last) on
 /// all the block's warps, where `last` tells that none of them has more to come. Rows are cut
-/// while the first `blocks` blocks have warps to spare, so one token keeps many busy.
+/// while the first `blocks` blocks have warps to spare, so one token keeps many busy. The warp
+/// `lead` has the first row.
 template <class Context, class Visit, class After>
-EXPERTD_HD void ForEachPart(Context& c, int blocks, int rows, Visit visit, After after) {
+EXPERTD_HD void ForEachPart(Context& c, int blocks, int rows, Visit visit, After after,
+                            int lead = 0) {
   constexpr int kFewestValues = 256;
   if (c.team.block() >= blocks || rows == 0) return;
   const int hidden = c.shape().hidden;
@@ -47,7 +49,8 @@ EXPERTD_HD void ForEachPart(Context& c, int blocks, int rows, Visit visit, After
   const int values = (SmallQuotient((hidden - 1) / kScaleBlock, parts) + 1) * kScaleBlock;
   EXPERTD_ROLLED
   for (int wave = c.team.block(); wave < rows * parts; wave += warps) {
-    const int item = wave + c.team.warp() * blocks;
+    const int item =
+        wave + (c.team.warp() - lead + (c.team.warp() < lead ? c.team.warps() : 0)) * blocks;
     const int row = parts == 1 ? item : SmallQuotient(item, parts);
     const int first = (item - row * parts) * values;
     if (row < rows && first < hidden) visit(row, Part{first, Min(values, hidden - first)});
@@ -90,11 +93,11 @@ EXPERTD_HD void ClearSum(Context& c) {
   c.team.SyncWarp();
 }
 
-/// Calls visit(rank, index, part) for the entries that each rank has in this round. It walks
-/// the list at several places at once, so that the links to all ranks are busy.
+/// Calls visit(rank, index, part) for the entries that each rank has, which begin at its `starts`.
+/// It walks the list at several places at once, so that the links to all ranks are busy.
 template <class Context, class Visit, class After>
-EXPERTD_HD void ForEachEntry(Context& c, Visit visit, After after) {
-  const int32_t* starts = c.block.round_starts;
+EXPERTD_HD void ForEachEntry(Context& c, const int32_t* starts, int lead, Visit visit,
+                             After after) {
   const int entries = starts[c.ranks()];
   const int places = BitWidth(c.ranks() - 1);
   const int stride = static_cast<int>((entries + BitsBelow(places)) >> places);
@@ -110,7 +113,12 @@ EXPERTD_HD void ForEachEntry(Context& c, Visit visit, After after) {
         }
         visit(rank, entry - starts[rank], part);
       },
-      after);
+      after, lead);
+}
+
+template <class Context, class Visit, class After>
+EXPERTD_HD void ForEachEntry(Context& c, Visit visit, After after) {
+  ForEachEntry(c, c.block.round_starts, 0, visit, after);
 }
 
 /// The entries that this rank has from another, in the whole batch.

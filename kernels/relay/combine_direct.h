@@ -34,7 +34,7 @@ EXPERTD_HD int ListOwnRows(Context& c, int entry, Part part, bool summed) {
 template <class Context>
 EXPERTD_HD void PlaceOwnRows(Context& c, const ReturnRound& round) {
   const Geometry& g = c.geometry;
-  FindEntries(c, CombineChunk{round.first_token, round.tokens, round.whole});
+  FindRoundEntries(c, CombineRound{round.first_token, round.tokens, round.whole});
   PrefixOverRanks(c, c.block.round_starts,
                   [&](int owner) { return c.block.ends[owner] - c.block.begins[owner]; });
   c.team.Sync();

@@ -11,9 +11,6 @@ from deep_ep._base import require_even
 from expertd._cuda import on
 from expertd._tensors import address
 
-# Added to an expert's id or to -1, it gives one that fails a count on all ranks.
-_DIFFERS = -(1 << 28)
-
 
 class Layout(NamedTuple):
     """`num_tokens_per_rank`, `num_tokens_per_expert` and `is_token_in_rank`."""
@@ -48,13 +45,10 @@ def ids_if_alike(
 ) -> torch.Tensor:
     """Returns `ids` if `layout` is theirs, and otherwise ids that fail the dispatch's count.
 
-    The device decides, since the host cannot see every write to a tensor, and must not wait. Each
-    kernel here delays the dispatch, and `masked_fill` or `where` would take two.
+    The device decides, since the host cannot see every write to a tensor, and must not wait.
     """
     with on(stream):
-        tallied = group._tally_as_bytes(ids, len(layout.by_expert), group._raw_stream(stream))
-        given = torch.cat([tensor.flatten().view(torch.uint8) for tensor in layout])
-        return ids.add((tallied != given).any(), alpha=_DIFFERS)
+        return group._ids_if_tallied(ids, layout, group._raw_stream(stream))
 
 
 def tally(ids: torch.Tensor, experts: int, ranks: int) -> expertd.Tally:

@@ -31,7 +31,7 @@ BOTH, SEND, RECEIVE = range(3)
 
 JOIN = struct.Struct("=3Q 6i 2Q 2q 2Q 2i 3Q q")
 INFO = struct.Struct("=Q 4i 6Q 4i 2Q")
-TALLY = struct.Struct("=2Q 4i 4Q")
+TALLY = struct.Struct("=2Q 4i 5Q")
 SHAPE = struct.Struct("=7i")
 # The arguments of a dispatch or a combine are a head, a launch and a body.
 HEAD = struct.Struct("=Q 7i 4x")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -35,17 +37,17 @@ class Group(ExpandedCalls, ExpertCalls, CombineCalls, PipeCalls, RecoveryCalls):
         by_expert = empty((int(experts),), (1,), torch.int32)
         in_rank = empty((described[0], ranks), (ranks, 1), torch.bool)
         outputs = by_rank.data_ptr(), by_expert.data_ptr(), in_rank.data_ptr()
-        self._launch_tally(stream, *described, *outputs)
+        self._launch_tally(stream, *described, *outputs, 0)
         return by_rank, by_expert, in_rank
 
-    def _tally_as_bytes(self, ids: Tensor, experts: int, stream: int) -> Tensor:
-        """The three results of `_tally`, one behind the other."""
-        described, ranks = self._describe_tally(ids, experts), self.ranks
-        counts = 4 * (ranks + experts)
-        out = self._empty()((counts + described[0] * ranks,), (1,), torch.uint8)
-        start = out.data_ptr()
-        self._launch_tally(stream, *described, start, start + 4 * ranks, start + counts)
-        return out
+    def _ids_if_tallied(self, ids: Tensor, tally: Sequence[Tensor], stream: int) -> Tensor:
+        """A copy of `ids`, with one out of range unless `tally` is what `_tally` gives for them."""
+        described = self._describe_tally(ids, tally[1].shape[0])
+        checked = self._empty()(described[:2], (described[1], 1), ids.dtype)
+        if described[0]:
+            given = [tensor.data_ptr() for tensor in tally]
+            self._launch_tally(stream, *described, *given, checked.data_ptr())
+        return checked
 
     def _describe_tally(self, ids: Tensor, experts: int) -> tuple[int, int, int, int, int]:
         """The fields of expertd_tally_args from `tokens` to `ids`."""

@@ -88,6 +88,47 @@ void TallyOfManyShapes(Rank& rank) {
   }
 }
 
+/// `wrong` is the array whose last element is off by one, or 3 for none.
+void ExpectCheckedIds(Rank& rank, expertd_tally_args args, int wrong) {
+  SCOPED_TRACE(absl::StrCat(args.tokens, " x ", args.topk, ", wrong in ", wrong));
+  const std::vector<int64_t> ids = MakeIds(args);
+  Counts given = CountPlainly(args, ids, rank.ranks());
+  given.of_ranks.back() += wrong == 0 ? 1 : 0;
+  given.of_experts.back() += wrong == 1 ? 1 : 0;
+  given.token_in_rank.back() ^= wrong == 2 ? 1 : 0;
+  Block block(rank, 0, true);
+  block.Add("ids", args.ids, 8 * ids.size(), 8);
+  block.Add("rank_counts", args.rank_counts, 4 * given.of_ranks.size(), 4);
+  block.Add("expert_counts", args.expert_counts, 4 * given.of_experts.size(), 4);
+  block.Add("token_in_rank", args.token_in_rank, given.token_in_rank.size(), 1);
+  block.Add("checked_ids", args.checked_ids, 8 * ids.size(), 8);
+  ASSERT_OK(block.Place(Memory::kOutside));
+  block.Reset();
+  block.Stage(args.ids, ids);
+  block.Stage(args.rank_counts, given.of_ranks);
+  block.Stage(args.expert_counts, given.of_experts);
+  block.Stage(args.token_in_rank, given.token_in_rank);
+  ASSERT_OK(block.Upload());
+  args.stream = rank.stream();
+  ASSERT_OK(rank.group().Tally(args));
+  ASSERT_OK(block.Download());
+  const std::span checked(block.Found(static_cast<const int64_t*>(args.checked_ids)), ids.size());
+  EXPECT_EQ(std::ranges::equal(checked, ids), wrong == 3);
+  EXPECT_EQ(std::ranges::count(checked, EXPERTD_MISCOUNTED_ID) != 0, wrong != 3);
+  EXPECT_TRUE(std::ranges::equal(
+      std::span(block.Found(args.token_in_rank), given.token_in_rank.size()), given.token_in_rank));
+}
+
+void TallyChecksGivenCounts(Rank& rank) {
+  for (const auto [tokens, topk] : {std::pair{1, 1}, {2000, 8}}) {
+    for (int wrong = 0; wrong < 4; ++wrong) {
+      ExpectCheckedIds(
+          rank, {.tokens = tokens, .topk = topk, .experts = 20, .id_type = EXPERTD_IDS_INT64},
+          wrong);
+    }
+  }
+}
+
 void TallyOutputsAreOptional(Rank& rank) {
   for (const int outputs : {0, 1, 2, 4}) {
     ExpectTally(rank, {.tokens = 50, .topk = 3, .experts = 20}, outputs);

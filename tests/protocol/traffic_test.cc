@@ -35,7 +35,7 @@ class Crossings : public testing::Test {
  protected:
   explicit Crossings(bool high_throughput_only = false)
       : group_({.ranks = kRanks,
-                .grid = {2, 1, 1},
+                .grid = {2, 2, 1},
                 .timeout = absl::Seconds(20),
                 .high_throughput_only = high_throughput_only}) {}
 

@@ -454,7 +454,14 @@ typedef struct expertd_tally_args {
   /** Optional: [tokens][ranks], 1 where the token names any of the rank's experts and 0 elsewhere.
    */
   uint8_t* token_in_rank;
+  /** Optional: [tokens][topk]. With it the three arrays above are only compared with what `ids`
+   * give. It gets `ids`, but with EXPERTD_MISCOUNTED_ID in place of at least one if any element
+   * differs. So a dispatch of these ids fails on all ranks in that case, and the host need not
+   * look. */
+  void* checked_ids;
 } expertd_tally_args;
+
+#define EXPERTD_MISCOUNTED_ID (-(1 << 28))
 
 /** The calling thread's last failure. The strings last until its next failing call. */
 typedef struct expertd_error {
