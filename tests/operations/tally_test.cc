@@ -120,7 +120,7 @@ void ExpectCheckedIds(Rank& rank, expertd_tally_args args, int wrong) {
 }
 
 void TallyChecksGivenCounts(Rank& rank) {
-  for (const auto [tokens, topk] : {std::pair{1, 1}, {2000, 8}}) {
+  for (const auto& [tokens, topk] : {std::pair{1, 1}, {2000, 8}}) {
     for (int wrong = 0; wrong < 4; ++wrong) {
       ExpectCheckedIds(
           rank, {.tokens = tokens, .topk = topk, .experts = 20, .id_type = EXPERTD_IDS_INT64},
@@ -150,8 +150,8 @@ void TallyRefusals(Rank& rank) {
 }
 
 TEST_P(Operations, Tally) {
-  RunCases({.ranks = 3},
-           {CASE(TallyOfManyShapes), CASE(TallyOutputsAreOptional), CASE(TallyRefusals)});
+  RunCases({.ranks = 3}, {CASE(TallyOfManyShapes), CASE(TallyChecksGivenCounts),
+                          CASE(TallyOutputsAreOptional), CASE(TallyRefusals)});
 }
 
 }  // namespace
