@@ -8,8 +8,8 @@ import re
 import sys
 from pathlib import Path
 
-from ratio_chart import chart
 from comparison import Comparison
+from ratio_chart import chart
 from tables import PAGES
 
 CHART = "docs/deep_ep_ratio.svg"

@@ -140,12 +140,14 @@ EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int most_tokens,
   bool read = false;
   bool sound = true;
   int summed = 0;
-  // Reading the headers takes a barrier, which costs least before any row is on its way.
+  // With several chunks there is a turn before the first, in which reading the headers costs least,
+  // and one behind the last, which alone waits for peers.
+  const int turns = chunks.count > 1 ? chunks.count : 0;
   EXPERTD_ROLLED
-  for (int chunk = chunks.count > 1 ? -1 : 0; chunk < chunks.count; ++chunk) {
-    if (sends && chunk >= 0) SendChunk(c, round, chunks, chunk, weights);
+  for (int chunk = turns != 0 ? -1 : 0; chunk <= turns; ++chunk) {
+    if (sends && InRange32(chunk, chunks.count)) SendChunk(c, round, chunks, chunk, weights);
     if (weights == Weights::kAbsent || !c.receives()) return -1;
-    const bool last = chunk == chunks.count - 1;
+    const bool last = chunk == turns;
     if (last) PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
     if (last && !AwaitPublications(c)) sound = false;
     if (sound && (last || (!read && !team.SyncAny(!HaveReturned(c, 0))))) {
@@ -153,10 +155,12 @@ EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int most_tokens,
       read = true;
     }
     // Warps take turns, so that half of them send while the others sum.
-    if (!sound || !read || (!last && (chunk + team.warp()) % 2 == 0)) continue;
+    if (!sound || !read || (chunk < chunks.count - 1 && (chunk + team.warp()) % 2 == 0)) continue;
     if (c.by_token() && AllInPlace(c)) covered = most_tokens;
     EXPERTD_ROLLED
-    for (; summed <= chunk && (last || HaveReturned(c, (summed + 1) * chunks.tokens)); ++summed) {
+    for (; summed < (last ? chunks.count : Min(chunk + 1, chunks.count - 1)) &&
+           (last || HaveReturned(c, (summed + 1) * chunks.tokens));
+         ++summed) {
       const bool ends = summed == chunks.count - 1;
       const int first = round.first_token + summed * chunks.tokens;
       const int end =

@@ -265,8 +265,9 @@ EXPERTD_HD void OpenRound(Context& c, const CombineRound& round, const CombineCh
 /// Whether a rank that sums early has waited for the round's weights, and has got them.
 enum class Weights { kUnknown, kHere, kAbsent };
 
-/// Sends the rows of a chunk, and tells the owners so. Before the last chunk a warp waits for no
-/// other, once the weights have come.
+/// Sends the rows of a chunk, and tells the owners so. With several chunks a warp waits for no
+/// other, once the weights have come, since some are behind by the sums that they have made
+/// meanwhile.
 template <class Context>
 EXPERTD_HD void SendChunk(Context& c, const CombineRound& round, const CombineChunks& chunks,
                           int chunk, Weights& weights) {
@@ -293,23 +294,26 @@ EXPERTD_HD void SendChunk(Context& c, const CombineRound& round, const CombineCh
         ForEachId(c, [&](int i) {
           if (i < warp.sum.terms) warp.terms[i].weight = warp.sum.weights[warp.terms[i].origin];
         });
-        WorkOffSums(c, last && ends);
+        WorkOffSums(c, last && chunks.count == 1);
       });
   if (weights == Weights::kAbsent) return;
-  if (ends) {
+  if (chunks.count == 1) {
     RaiseFlags(c);
-    // A peer that waits for weights keeps its flag down. Waiting for them too blames the right
-    // rank.
-    if (sums) await_weights();
-    return;
+  } else {
+    team.DrainRows();
+    team.SyncWarp();
+    const uint64_t sent = ProgressAfter(c.state.step, (chunk + 1) * chunks.tokens);
+    AnnounceIfLast(
+        c, c.lane(c.rank()).published[chunk], team.blocks() * team.warps(), [&](int owner) {
+          LaneControl& lane = c.lane(owner);
+          team.Announce(
+              ends ? lane.flags[c.state.step % kDepth][c.rank()] : lane.progress[c.rank()],
+              ends ? FlagAfter(c.state.step) : sent);
+          if (ends && owner == c.rank()) PostProgress(c);
+        });
   }
-  team.DrainRows();
-  team.SyncWarp();
-  AnnounceIfLast(c, c.lane(c.rank()).published[1 + chunk], team.blocks() * team.warps(),
-                 [&](int owner) {
-                   team.Announce(c.lane(owner).progress[c.rank()],
-                                 ProgressAfter(c.state.step, (chunk + 1) * chunks.tokens));
-                 });
+  // A peer that waits for weights keeps its flag down. Waiting for them too blames the right rank.
+  if (ends && sums) await_weights();
 }
 
 /// Publishes only that this rank cannot take part.

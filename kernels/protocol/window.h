@@ -100,8 +100,8 @@ struct LaneControl {
   alignas(128) uint64_t finished;
   /// 0 between low-latency commands, and once all stores of their blocks are in place.
   alignas(128) uint64_t settled;
-  /// Blocks that have written their part of the current step, and then the warps that have written
-  /// theirs of each chunk of a combine but the last; see AnnounceIfLast().
+  /// Blocks that have written their part of the current step, or else the warps that have written
+  /// theirs of each chunk of a combine; see AnnounceIfLast().
   alignas(128) uint64_t published[kMostCombineChunks];
   /// By source: ProgressAfter() the tokens for which it has returned all rows, or none once it has
   /// written its header.

@@ -131,7 +131,13 @@ class Member:
             roster = peers if isinstance(peers, Roster) else Roster.over(peers, timeout=timeout)
         terms = Terms(
             *(placement, policy, sms, slot_bytes, heap_bytes, staging_bytes, pipe_bytes),
-            *(pipe_depth, timeout, rendezvous or roster.rendezvous, transport, high_throughput_only),
+            *(
+                pipe_depth,
+                timeout,
+                rendezvous or roster.rendezvous,
+                transport,
+                high_throughput_only,
+            ),
         )
         membership = Membership(roster, self.device, terms)
         weakref.finalize(self, membership.close_and_report)

@@ -27,7 +27,9 @@ def test_any_bits_arrive_and_come_back(rank, split):
         if split:
             got.receive()
         if rank.index == 0:
-            assert_same(got.x[0, : 2 * RANKS].view(torch.int32), x.view(torch.int32).repeat(RANKS, 1))
+            assert_same(
+                got.x[0, : 2 * RANKS].view(torch.int32), x.view(torch.int32).repeat(RANKS, 1)
+            )
         back = rank.group.combine(got.x, got.handle, split=split)
         if split:
             back.receive()
