@@ -143,6 +143,8 @@ std::variant<Settings, int> ParseFlags(int argc, char** argv) {
   app.add_option("--allow-uid", settings.allowed_uids,
                  "A user id to admit; repeat it for more. Default: the daemon's own, and root")
       ->type_name("UID");
+  app.add_flag("--mix-users", settings.mix_users,
+               "Let the workers of different users take ranks in one group");
   AddDuration(app, "--timeout", settings.timeout, absl::Milliseconds(1),
               "How long a rank waits for a peer, unless its worker says otherwise");
   AddDuration(app, "--park-after", settings.park_after, absl::ZeroDuration(),

@@ -2,7 +2,7 @@
 
 #include <variant>
 
-#include "daemon/supervisor/settings.h"
+#include "daemon/common/settings.h"
 
 namespace expertd {
 

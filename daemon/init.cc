@@ -13,8 +13,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "daemon/log.h"
-#include "daemon/process.h"
+#include "daemon/common/log.h"
+#include "daemon/common/process.h"
 #include "daemon/supervisor/run.h"
 
 namespace expertd {

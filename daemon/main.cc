@@ -3,12 +3,12 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "daemon/common/link.h"
+#include "daemon/common/log.h"
 #include "daemon/engine/options.h"
 #include "daemon/engine/run.h"
 #include "daemon/flags.h"
 #include "daemon/init.h"
-#include "daemon/link.h"
-#include "daemon/log.h"
 #include "daemon/supervisor/run.h"
 #include "daemon/transport/transport.h"
 

@@ -7,9 +7,9 @@
 #include <string>
 
 #include "absl/strings/ascii.h"
+#include "daemon/common/peer_settings.h"
 #include "daemon/peer/address.h"
-#include "daemon/supervisor/peer_settings.h"
-#include "daemon/supervisor/transport_choice.h"
+#include "daemon/supervisor/joining/transport_choice.h"
 
 namespace expertd {
 

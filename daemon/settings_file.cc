@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "daemon/log.h"
+#include "daemon/common/log.h"
 
 namespace expertd {
 namespace {

@@ -1,4 +1,4 @@
 add_library(expertd_admin STATIC
-  activity.cc history.cc metrics.cc trace.cc trace_files.cc ../records_copy.cc)
+  activity.cc history.cc metrics.cc trace.cc trace_files.cc ../common/records_copy.cc)
 target_link_libraries(expertd_admin PUBLIC
   expertd_kernels expertd_messages ${PROMETHEUS_PULL} ${PROMETHEUS_CORE})

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "daemon/records_copy.h"
+#include "daemon/common/records_copy.h"
 #include "kernels/protocol/board.h"
 
 namespace expertd {

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "daemon/json_text.h"
+#include "daemon/common/json_text.h"
 #include "kernels/host/failures.h"
 #include "kernels/protocol/atomics.h"
 

@@ -12,7 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "daemon/admin/trace.h"
-#include "daemon/log.h"
+#include "daemon/common/log.h"
 #include "kernels/protocol/atomics.h"
 
 namespace expertd {

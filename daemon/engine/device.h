@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "daemon/board_page.h"
+#include "daemon/common/board_page.h"
 #include "daemon/engine.pb.h"
 #include "kernels/host/backend.h"
 

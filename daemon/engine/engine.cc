@@ -7,8 +7,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/blocking_counter.h"
 #include "absl/synchronization/notification.h"
+#include "daemon/common/log.h"
 #include "daemon/engine/reply.h"
-#include "daemon/log.h"
 
 namespace expertd {
 namespace {

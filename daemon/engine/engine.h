@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "daemon/common/link.h"
 #include "daemon/engine/device.h"
 #include "daemon/engine/job.h"
 #include "daemon/engine/network.h"
 #include "daemon/engine/region_table.h"
 #include "daemon/engine/work_queue.h"
-#include "daemon/link.h"
 
 namespace expertd {
 

@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "daemon/common/log.h"
 #include "daemon/engine/reply.h"
-#include "daemon/log.h"
 
 namespace expertd {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "daemon/common/link.h"
 #include "daemon/engine/device.h"
-#include "daemon/link.h"
 #include "daemon/transport/transport.h"
 
 namespace expertd {

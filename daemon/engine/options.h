@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "daemon/log.h"
+#include "daemon/common/log.h"
 
 namespace expertd {
 

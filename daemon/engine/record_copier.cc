@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "daemon/records_copy.h"
+#include "daemon/common/records_copy.h"
 #include "kernels/protocol/atomics.h"
 
 namespace expertd {

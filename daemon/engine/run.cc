@@ -7,14 +7,14 @@
 #include <csignal>
 
 #include "absl/time/clock.h"
+#include "daemon/common/link.h"
+#include "daemon/common/log.h"
 #include "daemon/engine/device.h"
 #include "daemon/engine/engine.h"
 #include "daemon/engine/network.h"
 #include "daemon/engine/options.h"
 #include "daemon/engine/record_copier.h"
 #include "daemon/engine/reply.h"
-#include "daemon/link.h"
-#include "daemon/log.h"
 #include "proto/lifeline.h"
 
 namespace expertd {

@@ -9,7 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "daemon/log.h"
+#include "daemon/common/log.h"
 
 namespace expertd {
 

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "base/status.h"
-#include "daemon/supervisor/settings.h"
+#include "daemon/common/settings.h"
 #include "expertd/v1/peer.pb.h"
 
 namespace expertd {

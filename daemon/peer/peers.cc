@@ -14,9 +14,9 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
+#include "base/clock.h"
+#include "daemon/common/secret.h"
 #include "daemon/peer/credentials.h"
-#include "daemon/supervisor/clock.h"
-#include "daemon/supervisor/secret.h"
 #include "expertd/v1/peer.grpc.pb.h"
 #include "proto/channel.h"
 

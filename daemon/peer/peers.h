@@ -6,8 +6,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "base/status.h"
+#include "daemon/common/settings.h"
 #include "daemon/peer/address.h"
-#include "daemon/supervisor/settings.h"
 #include "expertd/v1/peer.pb.h"
 
 namespace expertd {

@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "daemon/log.h"
-#include "daemon/supervisor/clock.h"
-#include "daemon/supervisor/explain.h"
+#include "base/clock.h"
+#include "daemon/common/log.h"
+#include "daemon/supervisor/machines/explain.h"
 #include "daemon/supervisor/names.h"
 #include "kernels/protocol/atomics.h"
 

@@ -8,9 +8,9 @@
 
 #include "absl/synchronization/mutex.h"
 #include "daemon/peer/peers.h"
-#include "daemon/supervisor/board_watch.h"
-#include "daemon/supervisor/group_state.h"
-#include "daemon/supervisor/member.h"
+#include "daemon/supervisor/engines/member.h"
+#include "daemon/supervisor/machines/board_watch.h"
+#include "daemon/supervisor/machines/group_state.h"
 
 namespace expertd {
 

@@ -5,9 +5,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "daemon/supervisor/clock.h"
-#include "daemon/supervisor/explain.h"
+#include "base/clock.h"
 #include "daemon/supervisor/group.h"
+#include "daemon/supervisor/machines/explain.h"
 #include "daemon/supervisor/names.h"
 #include "proto/convert.h"
 

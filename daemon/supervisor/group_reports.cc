@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "daemon/supervisor/clock.h"
-#include "daemon/supervisor/explain.h"
+#include "base/clock.h"
 #include "daemon/supervisor/group.h"
+#include "daemon/supervisor/machines/explain.h"
 
 namespace expertd {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "daemon/supervisor/clock.h"
+#include "base/clock.h"
 #include "daemon/supervisor/group.h"
 #include "daemon/supervisor/names.h"
 

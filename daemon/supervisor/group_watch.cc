@@ -4,11 +4,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "daemon/process.h"
-#include "daemon/supervisor/blame.h"
-#include "daemon/supervisor/clock.h"
-#include "daemon/supervisor/explain.h"
+#include "base/clock.h"
+#include "daemon/common/process.h"
 #include "daemon/supervisor/group.h"
+#include "daemon/supervisor/machines/blame.h"
+#include "daemon/supervisor/machines/explain.h"
 
 namespace expertd {
 namespace {

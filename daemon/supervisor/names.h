@@ -5,8 +5,8 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/log.h"
-#include "daemon/supervisor/join_plan.h"
+#include "daemon/common/log.h"
+#include "daemon/supervisor/joining/join_plan.h"
 
 namespace expertd {
 

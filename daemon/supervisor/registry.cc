@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "daemon/supervisor/blame.h"
+#include "daemon/supervisor/machines/blame.h"
 #include "daemon/supervisor/names.h"
 #include "proto/convert.h"
 

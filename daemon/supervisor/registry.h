@@ -9,8 +9,8 @@
 #include "absl/synchronization/mutex.h"
 #include "daemon/supervisor/chores.h"
 #include "daemon/supervisor/group.h"
-#include "daemon/supervisor/rendezvous.h"
-#include "daemon/supervisor/roll.h"
+#include "daemon/supervisor/joining/rendezvous.h"
+#include "daemon/supervisor/joining/roll.h"
 
 namespace expertd {
 

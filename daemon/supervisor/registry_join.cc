@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "daemon/supervisor/clock.h"
+#include "base/clock.h"
 #include "daemon/supervisor/names.h"
 #include "daemon/supervisor/registry.h"
 

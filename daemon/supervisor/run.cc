@@ -9,15 +9,15 @@
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/process.h"
-#include "daemon/supervisor/children.h"
-#include "daemon/supervisor/clock.h"
+#include "base/clock.h"
+#include "daemon/common/process.h"
+#include "daemon/common/secret.h"
+#include "daemon/supervisor/engines/children.h"
 #include "daemon/supervisor/event_loop.h"
-#include "daemon/supervisor/fd_front.h"
-#include "daemon/supervisor/grpc_front.h"
-#include "daemon/supervisor/listener.h"
 #include "daemon/supervisor/registry.h"
-#include "daemon/supervisor/secret.h"
+#include "daemon/supervisor/rpc/fd_front.h"
+#include "daemon/supervisor/rpc/grpc_front.h"
+#include "daemon/supervisor/rpc/listener.h"
 #include "proto/fd_socket.h"
 #include "proto/unix_socket.h"
 

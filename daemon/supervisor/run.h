@@ -3,7 +3,7 @@
 #include <csignal>
 
 #include "base/status.h"
-#include "daemon/supervisor/settings.h"
+#include "daemon/common/settings.h"
 
 namespace expertd {
 

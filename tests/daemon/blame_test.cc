@@ -1,10 +1,10 @@
 // The table "Who is blamed" of docs/recovery.md, row by row, on states that are made up.
 
-#include "daemon/supervisor/blame.h"
+#include "daemon/supervisor/machines/blame.h"
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "daemon/supervisor/board_watch.h"
+#include "daemon/supervisor/machines/board_watch.h"
 #include "tests/support/status.h"
 
 namespace expertd::test {

@@ -1,4 +1,4 @@
-#include "daemon/supervisor/heap.h"
+#include "daemon/supervisor/engines/heap.h"
 
 #include <limits>
 #include <random>

@@ -7,7 +7,7 @@
 #include <array>
 #include <filesystem>
 
-#include "daemon/supervisor/fd_request.h"
+#include "daemon/supervisor/rpc/fd_request.h"
 #include "proto/fd_socket.h"
 #include "proto/unix_socket.h"
 #include "tests/fuzz/require.h"

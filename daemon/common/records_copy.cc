@@ -1,0 +1,39 @@
+#include "daemon/common/records_copy.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+
+#include "absl/time/clock.h"
+#include "kernels/protocol/atomics.h"
+
+namespace expertd {
+
+uint64_t AskForCopy(RecordsCopy& copy) {
+  const uint64_t ticket = AddAcquireRelease(copy.asked, 1) + 1;
+  syscall(SYS_futex, &copy.asked, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  return ticket;
+}
+
+void AwaitAsking(RecordsCopy& copy, uint64_t seen, absl::Duration limit) {
+  const timespec timeout = absl::ToTimespec(limit);
+  syscall(SYS_futex, &copy.asked, FUTEX_WAIT, static_cast<uint32_t>(seen), &timeout, nullptr, 0);
+}
+
+RecordsRead ReadCopy(const RecordsCopy& copy, uint64_t ticket, absl::Time deadline) {
+  auto read = std::make_unique<RecordsCopy>();
+  for (;; absl::SleepFor(absl::Microseconds(200))) {
+    const bool answered = static_cast<int64_t>(LoadAcquire(copy.answered) - ticket) >= 0;
+    const uint64_t version = LoadAcquire(copy.version);
+    const bool late = absl::Now() >= deadline;
+    if (!late && (!answered || version % 2 != 0)) continue;
+    *read = copy;
+    // Not a fence, which ThreadSanitizer's builds refuse. It keeps the copy before this load.
+    const bool whole = AddAcquireRelease(const_cast<uint64_t&>(copy.version), 0) == version;
+    if (whole || late) return {std::move(read), !answered};
+  }
+}
+
+}  // namespace expertd

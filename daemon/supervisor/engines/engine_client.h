@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "daemon/common/link.h"
+#include "daemon/engine.pb.h"
+
+namespace expertd {
+
+/// The supervisor's end of an engine's link. Any number of threads may have calls under way.
+class EngineClient {
+ public:
+  struct Answer {
+    wire::Reply reply;
+    std::vector<Fd> fds;
+  };
+
+  /// `name` is for errors, as in "the engine of rank 2".
+  EngineClient(Fd socket, std::string name);
+  ~EngineClient();
+
+  /// Waits for the reply, and turns its code into the result's. UNAVAILABLE once the engine is
+  /// gone.
+  absl::StatusOr<Answer> Call(wire::Request request, std::span<const int> fds = {},
+                              absl::Duration limit = absl::InfiniteDuration())
+      ABSL_LOCKS_EXCLUDED(mutex_);
+
+  /// What the engine has reported since the last call.
+  std::vector<wire::LinkError> TakeLinkErrors() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  /// Tells the engine to end. Calls under way still get their replies.
+  void Close() { link_.CloseSending(); }
+
+ private:
+  struct Pending {
+    std::optional<Answer> answer;
+    absl::CondVar changed;
+  };
+
+  void ReadReplies() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  const std::string name_;
+  Link link_;
+  absl::Mutex mutex_;
+  /// It starts from the time, as an adopted engine may still answer an earlier supervisor's calls.
+  uint64_t next_id_ ABSL_GUARDED_BY(mutex_) = absl::GetCurrentTimeNanos();
+  std::vector<wire::LinkError> link_errors_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, Pending*> pending_ ABSL_GUARDED_BY(mutex_);
+  bool ended_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread reader_;
+};
+
+}  // namespace expertd

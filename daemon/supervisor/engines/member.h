@@ -1,0 +1,166 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "daemon/common/board_page.h"
+#include "daemon/supervisor/engines/engine_process.h"
+#include "daemon/supervisor/engines/heap.h"
+#include "daemon/supervisor/engines/ledger.h"
+#include "daemon/supervisor/joining/join_plan.h"
+#include "daemon/supervisor/rpc/connections.h"
+#include "daemon/supervisor/rpc/fd_tokens.h"
+#include "expertd/v1/admin.pb.h"
+
+namespace expertd {
+
+/// What an engine maps and holds of its group.
+struct NodeFiles {
+  int ledger;
+  /// In order of rank.
+  SharedFds windows;
+};
+
+/// One worker's hold on one rank: its board, its engine and its memory. It knows nothing of its
+/// group's other members, and is thread-safe. member_engine.cc has what concerns the engine's life.
+class Member : public std::enable_shared_from_this<Member> {
+ public:
+  /// A member of an earlier supervisor's, and what its engine holds of its group.
+  struct Adopted {
+    std::shared_ptr<Member> member;
+    Ledger group_ledger;
+    std::vector<Fd> windows;
+    int first_local_rank;
+  };
+
+  /// Starts the engine's process, and does not wait for it.
+  static absl::StatusOr<std::shared_ptr<Member>> Create(
+      JoinPlan plan, std::shared_ptr<const Connection> connection, const EngineHost& host);
+  /// Takes over the engine behind a door. One whose worker was not a member is told to end.
+  static absl::StatusOr<Adopted> Adopt(Doors::Door door, const EngineHost& host);
+
+  // The steps of a join, in order. daemon/engine.proto says what each asks of the engine.
+  absl::StatusOr<wire::Opened> Open() ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Returns the window, if the terms are to create one.
+  absl::StatusOr<Fd> Settle(const wire::Settle& terms) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status Map(const NodeFiles& files);
+  /// Returns the rank's card.
+  absl::StatusOr<std::string> Prepare(const v1::Epoch& epoch, absl::Duration limit);
+  absl::Status Connect(std::vector<std::string> cards, absl::Duration limit)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Fills in all of the response that is this member's own.
+  absl::Status Enter(const SharedFds& windows, v1::JoinResponse& response)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+
+  /// Ends the engine's epoch.
+  absl::Status Rest(absl::Duration limit);
+  /// If the engine has ended, starts another on the same window and regions.
+  absl::StatusOr<bool> Revive(const NodeFiles& files) ABSL_LOCKS_EXCLUDED(revival_, mutex_);
+  /// Sets the words with which errors describe each rank, such as "pid 811".
+  void Introduce(std::vector<std::string> ranks) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  /// Cancels the rank's operations, for good. `unmapped` is whether the worker has said that it
+  /// touches the windows no more.
+  void Cancel(bool unmapped) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Tells the engine of a cancelled member to end, without waiting.
+  void Dismiss();
+  /// For EngineHost::on_exit to call, once it has drawn its conclusions.
+  void MarkEngineExited() { engine()->exited.Notify(); }
+  void AwaitEngineExit() const { engine()->exited.WaitForNotification(); }
+  bool engine_exited() const { return engine()->exited.HasBeenNotified(); }
+  pid_t engine_pid() const { return engine()->pid; }
+  std::vector<wire::LinkError> TakeLinkErrors() { return engine()->client.TakeLinkErrors(); }
+
+  /// True where there is no way to know.
+  bool WorkerLives() const;
+  /// Whether the membership has ended, or will once the supervisor has noticed what has happened.
+  bool Departing() const;
+  /// Whether neither the worker nor the engine of a cancelled member can write to a window.
+  bool Harmless() const;
+
+  /// Returns an offset in the heap.
+  absl::StatusOr<uint64_t> Allocate(uint64_t bytes) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status Free(const v1::BufferRef& buffer) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Returns the new region.
+  absl::StatusOr<uint32_t> Register(const v1::RegisterRequest& request)
+      ABSL_LOCKS_EXCLUDED(revival_, mutex_);
+  absl::Status Unregister(uint32_t region) ABSL_LOCKS_EXCLUDED(revival_, mutex_);
+
+  /// Returns the bytes of the reads, and leaves any failure on the board.
+  absl::StatusOr<wire::Reply> Launch(const v1::LaunchRequest& request);
+  absl::Status Quiet();
+  /// The first failure since the last report, to this process or to the worker.
+  std::optional<v1::Failure> TakeFailure();
+
+  /// Adds to `status` what only the rank's own daemon knows.
+  void Describe(v1::RankStatus& status) const ABSL_LOCKS_EXCLUDED(mutex_);
+  /// As in `rank 2 of group "decode"`.
+  const std::string& name() const { return name_; }
+
+  /// As if the group lay on one node.
+  const JoinPlan& plan() const { return plan_; }
+  int rank() const { return plan_.rank(); }
+  const std::string& session() const { return session_; }
+  const Connection& connection() const { return *connection_; }
+  /// Whether an earlier supervisor had its connection.
+  bool adopted() const { return adopted_; }
+  bool cancelled() const { return cancelled_; }
+  const BoardPage& page() const { return page_; }
+  FdTokens& fd_tokens() { return fd_tokens_; }
+
+ private:
+  struct Parts;
+
+  struct Registered {
+    v1::RegisterRequest memory;
+    /// Null for memory that has an IPC handle.
+    std::shared_ptr<const Fd> file;
+  };
+
+  Member(Parts parts, const EngineHost& host);
+
+  std::shared_ptr<EngineProcess> engine() const ABSL_LOCKS_EXCLUDED(engine_mutex_);
+  absl::Status StartEngine() ABSL_LOCKS_EXCLUDED(engine_mutex_);
+  Children::OnExit ExitHandler(const std::shared_ptr<EngineProcess>& process);
+  absl::StatusOr<uint32_t> AddRegion(const Registered& memory, uint32_t number);
+  absl::Status TakeTerms(const wire::Settle& terms, Heap::Ranges buffers)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Save() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  v1::Failure ToMessage(const Failure& failure) const ABSL_LOCKS_EXCLUDED(mutex_);
+
+  const EngineHost& host_;
+  const JoinPlan plan_;
+  const std::string name_;
+  const std::string session_;
+  const std::shared_ptr<const Connection> connection_;
+  const bool adopted_;
+  /// A pidfd, unless the worker is in another PID namespace.
+  const Fd worker_;
+  const std::shared_ptr<const Fd> board_file_;
+  const BoardPage page_;
+  FdTokens fd_tokens_;
+  std::atomic<bool> cancelled_ = false;
+  /// Whether the worker may have the windows mapped.
+  std::atomic<bool> maps_ = false;
+
+  /// Held while an engine is replaced, and while its regions change.
+  absl::Mutex revival_;
+  mutable absl::Mutex engine_mutex_;
+  std::shared_ptr<EngineProcess> engine_ ABSL_GUARDED_BY(engine_mutex_);
+
+  mutable absl::Mutex mutex_;
+  const Ledger ledger_;
+  /// All but the buffers and the regions, which Save() adds.
+  wire::SavedMember saved_ ABSL_GUARDED_BY(mutex_);
+  JoinPlan settled_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> ranks_ ABSL_GUARDED_BY(mutex_);
+  Heap heap_ ABSL_GUARDED_BY(mutex_){0};
+  std::map<uint32_t, Registered> registered_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace expertd

@@ -1,0 +1,198 @@
+#include "daemon/supervisor/joining/join_plan.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "daemon/common/log.h"
+#include "daemon/peer/address.h"
+#include "daemon/supervisor/joining/transport_choice.h"
+#include "kernels/host/commands.h"
+#include "proto/convert.h"
+
+namespace expertd {
+namespace {
+
+constexpr int64_t kMaxNameBytes = 128;
+
+absl::Status CheckRange(const char* what, int64_t value, int64_t least, int64_t most) {
+  if (value >= least && value <= most) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s is %d, but must be from %d to %d", what, value, least, most));
+}
+
+absl::Status CheckFields(const v1::JoinRequest& request) {
+  if (request.protocol_version() != 0 && request.protocol_version() != kProtocolVersion) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the client has protocol version %d, and the daemon (expertd %s) has version %d; install "
+        "the same release of both",
+        request.protocol_version(), EXPERTD_VERSION, kProtocolVersion));
+  }
+  EXPERTD_RETURN_IF_ERROR(
+      CheckRange("the length of `group`", std::ssize(request.group()), 1, kMaxNameBytes));
+  EXPERTD_RETURN_IF_ERROR(
+      CheckRange("the length of `device`", std::ssize(request.device()), 0, kMaxNameBytes));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`ranks`", request.ranks(), 1, kMaxRanks));
+  if (request.ranks() > kMaxNodeRanks && request.rendezvous().empty()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "`ranks` is %d, but a node holds at most %d ranks of a group, and without a `rendezvous` a "
+        "group lies on one node",
+        request.ranks(), kMaxNodeRanks));
+  }
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`rank`", request.rank(), 0, request.ranks() - 1));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`backend`", request.backend(), 0, v1::Backend_MAX));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`placement`", request.placement(), 0, v1::Placement_MAX));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`entry`", request.entry(), 0, v1::Entry_MAX));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`policy`", request.policy(), 0, v1::Policy_MAX));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`sms`", request.sms(), 0, kMaxSms));
+  if (request.timeout_ms() < 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("`timeout_ms` is %d, but must not be negative", request.timeout_ms()));
+  }
+  if (request.first_sequence() > kMaxFirstSequence) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("`first_sequence` is %d, but must be at most %d", request.first_sequence(),
+                        kMaxFirstSequence));
+  }
+  if (!request.rendezvous().empty() && request.rendezvous() != kOwnRendezvous) {
+    EXPERTD_RETURN_IF_ERROR(ParseAddress("`rendezvous`", request.rendezvous(), 1).status());
+  }
+  return CheckTransportName("`transport`", request.transport());
+}
+
+void FillDefaults(const Settings& settings, v1::JoinRequest& request) {
+  if (request.backend() == v1::BACKEND_UNSPECIFIED) request.set_backend(v1::BACKEND_CPU);
+  if (request.entry() == v1::ENTRY_UNSPECIFIED) {
+    request.set_entry(request.protocol_version() == 0 ? v1::ENTRY_GRPC : v1::ENTRY_DOORBELL);
+  }
+  if (request.policy() == v1::POLICY_UNSPECIFIED) request.set_policy(v1::POLICY_FAIL);
+  if (request.rendezvous().empty()) request.set_rendezvous(settings.rendezvous);
+  if (request.transport().empty()) request.set_transport(settings.transport);
+  if (request.timeout_ms() == 0)
+    request.set_timeout_ms(absl::ToInt64Milliseconds(settings.timeout));
+  if (request.park_after_us() == 0) {
+    request.set_park_after_us(absl::ToInt64Microseconds(settings.park_after));
+  }
+}
+
+void ChoosePlacement(JoinPlan& plan, const std::string& transport) {
+  if (plan.request.placement() != v1::PLACEMENT_UNSPECIFIED) {
+    plan.placement_reason = "the worker asked for it";
+    return;
+  }
+  if (const TransportKind* kind = FindTransport(transport); kind && kind->needs_daemon_placement) {
+    plan.request.set_placement(v1::PLACEMENT_DAEMON);
+    plan.placement_reason = absl::StrCat("the transport ", transport, " needs the engine's kernel");
+    return;
+  }
+  plan.request.set_placement(v1::PLACEMENT_INLINE);
+  plan.placement_reason =
+      "no transport needs the engine's kernel, and inline is faster and keeps faults in one "
+      "process";
+}
+
+/// A worker that runs its own commands sees all its buffers, and so gets no room for staging.
+absl::Status SettleStaging(JoinPlan& plan) {
+  v1::JoinRequest& request = plan.request;
+  if (request.staging_bytes() > kMaxHeapBytes - plan.layout.heap_bytes) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("`staging_bytes` is %d, but with `heap_bytes` must be at most %d",
+                        request.staging_bytes(), kMaxHeapBytes));
+  }
+  const bool stages =
+      request.placement() == v1::PLACEMENT_DAEMON || request.entry() == v1::ENTRY_GRPC;
+  request.set_staging_bytes(stages ? AlignUp(request.staging_bytes(), kHeapAlignment) : 0);
+  plan.layout.heap_bytes += request.staging_bytes();
+  return absl::OkStatus();
+}
+
+const char* PolicyName(const JoinPlan& plan) {
+  return plan.layout.policy == Policy::kMask ? "mask" : "fail";
+}
+
+const char* BackendName(const JoinPlan& plan) {
+  return plan.request.backend() == v1::BACKEND_CUDA ? "cuda" : "cpu";
+}
+
+}  // namespace
+
+absl::StatusOr<JoinPlan> PlanJoin(const v1::JoinRequest& request, const Settings& settings) {
+  v1::JoinRequest asked = request;
+  FillDefaults(settings, asked);
+  if (!asked.rendezvous().empty() && settings.peer_listen.empty()) {
+    return absl::FailedPreconditionError(
+        "the join names a rendezvous, but this daemon has no peer service; start expertd with "
+        "--peer-listen");
+  }
+  return SettleJoin(asked);
+}
+
+absl::StatusOr<JoinPlan> SettleJoin(const v1::JoinRequest& asked, int nodes,
+                                    const std::string& transport) {
+  EXPERTD_RETURN_IF_ERROR(CheckFields(asked));
+  JoinPlan plan{asked, asked};
+  const v1::JoinRequest& request = plan.request;
+  EXPERTD_ASSIGN_OR_RETURN(
+      plan.layout, MakeWindowLayout(request.ranks(), request.slot_bytes(), request.heap_bytes()));
+  plan.layout.policy = FromWireEnum<Policy>(request.policy());
+  EXPERTD_RETURN_IF_ERROR(AddPipes(plan.layout, request.pipe_bytes(), request.pipe_depth()));
+  plan.layout.nodes = nodes;
+  plan.layout.high_throughput_only = request.high_throughput_only();
+  ChoosePlacement(plan, transport);
+  EXPERTD_RETURN_IF_ERROR(SettleStaging(plan));
+  return plan;
+}
+
+absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer) {
+  const auto disagree = [&](const char* field, const absl::AlphaNum& first,
+                            const absl::AlphaNum& second) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the ranks of group ", Quoted(present.request.group()), " disagree on `", field, "`: rank ",
+        present.rank(), " has ", first, ", and rank ", newcomer.rank(), " has ", second));
+  };
+  const WindowLayout& ours = present.layout;
+  const WindowLayout& theirs = newcomer.layout;
+  if (ours.ranks != theirs.ranks) return disagree("ranks", ours.ranks, theirs.ranks);
+  if (present.request.backend() != newcomer.request.backend()) {
+    return disagree("backend", BackendName(present), BackendName(newcomer));
+  }
+  if (ours.slot_bytes != theirs.slot_bytes) {
+    return disagree("slot_bytes", ours.slot_bytes, theirs.slot_bytes);
+  }
+  const uint64_t staging_bytes = present.request.staging_bytes();
+  if (staging_bytes != newcomer.request.staging_bytes()) {
+    return disagree("staging_bytes", staging_bytes,
+                    absl::StrCat(newcomer.request.staging_bytes(),
+                                 "; inline placement by doorbell counts as 0"));
+  }
+  if (ours.heap_bytes != theirs.heap_bytes) {
+    return disagree("heap_bytes", ours.heap_bytes - staging_bytes,
+                    theirs.heap_bytes - staging_bytes);
+  }
+  if (present.request.first_sequence() != newcomer.request.first_sequence()) {
+    return disagree("first_sequence", present.request.first_sequence(),
+                    newcomer.request.first_sequence());
+  }
+  if (ours.policy != theirs.policy) {
+    return disagree("policy", PolicyName(present), PolicyName(newcomer));
+  }
+  if (ours.pipe_bytes != theirs.pipe_bytes) {
+    return disagree("pipe_bytes", ours.pipe_bytes, theirs.pipe_bytes);
+  }
+  if (ours.pipe_depth != theirs.pipe_depth) {
+    return disagree("pipe_depth", ours.pipe_depth, theirs.pipe_depth);
+  }
+  if (ours.high_throughput_only != theirs.high_throughput_only) {
+    return disagree("high_throughput_only", int{ours.high_throughput_only},
+                    int{theirs.high_throughput_only});
+  }
+  // One daemon may go by several addresses.
+  const std::string& rendezvous = present.request.rendezvous();
+  if (rendezvous.empty() != newcomer.request.rendezvous().empty()) {
+    return disagree("rendezvous", Quoted(rendezvous), Quoted(newcomer.request.rendezvous()));
+  }
+  if (!rendezvous.empty() && present.request.transport() != newcomer.request.transport()) {
+    return disagree("transport", present.request.transport(), newcomer.request.transport());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace expertd

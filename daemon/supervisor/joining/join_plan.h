@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+
+#include "base/status.h"
+#include "daemon/common/settings.h"
+#include "expertd/v1/worker.pb.h"
+#include "kernels/protocol/window.h"
+
+namespace expertd {
+
+/// A Join that is valid by itself.
+struct JoinPlan {
+  /// With the daemon's settings in place of defaults, except that of `sms`.
+  v1::JoinRequest asked;
+  /// The same, with the placement and the staging settled.
+  v1::JoinRequest request;
+  WindowLayout layout{};
+  std::string placement_reason;
+
+  int rank() const { return request.rank(); }
+  absl::Duration timeout() const { return absl::Milliseconds(request.timeout_ms()); }
+};
+
+/// The plan for a group that lies on one node.
+absl::StatusOr<JoinPlan> PlanJoin(const v1::JoinRequest& request, const Settings& settings);
+/// The plan for what another plan has `asked`, in a group of `nodes` that uses `transport`.
+absl::StatusOr<JoinPlan> SettleJoin(const v1::JoinRequest& asked, int nodes = 1,
+                                    const std::string& transport = "");
+
+/// Fails, with both ranks and both values, if the two cannot be in one group.
+absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer);
+
+}  // namespace expertd

@@ -1,0 +1,146 @@
+#include "daemon/supervisor/joining/roll.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "daemon/common/secret.h"
+#include "daemon/supervisor/joining/transport_choice.h"
+#include "daemon/supervisor/machines/group_state.h"
+#include "daemon/supervisor/names.h"
+
+namespace expertd {
+namespace {
+
+std::string Holder(const v1::Enrolment& claim) {
+  const std::string& node = claim.site().name();
+  const bool may_span = !claim.join().rendezvous().empty();
+  return absl::StrCat("pid ", claim.pid(), may_span ? " of node " + node : "");
+}
+
+/// Ranks that differ on how many they are, or on where they meet, may never all come.
+bool LeavesAgreementToSeal(const v1::JoinRequest& present, const v1::JoinRequest& newcomer) {
+  return newcomer.fail_together() && present.ranks() == newcomer.ranks() &&
+         present.rendezvous().empty() == newcomer.rendezvous().empty();
+}
+
+/// What can only be checked once the nodes and the transport are known.
+absl::Status CheckSettled(const v1::Table& table, std::span<const v1::Enrolment> claims) {
+  const std::vector<int> starts = NodeStarts(table);
+  const int nodes = static_cast<int>(starts.size()) - 1;
+  for (int node = 0; node < nodes; ++node) {
+    if (starts[node + 1] - starts[node] <= kMaxNodeRanks) continue;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "ranks %d to %d of group %s are all on node %s, but a node holds at most %d", starts[node],
+        starts[node + 1] - 1, Quoted(table.terms().group()), claims[starts[node]].site().name(),
+        kMaxNodeRanks));
+  }
+  EXPERTD_ASSIGN_OR_RETURN(const JoinPlan first,
+                           SettleJoin(table.terms(), nodes, table.transport()));
+  for (const v1::Enrolment& claim : claims) {
+    EXPERTD_ASSIGN_OR_RETURN(const JoinPlan plan,
+                             SettleJoin(claim.join(), nodes, table.transport()));
+    EXPERTD_RETURN_IF_ERROR(CheckAgreement(first, plan));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Roll::Add(const JoinPlan& plan, const v1::Enrolment& claim, bool ready) {
+  if (absl::Status conflict = FindConflict(plan, claim); !conflict.ok()) {
+    last_refusal_ = conflict;
+    return conflict;
+  }
+  seats_[plan.rank()] = {.plan = plan, .claim = claim};
+  ++claims_;
+  if (ready) SetReady(claim);
+  return absl::OkStatus();
+}
+
+absl::Status Roll::FindConflict(const JoinPlan& plan, const v1::Enrolment& claim) const {
+  const auto present = std::ranges::find_if(seats_, [](const Seat& seat) { return !!seat.plan; });
+  const JoinPlan& theirs = present == seats_.end() ? terms_ : *present->plan;
+  if (!LeavesAgreementToSeal(theirs.request, plan.request)) {
+    EXPERTD_RETURN_IF_ERROR(CheckAgreement(theirs, plan));
+  }
+  const Seat& seat = seats_[plan.rank()];
+  if (!seat.plan) return absl::OkStatus();
+  return absl::AlreadyExistsError(absl::StrFormat("%s is taken by %s, so %s cannot have it",
+                                                  RankOfGroup(plan.rank(), plan.request.group()),
+                                                  Holder(seat.claim), Holder(claim)));
+}
+
+void Roll::SetReady(const v1::Enrolment& claim) {
+  Seat& seat = seats_[claim.join().rank()];
+  seat.claim = claim;
+  if (!std::exchange(seat.ready, true)) ++ready_;
+}
+
+void Roll::Remove(int rank, absl::string_view reason) {
+  claims_ -= seats_[rank].plan ? 1 : 0;
+  ready_ -= seats_[rank].ready ? 1 : 0;
+  seats_[rank] = {.withdrawal = std::string(reason)};
+}
+
+void Roll::RefuseAll(const absl::Status& reason) {
+  ready_ = 0;
+  for (Seat& seat : seats_) {
+    seat.ready = false;
+    seat.refusal = reason;
+  }
+}
+
+const v1::Enrolment* Roll::claim(int rank) const {
+  return InRange(rank, std::ssize(seats_)) && seats_[rank].plan ? &seats_[rank].claim : nullptr;
+}
+
+absl::StatusOr<v1::Table> Roll::Seal() const {
+  v1::Table table;
+  EXPERTD_ASSIGN_OR_RETURN(*table.mutable_id(), NewSecret());
+  std::vector<v1::Enrolment> claims;
+  for (const Seat& seat : seats_) {
+    const v1::Site& site = claims.emplace_back(seat.claim).site();
+    const auto found = std::ranges::find(table.sites(), site.daemon(), &v1::Site::daemon);
+    table.add_site_of(static_cast<int32_t>(found - table.sites().begin()));
+    if (found == table.sites().end()) *table.add_sites() = site;
+    table.add_pids(seat.claim.pid());
+  }
+  *table.mutable_terms() = claims[0].join();
+  // The choice of a transport takes it for granted that the ranks agree.
+  EXPERTD_ASSIGN_OR_RETURN(const JoinPlan first, SettleJoin(table.terms()));
+  for (const v1::Enrolment& claim : claims) {
+    EXPERTD_ASSIGN_OR_RETURN(const JoinPlan plan, SettleJoin(claim.join()));
+    EXPERTD_RETURN_IF_ERROR(CheckAgreement(first, plan));
+  }
+  if (table.sites_size() > 1) EXPERTD_RETURN_IF_ERROR(ChooseTransport(claims, table));
+  EXPERTD_RETURN_IF_ERROR(CheckSettled(table, claims));
+  return table;
+}
+
+absl::Status Roll::TimeoutError(const JoinPlan& plan) const {
+  constexpr size_t kMostReasons = 8;
+  std::vector<int> absent;
+  std::vector<std::string> reasons;
+  for (int rank = 0; rank < std::ssize(seats_); ++rank) {
+    const Seat& seat = seats_[rank];
+    if (seat.plan) continue;
+    if (seat.withdrawal.empty()) {
+      absent.push_back(rank);
+    } else if (reasons.size() < kMostReasons) {
+      reasons.push_back(absl::StrCat("rank ", rank, " came but ", seat.withdrawal));
+    }
+  }
+  if (!absent.empty()) {
+    reasons.insert(
+        reasons.begin(),
+        absl::StrCat(ListRanks(absent), absent.size() == 1 ? " has" : " have", " not joined"));
+  }
+  if (!last_refusal_.ok()) {
+    reasons.push_back(absl::StrCat("a join was refused: ", last_refusal_.message()));
+  }
+  return TimedOut("join", plan, plan.timeout(), absl::StrJoin(reasons, "; "));
+}
+
+}  // namespace expertd

@@ -1,0 +1,56 @@
+#include "daemon/supervisor/machines/board_watch.h"
+
+#include <utility>
+
+#include "kernels/protocol/atomics.h"
+
+namespace expertd {
+namespace {
+
+/// A wait whose time stands still for this long is that of a rank which has been stopped in it.
+constexpr absl::Duration kStill = absl::Milliseconds(100);
+
+}  // namespace
+
+bool BoardWatch::Seen::Update(uint64_t fresh, absl::Time now) {
+  if (std::exchange(value, fresh) == fresh) return false;
+  changed = now;
+  return true;
+}
+
+void BoardWatch::Sample(const BoardPage& page, int ranks, absl::Time now, v1::RankReport& report) {
+  report.clear_lanes();
+  for (int index = 0; index < kLanes; ++index) {
+    const Board::Lane& lane = page.board().lanes[index];
+    Lane& seen = lanes_[index];
+    v1::LaneReport& out = *report.add_lanes();
+    // The wait is read first, so that it cannot be taken for one of an earlier operation's.
+    const auto awaited = static_cast<int64_t>(LoadAcquire(lane.waiting_for) - 1);
+    if (seen.waited.Update(LoadAcquire(lane.waited_ns), now)) last_wait_ = now;
+    seen.finished.Update(LoadAcquire(lane.finished), now);
+    out.set_posted(LoadAcquire(lane.posted));
+    out.set_finished(seen.finished.value);
+    if (out.finished() != 0)
+      out.set_finished_ms(absl::ToInt64Milliseconds(now - seen.finished.changed));
+    if (InRange(awaited, ranks) && now - seen.waited.changed < kStill) {
+      out.set_waiting_for(static_cast<int32_t>(awaited));
+      out.set_waited_ms(static_cast<int64_t>(seen.waited.value / 1'000'000));
+    }
+  }
+  report.set_idle_ms(absl::ToInt64Milliseconds(now - last_wait_));
+  report.set_timeout_ms(absl::ToInt64Milliseconds(page.timeout()));
+}
+
+std::optional<Failure> FirstBreakingFailure(const Board& board) {
+  std::optional<Failure> first;
+  uint64_t lowest = UINT64_MAX;
+  for (const Board::Entry& entry : board.failures) {
+    const uint64_t number = LoadAcquire(entry.number);
+    if (number == 0 || number >= lowest || !entry.failure.fault.breaks_group()) continue;
+    lowest = number;
+    first = entry.failure;
+  }
+  return first;
+}
+
+}  // namespace expertd

@@ -1,0 +1,178 @@
+#include "daemon/supervisor/rpc/admin_service.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "daemon/admin/activity.h"
+#include "daemon/admin/trace.h"
+#include "kernels/protocol/atomics.h"
+#include "proto/channel.h"
+
+namespace expertd {
+namespace {
+
+/// gRPC limits the length of a status message.
+std::string Named(const std::string& group) { return "group " + Quoted(group.substr(0, 256)); }
+
+/// Clients take UNAVAILABLE and DEADLINE_EXCEEDED to mean that this daemon has not answered.
+grpc::Status Answer(const absl::Status& status) {
+  const bool misleads = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
+  return ToGrpc(misleads ? absl::AbortedError(status.message()) : status);
+}
+
+}  // namespace
+
+absl::Status AdminService::Start() {
+  const NodeView node = {.groups = [this] { return registry_.Describe(); },
+                         .ranks = [this] { return *Ranks(""); },
+                         .draining = [this] { return registry_.draining(); }};
+  if (!settings_.trace_dir.empty()) {
+    EXPERTD_ASSIGN_OR_RETURN(trace_files_, TraceFiles::Start(settings_.trace_dir, node));
+  }
+  if (!settings_.metrics.empty()) {
+    EXPERTD_ASSIGN_OR_RETURN(metrics_, MetricsServer::Start(settings_.metrics, node));
+    Log(LogLevel::kInfo, absl::StrCat("metrics are at http://", metrics_->address(), "/metrics"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Duration AdminService::uptime() const {
+  return absl::FromChrono(std::chrono::steady_clock::now() - started_);
+}
+
+absl::StatusOr<std::vector<v1::GroupStatus>> AdminService::Groups(const std::string& name) const {
+  std::vector<v1::GroupStatus> groups = registry_.Describe();
+  if (name.empty()) return groups;
+  std::erase_if(groups, [&](const v1::GroupStatus& group) { return group.name() != name; });
+  if (groups.empty()) return absl::NotFoundError("there is no " + Named(name));
+  return groups;
+}
+
+absl::StatusOr<std::vector<RankBoard>> AdminService::Ranks(const std::string& group) const {
+  std::vector<RankBoard> ranks;
+  for (const std::shared_ptr<Member>& member : registry_.Members()) {
+    const JoinPlan& plan = member->plan();
+    Board& board = member->page().board();
+    // Nothing has been copied for a rank that is still joining.
+    if ((!group.empty() && plan.request.group() != group) || LoadRelaxed(board.copy.version) == 0)
+      continue;
+    v1::RankStatus status;
+    member->Describe(status);
+    ranks.push_back({.group = plan.request.group(),
+                     .rank = plan.rank(),
+                     .ranks = plan.request.ranks(),
+                     .device = status.device(),
+                     .has_engine = !member->engine_exited(),
+                     .board = std::shared_ptr<Board>(member, &board)});
+  }
+  if (ranks.empty() && !group.empty()) EXPERTD_RETURN_IF_ERROR(Groups(group).status());
+  std::ranges::sort(ranks, {},
+                    [](const RankBoard& rank) { return std::tie(rank.group, rank.rank); });
+  return ranks;
+}
+
+grpc::Status AdminService::Status(grpc::ServerContext* /*context*/,
+                                  const v1::StatusRequest* request, v1::StatusResponse* response) {
+  absl::StatusOr<std::vector<v1::GroupStatus>> groups = Groups(request->group());
+  if (!groups.ok()) return Answer(groups.status());
+  for (v1::GroupStatus& group : *groups) *response->add_groups() = std::move(group);
+  response->set_version(EXPERTD_VERSION);
+  response->set_protocol_version(kProtocolVersion);
+  response->set_pid(getpid());
+  response->set_uptime_ms(absl::ToInt64Milliseconds(uptime()));
+  response->set_draining(registry_.draining());
+  response->set_node(registry_.node_name());
+  response->set_peer_address(registry_.peer_address());
+  if (metrics_ != nullptr) response->set_metrics_address(metrics_->address());
+  return grpc::Status::OK;
+}
+
+grpc::Status AdminService::Why(grpc::ServerContext* /*context*/, const v1::WhyRequest* request,
+                               v1::WhyResponse* response) {
+  absl::StatusOr<v1::WhyResponse> why = registry_.Why(request->group());
+  if (why.ok()) response->Swap(&*why);
+  return Answer(why.status());
+}
+
+grpc::Status AdminService::Activity(grpc::ServerContext* /*context*/,
+                                    const v1::ActivityRequest* request,
+                                    v1::ActivityResponse* response) {
+  // Engines copy at once, and only stuck ones make the call last.
+  const absl::Duration now = uptime();
+  const absl::StatusOr<std::vector<RankBoard>> ranks = Ranks(request->group());
+  if (!ranks.ok()) return Answer(ranks.status());
+  *response = GatherActivity(*ranks);
+  response->set_uptime_us(absl::ToInt64Microseconds(now));
+  return grpc::Status::OK;
+}
+
+grpc::Status AdminService::Trace(grpc::ServerContext* /*context*/, const v1::TraceRequest* request,
+                                 grpc::ServerWriter<v1::TraceResponse>* writer) {
+  const absl::StatusOr<std::vector<RankBoard>> ranks = Ranks(request->group());
+  if (!ranks.ok()) return Answer(ranks.status());
+  WriteTrace(*ranks, [writer](absl::string_view piece) {
+    v1::TraceResponse response;
+    response.set_piece(std::string(piece));
+    return writer->Write(response);
+  });
+  return grpc::Status::OK;
+}
+
+grpc::Status AdminService::Change(grpc::ServerContext& context, const std::string& what,
+                                  LogFields fields,
+                                  absl::FunctionRef<absl::Status()> change) const {
+  const std::shared_ptr<const Connection> connection = connections_.Find(context.peer());
+  if (connection == nullptr || context.IsCancelled()) return grpc::Status::CANCELLED;
+  const uid_t uid = connection->peer.uid;
+  const absl::Status status =
+      std::ranges::count(settings_.admin_uids, uid) != 0
+          ? change()
+          : absl::PermissionDeniedError(absl::StrFormat(
+                "uid %d may look but not change; run this as a user of expertd's --admin-uid",
+                uid));
+  fields.insert(fields.end(), {{"event", "admin"}, {"uid", int64_t{uid}}});
+  Log(status.ok() ? LogLevel::kInfo : LogLevel::kWarning,
+      absl::StrFormat("uid %d (pid %d) asked to %s: %s", uid, connection->peer.pid, what,
+                      status.ok() ? "done" : status.message()),
+      fields);
+  return Answer(status);
+}
+
+grpc::Status AdminService::SetTimeout(grpc::ServerContext* context,
+                                      const v1::SetTimeoutRequest* request,
+                                      v1::SetTimeoutResponse* /*response*/) {
+  const std::string& group = request->group();
+  const absl::Duration timeout = absl::Milliseconds(request->timeout_ms());
+  return Change(
+      *context,
+      absl::StrCat("set the timeout of ", Named(group), " to ", absl::FormatDuration(timeout)),
+      {{"group", group}}, [&] { return registry_.SetTimeout(group, timeout); });
+}
+
+grpc::Status AdminService::Mask(grpc::ServerContext* context, const v1::MaskRequest* request,
+                                v1::MaskResponse* /*response*/) {
+  const std::string& group = request->group();
+  return Change(*context, absl::StrCat("mask rank ", request->rank(), " of ", Named(group)),
+                {{"group", group}, {"rank", request->rank()}},
+                [&] { return registry_.Mask(group, request->rank()); });
+}
+
+grpc::Status AdminService::Unmask(grpc::ServerContext* context, const v1::UnmaskRequest* request,
+                                  v1::UnmaskResponse* /*response*/) {
+  const std::string& group = request->group();
+  return Change(*context, absl::StrCat("unmask rank ", request->rank(), " of ", Named(group)),
+                {{"group", group}, {"rank", request->rank()}},
+                [&] { return registry_.Unmask(group, request->rank()); });
+}
+
+grpc::Status AdminService::Drain(grpc::ServerContext* context, const v1::DrainRequest* request,
+                                 v1::DrainResponse* /*response*/) {
+  return Change(*context, request->cancel() ? "accept joins again" : "drain", {},
+                [&] { return registry_.Drain(!request->cancel()); });
+}
+
+}  // namespace expertd
