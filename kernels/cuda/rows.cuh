@@ -188,6 +188,7 @@ class RowMovers {
     const Sum sum = warp.sum;
     const int piece = 2 * values;
     LoadTerms(warp, sum.terms, 2 * first, piece);
+    ZeroLeftOut(warp, sum.terms, piece);
     std::byte* to = sum.to + 2 * first;
     if (sum.plain) {
 #pragma unroll 1
@@ -268,6 +269,24 @@ class RowMovers {
     AwaitLoads();
   }
 
+  /// Zeros in place of the staged terms that IsLeftOut() keep a branch out of the sums' loops.
+  __device__ __forceinline__ void ZeroLeftOut(const WarpState& warp, int count, int piece) {
+    bool any = false;
+#pragma unroll 1
+    for (int i = lane(); i < count; i += kLanesOfWarp) any |= IsLeftOut(warp.terms[i].weight);
+    if (!EXPERTD_RARELY(__any_sync(kAllLanes, any))) return;
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      if (!IsLeftOut(warp.terms[i].weight)) continue;
+#pragma unroll 1
+      for (int at = 16 * lane(); at < piece; at += kStepBytes) {
+        *reinterpret_cast<uint4*>(stage_ + i * piece + at) = {};
+      }
+    }
+    ptx::FenceProxyShared();
+    __syncwarp();
+  }
+
   /// For rows whose length is an odd multiple of 8, which bulk copies cannot address.
   __device__ __forceinline__ static void CopyWords(std::byte* to, const std::byte* from,
                                                    int bytes) {
@@ -339,8 +358,8 @@ class RowMovers {
     Eight second;
 #pragma unroll 2
     for (int i = 0; i < count; ++i) {
-      first.AddTerm(warp.terms[i].weight, Staged(i * piece + at));
-      second.AddTerm(warp.terms[i].weight, Staged(i * piece + next));
+      first.Add(warp.terms[i].weight, Staged(i * piece + at));
+      second.Add(warp.terms[i].weight, Staged(i * piece + next));
     }
     ptx::Store(to + at, first.Rounded());
     if (next != at) ptx::Store(to + next, second.Rounded());
@@ -354,7 +373,7 @@ class RowMovers {
     Eight part;
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      part.AddTerm(warp.terms[i].weight, Staged(i * piece + at));
+      part.Add(warp.terms[i].weight, Staged(i * piece + at));
       if (warp.terms[i].fold == Fold::kOpen) continue;
       if (kNodes && warp.terms[i].fold > Fold::kClose) {
         node.Add(1.0F, part.Rounded());

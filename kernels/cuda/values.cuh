@@ -18,9 +18,6 @@ struct Eight {
       sums[2 * i + 1] = fmaf(weight, ptx::HighBf16(pairs[i]), sums[2 * i + 1]);
     }
   }
-  __device__ __forceinline__ void AddTerm(float weight, uint4 values) {
-    if (!IsLeftOut(weight)) Add(weight, values);
-  }
   __device__ __forceinline__ uint4 Rounded() const {
     const auto pair = [&](int i) { return ptx::PackBf16(sums[2 * i], sums[2 * i + 1]); };
     return {pair(0), pair(1), pair(2), pair(3)};

@@ -109,6 +109,20 @@ EXPERTD_HD bool HaveReturned(Context& c, int tokens) {
   return lacking == 0;
 }
 
+/// The same, but it gives them a little time. Warps that never waited would leave all their sums
+/// for the end, while the slowest warp made its own early and so kept the last flag down.
+template <class Context>
+EXPERTD_HD bool ReturnSoon(Context& c, int tokens) {
+  const uint64_t start = c.team.Now();
+  EXPERTD_ROLLED
+  while (!HaveReturned(c, tokens)) {
+    const uint64_t waited = c.team.Now() - start;
+    if (c.team.OnOneLane([&] { return waited > kBoardIntervalNs ? 1 : 0; })) return false;
+    c.team.Pause(waited);
+  }
+  return true;
+}
+
 /// Checks the round's headers. `fault` is what is wrong with the handle.
 template <class Context>
 EXPERTD_HD bool ReadCombineHeaders(Context& c, const CombineRound& round, const Fault& fault) {
@@ -135,13 +149,13 @@ EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int most_tokens,
   if (!c.sends() && round.weights_first && !fault && !AwaitWeights(c)) return -1;
   Weights weights = Weights::kUnknown;
   int covered = round.tokens;
-  // The first two are alike for the whole block, and each warp counts the chunks that it has
-  // summed.
+  // Only `summed`, a count of chunks, differs among the warps of a block.
   bool read = false;
   bool sound = true;
   int summed = 0;
-  // With several chunks there is a turn before the first, in which reading the headers costs least,
-  // and one behind the last, which alone waits for peers.
+  // Each turn sends a chunk and sums those before it. With several chunks there is a turn before
+  // the first, in which reading the headers costs least, and one behind the last, which alone waits
+  // long for peers.
   const int turns = chunks.count > 1 ? chunks.count : 0;
   EXPERTD_ROLLED
   for (int chunk = turns != 0 ? -1 : 0; chunk <= turns; ++chunk) {
@@ -158,8 +172,8 @@ EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int most_tokens,
     if (!sound || !read || (chunk < chunks.count - 1 && (chunk + team.warp()) % 2 == 0)) continue;
     if (c.by_token() && AllInPlace(c)) covered = most_tokens;
     EXPERTD_ROLLED
-    for (; summed < (last ? chunks.count : Min(chunk + 1, chunks.count - 1)) &&
-           (last || HaveReturned(c, (summed + 1) * chunks.tokens));
+    for (; summed < (last ? chunks.count : chunk) &&
+           (last || ReturnSoon(c, (summed + 1) * chunks.tokens));
          ++summed) {
       const bool ends = summed == chunks.count - 1;
       const int first = round.first_token + summed * chunks.tokens;
