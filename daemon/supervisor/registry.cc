@@ -3,7 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "daemon/supervisor/machines/blame.h"
-#include "daemon/supervisor/names.h"
+#include "daemon/supervisor/machines/names.h"
 #include "proto/convert.h"
 
 namespace expertd {
@@ -52,9 +52,8 @@ void Registry::AdoptEngines() {
     for (const Member::Adopted& one : members) by_session_[one.member->session()] = one.member;
     if (saved.table().sites_size() > 1 && peers_ == nullptr) {
       for (const Member::Adopted& one : members) {
-        End(*one.member, LogLevel::kError,
-            "was cancelled, as its group spans nodes and the new supervisor has no --peer-listen",
-            false);
+        End(*one.member, v1::ABSENCE_WORKER_LOST,
+            "was cancelled, as its group spans nodes and the new supervisor has no --peer-listen");
       }
       continue;
     }
@@ -71,11 +70,12 @@ void Registry::AdoptEngines() {
 void Registry::Leave(Member& member) {
   {
     const absl::MutexLock lock(&mutex_);
-    End(member, LogLevel::kInfo, kHasLeft, /*orderly=*/true);
+    End(member, v1::ABSENCE_LEFT, "left");
   }
   member.AwaitEngineExit();
-  // Once the lock is free, the exit has been dealt with in full, and the group may be gone.
+  // The worker may use the group's name again at once.
   const absl::MutexLock lock(&mutex_);
+  RemoveFinished();
 }
 
 void Registry::Disconnect(const Connection& connection) {
@@ -83,7 +83,7 @@ void Registry::Disconnect(const Connection& connection) {
   for (auto next = by_session_.begin(); next != by_session_.end();) {
     const std::shared_ptr<Member> member = (next++)->second;
     if (&member->connection() == &connection) {
-      End(*member, LogLevel::kWarning, "closed its connection without leaving", /*orderly=*/false);
+      End(*member, v1::ABSENCE_WORKER_LOST, "closed its connection without leaving");
     }
   }
 }
@@ -108,7 +108,7 @@ void Registry::Close() {
   for (const auto& [session, member] : by_session_) member->page().SetAbort(Abort::kCancelled);
   while (!by_session_.empty()) {
     const std::shared_ptr<Member> member = by_session_.begin()->second;
-    End(*member, LogLevel::kWarning, "was cancelled, as the daemon is stopping", /*orderly=*/false);
+    End(*member, v1::ABSENCE_WORKER_LOST, "was cancelled, as the daemon is stopping");
   }
 }
 
@@ -194,28 +194,31 @@ absl::Status Registry::SetTimeout(const std::string& group, absl::Duration timeo
 
 absl::Status Registry::Mask(const std::string& group, int rank) const {
   EXPERTD_ASSIGN_OR_RETURN(const auto found, FindGroup(group));
-  return found->Mask(rank, rank, "the operator has masked it", /*bar=*/true);
+  return found->Bar(rank, true);
 }
 
 absl::Status Registry::Unmask(const std::string& group, int rank) const {
   EXPERTD_ASSIGN_OR_RETURN(const auto found, FindGroup(group));
-  return found->Unmask(rank);
+  return found->Bar(rank, false);
 }
 
 std::shared_ptr<Group> Registry::GroupOf(const Member& member) const {
   const auto found = groups_.find(member.plan().request.group());
-  return found != groups_.end() && found->second->Seats(member) ? found->second : nullptr;
+  return found != groups_.end() && found->second->Holds(member) ? found->second : nullptr;
 }
 
-void Registry::End(Member& member, LogLevel level, const std::string& reason, bool orderly) {
+void Registry::End(Member& member, v1::Absence absence, const std::string& reason) {
   const auto held = by_session_.extract(member.session());
   if (held.empty()) return;
+  const LogLevel level = absence == v1::ABSENCE_LEFT        ? LogLevel::kInfo
+                         : absence == v1::ABSENCE_WITHDRAWN ? LogLevel::kDebug
+                                                            : LogLevel::kWarning;
   Log(level, absl::StrFormat("%s (pid %d) %s", member.name(), member.connection().peer.pid, reason),
       {{"group", member.plan().request.group()}, {"rank", member.rank()}, {"event", "left"}});
-  member.Cancel(orderly);
+  member.Cancel(/*unmapped=*/absence != v1::ABSENCE_WORKER_LOST);
   if (const std::shared_ptr<Group> group = GroupOf(member)) {
-    const auto retire = [group, leaver = held.mapped(), orderly, reason] {
-      group->Retire(*leaver, orderly, reason);
+    const auto retire = [group, leaver = held.mapped(), absence, reason] {
+      group->Retire(*leaver, absence, reason);
     };
     group->spans() ? chores_.Start(retire) : retire();
   } else {
@@ -258,24 +261,28 @@ void Registry::RemoveFinished() {
 }
 
 void Registry::Watch() {
-  const absl::MutexLock lock(&mutex_);
-  while (!destroyed_) {
-    if (groups_.empty() && chores_.empty()) {
-      changed_.Wait(&mutex_);
-      continue;
-    }
-    for (auto next = by_session_.begin(); next != by_session_.end();) {
-      const std::shared_ptr<Member> member = (next++)->second;
-      if (member->adopted() && !member->WorkerLives()) {
-        End(*member, LogLevel::kWarning, "ended without leaving", /*orderly=*/false);
-      }
-    }
-    bool busy = false;
-    for (const auto& [name, group] : groups_) busy |= group->Tick();
-    RemoveFinished();
-    chores_.Tidy();
-    changed_.WaitWithTimeout(&mutex_, busy ? kBusyTick : kIdleTick);
+  for (absl::Duration pause; const auto groups = AwaitTick(pause);) {
+    pause = kIdleTick;
+    for (const std::shared_ptr<Group>& group : *groups) pause = std::min(pause, group->Tick());
   }
+}
+
+std::optional<std::vector<std::shared_ptr<Group>>> Registry::AwaitTick(absl::Duration pause) {
+  const absl::MutexLock lock(&mutex_);
+  RemoveFinished();
+  chores_.Tidy();
+  if (!destroyed_)
+    changed_.WaitFor(mutex_, groups_.empty() && chores_.empty() ? absl::InfiniteDuration() : pause);
+  if (destroyed_) return std::nullopt;
+  for (auto next = by_session_.begin(); next != by_session_.end();) {
+    const std::shared_ptr<Member> member = (next++)->second;
+    if (member->adopted() && !member->WorkerLives())
+      End(*member, v1::ABSENCE_WORKER_LOST, "ended without leaving");
+  }
+  std::vector<std::shared_ptr<Group>> groups;
+  groups.reserve(groups_.size());
+  for (const auto& [name, group] : groups_) groups.push_back(group);
+  return groups;
 }
 
 }  // namespace expertd

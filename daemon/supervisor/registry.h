@@ -2,20 +2,21 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "daemon/supervisor/chores.h"
-#include "daemon/supervisor/group.h"
+#include "daemon/supervisor/group/group.h"
 #include "daemon/supervisor/joining/rendezvous.h"
 #include "daemon/supervisor/joining/roll.h"
 
 namespace expertd {
 
-/// The daemon's groups and their members, and the watchdog's thread. It never waits for an engine
-/// or a peer with its lock held, which comes before that of any group.
+/// The daemon's groups and their members, and the watchdog's thread. It never starts a process or
+/// waits for an engine or a peer with its lock held, which comes before that of any group.
 class Registry : public Peers::Host {
  public:
   /// `peers` is null in a daemon without a peer service. `id` is random.
@@ -86,6 +87,13 @@ class Registry : public Peers::Host {
   absl::StatusOr<std::shared_ptr<Group>> AwaitTable(const Joiner& joiner, Member& member,
                                                     const v1::Enrolment& claim)
       ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Waits for this daemon's own workers. Returns null if the claim is for the rendezvous.
+  absl::StatusOr<std::shared_ptr<Group>> AwaitRoll(const Joiner& joiner, Member& member,
+                                                   const v1::Enrolment& claim)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Fails if the member's join has no reason to go on.
+  absl::Status CheckAlive(const Joiner& joiner, const Member& member) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   /// Makes a group of the members that wait for a table.
   absl::Status Found(const v1::Table& table) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   v1::Enrolment ClaimOf(const Joiner& joiner) const;
@@ -95,13 +103,15 @@ class Registry : public Peers::Host {
 
   /// Null unless the member is seated in one.
   std::shared_ptr<Group> GroupOf(const Member& member) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  /// Does nothing to a membership that has ended. `reason` continues "rank 2 ...", and `orderly` is
-  /// whether the worker has let go of the windows.
-  void End(Member& member, LogLevel level, const std::string& reason, bool orderly)
+  /// Does nothing to a membership that has ended. `reason` continues "rank 2 ...".
+  void End(Member& member, v1::Absence absence, const std::string& reason)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnEngineExit(Member& member, pid_t pid, const std::string& how) ABSL_LOCKS_EXCLUDED(mutex_);
   void RemoveFinished() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Watch() ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Waits for `pause`, or while there is nothing to watch. Returns nothing once it is to end.
+  std::optional<std::vector<std::shared_ptr<Group>>> AwaitTick(absl::Duration pause)
+      ABSL_LOCKS_EXCLUDED(mutex_);
 
   const EngineHost host_;
   Peers* const peers_;
@@ -109,7 +119,7 @@ class Registry : public Peers::Host {
   Rendezvous rendezvous_;
 
   mutable absl::Mutex mutex_;
-  absl::CondVar changed_;
+  Condition changed_;
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "base/clock.h"
-#include "daemon/supervisor/names.h"
+#include "daemon/supervisor/machines/names.h"
 #include "daemon/supervisor/registry.h"
 
 namespace expertd {
@@ -47,7 +47,7 @@ absl::StatusOr<v1::JoinResponse> Registry::Join(const JoinPlan& plan,
       return response;
     }
     const absl::MutexLock lock(&mutex_);
-    End(*member, LogLevel::kDebug, WithdrawalReason(response.status()), /*orderly=*/true);
+    End(*member, v1::ABSENCE_WITHDRAWN, WithdrawalReason(response.status()));
     if (absl::IsCancelled(response.status())) EXPERTD_RETURN_IF_ERROR(CheckWanted(joiner));
     // The group in which it was to replace a worker has ended, so the name is free for a new one.
     if (!absl::IsAborted(response.status())) return response;
@@ -58,14 +58,14 @@ absl::StatusOr<std::shared_ptr<Member>> Registry::TakeRank(const Joiner& joiner)
   const JoinPlan& plan = joiner.plan;
   const std::string& name = plan.request.group();
   const absl::MutexLock lock(&mutex_);
-  for (;; changed_.WaitWithTimeout(&mutex_, kCancelCheck)) {
+  for (;; changed_.WaitFor(mutex_, kCancelCheck)) {
     EXPERTD_RETURN_IF_ERROR(CheckWanted(joiner));
     EXPERTD_RETURN_IF_ERROR(CheckOpen());
     RemoveFinished();
     const auto running = groups_.find(name);
     absl::Status status = running == groups_.end()
                               ? CheckForming(joiner)
-                              : running->second->CheckNewcomer(plan, joiner.connection->peer.pid);
+                              : running->second->CheckNewcomer(plan, ClaimOf(joiner));
     if (status.ok()) {
       if (running == groups_.end()) break;
       EXPERTD_ASSIGN_OR_RETURN(auto member, Member::Create(plan, joiner.connection, host_));
@@ -74,7 +74,7 @@ absl::StatusOr<std::shared_ptr<Member>> Registry::TakeRank(const Joiner& joiner)
     }
     if (!absl::IsUnavailable(status)) return status;
     if (SteadyNow() >= joiner.deadline)
-      return TimedOut("join", plan, plan.timeout(), status.message());
+      return TimedOut(Purpose::kJoin, plan.rank(), name, plan.timeout(), status.message());
   }
 
   Forming& forming = forming_.try_emplace(name, Forming{Roll(plan)}).first->second;
@@ -111,20 +111,40 @@ absl::StatusOr<v1::JoinResponse> Registry::Activate(Joiner joiner, Member& membe
 
 absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitTable(const Joiner& joiner, Member& member,
                                                             const v1::Enrolment& claim) {
+  const std::string& name = joiner.plan.request.group();
+  const std::string& rendezvous = joiner.plan.request.rendezvous();
+  const auto moot = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return !CheckAlive(joiner, member).ok() || groups_.contains(name) ||
+           forming_.at(name).roll.full();
+  };
+  for (;;) {
+    EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Group> local, AwaitRoll(joiner, member, claim));
+    if (local != nullptr) return local;
+    v1::Enrolment patient = claim;
+    patient.set_patience_ms(absl::ToInt64Milliseconds(joiner.deadline - SteadyNow()));
+    const absl::StatusOr<v1::Table> table =
+        peers_->Enrol(rendezvous == kOwnRendezvous ? site_.address() : rendezvous, patient, [&] {
+          const absl::MutexLock lock(&mutex_);
+          return moot();
+        });
+    const absl::MutexLock lock(&mutex_);
+    if (table.ok() && table->terms().group() == name && !member.cancelled() &&
+        !groups_.contains(name)) {
+      EXPERTD_RETURN_IF_ERROR(Found(*table));
+    }
+    if (auto group = GroupOf(member)) return group;
+    if (!table.ok() && !absl::IsCancelled(table.status()) && !moot()) return table.status();
+  }
+}
+
+absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitRoll(const Joiner& joiner, Member& member,
+                                                           const v1::Enrolment& claim) {
   const JoinPlan& plan = joiner.plan;
   const std::string& name = plan.request.group();
-  const std::string& rendezvous = plan.request.rendezvous();
-  const auto check = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    EXPERTD_RETURN_IF_ERROR(CheckWanted(joiner));
-    if (member.cancelled()) return absl::CancelledError("the join was cancelled");
-    if (member.engine_exited())
-      return absl::UnavailableError("the engine of " + member.name() + " has ended");
-    return CheckOpen();
-  };
   const absl::MutexLock lock(&mutex_);
-  for (;; changed_.WaitWithTimeout(&mutex_, kCancelCheck)) {
+  for (;; changed_.WaitFor(mutex_, kCancelCheck)) {
     if (auto group = GroupOf(member)) return group;
-    EXPERTD_RETURN_IF_ERROR(check());
+    EXPERTD_RETURN_IF_ERROR(CheckAlive(joiner, member));
     // A table has come that has no place for this member, which must try for one as a newcomer.
     if (groups_.contains(name)) return absl::AbortedError("the group has formed without it");
     Roll& roll = forming_.at(name).roll;
@@ -142,30 +162,17 @@ absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitTable(const Joiner& joiner
     }
     // The deadline is for workers to come. An engine that is starting has a limit of its own.
     if (roll.full()) continue;
-    if (rendezvous.empty()) {
-      if (SteadyNow() >= joiner.deadline) return roll.TimeoutError(plan);
-      continue;
-    }
-
-    const auto moot = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-      return !check().ok() || groups_.contains(name) || forming_.at(name).roll.full();
-    };
-    v1::Enrolment patient = claim;
-    patient.set_patience_ms(absl::ToInt64Milliseconds(joiner.deadline - SteadyNow()));
-    mutex_.Unlock();
-    const absl::StatusOr<v1::Table> table =
-        peers_->Enrol(rendezvous == kOwnRendezvous ? site_.address() : rendezvous, patient, [&] {
-          const absl::MutexLock inner(&mutex_);
-          return moot();
-        });
-    mutex_.Lock();
-    if (table.ok() && table->terms().group() == name && !member.cancelled() &&
-        !groups_.contains(name)) {
-      EXPERTD_RETURN_IF_ERROR(Found(*table));
-    }
-    if (auto group = GroupOf(member)) return group;
-    if (!table.ok() && !absl::IsCancelled(table.status()) && !moot()) return table.status();
+    if (!plan.request.rendezvous().empty()) return nullptr;
+    if (SteadyNow() >= joiner.deadline) return roll.TimeoutError(plan);
   }
+}
+
+absl::Status Registry::CheckAlive(const Joiner& joiner, const Member& member) const {
+  EXPERTD_RETURN_IF_ERROR(CheckWanted(joiner));
+  if (member.cancelled()) return absl::CancelledError("the join was cancelled");
+  if (member.engine_exited())
+    return absl::UnavailableError("the engine of " + member.name() + " has ended");
+  return CheckOpen();
 }
 
 absl::Status Registry::Found(const v1::Table& table) {
@@ -175,7 +182,9 @@ absl::Status Registry::Found(const v1::Table& table) {
   const auto group = groups_[name] =
       std::make_shared<Group>(table, site, peers_, std::move(ledger));
   Forming& forming = forming_.at(name);
-  for (const int rank : group->Found(forming.members)) {
+  std::map<int, v1::Enrolment> claims;
+  for (const auto& [rank, member] : forming.members) claims[rank] = *forming.roll.claim(rank);
+  for (const int rank : group->Found(forming.members, claims)) {
     forming.members.erase(rank);
     forming.roll.Remove(rank, "");
   }
@@ -206,7 +215,8 @@ absl::StatusOr<v1::Table> Registry::Enrol(const v1::Enrolment& claim, IsCancelle
     if (const auto running = FindGroup(name); running.ok()) {
       table = (*running)->CedeSite(plan, claim, start);
       if (absl::IsUnavailable(table.status()) && SteadyNow() >= deadline) {
-        return TimedOut("join", plan, plan.timeout(), table.status().message());
+        return TimedOut(Purpose::kJoin, plan.rank(), name, plan.timeout(),
+                        table.status().message());
       }
     } else if (elsewhere.empty()) {
       table = rendezvous_.Enrol(plan, claim, deadline, moot);
@@ -225,9 +235,9 @@ v1::Report Registry::Exchange(const v1::Report& report) {
   const auto lives = [](const v1::RankReport& rank) {
     return rank.stage() != v1::STAGE_VACANT && !rank.newcomer();
   };
-  if (InRange(report.site(), report.sites_size()) && std::ranges::any_of(report.ranks(), lives) &&
+  if (!report.sites().empty() && std::ranges::any_of(report.ranks(), lives) &&
       std::ranges::count(report.sites(), site_.daemon(), &v1::Site::daemon) == 0) {
-    rendezvous_.Point(report.group(), report.sites(report.site()).address());
+    rendezvous_.Point(report.group(), report.sites(0).address());
   }
   v1::Report unknown;
   unknown.set_unknown(true);
@@ -239,6 +249,7 @@ v1::Enrolment Registry::ClaimOf(const Joiner& joiner) const {
   *claim.mutable_join() = joiner.plan.asked;
   *claim.mutable_site() = site_;
   claim.set_pid(joiner.connection->peer.pid);
+  if (!host_.settings.mix_users) claim.set_uid(joiner.connection->peer.uid);
   return claim;
 }
 

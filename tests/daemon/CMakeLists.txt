@@ -11,7 +11,7 @@ add_executable(daemon_test
   blame_test.cc credentials_test.cc failure_test.cc fixture.cc heap_test.cc join_test.cc
   lifecycle_test.cc peers_test.cc request_test.cc resource_test.cc)
 target_link_libraries(daemon_test PRIVATE
-  expertd_daemon_parts expertd_peer expertd_test_program expertd_test_stub GTest::gtest_main)
+  expertd_machines expertd_peer expertd_test_program expertd_test_stub GTest::gtest_main)
 add_dependencies(daemon_test expertd idle_worker)
 gtest_discover_tests(daemon_test TEST_PREFIX daemon. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
   PROPERTIES TIMEOUT 300)

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "daemon/common/board_page.h"
 #include "daemon/supervisor/machines/board_watch.h"
 #include "tests/support/status.h"
 
@@ -49,7 +50,7 @@ class BlameTest : public testing::Test {
     }
   }
 
-  v1::RankReport& rank(int number) { return state_.own_rank(number); }
+  v1::RankReport& rank(int number) { return state_.readings(number); }
   v1::LaneReport& lane(int number, int index = 0) { return *rank(number).mutable_lanes(index); }
 
   v1::LaneReport& Wait(int waiter, int peer, uint64_t operation, int index = 0) {
@@ -84,8 +85,9 @@ class BlameTest : public testing::Test {
   }
 
   void Complain(int finder, int peer) {
-    state_.contact(state_.site_of(finder))
-        .complaints.push_back(MakeFinding(Revocation::For(Cause::kLinkDown, peer, finder), ""));
+    std::vector<v1::Finding> complaints = state_.contact(state_.site_of(finder)).complaints;
+    complaints.push_back(MakeFinding(Revocation::For(Cause::kLinkDown, peer, finder), ""));
+    state_.SetComplaints(state_.site_of(finder), complaints);
   }
 
   std::vector<int> MaskedForComplaints() const {
@@ -118,7 +120,9 @@ TEST_F(BlameTest, SoIsOneThatStandsStillInAWait) {
   const auto pass_a_timeout = [&](bool runs) {
     for (int64_t ms = 0; ms < kTimeoutMs; ms += 10) {
       if (runs) on_board.waited_ns += 10'000'000;
-      watch.Sample(page, kRanks, now_ += absl::Milliseconds(10), rank(1));
+      BoardSample sample = BoardSample::Of(page.board());
+      sample.timeout = page.timeout();
+      watch.Take(sample, kRanks, now_ += absl::Milliseconds(10), rank(1));
     }
   };
   pass_a_timeout(/*runs=*/true);
@@ -215,7 +219,7 @@ TEST_F(BlameTest, ACircleThatAMaskIsAboutToOpenBlamesNobodyElse) {
 TEST_F(BlameTest, ASilentDaemonsRankIsBlamedWhateverItWasLastDoing) {
   Wait(0, 2, kDispatch);
   Wait(2, 4, kDispatch).set_waited_ms(1);
-  state_.contact(1).silence = "it is out";
+  state_.SetSilence(1, {{now_, "it is out"}});
   now_ += absl::Seconds(1);
   EXPECT_EQ(Verdicts(), "0 blames rank 2");
   EXPECT_EQ(Judge(state_, 0, 0, now_).value_or(v1::Finding()).detail(),

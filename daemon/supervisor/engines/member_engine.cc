@@ -8,7 +8,7 @@
 #include "daemon/common/process.h"
 #include "daemon/common/secret.h"
 #include "daemon/supervisor/engines/member.h"
-#include "daemon/supervisor/names.h"
+#include "daemon/supervisor/machines/names.h"
 #include "proto/convert.h"
 #include "proto/lifeline.h"
 

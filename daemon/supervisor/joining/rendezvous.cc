@@ -1,7 +1,7 @@
 #include "daemon/supervisor/joining/rendezvous.h"
 
 #include "base/clock.h"
-#include "daemon/supervisor/names.h"
+#include "daemon/supervisor/machines/names.h"
 
 namespace expertd {
 namespace {
@@ -62,8 +62,7 @@ absl::StatusOr<v1::Table> Rendezvous::Enrol(const JoinPlan& plan, const v1::Enro
         status = roll.TimeoutError(plan);
       } else {
         // A thousand claims may wait here.
-        gathering->sealed.WaitWithTimeout(&mutex_,
-                                          std::min(4 * kCancelCheck, deadline - SteadyNow()));
+        gathering->sealed.WaitFor(mutex_, std::min(4 * kCancelCheck, deadline - SteadyNow()));
       }
     }
     roll.Remove(rank, WithdrawalReason(status));

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/synchronization/mutex.h"
+#include "base/clock.h"
 #include "daemon/peer/peers.h"
 #include "daemon/supervisor/joining/roll.h"
 
@@ -35,7 +36,7 @@ class Rendezvous {
     /// By rank: how many claims have held it.
     std::vector<int> tickets;
     std::optional<absl::StatusOr<v1::Table>> outcome;
-    absl::CondVar sealed;
+    Condition sealed;
   };
 
   absl::Mutex mutex_;

@@ -8,7 +8,7 @@
 #include "daemon/common/secret.h"
 #include "daemon/supervisor/joining/transport_choice.h"
 #include "daemon/supervisor/machines/group_state.h"
-#include "daemon/supervisor/names.h"
+#include "daemon/supervisor/machines/names.h"
 
 namespace expertd {
 namespace {
@@ -48,6 +48,14 @@ absl::Status CheckSettled(const v1::Table& table, std::span<const v1::Enrolment>
 
 }  // namespace
 
+absl::Status CheckUser(uint32_t owner, const v1::Enrolment& claim) {
+  if (!claim.has_uid() || claim.uid() == owner) return absl::OkStatus();
+  return absl::PermissionDeniedError(absl::StrFormat(
+      "group %s belongs to uid %d, so a worker of uid %d cannot take its rank %d; choose another "
+      "name, or start expertd with --mix-users",
+      Quoted(claim.join().group()), owner, claim.uid(), claim.join().rank()));
+}
+
 absl::Status Roll::Add(const JoinPlan& plan, const v1::Enrolment& claim, bool ready) {
   if (absl::Status conflict = FindConflict(plan, claim); !conflict.ok()) {
     last_refusal_ = conflict;
@@ -60,6 +68,9 @@ absl::Status Roll::Add(const JoinPlan& plan, const v1::Enrolment& claim, bool re
 }
 
 absl::Status Roll::FindConflict(const JoinPlan& plan, const v1::Enrolment& claim) const {
+  const auto owned =
+      std::ranges::find_if(seats_, [](const Seat& seat) { return seat.claim.has_uid(); });
+  if (owned != seats_.end()) EXPERTD_RETURN_IF_ERROR(CheckUser(owned->claim.uid(), claim));
   const auto present = std::ranges::find_if(seats_, [](const Seat& seat) { return !!seat.plan; });
   const JoinPlan& theirs = present == seats_.end() ? terms_ : *present->plan;
   if (!LeavesAgreementToSeal(theirs.request, plan.request)) {
@@ -106,6 +117,7 @@ absl::StatusOr<v1::Table> Roll::Seal() const {
     table.add_site_of(static_cast<int32_t>(found - table.sites().begin()));
     if (found == table.sites().end()) *table.add_sites() = site;
     table.add_pids(seat.claim.pid());
+    if (seat.claim.has_uid()) table.set_uid(seat.claim.uid());
   }
   *table.mutable_terms() = claims[0].join();
   // The choice of a transport takes it for granted that the ranks agree.
@@ -140,7 +152,8 @@ absl::Status Roll::TimeoutError(const JoinPlan& plan) const {
   if (!last_refusal_.ok()) {
     reasons.push_back(absl::StrCat("a join was refused: ", last_refusal_.message()));
   }
-  return TimedOut("join", plan, plan.timeout(), absl::StrJoin(reasons, "; "));
+  return TimedOut(Purpose::kJoin, plan.rank(), plan.request.group(), plan.timeout(),
+                  absl::StrJoin(reasons, "; "));
 }
 
 }  // namespace expertd

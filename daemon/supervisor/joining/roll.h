@@ -9,6 +9,9 @@
 
 namespace expertd {
 
+/// Fails if the claim may not take a rank in a group of the user `owner`.
+absl::Status CheckUser(uint32_t owner, const v1::Enrolment& claim);
+
 /// Who claims each rank of a group that forms. A rank that is given up can be claimed again. It is
 /// not thread-safe.
 class Roll {

@@ -87,10 +87,10 @@ std::optional<v1::Finding> Judge(const GroupState& state, int rank, int lane, ab
   const auto blame = [&](Cause cause, int culprit, const std::string& detail) {
     return MakeFinding(Revocation::For(cause, culprit, rank, timeout_ms * 1'000'000), detail);
   };
-  if (state.silent(peer)) {
-    return blame(Cause::kTimeout, peer,
-                 absl::StrCat("the daemon of ", state.Name(peer),
-                              " does not answer: ", state.contact(state.site_of(peer)).silence));
+  if (const auto& silence = state.contact(state.site_of(peer)).silence) {
+    return blame(
+        Cause::kTimeout, peer,
+        absl::StrCat("the daemon of ", state.Name(peer), " does not answer: ", silence->why));
   }
   if (!IsFresh(state, peer, now)) return std::nullopt;
 

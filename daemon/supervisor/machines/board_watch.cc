@@ -12,45 +12,55 @@ constexpr absl::Duration kStill = absl::Milliseconds(100);
 
 }  // namespace
 
+BoardSample BoardSample::Of(const Board& board) {
+  BoardSample sample;
+  for (int index = 0; index < kLanes; ++index) {
+    const Board::Lane& lane = board.lanes[index];
+    Board::Lane& copy = sample.lanes[index];
+    // The wait is read first, so that it cannot be taken for one of an earlier operation's.
+    copy.waiting_for = LoadAcquire(lane.waiting_for);
+    copy.waited_ns = LoadAcquire(lane.waited_ns);
+    copy.finished = LoadAcquire(lane.finished);
+    copy.posted = LoadAcquire(lane.posted);
+  }
+  uint64_t lowest = UINT64_MAX;
+  for (const Board::Entry& entry : board.failures) {
+    const uint64_t number = LoadAcquire(entry.number);
+    if (number == 0 || number >= lowest || !entry.failure.fault.breaks_group()) continue;
+    lowest = number;
+    sample.failure = entry.failure.fault;
+  }
+  return sample;
+}
+
 bool BoardWatch::Seen::Update(uint64_t fresh, absl::Time now) {
   if (std::exchange(value, fresh) == fresh) return false;
   changed = now;
   return true;
 }
 
-void BoardWatch::Sample(const BoardPage& page, int ranks, absl::Time now, v1::RankReport& report) {
+void BoardWatch::Take(const BoardSample& sample, int ranks, absl::Time now,
+                      v1::RankReport& report) {
   report.clear_lanes();
   for (int index = 0; index < kLanes; ++index) {
-    const Board::Lane& lane = page.board().lanes[index];
+    const Board::Lane& lane = sample.lanes[index];
     Lane& seen = lanes_[index];
     v1::LaneReport& out = *report.add_lanes();
-    // The wait is read first, so that it cannot be taken for one of an earlier operation's.
-    const auto awaited = static_cast<int64_t>(LoadAcquire(lane.waiting_for) - 1);
-    if (seen.waited.Update(LoadAcquire(lane.waited_ns), now)) last_wait_ = now;
-    seen.finished.Update(LoadAcquire(lane.finished), now);
-    out.set_posted(LoadAcquire(lane.posted));
-    out.set_finished(seen.finished.value);
-    if (out.finished() != 0)
+    if (seen.waited.Update(lane.waited_ns, now)) last_wait_ = now;
+    seen.finished.Update(lane.finished, now);
+    out.set_posted(lane.posted);
+    out.set_finished(lane.finished);
+    if (lane.finished != 0)
       out.set_finished_ms(absl::ToInt64Milliseconds(now - seen.finished.changed));
+    const auto awaited = static_cast<int64_t>(lane.waiting_for - 1);
     if (InRange(awaited, ranks) && now - seen.waited.changed < kStill) {
       out.set_waiting_for(static_cast<int32_t>(awaited));
-      out.set_waited_ms(static_cast<int64_t>(seen.waited.value / 1'000'000));
+      out.set_waited_ms(static_cast<int64_t>(lane.waited_ns / 1'000'000));
     }
   }
   report.set_idle_ms(absl::ToInt64Milliseconds(now - last_wait_));
-  report.set_timeout_ms(absl::ToInt64Milliseconds(page.timeout()));
-}
-
-std::optional<Failure> FirstBreakingFailure(const Board& board) {
-  std::optional<Failure> first;
-  uint64_t lowest = UINT64_MAX;
-  for (const Board::Entry& entry : board.failures) {
-    const uint64_t number = LoadAcquire(entry.number);
-    if (number == 0 || number >= lowest || !entry.failure.fault.breaks_group()) continue;
-    lowest = number;
-    first = entry.failure;
-  }
-  return first;
+  report.set_timeout_ms(absl::ToInt64Milliseconds(sample.timeout));
+  report.set_engine_stopped(sample.engine_stopped);
 }
 
 }  // namespace expertd

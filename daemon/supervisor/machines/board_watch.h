@@ -4,18 +4,32 @@
 #include <optional>
 
 #include "absl/time/time.h"
-#include "daemon/common/board_page.h"
 #include "expertd/v1/peer.pb.h"
+#include "kernels/protocol/board.h"
 
 namespace expertd {
 
-/// Reads one board again and again, and so knows what has stood still on it.
+/// One look at a rank. The worker can write its board, so no value is to be trusted.
+struct BoardSample {
+  /// Reads the lanes and the failure.
+  static BoardSample Of(const Board& board);
+
+  std::array<Board::Lane, kLanes> lanes{};
+  /// The oldest of those that break a group.
+  std::optional<Fault> failure;
+  absl::Duration timeout;
+  bool engine_stopped = false;
+  /// Whether its operations have been cancelled, as its membership is ending.
+  bool cancelled = false;
+};
+
+/// Takes the samples of one board, and so knows what has stood still on it.
 class BoardWatch {
  public:
   explicit BoardWatch(absl::Time now = absl::InfinitePast()) : last_wait_(now) {}
 
-  /// Sets the report's lanes, idle time and timeout.
-  void Sample(const BoardPage& page, int ranks, absl::Time now, v1::RankReport& report);
+  /// Sets the report's lanes, idle time and timeout, and whether its engine is stopped.
+  void Take(const BoardSample& sample, int ranks, absl::Time now, v1::RankReport& report);
 
  private:
   /// A word, and when it was last seen to change.
@@ -34,8 +48,5 @@ class BoardWatch {
   std::array<Lane, kLanes> lanes_;
   absl::Time last_wait_;
 };
-
-/// The board's oldest failure of those that break a group.
-std::optional<Failure> FirstBreakingFailure(const Board& board);
 
 }  // namespace expertd

@@ -1,9 +1,11 @@
-// A group's state, in words for people and in the admin service's messages.
+// A group's state, in words for people.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "daemon/supervisor/machines/group_state.h"
+#include "daemon/supervisor/machines/names.h"
 
 namespace expertd {
 
@@ -15,12 +17,12 @@ v1::Finding FindingOfFailure(const GroupState& state, int rank, const Fault& fau
 std::string ExplainFinding(const GroupState& state, const v1::Finding& finding);
 /// Why a rank takes no part.
 std::string ExplainAbsence(const GroupState& state, int rank);
-/// The error of the `call` of `rank`, whose meeting has lost `other`.
-absl::Status FailedMeeting(const GroupState& state, const char* call, int rank, int other);
 
-/// All but what only a rank's own daemon knows.
-v1::GroupStatus DescribeGroup(const GroupState& state);
-/// All but the group.
-v1::WhyResponse ExplainWaits(const GroupState& state);
+/// The error of `rank`, whose meeting has lost `other`.
+absl::Status FailedMeeting(const GroupState& state, Purpose purpose, int rank, int other);
+/// The error of `rank`, whose meeting cannot wait for `late` ranks. `what` continues "has not ...".
+absl::Status LateForMeeting(const GroupState& state, Purpose purpose, int rank,
+                            absl::Duration timeout, std::span<const int> late, const char* what);
+absl::Status GroupHasEnded(const GroupState& state, int rank);
 
 }  // namespace expertd

@@ -1,19 +1,20 @@
 #include "daemon/supervisor/machines/group_state.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
-#include "base/clock.h"
 
 namespace expertd {
 namespace {
 
-/// Every site works this out from the table's random id, so it cannot be a hash that is seeded.
-uint32_t FirstOrigin(const v1::Table& table) {
-  constexpr uint32_t kOddFactor = 0x9e3779b1;
-  uint32_t origin = 0;
-  for (const char digit : table.id()) origin = (origin + static_cast<uint8_t>(digit)) * kOddFactor;
-  return origin;
+/// More reports than a supervisor makes between two checkpoints.
+constexpr uint64_t kVersionsOfARun = uint64_t{1} << 40;
+
+/// All of a rank's report from which something follows.
+auto Standing(const v1::RankReport& rank) {
+  return std::tuple(rank.stage(), rank.pid(), rank.met(), rank.patient(), rank.newcomer(),
+                    rank.returning(), rank.closing());
 }
 
 }  // namespace
@@ -27,71 +28,42 @@ std::vector<int> NodeStarts(const v1::Table& table) {
   return starts;
 }
 
+uint32_t OriginOf(const v1::Table& table, uint64_t epoch) {
+  // Every site works this out from the table's random id, so it cannot be a hash that is seeded.
+  constexpr uint32_t kOddFactor = 0x9e3779b1;
+  uint32_t origin = 0;
+  for (const char digit : table.id()) origin = (origin + static_cast<uint8_t>(digit)) * kOddFactor;
+  return origin + static_cast<uint32_t>(epoch / GroupState::kEpochStep +
+                                        epoch % GroupState::kEpochStep * kOddFactor);
+}
+
 GroupState::GroupState(v1::Table table, int site, absl::Time now)
     : table_(std::move(table)),
       site_(site),
+      masks_(table_.terms().policy() == v1::POLICY_MASK),
       node_starts_(NodeStarts(table_)),
+      ranks_of_(sites()),
       ranks_(ranks()),
       contacts_(sites(), {.heard = now}),
-      absent_(ranks()) {
+      owed_to_(sites()) {
   // A daemon that takes another's place learns the epoch from its peers.
   const bool founder = table_.sites(site).generation() == 0;
-  epoch_.set_number(founder ? kEpochStep : 0);
+  epoch_.set_number(latest_epoch_ = founder ? kEpochStep : 0);
   epoch_.set_first_sequence(table_.terms().first_sequence());
-  epoch_.set_origin(FirstOrigin(table_));
+  epoch_.set_origin(OriginOf(table_, epoch_.number()));
+  for (int index = 0; index < sites(); ++index) table_.mutable_sites(index)->set_index(index);
   for (int rank = 0; rank < ranks(); ++rank) {
+    ranks_of_[site_of(rank)].push_back(rank);
     ranks_[rank].set_rank(rank);
     ranks_[rank].set_pid(table_.pids(rank));
     if (!is_own(rank)) continue;
-    ranks_[rank].set_stage(v1::STAGE_VACANT);
-    ranks_[rank].set_reason(founder ? "withdrew its join" : "was lost with its node");
+    SetAbsent(rank, v1::STAGE_VACANT, founder ? v1::ABSENCE_WITHDRAWN : v1::ABSENCE_NODE_LOST,
+              founder ? "withdrew its join" : "was lost with its node");
   }
-}
-
-void GroupState::Restore(const v1::Report& report, const v1::GroupEvents& events) {
-  Enter(report.epoch());
-  for (const v1::RankReport& rank : report.ranks()) ranks_[rank.rank()] = rank;
-  for (const v1::Finding& finding : report.findings()) Add(finding);
-  orders_ = report.orders();
-  version_ = report.version();
-  events_ = events;
 }
 
 int GroupState::node_of(int rank) const {
   return static_cast<int>(std::ranges::upper_bound(node_starts_, rank) - node_starts_.begin()) - 1;
-}
-
-void GroupState::SetStage(int rank, v1::Stage stage, absl::string_view reason) {
-  v1::RankReport& report = ranks_[rank];
-  report.set_stage(stage);
-  report.set_reason(std::string(reason));
-  report.set_closing(false);
-  if (stage != v1::STAGE_PREPARED && stage != v1::STAGE_CONNECTED) report.clear_card();
-  Touch();
-}
-
-bool GroupState::masked(int rank) const {
-  if (!masks() || !gone(rank)) return false;
-  return stage(rank) != v1::STAGE_WAITING || excluded(rank) || ranks_[rank].newcomer();
-}
-
-bool GroupState::barred(int rank) const {
-  return std::ranges::find(orders_.barred(), rank) != orders_.barred().end();
-}
-
-const v1::Finding* GroupState::accusation(int rank) const {
-  const auto found = findings_.find(rank);
-  return masks() && found != findings_.end() ? &found->second : nullptr;
-}
-
-const v1::Finding* GroupState::verdict() const {
-  return masks() || findings_.empty() ? nullptr : &findings_.begin()->second;
-}
-
-bool GroupState::deserted() const {
-  return std::ranges::all_of(ranks_, [](const v1::RankReport& rank) {
-    return rank.stage() == v1::STAGE_VACANT || rank.newcomer();
-  });
 }
 
 std::string GroupState::Describe(int rank) const {
@@ -106,190 +78,207 @@ std::string GroupState::Name(int rank) const {
   return absl::StrCat("rank ", rank, words.empty() ? "" : " (" + words + ")");
 }
 
-bool GroupState::Add(const v1::Finding& finding) {
-  const Fault fault = FaultOf(finding);
-  if (!InRange(fault.rank, ranks()) || !InRange(fault.subject, ranks())) return false;
-  if (verdict() != nullptr || !findings_.try_emplace(fault.rank, finding).second) return false;
-  if (fault.cause == Cause::kTimeout) events_.set_timeouts(events_.timeouts() + 1);
-  Touch();
-  return true;
-}
-
-void GroupState::WriteOffSilent() {
-  for (const auto& [rank, finding] : findings_) {
-    if (masks() && silent(rank)) absent_[rank] = true;
-  }
-}
-
-void GroupState::BeginEpochIfDue() {
-  if (epoch_.number() == 0) return;
-  v1::Epoch next;
-  // The leader is the site of the best rank: one that must take part is the same for all who look.
-  std::pair best(true, sites());
-  bool patient = false;
-  bool straggler = false;
-  uint64_t sequence = epoch_.first_sequence();
-  for (int rank = 0; rank < ranks(); ++rank) {
-    const v1::RankReport& report = ranks_[rank];
-    const bool waits = report.stage() == v1::STAGE_WAITING && !barred(rank);
-    for (const v1::LaneReport& lane : report.lanes()) {
-      sequence = std::max(sequence, ProgressSequence(lane.posted()) % kMaxFirstSequence);
-    }
-    if (waits && !silent(rank)) {
-      patient |= report.patient();
-      if (!report.newcomer()) best = std::min(best, {excluded(rank), site_of(rank)});
-      continue;
-    }
-    // A lost supervisor masks nobody.
-    if (!masks() || (waits && !excluded(rank)) || !gone(rank)) return;
-    straggler |= report.stage() != v1::STAGE_VACANT && !silent(rank) && !barred(rank);
-    next.add_absent(rank);
-  }
-  if (best.second != site_ || (patient && straggler)) return;
-  next.set_number((epoch_.number() / kEpochStep + 2) * kEpochStep - 1 - site_);
-  next.set_first_sequence((sequence + 1) % kMaxFirstSequence);
-  // No handle of an earlier epoch can pass for one of this.
-  next.set_origin(epoch_.origin() + 1);
-  Enter(next);
-}
-
-void GroupState::Enter(const v1::Epoch& epoch) {
-  if (epoch_.number() != 0) events_.set_resets(events_.resets() + 1);
-  epoch_ = epoch;
-  ForgetFindings();
-  for (Contact& contact : contacts_) contact.complaints.clear();
-  for (int rank = 0; rank < ranks(); ++rank) {
-    const v1::Stage before = stage(rank);
-    ranks_[rank].clear_lanes();
-    if (!absent(rank) && (before == v1::STAGE_WAITING || !is_own(rank))) {
-      // What a peer says of this epoch will replace this guess.
-      SetStage(rank, v1::STAGE_CALLED);
-    } else if (before <= v1::STAGE_RUNNING && is_own(rank)) {
-      SetStage(rank, v1::STAGE_OUT, "is masked: the others have reset the group without it");
-    }
-  }
-  Touch();
-}
-
-void GroupState::ForgetFindings() {
-  findings_.clear();
-  absent_.assign(ranks(), false);
-  for (const int rank : epoch_.absent()) absent_[rank] = true;
-}
-
 void GroupState::Replace(int site, const v1::Site& successor, absl::Time now) {
   *table_.mutable_sites(site) = successor;
-  superseded_ |= site == site_;
-  if (site == site_) return;
+  table_.mutable_sites(site)->set_index(site);
+  if (site == site_) {
+    superseded_ = true;
+    return End();
+  }
   contacts_[site] = {.heard = now};
   Vacate(site, "was lost with its node");
-  Touch();
+  Tell(site);
+}
+
+void GroupState::SetAddress(int site, const std::string& address) {
+  if (table_.sites(site).address() == address) return;
+  table_.mutable_sites(site)->set_address(address);
+  unsaved_ = true;
+}
+
+void GroupState::End() {
+  if (!std::exchange(ended_, true)) ++changes_;
+}
+
+bool GroupState::masked(int rank) const {
+  if (!masks_ || !gone(rank)) return false;
+  return stage(rank) != v1::STAGE_WAITING || excluded(rank) || ranks_[rank].newcomer();
+}
+
+const RankSet& GroupState::side() const {
+  if (std::exchange(side_changes_, changes_) == changes_) return side_;
+  side_.reset();
+  hub_ = site_;
+  for (int rank = ranks() - 1; rank >= 0 && epoch_.number() != 0; --rank) {
+    const bool stays = stage(rank) <= v1::STAGE_RUNNING ||
+                       (stage(rank) == v1::STAGE_WAITING && !ranks_[rank].returning());
+    if (!stays || excluded(rank) || barred(rank) || silent(rank)) continue;
+    side_[rank] = true;
+    hub_ = site_of(rank);
+  }
+  return side_;
+}
+
+int GroupState::hub() const {
+  side();
+  return hub_;
+}
+
+void GroupState::SetStage(int rank, v1::Stage stage) {
+  v1::RankReport& report = ranks_[rank];
+  report.set_stage(stage);
+  report.clear_absence();
+  report.clear_reason();
+  report.set_closing(false);
+  if (stage == v1::STAGE_RUNNING) report.set_returning(false);
+  if (stage != v1::STAGE_PREPARED && stage != v1::STAGE_CONNECTED) report.clear_card();
+  Announce();
+}
+
+void GroupState::SetAbsent(int rank, v1::Stage stage, v1::Absence absence,
+                           absl::string_view reason) {
+  SetStage(rank, stage);
+  ranks_[rank].set_absence(absence);
+  ranks_[rank].set_reason(std::string(reason));
+  ranks_[rank].set_returning(true);
+}
+
+void GroupState::Learn(const v1::RankReport& report) {
+  v1::RankReport& known = ranks_[report.rank()];
+  if (Standing(known) != Standing(report)) {
+    ++changes_;
+    unsaved_ |= std::max(known.stage(), report.stage()) >= v1::STAGE_OUT;
+  }
+  known = report;
 }
 
 void GroupState::Vacate(int site, absl::string_view reason) {
-  for (int rank = 0; rank < ranks(); ++rank) {
-    if (site_of(rank) != site || stage(rank) == v1::STAGE_VACANT) continue;
-    ranks_[rank].set_stage(v1::STAGE_VACANT);
-    ranks_[rank].set_reason(std::string(reason));
-    ranks_[rank].clear_lanes();
+  for (const int rank : ranks_of(site)) {
+    if (stage(rank) == v1::STAGE_VACANT) continue;
+    v1::RankReport report = ranks_[rank];
+    report.set_stage(v1::STAGE_VACANT);
+    report.set_absence(v1::ABSENCE_NODE_LOST);
+    report.set_reason(std::string(reason));
+    report.clear_lanes();
+    Learn(report);
   }
 }
 
-v1::Report GroupState::MakeReport() {
-  v1::Report report;
-  report.set_group(name());
-  report.set_id(table_.id());
-  report.set_site(site_);
-  *report.mutable_sites() = table_.sites();
-  report.set_version(version_ = NextStamp(version_));
-  *report.mutable_epoch() = epoch_;
-  *report.mutable_orders() = orders_;
-  for (int rank = 0; rank < ranks(); ++rank) {
-    if (is_own(rank)) *report.add_ranks() = ranks_[rank];
-  }
-  for (const auto& [rank, finding] : findings_) *report.add_findings() = finding;
-  const Contact& own = contacts_[site_];
-  report.mutable_complaints()->Add(own.complaints.begin(), own.complaints.end());
-  report.mutable_slow()->Add(own.slow.begin(), own.slow.end());
-  return report;
+void GroupState::SetEpoch(const v1::Epoch& epoch) {
+  epoch_ = epoch;
+  NoteEpoch(epoch.number());
+  highest_entered_ = std::max(highest_entered_, epoch.number());
+  findings_.clear();
+  accused_.reset();
+  absent_.reset();
+  for (const int rank : epoch_.absent()) absent_[rank] = true;
+  left_out_ = absent_;
+  for (Contact& contact : contacts_) contact.complaints.clear();
+  for (v1::RankReport& rank : ranks_) rank.clear_lanes();
+  Announce();
 }
 
-bool GroupState::WellFormed(const v1::Report& report) const {
-  const auto is_rank = [this](int64_t rank) { return InRange(rank, ranks()); };
-  const auto is_theirs = [&](const v1::RankReport& rank) {
-    return is_rank(rank.rank()) && site_of(rank.rank()) == report.site() &&
-           rank.lanes_size() <= kLanes &&
-           std::ranges::all_of(rank.lanes(), is_rank, &v1::LaneReport::waiting_for);
-  };
-  const auto is_link = [&](const v1::Finding& link) {
-    return is_rank(FaultOf(link).rank) && is_rank(FaultOf(link).subject);
-  };
-  return report.sites_size() == sites() && InRange(report.site(), sites()) &&
-         report.site() != site_ && std::ranges::all_of(report.ranks(), is_theirs) &&
-         std::ranges::all_of(report.epoch().absent(), is_rank) &&
-         std::ranges::all_of(report.complaints(), is_link);
+void GroupState::Enter(const v1::Epoch& epoch) {
+  // An epoch that a successor hears of first has called its ranks' predecessors, and one that this
+  // site has been in has called them already.
+  if (epoch_.number() == 0 || epoch.number() <= highest_entered_) return Yield(epoch);
+  events_.set_resets(events_.resets() + 1);
+  SetEpoch(epoch);
+  for (int rank = 0; rank < ranks(); ++rank) {
+    if (!absent(rank) && (stage(rank) == v1::STAGE_WAITING || !is_own(rank))) {
+      // What a peer says of this epoch will replace this guess.
+      SetStage(rank, v1::STAGE_CALLED);
+    } else if (stage(rank) <= v1::STAGE_RUNNING && is_own(rank)) {
+      SetAbsent(rank, v1::STAGE_OUT, v1::ABSENCE_LEFT_BEHIND,
+                "is masked: the others have reset the group without it");
+    }
+  }
 }
 
-bool GroupState::Shuns(int site) const {
-  for (int rank = 0; rank < ranks(); ++rank) {
-    if (site_of(rank) == site && !excluded(rank)) return false;
+void GroupState::Yield(const v1::Epoch& epoch) {
+  SetEpoch(epoch);
+  for (const int rank : own_ranks()) {
+    ranks_[rank].set_returning(true);
+    if (stage(rank) > v1::STAGE_RUNNING) continue;
+    SetAbsent(rank, v1::STAGE_OUT, v1::ABSENCE_LEFT_BEHIND,
+              "is masked: it was on the smaller side of a partition");
   }
+}
+
+const v1::Finding* GroupState::accusation(int rank) const {
+  return masks_ && accused_[rank] ? &findings_.at(rank) : nullptr;
+}
+
+const v1::Finding* GroupState::verdict() const {
+  return masks_ || findings_.empty() ? nullptr : &findings_.begin()->second;
+}
+
+bool GroupState::Add(const v1::Finding& finding) {
+  const Fault fault = FaultOf(finding);
+  if (!InRange(fault.rank, ranks()) || !InRange(fault.subject, ranks())) return false;
+  if (verdict() != nullptr || accused_[fault.rank]) return false;
+  findings_[fault.rank] = finding;
+  accused_[fault.rank] = true;
+  if (fault.cause == Cause::kTimeout) events_.set_timeouts(events_.timeouts() + 1);
+  // The call to the accused's daemon also finds out whether that is silent.
+  owed_to_hub_ = owed_to_[site_of(fault.rank)] = Revise();
   return true;
 }
 
-bool GroupState::Outweighs(const v1::Report& report) const {
-  std::vector<bool> theirs(ranks(), true);
-  std::vector<bool> ours(ranks());
-  for (const int rank : report.epoch().absent()) theirs[rank] = false;
-  for (const v1::Finding& finding : report.findings()) {
-    if (InRange(FaultOf(finding).rank, ranks())) theirs[FaultOf(finding).rank] = false;
-  }
-  for (int rank = 0; rank < ranks(); ++rank) {
-    ours[rank] = !excluded(rank);
-    if (ours[rank] && theirs[rank]) return false;
-  }
-  const auto size = [](const std::vector<bool>& part) {
-    return std::count(part.begin(), part.end(), true);
-  };
-  // Of equal parts, that with the lowest rank.
-  return size(theirs) != size(ours) ? size(theirs) > size(ours) : theirs > ours;
+void GroupState::WriteOff(int rank) {
+  if (absent_[rank]) return;
+  absent_[rank] = true;
+  ++changes_;
+  unsaved_ = true;
 }
 
-bool GroupState::Merge(const v1::Report& report, absl::Time now) {
-  if (superseded_ || !WellFormed(report)) return false;
-  for (int site = 0; site < sites(); ++site) {
-    const v1::Site& theirs = report.sites(site);
-    if (theirs.generation() > table_.sites(site).generation()) Replace(site, theirs, now);
-  }
-  const v1::Site& sender = report.sites(report.site());
-  Contact& contact = contacts_[report.site()];
-  if (superseded_ || sender.daemon() != table_.sites(report.site()).daemon() ||
-      report.version() <= contact.version) {
-    return false;
-  }
-  table_.mutable_sites(report.site())->set_address(sender.address());
-  contact.version = report.version();
+void GroupState::TakeOrders(const v1::Orders& orders) {
+  if (orders.stamp() <= orders_.stamp()) return;
+  orders_ = orders;
+  barred_.reset();
+  for (const int rank : orders.barred()) barred_[rank] = true;
+  Revise();
+}
+
+void GroupState::Hear(int site, uint64_t version, absl::Time now) {
+  Contact& contact = contacts_[site];
+  contact.version = version;
   contact.heard = now;
   contact.ever_heard = true;
-  contact.silence.clear();
-  contact.slow.assign(report.slow().begin(), report.slow().end());
-  if (report.orders().stamp() > orders_.stamp()) {
-    orders_ = report.orders();
-    Touch();
-  }
+  SetSilence(site, std::nullopt);
+}
 
-  if (report.epoch().number() > epoch_.number()) Enter(report.epoch());
-  const bool current = report.epoch().number() == epoch_.number();
-  for (const v1::RankReport& rank : report.ranks()) {
-    if (current || absent(rank.rank())) ranks_[rank.rank()] = rank;
-  }
-  // The two sides of a cut have masked each other. When it heals, only the smaller gives way.
-  if (current && masks() && Shuns(report.site()) && Outweighs(report)) ForgetFindings();
-  if (current && !Shuns(report.site())) {
-    for (const v1::Finding& finding : report.findings()) Add(finding);
-    contact.complaints.assign(report.complaints().begin(), report.complaints().end());
-  }
-  return true;
+void GroupState::SetSilence(int site, std::optional<Silence> silence) {
+  std::optional<Silence>& known = contacts_[site].silence;
+  if (known.has_value() != silence.has_value()) ++changes_;
+  if (known && silence) silence->since = known->since;
+  known = std::move(silence);
+}
+
+void GroupState::SetComplaints(int site, std::vector<v1::Finding> complaints) {
+  contacts_[site].complaints = std::move(complaints);
+  if (site == site_) owed_to_hub_ = Revise();
+}
+
+uint64_t GroupState::owed(int site) const {
+  const bool by_hub = hub() == site || hub() == site_;
+  return std::max({owed_to_all_, owed_to_[site], by_hub ? owed_to_hub_ : 0});
+}
+
+uint64_t GroupState::Revise() {
+  ++changes_;
+  unsaved_ = true;
+  return ++revision_;
+}
+
+void GroupState::Restore(const v1::Report& report, const v1::GroupEvents& events) {
+  SetEpoch(report.epoch());
+  highest_entered_ = latest_epoch_ = report.latest_epoch();
+  for (const v1::RankReport& rank : report.ranks()) ranks_[rank.rank()] = rank;
+  for (const v1::Finding& finding : report.findings()) Add(finding);
+  TakeOrders(report.orders());
+  version_ = report.version() + kVersionsOfARun;
+  events_ = events;
 }
 
 }  // namespace expertd

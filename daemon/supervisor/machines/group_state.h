@@ -1,10 +1,13 @@
 #pragma once
 
+#include <bitset>
 #include <map>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "base/status.h"
 #include "expertd/v1/admin.pb.h"
 #include "expertd/v1/peer.pb.h"
@@ -12,33 +15,43 @@
 
 namespace expertd {
 
+using RankSet = std::bitset<kMaxRanks>;
+
 /// Each node's first rank, and then the number of ranks.
 std::vector<int> NodeStarts(const v1::Table& table);
 
-/// What one daemon knows of a group. Each daemon is the authority on its own ranks, and tells every
-/// other the whole of what it knows whenever that changes. So no message matters once a later one
-/// has come, and none needs a coordinator. It touches no process, and is not thread-safe.
+/// What one daemon knows of a group. Each daemon is the authority on its own ranks, and a report
+/// holds all that it has to say. So no message matters once a later one has come.
+///
+/// Each change notes who must hear of it. A daemon tells all others of its own ranks. Findings,
+/// which many daemons reach at once, go to the accused's daemon and to the hub, and only the hub
+/// passes them on. So the messages that mask a rank grow with the daemons, not with their square.
 class GroupState {
  public:
   /// Epochs count in steps of this, and each site has its own numbers within a step.
   static constexpr uint64_t kEpochStep = kMaxRanks;
 
-  /// What has been heard of another site.
+  struct Silence {
+    /// When the first call began that has had no answer.
+    absl::Time since;
+    std::string why;
+  };
+
+  /// What has been heard of a site. This site's own holds only its complaints and slow ranks.
   struct Contact {
     uint64_t version = 0;
     /// When its last report came, or since when one has been expected.
     absl::Time heard;
     bool ever_heard = false;
-    /// Why it does not answer; empty if it does.
-    std::string silence;
+    std::optional<Silence> silence;
     std::vector<v1::Finding> complaints;
     std::vector<int> slow;
   };
 
   /// `site` is this daemon's.
   GroupState(v1::Table table, int site, absl::Time now);
-  /// Goes on from the last report of an earlier supervisor.
-  void Restore(const v1::Report& report, const v1::GroupEvents& events);
+
+  // The table.
 
   const v1::Table& table() const { return table_; }
   const std::string& name() const { return table_.terms().group(); }
@@ -47,106 +60,162 @@ class GroupState {
   int own_site() const { return site_; }
   int site_of(int rank) const { return table_.site_of(rank); }
   bool is_own(int rank) const { return site_of(rank) == site_; }
+  const std::vector<int>& ranks_of(int site) const { return ranks_of_[site]; }
+  const std::vector<int>& own_ranks() const { return ranks_of_[site_]; }
   const std::vector<int>& node_starts() const { return node_starts_; }
   int node_of(int rank) const;
-  bool masks() const { return table_.terms().policy() == v1::POLICY_MASK; }
-  const v1::Epoch& epoch() const { return epoch_; }
-  const v1::Orders& orders() const { return orders_; }
-  v1::GroupEvents& events() { return events_; }
-  const v1::GroupEvents& events() const { return events_; }
+  bool masks() const { return masks_; }
+  /// As in "node gpu-2, pid 811".
+  std::string Describe(int rank) const;
+  /// As in "rank 5 (node gpu-2, pid 811)".
+  std::string Name(int rank) const;
+
+  /// Gives a site to another daemon. If that is this daemon's own, the group ends here.
+  void Replace(int site, const v1::Site& successor, absl::Time now);
+  void SetAddress(int site, const std::string& address);
+  /// Whether another daemon has taken this one's place.
+  bool superseded() const { return superseded_; }
+  /// Whether the group can never run here again.
+  bool ended() const { return ended_; }
+  void End();
+
+  // The ranks.
 
   const v1::RankReport& rank(int rank) const { return ranks_[rank]; }
   v1::Stage stage(int rank) const { return ranks_[rank].stage(); }
-  /// For one of this site's. A change that peers must hear of needs Touch().
-  v1::RankReport& own_rank(int rank) { return ranks_[rank]; }
-  void SetStage(int rank, v1::Stage stage, absl::string_view reason = "");
-  /// Grows with each change that peers must hear of.
-  uint64_t revision() const { return revision_; }
-  void Touch() { ++revision_; }
-
-  /// This site's own holds its complaints and slow ranks.
-  Contact& contact(int site) { return contacts_[site]; }
-  const Contact& contact(int site) const { return contacts_[site]; }
-  bool silent(int rank) const { return !contacts_[site_of(rank)].silence.empty(); }
-
+  /// Whether the epoch began without the rank.
+  bool left_out(int rank) const { return left_out_[rank]; }
+  /// Whether it did, or the rank has been written off since.
   bool absent(int rank) const { return absent_[rank]; }
   /// Whether the rank takes part in the epoch, as far as its own daemon has said.
   bool active(int rank) const { return !absent(rank) && stage(rank) <= v1::STAGE_RUNNING; }
   /// Whether it is certain to post nothing more that counts in this epoch.
   bool gone(int rank) const { return !active(rank); }
   /// Whether it is absent from the epoch, or is to be masked in it.
-  bool excluded(int rank) const { return absent(rank) || accusation(rank) != nullptr; }
+  bool excluded(int rank) const { return absent(rank) || (masks_ && accused_[rank]); }
   /// Whether the group goes on without it, other than while it waits for a reset it has asked for.
   bool masked(int rank) const;
-  bool barred(int rank) const;
+  bool barred(int rank) const { return barred_[rank]; }
+  bool silent(int rank) const { return contacts_[site_of(rank)].silence.has_value(); }
+  /// The ranks with which this site goes on: those that run, or that have come straight from
+  /// running to wait for a reset, and whose daemons answer.
+  const RankSet& side() const;
+  /// The site of the side's lowest rank, or else this one.
+  int hub() const;
+
+  /// The next three are for this site's ranks.
+  void SetStage(int rank, v1::Stage stage);
+  /// `stage` is STAGE_OUT or STAGE_VACANT, and `reason` continues "rank 2 ...".
+  void SetAbsent(int rank, v1::Stage stage, v1::Absence absence, absl::string_view reason);
+  template <class Change>
+  void Edit(int rank, Change change) {
+    change(ranks_[rank]);
+    Announce();
+  }
+  /// For what a board says, which peers ask for when they need it.
+  v1::RankReport& readings(int rank) { return ranks_[rank]; }
+  /// Takes another site's word on one of its ranks.
+  void Learn(const v1::RankReport& report);
+  /// Notes that another site has none of its ranks any more.
+  void Vacate(int site, absl::string_view reason);
+
+  // The epoch, and what has gone wrong in it.
+
+  const v1::Epoch& epoch() const { return epoch_; }
+  uint64_t latest_epoch() const { return latest_epoch_; }
+  void NoteEpoch(uint64_t number) { latest_epoch_ = std::max(latest_epoch_, number); }
+  /// Goes on to a later epoch.
+  void Enter(const v1::Epoch& epoch);
+  /// Gives up this site's ranks and all its findings, and takes the epoch of another side.
+  void Yield(const v1::Epoch& epoch);
+
+  /// By the rank at fault.
+  const std::map<int, v1::Finding>& findings() const { return findings_; }
   /// Under the policy `mask`: why it is to be masked, or null.
   const v1::Finding* accusation(int rank) const;
   /// Under the policy `fail`: what has broken the group, or null.
   const v1::Finding* verdict() const;
-  /// Whether another daemon has taken this one's place.
-  bool superseded() const { return superseded_; }
-  /// Whether no worker is left that could reset the group.
-  bool deserted() const;
-  /// As in "node gpu-2, pid 811".
-  std::string Describe(int rank) const;
-  /// As in "rank 5 (node gpu-2, pid 811)".
-  std::string Name(int rank) const;
-
   /// Returns whether it is news.
   bool Add(const v1::Finding& finding);
-  /// Applies `change` to the orders.
-  template <class Change>
-  void Order(uint64_t stamp, Change change) {
-    change(orders_);
-    orders_.set_stamp(stamp);
-    Touch();
-  }
-  /// Goes without the accused ranks whose daemons cannot confirm that they have told them.
-  void WriteOffSilent();
-  /// Begins the next epoch, if the time has come and it is for this site to do so.
-  void BeginEpochIfDue();
-  /// Gives a site to another daemon.
-  void Replace(int site, const v1::Site& successor, absl::Time now);
-  /// Notes that a site has none of its ranks any more.
-  void Vacate(int site, absl::string_view reason);
-  void SetOwnAddress(const std::string& address) {
-    table_.mutable_sites(site_)->set_address(address);
-  }
+  /// Goes without a rank whose daemon has not confirmed that it has told it.
+  void WriteOff(int rank);
 
-  v1::Report MakeReport();
-  /// Takes in a report on this group. Returns false if that is malformed or outdated.
-  bool Merge(const v1::Report& report, absl::Time now);
+  const v1::Orders& orders() const { return orders_; }
+  /// Does nothing unless they are the later ones.
+  void TakeOrders(const v1::Orders& orders);
+  v1::GroupEvents& events() { return events_; }
+  const v1::GroupEvents& events() const { return events_; }
+
+  // The other sites.
+
+  const Contact& contact(int site) const { return contacts_[site]; }
+  void Hear(int site, uint64_t version, absl::Time now);
+  void SetSilence(int site, std::optional<Silence> silence);
+  void SetComplaints(int site, std::vector<v1::Finding> complaints);
+  void SetSlow(int site, std::vector<int> ranks) { contacts_[site].slow = std::move(ranks); }
+
+  // Who must hear.
+
+  /// Grows with each change from which something may follow here.
+  uint64_t changes() const { return changes_; }
+  /// Grows with each change that some site must hear of.
+  uint64_t revision() const { return revision_; }
+  /// The revision that `site` must have.
+  uint64_t owed(int site) const;
+  uint64_t owed_to_all() const { return owed_to_all_; }
+  void Announce() { owed_to_all_ = Revise(); }
+  void Tell(int site) { owed_to_[site] = Revise(); }
+  /// A number for a report, above that of any earlier one.
+  uint64_t NextVersion() { return ++version_; }
+
+  // A successor.
+
+  /// Whether a checkpoint is due, which the caller then takes.
+  bool TakeUnsaved() { return std::exchange(unsaved_, false); }
+  /// Goes on from the checkpoint of an earlier supervisor.
+  void Restore(const v1::Report& report, const v1::GroupEvents& events);
 
  private:
-  bool WellFormed(const v1::Report& report) const;
-  void Enter(const v1::Epoch& epoch);
-  /// Only those that the epoch began without are absent then.
-  void ForgetFindings();
-  /// Whether this site goes without all the ranks of another.
-  bool Shuns(int site) const;
-  /// Whether the part of the group that the report's sender goes on with is to prevail over this
-  /// one.
-  bool Outweighs(const v1::Report& report) const;
+  uint64_t Revise();
+  void SetEpoch(const v1::Epoch& epoch);
 
   v1::Table table_;
   const int site_;
+  const bool masks_;
   const std::vector<int> node_starts_;
-  std::vector<v1::RankReport> ranks_;
-  std::vector<Contact> contacts_;
-  v1::Epoch epoch_;
-  std::vector<bool> absent_;
-  /// By the rank at fault.
-  std::map<int, v1::Finding> findings_;
-  v1::Orders orders_;
-  v1::GroupEvents events_;
-  uint64_t revision_ = 1;
-  uint64_t version_ = 0;
+  std::vector<std::vector<int>> ranks_of_;
   bool superseded_ = false;
+  bool ended_ = false;
+
+  std::vector<v1::RankReport> ranks_;
+  v1::Epoch epoch_;
+  uint64_t latest_epoch_ = 0;
+  uint64_t highest_entered_ = 0;
+  RankSet left_out_;
+  RankSet absent_;
+  std::map<int, v1::Finding> findings_;
+  RankSet accused_;
+  v1::Orders orders_;
+  RankSet barred_;
+  v1::GroupEvents events_;
+  std::vector<Contact> contacts_;
+
+  uint64_t changes_ = 1;
+  uint64_t revision_ = 1;
+  uint64_t owed_to_all_ = 1;
+  uint64_t owed_to_hub_ = 0;
+  std::vector<uint64_t> owed_to_;
+  uint64_t version_ = 0;
+  bool unsaved_ = true;
+
+  /// side() and hub(), as of `side_changes_`.
+  mutable RankSet side_;
+  mutable int hub_ = 0;
+  mutable uint64_t side_changes_ = 0;
 };
 
-inline uint64_t NextStamp(uint64_t last) {
-  return std::max<uint64_t>(last + 1, absl::ToUnixMicros(absl::Now()));
-}
+/// What the handles of an epoch carry. It differs between groups, and between a group's epochs.
+uint32_t OriginOf(const v1::Table& table, uint64_t epoch);
 
 inline Fault FaultOf(const v1::Finding& finding) {
   return Revocation{finding.revocation()}.fault();

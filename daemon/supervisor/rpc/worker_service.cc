@@ -156,8 +156,7 @@ grpc::Status WorkerService::MaskRank(Context* /*context*/, const v1::MaskRankReq
                                      v1::MaskRankResponse* /*response*/) {
   return WithMember(request->session(), [&](Member& member) {
     EXPERTD_ASSIGN_OR_RETURN(const auto group, registry_.FindGroup(member.plan().request.group()));
-    return group->Mask(request->rank(), member.rank(),
-                       absl::StrFormat("rank %d has masked it", member.rank()), /*bar=*/false);
+    return group->Mask(request->rank(), member.rank());
   });
 }
 

@@ -4,14 +4,17 @@
 #include <span>
 #include <string>
 
+#include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
 #include "daemon/common/log.h"
-#include "daemon/supervisor/joining/join_plan.h"
 
 namespace expertd {
 
-/// The reason of a rank whose worker has called Leave, continuing "rank 2 ...".
-inline constexpr char kHasLeft[] = "left";
+/// The call that takes a rank into an epoch.
+enum class Purpose { kJoin, kReset };
+
+inline const char* NameOf(Purpose purpose) { return purpose == Purpose::kJoin ? "join" : "reset"; }
 
 /// As in `rank 2 of group "decode"`.
 inline std::string RankOfGroup(int rank, const std::string& group) {
@@ -34,12 +37,11 @@ inline std::string ListRanks(std::span<const int> ranks) {
   return ListRanks(ranks, [](int rank) { return absl::StrCat("rank ", rank); });
 }
 
-/// `call` is "join" or "reset".
-inline absl::Status TimedOut(const char* call, const JoinPlan& plan, absl::Duration after,
-                             absl::string_view why) {
-  return absl::DeadlineExceededError(
-      absl::StrCat("the ", call, " of ", RankOfGroup(plan.rank(), plan.request.group()),
-                   " timed out after ", absl::FormatDuration(after), ": ", why));
+inline absl::Status TimedOut(Purpose purpose, int rank, const std::string& group,
+                             absl::Duration after, absl::string_view why) {
+  return absl::DeadlineExceededError(absl::StrCat("the ", NameOf(purpose), " of ",
+                                                  RankOfGroup(rank, group), " timed out after ",
+                                                  absl::FormatDuration(after), ": ", why));
 }
 
 /// Why a join has ended with `status`, continuing "rank 2 ...".

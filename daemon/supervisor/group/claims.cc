@@ -1,0 +1,67 @@
+#include "daemon/supervisor/group/claims.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "daemon/supervisor/joining/roll.h"
+#include "daemon/supervisor/machines/names.h"
+
+namespace expertd {
+
+absl::Status CheckTerms(const GroupState& state, const JoinPlan& plan, const v1::Enrolment& claim) {
+  const v1::Table& table = state.table();
+  if (table.has_uid()) EXPERTD_RETURN_IF_ERROR(CheckUser(table.uid(), claim));
+  const int nodes = static_cast<int>(state.node_starts().size()) - 1;
+  v1::JoinRequest asked = plan.asked;
+  // These have served to form the group.
+  asked.set_rendezvous(table.terms().rendezvous());
+  asked.set_transport(table.terms().transport());
+  EXPERTD_ASSIGN_OR_RETURN(const JoinPlan ours,
+                           SettleJoin(table.terms(), nodes, table.transport()));
+  if (asked.ranks() != state.ranks()) return CheckAgreement(ours, plan);
+  EXPERTD_ASSIGN_OR_RETURN(const JoinPlan theirs, SettleJoin(asked, nodes, table.transport()));
+  return CheckAgreement(ours, theirs);
+}
+
+absl::Status Refusal(const GroupState& state, const Seats& seats, int rank,
+                     const std::string& claimant, const absl::Status& obstacle) {
+  std::vector<int> remaining;
+  bool dissolving = state.ended();
+  for (int other = 0; other < state.ranks(); ++other) {
+    const v1::RankReport& report = state.rank(other);
+    const Member* member = seats.MemberOf(other);
+    const bool vacant = report.stage() == v1::STAGE_VACANT;
+    dissolving |= vacant || report.newcomer() || report.engine_lost() || report.closing() ||
+                  state.silent(other) || (member != nullptr && member->Departing());
+    if (!vacant || (member != nullptr && !member->Harmless())) remaining.push_back(other);
+  }
+  if (dissolving) {
+    return absl::UnavailableError(
+        absl::StrCat(ListRanks(remaining, [&](int other) { return state.Name(other); }),
+                     " of the earlier group of that name did not leave",
+                     obstacle.ok() ? "" : ", and ", obstacle.message()));
+  }
+  EXPERTD_RETURN_IF_ERROR(obstacle);
+  const std::string holder = state.Describe(rank);
+  return absl::AlreadyExistsError(
+      absl::StrFormat("%s is taken by %s, so %s cannot have it", RankOfGroup(rank, state.name()),
+                      holder.empty() ? "another worker" : holder, claimant));
+}
+
+absl::Status CheckReplacement(const GroupState& state, const Seats& seats, const JoinPlan& plan,
+                              const v1::Enrolment& claim) {
+  const int rank = plan.rank();
+  absl::Status obstacle = CheckTerms(state, plan, claim);
+  if (obstacle.ok() && !state.ended() && state.stage(rank) == v1::STAGE_VACANT) {
+    const Member* earlier = seats.MemberOf(rank);
+    if (!state.is_own(rank)) {
+      obstacle = absl::FailedPreconditionError(
+          absl::StrCat("a replacement for rank ", rank,
+                       " must join on its node, or on one with no part in the group"));
+    } else if (earlier == nullptr || earlier->Harmless()) {
+      return absl::OkStatus();
+    }
+  }
+  return Refusal(state, seats, rank, absl::StrCat("pid ", claim.pid()), obstacle);
+}
+
+}  // namespace expertd

@@ -1,0 +1,22 @@
+// Whether a worker may take a rank in a group that has a table, and the errors if it may not.
+#pragma once
+
+#include <string>
+
+#include "daemon/supervisor/group/seats.h"
+
+namespace expertd {
+
+/// Fails unless the claim has the group's terms and user. `plan` is that of its join.
+absl::Status CheckTerms(const GroupState& state, const JoinPlan& plan, const v1::Enrolment& claim);
+
+/// The answer to a claim that cannot be met now, for the reason `obstacle` if there is one. It is
+/// UNAVAILABLE if the claim may be met later, or if the group may end and leave it its name.
+absl::Status Refusal(const GroupState& state, const Seats& seats, int rank,
+                     const std::string& claimant, const absl::Status& obstacle);
+
+/// OK if a worker of this daemon may replace another now, or else its Refusal().
+absl::Status CheckReplacement(const GroupState& state, const Seats& seats, const JoinPlan& plan,
+                              const v1::Enrolment& claim);
+
+}  // namespace expertd

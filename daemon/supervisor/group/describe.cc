@@ -1,0 +1,142 @@
+#include "daemon/supervisor/group/describe.h"
+
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "daemon/supervisor/joining/join_plan.h"
+#include "daemon/supervisor/machines/blame.h"
+#include "daemon/supervisor/machines/explain.h"
+#include "proto/convert.h"
+
+namespace expertd {
+namespace {
+
+v1::RankState StateOf(const GroupState& state, int rank) {
+  const v1::RankReport& report = state.rank(rank);
+  if (report.stage() == v1::STAGE_VACANT) return v1::RANK_STATE_LEFT;
+  if (report.stage() == v1::STAGE_UNSPECIFIED || state.silent(rank)) return v1::RANK_STATE_REMOTE;
+  if (report.engine_lost()) return v1::RANK_STATE_ENGINE_LOST;
+  return report.newcomer() || report.met() == 0 ? v1::RANK_STATE_JOINING : v1::RANK_STATE_ACTIVE;
+}
+
+v1::RankStatus DescribeRank(const GroupState& state, int rank) {
+  const v1::RankReport& report = state.rank(rank);
+  v1::RankStatus status;
+  status.set_rank(rank);
+  status.set_state(StateOf(state, rank));
+  status.set_worker_pid(report.pid());
+  status.set_timeout_ms(report.timeout_ms());
+  status.set_node(state.node_of(rank));
+  if (state.masked(rank)) status.set_masked(ExplainAbsence(state, rank));
+  for (int lane = 0; lane < kLanes; ++lane) {
+    v1::LaneStatus& out = *status.add_lanes();
+    if (lane >= report.lanes_size()) continue;
+    out.set_operation(static_cast<v1::Operation>(ProgressOp(report.lanes(lane).posted())));
+    out.set_sequence(ProgressSequence(report.lanes(lane).posted()));
+    if (const v1::LaneReport* wait = WaitOf(state, rank, lane); wait && !state.silent(rank)) {
+      out.set_waiting_for(wait->waiting_for());
+      out.set_waited_ms(wait->waited_ms());
+    }
+  }
+  return status;
+}
+
+std::string NameLink(const GroupState& state, int from, int to) {
+  if (state.node_of(from) == state.node_of(to)) return "local";
+  const v1::Table& table = state.table();
+  return absl::StrFormat("%s from %s to %s", table.transport(),
+                         table.sites(state.site_of(from)).name(),
+                         table.sites(state.site_of(to)).name());
+}
+
+/// Why the rank at the end of a chain of waits holds it up.
+std::string ExplainDelay(const GroupState& state, int rank, bool waits) {
+  if (state.gone(rank) || state.silent(rank)) return ExplainAbsence(state, rank);
+  if (state.rank(rank).engine_stopped()) return "its engine is stopped";
+  if (waits) return "it waits, by way of others, for itself";
+  return "it has not posted its part, and waits for nobody";
+}
+
+}  // namespace
+
+v1::GroupStatus DescribeGroup(const GroupState& state) {
+  const v1::Table& table = state.table();
+  const std::vector<int>& starts = state.node_starts();
+  const int nodes = static_cast<int>(starts.size()) - 1;
+  v1::GroupStatus status;
+  status.set_name(state.name());
+  status.set_backend(table.terms().backend());
+  if (const auto plan = SettleJoin(table.terms(), nodes, table.transport()); plan.ok()) {
+    *status.mutable_layout() = ToProto(plan->layout);
+  }
+  status.set_transport(table.transport());
+  status.set_transport_reason(table.transport_reason());
+  if (const v1::Finding* verdict = state.verdict())
+    status.set_broken(ExplainFinding(state, *verdict));
+  *status.mutable_events() = state.events();
+  for (int index = 0; index < nodes; ++index) {
+    const int site = state.site_of(starts[index]);
+    v1::NodeStatus& node = *status.add_nodes();
+    node.set_name(table.sites(site).name());
+    node.set_address(table.sites(site).address());
+    node.set_first_rank(starts[index]);
+    node.set_ranks(starts[index + 1] - starts[index]);
+    node.set_local(site == state.own_site());
+    if (const auto& silence = state.contact(site).silence) node.set_unreachable(silence->why);
+  }
+  for (int rank = 0; rank < state.ranks(); ++rank) *status.add_ranks() = DescribeRank(state, rank);
+  for (int site = 0; site < state.sites(); ++site) {
+    for (const int rank : state.contact(site).slow) {
+      if (InRange(rank, state.ranks()) && !state.gone(rank))
+        status.mutable_ranks(rank)->set_slow(true);
+    }
+  }
+  return status;
+}
+
+v1::WhyResponse ExplainWaits(const GroupState& state) {
+  v1::WhyResponse response;
+  std::map<int, std::pair<bool, std::string>> culprits;
+  if (const v1::Finding* verdict = state.verdict()) {
+    culprits[FaultOf(*verdict).rank] = {FaultOf(*verdict).cause == Cause::kLinkDown,
+                                        ExplainFinding(state, *verdict)};
+  }
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    if (state.gone(rank)) {
+      const v1::Finding* accusation = state.accusation(rank);
+      culprits.try_emplace(rank, accusation && FaultOf(*accusation).cause == Cause::kLinkDown,
+                           ExplainAbsence(state, rank));
+    }
+    for (int lane = 0; lane < kLanes && !state.silent(rank); ++lane) {
+      const v1::LaneReport* found = WaitOf(state, rank, lane);
+      if (found == nullptr) continue;
+      const int peer = found->waiting_for();
+      v1::Wait& wait = *response.add_waits();
+      wait.set_rank(rank);
+      wait.set_lane(lane);
+      wait.set_operation(static_cast<v1::Operation>(ProgressOp(found->posted())));
+      wait.set_sequence(ProgressSequence(found->posted()));
+      wait.set_peer(peer);
+      wait.set_waited_ms(found->waited_ms());
+      wait.set_link(NameLink(state, peer, rank));
+      const std::vector<int> chain = ChainOf(state, rank, lane);
+      if (!state.silent(peer) && IsUndelivered(state, rank, lane)) {
+        culprits[peer] = {
+            true, absl::StrFormat("it has sent its part, which has not reached rank %d over %s",
+                                  rank, wait.link())};
+      } else if (chain.size() == 1 || chain.back() == rank) {
+        culprits.try_emplace(chain.back(), false,
+                             ExplainDelay(state, chain.back(), chain.size() > 1));
+      }
+    }
+  }
+  for (const auto& [rank, why] : culprits) {
+    v1::Culprit& culprit = *response.add_culprits();
+    culprit.set_rank(rank);
+    culprit.set_link(why.first);
+    culprit.set_reason(why.second);
+  }
+  return response;
+}
+
+}  // namespace expertd

@@ -1,0 +1,447 @@
+#include "daemon/supervisor/group/group.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "daemon/supervisor/group/claims.h"
+#include "daemon/supervisor/group/describe.h"
+#include "daemon/supervisor/machines/succession.h"
+#include "proto/convert.h"
+
+namespace expertd {
+namespace {
+
+/// How long a call waits for other sites to hear of what it has done.
+constexpr absl::Duration kNoticeLimit = absl::Seconds(2);
+/// How long the rest wait for what a rank has sent before it went: one that has left or whose loss
+/// breaks the group anyway, and one that has died under the policy `mask`.
+constexpr absl::Duration kFlushLimit = absl::Seconds(5);
+constexpr absl::Duration kHastyFlushLimit = absl::Milliseconds(30);
+
+uint64_t WallStamp() { return absl::ToUnixMicros(absl::Now()); }
+
+absl::Status CheckMaskable(const GroupState& state, int rank) {
+  if (!state.masks()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "group ", Quoted(state.name()), " has the policy fail, so it cannot go on without a rank"));
+  }
+  if (InRange(rank, state.ranks())) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("`rank` is %d, but group %s has the ranks 0 to %d", rank,
+                      Quoted(state.name()), state.ranks() - 1));
+}
+
+/// Gives the member the words with which its errors describe each rank.
+void Introduce(const GroupState& state, Member& member) {
+  std::vector<std::string> ranks(state.ranks());
+  for (int rank = 0; rank < state.ranks(); ++rank) ranks[rank] = state.Describe(rank);
+  member.Introduce(std::move(ranks));
+}
+
+template <class Response>
+void FillRoster(const GroupState& state, Member& member, Response& response) {
+  Introduce(state, member);
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    response.add_worker_pids(state.rank(rank).pid());
+    if (state.sites() > 1) response.add_node_names(state.table().sites(state.site_of(rank)).name());
+    if (state.absent(rank)) response.add_masked(rank);
+  }
+}
+
+}  // namespace
+
+Group::Group(v1::Table table, int site, Peers* peers, Ledger ledger)
+    : id_(table.id()),
+      spans_(table.sites_size() > 1),
+      peers_(peers),
+      ledger_(std::move(ledger)),
+      machine_(std::move(table), site, SteadyNow()),
+      seats_(machine_.state()) {}
+
+std::vector<int> Group::Found(const std::map<int, std::shared_ptr<Member>>& members,
+                              const std::map<int, v1::Enrolment>& claims) {
+  const absl::MutexLock lock(&mutex_);
+  std::vector<int> seated;
+  std::map<int, int> pids;
+  for (const auto& [rank, member] : members) {
+    if (!CheckTerms(state(), member->plan(), claims.at(rank)).ok() || !state().is_own(rank))
+      continue;
+    seats_.Take(member);
+    pids[rank] = member->connection().peer.pid;
+    seated.push_back(rank);
+  }
+  Perform(machine_.Seat(pids, /*newcomers=*/state().epoch().number() == 0, SteadyNow()));
+  return seated;
+}
+
+void Group::Restore(const wire::SavedGroup& saved, std::vector<Member::Adopted> adopted) {
+  const absl::MutexLock lock(&mutex_);
+  std::vector<int> ranks;
+  for (Member::Adopted& one : adopted) {
+    ranks.push_back(one.member->rank());
+    seats_.Adopt(std::move(one));
+  }
+  Perform(machine_.Restore(saved.report(), saved.events(), ranks,
+                           peers_ == nullptr ? "" : peers_->address().ToString(), SteadyNow()));
+  for (const int rank : ranks) Introduce(state(), *seats_.at(rank).member);
+}
+
+absl::Status Group::CheckNewcomer(const JoinPlan& plan, const v1::Enrolment& claim) const {
+  const absl::MutexLock lock(&mutex_);
+  return CheckReplacement(state(), seats_, plan, claim);
+}
+
+void Group::SeatNewcomer(const std::shared_ptr<Member>& member) {
+  const absl::MutexLock lock(&mutex_);
+  seats_.Take(member);
+  Perform(machine_.Seat({{member->rank(), member->connection().peer.pid}}, /*newcomers=*/true,
+                        Observe()));
+}
+
+absl::StatusOr<v1::Table> Group::CedeSite(const JoinPlan& plan, const v1::Enrolment& claim,
+                                          absl::Time since) {
+  const absl::MutexLock lock(&mutex_);
+  const absl::Time now = Observe();
+  const absl::Status obstacle = CheckTerms(state(), plan, claim);
+  const int site = obstacle.ok() ? state().site_of(plan.rank()) : state().own_site();
+  switch (JudgeClaim(state(), site, claim.site().daemon(), since, now)) {
+    case Succession::kFree: Perform(machine_.Cede(site, claim.site(), WallStamp(), now)); break;
+    case Succession::kGranted: break;
+    case Succession::kUnconfirmed:
+      Perform(machine_.Ask(site, kCancelCheck, now));
+      return absl::UnavailableError(absl::StrCat("the daemon of ", state().Name(plan.rank()),
+                                                 " has not said whether that still runs"));
+    case Succession::kHeld:
+      return Refusal(state(), seats_, plan.rank(),
+                     absl::StrCat("pid ", claim.pid(), " of node ", claim.site().name()), obstacle);
+  }
+  return state().table();
+}
+
+bool Group::Holds(const Member& member) const {
+  const absl::MutexLock lock(&mutex_);
+  return seats_.Holds(member);
+}
+
+void Group::Retire(Member& member, v1::Absence absence, const std::string& reason) {
+  const int rank = member.rank();
+  absl::ReleasableMutexLock before(&mutex_);
+  const bool flush = spans_ && seats_.Holds(member) && state().stage(rank) == v1::STAGE_RUNNING;
+  const bool hasty = state().masks() && absence == v1::ABSENCE_WORKER_LOST;
+  if (flush) Perform(machine_.Close(rank, Observe()));
+  before.Release();
+  if (flush) member.Rest(hasty ? kHastyFlushLimit : kFlushLimit).IgnoreError();
+
+  const absl::MutexLock lock(&mutex_);
+  if (seats_.Holds(member)) Perform(machine_.Vacate(rank, absence, reason, Observe()));
+  // The daemon may end with this engine, and its peers must know by then.
+  const uint64_t revision = state().owed_to_all();
+  const absl::Time end = SteadyNow() + kNoticeLimit;
+  while (!machine_.HasSpread(revision) && SteadyNow() < end) AwaitChange();
+  member.Dismiss();
+}
+
+bool Group::LoseEngine(const Member& member) {
+  const absl::MutexLock lock(&mutex_);
+  if (!seats_.Holds(member) || member.cancelled()) return false;
+  // An engine that ends again and again is started only by a reset.
+  const bool revive = !state().rank(member.rank()).engine_lost() && !seats_.at(member.rank()).busy;
+  Perform(machine_.LoseEngine(member.rank(), Observe()));
+  return revive;
+}
+
+absl::Status Group::Revive(Member& member) {
+  absl::ReleasableMutexLock before(&mutex_);
+  const NodeFiles files{ledger_.fd(), seats_.WindowsBeside(state(), member.rank())};
+  before.Release();
+  EXPERTD_ASSIGN_OR_RETURN(const bool revived, member.Revive(files));
+  if (!revived) return absl::OkStatus();
+  Log(LogLevel::kInfo,
+      absl::StrFormat("%s has a new engine, pid %d", member.name(), member.engine_pid()),
+      {{"group", member.plan().request.group()},
+       {"rank", member.rank()},
+       {"event", "engine_restarted"}});
+  const absl::MutexLock lock(&mutex_);
+  machine_.CountEngineRestart();
+  return absl::OkStatus();
+}
+
+bool Group::Finished() const {
+  const absl::MutexLock lock(&mutex_);
+  for (const auto& [rank, seat] : seats_) {
+    if (seat.member == nullptr) continue;
+    if (state().stage(rank) != v1::STAGE_VACANT || !seat.member->engine_exited()) return false;
+  }
+  return state().ended();
+}
+
+absl::StatusOr<v1::JoinResponse> Group::Enter(Member& member, const std::string& device,
+                                              absl::Time deadline, IsCancelled is_cancelled) {
+  const Caller caller{member, {Purpose::kJoin, member.plan().timeout(), deadline}, is_cancelled};
+  EXPERTD_ASSIGN_OR_RETURN(const NodeFiles files, Furnish(caller, device));
+  EXPERTD_RETURN_IF_ERROR(member.Map(files));
+  EXPERTD_RETURN_IF_ERROR(Attend(caller));
+
+  v1::JoinResponse response;
+  EXPERTD_RETURN_IF_ERROR(member.Enter(files.windows, response));
+  const absl::MutexLock lock(&mutex_);
+  FillRoster(state(), member, response);
+  response.set_first_local_rank(state().node_starts()[state().node_of(member.rank())]);
+  response.set_local_ranks(static_cast<int32_t>(files.windows.size()));
+  response.set_transport(state().table().transport());
+  response.set_transport_reason(state().table().transport_reason());
+  if (seats_.Holds(member)) seats_.at(member.rank()).busy = false;
+  return response;
+}
+
+absl::StatusOr<v1::ResetResponse> Group::Reset(Member& member, absl::Duration wait,
+                                               IsCancelled is_cancelled) {
+  const absl::Duration timeout = member.page().timeout() + wait;
+  const absl::Time now = SteadyNow();
+  const Caller caller{member, {Purpose::kReset, timeout, now + timeout, now + wait}, is_cancelled};
+  const int rank = member.rank();
+  {
+    const absl::MutexLock lock(&mutex_);
+    EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
+    if (std::exchange(seats_.at(rank).busy, true))
+      return absl::FailedPreconditionError(member.name() + " is in a reset already");
+  }
+  const absl::Status status = Attend(caller);
+
+  const absl::MutexLock lock(&mutex_);
+  if (seats_.Holds(member)) seats_.at(rank).busy = false;
+  EXPERTD_RETURN_IF_ERROR(status);
+  Log(LogLevel::kInfo, member.name() + " has taken part in a reset",
+      {{"group", state().name()}, {"rank", rank}, {"event", "reset"}});
+  v1::ResetResponse response;
+  response.set_first_sequence(state().epoch().first_sequence());
+  FillRoster(state(), member, response);
+  return response;
+}
+
+absl::StatusOr<NodeFiles> Group::Furnish(const Caller& caller, const std::string& device) {
+  const int rank = caller.member.rank();
+  const auto timed_out = [&](const std::string& why) {
+    return TimedOut(Purpose::kJoin, rank, caller.member.plan().request.group(),
+                    caller.terms.timeout, why);
+  };
+  wire::Settle terms;
+  {
+    const absl::MutexLock lock(&mutex_);
+    const std::vector<int>& starts = state().node_starts();
+    const std::string& transport = state().table().transport();
+    EXPERTD_ASSIGN_OR_RETURN(
+        const JoinPlan plan,
+        SettleJoin(caller.member.plan().asked, static_cast<int>(starts.size()) - 1, transport));
+    *terms.mutable_layout() = ToProto(plan.layout);
+    terms.mutable_node_starts()->Add(starts.begin(), starts.end());
+    terms.set_transport(transport);
+    const Seat& seat = seats_.at(rank);
+    terms.set_create(seat.window == nullptr);
+    // This may yet be the first rank of another group of the same name.
+    for (; !terms.create() && !seat.device.empty() && seat.device != device; AwaitChange()) {
+      EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
+      if (SteadyNow() < caller.terms.deadline) continue;
+      return timed_out(
+          absl::StrCat("the rank's window is on ", seat.device, ", and not on ", device));
+    }
+  }
+  EXPERTD_ASSIGN_OR_RETURN(Fd window, caller.member.Settle(terms));
+
+  const absl::MutexLock lock(&mutex_);
+  EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
+  if (window.valid()) {
+    seats_.at(rank).window = std::make_shared<Fd>(std::move(window));
+    seats_.at(rank).device = device;
+    changed_.SignalAll();
+  }
+  for (const int first = state().node_starts()[state().node_of(rank)];; AwaitChange()) {
+    EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
+    SharedFds windows = seats_.WindowsBeside(state(), rank);
+    const auto lacking = std::ranges::find(windows, nullptr);
+    if (lacking == windows.end()) return NodeFiles{ledger_.fd(), std::move(windows)};
+    // An engine that is starting has a limit of its own.
+    const int other = first + static_cast<int>(lacking - windows.begin());
+    if (state().stage(other) != v1::STAGE_VACANT) continue;
+    if (!state().rank(rank).newcomer()) return FailedMeeting(state(), Purpose::kJoin, rank, other);
+    if (SteadyNow() < caller.terms.deadline) continue;
+    return timed_out(
+        absl::StrCat("a node comes back with all its ranks, and rank ", other, " has not joined"));
+  }
+}
+
+absl::Status Group::Attend(const Caller& caller) {
+  Member& member = caller.member;
+  const int rank = member.rank();
+  for (std::optional<absl::StatusOr<std::string>> result;;) {
+    absl::ReleasableMutexLock lock(&mutex_);
+    // The meeting of a member that is cancelled ends when its rank is vacated.
+    if (member.cancelled()) return CheckWanted(caller);
+    Perform(result ? machine_.OnTaskDone(rank, *std::move(result), Observe())
+                   : machine_.Meet(rank, caller.terms, Observe()));
+    Seat& seat = seats_.at(rank);
+    for (; !seat.task || seat.outcome; AwaitChange()) {
+      if (member.cancelled()) return CheckWanted(caller);
+      if (!seat.outcome && caller.is_cancelled())
+        Perform(machine_.Withdraw(rank, CheckWanted(caller), Observe()));
+      if (!seat.outcome) continue;
+      seat.task.reset();
+      return *std::exchange(seat.outcome, std::nullopt);
+    }
+    if (member.cancelled()) return CheckWanted(caller);
+    action::Task task = *std::exchange(seat.task, std::nullopt);
+    lock.Release();
+    result = RunTask(member, std::move(task));
+  }
+}
+
+absl::StatusOr<std::string> Group::RunTask(Member& member, action::Task task) {
+  switch (task.kind) {
+    case action::Task::Kind::kRest:
+      EXPERTD_RETURN_IF_ERROR(Revive(member));
+      EXPERTD_RETURN_IF_ERROR(member.Rest(task.limit));
+      break;
+    case action::Task::Kind::kPrepare: return member.Prepare(task.epoch, task.limit);
+    case action::Task::Kind::kConnect:
+      EXPERTD_RETURN_IF_ERROR(member.Connect(std::move(task.cards), task.limit));
+  }
+  return std::string();
+}
+
+absl::Status Group::CheckWanted(const Caller& caller) const {
+  if (caller.member.cancelled() || caller.is_cancelled())
+    return absl::CancelledError(
+        absl::StrCat("the ", NameOf(caller.terms.purpose), " was cancelled"));
+  return state().ended() ? GroupHasEnded(state(), caller.member.rank()) : absl::OkStatus();
+}
+
+absl::Duration Group::Tick() {
+  const absl::MutexLock lock(&mutex_);
+  Perform(machine_.Tick(Observe()));
+  return machine_.tick_interval();
+}
+
+v1::Report Group::Exchange(const v1::Report& report) {
+  const absl::MutexLock lock(&mutex_);
+  Perform(machine_.OnReport(report, Observe()));
+  return machine_.Answer(report);
+}
+
+absl::Status Group::Mask(int rank, int by) {
+  const absl::MutexLock lock(&mutex_);
+  EXPERTD_RETURN_IF_ERROR(CheckMaskable(state(), rank));
+  Perform(machine_.Mask(rank, by, Observe()));
+  AwaitGone(rank);
+  return absl::OkStatus();
+}
+
+absl::Status Group::Bar(int rank, bool barred) {
+  const absl::MutexLock lock(&mutex_);
+  EXPERTD_RETURN_IF_ERROR(CheckMaskable(state(), rank));
+  Perform(machine_.Bar(rank, barred, WallStamp(), Observe()));
+  if (barred) AwaitGone(rank);
+  return absl::OkStatus();
+}
+
+void Group::SetTimeout(absl::Duration timeout) {
+  const absl::MutexLock lock(&mutex_);
+  Perform(machine_.SetTimeout(timeout, WallStamp(), Observe()));
+}
+
+v1::GroupStatus Group::Describe() {
+  const absl::MutexLock lock(&mutex_);
+  return DescribeLocked();
+}
+
+v1::WhyResponse Group::Why() {
+  const absl::MutexLock lock(&mutex_);
+  const absl::Time start = SteadyNow();
+  for (bool unheard = true; SteadyNow() < start + 2 * kSilence; AwaitChange()) {
+    Perform(machine_.AskAll(start, unheard, Observe()));
+    if (!unheard) break;
+  }
+  v1::GroupStatus status = DescribeLocked();
+  v1::WhyResponse response = ExplainWaits(state());
+  *response.mutable_group() = std::move(status);
+  return response;
+}
+
+v1::GroupStatus Group::DescribeLocked() {
+  Observe();
+  v1::GroupStatus status = DescribeGroup(state());
+  for (const auto& [rank, seat] : seats_) {
+    if (seat.member == nullptr) continue;
+    v1::RankStatus& own = *status.mutable_ranks(rank);
+    seat.member->Describe(own);
+    if (seat.member->cancelled()) own.set_state(v1::RANK_STATE_LEFT);
+  }
+  return status;
+}
+
+absl::Time Group::Observe() {
+  const absl::Time now = SteadyNow();
+  seats_.Sample(machine_, now);
+  return now;
+}
+
+void Group::Perform(Actions actions) {
+  for (auto& action : actions) {
+    std::visit([this](auto& one) ABSL_NO_THREAD_SAFETY_ANALYSIS { Perform(one); }, action);
+  }
+  if (!actions.empty()) changed_.SignalAll();
+}
+
+void Group::Perform(action::Board& order) { seats_.Write(order); }
+
+void Group::Perform(action::Save& save) {
+  wire::SavedGroup saved;
+  *saved.mutable_table() = state().table();
+  *saved.mutable_report() = std::move(save.checkpoint);
+  *saved.mutable_events() = state().events();
+  ledger_.Write(saved);
+}
+
+void Group::Perform(action::Call& call) {
+  const auto on_answer = [self = weak_from_this(),
+                          ticket = call.ticket](const absl::StatusOr<v1::Report>& answer) {
+    const std::shared_ptr<Group> group = self.lock();
+    if (group == nullptr) return;
+    const absl::MutexLock lock(&group->mutex_);
+    group->Perform(group->machine_.OnAnswer(ticket, answer, group->Observe()));
+    group->changed_.SignalAll();
+  };
+  peers_->Exchange(state().table().sites(call.ticket.site).address(), call.report, on_answer);
+}
+
+void Group::Perform(action::Notify& notify) {
+  const std::string& rendezvous = state().table().terms().rendezvous();
+  if (rendezvous == kOwnRendezvous) return;
+  peers_->Exchange(rendezvous, notify.report, [](const absl::StatusOr<v1::Report>&) {});
+}
+
+void Group::Perform(action::Task& task) {
+  Seat& seat = seats_.at(task.rank);
+  seat.task = std::move(task);
+}
+
+void Group::Perform(action::Finish& finish) { seats_.at(finish.rank).outcome = finish.status; }
+
+void Group::Perform(action::Log& line) {
+  LogFields fields = {{"group", state().name()}};
+  if (line.rank >= 0) fields.push_back({"rank", line.rank});
+  fields.push_back({"event", line.event});
+  Log(line.level, line.message, fields);
+}
+
+void Group::AwaitChange() { changed_.WaitFor(mutex_, kCancelCheck); }
+
+void Group::AwaitGone(int rank) {
+  const uint64_t epoch = state().epoch().number();
+  const absl::Time end = SteadyNow() + kNoticeLimit;
+  while (!state().gone(rank) && state().epoch().number() == epoch && SteadyNow() < end)
+    AwaitChange();
+}
+
+}  // namespace expertd

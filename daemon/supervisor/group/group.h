@@ -1,0 +1,121 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "base/clock.h"
+#include "daemon/peer/peers.h"
+#include "daemon/supervisor/group/seats.h"
+
+namespace expertd {
+
+/// Runs a GroupMachine in the real world: it gives it the time, the boards and the peers' reports,
+/// and carries out its actions. It is thread-safe. With its lock held it only writes to memory and
+/// queues: an engine's tasks run on the thread of the worker's call, with no lock.
+class Group : public std::enable_shared_from_this<Group> {
+ public:
+  /// `peers` may be null if the table has one site.
+  Group(v1::Table table, int site, Peers* peers, Ledger ledger);
+
+  const std::string& id() const { return id_; }
+  bool spans() const { return spans_; }
+
+  // Members come and go.
+
+  /// Gives this site's ranks to the members whose claims fit the table. Returns those ranks.
+  std::vector<int> Found(const std::map<int, std::shared_ptr<Member>>& members,
+                         const std::map<int, v1::Enrolment>& claims) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Goes on where an earlier supervisor has stopped.
+  void Restore(const wire::SavedGroup& saved, std::vector<Member::Adopted> adopted)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  /// As CheckReplacement().
+  absl::Status CheckNewcomer(const JoinPlan& plan, const v1::Enrolment& claim) const
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  void SeatNewcomer(const std::shared_ptr<Member>& member) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// The same for a worker of a daemon that has no part in the group, which then takes that of a
+  /// lost or deserted site. The claim came at `since`.
+  absl::StatusOr<v1::Table> CedeSite(const JoinPlan& plan, const v1::Enrolment& claim,
+                                     absl::Time since) ABSL_LOCKS_EXCLUDED(mutex_);
+  bool Holds(const Member& member) const ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Lets what a cancelled member has sent arrive, tells its peers, and dismisses its engine. It
+  /// waits only if the group spans nodes.
+  void Retire(Member& member, v1::Absence absence, const std::string& reason)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Tells the member's peers that its engine has ended. Returns whether to start another at once.
+  bool LoseEngine(const Member& member) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status Revive(Member& member) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Whether it has no worker anywhere, and holds no engine's memory here.
+  bool Finished() const ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Their joins and resets.
+
+  /// The rest of the join of a member that is seated. ABORTED if it has waited to replace another
+  /// in a group that has ended meanwhile.
+  absl::StatusOr<v1::JoinResponse> Enter(Member& member, const std::string& device,
+                                         absl::Time deadline, IsCancelled is_cancelled)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<v1::ResetResponse> Reset(Member& member, absl::Duration wait,
+                                          IsCancelled is_cancelled) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Time, peers and operators.
+
+  /// Returns when to call it again.
+  absl::Duration Tick() ABSL_LOCKS_EXCLUDED(mutex_);
+  v1::Report Exchange(const v1::Report& report) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// As the rank `by` asks.
+  absl::Status Mask(int rank, int by) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// The operator's mask, or its end.
+  absl::Status Bar(int rank, bool barred) ABSL_LOCKS_EXCLUDED(mutex_);
+  void SetTimeout(absl::Duration timeout) ABSL_LOCKS_EXCLUDED(mutex_);
+  v1::GroupStatus Describe() ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Asks all sites first.
+  v1::WhyResponse Why() ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  /// The call of a worker that is in a join or a reset.
+  struct Caller {
+    Member& member;
+    Meeting::Terms terms;
+    IsCancelled is_cancelled;
+  };
+
+  const GroupState& state() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return machine_.state(); }
+  /// Samples the boards for an event, and returns its time.
+  absl::Time Observe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Perform(Actions actions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Perform(action::Board& order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Perform(action::Save& save) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Perform(action::Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Perform(action::Notify& notify) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Perform(action::Task& task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Perform(action::Finish& finish) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Perform(action::Log& line) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AwaitChange() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  /// Gives the daemon of a rank that has just been accused a while to confirm.
+  void AwaitGone(int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  /// Has the engine create or take the rank's window, and returns those of its whole node.
+  absl::StatusOr<NodeFiles> Furnish(const Caller& caller, const std::string& device)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Runs the tasks of the member's meeting until that ends.
+  absl::Status Attend(const Caller& caller) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<std::string> RunTask(Member& member, action::Task task)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status CheckWanted(const Caller& caller) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  v1::GroupStatus DescribeLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const std::string id_;
+  const bool spans_;
+  Peers* const peers_;
+  const Ledger ledger_;
+
+  mutable absl::Mutex mutex_;
+  Condition changed_;
+  GroupMachine machine_ ABSL_GUARDED_BY(mutex_);
+  Seats seats_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace expertd

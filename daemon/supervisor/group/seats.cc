@@ -1,0 +1,100 @@
+#include "daemon/supervisor/group/seats.h"
+
+#include <algorithm>
+
+#include "daemon/common/process.h"
+
+namespace expertd {
+namespace {
+
+/// How often /proc is asked whether an engine is stopped.
+constexpr absl::Duration kEngineLook = absl::Milliseconds(100);
+
+struct BoardEditor {
+  void operator()(const action::Board::Expel& expel) const {
+    page.SetDetail(expel.detail);
+    page.SetAbort(Abort::kMasked);
+  }
+  void operator()(const action::Board::Clear&) const { page.Clear(); }
+  void operator()(const action::Board::Timeout& order) const { page.SetTimeout(order.timeout); }
+  void operator()(const action::Board::Verdict& verdict) const {
+    page.SetDetail(verdict.finding.detail());
+    page.SetVerdict(verdict.finding.revocation());
+  }
+  void operator()(const action::Board::Gone& gone) const { page.SetGone(gone.peer); }
+  void operator()(const action::Board::Waiting& waiting) const {
+    StoreRelease(page.board().waiting, waiting.ranks);
+  }
+
+  const BoardPage& page;
+};
+
+/// Whether a stopped engine could explain anything, here or to another site.
+bool EnginesMatter(const GroupState& state) {
+  const auto waits = [&](int rank) {
+    return std::ranges::any_of(state.rank(rank).lanes(), &v1::LaneReport::has_waiting_for);
+  };
+  return state.node_starts().size() > 2 || std::ranges::any_of(state.own_ranks(), waits);
+}
+
+}  // namespace
+
+Seats::Seats(const GroupState& state) {
+  for (const int rank : state.own_ranks()) seats_[rank];
+}
+
+const Member* Seats::MemberOf(int rank) const {
+  const auto seat = seats_.find(rank);
+  return seat == seats_.end() ? nullptr : seat->second.member.get();
+}
+
+void Seats::Take(const std::shared_ptr<Member>& member) {
+  Seat& seat = at(member->rank());
+  seat = {.member = member, .window = seat.window, .device = seat.device, .busy = true};
+}
+
+void Seats::Adopt(Member::Adopted adopted) {
+  for (int i = 0; i < std::ssize(adopted.windows); ++i)
+    at(adopted.first_local_rank + i).window = std::make_shared<Fd>(std::move(adopted.windows[i]));
+  v1::RankStatus described;
+  adopted.member->Describe(described);
+  Seat& seat = at(adopted.member->rank());
+  seat.device = described.device();
+  seat.member = std::move(adopted.member);
+}
+
+SharedFds Seats::WindowsBeside(const GroupState& state, int rank) const {
+  SharedFds windows;
+  const int node = state.node_of(rank);
+  for (int other = state.node_starts()[node]; other < state.node_starts()[node + 1]; ++other)
+    windows.push_back(at(other).window);
+  return windows;
+}
+
+void Seats::Sample(GroupMachine& machine, absl::Time now) {
+  const bool engines_matter = EnginesMatter(machine.state());
+  for (auto& [rank, seat] : seats_) {
+    if (seat.member == nullptr) continue;
+    Member& member = *seat.member;
+    if (engines_matter && now - seat.engine_looked_at >= kEngineLook) {
+      seat.engine_looked_at = now;
+      seat.engine_stopped = !member.engine_exited() && IsStopped(member.engine_pid());
+    }
+    BoardSample sample = BoardSample::Of(member.page().board());
+    sample.timeout = member.page().timeout();
+    sample.engine_stopped = engines_matter && seat.engine_stopped;
+    sample.cancelled = member.cancelled();
+    machine.Observe(rank, sample, now);
+    for (const wire::LinkError& error : member.TakeLinkErrors()) {
+      if (sample.cancelled) break;
+      machine.OnLinkError({rank, error.peer(), error.epoch(), error.message()}, now);
+    }
+  }
+}
+
+void Seats::Write(const action::Board& order) const {
+  const Member& member = *at(order.rank).member;
+  if (!member.cancelled()) std::visit(BoardEditor{member.page()}, order.write);
+}
+
+}  // namespace expertd

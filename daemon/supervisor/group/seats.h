@@ -1,0 +1,57 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "daemon/supervisor/engines/member.h"
+#include "daemon/supervisor/machines/group_machine.h"
+
+namespace expertd {
+
+/// What one of this site's ranks has outside the state machines.
+struct Seat {
+  /// The most recent worker on this rank. It is kept after it leaves, until it can no longer write.
+  std::shared_ptr<Member> member;
+  /// The window outlives the member, so that peers' addresses hold for a replacement.
+  std::shared_ptr<const Fd> window;
+  std::string device;
+
+  /// Whether a Join or a Reset has the member. That call's thread takes the next two.
+  bool busy = false;
+  std::optional<action::Task> task;
+  std::optional<absl::Status> outcome;
+
+  absl::Time engine_looked_at = absl::InfinitePast();
+  bool engine_stopped = false;
+};
+
+/// This site's ranks of a group. It reads and writes their boards, and is not thread-safe.
+class Seats {
+ public:
+  explicit Seats(const GroupState& state);
+
+  Seat& at(int rank) { return seats_.at(rank); }
+  const Seat& at(int rank) const { return seats_.at(rank); }
+  auto begin() const { return seats_.begin(); }
+  auto end() const { return seats_.end(); }
+  /// Null for another site's rank, or one that has had no worker.
+  const Member* MemberOf(int rank) const;
+  bool Holds(const Member& member) const { return MemberOf(member.rank()) == &member; }
+
+  /// Gives a rank to a member that is in its join.
+  void Take(const std::shared_ptr<Member>& member);
+  void Adopt(Member::Adopted adopted);
+  /// The windows of the rank's node, which are null where they do not exist yet.
+  SharedFds WindowsBeside(const GroupState& state, int rank) const;
+
+  /// Tells the machine what boards and engines say now.
+  void Sample(GroupMachine& machine, absl::Time now);
+  void Write(const action::Board& order) const;
+
+ private:
+  std::map<int, Seat> seats_;
+};
+
+}  // namespace expertd

@@ -1,0 +1,68 @@
+#include "daemon/supervisor/machines/epochs.h"
+
+#include <algorithm>
+
+namespace expertd {
+namespace {
+
+constexpr uint64_t kMostSkipped = 1 << 20;
+
+bool Asks(const GroupState& state, int rank) {
+  return state.stage(rank) == v1::STAGE_WAITING && !state.barred(rank) && !state.silent(rank);
+}
+
+bool IsAwaited(const GroupState& state, int rank) {
+  if (Asks(state, rank)) return false;
+  if (!state.masks()) return true;
+  // A rank that runs holds the epoch up even if it is absent, since it may be on a larger side.
+  if (!state.silent(rank)) return state.stage(rank) <= v1::STAGE_RUNNING;
+  // A lost supervisor masks nobody.
+  if (state.stage(rank) == v1::STAGE_WAITING) return !state.excluded(rank) && !state.barred(rank);
+  return !state.gone(rank);
+}
+
+}  // namespace
+
+std::vector<int> RanksAwaited(const GroupState& state) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    if (IsAwaited(state, rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::optional<v1::Epoch> DueEpoch(const GroupState& state) {
+  const auto asks = [&](int rank) { return Asks(state, rank); };
+  if (state.epoch().number() == 0 || std::ranges::none_of(state.own_ranks(), asks))
+    return std::nullopt;
+  v1::Epoch next;
+  // The leader is the site of the best rank. One that must take part is the same for all who look.
+  std::pair best(true, state.sites());
+  bool patient = false;
+  bool straggler = false;
+  uint64_t sequence = state.epoch().first_sequence();
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    if (IsAwaited(state, rank)) return std::nullopt;
+    const v1::RankReport& report = state.rank(rank);
+    for (const v1::LaneReport& lane : report.lanes()) {
+      sequence = std::max(sequence, ProgressSequence(lane.posted()) % kMaxFirstSequence);
+    }
+    if (asks(rank)) {
+      patient |= report.patient();
+      if (!report.newcomer()) best = std::min(best, {report.returning(), state.site_of(rank)});
+    } else {
+      straggler |= report.stage() != v1::STAGE_VACANT && !state.silent(rank) && !state.barred(rank);
+      next.add_absent(rank);
+    }
+  }
+  if (best.second != state.own_site() || (patient && straggler)) return std::nullopt;
+  constexpr uint64_t kStep = GroupState::kEpochStep;
+  // A lost daemon may have begun epochs of which only some have heard. Its successor avoids those.
+  const uint64_t skipped = state.table().sites(state.own_site()).generation() % kMostSkipped;
+  next.set_number((state.latest_epoch() / kStep + skipped + 2) * kStep - 1 - state.own_site());
+  next.set_first_sequence((sequence + 1) % kMaxFirstSequence);
+  next.set_origin(OriginOf(state.table(), next.number()));
+  return next;
+}
+
+}  // namespace expertd

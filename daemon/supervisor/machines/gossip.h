@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "daemon/supervisor/machines/actions.h"
+
+namespace expertd {
+
+/// A daemon that leaves a call unanswered for this long is silent.
+constexpr absl::Duration kSilence = absl::Seconds(1);
+/// However large the group, a daemon makes no more calls than this in a second to hear that others
+/// live.
+constexpr int kHeartbeatsOfASecond = 8;
+
+/// Decides when to trade reports with each other site, and what the lack of an answer means. One
+/// call to a site is under way at a time.
+class Gossip {
+ public:
+  Gossip(int sites, absl::Time now) : lines_(sites), last_tick_(now) {}
+
+  /// Has the next Flush() call `site`, unless a call is under way or has begun within `interval`.
+  void Ask(int site, absl::Duration interval);
+  /// Asks each site that has neither spoken nor failed to since `start`. Returns whether any is
+  /// left.
+  bool AskAll(const GroupState& state, absl::Time start);
+  /// Whether every site that answers has taken `revision`.
+  bool HasSpread(const GroupState& state, uint64_t revision) const;
+
+  void Tick(Turn& turn);
+  void OnAnswer(Turn& turn, const action::Call::Ticket& ticket,
+                const absl::StatusOr<v1::Report>& answer);
+  /// Makes the calls that are due.
+  void Flush(Turn& turn);
+
+ private:
+  struct Line {
+    std::optional<absl::Time> busy_since;
+    absl::Time last_call = absl::InfinitePast();
+    bool failed = false;
+    /// The last revision that the site has taken.
+    uint64_t acknowledged = 0;
+    absl::Duration asked = absl::InfiniteDuration();
+  };
+
+  void TickSilent(Turn& turn);
+
+  std::vector<Line> lines_;
+  absl::Time last_tick_;
+  absl::Time last_notice_ = absl::InfinitePast();
+};
+
+}  // namespace expertd

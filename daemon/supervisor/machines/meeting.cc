@@ -1,0 +1,226 @@
+#include "daemon/supervisor/machines/meeting.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/supervisor/machines/blame.h"
+#include "daemon/supervisor/machines/epochs.h"
+
+namespace expertd {
+namespace {
+
+using Task = action::Task;
+
+/// The worker's timeout is for other workers, and may be far shorter than an engine's work takes.
+constexpr absl::Duration kLeastStepLimit = absl::Seconds(20);
+constexpr absl::Duration kFirstStepLimit = absl::Minutes(2);
+/// How often the daemons of ranks that are late for a reset are asked what those do.
+constexpr absl::Duration kLateLook = absl::Milliseconds(250);
+constexpr int kFreeRetries = 2;
+constexpr absl::Duration kRetryPause = absl::Milliseconds(20);
+
+/// Whether a rank will soon wait for the next epoch or be out of it, with no more help from its
+/// worker: its engine is at work, or its daemon has yet to confirm that it is masked.
+bool IsSettling(const GroupState& state, int rank) {
+  const v1::RankReport& report = state.rank(rank);
+  if (state.silent(rank) || report.stage() == v1::STAGE_VACANT) return false;
+  return report.closing() || report.newcomer() || state.accusation(rank) != nullptr;
+}
+
+bool IsHeldUp(const GroupState& state, int rank, absl::Duration least) {
+  for (int lane = 0; lane < kLanes && !state.silent(rank); ++lane) {
+    const v1::LaneReport* wait = WaitOf(state, rank, lane);
+    if (wait != nullptr && absl::Milliseconds(wait->waited_ms()) >= least) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+Meeting::Meeting(Turn& turn, int rank, Terms terms)
+    : rank_(rank),
+      terms_(terms),
+      founds_(terms.purpose == Purpose::kJoin && !turn.state.rank(rank).newcomer()),
+      last_deadline_(terms.deadline + StepLimit()) {
+  founds_ ? Prepare(turn) : Rest(turn);
+}
+
+void Meeting::OnTaskDone(Turn& turn, absl::StatusOr<std::string> card) {
+  GroupState& state = turn.state;
+  // A rank that was masked for its link must not keep the others from meeting.
+  if (!card.ok() && phase_ == Phase::kConnecting && state.masks() && state.rank(rank_).returning())
+    ++failed_connections_;
+  if (!card.ok()) return Fail(turn, card.status());
+  if (phase_ == Phase::kResting) {
+    // Its transport is closed, so a command that comes now must fail.
+    turn.actions.emplace_back(action::Board{rank_, action::Board::Expel{}});
+    state.Edit(rank_,
+               [&](v1::RankReport& own) { own.set_patient(turn.now < terms_.patient_until); });
+    state.SetStage(rank_, v1::STAGE_WAITING);
+    return Begin(Phase::kWaiting, turn.now);
+  }
+  if (!Holds(state)) return Fail(turn, FailedMeeting(state, terms_.purpose, rank_, rank_));
+  const bool prepared = phase_ == Phase::kPreparing;
+  state.Edit(rank_, [&](v1::RankReport& own) {
+    prepared ? own.set_card(*std::move(card)) : own.set_met(epoch_);
+  });
+  state.SetStage(rank_, prepared ? v1::STAGE_PREPARED : v1::STAGE_CONNECTED);
+  Begin(prepared ? Phase::kPrepared : Phase::kConnected, turn.now);
+}
+
+void Meeting::Advance(Turn& turn, Gossip& gossip, bool tick) {
+  if (phase_ != Phase::kFinished && turn.state.ended())
+    return Finish(turn, GroupHasEnded(turn.state, rank_));
+  if (phase_ == Phase::kWaiting) return AwaitCall(turn, gossip, tick);
+  if (phase_ == Phase::kPrepared && AwaitOthers(turn, tick)) return Connect(turn);
+  if (phase_ == Phase::kConnected && AwaitOthers(turn, tick)) return Run(turn);
+  if (phase_ == Phase::kPausing && turn.now - since_ >= kRetryPause) Rest(turn);
+}
+
+void Meeting::Finish(Turn& turn, const absl::Status& status) {
+  if (!status.ok() && terms_.purpose == Purpose::kReset) {
+    turn.state.SetAbsent(rank_, v1::STAGE_OUT, v1::ABSENCE_RESET_FAILED,
+                         "has called a reset that failed");
+  }
+  Begin(Phase::kFinished, turn.now);
+  outcome_ = status;
+}
+
+void Meeting::Rest(Turn& turn) {
+  turn.state.Edit(rank_, [](v1::RankReport& own) { own.set_closing(true); });
+  Begin(Phase::kResting, turn.now);
+  turn.actions.emplace_back(Task{rank_, Task::Kind::kRest, StepLimit()});
+}
+
+void Meeting::AwaitCall(Turn& turn, Gossip& gossip, bool tick) {
+  GroupState& state = turn.state;
+  if (state.stage(rank_) != v1::STAGE_WAITING) return Prepare(turn);
+  if (!tick) return;
+  if (state.rank(rank_).patient() && turn.now >= terms_.patient_until)
+    return state.Edit(rank_, [](v1::RankReport& own) { own.set_patient(false); });
+  const absl::Duration half = terms_.timeout / 2;
+  if (turn.now < terms_.deadline - half) return;
+  std::vector<int> late = RanksAwaited(state);
+  // A rank that is held up in an operation cannot call reset before its own culprit is masked.
+  for (const int other : late) {
+    gossip.Ask(state.site_of(other), std::min(kLateLook, half / 4));
+    if (!IsHeldUp(state, other, half / 2)) continue;
+    terms_.deadline = std::max(terms_.deadline, std::min(turn.now + half, last_deadline_));
+  }
+  if (turn.now < terms_.deadline) return;
+
+  const bool patience_left = turn.now < terms_.deadline + StepLimit();
+  const auto settling = [&](int other) { return patience_left && IsSettling(state, other); };
+  if (std::erase_if(late, settling) != 0 && late.empty()) return;
+  if (const absl::Status status = Overdue(turn, late, "called reset"); !status.ok())
+    Finish(turn, status);
+}
+
+void Meeting::Prepare(Turn& turn) {
+  const GroupState& state = turn.state;
+  if (state.stage(rank_) != v1::STAGE_CALLED)
+    return Fail(turn, FailedMeeting(state, terms_.purpose, rank_, rank_));
+  epoch_ = state.epoch().number();
+  Begin(Phase::kPreparing, turn.now);
+  turn.actions.emplace_back(Task{rank_, Task::Kind::kPrepare, StepLimit(), state.epoch()});
+}
+
+bool Meeting::AwaitOthers(Turn& turn, bool tick) {
+  const GroupState& state = turn.state;
+  const auto fail_over = [&](int other) {
+    Fail(turn, FailedMeeting(state, terms_.purpose, rank_, other));
+    return false;
+  };
+  if (!Holds(state)) return fail_over(rank_);
+  if (!tick && !HasReached(state, laggard_) && !state.gone(laggard_)) return false;
+  std::vector<int> late;
+  std::vector<int> silent;
+  for (int other = 0; other < state.ranks(); ++other) {
+    if (HasReached(state, other)) continue;
+    if (state.gone(other)) return fail_over(other);
+    late.push_back(laggard_ = other);
+    const std::optional<GroupState::Silence>& silence = state.contact(state.site_of(other)).silence;
+    if (silence && turn.now - silence->since > std::max(terms_.timeout, kLeastSilence))
+      silent.push_back(other);
+  }
+  if (late.empty()) return true;
+  if (silent.empty() && turn.now - since_ < StepLimit()) return false;
+  if (!silent.empty()) late = silent;
+  const absl::Status status = Overdue(turn, late, "got ready");
+  if (status.ok()) return fail_over(late[0]);
+  Fail(turn, status);
+  return false;
+}
+
+void Meeting::Connect(Turn& turn) {
+  const GroupState& state = turn.state;
+  Task task{rank_, Task::Kind::kConnect, StepLimit()};
+  task.cards.reserve(state.ranks());
+  for (int other = 0; other < state.ranks(); ++other)
+    task.cards.push_back(state.left_out(other) ? "" : state.rank(other).card());
+  Begin(Phase::kConnecting, turn.now);
+  turn.actions.emplace_back(std::move(task));
+}
+
+void Meeting::Run(Turn& turn) {
+  GroupState& state = turn.state;
+  if (state.rank(rank_).newcomer())
+    state.events().set_replacements(state.events().replacements() + 1);
+  state.Edit(rank_, [](v1::RankReport& own) { own.set_newcomer(false); });
+  state.SetStage(rank_, v1::STAGE_RUNNING);
+  Finish(turn, absl::OkStatus());
+}
+
+void Meeting::Fail(Turn& turn, const absl::Status& status) {
+  // Anything else is this rank's own trouble, and the others are better off without it.
+  const bool transient = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
+  if (founds_ || !transient || failed_connections_ > 1) return Finish(turn, status);
+  // The time that the loss of another has cost is not this rank's to pay.
+  if (++failed_meetings_ <= kFreeRetries)
+    terms_.deadline = std::max(terms_.deadline, turn.now + std::max(terms_.timeout, kLeastSilence));
+  if (turn.now >= terms_.deadline) return Finish(turn, status);
+  turn.actions.emplace_back(action::Log{
+      LogLevel::kInfo, absl::StrCat("trying again: ", status.message()), "retry", rank_});
+  Begin(Phase::kPausing, turn.now);
+}
+
+absl::Status Meeting::Overdue(Turn& turn, const std::vector<int>& late, const char* what) {
+  const GroupState& state = turn.state;
+  int living = 0;
+  for (int other = 0; other < state.ranks(); ++other)
+    living += !state.excluded(other) && state.stage(other) <= v1::STAGE_WAITING;
+  const bool may_mask = state.masks() && terms_.purpose == Purpose::kReset && !has_masked_ &&
+                        !state.excluded(rank_) && !state.rank(rank_).returning();
+  // One rank that calls reset by mistake must not mask all the others.
+  if (!may_mask || late.empty() || 2 * std::ssize(late) > living)
+    return LateForMeeting(state, terms_.purpose, rank_, terms_.timeout, late, what);
+  const std::string detail =
+      absl::StrCat("it has not ", what, " in ", absl::FormatDuration(terms_.timeout));
+  for (const int other : late)
+    Accuse(turn, MakeFinding(Revocation::For(Cause::kMasked, other, rank_), detail));
+  has_masked_ = true;
+  terms_.deadline = turn.now + std::max(terms_.timeout, kLeastSilence);
+  return absl::OkStatus();
+}
+
+void Meeting::Begin(Phase phase, absl::Time now) {
+  phase_ = phase;
+  since_ = now;
+}
+
+bool Meeting::Holds(const GroupState& state) const {
+  return state.epoch().number() == epoch_ && state.active(rank_);
+}
+
+bool Meeting::HasReached(const GroupState& state, int other) const {
+  if (state.left_out(other)) return true;
+  // A rank that has connected counts, whatever it has done since.
+  if (phase_ == Phase::kConnected) return state.rank(other).met() == epoch_;
+  return state.stage(other) == v1::STAGE_PREPARED || state.stage(other) == v1::STAGE_CONNECTED;
+}
+
+absl::Duration Meeting::StepLimit() const {
+  return founds_ ? kFirstStepLimit : std::clamp(terms_.timeout, kLeastStepLimit, kFirstStepLimit);
+}
+
+}  // namespace expertd

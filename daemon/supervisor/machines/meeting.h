@@ -1,0 +1,87 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/supervisor/machines/explain.h"
+#include "daemon/supervisor/machines/gossip.h"
+
+namespace expertd {
+
+/// How long a daemon may be silent in a meeting, if the timeout is shorter: a supervisor may
+/// restart.
+constexpr absl::Duration kLeastSilence = absl::Seconds(3);
+
+/// One rank's way into an epoch, which is the same for a join, a replacement and a reset. Its
+/// engine rests, and it waits to be called. Each rank that takes part then prepares its window, all
+/// trade cards and connect, and none runs before all have. If one is lost meanwhile, the rest start
+/// again.
+class Meeting {
+ public:
+  struct Terms {
+    Purpose purpose;
+    absl::Duration timeout;
+    absl::Time deadline;
+    /// Until when it waits for masked ranks.
+    absl::Time patient_until = absl::InfinitePast();
+  };
+
+  Meeting(Turn& turn, int rank, Terms terms);
+
+  /// `card` is the result of Task::Kind::kPrepare, and otherwise empty.
+  void OnTaskDone(Turn& turn, absl::StatusOr<std::string> card);
+  /// Goes on as far as the state allows. Only a `tick` is sure to look at times and losses.
+  void Advance(Turn& turn, Gossip& gossip, bool tick);
+  void Finish(Turn& turn, const absl::Status& status);
+  /// Empty until it has ended.
+  const std::optional<absl::Status>& outcome() const { return outcome_; }
+
+ private:
+  enum class Phase {
+    kResting,
+    kWaiting,
+    kPreparing,
+    kPrepared,
+    kConnecting,
+    kConnected,
+    kPausing,
+    kFinished,
+  };
+
+  void Rest(Turn& turn);
+  void AwaitCall(Turn& turn, Gossip& gossip, bool tick);
+  void Prepare(Turn& turn);
+  /// Returns whether all who take part have come as far as this rank.
+  bool AwaitOthers(Turn& turn, bool tick);
+  void Connect(Turn& turn);
+  void Run(Turn& turn);
+  /// Starts again, if that may help.
+  void Fail(Turn& turn, const absl::Status& status);
+  /// Gives up on `late` ranks, by masking them if the policy and their number allow it.
+  absl::Status Overdue(Turn& turn, const std::vector<int>& late, const char* what);
+
+  void Begin(Phase phase, absl::Time now);
+  /// Whether the rank still takes part in the epoch for which it was called.
+  bool Holds(const GroupState& state) const;
+  bool HasReached(const GroupState& state, int other) const;
+  absl::Duration StepLimit() const;
+
+  const int rank_;
+  Terms terms_;
+  /// The founders of a group get one try.
+  const bool founds_;
+  /// However much others excuse their lateness.
+  const absl::Time last_deadline_;
+  Phase phase_ = Phase::kResting;
+  absl::Time since_;
+  std::optional<absl::Status> outcome_;
+  uint64_t epoch_ = 0;
+  /// A rank that was late when last looked at.
+  int laggard_ = 0;
+  bool has_masked_ = false;
+  int failed_connections_ = 0;
+  int failed_meetings_ = 0;
+};
+
+}  // namespace expertd

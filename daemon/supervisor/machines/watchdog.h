@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/supervisor/machines/board_watch.h"
+#include "daemon/supervisor/machines/gossip.h"
+
+namespace expertd {
+
+/// A transport's word that `rank` no longer reaches `peer`, or nobody if those are the same.
+struct LinkError {
+  int rank;
+  int peer;
+  uint64_t epoch;
+  std::string message;
+};
+
+/// Follows the waits and the links of this site's ranks, asks other sites for evidence, and accuses
+/// whom blame.h finds at fault.
+class Watchdog {
+ public:
+  /// Forgets what the rank's board has said.
+  void Restart(int rank, absl::Time now) { ranks_[rank] = {.watch = BoardWatch(now)}; }
+  void Observe(GroupState& state, int rank, const BoardSample& sample, absl::Time now);
+  void OnLinkError(const GroupState& state, LinkError error, absl::Time now);
+
+  /// Returns whether to tick again soon.
+  bool Tick(Turn& turn, Gossip& gossip);
+
+ private:
+  struct Watched {
+    BoardWatch watch;
+    std::optional<Fault> failure;
+    bool cancelled = false;
+  };
+
+  struct Doubt {
+    LinkError error;
+    absl::Time reported;
+  };
+
+  void WatchWait(Turn& turn, Gossip& gossip, int rank, int lane);
+  /// Returns whether the doubt is at an end.
+  static bool Resolve(Turn& turn, Gossip& gossip, const Doubt& doubt);
+  /// On the hub: decides which end of each failed link to mask.
+  void Arbitrate(Turn& turn);
+  void ListSlow(Turn& turn);
+
+  std::map<int, Watched> ranks_;
+  std::vector<Doubt> doubts_;
+  std::optional<absl::Time> complaints_since_;
+  /// By rank: until when it counts as slow.
+  std::map<int, absl::Time> slow_until_;
+};
+
+}  // namespace expertd
