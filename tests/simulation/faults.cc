@@ -29,17 +29,18 @@ int Faults::RunEpisode() {
 bool Faults::Strike() {
   const int rank = world_.Below(world_.ranks());
   const int site = world_.site_of(rank);
+  const bool halfway = world_.OneIn(2);
   const int kind = world_.Below(14);
   if ((kind >= 9 && world_.sites() == 1) || ((kind == 5 || kind == 6) && !world_.scenario().masks))
     return false;
   switch (kind) {
-    case 0: KillWorker(rank, SomeTime()); break;
+    case 0: KillWorker(rank, SomeTime(), halfway); break;
     case 1:
       world_.Note(absl::StrCat("FAULT: rank ", rank, " leaves"));
       Suspect(rank);
       cluster_.daemon(site).EndWorker(rank, /*orderly=*/true);
       break;
-    case 2: HangWorker(rank, SomeTime()); break;
+    case 2: HangWorker(rank, SomeTime(), halfway); break;
     case 3: KillEngine(rank); break;
     case 4: StopEngine(rank, SomeTime()); break;
     case 5:
@@ -70,19 +71,19 @@ bool Faults::Strike() {
   return true;
 }
 
-void Faults::KillWorker(int rank, absl::Duration downtime) {
+void Faults::KillWorker(int rank, absl::Duration downtime, bool halfway) {
   world_.Note(absl::StrCat("FAULT: the worker of rank ", rank, " dies"));
   Suspect(rank);
-  if (world_.OneIn(2)) cluster_.kernels().BeginHalfway(rank);
+  if (halfway) cluster_.kernels().BeginHalfway(rank);
   cluster_.daemon_of(rank).EndWorker(rank, /*orderly=*/false);
   cluster_.Hold(rank, downtime);
   Lasts(downtime);
 }
 
-void Faults::HangWorker(int rank, absl::Duration duration) {
+void Faults::HangWorker(int rank, absl::Duration duration, bool halfway) {
   world_.Note(absl::StrCat("FAULT: rank ", rank, " hangs for ", absl::FormatDuration(duration)));
   Suspect(rank);
-  if (world_.OneIn(2)) cluster_.kernels().BeginHalfway(rank);
+  if (halfway) cluster_.kernels().BeginHalfway(rank);
   absl::Time& until = world_.rank(rank).hung_until;
   until = std::max(until, world_.now() + duration);
   Lasts(duration);

@@ -15,8 +15,9 @@ class Faults {
   /// Returns how often it has struck.
   int RunEpisode();
 
-  void KillWorker(int rank, absl::Duration downtime);
-  void HangWorker(int rank, absl::Duration duration);
+  /// `halfway` lets a post of its reach only some ranks, unless it is in an operation.
+  void KillWorker(int rank, absl::Duration downtime, bool halfway);
+  void HangWorker(int rank, absl::Duration duration, bool halfway);
   void LoseNode(int site, absl::Duration downtime);
 
  private:

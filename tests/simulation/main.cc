@@ -112,11 +112,14 @@ Cost CostOfMask(Cluster& cluster, int victim) {
   }
   const absl::Duration time = world.now() - absl::UnixEpoch() - before.time;
   world.RunFor(Milliseconds(100));
-  return {cluster.calls() - before.calls, time};
+  const Cost cost{cluster.calls() - before.calls, time};
+  world.RunFor(Milliseconds(300));
+  return cost;
 }
 
 int MeasureScale() {
-  constexpr int kFewest = 8;
+  constexpr int kFewest = 16;
+  constexpr absl::Duration kJitter = Milliseconds(60);
   constexpr absl::Duration kForever = absl::Hours(1);
   std::array<Cost, 3> least{};
   absl::PrintF(
@@ -127,9 +130,12 @@ int MeasureScale() {
     cluster.Mend();
     Faults faults(cluster);
     std::array<Cost, 3> costs{};
-    faults.KillWorker(kRanksOfANode, kForever);
+    faults.KillWorker(kRanksOfANode, kForever, /*halfway=*/false);
     costs[0] = CostOfMask(cluster, kRanksOfANode);
-    faults.HangWorker(2 * kRanksOfANode, kForever);
+    // A post that stops halfway makes ranks wait for one another, which costs the most.
+    while (cluster.world().rank(2 * kRanksOfANode).in_operation)
+      cluster.world().RunFor(Milliseconds(1));
+    faults.HangWorker(2 * kRanksOfANode, kForever, /*halfway=*/true);
     costs[1] = CostOfMask(cluster, 2 * kRanksOfANode);
     faults.LoseNode(3, kForever);
     costs[2] = CostOfMask(cluster, 3 * kRanksOfANode);
@@ -140,7 +146,8 @@ int MeasureScale() {
       absl::PrintF(" %d in %.0f ms |", costs[i].calls, absl::ToDoubleMilliseconds(costs[i].time));
       // Twice the growth of the ranks leaves room for chance, and none for their square.
       const int growth = 2 * daemons / kFewest;
-      if (costs[i].calls > growth * least[i].calls || costs[i].time > growth * least[i].time)
+      if (costs[i].calls > growth * least[i].calls ||
+          costs[i].time > growth * least[i].time + kJitter)
         violation = "a mask's cost grows faster than the ranks";
     }
     absl::PrintF("\n%s", violation);

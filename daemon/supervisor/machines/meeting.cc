@@ -20,11 +20,12 @@ constexpr int kFreeRetries = 2;
 constexpr absl::Duration kRetryPause = absl::Milliseconds(20);
 
 /// Whether a rank will soon wait for the next epoch or be out of it, with no more help from its
-/// worker: its engine is at work, or its daemon has yet to confirm that it is masked.
+/// worker: it is in a meeting, or its daemon has yet to confirm that it is masked.
 bool IsSettling(const GroupState& state, int rank) {
   const v1::RankReport& report = state.rank(rank);
   if (state.silent(rank) || report.stage() == v1::STAGE_VACANT) return false;
-  return report.closing() || report.newcomer() || state.accusation(rank) != nullptr;
+  return report.stage() < v1::STAGE_RUNNING || report.closing() || report.newcomer() ||
+         state.accusation(rank) != nullptr;
 }
 
 bool IsHeldUp(const GroupState& state, int rank, absl::Duration least) {

@@ -88,7 +88,11 @@ void Watchdog::WatchWait(Turn& turn, Gossip& gossip, int rank, int lane) {
   const absl::Duration slow = std::min(kSlow, timeout / 2);
   const absl::Duration interval = waited + kLastStretch >= timeout ? kBusyTick / 2 : slow / 4;
   const std::vector<int> chain = ChainOf(state, rank, lane);
-  for (const int other : chain) gossip.Ask(state.site_of(other), interval);
+  // The board may name another peer at each look, and all those sites must not be asked as often.
+  if (absl::Time& asked = ranks_.at(rank).asked[lane]; turn.now - asked >= interval) {
+    asked = turn.now;
+    for (const int other : chain) gossip.Ask(state.site_of(other), interval / 2);
+  }
 
   const bool current =
       state.is_own(peer) || turn.now - state.contact(state.site_of(peer)).heard < slow / 2;

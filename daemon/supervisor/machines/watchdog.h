@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -35,6 +36,8 @@ class Watchdog {
     BoardWatch watch;
     std::optional<Fault> failure;
     bool cancelled = false;
+    /// By lane: when other sites were last asked about its wait.
+    std::array<absl::Time, kLanes> asked;
   };
 
   struct Doubt {
