@@ -133,7 +133,11 @@ absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitTable(const Joiner& joiner
       EXPERTD_RETURN_IF_ERROR(Found(*table));
     }
     if (auto group = GroupOf(member)) return group;
-    if (!table.ok() && !absl::IsCancelled(table.status()) && !moot()) return table.status();
+    if (moot()) continue;
+    if (table.ok())
+      return absl::InternalError("the rendezvous has sent the table of another group");
+    if (!absl::IsCancelled(table.status())) return table.status();
+    changed_.WaitFor(mutex_, kCancelCheck);
   }
 }
 

@@ -10,6 +10,7 @@ target_link_libraries(idle_worker PRIVATE expertd_test_stub)
 add_executable(daemon_test
   blame_test.cc credentials_test.cc failure_test.cc fixture.cc heap_test.cc join_test.cc
   lifecycle_test.cc peers_test.cc request_test.cc resource_test.cc)
+target_sources(daemon_test PRIVATE reports_test.cc users_test.cc)
 target_link_libraries(daemon_test PRIVATE
   expertd_machines expertd_peer expertd_test_program expertd_test_stub GTest::gtest_main)
 add_dependencies(daemon_test expertd idle_worker)

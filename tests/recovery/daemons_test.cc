@@ -170,6 +170,8 @@ TEST_F(Cuts, TheSmallerSideOfAPartitionGivesWayWhenItHeals) {
     ASSERT_OK(wires_->Set(2, link, false));
   ASSERT_OK(stage().AwaitSteps(kThirdNode));
   ASSERT_OK(stage().AwaitSteps(Bit(4) - 1));
+  // Its later epoch does not make it the one to follow.
+  ASSERT_OK(stage().Reset(Bit(4) - 1));
   for (int number = 0; number < stage().ranks(); ++number) rank(number)->recovers = true;
   for (const auto link : {Wires::Link::kData, Wires::Link::kControl})
     ASSERT_OK(wires_->Set(2, link, true));

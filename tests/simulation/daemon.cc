@@ -67,6 +67,7 @@ void Daemon::Restart() {
   world_.Note(absl::StrCat("site ", site_, " has a new supervisor"));
   up_ = true;
   node_lost_ = false;
+  ++restarts_;
   std::vector<int> adopted;
   for (const int number : ranks_) {
     Rank& rank = world_.rank(number);
@@ -139,7 +140,7 @@ void Daemon::ClaimSite() {
   Daemon& other = around_.daemons[world_.Below(world_.sites())];
   if (!other.answers() || !other.machine_ || !around_.network.Carry(site_, other.site_)) return;
   v1::Site site;
-  site.set_daemon(absl::StrCat(site_, ".", run_));
+  site.set_daemon(absl::StrCat(site_, ".", restarts_));
   site.set_name(absl::StrCat("n", site_));
   const absl::Time now = world_.now();
   const Succession succession = JudgeClaim(*other.state(), site_, site.daemon(), now, now);

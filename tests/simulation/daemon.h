@@ -83,6 +83,8 @@ class Daemon {
   std::optional<Ledger> ledger_;
   /// Counts the machines that it has had, so that an earlier one's events are dropped.
   uint64_t run_ = 0;
+  /// Counts its supervisors, each of which has an id of its own.
+  int restarts_ = 0;
   bool up_ = true;
   bool node_lost_ = false;
   absl::Time paused_until_ = absl::InfinitePast();

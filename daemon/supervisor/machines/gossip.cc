@@ -82,7 +82,7 @@ void Gossip::Tick(Turn& turn) {
 }
 
 void Gossip::TickSilent(Turn& turn) {
-  if (turn.now - last_notice_ < kHeartbeat) return;
+  if (turn.now - last_notice_ < kHeartbeat || turn.state.superseded()) return;
   last_notice_ = turn.now;
   if (IsAbandoned(turn.state, turn.now)) turn.state.End();
   // The lost daemon may be the rendezvous, and come back at another address.

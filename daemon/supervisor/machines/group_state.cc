@@ -79,13 +79,14 @@ std::string GroupState::Name(int rank) const {
 }
 
 void GroupState::Replace(int site, const v1::Site& successor, absl::Time now) {
-  *table_.mutable_sites(site) = successor;
-  table_.mutable_sites(site)->set_index(site);
+  // Its own entry stays, or it would speak as its successor.
   if (site == site_) {
     superseded_ = true;
     return End();
   }
-  contacts_[site] = {.heard = now};
+  *table_.mutable_sites(site) = successor;
+  table_.mutable_sites(site)->set_index(site);
+  contacts_[site] = {.heard = now, .awaited = true};
   Vacate(site, "was lost with its node");
   Tell(site);
 }
@@ -245,6 +246,7 @@ void GroupState::Hear(int site, uint64_t version, absl::Time now) {
   contact.version = version;
   contact.heard = now;
   contact.ever_heard = true;
+  contact.awaited = false;
   SetSilence(site, std::nullopt);
 }
 

@@ -43,6 +43,8 @@ class GroupState {
     /// When its last report came, or since when one has been expected.
     absl::Time heard;
     bool ever_heard = false;
+    /// Whether this supervisor has seen the site go to a daemon that has yet to speak.
+    bool awaited = false;
     std::optional<Silence> silence;
     std::vector<v1::Finding> complaints;
     std::vector<int> slow;

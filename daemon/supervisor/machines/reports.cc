@@ -40,17 +40,21 @@ void WriteOffSenders(GroupState& state, const v1::Report& report) {
   }
 }
 
-/// A daemon with no rank in this side may hold findings from another, so it is believed only about
-/// its own ranks.
+/// A daemon whose ranks are all absent is believed only about those. One with no rank in this side
+/// may have been on another, so it is not believed about daemons that have not answered it.
 void TakeFindings(GroupState& state, const v1::Report& report) {
   if (report.findings().empty() && report.complaints().empty()) return;
-  const auto takes_part = [&](int rank) { return InSide(report, rank) && !state.absent(rank); };
-  const bool believed =
-      !state.masks() || std::ranges::any_of(state.ranks_of(report.site()), takes_part);
+  bool present = !state.masks();
+  bool takes_part = !state.masks();
+  for (const int rank : state.ranks_of(report.site())) {
+    takes_part |= !state.absent(rank) && InSide(report, rank);
+    present |= takes_part || !state.excluded(rank);
+  }
   for (const v1::Finding& finding : report.findings()) {
+    const bool believed = finding.unheard() ? takes_part : present;
     if (believed || state.site_of(FaultOf(finding).rank) == report.site()) state.Add(finding);
   }
-  if (!believed) return;
+  if (!present) return;
   state.SetComplaints(report.site(), {report.complaints().begin(), report.complaints().end()});
 }
 

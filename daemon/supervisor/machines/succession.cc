@@ -23,8 +23,7 @@ Succession JudgeClaim(const GroupState& state, int site, const std::string& daem
   if (state.ended() || site == state.own_site()) return Succession::kHeld;
   const v1::Site& holder = state.table().sites(site);
   const GroupState::Contact& contact = state.contact(site);
-  if (holder.generation() != 0 && holder.daemon() == daemon && !contact.ever_heard)
-    return Succession::kGranted;
+  if (contact.awaited && holder.daemon() == daemon) return Succession::kGranted;
   const auto is_free = [&](int rank) {
     if (state.stage(rank) == v1::STAGE_VACANT) return true;
     return contact.silence && (state.gone(rank) || state.verdict() != nullptr ||

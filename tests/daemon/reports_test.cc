@@ -1,0 +1,164 @@
+// What a daemon makes of another's report, on states that are made up.
+
+#include "daemon/supervisor/machines/reports.h"
+
+#include <deque>
+#include <functional>
+
+#include "daemon/supervisor/machines/epochs.h"
+#include "tests/support/status.h"
+
+namespace expertd::test {
+namespace {
+
+/// Sites 0 and 1 have two ranks each, and site 2 has rank 4. All run, and all know it.
+class ReportsTest : public testing::Test {
+ protected:
+  ReportsTest() {
+    v1::Table table;
+    table.mutable_terms()->set_policy(v1::POLICY_MASK);
+    for (const int site : {0, 0, 1, 1, 2}) {
+      if (site == table.sites_size()) table.add_sites();
+      table.add_site_of(site);
+      table.add_pids(1);
+    }
+    for (int site = 0; site < 3; ++site) {
+      GroupState& state = sites_.emplace_back(table, site, now_);
+      for (const int rank : state.own_ranks()) state.SetStage(rank, v1::STAGE_RUNNING);
+    }
+    for (int site = 0; site < 3; ++site) Trade(site, (site + 1) % 3);
+  }
+
+  void Tell(int from, int to) { Merge(sites_[to], MakeReport(sites_[from], to), now_); }
+  void Trade(int caller, int callee) {
+    Tell(caller, callee);
+    Tell(callee, caller);
+  }
+
+  /// `site` goes on without `other`, whose daemon does not answer it.
+  void WriteOff(int site, int other) {
+    GroupState& state = sites_[site];
+    state.SetSilence(other, {{now_, "cut"}});
+    for (const int rank : state.ranks_of(other)) {
+      v1::Finding finding = MakeFinding(Revocation::For(Cause::kTimeout, rank, 0), "");
+      finding.set_unheard(true);
+      state.Add(finding);
+      state.WriteOff(rank);
+    }
+  }
+
+  void ResetAlone(int site) {
+    GroupState& state = sites_[site];
+    for (const int rank : state.own_ranks()) state.SetStage(rank, v1::STAGE_WAITING);
+    const v1::Epoch next = DueEpoch(state).value_or(v1::Epoch());
+    ASSERT_GT(next.number(), state.epoch().number());
+    state.Enter(next);
+    for (const int rank : state.own_ranks()) state.SetStage(rank, v1::STAGE_RUNNING);
+  }
+
+  /// The ranks with which a site goes on, from rank 4 down.
+  std::string Side(int site) const { return sites_[site].side().to_string().substr(kMaxRanks - 5); }
+
+  const absl::Time now_ = absl::UnixEpoch();
+  std::deque<GroupState> sites_;
+};
+
+TEST_F(ReportsTest, AnOlderReportChangesNothing) {
+  const v1::Report older = MakeReport(sites_[2], 0);
+  sites_[2].SetAbsent(4, v1::STAGE_VACANT, v1::ABSENCE_LEFT, "left");
+  Tell(2, 0);
+  Merge(sites_[0], older, now_);
+  EXPECT_EQ(sites_[0].stage(4), v1::STAGE_VACANT);
+}
+
+TEST_F(ReportsTest, ASuccessorIsHeardThoughItsCheckpointIsOlderThanTheLastReport) {
+  const v1::Report checkpoint = MakeCheckpoint(sites_[2]);
+  for (int i = 0; i < 10; ++i) Tell(2, 0);
+  GroupState successor(sites_[2].table(), 2, now_);
+  successor.Restore(checkpoint, {});
+  successor.SetAbsent(4, v1::STAGE_VACANT, v1::ABSENCE_LEFT, "left");
+  Merge(sites_[0], MakeReport(successor, 0), now_);
+  EXPECT_EQ(sites_[0].stage(4), v1::STAGE_VACANT);
+}
+
+TEST_F(ReportsTest, ADaemonWhosePlaceIsTakenDoesNotSpeakAsItsSuccessor) {
+  v1::Site successor;
+  successor.set_generation(1);
+  sites_[0].Replace(2, successor, now_);
+  Trade(0, 2);
+  EXPECT_TRUE(sites_[2].superseded());
+  EXPECT_EQ(sites_[0].stage(4), v1::STAGE_VACANT);
+  EXPECT_FALSE(sites_[0].contact(2).ever_heard);
+}
+
+TEST_F(ReportsTest, AWorkerWhoseResetHasFailedCanStillMaskARank) {
+  sites_[2].SetAbsent(4, v1::STAGE_OUT, v1::ABSENCE_RESET_FAILED, "has called a reset that failed");
+  sites_[2].Add(MakeFinding(Revocation::For(Cause::kMasked, 1, 4), ""));
+  Tell(2, 0);
+  EXPECT_NE(sites_[0].accusation(1), nullptr);
+}
+
+TEST_F(ReportsTest, AMalformedReportIsDroppedWhole) {
+  const v1::Finding stray = MakeFinding(Revocation::For(Cause::kLinkDown, 5, 0), "");
+  const std::function<void(v1::Report&)> flaws[] = {
+      [](auto& report) { report.clear_sites(); },
+      [](auto& report) { report.set_site(3); },
+      [](auto& report) { report.add_sites()->set_index(-1); },
+      [](auto& report) { report.add_ranks()->set_rank(0); },
+      [](auto& report) { report.mutable_ranks(0)->add_lanes()->set_waiting_for(5); },
+      [](auto& report) { report.mutable_epoch()->add_absent(kMaxRanks); },
+      [](auto& report) { report.mutable_orders()->add_barred(-1); },
+      [](auto& report) { report.add_slow(5); },
+      [&](auto& report) { *report.add_findings() = stray; },
+      [&](auto& report) { *report.add_complaints() = stray; },
+  };
+  sites_[2].SetAbsent(4, v1::STAGE_VACANT, v1::ABSENCE_LEFT, "left");
+  for (const auto& flaw : flaws) {
+    v1::Report report = MakeReport(sites_[2], 0);
+    flaw(report);
+    Merge(sites_[0], report, now_);
+    EXPECT_EQ(sites_[0].stage(4), v1::STAGE_RUNNING) << report.ShortDebugString();
+  }
+}
+
+TEST_F(ReportsTest, ALoneRankGivesWayHoweverOftenItHasBeenReset) {
+  WriteOff(0, 2);
+  for (const int other : {0, 1}) WriteOff(2, other);
+  for (int i = 0; i < 3; ++i) ResetAlone(2);
+  Trade(2, 0);
+  EXPECT_EQ(sites_[2].stage(4), v1::STAGE_OUT);
+  EXPECT_EQ(sites_[2].epoch().number(), sites_[0].epoch().number());
+  EXPECT_EQ(Side(0), "01111");
+  EXPECT_EQ(Side(2), "01111");
+}
+
+TEST_F(ReportsTest, SoItDoesToAMajorityThatHasNoticedNothing) {
+  for (const int other : {0, 1}) WriteOff(2, other);
+  Trade(2, 1);
+  EXPECT_EQ(sites_[2].stage(4), v1::STAGE_OUT);
+  EXPECT_EQ(Side(1), "01111");
+}
+
+TEST_F(ReportsTest, OfEqualSidesThatWithTheLowestRankGoesOn) {
+  for (const int site : {0, 1}) {
+    WriteOff(site, 2);
+    WriteOff(site, 1 - site);
+  }
+  ResetAlone(1);
+  Trade(1, 0);
+  EXPECT_EQ(Side(0), "00011");
+  EXPECT_EQ(Side(1), "00011");
+}
+
+TEST_F(ReportsTest, AMinorityIsBelievedAboutAMajorityThatIsReallyLost) {
+  for (const int other : {0, 2}) WriteOff(1, other);
+  sites_[2].SetAbsent(4, v1::STAGE_OUT, v1::ABSENCE_ENGINE_LOST, "has lost its engine");
+  ResetAlone(1);
+  sites_[2].SetSilence(0, {{now_, "cut"}});
+  Trade(1, 2);
+  EXPECT_EQ(sites_[2].epoch().number(), sites_[1].epoch().number());
+  EXPECT_EQ(Side(2), "01100");
+}
+
+}  // namespace
+}  // namespace expertd::test
