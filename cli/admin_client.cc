@@ -3,7 +3,6 @@
 #include <grpcpp/generic/generic_stub.h>
 
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "base/status.h"
 #include "cli/text.h"
 #include "expertd/v1/admin.grpc.pb.h"
@@ -25,12 +24,17 @@ Request About(const std::string& group) {
 }  // namespace
 
 struct AdminClient::Stubs {
-  Stubs(const std::string& socket, absl::Duration wait,
-        const std::shared_ptr<grpc::Channel>& channel)
-      : socket(socket), wait(wait), admin(channel), generic(channel) {}
+  Stubs(const std::string& socket, absl::Duration wait)
+      : socket(socket), wait(wait), daemon(socket) {}
+
+  absl::StatusOr<std::shared_ptr<grpc::Channel>> Connect() {
+    auto channel = daemon.Get();
+    if (!channel.ok()) return Explain(ToGrpc(channel.status()));
+    return channel;
+  }
 
   void SetDeadline(grpc::ClientContext& context, absl::Duration more = {}) const {
-    context.set_deadline(absl::ToChronoTime(absl::Now() + wait + more));
+    context.set_deadline(DeadlineIn(wait + more));
   }
 
   absl::Status Explain(const grpc::Status& status) const {
@@ -52,23 +56,23 @@ struct AdminClient::Stubs {
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
                                 const Request& request) {
+    EXPERTD_ASSIGN_OR_RETURN(const auto channel, Connect());
     grpc::ClientContext context;
     SetDeadline(context);
     Response response;
-    EXPERTD_RETURN_IF_ERROR(Explain((admin.*method)(&context, request, &response)));
+    EXPERTD_RETURN_IF_ERROR(Explain((Stub(channel).*method)(&context, request, &response)));
     return response;
   }
 
   const std::string socket;
   const absl::Duration wait;
-  Stub admin;
-  grpc::GenericStub generic;
+  DaemonChannel daemon;
 };
 
 absl::StatusOr<AdminClient> AdminClient::Open(std::string_view socket, absl::Duration wait) {
   AdminClient client;
   EXPERTD_ASSIGN_OR_RETURN(client.socket_, SocketPath(socket));
-  client.stubs_ = std::make_shared<Stubs>(client.socket_, wait, OpenChannel(client.socket_));
+  client.stubs_ = std::make_shared<Stubs>(client.socket_, wait);
   return client;
 }
 
@@ -86,10 +90,12 @@ absl::StatusOr<v1::ActivityResponse> AdminClient::Activity(const std::string& gr
 
 absl::Status AdminClient::Trace(const std::string& group,
                                 absl::FunctionRef<absl::Status(const std::string&)> write) const {
+  EXPERTD_ASSIGN_OR_RETURN(const auto channel, stubs_->Connect());
+  Stub admin(channel);
   grpc::ClientContext context;
   // The trace of a large node is many megabytes.
   stubs_->SetDeadline(context, absl::Minutes(1));
-  const auto reader = stubs_->admin.Trace(&context, About<v1::TraceRequest>(group));
+  const auto reader = admin.Trace(&context, About<v1::TraceRequest>(group));
   for (v1::TraceResponse response; reader->Read(&response);) {
     EXPERTD_RETURN_IF_ERROR(write(response.piece()));
   }
@@ -121,13 +127,15 @@ absl::Status AdminClient::Drain(bool cancel) const {
 }
 
 absl::Status AdminClient::CheckHealth() const {
+  EXPERTD_ASSIGN_OR_RETURN(const auto channel, stubs_->Connect());
+  grpc::GenericStub generic(channel);
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
   stubs_->SetDeadline(context);
   // An empty request asks after the whole server, so the call needs no generated code.
   const grpc::Slice empty;
-  const auto call = stubs_->generic.PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check",
-                                                     grpc::ByteBuffer(&empty, 1), &queue);
+  const auto call = generic.PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check",
+                                             grpc::ByteBuffer(&empty, 1), &queue);
   grpc::ByteBuffer reply;
   grpc::Status status;
   void* tag = &status;

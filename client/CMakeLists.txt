@@ -18,7 +18,7 @@ find_package(Protobuf REQUIRED)
 # All that needs no connection to a daemon, which the tests link directly.
 add_library(expertd_client_core STATIC
   arguments.cc await_daemon.cc commands.cc copies.cc errors.cc failure_inbox.cc regions.cc
-  settings.cc staging.cc tally.cc ${proto}/unix_socket.cc)
+  settings.cc staging.cc tally.cc ${proto}/trust.cc ${proto}/unix_socket.cc)
 target_include_directories(expertd_client_core PUBLIC include)
 target_link_libraries(expertd_client_core PUBLIC expertd_kernels absl::cord)
 

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "base/clock.h"
 #include "proto/unix_socket.h"
 
 namespace expertd::client {
@@ -16,12 +17,12 @@ constexpr absl::Duration kInterval = absl::Milliseconds(20);
 
 absl::Status AwaitDaemon(const std::string& path, absl::Duration limit) {
   EXPERTD_ASSIGN_OR_RETURN(const sockaddr_un address, UnixAddress(path));
-  const absl::Time deadline = absl::Now() + limit;
+  const absl::Time deadline = SteadyNow() + limit;
   while (const int error = TryConnect(address)) {
-    if (error != ENOENT && error != ECONNREFUSED && error != EAGAIN) {
+    if (!MayYetListen(error)) {
       return absl::ErrnoToStatus(error, "cannot connect to the daemon at " + path);
     }
-    if (absl::Now() >= deadline) {
+    if (SteadyNow() >= deadline) {
       return absl::UnavailableError(absl::StrFormat(
           "no daemon listens at %s after %s (%s); start expertd, or name its socket in "
           "$EXPERTD_SOCKET",

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
+#include "base/clock.h"
 #include "base/fd.h"
 #include "kernels/protocol/atomics.h"
 #include "kernels/protocol/board.h"
@@ -23,7 +23,11 @@ class LifelineKeeper {
     thread_ = std::thread([this] { Watch(); });
   }
   ~LifelineKeeper() {
-    stop_.Notify();
+    {
+      const absl::MutexLock lock(&mutex_);
+      stopping_ = true;
+      stop_.SignalAll();
+    }
     thread_.join();
   }
 
@@ -32,8 +36,15 @@ class LifelineKeeper {
   absl::Mutex& pause() { return pause_; }
 
  private:
+  /// Returns whether to go on.
+  bool Sleep() ABSL_LOCKS_EXCLUDED(mutex_) {
+    const absl::MutexLock lock(&mutex_);
+    if (!stopping_) stop_.WaitFor(mutex_, absl::Milliseconds(250));
+    return !stopping_;
+  }
+
   void Watch() {
-    while (!stop_.WaitForNotificationWithTimeout(absl::Milliseconds(250))) {
+    while (Sleep()) {
       if (!pause_.TryLock()) continue;
       if (!IsHeld(file_->get(), Lifeline::kEngine)) {
         Replace(board_.abort, static_cast<uint64_t>(Abort::kNone),
@@ -46,7 +57,9 @@ class LifelineKeeper {
   const std::shared_ptr<const Fd> file_;
   Board& board_;
   absl::Mutex pause_;
-  absl::Notification stop_;
+  absl::Mutex mutex_;
+  Condition stop_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

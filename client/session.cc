@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
+#include "base/clock.h"
 #include "client/await_daemon.h"
 #include "expertd/v1/worker.grpc.pb.h"
 #include "proto/channel.h"
@@ -24,6 +25,9 @@ using Stub = v1::WorkerService::Stub;
 // here are only for a daemon that has stopped answering, so they lie well behind that timeout.
 constexpr absl::Duration kGrace = absl::Minutes(2);
 constexpr absl::Duration kLeavePatience = absl::Seconds(30);
+/// For a daemon that takes connections and does not serve them, as one that is stopped does.
+constexpr absl::Duration kGreetingPatience = absl::Seconds(20);
+constexpr absl::Duration kSuccessorCheck = absl::Milliseconds(20);
 constexpr int kAttempts = 5;
 /// An answer vouches for its connection this long, which is less than a supervisor takes to start.
 constexpr std::chrono::milliseconds kFreshAnswer{10};
@@ -68,10 +72,12 @@ absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings,
 
 class GrpcSession final : public Session {
  public:
-  explicit GrpcSession(const std::string& socket)
-      : socket_(socket), channel_(OpenChannel(socket)), stub_(channel_) {}
+  explicit GrpcSession(const std::string& socket) : socket_(socket), channel_(socket) {}
 
   absl::Status Open(const v1::JoinRequest& request) {
+    if (const absl::Status greeted = Reconnect(kGreetingPatience); !greeted.ok()) {
+      return absl::UnavailableError(greeted.message());
+    }
     // Without a timeout of the caller's, the daemon's own is not known yet.
     const absl::Duration patience =
         request.timeout_ms() == 0 ? absl::InfiniteDuration() : Patience(request.timeout_ms());
@@ -183,15 +189,18 @@ class GrpcSession final : public Session {
   absl::StatusOr<Response> Exchange(Method<Request, Response> method, const Request& request,
                                     absl::Duration patience) {
     grpc::ClientContext context;
-    const absl::Time deadline = absl::Now() + patience;
-    context.set_deadline(absl::ToChronoTime(deadline));
+    const absl::Time deadline = SteadyNow() + patience;
+    context.set_deadline(DeadlineIn(patience));
     Response response;
-    absl::Status status = FromGrpc((stub_.*method)(&context, request, &response));
+    const auto channel = channel_.Get();
+    absl::Status status = channel.ok()
+                              ? FromGrpc((Stub(*channel).*method)(&context, request, &response))
+                              : channel.status();
     if (status.ok()) {
       answered_ = Clock::now();
       return response;
     }
-    if (absl::IsDeadlineExceeded(status) && absl::Now() >= deadline) {
+    if (absl::IsDeadlineExceeded(status) && SteadyNow() >= deadline) {
       return absl::DeadlineExceededError(absl::StrFormat("the daemon at %s did not answer in %s",
                                                          socket_, absl::FormatDuration(patience)));
     }
@@ -208,8 +217,8 @@ class GrpcSession final : public Session {
     return Exchange(method, request, patience_);
   }
 
-  /// gRPC finds that an idle connection has closed only by losing a call on it, and most calls must
-  /// not be made twice. So after a pause, one that changes nothing goes first.
+  /// The connection to a supervisor that is dying still looks open, and most calls must not be made
+  /// twice. So after a pause, one that changes nothing goes first.
   absl::Status Reconnect(absl::Duration patience) {
     AwaitSuccessor();
     if (Clock::now() - answered_.load() < kFreshAnswer) return absl::OkStatus();
@@ -224,14 +233,14 @@ class GrpcSession final : public Session {
   }
 
   /// If the connection has been lost and the engine has not, waits for a new supervisor. Returns
-  /// whether one has come.
+  /// whether one has come, or another whom the next call will refuse.
   bool AwaitSuccessor() {
-    constexpr absl::Duration kLook = absl::Milliseconds(50);
-    if (channel_->GetState(/*try_to_connect=*/true) == GRPC_CHANNEL_READY) return false;
-    while (engine_lives_ && engine_lives_()) {
-      if (channel_->WaitForConnected(absl::ToChronoTime(absl::Now() + kLook))) return true;
+    if (channel_.connected()) return false;
+    while (absl::IsUnavailable(channel_.Get().status())) {
+      if (!engine_lives_ || !engine_lives_()) return false;
+      absl::SleepFor(kSuccessorCheck);
     }
-    return channel_->WaitForConnected(absl::ToChronoTime(absl::Now() + kLook));
+    return true;
   }
 
   template <class Response>
@@ -254,8 +263,7 @@ class GrpcSession final : public Session {
   }
 
   const std::string socket_;
-  const std::shared_ptr<grpc::Channel> channel_;
-  Stub stub_;
+  DaemonChannel channel_;
   std::function<bool()> engine_lives_;
   std::string secret_;
   std::string fd_token_;

@@ -30,7 +30,7 @@ function(expertd_generate_protos target)
 endfunction()
 
 # Messages and the sockets beside gRPC, without gRPC's headers, which are slow to compile.
-add_library(expertd_messages STATIC convert.cc fd_socket.cc unix_socket.cc)
+add_library(expertd_messages STATIC convert.cc fd_socket.cc trust.cc unix_socket.cc)
 expertd_generate_protos(expertd_messages ROOT ${CMAKE_CURRENT_SOURCE_DIR}
   NAMES expertd/v1/admin expertd/v1/command expertd/v1/common expertd/v1/peer expertd/v1/worker)
 target_include_directories(expertd_messages SYSTEM PUBLIC ${EXPERTD_GENERATED_DIR})

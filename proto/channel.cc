@@ -1,42 +1,58 @@
 #include "proto/channel.h"
 
-#include <grpcpp/create_channel.h>
+#include <fcntl.h>
+#include <grpcpp/create_channel_posix.h>
+#include <poll.h>
 
-#include <climits>
+#include <cerrno>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_format.h"
+#include "proto/trust.h"
+#include "proto/unix_socket.h"
 
 namespace expertd {
 namespace {
 
-/// gRPC reads its target as a URI, in which a path's '%', '?' and '#' would mean something else.
-std::string Target(const std::string& socket) {
-  std::string target = "unix:";
-  for (const unsigned char byte : socket) {
-    if (absl::ascii_isalnum(byte) || (byte == '/' && target.back() != '/')) {
-      target += static_cast<char>(byte);
-    } else {
-      absl::StrAppendFormat(&target, "%%%02X", byte);
-    }
-  }
-  return target;
+bool IsOpen(const Fd& connection) {
+  pollfd end{.fd = connection.get(), .events = POLLRDHUP};
+  return connection.valid() && poll(&end, 1, 0) != 1;
+}
+
+absl::StatusOr<Fd> ConnectWithoutWaiting(const std::string& path) {
+  EXPERTD_ASSIGN_OR_RETURN(const sockaddr_un address, UnixAddress(path));
+  Fd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
+  if (fd.valid() && connect(fd.get(), generic, sizeof address) == 0) return fd;
+  const int error = errno;
+  const absl::Status status = absl::ErrnoToStatus(error, "cannot connect to " + path);
+  return MayYetListen(error) ? absl::UnavailableError(status.message()) : status;
 }
 
 }  // namespace
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& socket) {
+absl::StatusOr<std::shared_ptr<grpc::Channel>> DaemonChannel::Get() {
+  const absl::MutexLock lock(&mutex_);
+  if (IsOpen(connection_)) return channel_;
+  EXPERTD_ASSIGN_OR_RETURN(Fd connection, ConnectWithoutWaiting(socket_));
+  EXPERTD_RETURN_IF_ERROR(CheckDaemon(connection, socket_));
+  const int copy = fcntl(connection.get(), F_DUPFD_CLOEXEC, 0);
+  if (copy < 0) return absl::ErrnoToStatus(errno, "cannot connect to " + socket_);
   grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_CLIENT_IDLE_TIMEOUT_MS, INT_MAX);
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 250);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // Neither helps on a Unix socket, and both cost time in every call.
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // It does not help on a Unix socket, and costs time in every call.
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, "localhost");
-  return grpc::CreateCustomChannel(Target(socket), grpc::InsecureChannelCredentials(), arguments);
+  channel_ = grpc::CreateCustomInsecureChannelFromFd("localhost", copy, arguments);
+  connection_ = std::move(connection);
+  return channel_;
+}
+
+bool DaemonChannel::connected() const {
+  const absl::MutexLock lock(&mutex_);
+  return IsOpen(connection_);
+}
+
+gpr_timespec DeadlineIn(absl::Duration limit) {
+  // Both conversions keep an infinite limit infinite.
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_micros(absl::ToInt64Microseconds(limit), GPR_TIMESPAN));
 }
 
 }  // namespace expertd

@@ -5,6 +5,7 @@
 #include <array>
 #include <cerrno>
 
+#include "proto/trust.h"
 #include "proto/unix_socket.h"
 
 namespace expertd {
@@ -22,6 +23,7 @@ absl::StatusOr<Fd> ConnectTo(const std::string& path) {
   while (connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
     if (errno != EINTR) return absl::ErrnoToStatus(errno, "cannot connect to " + path);
   }
+  EXPERTD_RETURN_IF_ERROR(CheckDaemon(fd, path));
   return fd;
 }
 

@@ -27,6 +27,31 @@ absl::Status CheckLength(const std::string& path, size_t limit) {
                       path.size(), limit));
 }
 
+absl::StatusOr<size_t> SendOnce(int socket, std::string_view data, std::span<const int> fds,
+                                int flags) {
+  if (fds.size() > kMaxFds) return absl::InternalError("too many descriptors for one message");
+  ControlBuffer control;
+  iovec piece{const_cast<char*>(data.data()), data.size()};
+  msghdr message{.msg_iov = &piece, .msg_iovlen = 1};
+  if (!fds.empty()) {
+    control = {};
+    message.msg_control = control.bytes;
+    message.msg_controllen = CMSG_SPACE(fds.size_bytes());
+    cmsghdr* header = CMSG_FIRSTHDR(&message);
+    header->cmsg_len = CMSG_LEN(fds.size_bytes());
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(header), fds.data(), fds.size_bytes());
+  }
+  ssize_t sent = 0;
+  do {
+    sent = sendmsg(socket, &message, MSG_NOSIGNAL | flags);
+  } while (sent < 0 && errno == EINTR);
+  if (sent >= 0) return static_cast<size_t>(sent);
+  if (errno == EAGAIN && (flags & MSG_DONTWAIT) != 0) return size_t{0};
+  return absl::ErrnoToStatus(errno, "cannot send on a Unix socket");
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> SocketPath(std::string_view given) {
@@ -54,29 +79,19 @@ int TryConnect(const sockaddr_un& address, int type) {
   return fd.valid() && connect(fd.get(), generic, sizeof address) == 0 ? 0 : errno;
 }
 
+bool MayYetListen(int error) { return error == ENOENT || error == ECONNREFUSED || error == EAGAIN; }
+
 absl::Status SendWithFds(int socket, std::string_view data, std::span<const int> fds) {
-  if (fds.size() > kMaxFds) return absl::InternalError("too many descriptors for one message");
-  ControlBuffer control;
   while (!data.empty()) {
-    iovec piece{const_cast<char*>(data.data()), data.size()};
-    msghdr message{.msg_iov = &piece, .msg_iovlen = 1};
-    if (!fds.empty()) {
-      control = {};
-      message.msg_control = control.bytes;
-      message.msg_controllen = CMSG_SPACE(fds.size_bytes());
-      cmsghdr* header = CMSG_FIRSTHDR(&message);
-      header->cmsg_len = CMSG_LEN(fds.size_bytes());
-      header->cmsg_level = SOL_SOCKET;
-      header->cmsg_type = SCM_RIGHTS;
-      std::memcpy(CMSG_DATA(header), fds.data(), fds.size_bytes());
-    }
-    const ssize_t sent = sendmsg(socket, &message, MSG_NOSIGNAL);
-    if (sent < 0 && errno == EINTR) continue;
-    if (sent < 0) return absl::ErrnoToStatus(errno, "cannot send on a Unix socket");
+    EXPERTD_ASSIGN_OR_RETURN(const size_t sent, SendOnce(socket, data, fds, 0));
     data.remove_prefix(sent);
     fds = {};
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<size_t> SendWhatFits(int socket, std::string_view data, std::span<const int> fds) {
+  return SendOnce(socket, data, fds, MSG_DONTWAIT);
 }
 
 absl::StatusOr<size_t> ReceiveWithFds(int socket, std::span<char> data, std::vector<Fd>& fds) {

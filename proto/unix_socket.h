@@ -29,8 +29,16 @@ absl::StatusOr<sockaddr_un> UnixAddress(const std::string& path);
 /// listener whose queue is full.
 int TryConnect(const sockaddr_un& address, int type = SOCK_STREAM);
 
+/// Whether a connection that has failed with this errno may succeed once a daemon has started.
+bool MayYetListen(int error);
+
 /// Sends all of `data`, which is not empty, with `fds` on its first byte. Raises no SIGPIPE.
 absl::Status SendWithFds(int socket, std::string_view data, std::span<const int> fds = {});
+
+/// The same for as many bytes as the socket takes without waiting. Returns their number, and if
+/// that is 0, has not sent `fds`.
+absl::StatusOr<size_t> SendWhatFits(int socket, std::string_view data,
+                                    std::span<const int> fds = {});
 
 /// Receives once into `data`, and appends any descriptors to `fds`. Returns the number of bytes,
 /// which is 0 when the peer has closed.

@@ -35,7 +35,7 @@ Finding CheckDaemon(const AdminClient& daemon) {
   }
   if (!status.ok()) {
     return {"daemon", Grade::kFailed, std::string(status.status().message()),
-            "run this as a user whom the daemon admits"};
+            "run this as a user whom the daemon admits, and who trusts the daemon's user"};
   }
   const std::string which = absl::StrCat("expertd ", status->version(), " at ", daemon.socket());
   if (status->protocol_version() != kProtocolVersion) {

@@ -31,7 +31,10 @@ class Peering(NamedTuple):
 
 
 def shared_socket(given: str | None) -> str | None:
-    """None if this process would use a private daemon."""
+    """None if this process would use a private daemon.
+
+    Nothing is sent to the socket here. The library judges who listens whenever it connects.
+    """
     path = given or os.environ.get("EXPERTD_SOCKET")
     return path or (DEFAULT_SOCKET if _listens(DEFAULT_SOCKET) else None)
 
@@ -61,7 +64,8 @@ class Daemon:
         asked = subprocess.run(command, capture_output=True, text=True, check=False)
         if asked.returncode != 0:
             message = f"the daemon at {self.socket} gives no status: {asked.stderr.strip()}"
-            raise Error(message, "UNAVAILABLE")
+            # Either it refuses this user, or expertctl refuses it as a worker would.
+            raise Error(message, "PERMISSION_DENIED" if asked.returncode == 1 else "UNAVAILABLE")
         return str(json.loads(asked.stdout)["peer_address"])
 
     def _share_private(self, key: str, peering: Peering | None) -> str:
@@ -98,16 +102,26 @@ def _hold(folder: str) -> int:
             os.mkdir(folder, 0o700)
         # A keeper that is ending may remove the folder at any point before the lock is held.
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as undo:
-            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            except (NotADirectoryError, PermissionError):
+                raise _not_ours(folder) from None
             undo.callback(os.close, fd)
             status = os.fstat(fd)
             if status.st_uid != os.geteuid() or status.st_mode & 0o077:
-                message = f"{folder} is not this user's alone; remove it, or set EXPERTD_SOCKET"
-                raise Error(message, "PERMISSION_DENIED")
+                raise _not_ours(folder)
             fcntl.flock(fd, fcntl.LOCK_SH)
             if os.path.samestat(status, os.stat(folder)):
                 undo.pop_all()
                 return fd
+
+
+def _not_ours(folder: str) -> Error:
+    return Error(
+        f"{folder} is not a folder of this user's alone, so another user could put a daemon there; "
+        "remove it, or start expertd and set EXPERTD_SOCKET",
+        "PERMISSION_DENIED",
+    )
 
 
 def _start_keeper(folder: str, path: str, claim: int, flags: list[str]) -> None:

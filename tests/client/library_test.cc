@@ -20,6 +20,7 @@
 #include "tests/support/daemon.h"
 #include "tests/support/eventually.h"
 #include "tests/support/status.h"
+#include "tests/support/stranger.h"
 
 namespace expertd::test {
 namespace {
@@ -55,7 +56,7 @@ class ClientLibrary : public testing::Test {
     v1::StatusRequest request;
     request.set_group(options_.group);
     v1::StatusResponse response;
-    v1::AdminService::Stub stub(OpenChannel(daemon_->socket()));
+    v1::AdminService::Stub stub(DaemonChannel(daemon_->socket()).Get().value());
     EXPECT_OK(FromGrpc(stub.Status(&context, request, &response)));
     return response.groups().empty() ? v1::RankStatus() : response.groups(0).ranks(rank);
   }
@@ -87,6 +88,50 @@ TEST_F(ClientLibrary, JoinWaitsForALateDaemon) {
   std::filesystem::create_symlink(daemon_->socket() + ".fd", late + ".fd");
   std::filesystem::create_symlink(daemon_->socket(), late);
   EXPECT_OK(joined.get());
+}
+
+/// The daemon's folder is open to all, as /tmp is, and another user takes a socket's place.
+class ClientAndStranger : public ClientLibrary {
+ protected:
+  void SetUp() override {
+    if (geteuid() != 0) GTEST_SKIP() << "only root can listen as another user";
+    ClientLibrary::SetUp();
+    std::filesystem::permissions(std::filesystem::path(daemon_->socket()).parent_path(),
+                                 std::filesystem::perms::all | std::filesystem::perms::sticky_bit);
+  }
+  void TearDown() override { EXPECT_FALSE(HasHeardAnything(stranger_)); }
+
+  static testing::AssertionResult IsRefusal(const absl::Status& status) {
+    return Fails(status, StatusCode::kPermissionDenied, {"uid 41000", "mode 1777", "/run/expertd"});
+  }
+
+  Fd stranger_;
+};
+
+TEST_F(ClientAndStranger, JoinIsRefused) {
+  stranger_ = ListenAs(kStranger, daemon_->socket());
+  EXPECT_TRUE(IsRefusal(Group::Join(options_).status()));
+}
+
+TEST_F(ClientAndStranger, NoTokenOrDescriptorGoesToItsFdSocket) {
+  ASSERT_OK_AND_ASSIGN(Group group, Group::Join(options_));
+  stranger_ = ListenAs(kStranger, daemon_->socket() + ".fd", SOCK_SEQPACKET);
+  int buffer = 0;
+  EXPECT_TRUE(IsRefusal(group.Register(&buffer, sizeof buffer, STDERR_FILENO)));
+  options_.group = "second";
+  EXPECT_TRUE(IsRefusal(Group::Join(options_).status()));
+}
+
+TEST_F(ClientAndStranger, ItIsNotTakenForASuccessor) {
+  ASSERT_OK_AND_ASSIGN(Group group, Group::Join(options_));
+  daemon_->Kill();
+  stranger_ = ListenAs(kStranger, daemon_->socket());
+  EXPECT_TRUE(IsRefusal(group.Allocate(1).status()));
+  EXPECT_TRUE(IsRefusal(ToStatus(expertd_reset(group.get(), 0))));
+
+  std::filesystem::remove(daemon_->socket());
+  ASSERT_OK(daemon_->Restart({}));
+  EXPECT_OK(group.Allocate(1));
 }
 
 TEST_F(ClientLibrary, NameMustBeUtf8) {

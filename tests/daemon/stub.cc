@@ -10,14 +10,22 @@ namespace {
 using Worker = v1::WorkerService::Stub;
 using Admin = v1::AdminService::Stub;
 
+/// Names the service of a call.
+template <class Service>
+struct Via {
+  DaemonChannel& daemon;
+};
+
 template <class Service, class Request, class Response>
-absl::StatusOr<Response> Invoke(Service& service,
+absl::StatusOr<Response> Invoke(Via<Service> via,
                                 grpc::Status (Service::*method)(grpc::ClientContext*,
                                                                 const Request&, Response*),
                                 const Request& request,
                                 absl::Duration deadline = absl::Minutes(1)) {
+  EXPERTD_ASSIGN_OR_RETURN(const auto channel, via.daemon.Get());
+  Service service(channel);
   grpc::ClientContext context;
-  context.set_deadline(absl::ToChronoTime(absl::Now() + deadline));
+  context.set_deadline(DeadlineIn(deadline));
   Response response;
   EXPERTD_RETURN_IF_ERROR(FromGrpc((service.*method)(&context, request, &response)));
   return response;
@@ -26,15 +34,14 @@ absl::StatusOr<Response> Invoke(Service& service,
 }  // namespace
 
 struct Stub::Services {
-  explicit Services(const std::shared_ptr<grpc::Channel>& channel)
-      : worker(channel), admin(channel) {}
+  explicit Services(const std::string& socket) : daemon(socket) {}
 
-  Worker worker;
-  Admin admin;
+  DaemonChannel daemon;
+  Via<Worker> worker{daemon};
+  Via<Admin> admin{daemon};
 };
 
-Stub::Stub(const std::string& socket)
-    : services_(std::make_unique<Services>(OpenChannel(socket))) {}
+Stub::Stub(const std::string& socket) : services_(std::make_unique<Services>(socket)) {}
 
 Stub::~Stub() = default;
 

@@ -44,6 +44,20 @@ def test_ranks_share_a_private_daemon_until_the_last_is_done(rank):
     assert eventually(lambda: not Path(path).parents[1].exists())
 
 
+@pytest.mark.parametrize("planted", ["link", "file", "open folder"])
+def test_no_private_daemon_starts_where_another_user_could_have_been(tmp_path, planted):
+    folder = tmp_path / "private"
+    if planted == "link":
+        folder.symlink_to(tmp_path)
+    elif planted == "file":
+        folder.touch()
+    else:
+        folder.mkdir()
+        folder.chmod(0o777)
+    with pytest.raises(expertd.Error, match="another user could put a daemon there; remove it"):
+        expertd._daemon._hold(str(folder))
+
+
 @cpu_only
 def test_ranks_join_by_name_again_and_again(rank):
     name = rank.gather(uuid.uuid4().hex)[0]
