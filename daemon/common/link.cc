@@ -1,8 +1,10 @@
 #include "daemon/common/link.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cstring>
 #include <string>
 
@@ -15,16 +17,48 @@ using Length = uint32_t;
 
 /// Well above the 4 MiB that gRPC lets into a request.
 constexpr Length kMaxMessageBytes = 16 << 20;
+/// poll() does not wake a sender when its own side is closed or replaced, so it looks this often.
+constexpr absl::Duration kSendCheck = absl::Milliseconds(50);
 
 }  // namespace
 
-absl::Status Link::Send(const google::protobuf::MessageLite& message, std::span<const int> fds) {
+absl::Status Link::Send(const google::protobuf::MessageLite& message, std::span<const int> fds,
+                        absl::Time deadline) {
   std::string frame(sizeof(Length), '\0');
   message.AppendToString(&frame);
   const auto length = static_cast<Length>(frame.size() - sizeof(Length));
   std::memcpy(frame.data(), &length, sizeof length);
-  const absl::MutexLock lock(&send_mutex_);
-  return SendWithFds(socket_.get(), frame, fds);
+
+  for (uint64_t number = 0;;) {
+    {
+      const absl::MutexLock lock(&mutex_);
+      if (number != 0 && number != begun_) return absl::OkStatus();
+      EXPERTD_RETURN_IF_ERROR(Flush());
+      if (number == 0 && unsent_.empty()) {
+        EXPERTD_ASSIGN_OR_RETURN(const size_t sent, SendWhatFits(socket_.get(), frame, fds));
+        if (sent == frame.size()) return absl::OkStatus();
+        if (sent != 0) {
+          frame_.swap(frame);
+          unsent_ = std::string_view(frame_).substr(sent);
+          number = ++begun_;
+        }
+      }
+      if (number != 0 && unsent_.empty()) return absl::OkStatus();
+    }
+    const absl::Duration left = deadline - SteadyNow();
+    if (left <= absl::ZeroDuration()) return absl::DeadlineExceededError("the link is full");
+    pollfd room{.fd = socket_.get(), .events = POLLOUT};
+    const timespec pause = absl::ToTimespec(std::min(left, kSendCheck));
+    ppoll(&room, 1, &pause, nullptr);
+  }
+}
+
+absl::Status Link::Flush() {
+  if (unsent_.empty()) return absl::OkStatus();
+  EXPERTD_ASSIGN_OR_RETURN(const size_t sent, SendWhatFits(socket_.get(), unsent_));
+  unsent_.remove_prefix(sent);
+  if (unsent_.empty()) std::string().swap(frame_);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Fd>> Link::Receive(google::protobuf::MessageLite& message) {
@@ -45,7 +79,9 @@ bool Link::Replace(int socket) {
   if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) != 0 || peer.uid != geteuid()) {
     return false;
   }
-  const absl::MutexLock lock(&send_mutex_);
+  const absl::MutexLock lock(&mutex_);
+  // The new peer must not get the end of a message whose start it has not seen.
+  unsent_ = {};
   return dup3(socket, socket_.get(), O_CLOEXEC) >= 0;
 }
 

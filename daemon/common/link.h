@@ -3,9 +3,11 @@
 #include <google/protobuf/message_lite.h>
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "base/clock.h"
 #include "base/fd.h"
 #include "base/status.h"
 
@@ -21,9 +23,10 @@ class Link {
  public:
   explicit Link(Fd socket) : socket_(std::move(socket)) {}
 
-  /// Any thread may send.
-  absl::Status Send(const google::protobuf::MessageLite& message, std::span<const int> fds = {})
-      ABSL_LOCKS_EXCLUDED(send_mutex_);
+  /// Any thread may send, and none waits beyond its own `deadline`, which is on the steady clock.
+  /// If that passes in the middle of a message, the next call sends the rest first.
+  absl::Status Send(const google::protobuf::MessageLite& message, std::span<const int> fds = {},
+                    absl::Time deadline = absl::InfiniteFuture()) ABSL_LOCKS_EXCLUDED(mutex_);
 
   /// Waits for a message, and returns its descriptors. One thread receives. The end of the stream
   /// is an UNAVAILABLE error.
@@ -31,17 +34,26 @@ class Link {
 
   /// Goes on over a copy of `socket`, if a process of this user is at its other end. It is for the
   /// thread that receives.
-  bool Replace(int socket) ABSL_LOCKS_EXCLUDED(send_mutex_);
+  bool Replace(int socket) ABSL_LOCKS_EXCLUDED(mutex_);
 
   /// Ends the stream for the other side's Receive(), or for this side's. Neither call blocks.
   void CloseSending();
   void CloseReceiving();
 
  private:
+  /// Sends what the socket takes of `unsent_`.
+  absl::Status Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Fill(std::span<char> bytes, std::vector<Fd>& fds);
 
   const Fd socket_;
-  absl::Mutex send_mutex_;
+  /// It is held only for sends that do not wait.
+  absl::Mutex mutex_;
+  /// The rest of a message of which the socket has taken a part. Any sender carries on with it.
+  std::string_view unsent_ ABSL_GUARDED_BY(mutex_);
+  std::string frame_ ABSL_GUARDED_BY(mutex_);
+  /// Counts the messages that have been in `frame_`, so that each sender can tell when its own has
+  /// left.
+  uint64_t begun_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace expertd

@@ -12,9 +12,11 @@ add_executable(daemon_test
   lifecycle_test.cc peers_test.cc request_test.cc resource_test.cc)
 target_link_libraries(daemon_test PRIVATE
   expertd_daemon_parts expertd_peer expertd_test_program expertd_test_stub GTest::gtest_main)
+target_sources(daemon_test PRIVATE checkpoint_test.cc engines_test.cc memory_limit_test.cc)
+target_link_libraries(daemon_test PRIVATE expertd_engines)
 add_dependencies(daemon_test expertd idle_worker)
 gtest_discover_tests(daemon_test TEST_PREFIX daemon. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
-  PROPERTIES TIMEOUT 300)
+  PROPERTIES TIMEOUT 300 LABELS daemon)
 
 # The distribution's grpcio belongs to the distribution's Python, which may not be first on the PATH.
 find_program(EXPERTD_GRPCIO_PYTHON python3 HINTS /usr/bin REQUIRED)

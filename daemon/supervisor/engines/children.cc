@@ -11,6 +11,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "base/clock.h"
 #include "daemon/common/link.h"
 #include "daemon/common/process.h"
 
@@ -19,15 +20,31 @@ namespace {
 
 constexpr absl::Duration kGrace = absl::Seconds(30);
 
-absl::Duration MonotonicNow() {
-  timespec now{};
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return absl::DurationFromTimespec(now);
-}
-
 }  // namespace
 
-absl::StatusOr<pid_t> Children::Spawn(int link, OnExit on_exit) {
+absl::StatusOr<pid_t> Children::Spawn(int link, OnExit on_exit,
+                                      absl::FunctionRef<absl::Status()> admit) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    ++spawning_;
+  }
+  const absl::Status admitted = admit();
+  absl::StatusOr<pid_t> pid = admitted.ok() ? StartProcess(link) : admitted;
+
+  const absl::MutexLock lock(&mutex_);
+  const bool runs = pid.ok() && !unclaimed_.contains(*pid);
+  if (runs) {
+    children_[*pid] = {std::move(on_exit)};
+  } else if (pid.ok()) {
+    claimed_.push_back({*pid, unclaimed_.extract(*pid).mapped(), std::move(on_exit)});
+  }
+  if (--spawning_ == 0) unclaimed_.clear();
+  // No child is left to wake the owner, who has an exit to report or may be waiting for empty().
+  if (!runs) kill(getpid(), SIGCHLD);
+  return pid;
+}
+
+absl::StatusOr<pid_t> Children::StartProcess(int link) const {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   const absl::Cleanup destroy = [&] { posix_spawn_file_actions_destroy(&actions); };
@@ -38,13 +55,11 @@ absl::StatusOr<pid_t> Children::Spawn(int link, OnExit on_exit) {
   const char* arguments[] = {"expertd", kEngineArgument, level.c_str(), nullptr};
 
   // The child inherits the mask that blocks SIGINT and SIGTERM, so they cannot end it before it
-  // ignores them. The lock keeps Reap() from missing a child that ends at once.
-  const absl::MutexLock lock(&mutex_);
+  // ignores them.
   pid_t pid = 0;
-  const int error = posix_spawn(&pid, "/proc/self/exe", &actions, nullptr,
+  const int error = posix_spawn(&pid, program_.c_str(), &actions, nullptr,
                                 const_cast<char**>(arguments), environ);
   if (error != 0) return absl::ErrnoToStatus(error, "cannot start an engine");
-  children_[pid] = {std::move(on_exit)};
   return pid;
 }
 
@@ -63,58 +78,70 @@ void Children::Dismiss(pid_t pid) {
   const absl::MutexLock lock(&mutex_);
   const auto child = children_.find(pid);
   if (child == children_.end()) return;
-  child->second.kill_at = std::min(child->second.kill_at, MonotonicNow() + kGrace);
+  child->second.kill_at = std::min(child->second.kill_at, SteadyNow() + kGrace);
   SetTimer();
 }
 
 void Children::Reap() {
+  while (const std::optional<Exit> exit = NextExit()) exit->on_exit(exit->pid, exit->how);
+}
+
+std::optional<Children::Exit> Children::NextExit() {
+  const absl::MutexLock lock(&mutex_);
+  if (!claimed_.empty()) {
+    Exit exit = std::move(claimed_.front());
+    claimed_.pop_front();
+    return exit;
+  }
   for (;;) {
     std::string how = "has ended";
-    OnExit on_exit;
-    {
-      const absl::MutexLock lock(&mutex_);
-      int status = 0;
-      pid_t pid = waitpid(-1, &status, WNOHANG);
-      if (epoll_event event{}; pid > 0) {
-        how = DescribeExit(status);
-      } else if (epoll_wait(exits_.get(), &event, 1, 0) == 1) {
-        pid = event.data.fd;
-      } else {
-        return;
-      }
-      // As a container's first process, the supervisor also inherits orphans.
-      auto child = children_.extract(pid);
-      if (child.empty()) continue;
-      on_exit = std::move(child.mapped().on_exit);
-      SetTimer();
+    int status = 0;
+    pid_t pid = waitpid(-1, &status, WNOHANG);
+    if (epoll_event event{}; pid > 0) {
+      how = DescribeExit(status);
+    } else if (epoll_wait(exits_.get(), &event, 1, 0) == 1) {
+      pid = event.data.fd;
+    } else {
+      return std::nullopt;
     }
-    on_exit(how);
+    if (auto child = children_.extract(pid)) {
+      SetTimer();
+      return Exit{pid, std::move(how), std::move(child.mapped().on_exit)};
+    }
+    // As a container's first process, the supervisor also inherits orphans.
+    if (spawning_ > 0) unclaimed_[pid] = std::move(how);
   }
 }
 
 void Children::KillOverdue() {
-  const absl::MutexLock lock(&mutex_);
-  for (auto& [pid, child] : children_) {
-    if (child.kill_at > MonotonicNow()) continue;
+  std::vector<pid_t> killed;
+  {
+    const absl::MutexLock lock(&mutex_);
+    for (auto& [pid, child] : children_) {
+      if (child.kill_at > SteadyNow()) continue;
+      kill(pid, SIGKILL);
+      killed.push_back(pid);
+      child.kill_at = absl::InfiniteFuture();
+    }
+    SetTimer();
+  }
+  for (const pid_t pid : killed) {
     Log(LogLevel::kError, absl::StrFormat("killing engine %d, which was told to end %s ago", pid,
                                           absl::FormatDuration(kGrace)));
-    kill(pid, SIGKILL);
-    child.kill_at = absl::InfiniteDuration();
   }
-  SetTimer();
 }
 
 bool Children::empty() const {
   const absl::MutexLock lock(&mutex_);
-  return children_.empty();
+  return children_.empty() && spawning_ == 0 && claimed_.empty();
 }
 
 void Children::SetTimer() {
-  absl::Duration next = absl::InfiniteDuration();
+  absl::Time next = absl::InfiniteFuture();
   for (const auto& [pid, child] : children_) next = std::min(next, child.kill_at);
-  // Zeros disarm the timer. Either setting clears an expiry.
+  // Zeros disarm the timer. Either setting clears an expiry. SteadyNow() reads the timer's clock.
   itimerspec setting{};
-  if (next != absl::InfiniteDuration()) setting.it_value = absl::ToTimespec(next);
+  if (next != absl::InfiniteFuture()) setting.it_value = absl::ToTimespec(next);
   timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
 }
 

@@ -2,10 +2,13 @@
 
 #include <sys/types.h>
 
+#include <deque>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "base/fd.h"
@@ -18,15 +21,21 @@ namespace expertd {
 class Children {
  public:
   /// Gets words on how the process ended, such as "was killed by signal 9".
-  using OnExit = std::function<void(const std::string& how)>;
+  using OnExit = std::function<void(pid_t pid, const std::string& how)>;
 
   /// `timer` is a timerfd on CLOCK_MONOTONIC. When it fires, the owner calls KillOverdue().
-  /// `exits` is an epoll instance. When it is ready, the owner calls Reap().
-  Children(Fd timer, Fd exits, LogLevel log_level)
-      : timer_(std::move(timer)), exits_(std::move(exits)), log_level_(log_level) {}
+  /// `exits` is an epoll instance. When it is ready, and at SIGCHLD, the owner calls Reap().
+  Children(Fd timer, Fd exits, LogLevel log_level, std::string program = "/proc/self/exe")
+      : timer_(std::move(timer)),
+        exits_(std::move(exits)),
+        log_level_(log_level),
+        program_(std::move(program)) {}
 
-  /// Runs this program again, as an engine that has `link` and no other descriptor of the daemon's.
-  absl::StatusOr<pid_t> Spawn(int link, OnExit on_exit) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Runs the program as an engine that has `link` and no other descriptor of the daemon's. `admit`
+  /// may call that off. It is asked once empty() is false, so an owner who has withdrawn all
+  /// consent and then finds no children gets no more.
+  absl::StatusOr<pid_t> Spawn(int link, OnExit on_exit, absl::FunctionRef<absl::Status()> admit)
+      ABSL_LOCKS_EXCLUDED(mutex_);
 
   /// Takes charge of an engine that an earlier supervisor has started.
   absl::Status Adopt(pid_t pid, OnExit on_exit) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -46,20 +55,34 @@ class Children {
  private:
   struct Child {
     OnExit on_exit;
-    /// On the monotonic clock.
-    absl::Duration kill_at = absl::InfiniteDuration();
+    absl::Time kill_at = absl::InfiniteFuture();
     /// A pidfd, for one that is adopted.
     Fd process;
   };
 
+  struct Exit {
+    pid_t pid;
+    std::string how;
+    OnExit on_exit;
+  };
+
+  absl::StatusOr<pid_t> StartProcess(int link) const;
+  std::optional<Exit> NextExit() ABSL_LOCKS_EXCLUDED(mutex_);
   void SetTimer() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Fd timer_;
   const Fd exits_;
   const LogLevel log_level_;
+  const std::string program_;
   mutable absl::Mutex mutex_;
   /// A pid stays here until it is reaped, so it cannot be another process's.
   std::map<pid_t, Child> children_ ABSL_GUARDED_BY(mutex_);
+  /// Calls of Spawn() that are under way.
+  int spawning_ ABSL_GUARDED_BY(mutex_) = 0;
+  /// How processes have ended that were reaped during such a call, and may be the ones it started.
+  std::map<pid_t, std::string> unclaimed_ ABSL_GUARDED_BY(mutex_);
+  /// Those that were, for the next Reap().
+  std::deque<Exit> claimed_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

@@ -17,22 +17,22 @@ EngineClient::~EngineClient() {
 absl::StatusOr<EngineClient::Answer> EngineClient::Call(wire::Request request,
                                                         std::span<const int> fds,
                                                         absl::Duration limit) {
+  const absl::Time deadline = SteadyNow() + limit;
   Pending pending;
   {
     const absl::MutexLock lock(&mutex_);
     request.set_id(next_id_++);
     pending_[request.id()] = &pending;
   }
-  const bool sent = link_.Send(request, fds).ok();
+  const absl::Status sent = link_.Send(request, fds, deadline);
 
-  const absl::Time deadline = absl::Now() + limit;
   const absl::MutexLock lock(&mutex_);
-  bool late = false;
-  while (sent && !late && !ended_ && !pending.answer) {
-    late = pending.changed.WaitWithDeadline(&mutex_, deadline);
+  while (sent.ok() && !ended_ && !pending.answer && SteadyNow() < deadline) {
+    pending.changed.WaitFor(mutex_, deadline - SteadyNow());
   }
   pending_.erase(request.id());
   if (!pending.answer) {
+    const bool late = !ended_ && (sent.ok() || absl::IsDeadlineExceeded(sent));
     if (!late) return absl::UnavailableError(absl::StrCat(name_, " has ended"));
     return absl::DeadlineExceededError(
         absl::StrCat(name_, " did not answer in ", absl::FormatDuration(limit)));
@@ -59,14 +59,14 @@ void EngineClient::ReadReplies() {
       link_.CloseSending();
       link_.CloseReceiving();
       ended_ = true;
-      for (const auto& [id, pending] : pending_) pending->changed.Signal();
+      for (const auto& [id, pending] : pending_) pending->changed.SignalAll();
       return;
     }
     if (reply.has_link_error()) link_errors_.push_back(reply.link_error());
     const auto found = pending_.find(reply.id());
     if (found == pending_.end()) continue;
     found->second->answer = {std::move(reply), *std::move(fds)};
-    found->second->changed.Signal();
+    found->second->changed.SignalAll();
   }
 }
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "daemon/common/link.h"
 #include "daemon/engine.pb.h"
 
@@ -26,7 +26,7 @@ class EngineClient {
   ~EngineClient();
 
   /// Waits for the reply, and turns its code into the result's. UNAVAILABLE once the engine is
-  /// gone.
+  /// gone. `limit` covers the sending too. A request that is late may still be carried out.
   absl::StatusOr<Answer> Call(wire::Request request, std::span<const int> fds = {},
                               absl::Duration limit = absl::InfiniteDuration())
       ABSL_LOCKS_EXCLUDED(mutex_);
@@ -40,7 +40,7 @@ class EngineClient {
  private:
   struct Pending {
     std::optional<Answer> answer;
-    absl::CondVar changed;
+    Condition changed;
   };
 
   void ReadReplies() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -49,7 +49,7 @@ class EngineClient {
   Link link_;
   absl::Mutex mutex_;
   /// It starts from the time, as an adopted engine may still answer an earlier supervisor's calls.
-  uint64_t next_id_ ABSL_GUARDED_BY(mutex_) = absl::GetCurrentTimeNanos();
+  uint64_t next_id_ ABSL_GUARDED_BY(mutex_) = absl::ToUnixNanos(SteadyNow());
   std::vector<wire::LinkError> link_errors_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, Pending*> pending_ ABSL_GUARDED_BY(mutex_);
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;

@@ -21,6 +21,16 @@ Index ReadIndex(int file) {
   return pread(file, &index, sizeof index, 0) == sizeof index ? index : Index{};
 }
 
+/// Writes `bytes` where the present index does not point, so that `index` alone makes them count.
+bool Commit(int file, const std::string& bytes, uint32_t at, Index index) {
+  if (pwrite(file, bytes.data(), bytes.size(), at) == std::ssize(bytes) &&
+      pwrite(file, &index, sizeof index, 0) == sizeof index) {
+    return true;
+  }
+  Log(LogLevel::kError, absl::ErrnoToStatus(errno, "cannot write a ledger").message());
+  return false;
+}
+
 }  // namespace
 
 absl::StatusOr<Ledger> Ledger::Create() {
@@ -29,17 +39,24 @@ absl::StatusOr<Ledger> Ledger::Create() {
   return Ledger(std::move(file));
 }
 
-void Ledger::Write(const google::protobuf::MessageLite& message) const {
+bool Ledger::Write(const google::protobuf::MessageLite& message) const {
   const std::string bytes = message.SerializeAsString();
   const Index old = ReadIndex(fd());
   Index index{sizeof index, static_cast<uint32_t>(bytes.size())};
   if (old.bytes != 0 && index.offset + index.bytes > old.offset)
     index.offset = old.offset + old.bytes;
-  if (pwrite(fd(), bytes.data(), bytes.size(), index.offset) != std::ssize(bytes) ||
-      pwrite(fd(), &index, sizeof index, 0) != sizeof index) {
-    Log(LogLevel::kError, absl::ErrnoToStatus(errno, "cannot write a ledger").message());
-  }
+  return Commit(fd(), bytes, index.offset, index);
 }
+
+bool Ledger::Append(const google::protobuf::MessageLite& more) const {
+  const Index old = ReadIndex(fd());
+  if (old.bytes == 0) return Write(more);
+  const std::string bytes = more.SerializeAsString();
+  return Commit(fd(), bytes, old.offset + old.bytes,
+                {old.offset, static_cast<uint32_t>(old.bytes + bytes.size())});
+}
+
+uint64_t Ledger::bytes() const { return ReadIndex(fd()).bytes; }
 
 absl::Status Ledger::Read(google::protobuf::MessageLite& message) const {
   const Index index = ReadIndex(fd());

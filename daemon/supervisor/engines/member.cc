@@ -1,54 +1,340 @@
 #include "daemon/supervisor/engines/member.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
+#include "daemon/common/process.h"
+#include "daemon/common/secret.h"
+#include "daemon/supervisor/names.h"
 #include "kernels/host/detail.h"
 #include "kernels/host/failures.h"
+#include "proto/convert.h"
+#include "proto/lifeline.h"
 
 namespace expertd {
+namespace {
+
+/// For a device that hangs. The join's own timeout is for peers, and may be far shorter than it
+/// takes to create a CUDA context.
+constexpr absl::Duration kStartLimit = absl::Minutes(2);
+constexpr absl::Duration kAdoptLimit = absl::Seconds(2);
+
+wire::Open OpenRequest(const JoinPlan& plan, const EngineHost& host) {
+  wire::Open open;
+  *open.mutable_join() = plan.asked;
+  const auto& options = host.settings.transport_options;
+  open.mutable_transport_options()->insert(options.begin(), options.end());
+  open.set_host(host.address);
+  open.set_adopt_within_ms(absl::ToInt64Milliseconds(host.settings.adopt_within));
+  open.set_probe(!plan.asked.rendezvous().empty());
+  return open;
+}
+
+// A replacement repeats these three requests. `engine` is the EngineHandle the first time, and then
+// the EngineClient of a process that takes no other calls yet.
+
+absl::StatusOr<Fd> SettleEngine(auto& engine, const wire::Settle& terms) {
+  wire::Request request;
+  *request.mutable_settle() = terms;
+  EXPERTD_ASSIGN_OR_RETURN(auto answer, engine.Call(std::move(request), {}, kStartLimit));
+  return answer.fds.empty() ? Fd() : std::move(answer.fds[0]);
+}
+
+absl::Status MapWindows(auto& engine, const NodeFiles& files) {
+  wire::Request request;
+  request.mutable_map();
+  std::vector<int> fds = Numbers(files.windows);
+  fds.insert(fds.begin(), files.ledger);
+  return engine.Call(std::move(request), fds, kStartLimit).status();
+}
+
+/// Returns the region's number, which the engine chooses if `number` is 0.
+absl::StatusOr<uint32_t> OpenRegion(auto& engine, const RankMemory::Region& region, uint32_t number,
+                                    absl::Duration limit) {
+  wire::Request request;
+  *request.mutable_add_region()->mutable_memory() = region.memory;
+  request.mutable_add_region()->set_number(number);
+  std::vector<int> fds;
+  if (region.file != nullptr) fds.push_back(region.file->get());
+  EXPERTD_ASSIGN_OR_RETURN(const auto answer, engine.Call(std::move(request), fds, limit));
+  return answer.reply.region();
+}
+
+Heap::Ranges BuffersOf(const wire::SavedMember& saved) {
+  Heap::Ranges buffers;
+  for (int i = 0; i + 1 < saved.buffers_size(); i += 2) {
+    buffers[saved.buffers(i)] = saved.buffers(i + 1);
+  }
+  return buffers;
+}
+
+/// The regions of an adopted engine, with the descriptors that only it still has.
+RankMemory::Regions BorrowRegions(EngineClient& engine, const wire::SavedMember& saved) {
+  RankMemory::Regions regions;
+  for (const wire::Region& region : saved.regions()) {
+    RankMemory::Region& kept = regions[region.number()] = {region.memory()};
+    wire::Request request;
+    request.set_lend_region(region.number());
+    if (auto lent = engine.Call(request, {}, kAdoptLimit); lent.ok() && !lent->fds.empty()) {
+      kept.file = std::make_shared<Fd>(std::move(lent->fds[0]));
+    }
+  }
+  return regions;
+}
+
+}  // namespace
+
+struct Member::Parts {
+  JoinPlan plan;
+  std::string session;
+  std::shared_ptr<const Connection> connection;
+  Fd board_file;
+  BoardPage page;
+  std::unique_ptr<Checkpoint> checkpoint;
+  wire::SavedMember terms;
+};
+
+Member::Member(Parts parts, const EngineHost& host)
+    : host_(host),
+      plan_(std::move(parts.plan)),
+      name_(RankOfGroup(plan_.rank(), plan_.request.group())),
+      session_(std::move(parts.session)),
+      connection_(std::move(parts.connection)),
+      adopted_(!parts.terms.session().empty()),
+      worker_(OpenProcess(connection_->peer.pid)),
+      board_file_(std::make_shared<Fd>(std::move(parts.board_file))),
+      page_(std::move(parts.page)),
+      maps_(adopted_ && plan_.request.protocol_version() != 0),
+      checkpoint_(std::move(parts.checkpoint)),
+      memory_(*checkpoint_),
+      engine_("the engine of " + name_, host.children, host.doors,
+              host.settings.adopt_within > absl::ZeroDuration()),
+      terms_(std::move(parts.terms)),
+      settled_(plan_) {}
+
+absl::StatusOr<std::shared_ptr<Member>> Member::Create(JoinPlan plan,
+                                                       std::shared_ptr<const Connection> connection,
+                                                       const EngineHost& host) {
+  EXPERTD_ASSIGN_OR_RETURN(std::string session, NewSecret());
+  EXPERTD_ASSIGN_OR_RETURN(Fd board_file, BoardPage::CreateFile());
+  EXPERTD_ASSIGN_OR_RETURN(BoardPage page, BoardPage::Map(board_file.get()));
+  EXPERTD_ASSIGN_OR_RETURN(Ledger ledger, Ledger::Create());
+  page.SetTimeout(plan.timeout());
+  wire::SavedMember terms;
+  terms.set_protocol_version(kProtocolVersion);
+  *terms.mutable_open() = OpenRequest(plan, host);
+  terms.set_pid(connection->peer.pid);
+  terms.set_uid(connection->peer.uid);
+  return std::shared_ptr<Member>(new Member(
+      {std::move(plan), std::move(session), std::move(connection), std::move(board_file),
+       std::move(page), std::make_unique<Checkpoint>(std::move(ledger)), std::move(terms)},
+      host));
+}
+
+absl::StatusOr<Member::Adopted> Member::Adopt(Doors::Door door, const EngineHost& host) {
+  const auto client =
+      std::make_shared<EngineClient>(std::move(door.socket), "the engine of an adopted rank");
+  wire::Request request;
+  request.mutable_adopt();
+  EXPERTD_ASSIGN_OR_RETURN(auto answer, client->Call(request, {}, kAdoptLimit));
+  std::vector<Fd>& fds = answer.fds;
+  if (fds.size() < 4) return absl::InternalError("an engine has sent too few descriptors");
+  const pid_t pid = answer.reply.pid();
+  auto checkpoint = std::make_unique<Checkpoint>(Ledger(std::move(fds[1])));
+  wire::SavedMember saved = checkpoint->Read().value_or(wire::SavedMember());
+  if (saved.session().empty()) {
+    client->Close();
+    host.doors.Remove(door.name);
+    // The link stays open until the engine has ended, or it would wait for another supervisor.
+    EXPERTD_RETURN_IF_ERROR(host.children.Adopt(pid, [client](pid_t, const std::string&) {}));
+    host.children.Dismiss(pid);
+    return absl::NotFoundError("an engine had no member");
+  }
+  if (saved.protocol_version() != kProtocolVersion) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("engine %d has protocol version %d, and this supervisor has version %d",
+                        pid, saved.protocol_version(), kProtocolVersion));
+  }
+
+  EXPERTD_ASSIGN_OR_RETURN(JoinPlan plan, SettleJoin(saved.open().join()));
+  EXPERTD_ASSIGN_OR_RETURN(BoardPage page, BoardPage::Map(fds[0].get()));
+  Heap::Ranges buffers = BuffersOf(saved);
+  RankMemory::Regions regions = BorrowRegions(*client, saved);
+  saved.clear_buffers();
+  saved.clear_regions();
+  const std::shared_ptr<Member> member(
+      new Member({std::move(plan), saved.session(),
+                  std::make_shared<Connection>(ucred{.pid = saved.pid(), .uid = saved.uid()}),
+                  std::move(fds[0]), std::move(page), std::move(checkpoint), saved},
+                 host));
+  EXPERTD_ASSIGN_OR_RETURN(const JoinPlan settled, member->TakeTerms(saved.settle()));
+  member->memory_.Open(settled.layout.heap_bytes, std::move(buffers), std::move(regions));
+  EXPERTD_RETURN_IF_ERROR(member->engine_.Adopt(client, pid, door.name, member->ExitHandler()));
+  const auto& starts = saved.settle().node_starts();
+  return Adopted{member,
+                 Ledger(std::move(fds[2])),
+                 {std::make_move_iterator(fds.begin() + 3), std::make_move_iterator(fds.end())},
+                 *std::prev(std::ranges::upper_bound(starts, member->rank()))};
+}
+
+Children::OnExit Member::ExitHandler() {
+  return [self = shared_from_this()](pid_t pid, const std::string& how) {
+    self->page_.SetAbort(Abort::kEngineLost);
+    self->host_.on_exit(*self, pid, how);
+  };
+}
+
+wire::SavedMember Member::terms() const {
+  const absl::MutexLock lock(&mutex_);
+  return terms_;
+}
+
+absl::StatusOr<wire::Opened> Member::Open() {
+  EXPERTD_RETURN_IF_ERROR(engine_.Start(ExitHandler(), [this](EngineClient& client, Fd door) {
+    return OpenDevice(client, std::move(door));
+  }));
+  return terms().opened();
+}
+
+absl::Status Member::OpenDevice(EngineClient& client, Fd door) {
+  wire::Request request;
+  *request.mutable_open() = terms().open();
+  std::vector<int> fds = {board_file_->get(), checkpoint_->fd()};
+  if (door.valid()) fds.push_back(door.get());
+  EXPERTD_ASSIGN_OR_RETURN(const auto answer, client.Call(std::move(request), fds, kStartLimit));
+  const absl::MutexLock lock(&mutex_);
+  // A later engine takes the same device, and the transport is chosen by then.
+  terms_.mutable_open()->set_probe(false);
+  *terms_.mutable_opened() = answer.reply.opened();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<JoinPlan> Member::TakeTerms(const wire::Settle& terms) {
+  EXPERTD_ASSIGN_OR_RETURN(JoinPlan plan,
+                           SettleJoin(plan_.asked, terms.layout().nodes(), terms.transport()));
+  const absl::MutexLock lock(&mutex_);
+  settled_ = plan;
+  *terms_.mutable_settle() = terms;
+  terms_.mutable_settle()->set_create(false);
+  terms_.mutable_settle()->set_serves(plan.request.placement() == v1::PLACEMENT_DAEMON);
+  return plan;
+}
+
+absl::StatusOr<Fd> Member::Settle(const wire::Settle& terms) {
+  EXPERTD_ASSIGN_OR_RETURN(const JoinPlan plan, TakeTerms(terms));
+  const auto next_node = std::ranges::upper_bound(terms.node_starts(), rank());
+  if (next_node == terms.node_starts().begin() || next_node == terms.node_starts().end()) {
+    return absl::InternalError(name_ + " lies on none of its group's nodes");
+  }
+  EXPERTD_RETURN_IF_ERROR(CheckWindowsFit(plan, *next_node - *std::prev(next_node)));
+  memory_.Open(plan.layout.heap_bytes);
+  wire::Settle own = this->terms().settle();
+  own.set_create(terms.create());
+  return SettleEngine(engine_, own);
+}
+
+absl::Status Member::Map(const NodeFiles& files) { return MapWindows(engine_, files); }
+
+absl::StatusOr<std::string> Member::Prepare(const v1::Epoch& epoch, absl::Duration limit) {
+  wire::Request request;
+  *request.mutable_prepare()->mutable_epoch() = epoch;
+  EXPERTD_ASSIGN_OR_RETURN(auto answer, engine_.Call(std::move(request), {}, limit));
+  return std::move(*answer.reply.mutable_card());
+}
+
+absl::Status Member::Connect(std::vector<std::string> cards, absl::Duration limit) {
+  wire::Request request;
+  wire::Connect& connect = *request.mutable_connect();
+  for (std::string& card : cards) connect.add_cards(std::move(card));
+  // The transport's own error says more than that the engine is late.
+  connect.set_patience_ms(absl::ToInt64Milliseconds(limit / 2));
+  EXPERTD_ASSIGN_OR_RETURN(const auto answer, engine_.Call(std::move(request), {}, limit));
+  const absl::MutexLock lock(&mutex_);
+  if (terms_.link() == answer.reply.link()) return absl::OkStatus();
+  terms_.set_link(answer.reply.link());
+  return checkpoint_->SetTerms(terms_);
+}
+
+absl::Status Member::Enter(const SharedFds& windows, v1::JoinResponse& response) {
+  if (plan_.request.protocol_version() != 0) {
+    SharedFds fds = windows;
+    fds.push_back(board_file_);
+    EXPERTD_ASSIGN_OR_RETURN(*response.mutable_fd_token(), fd_tokens_.Offer(std::move(fds)));
+    maps_ = true;
+  }
+  response.set_session(session_);
+  response.set_timeout_ms(absl::ToInt64Milliseconds(page_.timeout()));
+  const absl::MutexLock lock(&mutex_);
+  *response.mutable_layout() = ToProto(settled_.layout);
+  response.set_placement(settled_.request.placement());
+  response.set_placement_reason(settled_.placement_reason);
+  response.set_sms(terms_.opened().sms());
+  if (!cancelled_) terms_.set_session(session_);
+  return checkpoint_->SetTerms(terms_);
+}
+
+absl::Status Member::Rest(absl::Duration limit) {
+  wire::Request request;
+  request.mutable_rest();
+  return engine_.Call(std::move(request), {}, limit).status();
+}
+
+absl::StatusOr<bool> Member::Revive(const NodeFiles& files) {
+  const wire::SavedMember saved = terms();
+  if (!saved.has_settle()) {
+    return absl::FailedPreconditionError(name_ + " has no place in a group yet");
+  }
+  return engine_.Replace(ExitHandler(), [&](EngineClient& client, Fd door) {
+    EXPERTD_RETURN_IF_ERROR(OpenDevice(client, std::move(door)));
+    EXPERTD_RETURN_IF_ERROR(SettleEngine(client, saved.settle()).status());
+    EXPERTD_RETURN_IF_ERROR(MapWindows(client, files));
+    for (const auto& [number, region] : memory_.regions()) {
+      EXPERTD_RETURN_IF_ERROR(OpenRegion(client, region, number, kStartLimit).status());
+    }
+    return absl::OkStatus();
+  });
+}
 
 void Member::Introduce(std::vector<std::string> ranks) {
   const absl::MutexLock lock(&mutex_);
   ranks_ = std::move(ranks);
 }
 
-void Member::Save() {
-  saved_.clear_buffers();
-  saved_.clear_regions();
-  for (const auto& [offset, bytes] : heap_.buffers()) {
-    saved_.add_buffers(offset);
-    saved_.add_buffers(bytes);
-  }
-  for (const auto& [number, registered] : registered_) {
-    wire::Region& region = *saved_.add_regions();
-    region.set_number(number);
-    *region.mutable_memory() = registered.memory;
-  }
-  ledger_.Write(saved_);
+void Member::Cancel(bool unmapped) {
+  cancelled_ = true;
+  if (unmapped) maps_ = false;
+  page_.SetAbort(Abort::kCancelled);
+  fd_tokens_.Clear();
+  // The successor of a daemon that is stopping must not wait for this engine.
+  engine_.Retire();
+  const absl::MutexLock lock(&mutex_);
+  terms_.clear_session();
+  // The ledger has logged any error, and the engine's door is gone.
+  checkpoint_->SetTerms(terms_).IgnoreError();
 }
 
-absl::StatusOr<uint64_t> Member::Allocate(uint64_t bytes) {
-  const absl::MutexLock lock(&mutex_);
-  EXPERTD_ASSIGN_OR_RETURN(const uint64_t offset, heap_.Allocate(bytes));
-  Save();
-  return offset;
+bool Member::WorkerLives() const {
+  if (connection_->peer.pid != 0) return !HasEnded(worker_);
+  return !maps_ || IsHeld(board_file_->get(), Lifeline::kWorker);
 }
+
+bool Member::Departing() const { return cancelled_ || connection_->closed || !WorkerLives(); }
+
+bool Member::Harmless() const { return engine_exited() && !(maps_ && WorkerLives()); }
 
 absl::Status Member::Free(const v1::BufferRef& buffer) {
   if (buffer.region() != kHeapRegion) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "`buffer` is in region %d, but the heap is region %d", buffer.region(), kHeapRegion));
   }
-  const absl::MutexLock lock(&mutex_);
-  EXPERTD_RETURN_IF_ERROR(heap_.Free(buffer.offset()));
-  Save();
-  return absl::OkStatus();
+  return memory_.Free(buffer.offset());
 }
 
 absl::StatusOr<uint32_t> Member::Register(const v1::RegisterRequest& request) {
-  Registered memory{request};
+  RankMemory::Region region{request};
   if (request.memory_case() == v1::RegisterRequest::kFdToken) {
     EXPERTD_ASSIGN_OR_RETURN(Fd file, fd_tokens_.Take(request.fd_token()));
-    memory.file = std::make_shared<Fd>(std::move(file));
+    region.file = std::make_shared<Fd>(std::move(file));
   } else if (!request.has_ipc()) {
     return absl::InvalidArgumentError("Register needs `ipc` or `fd_token`");
   }
@@ -56,47 +342,42 @@ absl::StatusOr<uint32_t> Member::Register(const v1::RegisterRequest& request) {
     return absl::InvalidArgumentError(
         absl::StrFormat("`bytes` is %d, but must be from 1 to %d", request.bytes(), kMaxOffset));
   }
-  const absl::MutexLock revival(&revival_);
-  EXPERTD_ASSIGN_OR_RETURN(const uint32_t region, AddRegion(memory, 0));
-  const absl::MutexLock lock(&mutex_);
-  registered_[region] = std::move(memory);
-  Save();
-  return region;
-}
-
-absl::StatusOr<uint32_t> Member::AddRegion(const Registered& memory, uint32_t number) {
-  wire::Request call;
-  *call.mutable_add_region()->mutable_memory() = memory.memory;
-  call.mutable_add_region()->set_number(number);
-  std::vector<int> fds;
-  if (memory.file != nullptr) fds.push_back(memory.file->get());
-  EXPERTD_ASSIGN_OR_RETURN(const auto answer, engine()->client.Call(std::move(call), fds));
-  return answer.reply.region();
+  uint32_t number = 0;
+  EXPERTD_RETURN_IF_ERROR(engine_.BetweenReplacements([&]() -> absl::Status {
+    EXPERTD_ASSIGN_OR_RETURN(number, OpenRegion(engine_, region, 0, absl::InfiniteDuration()));
+    absl::Status status = memory_.AddRegion(number, std::move(region));
+    if (!status.ok()) CloseRegion(number).IgnoreError();
+    return status;
+  }));
+  return number;
 }
 
 absl::Status Member::Unregister(uint32_t region) {
-  wire::Request call;
-  call.set_remove_region(region);
-  const absl::MutexLock revival(&revival_);
-  const absl::Status status = engine()->client.Call(std::move(call)).status();
-  // The worker may free the memory even so, and a later engine must not open it.
-  const absl::MutexLock lock(&mutex_);
-  registered_.erase(region);
-  Save();
-  return status;
+  return engine_.BetweenReplacements([&] {
+    // The record goes first. The worker may free the memory whatever becomes of this call or of the
+    // supervisor, and then no later engine may open it.
+    EXPERTD_RETURN_IF_ERROR(memory_.RemoveRegion(region));
+    return CloseRegion(region);
+  });
+}
+
+absl::Status Member::CloseRegion(uint32_t number) {
+  wire::Request request;
+  request.set_remove_region(number);
+  return engine_.Call(std::move(request)).status();
 }
 
 absl::StatusOr<wire::Reply> Member::Launch(const v1::LaunchRequest& request) {
   wire::Request call;
   *call.mutable_launch() = request;
-  EXPERTD_ASSIGN_OR_RETURN(auto answer, engine()->client.Call(std::move(call)));
+  EXPERTD_ASSIGN_OR_RETURN(auto answer, engine_.Call(std::move(call)));
   return std::move(answer.reply);
 }
 
 absl::Status Member::Quiet() {
   wire::Request call;
   call.mutable_quiet();
-  return engine()->client.Call(std::move(call)).status();
+  return engine_.Call(std::move(call)).status();
 }
 
 std::optional<v1::Failure> Member::TakeFailure() {
@@ -132,18 +413,14 @@ void Member::Describe(v1::RankStatus& status) const {
   if (const std::optional<Failure> failure = LastFailure(page_.board())) {
     *status.mutable_last_failure() = ToMessage(AllowForMask(*failure, page_.board(), rank()));
   }
+  memory_.Describe(status);
   const absl::MutexLock lock(&mutex_);
   status.set_placement(settled_.request.placement());
   status.set_placement_reason(settled_.placement_reason);
-  status.set_device(saved_.opened().device());
-  status.set_device_name(saved_.opened().device_name());
-  status.set_sms(saved_.opened().sms());
-  status.set_link(saved_.link());
-  status.set_heap_used_bytes(heap_.used_bytes());
-  status.set_registered_buffers(registered_.size());
-  for (const auto& [region, registered] : registered_) {
-    status.set_registered_bytes(status.registered_bytes() + registered.memory.bytes());
-  }
+  status.set_device(terms_.opened().device());
+  status.set_device_name(terms_.opened().device_name());
+  status.set_sms(terms_.opened().sms());
+  status.set_link(terms_.link());
 }
 
 }  // namespace expertd

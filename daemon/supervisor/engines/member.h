@@ -1,7 +1,7 @@
 #pragma once
 
 #include <atomic>
-#include <map>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,15 +9,30 @@
 
 #include "absl/synchronization/mutex.h"
 #include "daemon/common/board_page.h"
-#include "daemon/supervisor/engines/engine_process.h"
-#include "daemon/supervisor/engines/heap.h"
-#include "daemon/supervisor/engines/ledger.h"
+#include "daemon/common/settings.h"
+#include "daemon/supervisor/engines/checkpoint.h"
+#include "daemon/supervisor/engines/engine_handle.h"
+#include "daemon/supervisor/engines/rank_memory.h"
 #include "daemon/supervisor/joining/join_plan.h"
 #include "daemon/supervisor/rpc/connections.h"
 #include "daemon/supervisor/rpc/fd_tokens.h"
 #include "expertd/v1/admin.pb.h"
 
 namespace expertd {
+
+class Member;
+
+/// What members need of the supervisor to run their engines.
+struct EngineHost {
+  const Settings& settings;
+  Children& children;
+  const Doors& doors;
+  /// Where other nodes reach this one.
+  std::string address;
+  /// Called with no lock held, for each process that was started or adopted. `how` is as in "was
+  /// killed by signal 9".
+  std::function<void(Member& member, pid_t engine, const std::string& how)> on_exit;
+};
 
 /// What an engine maps and holds of its group.
 struct NodeFiles {
@@ -26,8 +41,9 @@ struct NodeFiles {
   SharedFds windows;
 };
 
-/// One worker's hold on one rank: its board, its engine and its memory. It knows nothing of its
-/// group's other members, and is thread-safe. member_engine.cc has what concerns the engine's life.
+/// One worker's session on one rank: who the worker is, its board, and the terms of its join. Its
+/// engine's processes are an EngineHandle's, and its buffers a RankMemory's. It knows nothing of
+/// its group's other members. Any thread may call any method, whether or not an engine runs.
 class Member : public std::enable_shared_from_this<Member> {
  public:
   /// A member of an earlier supervisor's, and what its engine holds of its group.
@@ -38,13 +54,15 @@ class Member : public std::enable_shared_from_this<Member> {
     int first_local_rank;
   };
 
-  /// Starts the engine's process, and does not wait for it.
+  /// Starts no process, and does not block.
   static absl::StatusOr<std::shared_ptr<Member>> Create(
       JoinPlan plan, std::shared_ptr<const Connection> connection, const EngineHost& host);
   /// Takes over the engine behind a door. One whose worker was not a member is told to end.
   static absl::StatusOr<Adopted> Adopt(Doors::Door door, const EngineHost& host);
 
   // The steps of a join, in order. daemon/engine.proto says what each asks of the engine.
+
+  /// Starts the engine's process, and waits until that has opened its device.
   absl::StatusOr<wire::Opened> Open() ABSL_LOCKS_EXCLUDED(mutex_);
   /// Returns the window, if the terms are to create one.
   absl::StatusOr<Fd> Settle(const wire::Settle& terms) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -60,7 +78,7 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Ends the engine's epoch.
   absl::Status Rest(absl::Duration limit);
   /// If the engine has ended, starts another on the same window and regions.
-  absl::StatusOr<bool> Revive(const NodeFiles& files) ABSL_LOCKS_EXCLUDED(revival_, mutex_);
+  absl::StatusOr<bool> Revive(const NodeFiles& files) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Sets the words with which errors describe each rank, such as "pid 811".
   void Introduce(std::vector<std::string> ranks) ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -68,13 +86,15 @@ class Member : public std::enable_shared_from_this<Member> {
   /// touches the windows no more.
   void Cancel(bool unmapped) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Tells the engine of a cancelled member to end, without waiting.
-  void Dismiss();
+  void Dismiss() { engine_.Dismiss(); }
   /// For EngineHost::on_exit to call, once it has drawn its conclusions.
-  void MarkEngineExited() { engine()->exited.Notify(); }
-  void AwaitEngineExit() const { engine()->exited.WaitForNotification(); }
-  bool engine_exited() const { return engine()->exited.HasBeenNotified(); }
-  pid_t engine_pid() const { return engine()->pid; }
-  std::vector<wire::LinkError> TakeLinkErrors() { return engine()->client.TakeLinkErrors(); }
+  void MarkEngineExited() { engine_.MarkExited(); }
+  void AwaitEngineExit() const { engine_.AwaitExit(); }
+  /// Also true if Open() could start no process, or the member was cancelled before it did.
+  bool engine_exited() const { return engine_.exited(); }
+  /// 0 until a process has started.
+  pid_t engine_pid() const { return engine_.pid(); }
+  std::vector<wire::LinkError> TakeLinkErrors() { return engine_.TakeLinkErrors(); }
 
   /// True where there is no way to know.
   bool WorkerLives() const;
@@ -84,12 +104,11 @@ class Member : public std::enable_shared_from_this<Member> {
   bool Harmless() const;
 
   /// Returns an offset in the heap.
-  absl::StatusOr<uint64_t> Allocate(uint64_t bytes) ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::Status Free(const v1::BufferRef& buffer) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<uint64_t> Allocate(uint64_t bytes) { return memory_.Allocate(bytes); }
+  absl::Status Free(const v1::BufferRef& buffer);
   /// Returns the new region.
-  absl::StatusOr<uint32_t> Register(const v1::RegisterRequest& request)
-      ABSL_LOCKS_EXCLUDED(revival_, mutex_);
-  absl::Status Unregister(uint32_t region) ABSL_LOCKS_EXCLUDED(revival_, mutex_);
+  absl::StatusOr<uint32_t> Register(const v1::RegisterRequest& request);
+  absl::Status Unregister(uint32_t region);
 
   /// Returns the bytes of the reads, and leaves any failure on the board.
   absl::StatusOr<wire::Reply> Launch(const v1::LaunchRequest& request);
@@ -116,21 +135,14 @@ class Member : public std::enable_shared_from_this<Member> {
  private:
   struct Parts;
 
-  struct Registered {
-    v1::RegisterRequest memory;
-    /// Null for memory that has an IPC handle.
-    std::shared_ptr<const Fd> file;
-  };
-
   Member(Parts parts, const EngineHost& host);
 
-  std::shared_ptr<EngineProcess> engine() const ABSL_LOCKS_EXCLUDED(engine_mutex_);
-  absl::Status StartEngine() ABSL_LOCKS_EXCLUDED(engine_mutex_);
-  Children::OnExit ExitHandler(const std::shared_ptr<EngineProcess>& process);
-  absl::StatusOr<uint32_t> AddRegion(const Registered& memory, uint32_t number);
-  absl::Status TakeTerms(const wire::Settle& terms, Heap::Ranges buffers)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Save() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Children::OnExit ExitHandler();
+  wire::SavedMember terms() const ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status OpenDevice(EngineClient& client, Fd door) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Returns the plan that follows from the group's terms.
+  absl::StatusOr<JoinPlan> TakeTerms(const wire::Settle& terms) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status CloseRegion(uint32_t number);
   v1::Failure ToMessage(const Failure& failure) const ABSL_LOCKS_EXCLUDED(mutex_);
 
   const EngineHost& host_;
@@ -148,19 +160,15 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Whether the worker may have the windows mapped.
   std::atomic<bool> maps_ = false;
 
-  /// Held while an engine is replaced, and while its regions change.
-  absl::Mutex revival_;
-  mutable absl::Mutex engine_mutex_;
-  std::shared_ptr<EngineProcess> engine_ ABSL_GUARDED_BY(engine_mutex_);
+  const std::unique_ptr<Checkpoint> checkpoint_;
+  RankMemory memory_;
+  EngineHandle engine_;
 
   mutable absl::Mutex mutex_;
-  const Ledger ledger_;
-  /// All but the buffers and the regions, which Save() adds.
-  wire::SavedMember saved_ ABSL_GUARDED_BY(mutex_);
+  /// What the checkpoint has beside the buffers and the regions.
+  wire::SavedMember terms_ ABSL_GUARDED_BY(mutex_);
   JoinPlan settled_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> ranks_ ABSL_GUARDED_BY(mutex_);
-  Heap heap_ ABSL_GUARDED_BY(mutex_){0};
-  std::map<uint32_t, Registered> registered_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

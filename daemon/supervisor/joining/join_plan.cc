@@ -4,6 +4,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/common/log.h"
 #include "daemon/peer/address.h"
+#include "daemon/supervisor/joining/memory_limit.h"
 #include "daemon/supervisor/joining/transport_choice.h"
 #include "kernels/host/commands.h"
 #include "proto/convert.h"
@@ -122,7 +123,22 @@ absl::StatusOr<JoinPlan> PlanJoin(const v1::JoinRequest& request, const Settings
         "the join names a rendezvous, but this daemon has no peer service; start expertd with "
         "--peer-listen");
   }
-  return SettleJoin(asked);
+  EXPERTD_ASSIGN_OR_RETURN(JoinPlan plan, SettleJoin(asked));
+  // With a rendezvous, only the group's table will say how many of its ranks are here.
+  EXPERTD_RETURN_IF_ERROR(CheckWindowsFit(plan, asked.rendezvous().empty() ? asked.ranks() : 1));
+  return plan;
+}
+
+absl::Status CheckWindowsFit(const JoinPlan& plan, int local_ranks) {
+  if (plan.request.backend() != v1::BACKEND_CPU) return absl::OkStatus();
+  const std::optional<MemoryLimit> limit = FindMemoryLimit();
+  const uint64_t each = plan.layout.bytes();
+  if (!limit || each <= limit->bytes / local_ranks) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the windows of group %s need %d MiB of this node's memory (%d of %d MiB), but %s is %d MiB; "
+      "join with smaller `slot_bytes`, `heap_bytes`, `staging_bytes` or `pipe_bytes`",
+      Quoted(plan.request.group()), local_ranks * (each >> 20), local_ranks, each >> 20,
+      limit->source, limit->bytes >> 20));
 }
 
 absl::StatusOr<JoinPlan> SettleJoin(const v1::JoinRequest& asked, int nodes,

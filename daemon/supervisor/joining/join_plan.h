@@ -28,6 +28,10 @@ absl::StatusOr<JoinPlan> PlanJoin(const v1::JoinRequest& request, const Settings
 absl::StatusOr<JoinPlan> SettleJoin(const v1::JoinRequest& asked, int nodes = 1,
                                     const std::string& transport = "");
 
+/// Fails if a node with `local_ranks` of the group could never hold their windows. The CPU backend
+/// takes pages only as they are written, so it would otherwise run until a process is killed.
+absl::Status CheckWindowsFit(const JoinPlan& plan, int local_ranks);
+
 /// Fails, with both ranks and both values, if the two cannot be in one group.
 absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer);
 

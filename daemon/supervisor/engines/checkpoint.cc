@@ -1,0 +1,86 @@
+#include "daemon/supervisor/engines/checkpoint.h"
+
+#include <map>
+
+namespace expertd {
+namespace {
+
+/// Keeps a ledger with few buffers from being written anew at every other change.
+constexpr uint64_t kSlackBytes = 4096;
+
+}  // namespace
+
+absl::StatusOr<wire::SavedMember> Checkpoint::Read() const {
+  const absl::MutexLock lock(&mutex_);
+  return Fold();
+}
+
+absl::Status Checkpoint::SetTerms(wire::SavedMember terms) {
+  const absl::MutexLock lock(&mutex_);
+  EXPERTD_ASSIGN_OR_RETURN(wire::SavedMember saved, Fold());
+  terms.mutable_buffers()->Swap(saved.mutable_buffers());
+  terms.mutable_regions()->Swap(saved.mutable_regions());
+  return Rewrite(terms);
+}
+
+absl::Status Checkpoint::AddBuffer(uint64_t offset, uint64_t bytes) {
+  wire::SavedMember change;
+  change.add_buffers(offset);
+  change.add_buffers(bytes);
+  return Append(change);
+}
+
+absl::Status Checkpoint::AddRegion(uint32_t number, const v1::RegisterRequest& memory) {
+  wire::SavedMember change;
+  wire::Region& region = *change.add_regions();
+  region.set_number(number);
+  *region.mutable_memory() = memory;
+  return Append(change);
+}
+
+absl::Status Checkpoint::RemoveRegion(uint32_t number) {
+  wire::SavedMember change;
+  change.add_regions()->set_number(number);
+  return Append(change);
+}
+
+absl::StatusOr<wire::SavedMember> Checkpoint::Fold() const {
+  wire::SavedMember saved;
+  if (ledger_.bytes() != 0) EXPERTD_RETURN_IF_ERROR(ledger_.Read(saved));
+  std::map<uint64_t, uint64_t> buffers;
+  for (int i = 0; i + 1 < saved.buffers_size(); i += 2) {
+    buffers[saved.buffers(i)] = saved.buffers(i + 1);
+  }
+  std::map<uint32_t, wire::Region> regions;
+  for (wire::Region& region : *saved.mutable_regions()) regions[region.number()].Swap(&region);
+
+  saved.clear_buffers();
+  saved.clear_regions();
+  for (const auto& [offset, bytes] : buffers) {
+    if (bytes == 0) continue;
+    saved.add_buffers(offset);
+    saved.add_buffers(bytes);
+  }
+  for (auto& [number, region] : regions) {
+    if (region.has_memory()) saved.add_regions()->Swap(&region);
+  }
+  return saved;
+}
+
+absl::Status Checkpoint::Rewrite(const wire::SavedMember& saved) {
+  if (!ledger_.Write(saved)) return absl::ResourceExhaustedError("cannot write a ledger");
+  folded_bytes_ = ledger_.bytes();
+  return absl::OkStatus();
+}
+
+absl::Status Checkpoint::Append(const wire::SavedMember& change) {
+  const absl::MutexLock lock(&mutex_);
+  if (ledger_.bytes() > 2 * folded_bytes_ + kSlackBytes) {
+    EXPERTD_ASSIGN_OR_RETURN(const wire::SavedMember saved, Fold());
+    EXPERTD_RETURN_IF_ERROR(Rewrite(saved));
+  }
+  if (!ledger_.Append(change)) return absl::ResourceExhaustedError("cannot write a ledger");
+  return absl::OkStatus();
+}
+
+}  // namespace expertd

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/synchronization/mutex.h"
+#include "daemon/engine.pb.h"
+#include "daemon/supervisor/engines/ledger.h"
+
+namespace expertd {
+
+/// What a new supervisor needs to adopt a member, kept complete at every moment. A change of the
+/// member's memory is appended to the ledger, which is written anew only once it has doubled. So a
+/// change costs the same on average however many buffers there are. It is thread-safe.
+class Checkpoint {
+ public:
+  explicit Checkpoint(Ledger ledger) : ledger_(std::move(ledger)) {}
+
+  /// Has each buffer and region that lives, once.
+  absl::StatusOr<wire::SavedMember> Read() const ABSL_LOCKS_EXCLUDED(mutex_);
+
+  /// Replaces all but the buffers and the regions.
+  absl::Status SetTerms(wire::SavedMember terms) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status AddBuffer(uint64_t offset, uint64_t bytes) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status RemoveBuffer(uint64_t offset) { return AddBuffer(offset, 0); }
+  absl::Status AddRegion(uint32_t number, const v1::RegisterRequest& memory)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status RemoveRegion(uint32_t number) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  int fd() const { return ledger_.fd(); }
+
+ private:
+  absl::StatusOr<wire::SavedMember> Fold() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Rewrite(const wire::SavedMember& saved) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Append(const wire::SavedMember& change) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  mutable absl::Mutex mutex_;
+  const Ledger ledger_;
+  /// The ledger's size when this supervisor last wrote it anew.
+  uint64_t folded_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace expertd

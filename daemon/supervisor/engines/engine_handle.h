@@ -1,0 +1,99 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
+#include "base/clock.h"
+#include "daemon/supervisor/engines/children.h"
+#include "daemon/supervisor/engines/doors.h"
+#include "daemon/supervisor/engines/engine_client.h"
+
+namespace expertd {
+
+/// The supervisor's hold on a rank's engine, through all the processes that serve as it: the first,
+/// an adopted one, and their replacements. It is thread-safe, and holds its lock across no spawn
+/// and no call.
+class EngineHandle {
+ public:
+  /// Gives a new process its first requests. `door` is the socket at which it is to await a new
+  /// supervisor, if there is to be one.
+  using Setup = absl::FunctionRef<absl::Status(EngineClient& client, Fd door)>;
+
+  /// `name` is for errors, as in "the engine of rank 2". `adoptable` is whether processes get
+  /// doors.
+  EngineHandle(std::string name, Children& children, const Doors& doors, bool adoptable)
+      : name_(std::move(name)), children_(children), doors_(doors), adoptable_(adoptable) {}
+
+  // Each of these three calls `on_exit` only for a process that it has started or adopted. That
+  // must keep this object alive, and lead to MarkExited().
+
+  /// Starts the first process.
+  absl::Status Start(Children::OnExit on_exit, Setup setup) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// If the process has ended, starts another, which takes no other call until `setup` is through.
+  /// Returns whether it has. It first waits for a replacement that is under way.
+  absl::StatusOr<bool> Replace(Children::OnExit on_exit, Setup setup) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Takes charge of an earlier supervisor's process.
+  absl::Status Adopt(std::shared_ptr<EngineClient> client, pid_t pid, std::string door,
+                     Children::OnExit on_exit) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  /// As EngineClient::Call(). UNAVAILABLE while no process is ready.
+  absl::StatusOr<EngineClient::Answer> Call(wire::Request request, std::span<const int> fds = {},
+                                            absl::Duration limit = absl::InfiniteDuration())
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Runs `change` wholly before or wholly after any replacement. It is for changes that a
+  /// replacement has to repeat, and so must not see half done.
+  absl::Status BetweenReplacements(absl::FunctionRef<absl::Status()> change)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  std::vector<wire::LinkError> TakeLinkErrors() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  /// From now on no process starts, and no new supervisor finds the one that runs.
+  void Retire() ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Retires the engine and tells its process to end, without waiting.
+  void Dismiss() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  void MarkExited() ABSL_LOCKS_EXCLUDED(mutex_);
+  void AwaitExit() const ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Whether no process runs, and Start() will bring none.
+  bool exited() const ABSL_LOCKS_EXCLUDED(mutex_);
+  /// That of the latest process, or 0 while there is none.
+  pid_t pid() const ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  enum class Stage { kUnstarted, kRunning, kExited };
+
+  struct Process {
+    std::shared_ptr<EngineClient> client;
+    /// The name of its door, if it has one.
+    std::string door;
+    /// 0 until the spawn has returned.
+    pid_t pid = 0;
+  };
+
+  /// The caller has set `launching_`, and so is the only one to start a process.
+  absl::Status Launch(Children::OnExit on_exit, Setup setup, bool replaces)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<Process> Spawn(Children::OnExit on_exit, Fd& door) ABSL_LOCKS_EXCLUDED(mutex_);
+  Children::OnExit RemovingDoor(std::string door, Children::OnExit on_exit) const;
+  void End(const Process& process) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const std::string name_;
+  Children& children_;
+  const Doors& doors_;
+  const bool adoptable_;
+
+  mutable absl::Mutex mutex_;
+  mutable Condition changed_;
+  Stage stage_ ABSL_GUARDED_BY(mutex_) = Stage::kUnstarted;
+  Process process_ ABSL_GUARDED_BY(mutex_);
+  /// Whether Start() or Replace() is under way.
+  bool launching_ ABSL_GUARDED_BY(mutex_) = false;
+  /// Calls of BetweenReplacements() that are under way.
+  int changes_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool retired_ ABSL_GUARDED_BY(mutex_) = false;
+  bool dismissed_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace expertd
