@@ -53,7 +53,11 @@ absl::Duration BoardPage::timeout() const {
 }
 
 void BoardPage::SetDetail(std::string_view detail) const {
-  if (board_->detail[0] == '\0') detail.copy(board_->detail, sizeof board_->detail);
+  if (__atomic_load_n(board_->detail, __ATOMIC_RELAXED) != '\0') return;
+  // Backwards, so that a reader who sees the first character sees all.
+  for (size_t at = std::min(detail.size(), sizeof board_->detail); at-- > 0;) {
+    __atomic_store_n(&board_->detail[at], detail[at], __ATOMIC_RELEASE);
+  }
 }
 
 void BoardPage::SetVerdict(uint64_t revocation) const { StoreRelease(board_->verdict, revocation); }
@@ -62,7 +66,7 @@ void BoardPage::Clear() const {
   Board& board = *board_;
   std::ranges::fill(board.lanes, Board::Lane{});
   std::ranges::fill(board.failures, Board::Entry{});
-  std::ranges::fill(board.detail, '\0');
+  for (char& byte : board.detail) __atomic_store_n(&byte, '\0', __ATOMIC_RELAXED);
   std::ranges::fill(board.gone, 0);
   for (uint64_t* word : {&board.failures_taken, &board.draining, &board.verdict, &board.abort}) {
     StoreRelease(*word, 0);

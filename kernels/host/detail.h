@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstring>
 #include <string>
 
 #include "absl/status/status.h"
@@ -23,11 +22,14 @@ inline Failure AllowForMask(Failure failure, const Board& board, int rank) {
 
 /// Adds what the daemon has written on the board about the loss of the group or of the rank.
 inline absl::Status WithDetail(const absl::Status& status, const Board& board) {
-  const std::string detail(board.detail, strnlen(board.detail, sizeof board.detail));
-  if (detail.empty()) return status;
-  // The text may be cut within a character, and a worker can write it.
   std::string text;
-  for (const char c : detail) text += c >= ' ' && c <= '~' ? c : '?';
+  for (const char& byte : board.detail) {
+    const char c = __atomic_load_n(&byte, __ATOMIC_ACQUIRE);
+    if (c == '\0') break;
+    // The text may be cut within a character, and a worker can write it.
+    text += c >= ' ' && c <= '~' ? c : '?';
+  }
+  if (text.empty()) return status;
   return {status.code(), absl::StrCat(status.message(), ". The daemon found: ", text)};
 }
 
