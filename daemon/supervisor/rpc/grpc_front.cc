@@ -1,6 +1,7 @@
 #include "daemon/supervisor/rpc/grpc_front.h"
 
 #include <fcntl.h>
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/server_builder.h>
@@ -61,7 +62,11 @@ GrpcFront::~GrpcFront() {
   for (const auto& [fd, watched] : watched_) loop_.Forget(fd);
 }
 
-absl::Status GrpcFront::Start() { return servers_->admin.Start(); }
+absl::Status GrpcFront::Start() {
+  // It is never undone. gRPC's shutdown can wait 10 s for a poller, and hold up the daemon's exit.
+  grpc_init();
+  return servers_->admin.Start();
+}
 
 void GrpcFront::Adopt(Accepted accepted) {
   const bool admitted = Admits(settings_, accepted.peer.uid);
