@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_subdirectory(support)
+add_subdirectory(sanitizers)
 add_subdirectory(protocol)
 add_subdirectory(operations)
 add_subdirectory(daemon)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/base/dynamic_annotations.h"
 #include "daemon/common/records_copy.h"
 #include "kernels/protocol/atomics.h"
 
@@ -53,7 +54,10 @@ void RecordCopier::Run() {
     const bool last = stopping_;
     const uint64_t writing = LoadRelaxed(copy_.version) | 1;
     AddAcquireRelease(copy_.version, writing - LoadRelaxed(copy_.version));
+    // Kernels go on writing the records meanwhile, as they do under a GPU's copy engine.
+    ABSL_ANNOTATE_IGNORE_READS_BEGIN();
     const bool copied = CopyWindow().ok();
+    ABSL_ANNOTATE_IGNORE_READS_END();
     CopyLinks();
     StoreRelease(copy_.version, writing + 1);
     // A device that has failed says so to the rank's operations. Here it only makes figures stale.

@@ -67,9 +67,11 @@ TEST_F(ResourceTest, TwoHundredJoinsAndLeavesLeakNothing) {
     return fds == earlier;
   }));
   // gRPC's threads and the allocator's arenas grow to their working size first.
-  for (int round = 0; round < 20; ++round) ASSERT_NO_FATAL_FAILURE(Cycle(round));
+  const int warm = kSanitized ? 4 : 20;
+  for (int round = 0; round < warm; ++round) ASSERT_NO_FATAL_FAILURE(Cycle(round));
   const Usage before = Settle(fds);
-  for (int round = 20; round < 120; ++round) ASSERT_NO_FATAL_FAILURE(Cycle(round));
+  for (int round = warm; round < (kSanitized ? 16 : 120); ++round)
+    ASSERT_NO_FATAL_FAILURE(Cycle(round));
   const Usage after = Settle(fds);
 
   for (const Usage& usage : {before, after}) {

@@ -15,6 +15,8 @@ add_test(NAME transport.soft_roce
   COMMAND ${soft_roce} $<TARGET_FILE:transport_test> --gtest_filter=*rdma*-*rdma_fabric)
 set_tests_properties(transport.tcp transport.soft_roce PROPERTIES
   LABELS transport SKIP_RETURN_CODE 77)
+# COST has CTest start it first.
+set_tests_properties(transport.tcp PROPERTIES COST 60)
 # The machine must have what those tests look for.
 set_tests_properties(transport.soft_roce PROPERTIES FAIL_REGULAR_EXPRESSION "skipped: not under")
 

@@ -167,7 +167,9 @@ TEST_P(Contract, ASilentPeerHoldsUpNoOther) {
   Rig rig({.nodes = {1, 5}, .slot_bytes = kMinSlotBytes, .masked = {2, 3, 4}});
   ASSERT_STARTS(rig, network_.unruly_opener());
   network_.mischief.stalled_peer = 1;
-  for (uint64_t put = 0; put < 3 * NetRing::kEntries; ++put) Send(rig, 0, 1, 16, 0);
+  for (uint64_t put = 0; put < 3 * NetRing::kEntries; ++put) {
+    EXPECT_TRUE(rig.Put(0, {0, 1, rig.inbox(0), rig.outbox(1), 16}));
+  }
   Send(rig, 0, 5, 4096, 5);
   ASSERT_TRUE(rig.Raise(0, 5, 1) && rig.AwaitSignal(5, 0, 1));
   EXPECT_TRUE(Received(rig, 5, 0, 4096, 5));

@@ -1,0 +1,33 @@
+// The sanitizers' settings. They are compiled in, so that they hold for every process of a test.
+
+extern "C" {
+
+/// A program that catches SIGABRT can report it where log_path says. GCC's UBSan ignores that
+/// option beside AddressSanitizer, and so aborts.
+const char* __asan_default_options() { return "handle_abort=1"; }
+const char* __ubsan_default_options() { return "abort_on_error=1:print_stacktrace=1"; }
+
+/// By default every process sleeps for a second as it exits.
+const char* __tsan_default_options() { return "atexit_sleep_ms=0"; }
+
+/// These libraries are not instrumented. ThreadSanitizer sees their calls of memcpy, free and the
+/// like, but not the atomics that order those calls. Their callbacks into our code stay checked.
+const char* __tsan_default_suppressions() {
+  return "called_from_lib:libabsl_cord.so\n"
+         "called_from_lib:libabsl_graphcycles_internal.so\n"
+         "called_from_lib:libabsl_status.so\n"
+         "called_from_lib:libabsl_str_format_internal.so\n"
+         "called_from_lib:libabsl_strerror.so\n"
+         "called_from_lib:libabsl_strings.so\n"
+         "called_from_lib:libabsl_synchronization.so\n"
+         "called_from_lib:libabsl_time.so\n"
+         "called_from_lib:libabsl_time_zone.so\n"
+         "called_from_lib:libcrypto.so\n"
+         "called_from_lib:libgpr.so\n"
+         "called_from_lib:libgrpc.so\n"
+         "called_from_lib:libgrpc++.so\n"
+         "called_from_lib:libssl.so\n"
+         "called_from_lib:libupb.so\n";
+}
+
+}  // extern "C"
