@@ -7,12 +7,13 @@ find_library(GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIR
 add_subdirectory(admin)
 add_subdirectory(peer)
 add_subdirectory(supervisor/engines)
+add_subdirectory(supervisor/machines)
 add_subdirectory(transport)
 
 # The parts that have unit tests.
 add_library(expertd_daemon_parts STATIC
   common/board_page.cc common/log.cc
-  supervisor/machines/blame.cc supervisor/machines/board_watch.cc supervisor/rpc/fd_tokens.cc supervisor/machines/group_state.cc
+  supervisor/rpc/fd_tokens.cc
   supervisor/engines/heap.cc common/secret.cc)
 target_link_libraries(expertd_daemon_parts
   PUBLIC expertd_kernels expertd_messages PRIVATE spdlog::spdlog)
@@ -21,16 +22,14 @@ add_executable(expertd
   flags.cc init.cc main.cc probe.cc settings_file.cc
   engine/device.cc engine/engine.cc engine/job.cc engine/network.cc engine/record_copier.cc
   engine/region_table.cc engine/run.cc engine/work_queue.cc
-  supervisor/rpc/admin_service.cc supervisor/rpc/denial_server.cc
-  supervisor/event_loop.cc supervisor/machines/explain.cc
-  supervisor/rpc/fd_front.cc supervisor/rpc/fd_request.cc supervisor/group.cc supervisor/group_meeting.cc
-  supervisor/group_orders.cc supervisor/group_reports.cc supervisor/group_seats.cc
-  supervisor/group_watch.cc supervisor/rpc/grpc_front.cc
-  supervisor/rpc/listener.cc supervisor/registry.cc
-  supervisor/registry_join.cc supervisor/joining/rendezvous.cc supervisor/joining/roll.cc supervisor/run.cc
+  supervisor/event_loop.cc supervisor/registry.cc supervisor/registry_join.cc supervisor/run.cc
+  supervisor/group/claims.cc supervisor/group/describe.cc supervisor/group/group.cc
+  supervisor/group/seats.cc supervisor/joining/rendezvous.cc supervisor/joining/roll.cc
+  supervisor/rpc/admin_service.cc supervisor/rpc/denial_server.cc supervisor/rpc/fd_front.cc
+  supervisor/rpc/fd_request.cc supervisor/rpc/grpc_front.cc supervisor/rpc/listener.cc
   supervisor/rpc/worker_service.cc)
 target_link_libraries(expertd PRIVATE
-  expertd_admin expertd_daemon_parts expertd_peer expertd_transport ${GRPC_REFLECTION}
+  expertd_admin expertd_machines expertd_daemon_parts expertd_peer expertd_transport ${GRPC_REFLECTION}
   expertd_proto CLI11::CLI11 tomlplusplus::tomlplusplus)
 target_link_libraries(expertd PRIVATE expertd_engines)
 install(TARGETS expertd)

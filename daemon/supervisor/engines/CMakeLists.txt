@@ -5,4 +5,4 @@ add_library(expertd_engines STATIC
   ../../common/link.cc ../../common/process.cc)
 expertd_generate_protos(expertd_engines ROOT ${PROJECT_SOURCE_DIR} NAMES daemon/engine)
 # Its users also link expertd_peer, whose objects go only into a program.
-target_link_libraries(expertd_engines PUBLIC expertd_daemon_parts expertd_transport)
+target_link_libraries(expertd_engines PUBLIC expertd_machines expertd_transport)

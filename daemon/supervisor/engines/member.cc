@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/common/process.h"
 #include "daemon/common/secret.h"
-#include "daemon/supervisor/names.h"
+#include "daemon/supervisor/machines/names.h"
 #include "kernels/host/detail.h"
 #include "kernels/host/failures.h"
 #include "proto/convert.h"
