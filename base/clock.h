@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <mutex>
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
@@ -18,6 +20,9 @@ constexpr absl::Duration kCancelCheck = absl::Milliseconds(25);
 inline absl::Time SteadyNow() {
   return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
 }
+
+/// The date, for names and stamps. It can jump either way, so no wait may depend on it.
+inline absl::Time WallNow() { return absl::FromChrono(std::chrono::system_clock::now()); }
 
 /// A condition variable. A wait may end early, so its caller looks again.
 class Condition {
@@ -37,6 +42,38 @@ class Condition {
   };
 
   std::condition_variable_any variable_;
+};
+
+/// Tells any number of threads that something has happened, once. A thread that has seen it may
+/// destroy it.
+class Notification {
+ public:
+  /// Waits for a Notify() that has been seen, but has not returned yet.
+  ~Notification() { const std::scoped_lock lock(mutex_); }
+
+  void Notify() {
+    const std::scoped_lock lock(mutex_);
+    notified_ = true;
+    variable_.notify_all();
+  }
+  bool HasBeenNotified() const { return notified_; }
+
+  /// Each returns whether it has happened. `deadline` is in terms of SteadyNow().
+  bool WaitFor(absl::Duration limit) const { return WaitUntil(SteadyNow() + limit); }
+  bool WaitUntil(absl::Time deadline) const {
+    std::unique_lock lock(mutex_);
+    while (!notified_) {
+      const absl::Duration left = deadline - SteadyNow();
+      if (left <= absl::ZeroDuration()) return false;
+      variable_.wait_for(lock, absl::ToChronoNanoseconds(std::min(left, absl::Hours(1))));
+    }
+    return true;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::condition_variable variable_;
+  std::atomic<bool> notified_ = false;
 };
 
 }  // namespace expertd

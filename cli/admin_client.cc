@@ -3,10 +3,10 @@
 #include <grpcpp/generic/generic_stub.h>
 
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "base/status.h"
 #include "cli/text.h"
 #include "expertd/v1/admin.grpc.pb.h"
+#include "proto/call_watch.h"
 #include "proto/channel.h"
 #include "proto/unix_socket.h"
 
@@ -29,8 +29,8 @@ struct AdminClient::Stubs {
         const std::shared_ptr<grpc::Channel>& channel)
       : socket(socket), wait(wait), admin(channel), generic(channel) {}
 
-  void SetDeadline(grpc::ClientContext& context, absl::Duration more = {}) const {
-    context.set_deadline(absl::ToChronoTime(absl::Now() + wait + more));
+  CallWatch::Limit SetDeadline(grpc::ClientContext& context, absl::Duration more = {}) {
+    return {watch, context, wait + more};
   }
 
   absl::Status Explain(const grpc::Status& status) const {
@@ -53,9 +53,9 @@ struct AdminClient::Stubs {
                                                              Response*),
                                 const Request& request) {
     grpc::ClientContext context;
-    SetDeadline(context);
+    const CallWatch::Limit limit = SetDeadline(context);
     Response response;
-    EXPERTD_RETURN_IF_ERROR(Explain((admin.*method)(&context, request, &response)));
+    EXPERTD_RETURN_IF_ERROR(Explain(limit.Amend((admin.*method)(&context, request, &response))));
     return response;
   }
 
@@ -63,6 +63,7 @@ struct AdminClient::Stubs {
   const absl::Duration wait;
   Stub admin;
   grpc::GenericStub generic;
+  CallWatch watch;
 };
 
 absl::StatusOr<AdminClient> AdminClient::Open(std::string_view socket, absl::Duration wait) {
@@ -88,12 +89,12 @@ absl::Status AdminClient::Trace(const std::string& group,
                                 absl::FunctionRef<absl::Status(const std::string&)> write) const {
   grpc::ClientContext context;
   // The trace of a large node is many megabytes.
-  stubs_->SetDeadline(context, absl::Minutes(1));
+  const CallWatch::Limit limit = stubs_->SetDeadline(context, absl::Minutes(1));
   const auto reader = stubs_->admin.Trace(&context, About<v1::TraceRequest>(group));
   for (v1::TraceResponse response; reader->Read(&response);) {
     EXPERTD_RETURN_IF_ERROR(write(response.piece()));
   }
-  return stubs_->Explain(reader->Finish());
+  return stubs_->Explain(limit.Amend(reader->Finish()));
 }
 
 absl::Status AdminClient::SetTimeout(const std::string& group, absl::Duration timeout) const {
@@ -123,7 +124,7 @@ absl::Status AdminClient::Drain(bool cancel) const {
 absl::Status AdminClient::CheckHealth() const {
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
-  stubs_->SetDeadline(context);
+  const CallWatch::Limit limit = stubs_->SetDeadline(context);
   // An empty request asks after the whole server, so the call needs no generated code.
   const grpc::Slice empty;
   const auto call = stubs_->generic.PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check",
@@ -135,7 +136,7 @@ absl::Status AdminClient::CheckHealth() const {
   call->Finish(&reply, &status, tag);
   bool finished = false;
   queue.Next(&tag, &finished);
-  return stubs_->Explain(status);
+  return stubs_->Explain(limit.Amend(status));
 }
 
 }  // namespace expertd::cli

@@ -4,7 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "base/status.h"
 #include "cli/admin_client.h"
 #include "cli/commands.h"
@@ -74,11 +74,11 @@ Result RunUnmask(const AdminClient& daemon, const AdminOptions& options) {
 
 Result RunDrain(const AdminClient& daemon, const AdminOptions& options) {
   EXPERTD_RETURN_IF_ERROR(daemon.Drain(options.cancel));
-  const absl::Time deadline = absl::Now() + options.drain_for;
+  const absl::Time deadline = SteadyNow() + options.drain_for;
   v1::StatusResponse status;
   for (;; absl::SleepFor(absl::Milliseconds(100))) {
     EXPERTD_ASSIGN_OR_RETURN(status, daemon.Status());
-    if (status.groups().empty() || absl::Now() >= deadline) break;
+    if (status.groups().empty() || SteadyNow() >= deadline) break;
   }
   Drain drain;
   drain.set_draining(status.draining());

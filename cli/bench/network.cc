@@ -4,7 +4,7 @@
 #include <set>
 
 #include "absl/strings/str_split.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "daemon/transport/raw_bandwidth.h"
 
 namespace expertd::cli {
@@ -71,7 +71,7 @@ absl::StatusOr<double> TradeWithCounterpart(Member& member, const std::string& t
   EXPERTD_ASSIGN_OR_RETURN(const auto cards, member.hosts().Gather(ends, link->card()));
   EXPERTD_RETURN_IF_ERROR(link->Connect(cards[1]));
   EXPERTD_RETURN_IF_ERROR(member.hosts().Gather(ends, "connected").status());
-  const absl::Time deadline = absl::Now() + absl::Milliseconds(plan.options.timeout_ms);
+  const absl::Time deadline = SteadyNow() + absl::Milliseconds(plan.options.timeout_ms);
   EXPERTD_RETURN_IF_ERROR(link->Measure(kBytes / 8, deadline).status());
   EXPERTD_ASSIGN_OR_RETURN(const double rate, link->Measure(kBytes, deadline));
   EXPERTD_RETURN_IF_ERROR(member.hosts().Gather(ends, "measured").status());

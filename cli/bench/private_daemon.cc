@@ -13,7 +13,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "base/fd.h"
 #include "base/status.h"
 #include "cli/process.h"
@@ -76,7 +76,7 @@ int PrivateDaemon::Exec(const std::vector<std::string>& flags) const {
 }
 
 absl::Status PrivateDaemon::AwaitSocket(absl::Duration timeout) {
-  const absl::Time deadline = absl::Now() + timeout;
+  const absl::Time deadline = SteadyNow() + timeout;
   while (!Listens(socket())) {
     if (int wait_status = 0; waitpid(pid_, &wait_status, WNOHANG) == pid_) {
       pid_ = 0;
@@ -84,7 +84,7 @@ absl::Status PrivateDaemon::AwaitSocket(absl::Duration timeout) {
       return {bad_flag ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kInternal,
               "the private daemon " + DescribeExit(wait_status)};
     }
-    if (absl::Now() > deadline) {
+    if (SteadyNow() > deadline) {
       return absl::DeadlineExceededError("the private daemon did not listen within " +
                                          absl::FormatDuration(timeout));
     }

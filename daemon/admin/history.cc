@@ -1,6 +1,6 @@
 #include "daemon/admin/history.h"
 
-#include "absl/time/clock.h"
+#include "base/clock.h"
 
 namespace expertd {
 
@@ -8,7 +8,7 @@ void ForEachRecords(std::span<const RankBoard> ranks,
                     absl::FunctionRef<void(const RankBoard&, const RecordsRead&)> visit) {
   std::vector<uint64_t> tickets;
   for (const RankBoard& rank : ranks) tickets.push_back(AskForCopy(rank.board->copy));
-  const absl::Time deadline = absl::Now() + absl::Seconds(1);
+  const absl::Time deadline = SteadyNow() + absl::Seconds(1);
   for (size_t i = 0; i < ranks.size(); ++i) {
     const RankBoard& rank = ranks[i];
     visit(rank, ReadCopy(rank.board->copy, tickets[i],

@@ -10,7 +10,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
+#include "base/status.h"
 #include "daemon/admin/trace.h"
 #include "daemon/common/log.h"
 #include "kernels/protocol/atomics.h"
@@ -37,7 +38,7 @@ std::string FileName(const std::string& group) {
     safe += plain ? std::string(1, group[i]) : absl::StrFormat("%%%02X", byte);
   }
   return absl::StrFormat("%s%s-%s.json", kPrefix,
-                         absl::FormatTime("%Y%m%dT%H%M%E6SZ", absl::Now(), absl::UTCTimeZone()),
+                         absl::FormatTime("%Y%m%dT%H%M%E6SZ", WallNow(), absl::UTCTimeZone()),
                          safe);
 }
 
@@ -49,14 +50,19 @@ uint64_t CountFailures(const Board& board) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<TraceFiles>> TraceFiles::Start(const std::string& folder,
-                                                              NodeView node) {
+absl::Status TraceFiles::MakeFolder(const std::string& folder) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error || access(folder.c_str(), W_OK | X_OK) != 0) {
     return absl::ErrnoToStatus(error ? error.value() : errno,
                                "cannot write to the --trace-dir " + folder);
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<TraceFiles>> TraceFiles::Start(const std::string& folder,
+                                                              NodeView node) {
+  EXPERTD_RETURN_IF_ERROR(MakeFolder(folder));
   std::unique_ptr<TraceFiles> files(new TraceFiles(folder, std::move(node)));
   files->thread_ = std::thread(&TraceFiles::Run, files.get());
   return files;
@@ -69,16 +75,16 @@ TraceFiles::~TraceFiles() {
 
 void TraceFiles::Notice() {
   const absl::MutexLock lock(&mutex_);
-  Look(absl::Now());
+  Look(SteadyNow());
 }
 
 void TraceFiles::Run() {
   for (bool last = false; !last;) {
-    last = stop_.WaitForNotificationWithTimeout(kInterval);
+    last = stop_.WaitFor(kInterval);
     std::vector<std::vector<RankBoard>> due;
     {
       const absl::MutexLock lock(&mutex_);
-      const absl::Time now = absl::Now();
+      const absl::Time now = SteadyNow();
       Look(now);
       due = TakeDue(now, last);
     }

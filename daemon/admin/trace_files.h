@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
+#include "base/clock.h"
 #include "daemon/admin/node_view.h"
 
 namespace expertd {
@@ -25,6 +25,9 @@ class TraceFiles {
   TraceFiles(const TraceFiles&) = delete;
   TraceFiles& operator=(const TraceFiles&) = delete;
   ~TraceFiles();
+
+  /// The part of Start() that can fail.
+  static absl::Status MakeFolder(const std::string& folder);
 
   /// Looks at the node's ranks now, so that one which fails and leaves at once is not missed.
   void Notice() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -59,7 +62,7 @@ class TraceFiles {
   const NodeView node_;
   absl::Mutex mutex_;
   std::map<std::string, Group> groups_ ABSL_GUARDED_BY(mutex_);
-  absl::Notification stop_;
+  Notification stop_;
   std::thread thread_;
 };
 

@@ -6,7 +6,7 @@
 
 #include <climits>
 
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "kernels/protocol/atomics.h"
 
 namespace expertd {
@@ -27,7 +27,7 @@ RecordsRead ReadCopy(const RecordsCopy& copy, uint64_t ticket, absl::Time deadli
   for (;; absl::SleepFor(absl::Microseconds(200))) {
     const bool answered = static_cast<int64_t>(LoadAcquire(copy.answered) - ticket) >= 0;
     const uint64_t version = LoadAcquire(copy.version);
-    const bool late = absl::Now() >= deadline;
+    const bool late = SteadyNow() >= deadline;
     if (!late && (!answered || version % 2 != 0)) continue;
     *read = copy;
     // Not a fence, which ThreadSanitizer's builds refuse. It keeps the copy before this load.

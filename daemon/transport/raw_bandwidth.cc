@@ -4,7 +4,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "daemon/transport/fabric/fabric.h"
 #include "daemon/transport/verbs/verbs.h"
 
@@ -17,7 +17,7 @@ constexpr uint64_t kBufferBytes = 16 * uint64_t{kWriteBytes};
 
 /// The time that all links take for `bytes` each, side by side.
 absl::StatusOr<absl::Duration> Time(std::span<std::unique_ptr<RawLink>> links, uint64_t bytes) {
-  const absl::Time start = absl::Now();
+  const absl::Time start = SteadyNow();
   std::vector<absl::Status> results(links.size());
   {
     std::vector<std::jthread> threads;
@@ -28,7 +28,7 @@ absl::StatusOr<absl::Duration> Time(std::span<std::unique_ptr<RawLink>> links, u
     }
   }
   for (const absl::Status& result : results) EXPERTD_RETURN_IF_ERROR(result);
-  return absl::Now() - start;
+  return SteadyNow() - start;
 }
 
 }  // namespace
@@ -57,7 +57,7 @@ absl::StatusOr<std::unique_ptr<RawLink>> RawLink::Open(std::string_view transpor
 absl::StatusOr<double> RawLink::Measure(uint64_t bytes, absl::Time deadline) {
   proxy::Channel& channel = nic_->channel(0);
   const uint64_t writes = CeilDiv<uint64_t>(bytes, kWriteBytes);
-  const absl::Time start = absl::Now();
+  const absl::Time start = SteadyNow();
   proxy::Events events;
   for (uint64_t sent = 0; sent < writes || arrived_ < writes || channel.sending(peer_);) {
     const uint64_t from = sent * kWriteBytes % kBufferBytes;
@@ -70,13 +70,13 @@ absl::StatusOr<double> RawLink::Measure(uint64_t bytes, absl::Time deadline) {
     if (!events.failures.empty()) {
       return absl::UnavailableError(absl::StrCat(nic_->name(), ": ", events.failures[0].cause));
     }
-    if (absl::Now() > deadline) {
+    if (SteadyNow() > deadline) {
       return absl::DeadlineExceededError(absl::StrCat(nic_->name(), ": the other end is silent"));
     }
     if (posted == 0 && events.tags.empty()) std::this_thread::yield();
   }
   arrived_ -= writes;
-  return static_cast<double>(writes * kWriteBytes) / absl::ToDoubleSeconds(absl::Now() - start);
+  return static_cast<double>(writes * kWriteBytes) / absl::ToDoubleSeconds(SteadyNow() - start);
 }
 
 absl::StatusOr<double> MeasureRawBandwidth(std::string_view transport,

@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "daemon/transport/gin/probe.h"
 #include "tests/gin/loopback/nic.h"
 #include "tests/gin/rig.h"
@@ -65,7 +65,7 @@ TEST(GinGpu, QuietAndFlushWaitForASlowContextWithNoKernelOnThePeer) {
     ASSERT_EQ(rig.network().port().ContextFor(0, 0, 2), 2);
     if (rig.rank() == 0) {
       EXPECT_FALSE(rig.Do({kPut, 0, 0b100, 8}));
-      EXPECT_OK(rig.network().Flush(absl::Now() + absl::Seconds(20)));
+      EXPECT_OK(rig.network().Flush(SteadyNow() + absl::Seconds(20)));
     }
     rig.Meet();
     EXPECT_TRUE(rig.rank() != 2 || rig.HasArrived(0, 0, 8));
@@ -82,7 +82,7 @@ TEST(GinGpu, DeadPeerHoldsUpNothing) {
       EXPECT_FALSE(rig.Do({kPut, 0, 0b110}));
       EXPECT_FALSE(rig.Do({kRaise, 0, 0b110}));
       EXPECT_FALSE(rig.Do({kQuiet}));
-      EXPECT_OK(rig.network().Flush(absl::Now() + absl::Seconds(20)));
+      EXPECT_OK(rig.network().Flush(SteadyNow() + absl::Seconds(20)));
     } else {
       EXPECT_FALSE(rig.Do({kReceive, 0, 0b001}));
       // This rank is not told. Its wait ends with a fault, and leaves its CUDA context usable.
@@ -107,9 +107,9 @@ TEST(GinGpu, BackgroundErrorNamesTheLostPeerAlone) {
       EXPECT_FALSE(rig.Do({kPut, 0, 0b010, 8}));
       EXPECT_FALSE(rig.Do({kQuiet}));
       EXPECT_FALSE(rig.Do({kPut, 0, 0b100, 8}));
-      EXPECT_TRUE(Fails(rig.network().Flush(absl::Now()), {"rank 2"}));
-      const absl::Time deadline = absl::Now() + absl::Seconds(20);
-      while (rig.lost() == 0 && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(10));
+      EXPECT_TRUE(Fails(rig.network().Flush(SteadyNow()), {"rank 2"}));
+      const absl::Time deadline = SteadyNow() + absl::Seconds(20);
+      while (rig.lost() == 0 && SteadyNow() < deadline) absl::SleepFor(absl::Milliseconds(10));
       EXPECT_EQ(rig.lost(), 0b100);
     }
     rig.Meet();

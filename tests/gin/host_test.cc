@@ -2,7 +2,7 @@
 #include <dlfcn.h>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "daemon/transport/gin/communicator.h"
 #include "daemon/transport/gin/members.h"
 #include "daemon/transport/gin/probe.h"
@@ -21,9 +21,9 @@ constexpr absl::Duration kShort = absl::Milliseconds(100);
 constexpr absl::Duration kLong = absl::Minutes(1);
 
 bool Eventually(const std::function<bool()>& condition) {
-  const absl::Time deadline = absl::Now() + kLong;
+  const absl::Time deadline = SteadyNow() + kLong;
   while (!condition()) {
-    if (absl::Now() > deadline) return false;
+    if (SteadyNow() > deadline) return false;
     absl::SleepFor(absl::Milliseconds(1));
   }
   return true;
@@ -41,7 +41,7 @@ class GinHost : public testing::Test {
                                  .window = window_,
                                  .select_device = absl::OkStatus,
                                  .close_limit = close_limit},
-                                absl::Now() + limit);
+                                SteadyNow() + limit);
   }
 
   const std::string path_ = ProgramPath("../lib/libfake_nccl.so");

@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "tests/support/daemon.h"
 #include "tests/support/status.h"
 
@@ -80,7 +80,7 @@ absl::Status Rig::Connect(uint32_t members, uint32_t absent, absl::Duration limi
   }
   if (((members & ~absent) >> rank() & 1) != 0) {
     EXPERTD_ASSIGN_OR_RETURN(
-        network_, gin::Network::Connect(*context_, library_, cards, absl::Now() + limit));
+        network_, gin::Network::Connect(*context_, library_, cards, SteadyNow() + limit));
   }
   Meet();
   return absl::OkStatus();

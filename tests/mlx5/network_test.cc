@@ -1,5 +1,6 @@
 // The host's side of the transport, with the model in place of rdma-core's libraries.
 #include "daemon/transport/mlx5/network.h"
+#include "base/clock.h"
 
 #include <gmock/gmock.h>
 
@@ -36,7 +37,7 @@ struct Node {
   void Put(int lane, int peer, uint64_t to, uint64_t from, uint64_t bytes) {
     EXPECT_FALSE(network->port().Put(team, view, {lane, peer, to, from, bytes}));
   }
-  absl::Status Flush() const { return network->Flush(absl::Now() + absl::Minutes(1)); }
+  absl::Status Flush() const { return network->Flush(SteadyNow() + absl::Minutes(1)); }
   std::string AwaitError(int peer) {
     if (!failed.WaitForNotificationWithTimeout(absl::Minutes(1))) return "none";
     EXPECT_EQ(errors[0].first, peer);

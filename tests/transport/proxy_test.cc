@@ -4,6 +4,7 @@
 #include <cstring>
 #include <ctime>
 
+#include "base/clock.h"
 #include "daemon/transport/proxy/mail.h"
 #include "daemon/transport/raw_bandwidth.h"
 #include "kernels/net/ring_port.h"
@@ -237,7 +238,7 @@ TEST(Proxy, ACardThatIsCutShortIsRefused) {
     const std::string card = (*spare)->card();
     for (size_t size = 1; size < card.size(); ++size) {
       const std::string cards[] = {card, card.substr(0, size)};
-      EXPECT_THAT((*spare)->Connect(cards, absl::Now()).ToString(), HasSubstr("reach rank 1"));
+      EXPECT_THAT((*spare)->Connect(cards, SteadyNow()).ToString(), HasSubstr("reach rank 1"));
     }
     return network.opener()(context);
   });
@@ -248,9 +249,9 @@ TEST(RawBandwidth, BothEndsMeasureIt) {
   for (const int side : {0, 1}) links[side] = *RawLink::Open("fabric", {}, "127.0.0.1", side);
   for (const int side : {0, 1}) ASSERT_TRUE(links[side]->Connect(links[1 - side]->card()).ok());
   InParallel(2, [&](int side) {
-    EXPECT_GT(links[side]->Measure(20 << 20, absl::Now() + absl::Minutes(1)).value_or(0), 0);
+    EXPECT_GT(links[side]->Measure(20 << 20, SteadyNow() + absl::Minutes(1)).value_or(0), 0);
   });
-  EXPECT_THAT(links[0]->Measure(1, absl::Now()).status().ToString(), HasSubstr("silent"));
+  EXPECT_THAT(links[0]->Measure(1, SteadyNow()).status().ToString(), HasSubstr("silent"));
   EXPECT_THAT(MeasureRawBandwidth("gin", {}, 1).status().ToString(), HasSubstr("not gin"));
 }
 

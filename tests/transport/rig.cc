@@ -4,7 +4,7 @@
 #include <numeric>
 #include <thread>
 
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/team.h"
 #include "kernels/net/ring_port.h"
@@ -81,7 +81,7 @@ absl::Status Rig::Start(const Opener& open, absl::Duration limit) {
   absl::Status status;
   InParallel(ranks(), [&](int index) {
     if (ranks_[index].transport == nullptr) return;
-    const absl::Status connected = transport(index).Connect(cards, absl::Now() + limit);
+    const absl::Status connected = transport(index).Connect(cards, SteadyNow() + limit);
     const std::scoped_lock lock(mutex_);
     status.Update(connected);
   });

@@ -5,8 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 
 namespace expertd::gin {
 namespace {
@@ -44,7 +43,7 @@ class Communicator::Session {
   void Run() {
     SetStatus(Open());
     opened_.Notify();
-    while (!closing_.WaitForNotificationWithTimeout(kErrorPoll)) {
+    while (!closing_.WaitFor(kErrorPoll)) {
       if (status().ok()) SetStatus(nccl_.Check(AsyncError(), "go on"));
     }
     Close();
@@ -53,7 +52,7 @@ class Communicator::Session {
   }
 
   absl::Status AwaitOpened(absl::Time deadline) const {
-    if (opened_.WaitForNotificationWithDeadline(deadline)) return status();
+    if (opened_.WaitUntil(deadline)) return status();
     return absl::DeadlineExceededError(absl::StrCat(
         "NCCL cannot ", step_.load(), " in time; a rank may have ended, or NCCL_SOCKET_IFNAME may ",
         "have to name an interface that all nodes reach"));
@@ -62,7 +61,7 @@ class Communicator::Session {
   void AwaitClosed() {
     ++closing_sessions;
     closing_.Notify();
-    closed_.WaitForNotificationWithTimeout(plan_.close_limit);
+    closed_.WaitFor(plan_.close_limit);
   }
 
   const NcclNet& net() const { return net_; }
@@ -91,7 +90,7 @@ class Communicator::Session {
     ncclResult_t result = call();
     if (result == ncclSuccess) result = AsyncError();
     for (; result == ncclInProgress; result = AsyncError()) {
-      if (closing_.WaitForNotificationWithTimeout(kSetupPoll)) return absl::CancelledError();
+      if (closing_.WaitFor(kSetupPoll)) return absl::CancelledError();
     }
     return nccl_.Check(result, what);
   }
@@ -138,9 +137,9 @@ class Communicator::Session {
   NcclNet net_{};
   bool complete_ = false;
   std::atomic<const char*> step_ = "start";
-  absl::Notification opened_;
-  absl::Notification closing_;
-  absl::Notification closed_;
+  Notification opened_;
+  Notification closing_;
+  Notification closed_;
   mutable absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
 };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "kernels/net/gin_kernels.h"
 
 namespace expertd::gin {
@@ -43,7 +43,7 @@ absl::StatusOr<std::unique_ptr<LinkTable>> LinkTable::Create(Backend& backend,
 
 std::vector<LinkCounters> LinkTable::Counters() {
   const absl::MutexLock lock(&mutex_);
-  Read(absl::Now() + absl::Milliseconds(500)).IgnoreError();
+  Read(SteadyNow() + absl::Milliseconds(500)).IgnoreError();
   std::vector<LinkCounters> counters;
   for (const Peer& peer : peers_) counters.push_back(peer.counters);
   return counters;
@@ -64,7 +64,7 @@ absl::Status LinkTable::Read(absl::Time deadline) {
       backend_.Copy(copy_.get(), port_.links, links_ * sizeof(GinLink), stream()));
   cudaError_t state = cudaSuccess;
   while ((state = cudaStreamQuery(stream())) == cudaErrorNotReady) {
-    if (absl::Now() > deadline) return absl::DeadlineExceededError("the GPU does not answer");
+    if (SteadyNow() > deadline) return absl::DeadlineExceededError("the GPU does not answer");
     absl::SleepFor(absl::Microseconds(100));
   }
   EXPERTD_RETURN_IF_ERROR(Device::Check(state, "read GIN's counters"));

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 
 namespace expertd::gin {
 namespace {
@@ -75,10 +75,10 @@ absl::Status Network::Flush(absl::Time deadline) const {
   // Nobody reads a put that has no signal behind it, and a finished signal has arrived.
   for (;; absl::SleepFor(absl::Milliseconds(1))) {
     EXPERTD_ASSIGN_OR_RETURN(const auto peers,
-                             links_->Survey(std::max(deadline, absl::Now() + kStandstill)));
+                             links_->Survey(std::max(deadline, SteadyNow() + kStandstill)));
     const std::vector<int> behind = Behind(peers);
     if (behind.empty()) return absl::OkStatus();
-    if (absl::Now() > deadline) {
+    if (SteadyNow() > deadline) {
       return absl::DeadlineExceededError(
           absl::StrCat("gin has not delivered all to rank ", absl::StrJoin(behind, ", ")));
     }
@@ -90,10 +90,10 @@ void Network::Watch() {
   const int ranks = context_.view.ranks();
   std::vector<LinkTable::Peer> before(ranks);
   std::vector<bool> reported(ranks);
-  while (!stopping_.WaitForNotificationWithTimeout(kStandstill)) {
+  while (!stopping_.WaitFor(kStandstill)) {
     const absl::Status error = communicator_->error();
     if (error.ok()) continue;
-    const auto now = links_->Survey(absl::Now() + kStandstill);
+    const auto now = links_->Survey(SteadyNow() + kStandstill);
     if (!now.ok()) continue;
     for (const int peer : Behind(before)) {
       if (reported[peer] || (*now)[peer].finished != before[peer].finished) continue;

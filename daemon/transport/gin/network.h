@@ -4,7 +4,7 @@
 #include <memory>
 #include <thread>
 
-#include "absl/synchronization/notification.h"
+#include "base/clock.h"
 #include "daemon/transport/gin/communicator.h"
 #include "daemon/transport/gin/link_table.h"
 #include "daemon/transport/gin/members.h"
@@ -39,7 +39,7 @@ class Network {
   const TransportContext& context_;
   std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<LinkTable> links_;
-  absl::Notification stopping_;
+  Notification stopping_;
   std::thread watcher_;
 };
 

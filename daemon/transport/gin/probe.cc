@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "daemon/transport/gin/network.h"
 
 namespace expertd::gin {
@@ -40,7 +40,7 @@ absl::StatusOr<std::string> Probe(Backend& backend, const TransportOptions& opti
                            PlanFor(backend, memory.get(), kWindowAlignment, 1));
   EXPERTD_ASSIGN_OR_RETURN(plan.ids.emplace_back(), library.NewId());
   EXPERTD_RETURN_IF_ERROR(
-      Communicator::Create(library, std::move(plan), absl::Now() + kTrialLimit).status());
+      Communicator::Create(library, std::move(plan), SteadyNow() + kTrialLimit).status());
   return absl::StrCat("NCCL ", VersionText(NCCL_VERSION_CODE));
 }
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "base/clock.h"
 
 namespace expertd::mlx5 {
 namespace {
@@ -39,7 +40,7 @@ ErrorWatch::~ErrorWatch() {
 
 void ErrorWatch::Run() const {
   std::set<int> reported;
-  while (!stopping_.WaitForNotificationWithTimeout(kInterval)) {
+  while (!stopping_.WaitFor(kInterval)) {
     // A GPU that cannot be read cannot run kernels either, which the engine reports.
     const auto entries = memory_.ReadCompletions();
     if (!entries.ok()) return;

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "absl/synchronization/notification.h"
+#include "base/clock.h"
 #include "daemon/transport/mlx5/queue_memory.h"
 
 namespace expertd::mlx5 {
@@ -22,7 +22,7 @@ class ErrorWatch {
 
   const QueueMemory& memory_;
   const Report report_;
-  absl::Notification stopping_;
+  Notification stopping_;
   std::thread thread_;
 };
 

@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "daemon/transport/card.h"
 #include "daemon/transport/options.h"
 #include "daemon/transport/topology.h"
@@ -167,7 +167,7 @@ void Network::ReportError(int queue, std::string_view cause) {
 }
 
 absl::Status Network::Flush(absl::Time deadline) const {
-  const absl::Duration limit = std::max(deadline - absl::Now(), absl::ZeroDuration());
+  const absl::Duration limit = std::max(deadline - SteadyNow(), absl::ZeroDuration());
   EXPERTD_RETURN_IF_ERROR(poster_.Flush(port_, view().ranks(), absl::ToInt64Nanoseconds(limit),
                                         memory_->flush_result(), memory_->stream()));
   EXPERTD_ASSIGN_OR_RETURN(const int late, memory_->ReadFlushResult());

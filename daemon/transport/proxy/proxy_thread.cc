@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include "base/clock.h"
 #include "kernels/protocol/atomics.h"
 
 namespace expertd::proxy {
@@ -56,7 +57,7 @@ void ProxyThread::Start(bool greet) {
 }
 
 int ProxyThread::AwaitGreetings(absl::Time deadline) {
-  greeted_.WaitForNotificationWithDeadline(deadline);
+  greeted_.WaitUntil(deadline);
   return unanswered_;
 }
 

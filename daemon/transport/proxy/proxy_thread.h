@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "absl/synchronization/notification.h"
+#include "base/clock.h"
 #include "daemon/transport/proxy/ring_reader.h"
 
 namespace expertd::proxy {
@@ -48,7 +48,7 @@ class ProxyThread {
 
   Clock::time_point now_;
   std::atomic<int> unanswered_ = -1;
-  absl::Notification greeted_;
+  Notification greeted_;
   std::atomic<bool> closing_ = false;
   std::thread thread_;
 };
