@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "daemon/common/log.h"
 #include "daemon/engine/reply.h"
 
@@ -37,16 +37,19 @@ void ProbeTransports(Backend& backend, const wire::Open& request, wire::Opened& 
   }
 }
 
-Network::Network(const Device& device, Link& link, const wire::Open& request, std::string kind,
-                 int window)
+Network::Network(const Device& device, Link& link, const wire::Open& request,
+                 const wire::Settle& terms, int window)
     : link_(link),
-      kind_(std::move(kind)),
+      kind_(terms.transport()),
       context_{.backend = device.backend(),
                .view = device.view(),
                .board = device.page().board(),
                .window_fd = window,
                .options = OptionsOf(request),
-               .host = request.host()} {}
+               .host = request.host(),
+               .other_daemons = {terms.other_daemons().begin(), terms.other_daemons().end()}} {
+  context_.other_daemons.push_back(request.join().rendezvous());
+}
 
 absl::StatusOr<std::string> Network::Open(uint64_t epoch) {
   if (kind_.empty()) return std::string();
@@ -70,7 +73,7 @@ absl::Status Network::Connect(const wire::Connect& request) {
   if (transport_ == nullptr) return absl::OkStatus();
   const std::vector<std::string> cards(request.cards().begin(), request.cards().end());
   EXPERTD_RETURN_IF_ERROR(
-      transport_->Connect(cards, absl::Now() + absl::Milliseconds(request.patience_ms())));
+      transport_->Connect(cards, SteadyNow() + absl::Milliseconds(request.patience_ms())));
   connected_ = true;
   const absl::MutexLock lock(&mutex_);
   counted_ = transport_.get();
@@ -79,7 +82,7 @@ absl::Status Network::Connect(const wire::Connect& request) {
 
 void Network::Close() {
   if (std::exchange(connected_, false)) {
-    const absl::Status flushed = transport_->Flush(absl::Now() + kFlushLimit);
+    const absl::Status flushed = transport_->Flush(SteadyNow() + kFlushLimit);
     if (!flushed.ok()) Log(LogLevel::kWarning, flushed.message());
   }
   std::vector<LinkCounters> last = counters();

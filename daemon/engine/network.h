@@ -19,7 +19,7 @@ void ProbeTransports(Backend& backend, const wire::Open& request, wire::Opened& 
 class Network {
  public:
   /// `window` is the rank's own. Link errors go to `link`, as news.
-  Network(const Device& device, Link& link, const wire::Open& request, std::string kind,
+  Network(const Device& device, Link& link, const wire::Open& request, const wire::Settle& terms,
           int window);
   ~Network() { Close(); }
 

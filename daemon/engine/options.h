@@ -11,7 +11,7 @@ struct EngineOptions {
   LogFormat log_format;
   bool record;
 
-  /// The supervisor calls it while it has one thread.
+  /// The supervisor calls it before any thread that reads the environment has started.
   void PassOn() const {
     setenv(kJson, log_format == LogFormat::kJson ? "1" : "0", /*overwrite=*/1);
     setenv(kRecord, record ? "1" : "0", /*overwrite=*/1);

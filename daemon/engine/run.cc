@@ -6,7 +6,7 @@
 
 #include <csignal>
 
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "daemon/common/link.h"
 #include "daemon/common/log.h"
 #include "daemon/engine/device.h"
@@ -86,10 +86,9 @@ class Life {
   }
 
   absl::Status Settle(Step& step) {
-    const wire::Settle& terms = step.request.settle();
-    device_->Settle(terms);
-    transport_ = terms.transport();
-    if (!terms.create()) return absl::OkStatus();
+    terms_ = step.request.settle();
+    device_->Settle(terms_);
+    if (!terms_.create()) return absl::OkStatus();
     EXPERTD_ASSIGN_OR_RETURN(step.result, device_->CreateWindow());
     return absl::OkStatus();
   }
@@ -100,7 +99,7 @@ class Life {
     windows_ = std::move(step.fds);
     EXPERTD_RETURN_IF_ERROR(device_->MapWindows(windows_));
     const View& view = device_->view();
-    network_.emplace(*device_, link_, open_, transport_,
+    network_.emplace(*device_, link_, open_, terms_,
                      windows_[view.rank - view.first_local()].get());
     EXPERTD_ASSIGN_OR_RETURN(copier_,
                              RecordCopier::Start(device_->backend(), view, device_->page().board(),
@@ -114,8 +113,8 @@ class Life {
     // A supervisor that has only stopped sending still takes news, and wants the engine to end.
     if (!door_.valid() || engine_->broken() || link_.Send(wire::Reply()).ok()) return false;
     Log(LogLevel::kWarning, "the supervisor is gone; waiting for a new one");
-    const absl::Time deadline = absl::Now() + absl::Milliseconds(open_.adopt_within_ms());
-    while (absl::Now() < deadline && !engine_->broken()) {
+    const absl::Time deadline = SteadyNow() + absl::Milliseconds(open_.adopt_within_ms());
+    while (SteadyNow() < deadline && !engine_->broken()) {
       pollfd door{.fd = door_.get(), .events = POLLIN};
       if (poll(&door, 1, /*timeout=*/100) != 1) continue;
       const Fd socket(accept4(door_.get(), nullptr, nullptr, SOCK_CLOEXEC));
@@ -135,7 +134,7 @@ class Life {
 
   Link link_;
   wire::Open open_;
-  std::string transport_;
+  wire::Settle terms_;
   /// Where a successor connects.
   Fd door_;
   Fd board_;

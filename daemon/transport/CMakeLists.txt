@@ -1,4 +1,5 @@
 add_library(expertd_transport STATIC
+  own_address.cc
   kinds.cc options.cc raw_bandwidth.cc topology.cc
   fabric/endpoint.cc fabric/fabric.cc fabric/library.cc fabric/provider.cc fabric/transfers.cc
   proxy/links.cc proxy/proxy.cc proxy/proxy_thread.cc proxy/receiver.cc proxy/ring_reader.cc

@@ -32,6 +32,8 @@ struct TransportContext {
   /// Any thread calls this, once for each peer that can no longer be reached. The status names the
   /// NIC and the peer.
   std::function<void(int peer, const absl::Status&)> on_link_error;
+  /// Other daemons of the group, as far as they are known. Each is HOST:PORT.
+  std::vector<std::string> other_daemons;
 };
 
 struct LinkCounters {

@@ -105,9 +105,10 @@ absl::StatusOr<std::unique_ptr<Transport>> Open(const TransportContext& context)
 
 absl::StatusOr<std::unique_ptr<proxy::Nic>> OpenNic(const TransportContext& context, int channels) {
   const View& view = context.view;
-  EXPERTD_ASSIGN_OR_RETURN(const Provider provider,
-                           Provider::Choose(context.options, context.backend.nic_access(),
-                                            context.host, view.rank - view.first_local()));
+  EXPERTD_ASSIGN_OR_RETURN(
+      const Provider provider,
+      Provider::Choose(context.options, context.backend.nic_access(), context.host,
+                       view.rank - view.first_local(), context.other_daemons));
   EXPERTD_ASSIGN_OR_RETURN(const bool by_message, TagsByMessage(context.options, provider));
   std::vector<std::unique_ptr<Endpoint>> endpoints(channels);
   for (auto& endpoint : endpoints) {

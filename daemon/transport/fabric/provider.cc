@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "daemon/transport/options.h"
+#include "daemon/transport/own_address.h"
 #include "daemon/transport/topology.h"
 
 namespace expertd::fabric {
@@ -57,7 +58,8 @@ std::vector<Provider> List(const Library& library, const std::string& provider, 
 }  // namespace
 
 absl::StatusOr<Provider> Provider::Choose(const TransportOptions& options, const NicAccess& access,
-                                          const std::string& host, int turn) {
+                                          const std::string& host, int turn,
+                                          std::span<const std::string> others) {
   EXPERTD_ASSIGN_OR_RETURN(const Library* library, Library::Load());
   const std::string asked = TextOption(options, "fabric-provider");
   const std::string domain = TextOption(options, "fabric-domain");
@@ -67,7 +69,8 @@ absl::StatusOr<Provider> Provider::Choose(const TransportOptions& options, const
   for (const std::string& name : names) {
     const bool sockets = absl::StartsWith(name, "tcp") || name == "net" || name == "sockets";
     if (sockets && domain.empty()) {
-      address = std::string(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
+      address =
+          OwnAddress(std::string(absl::StripSuffix(absl::StripPrefix(host, "["), "]")), others);
     }
     std::vector<Provider> found;
     if (access.gpu >= 0 && access.direct && !sockets)
