@@ -1,12 +1,15 @@
 #include "daemon/common/log.h"
 
-#include <spdlog/sinks/stdout_sinks.h>
-#include <spdlog/spdlog.h>
+#include <spdlog/pattern_formatter.h>
+#include <unistd.h>
+
+#include <mutex>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/control_character.h"
 #include "daemon/common/json_text.h"
+#include "daemon/common/log_queue.h"
 
 namespace expertd {
 namespace {
@@ -15,8 +18,8 @@ constexpr char kTextPattern[] = "%Y-%m-%dT%H:%M:%S.%eZ %l %n[%P] %v";
 constexpr char kJsonPattern[] =
     R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l","role":"%n","pid":%P,"message":%v})";
 
-LogFormat log_format = LogFormat::kText;
-std::string common_fields;
+constexpr size_t kQueueBytes = 1 << 20;
+constexpr absl::Duration kFlushLimit = absl::Seconds(1);
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) {
   constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
@@ -47,24 +50,70 @@ std::string WithoutControls(absl::string_view message) {
   return line;
 }
 
+class Logger {
+ public:
+  Logger(std::string role, LogLevel level, LogFormat format)
+      : role_(std::move(role)),
+        level_(level),
+        json_(format == LogFormat::kJson),
+        formatter_(json_ ? kJsonPattern : kTextPattern, spdlog::pattern_time_type::utc),
+        queue_(STDERR_FILENO, kQueueBytes, [this](uint64_t lines) {
+          return Line(
+              LogLevel::kWarning,
+              absl::StrCat("dropped ", lines, " lines, which the log's reader did not take"),
+              {{"event", "dropped"}, {"lines", static_cast<int64_t>(lines)}});
+        }) {}
+
+  void AddFields(const LogFields& fields) {
+    const std::scoped_lock lock(mutex_);
+    common_fields_ += ToJson(fields);
+  }
+  void Log(LogLevel level, absl::string_view message, const LogFields& fields) {
+    if (level >= level_) queue_.Add(Line(level, message, fields));
+  }
+  LogQueue& queue() { return queue_; }
+
+ private:
+  std::string Line(LogLevel level, absl::string_view message, const LogFields& fields) {
+    const std::scoped_lock lock(mutex_);
+    const std::string text = json_ ? absl::StrCat(JsonText(message), common_fields_, ToJson(fields))
+                                   : WithoutControls(message);
+    spdlog::memory_buf_t line;
+    formatter_.format(spdlog::details::log_msg(role_, ToSpdlog(level), text), line);
+    return {line.data(), line.size()};
+  }
+
+  const std::string role_;
+  const LogLevel level_;
+  const bool json_;
+  std::mutex mutex_;
+  std::string common_fields_;
+  spdlog::pattern_formatter formatter_;
+  LogQueue queue_;
+};
+
+/// Null until StartLog(). It is never destroyed, since its thread may be stuck in a write.
+Logger* logger = nullptr;
+
 }  // namespace
 
 void StartLog(const std::string& role, LogLevel level, LogFormat format) {
-  log_format = format;
-  spdlog::set_default_logger(spdlog::stderr_logger_mt(role));
-  spdlog::set_pattern(format == LogFormat::kJson ? kJsonPattern : kTextPattern,
-                      spdlog::pattern_time_type::utc);
-  spdlog::set_level(ToSpdlog(level));
+  logger = new Logger(role, level, format);
 }
 
-void AddToLog(const LogFields& fields) { common_fields += ToJson(fields); }
+void AddToLog(const LogFields& fields) {
+  if (logger != nullptr) logger->AddFields(fields);
+}
 
 void Log(LogLevel level, absl::string_view message, const LogFields& fields) {
-  const std::string line = log_format == LogFormat::kJson
-                               ? absl::StrCat(JsonText(message), common_fields, ToJson(fields))
-                               : WithoutControls(message);
-  spdlog::default_logger_raw()->log(ToSpdlog(level), spdlog::string_view_t(line));
+  if (logger != nullptr) logger->Log(level, message, fields);
 }
+
+void FlushLog() {
+  if (logger != nullptr) logger->queue().Flush(kFlushLimit);
+}
+
+uint64_t DroppedLogLines() { return logger == nullptr ? 0 : logger->queue().dropped(); }
 
 std::string Quoted(absl::string_view name) {
   return absl::StrCat("\"", absl::Utf8SafeCHexEscape(name), "\"");

@@ -26,13 +26,19 @@ struct LogField {
 };
 using LogFields = std::vector<LogField>;
 
-/// Sends the log to standard error, with `role` and the pid on each line.
+/// Sends the log to standard error, with `role` and the pid on each line. It starts a thread, so
+/// the child of a fork() must not log. A process that has not called it logs nothing.
 void StartLog(const std::string& role, LogLevel level, LogFormat format = LogFormat::kText);
-/// Adds fields to every later line. Call it while the process has one thread.
+/// Adds fields to every later line.
 void AddToLog(const LogFields& fields);
 
-/// Control characters are escaped, so no name that a user chose can forge a line.
+/// It never waits for the log's reader, so any lock may be held. Control characters are escaped, so
+/// no name that a user chose can forge a line.
 void Log(LogLevel level, absl::string_view message, const LogFields& fields = {});
+/// Gives the last lines a moment to be written. It comes before every exit.
+void FlushLog();
+/// How many lines have been dropped because the reader did not take them.
+uint64_t DroppedLogLines();
 
 /// A name that a user chose, in quotes and escaped.
 std::string Quoted(absl::string_view name);
