@@ -1,8 +1,8 @@
 #include "daemon/admin/metrics.h"
 
-#include <prometheus/collectable.h>
-#include <prometheus/exposer.h>
 #include <prometheus/metric_family.h>
+#include <prometheus/summary.h>
+#include <prometheus/text_serializer.h>
 
 #include <algorithm>
 #include <map>
@@ -11,6 +11,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "daemon/admin/activity.h"
+#include "daemon/admin/scrape_visit.h"
+#include "daemon/peer/address.h"
 
 namespace expertd {
 namespace {
@@ -130,16 +132,36 @@ void AddRank(const v1::RankActivity& rank, const v1::GroupStatus& group, Scrape&
   }
 }
 
-class Collector final : public prometheus::Collectable {
+/// Only the port's thread uses it.
+class Collector {
  public:
   explicit Collector(NodeView node) : node_(std::move(node)) {}
 
-  std::vector<prometheus::MetricFamily> Collect() const override {
+  /// A ScrapeVisit::Page.
+  std::shared_ptr<const std::string> Page(absl::Time asked) {
+    if (collected_ <= asked) {
+      collected_ = SteadyNow();
+      std::vector<prometheus::MetricFamily> families = Collect();
+      DescribeScrapes(families);
+      page_ = std::make_shared<std::string>(prometheus::TextSerializer().Serialize(families));
+    }
+    ++scrapes_;
+    bytes_ += page_->size();
+    latencies_.Observe(absl::ToDoubleMicroseconds(SteadyNow() - asked));
+    return page_;
+  }
+
+ private:
+  std::vector<prometheus::MetricFamily> Collect() const {
     const std::vector<v1::GroupStatus> groups = node_.groups();
     const v1::ActivityResponse activity = GatherActivity(node_.ranks());
     Scrape scrape;
     scrape.Gauge("build_info", "The daemon's release", {{"version", EXPERTD_VERSION}}, 1);
     scrape.Gauge("draining", "1 while the daemon refuses joins", {}, node_.draining());
+    scrape.Gauge("reload_refused", "1 if the last reload has been refused", {},
+                 node_.reload_refused());
+    scrape.Counter("log_lines_dropped_total", "Lines of the supervisor's that its log did not take",
+                   {}, DroppedLogLines());
     scrape.Gauge("groups", "Groups with a rank on this node", {}, groups.size());
     for (const v1::GroupStatus& group : groups) {
       AddGroup(group, scrape);
@@ -150,29 +172,49 @@ class Collector final : public prometheus::Collectable {
     return scrape.Take();
   }
 
- private:
+  /// These have the names that prometheus-cpp's own server gives them.
+  void DescribeScrapes(std::vector<prometheus::MetricFamily>& families) const {
+    const auto count = [&](const char* name, const char* help, uint64_t value) {
+      families.push_back({name, help, MetricType::Counter});
+      families.back().metric.emplace_back().counter.value = static_cast<double>(value);
+    };
+    count("exposer_scrapes_total", "Scrapes that have been answered", scrapes_);
+    count("exposer_transferred_bytes_total", "Bytes in those answers", bytes_);
+    families.push_back({"exposer_request_latencies",
+                        "Microseconds until an answer was ready",
+                        MetricType::Summary,
+                        {latencies_.Collect()}});
+  }
+
   const NodeView node_;
+  std::shared_ptr<const std::string> page_;
+  absl::Time collected_ = absl::InfinitePast();
+  uint64_t scrapes_ = 0;
+  uint64_t bytes_ = 0;
+  prometheus::Summary latencies_{
+      prometheus::Summary::Quantiles{{0.5, 0.05}, {0.9, 0.01}, {0.99, 0.001}}};
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const std::string& address,
-                                                                    NodeView node) {
-  std::unique_ptr<MetricsServer> server(new MetricsServer);
-  try {
-    server->exposer_ = std::make_unique<prometheus::Exposer>(std::vector<std::string>{
-        "listening_ports", address, "num_threads", "2", "request_timeout_ms", "5000"});
-  } catch (const std::exception&) {
-    return absl::UnavailableError(absl::StrCat("cannot serve --metrics at ", address,
-                                               ": the port is taken, or the host is not this one"));
+absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Bind(const std::string& address,
+                                                                   int preferred_port) {
+  EXPERTD_ASSIGN_OR_RETURN(Address local, ParseAddress("--metrics", address, 0));
+  auto port = TcpPort::Bind(local.host, local.port, preferred_port);
+  if (!port.ok()) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot serve --metrics at ", address, ": ", port.status().message()));
   }
-  server->collector_ = std::make_shared<Collector>(std::move(node));
-  server->exposer_->RegisterCollectable(server->collector_);
-  server->address_ = absl::StrCat(address.substr(0, address.rfind(':') + 1),
-                                  server->exposer_->GetListeningPorts().front());
-  return server;
+  local.port = (*port)->port();
+  return std::unique_ptr<MetricsServer>(new MetricsServer(*std::move(port), local.ToString()));
 }
 
-MetricsServer::~MetricsServer() = default;
+void MetricsServer::Serve(NodeView node) {
+  // Each slow reader may keep a page of its own in memory.
+  constexpr size_t kMostScrapes = 64;
+  const auto collector = std::make_shared<Collector>(std::move(node));
+  port_->Serve(ScrapeVisit([collector](absl::Time asked) { return collector->Page(asked); }),
+               kMostScrapes);
+}
 
 }  // namespace expertd

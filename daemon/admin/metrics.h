@@ -5,31 +5,28 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/admin/node_view.h"
-
-namespace prometheus {
-class Collectable;
-class Exposer;
-}  // namespace prometheus
+#include "daemon/common/tcp_port.h"
 
 namespace expertd {
 
-/// Serves GET /metrics. Nothing is kept between scrapes, so a group's series end with the group.
+/// Serves GET /metrics. No series is kept between scrapes, so those of a group end with the group.
 class MetricsServer {
  public:
-  /// `address` is HOST:PORT, where the port 0 takes any.
-  static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(const std::string& address,
-                                                              NodeView node);
-  ~MetricsServer();
+  /// `address` is HOST:PORT. The port 0 takes `preferred_port` if that is free, or else any.
+  static absl::StatusOr<std::unique_ptr<MetricsServer>> Bind(const std::string& address,
+                                                             int preferred_port = 0);
+  void Serve(NodeView node);
 
   /// With the port that it has got.
   const std::string& address() const { return address_; }
+  int port() const { return port_->port(); }
 
  private:
-  MetricsServer() = default;
+  MetricsServer(std::unique_ptr<TcpPort> port, std::string address)
+      : port_(std::move(port)), address_(std::move(address)) {}
 
-  std::shared_ptr<prometheus::Collectable> collector_;
-  std::unique_ptr<prometheus::Exposer> exposer_;
-  std::string address_;
+  const std::unique_ptr<TcpPort> port_;
+  const std::string address_;
 };
 
 }  // namespace expertd

@@ -15,6 +15,7 @@ struct NodeView {
   /// In order of group and rank.
   std::function<std::vector<RankBoard>()> ranks;
   std::function<bool()> draining;
+  std::function<bool()> reload_refused;
 };
 
 }  // namespace expertd

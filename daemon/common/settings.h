@@ -2,12 +2,14 @@
 
 #include <sys/types.h>
 
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/time/time.h"
 #include "daemon/common/log.h"
 #include "daemon/common/peer_settings.h"
+#include "daemon/common/setting_files.h"
 
 namespace expertd {
 
@@ -27,6 +29,8 @@ struct Settings : PeerSettings {
   std::string trace_dir;
   bool no_record = false;
   bool exit_with_parent = false;
+  /// The files that the settings name are read through this.
+  std::shared_ptr<SettingFiles> files = std::make_shared<SettingFiles>();
 };
 
 }  // namespace expertd

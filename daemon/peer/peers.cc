@@ -1,23 +1,28 @@
 #include "daemon/peer/peers.h"
 
+#include <fcntl.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server_builder.h>
+#include <poll.h>
 
 #include <atomic>
 #include <map>
+#include <optional>
 #include <set>
 #include <thread>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
-#include "absl/time/clock.h"
 #include "base/clock.h"
 #include "daemon/common/secret.h"
+#include "daemon/common/tcp_port.h"
 #include "daemon/peer/credentials.h"
 #include "expertd/v1/peer.grpc.pb.h"
+#include "proto/call_watch.h"
 #include "proto/channel.h"
 
 namespace expertd {
@@ -29,11 +34,50 @@ constexpr absl::Duration kExchangeLimit = absl::Seconds(2);
 /// The rendezvous applies a claim's patience itself, and its error names who is missing.
 constexpr absl::Duration kEnrolSlack = absl::Seconds(5);
 constexpr absl::Duration kChannelIdleLimit = absl::Minutes(1);
+/// A channel that fails is replaced at this age. gRPC would connect again by itself, but its timers
+/// stand still after the clock has been set back.
+constexpr absl::Duration kFailedChannelLife = absl::Seconds(1);
 constexpr int kMaxMessageBytes = 16 << 20;
+/// Connections that have not proved themselves yet.
+constexpr size_t kMostStrangers = 256;
+
+/// Takes a call's peer(), such as "ipv4:10.0.0.2:4711" or "ipv6:%5Bfe80::2%25eth0%5D:4711".
+void Trust(TcpPort& port, const std::string& peer) {
+  const size_t first = peer.find(':') + 1;
+  const size_t last = peer.rfind(':');
+  const std::string host =
+      absl::StrReplaceAll(peer.substr(first, last - first),
+                          {{"%5B", ""}, {"%5D", ""}, {"[", ""}, {"]", ""}, {"::ffff:", ""}});
+  if (int number = 0; absl::SimpleAtoi(peer.substr(last + 1), &number)) {
+    port.Trust(host.substr(0, host.find('%')), number);
+  }
+}
+
+absl::StatusOr<Address> Advertised(const Settings& settings, Address local) {
+  const std::string& text = settings.peer_advertise;
+  if (!text.empty()) {
+    auto whole = ParseAddress("--peer-advertise", text, 1);
+    if (whole.ok()) return whole;
+    auto host = ParseAddress("--peer-advertise", absl::StrCat(text, ":", local.port), 1);
+    return host.ok() ? host : whole;
+  }
+  if (local.host == "0.0.0.0" || local.host == "::") local.host = HostName();
+  return local;
+}
+
+absl::StatusOr<std::unique_ptr<TcpPort>> Bind(const Address& local, int preferred_port) {
+  // Either wildcard takes both kinds of address, on a machine that has both.
+  const bool any = local.host == "0.0.0.0" || local.host == "::";
+  auto port = TcpPort::Bind(any ? "::" : local.host, local.port, preferred_port);
+  if (any && !port.ok()) port = TcpPort::Bind("0.0.0.0", local.port, preferred_port);
+  if (port.ok()) return port;
+  return absl::UnavailableError(absl::StrCat("cannot listen at --peer-listen ", local.ToString(),
+                                             ": ", port.status().message()));
+}
 
 class Service final : public v1::PeerService::Service {
  public:
-  explicit Service(const Credentials& credentials) : credentials_(credentials) {}
+  Service(const Credentials& credentials, TcpPort& port) : credentials_(credentials), port_(port) {}
 
   void Serve(Peers::Host& host) { host_ = &host; }
 
@@ -59,43 +103,57 @@ class Service final : public v1::PeerService::Service {
   grpc::Status Admit(const grpc::ServerContext& context, const char* method,
                      const v1::Envelope& request, google::protobuf::MessageLite& body) {
     const absl::Status status = credentials_.Unseal(method, request, body);
-    // Strangers cannot fill the log.
-    const int64_t second = absl::ToUnixSeconds(absl::Now());
-    if (!status.ok() && last_denial_.exchange(second) != second) {
-      Log(LogLevel::kWarning, absl::StrCat("denied ", context.peer(), ": ", status.message()));
+    if (!status.ok()) {
+      denials_.Log(LogLevel::kWarning,
+                   absl::StrCat("denied ", context.peer(), ": ", status.message()));
+      return ToGrpc(status);
     }
-    if (status.ok() && host_ == nullptr) return {grpc::UNAVAILABLE, "the daemon is starting"};
-    return ToGrpc(status);
+    if (!credentials_.IsFresh(request)) {
+      return {grpc::UNAUTHENTICATED, "the request is too old, or the clocks of the daemons differ",
+              credentials_.TellTime(request)};
+    }
+    Trust(port_, context.peer());
+    if (host_ == nullptr) return {grpc::UNAVAILABLE, "the daemon is starting"};
+    return grpc::Status::OK;
   }
 
   const Credentials& credentials_;
+  TcpPort& port_;
   std::atomic<Peers::Host*> host_ = nullptr;
-  std::atomic<int64_t> last_denial_ = 0;
+  RefusalLog denials_;
 };
 
 class GrpcPeers final : public Peers {
  public:
-  GrpcPeers(Credentials credentials, std::string nonce_stem)
+  GrpcPeers(Credentials credentials, std::string nonce_stem, std::unique_ptr<TcpPort> port,
+            Address address)
       : credentials_(std::move(credentials)),
         nonce_stem_(std::move(nonce_stem)),
-        service_(credentials_),
+        port_(std::move(port)),
+        address_(std::move(address)),
+        service_(credentials_, *port_),
         completer_([this] { Complete(); }) {}
   ~GrpcPeers() override { GrpcPeers::Stop(); }
 
-  absl::Status Listen(const Settings& settings) {
-    EXPERTD_ASSIGN_OR_RETURN(Address local, ParseAddress("--peer-listen", settings.peer_listen, 0));
+  /// gRPC gets its connections from the port, since its own listener ends for good at the first
+  /// moment without a free descriptor.
+  absl::Status Listen() {
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(local.ToString(), ServerCredentials(), &local.port);
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        ServerCredentials());
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes).RegisterService(&service_);
     server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return absl::UnavailableError(
-          absl::StrCat("cannot listen at --peer-listen ", settings.peer_listen,
-                       ": the port is taken, or the address is not this machine's",
-                       credentials_.tls() ? ", or --peer-cert and --peer-key are no pair" : ""));
-    }
-    EXPERTD_ASSIGN_OR_RETURN(address_, Advertised(settings, local));
+    if (server_ == nullptr) return absl::UnavailableError("cannot start the peer service");
+    const auto visit = [this, given = false](int socket) mutable -> int16_t {
+      if (std::exchange(given, true)) return 0;
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+      connection.fd = fcntl(socket, F_DUPFD_CLOEXEC, 0);
+      if (connection.fd < 0) return 0;
+      acceptor_->HandleNewConnection(&connection);
+      return POLLRDHUP;
+    };
+    port_->Serve(visit, kMostStrangers);
     return absl::OkStatus();
   }
 
@@ -110,37 +168,43 @@ class GrpcPeers final : public Peers {
     }
     completer_.join();
     if (server_ == nullptr) return;
-    server_->Shutdown(absl::ToChronoTime(absl::Now() + absl::Milliseconds(100)));
+    port_->StopServing();
+    server_->Shutdown(GrpcDeadline(absl::Milliseconds(100)));
   }
 
   const Address& address() const override { return address_; }
+  int port() const override { return port_->port(); }
 
   absl::StatusOr<v1::Table> Enrol(const std::string& rendezvous, v1::Enrolment claim,
                                   IsCancelled is_cancelled) override {
-    const absl::Time deadline = absl::Now() + absl::Milliseconds(claim.patience_ms());
-    for (;; absl::SleepFor(kCancelCheck)) {
-      claim.set_patience_ms(absl::ToInt64Milliseconds(deadline - absl::Now()));
+    const absl::Time deadline = SteadyNow() + absl::Milliseconds(claim.patience_ms());
+    for (bool told = false;; absl::SleepFor(kCancelCheck)) {
+      claim.set_patience_ms(absl::ToInt64Milliseconds(deadline - SteadyNow()));
       absl::StatusOr<v1::Table> table;
-      absl::Notification over;
+      bool again = false;
+      Notification over;
       const auto call = Begin<v1::Table>(rendezvous, "Enrol", &Stub::AsyncEnrol, claim,
-                                         deadline + kEnrolSlack, [&](auto result) {
+                                         deadline + kEnrolSlack, [&](auto result, bool corrected) {
+                                           again = corrected && !told;
+                                           told = corrected;
                                            table = std::move(result);
                                            over.Notify();
                                          });
       if (call == nullptr) return absl::UnavailableError("the daemon is stopping");
-      while (!over.WaitForNotificationWithTimeout(kCancelCheck)) {
+      while (!over.WaitFor(kCancelCheck)) {
         if (is_cancelled()) call->context.TryCancel();
       }
+      if (again) continue;
       const absl::Status& status = table.status();
       const std::string where = "the rendezvous " + rendezvous;
       if (absl::IsUnauthenticated(status)) {
         return absl::UnauthenticatedError(
             absl::StrCat(where, " is refused or refuses: ", status.message()));
       }
-      const bool answered = !absl::IsUnavailable(status) && absl::Now() < deadline + kEnrolSlack;
+      const bool answered = !absl::IsUnavailable(status) && SteadyNow() < deadline + kEnrolSlack;
       if (table.ok() || answered) return table;
       if (is_cancelled()) return absl::CancelledError("the join was cancelled");
-      if (absl::Now() >= deadline) {
+      if (SteadyNow() >= deadline) {
         return absl::DeadlineExceededError(
             absl::StrCat(where, " does not answer: ", status.message()));
       }
@@ -148,8 +212,7 @@ class GrpcPeers final : public Peers {
   }
 
   void Exchange(const std::string& address, const v1::Report& report, OnReport done) override {
-    Begin<v1::Report>(address, "Exchange", &Stub::AsyncExchange, report,
-                      absl::Now() + kExchangeLimit, std::move(done));
+    Exchange(address, std::make_shared<v1::Report>(report), std::move(done), /*told=*/false);
   }
 
  private:
@@ -158,8 +221,10 @@ class GrpcPeers final : public Peers {
                                                    grpc::CompletionQueue*);
 
   struct Call {
+    std::string address;
     std::shared_ptr<Stub> stub;
     grpc::ClientContext context;
+    std::optional<CallWatch::Limit> limit;
     std::unique_ptr<Reader> reader;
     v1::Envelope reply;
     grpc::Status status;
@@ -169,20 +234,22 @@ class GrpcPeers final : public Peers {
   };
 
   struct Channel {
+    /// Null if the last one has been given up.
     std::shared_ptr<Stub> stub;
+    absl::Time opened;
     absl::Time used;
+    /// As for Credentials::Seal().
+    absl::Duration lead;
   };
 
-  static absl::StatusOr<Address> Advertised(const Settings& settings, Address local) {
-    const std::string& text = settings.peer_advertise;
-    if (!text.empty()) {
-      auto whole = ParseAddress("--peer-advertise", text, 1);
-      if (whole.ok()) return whole;
-      auto host = ParseAddress("--peer-advertise", absl::StrCat(text, ":", local.port), 1);
-      return host.ok() ? host : whole;
-    }
-    if (local.host == "0.0.0.0" || local.host == "::") local.host = HostName();
-    return local;
+  /// `told` is whether the callee has just told its time.
+  void Exchange(const std::string& address, const std::shared_ptr<const v1::Report>& report,
+                OnReport done, bool told) {
+    Begin<v1::Report>(
+        address, "Exchange", &Stub::AsyncExchange, *report, SteadyNow() + kExchangeLimit,
+        [this, address, report, told, done = std::move(done)](const auto& result, bool corrected) {
+          corrected && !told ? Exchange(address, report, done, true) : done(result);
+        });
   }
 
   std::shared_ptr<grpc::ServerCredentials> ServerCredentials() const {
@@ -195,10 +262,13 @@ class GrpcPeers final : public Peers {
   }
 
   std::shared_ptr<Stub> StubFor(const std::string& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const absl::Time now = absl::Now();
+    const absl::Time now = SteadyNow();
     if (!channels_.contains(address)) {
       std::erase_if(channels_,
                     [&](const auto& old) { return now - old.second.used > kChannelIdleLimit; });
+    }
+    Channel& channel = channels_[address];
+    if (channel.stub == nullptr) {
       grpc::ChannelArguments arguments;
       arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
       arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 250);
@@ -211,30 +281,63 @@ class GrpcPeers final : public Peers {
                                 ? grpc::SslCredentials({credentials_.authority, credentials_.key,
                                                         credentials_.certificate})
                                 : grpc::InsecureChannelCredentials();
+      channel.opened = now;
       // The scheme keeps a host that is named "unix" from meaning anything else.
-      channels_[address].stub = std::make_shared<Stub>(
+      channel.stub = std::make_shared<Stub>(
           grpc::CreateCustomChannel("dns:///" + address, security, arguments));
     }
-    channels_[address].used = now;
-    return channels_[address].stub;
+    channel.used = now;
+    return channel.stub;
   }
 
-  /// Returns null, and never calls `done`, after Stop().
+  absl::Duration LeadOf(const std::string& address) ABSL_LOCKS_EXCLUDED(mutex_) {
+    const absl::MutexLock lock(&mutex_);
+    const auto channel = channels_.find(address);
+    return channel == channels_.end() ? absl::ZeroDuration() : channel->second.lead;
+  }
+
+  /// Returns whether a call has been refused for its time, which the next one will get right.
+  bool CorrectLead(const Call& call, const std::string& nonce) ABSL_LOCKS_EXCLUDED(mutex_) {
+    if (call.status.error_code() != grpc::UNAUTHENTICATED) return false;
+    const auto lead = credentials_.LearnLead(call.status.error_details(), nonce);
+    if (!lead) return false;
+    const absl::MutexLock lock(&mutex_);
+    Channel& channel = channels_[call.address];
+    channel.lead = *lead;
+    channel.used = SteadyNow();
+    return true;
+  }
+
+  void GiveUpIfFailed(const Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const auto found = channels_.find(call.address);
+    if (found == channels_.end() || found->second.stub != call.stub) return;
+    Channel& channel = found->second;
+    // A connection that has fallen silent may stay so for minutes after its link is back.
+    const grpc::StatusCode code = call.status.error_code();
+    if (code == grpc::DEADLINE_EXCEEDED ||
+        (code == grpc::UNAVAILABLE && SteadyNow() - channel.opened > kFailedChannelLife)) {
+      channel.stub = nullptr;
+    }
+  }
+
+  /// Returns null, and never calls `done`, after Stop(). The second argument of `done` is the
+  /// result of CorrectLead().
   template <class Response>
   std::shared_ptr<Call> Begin(const std::string& address, const std::string& name, Method method,
                               const google::protobuf::MessageLite& request, absl::Time deadline,
-                              std::function<void(absl::StatusOr<Response>)> done) {
+                              std::function<void(absl::StatusOr<Response>, bool)> done) {
     const std::string nonce = absl::StrCat(nonce_stem_, next_nonce_++);
-    const v1::Envelope sealed = credentials_.Seal(name, nonce, request);
+    const v1::Envelope sealed = credentials_.Seal(name, nonce, request, LeadOf(address));
     auto call = std::make_shared<Call>();
-    call->context.set_deadline(absl::ToChronoTime(deadline));
+    call->address = address;
+    call->limit.emplace(watch_, call->context, deadline - SteadyNow());
     call->done = [this, name, nonce, done = std::move(done), &ended = *call] {
-      if (!ended.status.ok()) return done(FromGrpc(ended.status));
+      if (!ended.status.ok()) return done(FromGrpc(ended.status), CorrectLead(ended, nonce));
       // The proof then holds only for a reply to this very call.
       ended.reply.set_nonce(nonce);
       Response response;
       const absl::Status status = credentials_.Unseal(name + " reply", ended.reply, response);
-      status.ok() ? done(std::move(response)) : done(status);
+      status.ok() ? done(std::move(response), false) : done(status, false);
     };
     const absl::MutexLock lock(&mutex_);
     if (stopped_) return nullptr;
@@ -254,10 +357,8 @@ class GrpcPeers final : public Peers {
         const absl::MutexLock lock(&mutex_);
         call = std::move(static_cast<Call*>(tag)->self);
         calls_.erase(call.get());
-        // A connection that has fallen silent may stay so for minutes after its link is back.
-        if (call->status.error_code() == grpc::DEADLINE_EXCEEDED) {
-          std::erase_if(channels_, [&](const auto& old) { return old.second.stub == call->stub; });
-        }
+        call->status = call->limit->Amend(call->status);
+        GiveUpIfFailed(*call);
       }
       call->done();
     }
@@ -266,10 +367,13 @@ class GrpcPeers final : public Peers {
   const Credentials credentials_;
   const std::string nonce_stem_;
   std::atomic<uint64_t> next_nonce_ = 0;
-  Address address_;
+  const std::unique_ptr<TcpPort> port_;
+  const Address address_;
   Service service_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;
   grpc::CompletionQueue queue_;
+  CallWatch watch_;
 
   absl::Mutex mutex_;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
@@ -280,11 +384,16 @@ class GrpcPeers final : public Peers {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Peers>> Peers::Start(const Settings& settings) {
+absl::StatusOr<std::unique_ptr<Peers>> Peers::Start(const Settings& settings, int preferred_port) {
   EXPERTD_ASSIGN_OR_RETURN(Credentials credentials, Credentials::Load(settings));
   EXPERTD_ASSIGN_OR_RETURN(std::string nonce_stem, NewSecret());
-  auto peers = std::make_unique<GrpcPeers>(std::move(credentials), std::move(nonce_stem));
-  EXPERTD_RETURN_IF_ERROR(peers->Listen(settings));
+  EXPERTD_ASSIGN_OR_RETURN(Address local, ParseAddress("--peer-listen", settings.peer_listen, 0));
+  EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<TcpPort> port, Bind(local, preferred_port));
+  local.port = port->port();
+  EXPERTD_ASSIGN_OR_RETURN(Address address, Advertised(settings, local));
+  auto peers = std::make_unique<GrpcPeers>(std::move(credentials), std::move(nonce_stem),
+                                           std::move(port), std::move(address));
+  EXPERTD_RETURN_IF_ERROR(peers->Listen());
   return peers;
 }
 

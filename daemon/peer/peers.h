@@ -29,8 +29,10 @@ class Peers {
 
   using OnReport = std::function<void(const absl::StatusOr<v1::Report>&)>;
 
-  /// Listens, but refuses calls as UNAVAILABLE until Serve().
-  static absl::StatusOr<std::unique_ptr<Peers>> Start(const Settings& settings);
+  /// Listens, but refuses calls as UNAVAILABLE until Serve(). If the settings name the port 0,
+  /// it takes `preferred_port` if that is free.
+  static absl::StatusOr<std::unique_ptr<Peers>> Start(const Settings& settings,
+                                                      int preferred_port = 0);
   virtual ~Peers() = default;
 
   virtual void Serve(Host& host) = 0;
@@ -39,6 +41,8 @@ class Peers {
 
   /// Where other daemons reach this one.
   virtual const Address& address() const = 0;
+  /// The port on which it listens, which need not be that of address().
+  virtual int port() const = 0;
 
   /// Tries again while the rendezvous cannot be reached, for as long as the claim's patience.
   virtual absl::StatusOr<v1::Table> Enrol(const std::string& rendezvous, v1::Enrolment claim,
