@@ -125,6 +125,10 @@ std::string Format(const v1::StatusResponse& daemon, const std::string& socket) 
     absl::StrAppendFormat(&text, "metrics at http://%s/metrics\n",
                           Printable(daemon.metrics_address()));
   }
+  if (!daemon.reload_error().empty()) {
+    absl::StrAppend(&text, "the last reload was refused: ", PrintableMessage(daemon.reload_error()),
+                    "\n");
+  }
   for (const v1::GroupStatus& group : daemon.groups()) text += Format(group);
   return daemon.groups().empty() ? text + "no groups\n" : text;
 }

@@ -10,6 +10,7 @@ add_subdirectory(transport)
 
 # The parts that have unit tests.
 add_library(expertd_daemon_parts STATIC
+  common/log_queue.cc common/setting_files.cc common/tcp_port.cc
   common/board_page.cc common/log.cc
   supervisor/machines/blame.cc supervisor/machines/board_watch.cc supervisor/rpc/fd_tokens.cc supervisor/machines/group_state.cc
   supervisor/engines/heap.cc common/secret.cc)
@@ -17,6 +18,8 @@ target_link_libraries(expertd_daemon_parts
   PUBLIC expertd_kernels expertd_messages PRIVATE spdlog::spdlog)
 
 add_executable(expertd
+  supervisor/library_logs.cc supervisor/handover/rehearsal.cc supervisor/handover/reload.cc
+  supervisor/handover/state_file.cc
   flags.cc init.cc common/link.cc main.cc probe.cc common/process.cc settings_file.cc
   engine/device.cc engine/engine.cc engine/job.cc engine/network.cc engine/record_copier.cc
   engine/region_table.cc engine/run.cc engine/work_queue.cc

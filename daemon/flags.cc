@@ -65,9 +65,9 @@ void Apply(CLI::App& app, const FileSetting& setting) {
 }
 
 /// Comes before all other flags, so that those from the file are checked against one another too.
-void AddSettingsFile(CLI::App& app) {
-  const auto read = [&app](const std::string& path) {
-    const absl::StatusOr<std::vector<FileSetting>> file = ReadSettingsFile(path);
+void AddSettingsFile(CLI::App& app, SettingFiles& files) {
+  const auto read = [&app, &files](const std::string& path) {
+    const absl::StatusOr<std::vector<FileSetting>> file = ReadSettingsFile(path, files);
     if (!file.ok()) throw CLI::ValidationError(std::string(file.status().message()));
     for (const FileSetting& setting : *file) {
       try {
@@ -86,7 +86,6 @@ std::string CheckHostAndPort(const std::string& text) {
   const size_t colon = text.rfind(':');
   const std::string port = colon == std::string::npos ? "" : text.substr(colon + 1);
   int number = 0;
-  // The HTTP server would read a comma or a letter behind the port as an instruction.
   const bool sound = colon != 0 && text.find_first_of(", ") == std::string::npos &&
                      std::ranges::all_of(port, absl::ascii_isdigit) &&
                      absl::SimpleAtoi(port, &number) && number <= 65535;
@@ -125,12 +124,13 @@ void PrintGiven(const CLI::App& app) {
 
 }  // namespace
 
-std::variant<Settings, int> ParseFlags(int argc, char** argv) {
+std::variant<Settings, int> ParseFlags(int argc, char** argv, SettingFiles files) {
   Settings settings;
+  *settings.files = std::move(files);
   CLI::App app("Dispatches and combines mixture-of-experts tokens for the workers of one node.",
                "expertd");
   app.set_version_flag("--version", "expertd " EXPERTD_VERSION);
-  AddSettingsFile(app);
+  AddSettingsFile(app, *settings.files);
   bool only_check = false;
   app.add_flag("--check-config", only_check,
                "Print the settings that are given, if they are valid, and exit");

@@ -7,6 +7,7 @@
 namespace expertd {
 
 /// The settings, or the status to exit with once help, the version or an error has been printed.
-std::variant<Settings, int> ParseFlags(int argc, char** argv);
+/// What `files` has is not read again.
+std::variant<Settings, int> ParseFlags(int argc, char** argv, SettingFiles files = {});
 
 }  // namespace expertd

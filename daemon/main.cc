@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <csignal>
+#include <iostream>
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
@@ -9,6 +10,8 @@
 #include "daemon/engine/run.h"
 #include "daemon/flags.h"
 #include "daemon/init.h"
+#include "daemon/supervisor/handover/rehearsal.h"
+#include "daemon/supervisor/library_logs.h"
 #include "daemon/supervisor/run.h"
 #include "daemon/transport/transport.h"
 
@@ -19,6 +22,16 @@ int ExitStatus(const absl::Status& status) {
   if (status.ok()) return 0;
   Log(LogLevel::kError, status.message());
   return 1;
+}
+
+/// Takes the arguments that follow the rehearsal's own two. What it prints goes to a supervisor.
+int RunRehearsal(const char* held_ports, int argc, char** argv) {
+  const std::variant<Settings, int> parsed = ParseFlags(argc, argv);
+  const auto* settings = std::get_if<Settings>(&parsed);
+  if (settings == nullptr) return *std::get_if<int>(&parsed);
+  const absl::StatusOr<Successor> successor = Rehearse(*settings, held_ports);
+  std::cout << (successor.ok() ? successor->ToLine() : std::string(successor.status().message()));
+  return successor.ok() ? 0 : 1;
 }
 
 int Main(int argc, char** argv) {
@@ -32,7 +45,16 @@ int Main(int argc, char** argv) {
     return ExitStatus(RunEngine(Fd(kEngineLinkFd)));
   }
 
-  const std::variant<Settings, int> parsed = ParseFlags(argc, argv);
+  if (argc >= 3 && std::string_view(argv[1]) == kRehearsalArgument) {
+    return RunRehearsal(argv[2], argc - 2, argv + 2);
+  }
+
+  SettingFiles files;
+  if (const absl::Status recalled = RecallFiles(files); !recalled.ok()) {
+    StartLog("expertd", LogLevel::kError);
+    return ExitStatus(recalled);
+  }
+  const std::variant<Settings, int> parsed = ParseFlags(argc, argv, std::move(files));
   const auto* settings = std::get_if<Settings>(&parsed);
   if (settings == nullptr) return *std::get_if<int>(&parsed);
   if (settings->init && !IsUnderInit()) {
@@ -41,16 +63,25 @@ int Main(int argc, char** argv) {
     return status.ok() ? *status : ExitStatus(status.status());
   }
   StartLog("expertd", settings->log_level, settings->log_format);
+  CaptureLibraryLogs();
   // Only that transport is lost, so the daemon starts. But `auto` would pass it over in silence.
   if (const absl::Status checked = CheckTransportOptions(settings->transport_options);
       !checked.ok()) {
     Log(LogLevel::kWarning, absl::StrCat(checked.message(), "; no group can use that transport"));
   }
   EngineOptions{settings->log_format, !settings->no_record}.PassOn();
-  return ExitStatus(RunSupervisor(*settings));
+  Invocation invocation{.command = {argv, argv + argc},
+                        .reload_error = InheritedReloadError(),
+                        .on_start = [settings] { ReportStart(*settings->files); }};
+  invocation.command[0] = InstalledProgram();
+  return ExitStatus(RunSupervisor(*settings, invocation));
 }
 
 }  // namespace
 }  // namespace expertd
 
-int main(int argc, char** argv) { return expertd::Main(argc, argv); }
+int main(int argc, char** argv) {
+  const int status = expertd::Main(argc, argv);
+  expertd::FlushLog();
+  return status;
+}

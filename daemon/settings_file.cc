@@ -33,15 +33,17 @@ absl::Status AddValue(const toml::node& node, FileSetting& setting) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<FileSetting>> ReadSettingsFile(const std::string& path) {
+absl::StatusOr<std::vector<FileSetting>> ReadSettingsFile(const std::string& path,
+                                                          SettingFiles& files) {
   // A container's runtime makes a folder of a mounted file that is missing, and it reads as empty.
-  if (std::error_code error; !std::filesystem::is_regular_file(path, error)) {
+  if (std::error_code error; !files.Has(path) && !std::filesystem::is_regular_file(path, error)) {
     return absl::InvalidArgumentError(
         absl::StrCat(path, ": ", error ? error.message() : "it is not a file"));
   }
+  EXPERTD_ASSIGN_OR_RETURN(const std::string text, files.Read(path, path));
   toml::table table;
   try {
-    table = toml::parse_file(path);
+    table = toml::parse(std::string_view(text), std::string_view(path));
   } catch (const toml::parse_error& error) {
     return absl::InvalidArgumentError(
         absl::StrCat(Place(path, error.source()), ": ", std::string(error.description()),

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/common/setting_files.h"
 
 namespace expertd {
 
@@ -18,6 +19,7 @@ struct FileSetting {
 };
 
 /// Reads a TOML file that has no tables. An error names the line.
-absl::StatusOr<std::vector<FileSetting>> ReadSettingsFile(const std::string& path);
+absl::StatusOr<std::vector<FileSetting>> ReadSettingsFile(const std::string& path,
+                                                          SettingFiles& files);
 
 }  // namespace expertd

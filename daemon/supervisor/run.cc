@@ -5,8 +5,10 @@
 #include <sys/signalfd.h>
 #include <sys/timerfd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
+#include <filesystem>
 
 #include "absl/strings/str_cat.h"
 #include "base/clock.h"
@@ -14,10 +16,14 @@
 #include "daemon/common/secret.h"
 #include "daemon/supervisor/engines/children.h"
 #include "daemon/supervisor/event_loop.h"
+#include "daemon/supervisor/handover/reload.h"
+#include "daemon/supervisor/handover/state_file.h"
 #include "daemon/supervisor/registry.h"
 #include "daemon/supervisor/rpc/fd_front.h"
 #include "daemon/supervisor/rpc/grpc_front.h"
 #include "daemon/supervisor/rpc/listener.h"
+#include "daemon/transport/own_address.h"
+#include "kernels/protocol/limits.h"
 #include "proto/fd_socket.h"
 #include "proto/unix_socket.h"
 
@@ -49,6 +55,14 @@ absl::StatusOr<Fd> CreateTimer() {
   return Own(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "cannot create a timer");
 }
 
+void WarnOfLoopback(const std::string& peer_listen) {
+  if (!NamesOnlyLoopback(peer_listen.substr(0, peer_listen.rfind(':')))) return;
+  Log(LogLevel::kWarning,
+      absl::StrCat("no other node can reach --peer-listen ", peer_listen,
+                   ", as that name has only a loopback address here (see /etc/hosts); listen at "
+                   "0.0.0.0 or at a numeric address"));
+}
+
 /// What the supervisor needs that may fail to come about.
 struct Resources {
   static absl::StatusOr<Resources> Acquire(const Settings& settings) {
@@ -67,8 +81,11 @@ struct Resources {
     EXPERTD_ASSIGN_OR_RETURN(all.fd_listener,
                              Listener::Bind(FdSocketPath(all.socket), SOCK_SEQPACKET));
     EXPERTD_ASSIGN_OR_RETURN(all.doors, Doors::Open(all.socket));
+    EXPERTD_ASSIGN_OR_RETURN(all.state_file, StateFile::Open(all.socket));
     if (!settings.peer_listen.empty()) {
-      EXPERTD_ASSIGN_OR_RETURN(all.peers, Peers::Start(settings));
+      EXPERTD_ASSIGN_OR_RETURN(all.peers,
+                               Peers::Start(settings, all.state_file->state().peer_port));
+      WarnOfLoopback(settings.peer_listen);
     }
     return all;
   }
@@ -84,19 +101,23 @@ struct Resources {
   std::unique_ptr<Listener> grpc_listener;
   std::unique_ptr<Listener> fd_listener;
   std::unique_ptr<Doors> doors;
+  std::unique_ptr<StateFile> state_file;
   std::unique_ptr<Peers> peers;
 };
 
 class Supervisor {
  public:
-  Supervisor(const Settings& settings, Resources resources)
+  Supervisor(const Settings& settings, const Invocation& invocation, Resources resources)
       : settings_(settings),
+        invocation_(invocation),
         own_(std::move(resources)),
         loop_(own_.loop),
         children_(std::move(own_.kill_timer), std::move(own_.exits), settings.log_level),
         registry_(settings, children_, *own_.doors, own_.peers.get(), own_.id),
-        grpc_front_(settings, loop_, registry_),
-        fd_front_(settings, loop_, registry_) {}
+        grpc_front_(settings, loop_, registry_, *own_.state_file),
+        fd_front_(settings, loop_, registry_),
+        reload_(loop_, invocation.command, [this](const auto& successor) { HandOver(successor); }) {
+  }
 
   absl::Status Run() {
     EXPERTD_RETURN_IF_ERROR(loop_.Watch(own_.signals.get(), EPOLLIN, [this] { OnSignal(); }));
@@ -115,6 +136,8 @@ class Supervisor {
     EXPERTD_RETURN_IF_ERROR(Accept(*own_.fd_listener, fd_front_));
     EXPERTD_RETURN_IF_ERROR(grpc_front_.Start());
     registry_.AdoptEngines();
+    Resume();
+    invocation_.on_start();
     if (own_.peers != nullptr) {
       own_.peers->Serve(registry_);
       Log(LogLevel::kInfo, "the peer service is at " + registry_.peer_address());
@@ -133,6 +156,18 @@ class Supervisor {
     });
   }
 
+  /// Goes on from where the last supervisor has left off.
+  void Resume() {
+    grpc_front_.ReportReloadError(invocation_.reload_error);
+    own_.state_file->Update([this](StateFile::State& state) {
+      state.peer_port = own_.peers == nullptr ? 0 : own_.peers->port();
+      state.metrics_port = grpc_front_.metrics_port();
+    });
+    if (!own_.state_file->state().drained) return;
+    registry_.Drain(true).IgnoreError();
+    Log(LogLevel::kWarning, "the daemon is still drained; `expertctl drain --cancel` ends that");
+  }
+
   void OnSignal() {
     signalfd_siginfo signal{};
     if (read(own_.signals.get(), &signal, sizeof signal) != sizeof signal) return;
@@ -141,10 +176,57 @@ class Supervisor {
       case SIGINT: return Stop("got SIGINT");
       case SIGTERM: return drain_until_ ? Stop("got SIGTERM again") : Drain();
       default:
-        // The ledgers are complete at every moment, so to hand over is to be gone.
-        Log(LogLevel::kInfo, "got SIGUSR2: leaving the engines to a new supervisor");
-        _exit(kHandedOver);
+        if (stopping_) return;
+        const StateFile::State state = own_.state_file->state();
+        reload_.Begin({state.peer_port, state.metrics_port});
     }
+  }
+
+  void HandOver(const absl::StatusOr<Successor>& successor) {
+    if (stopping_) return;
+    const absl::Status status = successor.ok() ? CheckSuccessor(*successor) : successor.status();
+    if (!status.ok()) {
+      grpc_front_.ReportReloadError(status.message());
+      Log(LogLevel::kError,
+          absl::StrCat("refused to reload, and going on as before: ", status.message()),
+          {{"event", "reload_refused"}});
+      return;
+    }
+    // The ledgers are complete at every moment, so to hand over is to be gone.
+    Log(LogLevel::kInfo, "got SIGUSR2: leaving the engines to a new supervisor");
+    FlushLog();
+    _exit(kHandedOver);
+  }
+
+  /// Fails if a successor that can start would still lose a group, or be lost to its workers.
+  absl::Status CheckSuccessor(const Successor& successor) const {
+    const auto refuse = [](const auto&... words) {
+      return absl::FailedPreconditionError(absl::StrCat(words...));
+    };
+    if (successor.socket != own_.socket) {
+      return refuse("--socket would change from ", own_.socket, " to ", successor.socket,
+                    ", which takes a restart");
+    }
+    if (registry_.Members().empty()) return absl::OkStatus();
+    if (successor.protocol_version != kProtocolVersion) {
+      return refuse(invocation_.command[0], " has protocol version ", successor.protocol_version,
+                    ", and the engines that run have version ", kProtocolVersion,
+                    "; drain the node first");
+    }
+    if (settings_.adopt_within == absl::ZeroDuration()) {
+      return refuse("with --adopt-within 0 the engines that run would not wait for a successor");
+    }
+    if (std::error_code ignored;
+        !std::filesystem::is_directory(own_.socket + ".engines", ignored)) {
+      return refuse("the folder ", own_.socket,
+                    ".engines is gone, so no successor would find the engines");
+    }
+    for (const v1::GroupStatus& group : registry_.Describe()) {
+      if (successor.has_peers || std::ranges::all_of(group.nodes(), &v1::NodeStatus::local))
+        continue;
+      return refuse("group ", Quoted(group.name()), " spans nodes, and needs --peer-listen");
+    }
+    return absl::OkStatus();
   }
 
   void Drain() {
@@ -170,6 +252,7 @@ class Supervisor {
     Log(LogLevel::kInfo, absl::StrCat("stopping: ", reason));
     grpc_front_.ReportStopping();
     registry_.Close();
+    own_.state_file->Remove();
     for (std::unique_ptr<Listener>* listener : {&own_.fd_listener, &own_.grpc_listener}) {
       loop_.Forget((*listener)->fd());
       listener->reset();
@@ -177,6 +260,7 @@ class Supervisor {
   }
 
   const Settings& settings_;
+  const Invocation& invocation_;
   Resources own_;
   EventLoop& loop_;
   Fd parent_;
@@ -184,6 +268,7 @@ class Supervisor {
   Registry registry_;
   GrpcFront grpc_front_;
   FdFront fd_front_;
+  Reload reload_;
   std::optional<absl::Time> drain_until_;
   bool stopping_ = false;
 };
@@ -200,10 +285,10 @@ sigset_t BlockSignals() {
   return signals;
 }
 
-absl::Status RunSupervisor(const Settings& settings) {
+absl::Status RunSupervisor(const Settings& settings, const Invocation& invocation) {
   RaiseFileLimit();
   EXPERTD_ASSIGN_OR_RETURN(Resources resources, Resources::Acquire(settings));
-  return Supervisor(settings, std::move(resources)).Run();
+  return Supervisor(settings, invocation, std::move(resources)).Run();
 }
 
 }  // namespace expertd

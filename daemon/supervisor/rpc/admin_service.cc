@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <functional>
 #include <tuple>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "daemon/admin/activity.h"
@@ -15,8 +17,9 @@
 namespace expertd {
 namespace {
 
-/// gRPC limits the length of a status message.
-std::string Named(const std::string& group) { return "group " + Quoted(group.substr(0, 256)); }
+/// gRPC limits the length of a status message, and nobody may fill the log with one name.
+std::string Abridged(const std::string& group) { return group.substr(0, 256); }
+std::string Named(const std::string& group) { return "group " + Quoted(Abridged(group)); }
 
 /// Clients take UNAVAILABLE and DEADLINE_EXCEEDED to mean that this daemon has not answered.
 grpc::Status Answer(const absl::Status& status) {
@@ -29,15 +32,30 @@ grpc::Status Answer(const absl::Status& status) {
 absl::Status AdminService::Start() {
   const NodeView node = {.groups = [this] { return registry_.Describe(); },
                          .ranks = [this] { return *Ranks(""); },
-                         .draining = [this] { return registry_.draining(); }};
+                         .draining = [this] { return registry_.draining(); },
+                         .reload_refused = [this] { return !reload_error().empty(); }};
   if (!settings_.trace_dir.empty()) {
     EXPERTD_ASSIGN_OR_RETURN(trace_files_, TraceFiles::Start(settings_.trace_dir, node));
   }
   if (!settings_.metrics.empty()) {
-    EXPERTD_ASSIGN_OR_RETURN(metrics_, MetricsServer::Start(settings_.metrics, node));
+    EXPERTD_ASSIGN_OR_RETURN(
+        metrics_, MetricsServer::Bind(settings_.metrics, state_file_.state().metrics_port));
+    metrics_->Serve(node);
     Log(LogLevel::kInfo, absl::StrCat("metrics are at http://", metrics_->address(), "/metrics"));
   }
   return absl::OkStatus();
+}
+
+void AdminService::SetReloadError(absl::string_view error) {
+  const absl::MutexLock lock(&mutex_);
+  reload_error_ = std::string(error);
+  // It may quote a file that is not text, and Protobuf refuses what is not UTF-8.
+  std::ranges::replace_if(reload_error_, std::not_fn(absl::ascii_isascii), '?');
+}
+
+std::string AdminService::reload_error() const {
+  const absl::MutexLock lock(&mutex_);
+  return reload_error_;
 }
 
 absl::Duration AdminService::uptime() const {
@@ -87,6 +105,7 @@ grpc::Status AdminService::Status(grpc::ServerContext* /*context*/,
   response->set_draining(registry_.draining());
   response->set_node(registry_.node_name());
   response->set_peer_address(registry_.peer_address());
+  response->set_reload_error(reload_error());
   if (metrics_ != nullptr) response->set_metrics_address(metrics_->address());
   return grpc::Status::OK;
 }
@@ -123,22 +142,25 @@ grpc::Status AdminService::Trace(grpc::ServerContext* /*context*/, const v1::Tra
 }
 
 grpc::Status AdminService::Change(grpc::ServerContext& context, const std::string& what,
-                                  LogFields fields,
-                                  absl::FunctionRef<absl::Status()> change) const {
+                                  LogFields fields, absl::FunctionRef<absl::Status()> change) {
   const std::shared_ptr<const Connection> connection = connections_.Find(context.peer());
   if (connection == nullptr || context.IsCancelled()) return grpc::Status::CANCELLED;
   const uid_t uid = connection->peer.uid;
+  const bool permitted = std::ranges::count(settings_.admin_uids, uid) != 0;
   const absl::Status status =
-      std::ranges::count(settings_.admin_uids, uid) != 0
-          ? change()
-          : absl::PermissionDeniedError(absl::StrFormat(
-                "uid %d may look but not change; run this as a user of expertd's --admin-uid",
-                uid));
+      permitted ? change()
+                : absl::PermissionDeniedError(absl::StrFormat(
+                      "uid %d may look but not change; run this as a user of expertd's --admin-uid",
+                      uid));
   fields.insert(fields.end(), {{"event", "admin"}, {"uid", int64_t{uid}}});
-  Log(status.ok() ? LogLevel::kInfo : LogLevel::kWarning,
+  const std::string line =
       absl::StrFormat("uid %d (pid %d) asked to %s: %s", uid, connection->peer.pid, what,
-                      status.ok() ? "done" : status.message()),
-      fields);
+                      status.ok() ? "done" : status.message());
+  if (permitted) {
+    Log(status.ok() ? LogLevel::kInfo : LogLevel::kWarning, line, fields);
+  } else {
+    denials_.Log(LogLevel::kWarning, line, fields);
+  }
   return Answer(status);
 }
 
@@ -150,14 +172,14 @@ grpc::Status AdminService::SetTimeout(grpc::ServerContext* context,
   return Change(
       *context,
       absl::StrCat("set the timeout of ", Named(group), " to ", absl::FormatDuration(timeout)),
-      {{"group", group}}, [&] { return registry_.SetTimeout(group, timeout); });
+      {{"group", Abridged(group)}}, [&] { return registry_.SetTimeout(group, timeout); });
 }
 
 grpc::Status AdminService::Mask(grpc::ServerContext* context, const v1::MaskRequest* request,
                                 v1::MaskResponse* /*response*/) {
   const std::string& group = request->group();
   return Change(*context, absl::StrCat("mask rank ", request->rank(), " of ", Named(group)),
-                {{"group", group}, {"rank", request->rank()}},
+                {{"group", Abridged(group)}, {"rank", request->rank()}},
                 [&] { return registry_.Mask(group, request->rank()); });
 }
 
@@ -165,14 +187,21 @@ grpc::Status AdminService::Unmask(grpc::ServerContext* context, const v1::Unmask
                                   v1::UnmaskResponse* /*response*/) {
   const std::string& group = request->group();
   return Change(*context, absl::StrCat("unmask rank ", request->rank(), " of ", Named(group)),
-                {{"group", group}, {"rank", request->rank()}},
+                {{"group", Abridged(group)}, {"rank", request->rank()}},
                 [&] { return registry_.Unmask(group, request->rank()); });
 }
 
 grpc::Status AdminService::Drain(grpc::ServerContext* context, const v1::DrainRequest* request,
                                  v1::DrainResponse* /*response*/) {
-  return Change(*context, request->cancel() ? "accept joins again" : "drain", {},
-                [&] { return registry_.Drain(!request->cancel()); });
+  return Change(*context, request->cancel() ? "accept joins again" : "drain", {}, [&] {
+    absl::Status status;
+    // The file's lock keeps it in step with the registry when two callers race.
+    state_file_.Update([&](StateFile::State& state) {
+      status = registry_.Drain(!request->cancel());
+      if (status.ok()) state.drained = !request->cancel();
+    });
+    return status;
+  });
 }
 
 }  // namespace expertd

@@ -5,6 +5,8 @@
 
 #include "daemon/admin/metrics.h"
 #include "daemon/admin/trace_files.h"
+#include "daemon/common/refusal_log.h"
+#include "daemon/supervisor/handover/state_file.h"
 #include "daemon/supervisor/registry.h"
 #include "expertd/v1/admin.grpc.pb.h"
 
@@ -13,8 +15,12 @@ namespace expertd {
 /// All that serves the operator. proto/expertd/v1/admin.proto has the contract of each call.
 class AdminService final : public v1::AdminService::Service {
  public:
-  AdminService(const Settings& settings, Registry& registry, const Connections& connections)
-      : settings_(settings), registry_(registry), connections_(connections) {}
+  AdminService(const Settings& settings, Registry& registry, const Connections& connections,
+               StateFile& state_file)
+      : settings_(settings),
+        registry_(registry),
+        connections_(connections),
+        state_file_(state_file) {}
 
   /// Starts the metrics server and the writer of trace files, if the settings ask for them. It
   /// comes before the first call.
@@ -23,6 +29,8 @@ class AdminService final : public v1::AdminService::Service {
   void OnJoin() const {
     if (trace_files_ != nullptr) trace_files_->Notice();
   }
+  void SetReloadError(absl::string_view error) ABSL_LOCKS_EXCLUDED(mutex_);
+  int metrics_port() const { return metrics_ == nullptr ? 0 : metrics_->port(); }
 
   grpc::Status Status(grpc::ServerContext* context, const v1::StatusRequest* request,
                       v1::StatusResponse* response) override;
@@ -48,12 +56,17 @@ class AdminService final : public v1::AdminService::Service {
 
   /// Makes a change if the caller may, and logs who has asked. `what` continues "asked to ...".
   grpc::Status Change(grpc::ServerContext& context, const std::string& what, LogFields fields,
-                      absl::FunctionRef<absl::Status()> change) const;
+                      absl::FunctionRef<absl::Status()> change);
   absl::Duration uptime() const;
+  std::string reload_error() const ABSL_LOCKS_EXCLUDED(mutex_);
 
   const Settings& settings_;
   Registry& registry_;
   const Connections& connections_;
+  StateFile& state_file_;
+  RefusalLog denials_;
+  mutable absl::Mutex mutex_;
+  std::string reload_error_ ABSL_GUARDED_BY(mutex_);
   const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   std::unique_ptr<MetricsServer> metrics_;
   std::unique_ptr<TraceFiles> trace_files_;

@@ -3,9 +3,8 @@
 #include <grpcpp/impl/server_builder_option.h>
 #include <grpcpp/server_builder.h>
 
-#include <chrono>
-
 #include "daemon/supervisor/rpc/admission.h"
+#include "proto/call_watch.h"
 #include "proto/channel.h"
 
 namespace expertd {
@@ -39,7 +38,7 @@ DenialServer::DenialServer(const Connections& connections) : connections_(connec
 }
 
 DenialServer::~DenialServer() {
-  server_->Shutdown(std::chrono::system_clock::now());
+  server_->Shutdown(GrpcDeadline(absl::ZeroDuration()));
   {
     const absl::MutexLock lock(&mutex_);
     closed_ = true;

@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 
+#include "daemon/common/descriptor_share.h"
 #include "daemon/supervisor/rpc/admission.h"
 #include "daemon/supervisor/rpc/fd_request.h"
 
@@ -20,7 +21,8 @@ FdFront::~FdFront() {
 
 void FdFront::Adopt(Accepted accepted) {
   Clients& clients = Admits(settings_, accepted.peer.uid) ? admitted_ : denied_;
-  if (clients.size() == kMaxWaitingClients) Drop(clients, clients.begin());
+  const size_t most = DescriptorShare(&clients == &admitted_ ? 4 : 32, kMaxWaitingClients);
+  while (clients.size() >= most) Drop(clients, clients.begin());
   const auto client = clients.insert(clients.end(), std::move(accepted));
   const absl::Status watched = loop_.Watch(client->socket.get(), EPOLLIN, [this, &clients, client] {
     Answer(*client);

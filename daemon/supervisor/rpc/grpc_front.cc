@@ -7,30 +7,31 @@
 #include <grpcpp/server_posix.h>
 #include <sys/epoll.h>
 
-#include <chrono>
-
 #include "absl/strings/str_format.h"
+#include "daemon/common/descriptor_share.h"
 #include "daemon/common/log.h"
 #include "daemon/supervisor/rpc/admin_service.h"
 #include "daemon/supervisor/rpc/admission.h"
 #include "daemon/supervisor/rpc/denial_server.h"
 #include "daemon/supervisor/rpc/worker_service.h"
+#include "proto/call_watch.h"
 
 namespace expertd {
 namespace {
 
 /// Users who are not admitted cannot use up the daemon's descriptors.
-constexpr int kMaxDeniedConnections = 64;
+constexpr size_t kMaxDeniedConnections = 64;
 /// Idle threads that gRPC keeps. With fewer than there are busy ranks, it starts one for each call.
 constexpr int kIdleThreads = 16;
 
 }  // namespace
 
 struct GrpcFront::Servers {
-  Servers(const Settings& settings, Registry& registry, const Connections& connections)
+  Servers(const Settings& settings, Registry& registry, const Connections& connections,
+          StateFile& state_file)
       : denial(connections),
         worker(settings, registry, connections, [this] { admin.OnJoin(); }),
-        admin(settings, registry, connections) {
+        admin(settings, registry, connections, state_file) {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
@@ -50,14 +51,15 @@ struct GrpcFront::Servers {
   std::unique_ptr<grpc::Server> server;
 };
 
-GrpcFront::GrpcFront(const Settings& settings, EventLoop& loop, Registry& registry)
+GrpcFront::GrpcFront(const Settings& settings, EventLoop& loop, Registry& registry,
+                     StateFile& state_file)
     : settings_(settings),
       loop_(loop),
       registry_(registry),
-      servers_(std::make_unique<Servers>(settings, registry, connections_)) {}
+      servers_(std::make_unique<Servers>(settings, registry, connections_, state_file)) {}
 
 GrpcFront::~GrpcFront() {
-  servers_->server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(250));
+  servers_->server->Shutdown(GrpcDeadline(absl::Milliseconds(250)));
   for (const auto& [fd, watched] : watched_) loop_.Forget(fd);
 }
 
@@ -66,17 +68,20 @@ absl::Status GrpcFront::Start() { return servers_->admin.Start(); }
 void GrpcFront::Adopt(Accepted accepted) {
   const bool admitted = Admits(settings_, accepted.peer.uid);
   if (!admitted) {
-    if (denied_ == kMaxDeniedConnections) return;
-    Log(LogLevel::kWarning, absl::StrFormat("denied pid %d: %s", accepted.peer.pid,
-                                            NotAdmitted(accepted.peer.uid).message()));
+    while (denied_.size() >= DescriptorShare(32, kMaxDeniedConnections)) {
+      shutdown(denied_.front(), SHUT_RDWR);
+      OnClosed(denied_.front());
+    }
+    denials_.Log(LogLevel::kWarning, absl::StrFormat("denied pid %d: %s", accepted.peer.pid,
+                                                     NotAdmitted(accepted.peer.uid).message()));
   }
   Fd duplicate(fcntl(accepted.socket.get(), F_DUPFD_CLOEXEC, 0));
   const int fd = duplicate.get();
   if (!loop_.Watch(fd, EPOLLRDHUP, [this, fd] { OnClosed(fd); }).ok()) {
-    Log(LogLevel::kError, "turned a connection away: cannot watch it");
+    overloads_.Log(LogLevel::kError, "turned a connection away: cannot watch it");
     return;
   }
-  if (!admitted) ++denied_;
+  if (!admitted) denied_.push_back(fd);
   const auto connection = std::make_shared<Connection>(accepted.peer);
   watched_[fd] = {std::move(duplicate), connection};
   connections_.Add(accepted.socket.get(), connection);
@@ -86,6 +91,12 @@ void GrpcFront::Adopt(Accepted accepted) {
 
 void GrpcFront::ReportStopping() { servers_->server->GetHealthCheckService()->Shutdown(); }
 
+void GrpcFront::ReportReloadError(absl::string_view error) {
+  servers_->admin.SetReloadError(error);
+}
+
+int GrpcFront::metrics_port() const { return servers_->admin.metrics_port(); }
+
 void GrpcFront::OnClosed(int fd) {
   loop_.Forget(fd);
   Connection& connection = *watched_.at(fd).connection;
@@ -93,7 +104,7 @@ void GrpcFront::OnClosed(int fd) {
   if (Admits(settings_, connection.peer.uid)) {
     registry_.Disconnect(connection);
   } else {
-    --denied_;
+    denied_.remove(fd);
   }
   watched_.erase(fd);
 }

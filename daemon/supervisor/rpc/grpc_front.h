@@ -1,10 +1,13 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <memory>
 
+#include "daemon/common/refusal_log.h"
 #include "daemon/common/settings.h"
 #include "daemon/supervisor/event_loop.h"
+#include "daemon/supervisor/handover/state_file.h"
 #include "daemon/supervisor/registry.h"
 #include "daemon/supervisor/rpc/connections.h"
 #include "daemon/supervisor/rpc/listener.h"
@@ -15,7 +18,7 @@ namespace expertd {
 /// gRPC's own listener tells neither who a peer is nor when its connection closes.
 class GrpcFront {
  public:
-  GrpcFront(const Settings& settings, EventLoop& loop, Registry& registry);
+  GrpcFront(const Settings& settings, EventLoop& loop, Registry& registry, StateFile& state_file);
   /// Cancels calls that do not end within a moment, and waits for their handlers.
   ~GrpcFront();
 
@@ -24,6 +27,10 @@ class GrpcFront {
   void Adopt(Accepted accepted);
   /// Makes the health service answer NOT_SERVING.
   void ReportStopping();
+  /// Makes the status and the metrics show why a reload has been refused.
+  void ReportReloadError(absl::string_view error);
+  /// 0 if it serves no metrics.
+  int metrics_port() const;
 
  private:
   struct Servers;
@@ -41,7 +48,10 @@ class GrpcFront {
   Registry& registry_;
   Connections connections_;
   std::map<int, Watched> watched_;
-  int denied_ = 0;
+  /// The keys in `watched_` of users who are not admitted, oldest first.
+  std::list<int> denied_;
+  RefusalLog denials_;
+  RefusalLog overloads_;
   const std::unique_ptr<Servers> servers_;
 };
 

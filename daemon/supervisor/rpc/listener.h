@@ -8,6 +8,7 @@
 
 #include "base/fd.h"
 #include "base/status.h"
+#include "daemon/common/refusal_log.h"
 
 namespace expertd {
 
@@ -25,6 +26,9 @@ class Listener {
   static absl::StatusOr<std::unique_ptr<Listener>> Bind(const std::string& path, int type);
   ~Listener();
 
+  /// Fails if Bind() would, even once the daemon that listens at `path` has gone.
+  static absl::Status CheckReplaceable(const std::string& path);
+
   int fd() const { return socket_.get(); }
 
   /// Does not wait.
@@ -38,6 +42,7 @@ class Listener {
   /// Given up when descriptors run out, to turn away a connection that would otherwise keep the
   /// socket ready and the daemon spinning.
   Fd spare_;
+  RefusalLog refusals_;
 };
 
 }  // namespace expertd

@@ -41,7 +41,8 @@ grpc::Status WorkerService::Join(Context* context, const v1::JoinRequest* reques
       plan.ok() ? registry_.Join(*plan, connection, [context] { return context->IsCancelled(); })
                 : plan.status();
   if (!joined.ok()) {
-    Log(LogLevel::kWarning,
+    refusals_.Log(
+        LogLevel::kWarning,
         absl::StrFormat("pid %d did not join: %s", connection->peer.pid, joined.status().message()),
         {{"group", request->group().substr(0, 256)},
          {"rank", request->rank()},

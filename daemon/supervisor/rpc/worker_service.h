@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "daemon/common/refusal_log.h"
 #include "daemon/supervisor/registry.h"
 #include "daemon/supervisor/rpc/connections.h"
 #include "expertd/v1/worker.grpc.pb.h"
@@ -54,6 +55,7 @@ class WorkerService final : public v1::WorkerService::Service {
   Registry& registry_;
   const Connections& connections_;
   const std::function<void()> on_join_;
+  RefusalLog refusals_;
 };
 
 }  // namespace expertd
