@@ -121,7 +121,7 @@ TEST(Metrics, CountExactlyAndKeepANameText) {
     }
     worker.Meet();
   });
-  EXPECT_TRUE(Eventually([&] { return Scrape(*daemon).size() == 3; })) << "series outlive a group";
+  EXPECT_TRUE(Eventually([&] { return Scrape(*daemon).size() == 5; })) << "series outlive a group";
 }
 
 TEST(Metrics, CountBytesOnLinksAndOutlastAReset) {

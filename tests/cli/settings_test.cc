@@ -30,6 +30,62 @@ TEST(Settings, ComeFromAFileAsWindowsSavesItUnlessAFlagSaysOtherwise) {
                                             R"(--log-level "error")", R"(--no-record "true")"));
 }
 
+// This text must stay as it is, whatever becomes of the flags.
+TEST(Settings, OfRelease020StillLoad) {
+  std::string text = R"(socket = "/run/expertd/expertd.sock"
+allow-uid = [1000]
+admin-uid = [0]
+timeout = "30s"
+park-after = "100us"
+metrics = "0.0.0.0:9464"
+trace-dir = "/var/lib/expertd/traces"
+no-record = true
+log-level = "warning"
+log-format = "json"
+exit-with-parent = true
+drain-grace = "1m"
+adopt-within = "20s"
+init = true
+peer-listen = "0.0.0.0:7400"
+peer-advertise = "gpu-2"
+peer-secret-file = "/etc/expertd/secret"
+peer-cert = "/etc/expertd/node.pem"
+peer-key = "/etc/expertd/node.key"
+peer-ca = "/etc/expertd/ca.pem"
+peer-insecure = false
+node-name = "gpu-2"
+rendezvous = "gpu-1:7400"
+transport = "verbs"
+verbs-device = "mlx5_0,mlx5_1"
+verbs-port = 1
+verbs-gid-index = 3
+verbs-service-level = 1
+verbs-traffic-class = 106
+verbs-memory = "direct"
+verbs-threads = 2
+fabric-provider = "tcp"
+fabric-domain = "eth0"
+fabric-tags = "message"
+fabric-memory = "bounce"
+fabric-threads = 4
+mlx5-depth = 512
+gin-library = "libnccl.so.2"
+gin-queue-depth = 64
+)";
+  // A build without NCCL has never had that transport's keys.
+  const Outcome help = Expertctl(Expertctl::Program{{ProgramPath("expertd"), "--help"}}).Wait();
+  if (help.out.find("--gin-") == std::string::npos) text.resize(text.find("gin-library"));
+  const Scratch scratch;
+  const Outcome outcome = Check(scratch.Write("expertd.toml", text));
+  EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
+  for (const absl::string_view line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
+    auto [key, value] = std::pair<std::string, std::string>(absl::StrSplit(line, " = "));
+    std::erase_if(value, [](char c) { return c == '"' || c == '[' || c == ']'; });
+    if (value == "false") continue;
+    EXPECT_THAT(outcome.out, HasSubstr(absl::StrCat("--", key, " \"", value, "\"\n")));
+  }
+}
+
 TEST(Settings, AreRefusedWithTheirLineAndCause) {
   const Scratch scratch;
   for (const auto& [line, cause] : std::vector<std::pair<std::string, std::string>>{
@@ -69,6 +125,7 @@ TEST(Settings, OfATransportAreCheckedBeforeAnyJoin) {
     EXPECT_THAT(outcome.err, AllOf(HasSubstr(key), HasSubstr(value)));
   }
   ASSERT_OK_AND_ASSIGN(const auto daemon, Daemon::Start({"--fabric-threads", "3"}));
+  ASSERT_TRUE(daemon->Logs("is listening"));
   EXPECT_THAT(daemon->Log(), testing::ContainsRegex("warning .*--fabric-threads takes"));
 }
 

@@ -1,4 +1,8 @@
+#include <csignal>
+#include <thread>
+
 #include "tests/cli/scene.h"
+#include "tests/support/wall_clock.h"
 
 namespace expertd::test {
 namespace {
@@ -57,6 +61,35 @@ TEST(Socket, TheFlagOverridesTheVariable) {
 
   ASSERT_OK(other->Stop());
   EXPECT_EQ(Ask(*other, {"timeout", "get", "--socket", named->socket()}).exit_code, 0);
+}
+
+TEST(Status, GivesUpOnASilentDaemonThoughTheClockIsSetBack) {
+  ASSERT_OK_AND_ASSIGN(const auto daemon, Daemon::Start());
+  WallClock clock;
+  std::vector<std::string> words = clock.Prefix();
+  words.insert(words.end(),
+               {ProgramPath("expertctl"), "status", "--wait", "1s", "--socket", daemon->socket()});
+  kill(daemon->pid(), SIGSTOP);
+  Expertctl status(Expertctl::Program{words});
+  // One of the steps comes while it waits, however long it takes to start.
+  std::jthread setter([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); absl::SleepFor(absl::Milliseconds(200)))
+      clock.Step(-absl::Hours(1));
+  });
+  EXPECT_THAT(status.Wait().err, testing::HasSubstr("no daemon answers"));
+  kill(daemon->pid(), SIGCONT);
+}
+
+TEST(Status, SaysWhyAReloadWasRefused) {
+  const Scratch scratch;
+  ASSERT_OK_AND_ASSIGN(const auto daemon,
+                       Daemon::Start({"--config", scratch.Write("expertd.toml", "")}));
+  scratch.Write("expertd.toml", "timeout = 5\n");
+  kill(daemon->pid(), SIGUSR2);
+  ASSERT_TRUE(daemon->Logs("refused to reload"));
+  EXPECT_THAT(Ask(*daemon, {"status"}).out,
+              testing::ContainsRegex("reload was refused: .*expertd.toml, line 1"));
+  EXPECT_EQ(Ask(*daemon, {"health"}).exit_code, 0);
 }
 
 }  // namespace

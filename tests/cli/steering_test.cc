@@ -116,7 +116,7 @@ TEST(Privilege, AWorkerMayLookButNotChange) {
     EXPECT_THAT(Ask(*daemon, {"timeout", "get", "g"}).out, HasSubstr("1m40s"));
     EXPECT_OK(Barrier(group));
   });
-  EXPECT_THAT(daemon->Log(), HasSubstr("asked to drain: uid"));
+  EXPECT_TRUE(daemon->Logs("asked to drain: uid"));
 }
 
 TEST(Doctor, MakesARoundTripAndGivesARemedyForEachFault) {
@@ -124,7 +124,7 @@ TEST(Doctor, MakesARoundTripAndGivesARemedyForEachFault) {
   EXPECT_THAT(Ask(*daemon, {"doctor", "--backend", "cpu"}).out,
               AllOf(ContainsRegex("ok +round trip .* through the daemon"),
                     ContainsRegex("ok +transport fabric")));
-  EXPECT_THAT(daemon->Log(), HasSubstr("bench-"));
+  EXPECT_TRUE(daemon->Logs("bench-"));
 
   ASSERT_OK(daemon->Stop());
   const Outcome blind = Expertctl("doctor --backend cuda --json --socket " + daemon->socket(),

@@ -51,5 +51,22 @@ TEST(CredentialsTest, TheProofCoversThePurposeAndEveryField) {
   }
 }
 
+TEST(CredentialsTest, AStaleRequestIsRefusedAndOnlyItsSenderLearnsTheTime) {
+  const Credentials caller{.secret = "correct horse battery"};
+  Credentials callee = caller;
+  const v1::Envelope recorded = SealedBy(caller);
+  EXPECT_TRUE(callee.IsFresh(recorded));
+  callee.origin += absl::Minutes(6);
+  EXPECT_FALSE(callee.IsFresh(recorded));
+
+  const std::string told = callee.TellTime(recorded);
+  const absl::Duration lead = caller.LearnLead(told, "nonce").value_or(absl::ZeroDuration());
+  EXPECT_TRUE(callee.IsFresh(caller.Seal("Exchange", "next", v1::Report(), lead)));
+  EXPECT_FALSE(caller.LearnLead(told, "another").has_value());
+  EXPECT_FALSE(caller.LearnLead(recorded.SerializeAsString(), "nonce").has_value());
+  EXPECT_FALSE(
+      caller.LearnLead(Credentials{.secret = "other"}.TellTime(recorded), "nonce").has_value());
+}
+
 }  // namespace
 }  // namespace expertd::test

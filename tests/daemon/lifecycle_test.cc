@@ -132,7 +132,7 @@ TEST_F(LifecycleTest, AdmitsOnlyPermittedUsers) {
 
 TEST_F(LifecycleTest, NamesCannotForgeLogLines) {
   ASSERT_OK(Join(JoinOf("a\nerror \x1b{}\"", 0, 1)));
-  EXPECT_TRUE(absl::StrContains(daemon_->Log(), R"(group "a\nerror \x1b{}\"" joined)"));
+  EXPECT_TRUE(daemon_->Logs(R"(group "a\nerror \x1b{}\"" joined)"));
 }
 
 }  // namespace

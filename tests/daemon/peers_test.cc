@@ -10,6 +10,7 @@
 #include "proto/fd_socket.h"
 #include "tests/daemon/fixture.h"
 #include "tests/daemon/program.h"
+#include "tests/daemon/tcp.h"
 #include "tests/support/cluster.h"
 
 namespace expertd::test {
@@ -224,6 +225,17 @@ TEST_F(TrustTest, MutualTlsAdmitsOnlyCertificatesOfTheAuthority) {
   EXPECT_TRUE(Fails(Visit(ours, {"--peer-insecure"}), {"does not answer"}));
 }
 
+TEST_F(TrustTest, HandshakesThatFailCannotFloodTheLog) {
+  Flags flags = Certificate("ours");
+  flags.insert(flags.end(), {"--peer-listen", "127.0.0.1:0"});
+  ASSERT_OK_AND_ASSIGN(const auto daemon, Daemon::Start(flags));
+  ASSERT_OK_AND_ASSIGN(const std::string address, daemon->AwaitPeerAddress());
+  for (int i = 0; i < 200; ++i) Hear(Dial(address, "GET / HTTP/1.0\r\n\r\n"));
+  ASSERT_OK(daemon->Stop());
+  EXPECT_TRUE(daemon->Logs("gRPC: "));
+  EXPECT_LT(std::ranges::count(daemon->Log(), '\n'), 50);
+}
+
 TEST_F(TrustTest, ThePeerServiceIsOffUnlessAskedForAndSecured) {
   EXPECT_TRUE(Fails(Join(JoinOf("g", 0, 2, "rendezvous: 'self'")), Code::kFailedPrecondition,
                     {"--peer-listen"}));
@@ -237,6 +249,9 @@ TEST_F(TrustTest, ThePeerServiceIsOffUnlessAskedForAndSecured) {
   EXPECT_TRUE(
       Fails(start({"--peer-secret-file", PathOf("none")}), {"cannot read", "No such file"}));
   EXPECT_TRUE(Fails(start({"--peer-cert", PathOf("blank")}), {"go together"}));
+  Flags mixed = Certificate("one");
+  mixed[3] = Certificate("other")[3];
+  EXPECT_TRUE(Fails(start(mixed), {"are no pair"}));
 }
 
 }  // namespace

@@ -111,4 +111,8 @@ absl::StatusOr<v1::UnmaskResponse> Stub::Call(const v1::UnmaskRequest& request) 
   return Invoke(services_->admin, &Admin::Unmask, request);
 }
 
+absl::StatusOr<v1::DrainResponse> Stub::Call(const v1::DrainRequest& request) {
+  return Invoke(services_->admin, &Admin::Drain, request);
+}
+
 }  // namespace expertd::test

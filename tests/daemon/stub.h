@@ -37,6 +37,7 @@ class Stub {
   absl::StatusOr<v1::SetTimeoutResponse> Call(const v1::SetTimeoutRequest& request);
   absl::StatusOr<v1::MaskResponse> Call(const v1::MaskRequest& request);
   absl::StatusOr<v1::UnmaskResponse> Call(const v1::UnmaskRequest& request);
+  absl::StatusOr<v1::DrainResponse> Call(const v1::DrainRequest& request);
 
  private:
   struct Services;

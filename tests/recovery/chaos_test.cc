@@ -1,16 +1,22 @@
 // Faults of every kind, at random moments, on three daemons and on one. EXPERTD_CHAOS_FAULTS,
 // EXPERTD_CHAOS_SEED and EXPERTD_CHAOS_TIMEOUT_MS set how many, which, and the group's timeout.
 
+#include <array>
 #include <csignal>
 #include <cstdlib>
+#include <deque>
 #include <filesystem>
+#include <fstream>
 #include <iostream>
 #include <map>
 #include <random>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "tests/recovery/fixture.h"
 #include "tests/recovery/wires.h"
+#include "tests/support/wall_clock.h"
 
 namespace expertd::test {
 namespace {
@@ -38,7 +44,11 @@ class Chaos : public ShapedTest {
         {"kill a supervisor", &Chaos::KillSupervisor},
         {"stop a supervisor", &Chaos::StopSupervisor},
         {"kill a worker and a supervisor", &Chaos::KillWorkerAndSupervisor},
-        {"kill a worker or an engine in a reset", &Chaos::KillInReset}};
+        {"kill a worker or an engine in a reset", &Chaos::KillInReset},
+        {"set a clock forward", &Chaos::SetClockForward},
+        {"set a clock back", &Chaos::SetClockBack},
+        {"stall a log", &Chaos::StallLog},
+        {"reload bad settings", &Chaos::ReloadBadly}};
     if (nodes_ > 1) faults.emplace_back("kill a node", &Chaos::KillNode);
     if (wires_ == nullptr) return faults;
     faults.insert(faults.end(),
@@ -125,6 +135,43 @@ class Chaos : public ShapedTest {
     return Cut(victim, {Wires::Link::kData, Wires::Link::kControl});
   }
 
+  /// No wait may end early, so a worker that is merely late is not masked.
+  absl::StatusOr<uint64_t> SetClockForward(int victim) {
+    EXPERTD_RETURN_IF_ERROR(Send(rank(victim).pid(), SIGSTOP));
+    absl::SleepFor(timeout_ / 8);
+    clocks_[Below(nodes_)].Step(absl::Minutes(1 + Below(600)));
+    return DelayWorker(victim);
+  }
+
+  /// No wait may end late, so a worker that stops is masked.
+  absl::StatusOr<uint64_t> SetClockBack(int victim) {
+    clocks_[Below(nodes_)].Step(-absl::Minutes(1 + Below(600)));
+    return StopWorker(victim);
+  }
+
+  absl::StatusOr<uint64_t> StallLog(int victim) {
+    LogPipe& log = stage().cluster().node(stage().node_of(victim)).log_pipe();
+    log.Stall();
+    const absl::Cleanup resume = [&] { log.Resume(); };
+    EXPERTD_ASSIGN_OR_RETURN(const uint64_t guilty,
+                             Coin() ? KillWorker(victim) : KillEngine(victim));
+    EXPERTD_RETURN_IF_ERROR(stage().AwaitSteps());
+    return guilty;
+  }
+
+  absl::StatusOr<uint64_t> ReloadBadly(int victim) {
+    const int node = stage().node_of(victim);
+    const std::string mark = absl::StrCat("/dev/null/", random_());
+    // A key that is unknown, a value that is malformed, and one that cannot be acted on.
+    const std::array keys = {"'" + mark + "'", std::string("timeout"), std::string("trace-dir")};
+    std::ofstream(settings_) << keys[Below(keys.size())] << " = '" << mark << "'\n";
+    const absl::Cleanup mend = [&] { std::filesystem::resize_file(settings_, 0); };
+    EXPERTD_RETURN_IF_ERROR(Send(stage().cluster().node(node).pid(), SIGUSR2));
+    if (Soon([&] { return absl::StrContains(stage().Status(node).reload_error(), mark); }))
+      return 0;
+    return absl::InternalError("the reload has not been refused");
+  }
+
   absl::Status Strike(const std::string& name, Fault fault) {
     errors_.clear();
     for (int number = 0; number < stage().ranks(); ++number)
@@ -171,6 +218,26 @@ class Chaos : public ShapedTest {
     } else {
       std::cout << "no link is cut, for want of namespaces: " << wires.status().message() << '\n';
     }
+  }
+
+  /// Gives each daemon a clock, a pipe for its log and a settings file.
+  ClusterOptions Surround() {
+    ClusterOptions cluster = wires_ != nullptr ? wires_->Options() : ClusterOptions();
+    std::ofstream(settings_).flush();
+    cluster.flags.insert(cluster.flags.end(), {"--adopt-within", "1m", "--config", settings_});
+    cluster.piped_logs = true;
+    clocks_.resize(nodes_);
+    cluster.prefix = [this, within = cluster.prefix](int node) {
+      std::vector<std::string> words = within ? within(node) : std::vector<std::string>();
+      std::ranges::copy(clocks_[node].Prefix(), std::back_inserter(words));
+      return words;
+    };
+    return cluster;
+  }
+
+  void TearDown() override {
+    ShapedTest::TearDown();
+    std::filesystem::remove(settings_);
   }
 
   int Below(int limit) { return static_cast<int>(random_() % limit); }
@@ -234,6 +301,8 @@ class Chaos : public ShapedTest {
     return RanksOf(node);
   }
 
+  const std::string settings_ = absl::StrCat(testing::TempDir(), "chaos-", getpid(), ".toml");
+  std::deque<WallClock> clocks_;
   std::mt19937_64 random_{static_cast<uint64_t>(seed_)};
   /// By rank, before the present fault.
   std::vector<int64_t> errors_;
@@ -249,9 +318,7 @@ INSTANTIATE_TEST_SUITE_P(
 TEST_P(Chaos, NoHangWrongBlameLeakOrWrongResult) {
   SCOPED_TRACE(absl::StrCat("seed ", seed_, ", timeout ", absl::FormatDuration(timeout_)));
   if (nodes_ > 1) LayWires();
-  ClusterOptions cluster = wires_ != nullptr ? wires_->Options() : ClusterOptions();
-  cluster.flags.insert(cluster.flags.end(), {"--adopt-within", "1m"});
-  ASSERT_OK(Begin({.timeout = timeout_, .cluster = cluster}));
+  ASSERT_OK(Begin({.timeout = timeout_, .cluster = Surround()}));
   // Connections to peers come and go, and an adopted engine takes one more.
   const int fds_at_most = UsageOf(stage().cluster().node(0).pid()).fds + 8;
 

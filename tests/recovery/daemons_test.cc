@@ -142,6 +142,33 @@ class Cuts : public StageTest {
   std::unique_ptr<Wires> wires_;
 };
 
+using Hosts = Cuts;
+
+TEST_F(Hosts, MayKnowTheirOwnNamesByALoopbackAddressAsDebiansDo) {
+  const std::string script = R"sh(
+    hostname gpu-$0
+    file=$(mktemp)
+    for n in 1 2 3; do
+      if [ $n = $0 ]; then echo 127.0.1.1 gpu-$n; else echo 192.168.0.$n gpu-$n; fi
+    done >$file
+    mount --bind $file /etc/hosts
+    rm $file
+    exec "$@")sh";
+  const auto prefix = [script, within = wires_->Options().prefix](int node) {
+    std::vector<std::string> words = within(node);
+    words.insert(words.end(),
+                 {"unshare", "--uts", "--mount", "sh", "-ec", script, std::to_string(node + 1)});
+    return words;
+  };
+  ASSERT_OK(StageTest::Begin({.nodes = 3,
+                              .ranks_each = 1,
+                              .cluster = {.flags = {"--transport", "fabric"},
+                                          .prefix = prefix,
+                                          .host = [](int) { return "0.0.0.0"; }}}));
+  EXPECT_TRUE(absl::StartsWith(stage().cluster().address(0), "gpu-1:"));
+  EXPECT_EQ(Failed(), 0);
+}
+
 TEST_F(Cuts, UnderFailTheLinkIsBlamed) {
   ASSERT_OK(Begin(EXPERTD_POLICY_FAIL));
   ASSERT_OK(wires_->Set(2, Wires::Link::kData, false));

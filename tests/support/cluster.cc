@@ -22,7 +22,8 @@ absl::StatusOr<std::unique_ptr<Cluster>> Cluster::Start(int nodes, const Cluster
     EXPERTD_ASSIGN_OR_RETURN(
         cluster->nodes_.emplace_back(),
         Daemon::Start(cluster->FlagsOf(index, host + ":0"),
-                      options.prefix ? options.prefix(index) : std::vector<std::string>()));
+                      options.prefix ? options.prefix(index) : std::vector<std::string>(),
+                      options.piped_logs));
     EXPERTD_ASSIGN_OR_RETURN(cluster->addresses_.emplace_back(),
                              cluster->node(index).AwaitPeerAddress());
   }

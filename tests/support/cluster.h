@@ -18,6 +18,8 @@ struct ClusterOptions {
   std::function<std::vector<std::string>(int node)> prefix;
   /// Optional: the address at which a daemon listens, if not 127.0.0.1.
   std::function<std::string(int node)> host;
+  /// As for Daemon::Start().
+  bool piped_logs = false;
 };
 
 /// The daemons share a secret, are named "node0" and so on, and have the first as their rendezvous.

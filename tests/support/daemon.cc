@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/fd.h"
+#include "tests/support/eventually.h"
 #include "tests/support/process.h"
 
 namespace expertd::test {
@@ -30,6 +31,10 @@ bool Accepts(const std::string& path) {
   return connect(fd.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
 }
 
+Fd OpenLog(const std::string& path) {
+  return Fd(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
+}
+
 }  // namespace
 
 std::string ProgramPath(std::string_view name) {
@@ -37,11 +42,13 @@ std::string ProgramPath(std::string_view name) {
 }
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const std::vector<std::string>& flags,
-                                                      const std::vector<std::string>& prefix) {
+                                                      const std::vector<std::string>& prefix,
+                                                      bool piped_log) {
   // Not $TMPDIR, which can be too long for a socket's address.
   std::string folder = "/tmp/expertd-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return absl::ErrnoToStatus(errno, "mkdtemp");
   std::unique_ptr<Daemon> daemon(new Daemon(folder, prefix));
+  if (piped_log) daemon->log_pipe_ = std::make_unique<LogPipe>(OpenLog(daemon->log_));
   EXPERTD_RETURN_IF_ERROR(daemon->Restart(flags));
   return daemon;
 }
@@ -61,6 +68,10 @@ Daemon::~Daemon() {
 std::string Daemon::Log() const {
   std::ifstream file(log_);
   return {std::istreambuf_iterator<char>(file), {}};
+}
+
+bool Daemon::Logs(std::string_view words) const {
+  return Eventually([&] { return Log().find(words) != std::string::npos; });
 }
 
 absl::StatusOr<std::string> Daemon::AwaitPeerAddress() {
@@ -100,7 +111,8 @@ absl::Status Daemon::Spawn(const std::vector<std::string>& flags) {
   words.insert(words.end(), flags.begin(), flags.end());
   std::vector<char*> argv(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) argv[i] = words[i].data();
-  const Fd log(open(log_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
+  const Fd log = log_pipe_ == nullptr ? OpenLog(log_)
+                                      : Fd(fcntl(log_pipe_->writing_end(), F_DUPFD_CLOEXEC, 0));
   if (!log.valid()) return absl::ErrnoToStatus(errno, log_);
 
   pid_ = fork();

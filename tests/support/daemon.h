@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "tests/support/log_pipe.h"
 
 namespace expertd::test {
 
@@ -22,8 +23,10 @@ class Daemon {
  public:
   /// Returns once the socket accepts connections. `flags` follow `--socket`, and the words of
   /// `prefix` come before the program. Unless a flag says otherwise, SIGTERM gives groups no grace.
+  /// With `piped_log`, its log passes through log_pipe().
   static absl::StatusOr<std::unique_ptr<Daemon>> Start(const std::vector<std::string>& flags = {},
-                                                       const std::vector<std::string>& prefix = {});
+                                                       const std::vector<std::string>& prefix = {},
+                                                       bool piped_log = false);
 
   Daemon(const Daemon&) = delete;
   Daemon& operator=(const Daemon&) = delete;
@@ -34,6 +37,9 @@ class Daemon {
   pid_t pid() const { return pid_; }
   /// All that the daemon and its engines have printed.
   std::string Log() const;
+  /// Whether `words` come to be in that. A line is written a moment after what it tells of.
+  bool Logs(std::string_view words) const;
+  LogPipe& log_pipe() const { return *log_pipe_; }
 
   /// Where its peer service is, which it logs at the level `info`.
   absl::StatusOr<std::string> AwaitPeerAddress();
@@ -57,6 +63,7 @@ class Daemon {
   const std::string socket_;
   const std::string log_;
   const std::vector<std::string> prefix_;
+  std::unique_ptr<LogPipe> log_pipe_;
   pid_t pid_ = -1;
 };
 
