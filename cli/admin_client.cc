@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "cli/text.h"
 #include "expertd/v1/admin.grpc.pb.h"
+#include "proto/call_watch.h"
 #include "proto/channel.h"
 #include "proto/unix_socket.h"
 
@@ -33,8 +34,8 @@ struct AdminClient::Stubs {
     return channel;
   }
 
-  void SetDeadline(grpc::ClientContext& context, absl::Duration more = {}) const {
-    context.set_deadline(DeadlineIn(wait + more));
+  CallWatch::Limit SetDeadline(grpc::ClientContext& context, absl::Duration more = {}) {
+    return {watch, context, wait + more};
   }
 
   absl::Status Explain(const grpc::Status& status) const {
@@ -58,15 +59,17 @@ struct AdminClient::Stubs {
                                 const Request& request) {
     EXPERTD_ASSIGN_OR_RETURN(const auto channel, Connect());
     grpc::ClientContext context;
-    SetDeadline(context);
+    const CallWatch::Limit limit = SetDeadline(context);
     Response response;
-    EXPERTD_RETURN_IF_ERROR(Explain((Stub(channel).*method)(&context, request, &response)));
+    const grpc::Status status = (Stub(channel).*method)(&context, request, &response);
+    EXPERTD_RETURN_IF_ERROR(Explain(limit.Amend(status)));
     return response;
   }
 
   const std::string socket;
   const absl::Duration wait;
   DaemonChannel daemon;
+  CallWatch watch;
 };
 
 absl::StatusOr<AdminClient> AdminClient::Open(std::string_view socket, absl::Duration wait) {
@@ -94,12 +97,12 @@ absl::Status AdminClient::Trace(const std::string& group,
   Stub admin(channel);
   grpc::ClientContext context;
   // The trace of a large node is many megabytes.
-  stubs_->SetDeadline(context, absl::Minutes(1));
+  const CallWatch::Limit limit = stubs_->SetDeadline(context, absl::Minutes(1));
   const auto reader = admin.Trace(&context, About<v1::TraceRequest>(group));
   for (v1::TraceResponse response; reader->Read(&response);) {
     EXPERTD_RETURN_IF_ERROR(write(response.piece()));
   }
-  return stubs_->Explain(reader->Finish());
+  return stubs_->Explain(limit.Amend(reader->Finish()));
 }
 
 absl::Status AdminClient::SetTimeout(const std::string& group, absl::Duration timeout) const {
@@ -131,7 +134,7 @@ absl::Status AdminClient::CheckHealth() const {
   grpc::GenericStub generic(channel);
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
-  stubs_->SetDeadline(context);
+  const CallWatch::Limit limit = stubs_->SetDeadline(context);
   // An empty request asks after the whole server, so the call needs no generated code.
   const grpc::Slice empty;
   const auto call = generic.PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check",
@@ -143,7 +146,7 @@ absl::Status AdminClient::CheckHealth() const {
   call->Finish(&reply, &status, tag);
   bool finished = false;
   queue.Next(&tag, &finished);
-  return stubs_->Explain(status);
+  return stubs_->Explain(limit.Amend(status));
 }
 
 }  // namespace expertd::cli

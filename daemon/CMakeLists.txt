@@ -12,6 +12,7 @@ add_subdirectory(transport)
 
 # The parts that have unit tests.
 add_library(expertd_daemon_parts STATIC
+  common/log_queue.cc common/setting_files.cc common/tcp_port.cc
   common/board_page.cc common/log.cc
   supervisor/rpc/fd_tokens.cc
   supervisor/engines/heap.cc common/secret.cc)
@@ -20,6 +21,8 @@ target_link_libraries(expertd_daemon_parts
 
 add_executable(expertd
   flags.cc init.cc main.cc probe.cc settings_file.cc
+  supervisor/library_logs.cc supervisor/handover/rehearsal.cc supervisor/handover/reload.cc
+  supervisor/handover/state_file.cc
   engine/device.cc engine/engine.cc engine/job.cc engine/network.cc engine/record_copier.cc
   engine/region_table.cc engine/run.cc engine/work_queue.cc
   supervisor/event_loop.cc supervisor/registry.cc supervisor/registry_join.cc supervisor/run.cc
@@ -29,7 +32,6 @@ add_executable(expertd
   supervisor/rpc/fd_request.cc supervisor/rpc/grpc_front.cc supervisor/rpc/listener.cc
   supervisor/rpc/worker_service.cc)
 target_link_libraries(expertd PRIVATE
-  expertd_admin expertd_machines expertd_daemon_parts expertd_peer expertd_transport ${GRPC_REFLECTION}
+  expertd_admin expertd_engines expertd_peer expertd_transport ${GRPC_REFLECTION}
   expertd_proto CLI11::CLI11 tomlplusplus::tomlplusplus)
-target_link_libraries(expertd PRIVATE expertd_engines)
 install(TARGETS expertd)
