@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "client/await_daemon.h"
 #include "expertd/v1/worker.grpc.pb.h"
+#include "proto/call_watch.h"
 #include "proto/channel.h"
 #include "proto/convert.h"
 
@@ -190,12 +191,12 @@ class GrpcSession final : public Session {
                                     absl::Duration patience) {
     grpc::ClientContext context;
     const absl::Time deadline = SteadyNow() + patience;
-    context.set_deadline(DeadlineIn(patience));
+    const CallWatch::Limit limit(watch_, context, patience);
     Response response;
     const auto channel = channel_.Get();
-    absl::Status status = channel.ok()
-                              ? FromGrpc((Stub(*channel).*method)(&context, request, &response))
-                              : channel.status();
+    absl::Status status =
+        channel.ok() ? FromGrpc(limit.Amend((Stub(*channel).*method)(&context, request, &response)))
+                     : channel.status();
     if (status.ok()) {
       answered_ = Clock::now();
       return response;
@@ -264,6 +265,7 @@ class GrpcSession final : public Session {
 
   const std::string socket_;
   DaemonChannel channel_;
+  CallWatch watch_;
   std::function<bool()> engine_lives_;
   std::string secret_;
   std::string fd_token_;

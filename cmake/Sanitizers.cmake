@@ -3,7 +3,7 @@
 
 # Generated code, and what no test under a sanitizer is about.
 set(left_out "\\.pb\\.cc$" "^cli/" "^examples/" "^daemon/flags\\.cc$"
-  "^daemon/transport/(mlx5|verbs)/" "^tests/(fuzz|sanitizers)/")
+  "^daemon/transport/(mlx5|verbs)/" "^tests/(fuzz|sanitizers)/" "_preload\\.cc$")
 if(EXPERTD_SANITIZE STREQUAL thread)
   # Pure functions.
   list(APPEND left_out "^tests/reference/")

@@ -49,10 +49,4 @@ bool DaemonChannel::connected() const {
   return IsOpen(connection_);
 }
 
-gpr_timespec DeadlineIn(absl::Duration limit) {
-  // Both conversions keep an infinite limit infinite.
-  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                      gpr_time_from_micros(absl::ToInt64Microseconds(limit), GPR_TIMESPAN));
-}
-
 }  // namespace expertd

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <grpc/support/time.h>
 #include <grpcpp/channel.h>
 #include <grpcpp/support/status.h>
 
@@ -8,7 +7,6 @@
 #include <string>
 
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
 #include "base/fd.h"
 #include "base/status.h"
 
@@ -33,9 +31,6 @@ class DaemonChannel {
   Fd connection_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
 };
-
-/// A deadline for gRPC, on the steady clock.
-gpr_timespec DeadlineIn(absl::Duration limit);
 
 inline absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};

@@ -90,7 +90,7 @@ TEST_F(LifecycleTest, EndsWithItsParentIfAsked) {
 
 TEST_F(LifecycleTest, EnginesEndInOrderWhenTheProcessGroupIsSignalled) {
   std::vector<std::string> command = Command();
-  command.insert(command.end(), {"--log-level", "debug"});
+  command.insert(command.end(), {"--log-level", "debug", "--drain-grace", "100ms"});
   Program daemon(command);
   ASSERT_TRUE(Listens(daemon));
   Stub stub(path());

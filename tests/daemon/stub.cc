@@ -2,6 +2,7 @@
 
 #include "expertd/v1/admin.grpc.pb.h"
 #include "expertd/v1/worker.grpc.pb.h"
+#include "proto/call_watch.h"
 #include "proto/channel.h"
 
 namespace expertd::test {
@@ -25,7 +26,7 @@ absl::StatusOr<Response> Invoke(Via<Service> via,
   EXPERTD_ASSIGN_OR_RETURN(const auto channel, via.daemon.Get());
   Service service(channel);
   grpc::ClientContext context;
-  context.set_deadline(DeadlineIn(deadline));
+  context.set_deadline(GrpcDeadline(deadline));
   Response response;
   EXPERTD_RETURN_IF_ERROR(FromGrpc((service.*method)(&context, request, &response)));
   return response;
