@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "base/status.h"
 
@@ -10,6 +11,16 @@ namespace expertd::client {
 
 absl::Status CheckNotNull(const void* pointer, const char* name);
 absl::Status CheckRange(const char* name, int64_t value, int64_t least, int64_t most);
+
+/// Takes the bits of a caller's enum. C lets it hold any number, but C++ may load only those in
+/// range.
+template <class To, class Enum>
+To ReadEnum(const Enum& theirs) {
+  static_assert(sizeof(To) == sizeof(Enum));
+  To ours;
+  std::memcpy(&ours, &theirs, sizeof ours);
+  return ours;
+}
 
 /// Copies as much of `theirs` as `ours` holds. What is left of `theirs` must be zero: a field that
 /// this version does not know can be ignored only while it has its default.

@@ -2,8 +2,7 @@
 
 #include <bit>
 
-// A C caller can put any number into an enumeration, which C++ may not then load as one. So they
-// are converted by their bits.
+#include "client/arguments.h"
 
 namespace expertd::client {
 namespace {
@@ -47,8 +46,8 @@ Command PipeCommand(Op op, Buffer buffer, const expertd_pipe_args& args) {
 }  // namespace
 
 Shape ToShape(const expertd_shape& shape) {
-  return {.layout = std::bit_cast<Layout>(shape.layout),
-          .format = std::bit_cast<Format>(shape.format),
+  return {.layout = ReadEnum<Layout>(shape.layout),
+          .format = ReadEnum<Format>(shape.format),
           .hidden = shape.hidden,
           .experts = shape.experts,
           .topk = shape.topk,
@@ -57,19 +56,19 @@ Shape ToShape(const expertd_shape& shape) {
 }
 
 Command BareCommand(Op op, const expertd_launch& launch) {
-  return {.op = op, .phase = std::bit_cast<Phase>(launch.phase), .lane = launch.lane};
+  return {.op = op, .phase = ReadEnum<Phase>(launch.phase), .lane = launch.lane};
 }
 
 Command DispatchCommand(const expertd_dispatch_args& args) {
   Command command = BatchCommand(Op::kDispatch, args);
-  command.id_type = std::bit_cast<IdType>(args.id_type);
-  command.scale_layout = std::bit_cast<ScaleLayout>(args.scale_layout);
+  command.id_type = ReadEnum<IdType>(args.id_type);
+  command.scale_layout = ReadEnum<ScaleLayout>(args.scale_layout);
   command.reuse_handle = args.reuse_handle != 0;
   command.x_stride = args.x_stride;
   command.x_scales_row_stride = args.x_scales_row_stride;
   command.x_scales_word_stride = args.x_scales_word_stride;
   command.alignment = args.alignment;
-  command.padding = std::bit_cast<Padding>(args.padding);
+  command.padding = ReadEnum<Padding>(args.padding);
   command.tag = args.tag;
   command.whole_weights = args.whole_weights != 0;
   command.after_count = args.after_count != 0;
@@ -99,8 +98,8 @@ Command CombineCommand(const expertd_combine_args& args) {
   Command command = BatchCommand(Op::kCombine, args);
   command.shape.format = Format::kBf16;
   command.shape.scale_words = 0;
-  command.sum = std::bit_cast<SumOrder>(args.sum);
-  command.id_type = std::bit_cast<IdType>(args.id_type);
+  command.sum = ReadEnum<SumOrder>(args.sum);
+  command.id_type = ReadEnum<IdType>(args.id_type);
   command.whole_weights = args.whole_weights != 0;
   command.buffers[kIds] = Address(args.ids);
   command.buffers[kHandle] = Address(args.handle);

@@ -1,6 +1,5 @@
 #include "client/settings.h"
 
-#include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
@@ -19,7 +18,7 @@ constexpr absl::Duration kDefaultDaemonWait = absl::Seconds(100);
 
 template <class Enum>
 absl::Status CheckEnum(const char* name, const Enum& value, Enum last) {
-  return CheckRange(name, std::bit_cast<int32_t>(value), 0, last);
+  return CheckRange(name, ReadEnum<int32_t>(value), 0, last);
 }
 
 absl::Status CheckOptions(const expertd_join_options& options) {

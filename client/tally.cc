@@ -1,7 +1,5 @@
 #include "client/tally.h"
 
-#include <bit>
-
 #include "absl/strings/str_format.h"
 #include "client/arguments.h"
 
@@ -17,7 +15,7 @@ absl::Status CheckAligned(const void* buffer, const char* name, uintptr_t alignm
 }  // namespace
 
 absl::StatusOr<TallyJob> MakeTallyJob(const expertd_tally_args& args, int ranks) {
-  const auto id_type = std::bit_cast<int32_t>(args.id_type);
+  const auto id_type = ReadEnum<int32_t>(args.id_type);
   EXPERTD_RETURN_IF_ERROR(CheckRange("tokens", args.tokens, 0, kMaxTokens));
   EXPERTD_RETURN_IF_ERROR(CheckRange("topk", args.topk, 1, kMaxTopk));
   EXPERTD_RETURN_IF_ERROR(CheckRange("experts", args.experts, 1, kMaxExperts));

@@ -165,7 +165,7 @@ absl::Status CheckDaemonAt(const std::string& path, const Parties& parties) {
   const bool unmapped = parties.daemon == parties.unmapped;
   return absl::PermissionDeniedError(absl::StrFormat(
       "the daemon at %s is refused, as another user may have put it there: it runs as %s, and %s. "
-      "Use a socket in a folder that only root can have given to the daemon's user, such as %s%s",
+      "Use a folder that root has given to the daemon's user alone, as the service has %s%s",
       path,
       unmapped ? "a user from outside this user namespace" : absl::StrCat("uid ", parties.daemon),
       socket.ok() ? "the file at that path is not its socket" : socket.status().message(),

@@ -2,8 +2,8 @@
 
 extern "C" {
 
-/// A program that catches SIGABRT can report it where log_path says. GCC's UBSan ignores that
-/// option beside AddressSanitizer, and so aborts.
+/// Beside AddressSanitizer, GCC's UBSan prints to standard error whatever log_path says. So it
+/// aborts, and AddressSanitizer reports that in the right place.
 const char* __asan_default_options() { return "handle_abort=1"; }
 const char* __ubsan_default_options() { return "abort_on_error=1:print_stacktrace=1"; }
 
