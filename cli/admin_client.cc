@@ -3,10 +3,10 @@
 #include <grpcpp/generic/generic_stub.h>
 
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "base/status.h"
 #include "cli/text.h"
 #include "expertd/v1/admin.grpc.pb.h"
+#include "proto/call_watch.h"
 #include "proto/channel.h"
 #include "proto/unix_socket.h"
 
@@ -25,12 +25,17 @@ Request About(const std::string& group) {
 }  // namespace
 
 struct AdminClient::Stubs {
-  Stubs(const std::string& socket, absl::Duration wait,
-        const std::shared_ptr<grpc::Channel>& channel)
-      : socket(socket), wait(wait), admin(channel), generic(channel) {}
+  Stubs(const std::string& socket, absl::Duration wait)
+      : socket(socket), wait(wait), daemon(socket) {}
 
-  void SetDeadline(grpc::ClientContext& context, absl::Duration more = {}) const {
-    context.set_deadline(absl::ToChronoTime(absl::Now() + wait + more));
+  absl::StatusOr<std::shared_ptr<grpc::Channel>> Connect() {
+    auto channel = daemon.Get();
+    if (!channel.ok()) return Explain(ToGrpc(channel.status()));
+    return channel;
+  }
+
+  CallWatch::Limit SetDeadline(grpc::ClientContext& context, absl::Duration more = {}) {
+    return {watch, context, wait + more};
   }
 
   absl::Status Explain(const grpc::Status& status) const {
@@ -52,23 +57,25 @@ struct AdminClient::Stubs {
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
                                 const Request& request) {
+    EXPERTD_ASSIGN_OR_RETURN(const auto channel, Connect());
     grpc::ClientContext context;
-    SetDeadline(context);
+    const CallWatch::Limit limit = SetDeadline(context);
     Response response;
-    EXPERTD_RETURN_IF_ERROR(Explain((admin.*method)(&context, request, &response)));
+    const grpc::Status status = (Stub(channel).*method)(&context, request, &response);
+    EXPERTD_RETURN_IF_ERROR(Explain(limit.Amend(status)));
     return response;
   }
 
   const std::string socket;
   const absl::Duration wait;
-  Stub admin;
-  grpc::GenericStub generic;
+  DaemonChannel daemon;
+  CallWatch watch;
 };
 
 absl::StatusOr<AdminClient> AdminClient::Open(std::string_view socket, absl::Duration wait) {
   AdminClient client;
   EXPERTD_ASSIGN_OR_RETURN(client.socket_, SocketPath(socket));
-  client.stubs_ = std::make_shared<Stubs>(client.socket_, wait, OpenChannel(client.socket_));
+  client.stubs_ = std::make_shared<Stubs>(client.socket_, wait);
   return client;
 }
 
@@ -86,14 +93,16 @@ absl::StatusOr<v1::ActivityResponse> AdminClient::Activity(const std::string& gr
 
 absl::Status AdminClient::Trace(const std::string& group,
                                 absl::FunctionRef<absl::Status(const std::string&)> write) const {
+  EXPERTD_ASSIGN_OR_RETURN(const auto channel, stubs_->Connect());
+  Stub admin(channel);
   grpc::ClientContext context;
   // The trace of a large node is many megabytes.
-  stubs_->SetDeadline(context, absl::Minutes(1));
-  const auto reader = stubs_->admin.Trace(&context, About<v1::TraceRequest>(group));
+  const CallWatch::Limit limit = stubs_->SetDeadline(context, absl::Minutes(1));
+  const auto reader = admin.Trace(&context, About<v1::TraceRequest>(group));
   for (v1::TraceResponse response; reader->Read(&response);) {
     EXPERTD_RETURN_IF_ERROR(write(response.piece()));
   }
-  return stubs_->Explain(reader->Finish());
+  return stubs_->Explain(limit.Amend(reader->Finish()));
 }
 
 absl::Status AdminClient::SetTimeout(const std::string& group, absl::Duration timeout) const {
@@ -121,13 +130,15 @@ absl::Status AdminClient::Drain(bool cancel) const {
 }
 
 absl::Status AdminClient::CheckHealth() const {
+  EXPERTD_ASSIGN_OR_RETURN(const auto channel, stubs_->Connect());
+  grpc::GenericStub generic(channel);
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
-  stubs_->SetDeadline(context);
+  const CallWatch::Limit limit = stubs_->SetDeadline(context);
   // An empty request asks after the whole server, so the call needs no generated code.
   const grpc::Slice empty;
-  const auto call = stubs_->generic.PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check",
-                                                     grpc::ByteBuffer(&empty, 1), &queue);
+  const auto call = generic.PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check",
+                                             grpc::ByteBuffer(&empty, 1), &queue);
   grpc::ByteBuffer reply;
   grpc::Status status;
   void* tag = &status;
@@ -135,7 +146,7 @@ absl::Status AdminClient::CheckHealth() const {
   call->Finish(&reply, &status, tag);
   bool finished = false;
   queue.Next(&tag, &finished);
-  return stubs_->Explain(status);
+  return stubs_->Explain(limit.Amend(status));
 }
 
 }  // namespace expertd::cli

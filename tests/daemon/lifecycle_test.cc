@@ -90,7 +90,7 @@ TEST_F(LifecycleTest, EndsWithItsParentIfAsked) {
 
 TEST_F(LifecycleTest, EnginesEndInOrderWhenTheProcessGroupIsSignalled) {
   std::vector<std::string> command = Command();
-  command.insert(command.end(), {"--log-level", "debug"});
+  command.insert(command.end(), {"--log-level", "debug", "--drain-grace", "100ms"});
   Program daemon(command);
   ASSERT_TRUE(Listens(daemon));
   Stub stub(path());
@@ -132,7 +132,7 @@ TEST_F(LifecycleTest, AdmitsOnlyPermittedUsers) {
 
 TEST_F(LifecycleTest, NamesCannotForgeLogLines) {
   ASSERT_OK(Join(JoinOf("a\nerror \x1b{}\"", 0, 1)));
-  EXPECT_TRUE(absl::StrContains(daemon_->Log(), R"(group "a\nerror \x1b{}\"" joined)"));
+  EXPECT_TRUE(daemon_->Logs(R"(group "a\nerror \x1b{}\"" joined)"));
 }
 
 }  // namespace

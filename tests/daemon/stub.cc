@@ -2,6 +2,7 @@
 
 #include "expertd/v1/admin.grpc.pb.h"
 #include "expertd/v1/worker.grpc.pb.h"
+#include "proto/call_watch.h"
 #include "proto/channel.h"
 
 namespace expertd::test {
@@ -10,14 +11,22 @@ namespace {
 using Worker = v1::WorkerService::Stub;
 using Admin = v1::AdminService::Stub;
 
+/// Names the service of a call.
+template <class Service>
+struct Via {
+  DaemonChannel& daemon;
+};
+
 template <class Service, class Request, class Response>
-absl::StatusOr<Response> Invoke(Service& service,
+absl::StatusOr<Response> Invoke(Via<Service> via,
                                 grpc::Status (Service::*method)(grpc::ClientContext*,
                                                                 const Request&, Response*),
                                 const Request& request,
                                 absl::Duration deadline = absl::Minutes(1)) {
+  EXPERTD_ASSIGN_OR_RETURN(const auto channel, via.daemon.Get());
+  Service service(channel);
   grpc::ClientContext context;
-  context.set_deadline(absl::ToChronoTime(absl::Now() + deadline));
+  context.set_deadline(GrpcDeadline(deadline));
   Response response;
   EXPERTD_RETURN_IF_ERROR(FromGrpc((service.*method)(&context, request, &response)));
   return response;
@@ -26,15 +35,14 @@ absl::StatusOr<Response> Invoke(Service& service,
 }  // namespace
 
 struct Stub::Services {
-  explicit Services(const std::shared_ptr<grpc::Channel>& channel)
-      : worker(channel), admin(channel) {}
+  explicit Services(const std::string& socket) : daemon(socket) {}
 
-  Worker worker;
-  Admin admin;
+  DaemonChannel daemon;
+  Via<Worker> worker{daemon};
+  Via<Admin> admin{daemon};
 };
 
-Stub::Stub(const std::string& socket)
-    : services_(std::make_unique<Services>(OpenChannel(socket))) {}
+Stub::Stub(const std::string& socket) : services_(std::make_unique<Services>(socket)) {}
 
 Stub::~Stub() = default;
 
@@ -109,6 +117,10 @@ absl::StatusOr<v1::MaskResponse> Stub::Call(const v1::MaskRequest& request) {
 
 absl::StatusOr<v1::UnmaskResponse> Stub::Call(const v1::UnmaskRequest& request) {
   return Invoke(services_->admin, &Admin::Unmask, request);
+}
+
+absl::StatusOr<v1::DrainResponse> Stub::Call(const v1::DrainRequest& request) {
+  return Invoke(services_->admin, &Admin::Drain, request);
 }
 
 }  // namespace expertd::test
