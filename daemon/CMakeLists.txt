@@ -12,10 +12,8 @@ add_subdirectory(transport)
 
 # The parts that have unit tests.
 add_library(expertd_daemon_parts STATIC
-  common/log_queue.cc common/setting_files.cc common/tcp_port.cc
-  common/board_page.cc common/log.cc
-  supervisor/rpc/fd_tokens.cc
-  supervisor/engines/heap.cc common/secret.cc)
+  common/board_page.cc common/log.cc common/log_queue.cc common/secret.cc common/setting_files.cc
+  common/tcp_port.cc supervisor/engines/heap.cc supervisor/rpc/fd_tokens.cc)
 target_link_libraries(expertd_daemon_parts
   PUBLIC expertd_kernels expertd_messages PRIVATE spdlog::spdlog)
 

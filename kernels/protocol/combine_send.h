@@ -119,13 +119,23 @@ EXPERTD_HD Extent CombineExtent(const Context& c, const CombineRound& round, int
   return extent;
 }
 
+/// The tokens of a chunk, counted from the round's first. An entry of the chunk that names another
+/// is corrupt, and its row could land on one that the owner is summing.
+struct ChunkTokens {
+  int first;
+  int count;
+
+  EXPERTD_HD bool has(int64_t index) const { return InRange(index - first, count); }
+};
+
 /// Pushes a row of the token layout, and its weights if those travel, to its token's place.
 template <class Context>
-EXPERTD_HD void ReturnRow(Context& c, const CombineRound& round, int owner, int entry, Part part) {
+EXPERTD_HD void ReturnRow(Context& c, const CombineRound& round, ChunkTokens tokens, int owner,
+                          int entry, Part part) {
   const Geometry& g = c.geometry;
   const auto prepare = [&] {
     const int64_t index = int64_t{TokenOfEntry(c, entry)} - round.first_token;
-    const bool sound = InRange(index, round.tokens);
+    const bool sound = tokens.has(index);
     if (!sound) FailCorrupt(c, c.rank());
     const uint64_t offset =
         CombineRowsOffset(c, round) + index * g.slot.row_stride + 2 * part.first;
@@ -188,13 +198,13 @@ EXPERTD_HD void CopyRowWeights(Context& c, float* to) {
 /// Lists the weighted sum of an entry's rows, or pushes each of them. `early` tells that the
 /// weights have not yet come; the memory would then stand idle unless the rows were prefetched.
 template <class Context>
-EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, int owner, int entry,
-                                 Part part, bool early) {
+EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, ChunkTokens tokens,
+                                 int owner, int entry, Part part, bool early) {
   const Geometry& g = c.geometry;
   WarpState& warp = c.warp();
   const int count = ListExpertRows(c, entry, part, round.summed, round.summed && early);
   const int64_t index = int64_t{warp.token} - round.first_token;
-  if (!InRange(index, round.tokens) || count == 0) return FailCorrupt(c, c.rank());
+  if (!tokens.has(index) || count == 0) return FailCorrupt(c, c.rank());
   if (IsExpanded(c) && c.command.buffers[kXWeights] != 0 && part.first == 0) {
     CopyRowWeights(c, SlotRowWeights(c, c.slot_to(owner), round.tokens, static_cast<int>(index)));
   }
@@ -274,6 +284,8 @@ EXPERTD_HD void SendChunk(Context& c, const CombineRound& round, const CombineCh
   auto& team = c.team;
   const bool sums = round.summed && !c.by_token();
   const bool ends = chunk == chunks.count - 1;
+  const ChunkTokens tokens{chunk * chunks.tokens,
+                           Min(chunks.tokens, round.tokens - chunk * chunks.tokens)};
   const auto await_weights = [&] {
     if (weights == Weights::kUnknown) weights = AwaitWeights(c) ? Weights::kHere : Weights::kAbsent;
   };
@@ -283,8 +295,8 @@ EXPERTD_HD void SendChunk(Context& c, const CombineRound& round, const CombineCh
       c, chunks.starts(c, chunk), 3 * chunk % team.warps(),
       [&](int owner, int index, Part part) {
         const int entry = chunks.begins(c, chunk)[owner] + index;
-        if (c.by_token()) return ReturnRow(c, round, owner, entry, part);
-        ReturnExpertRows(c, round, owner, entry, part, weights == Weights::kUnknown);
+        if (c.by_token()) return ReturnRow(c, round, tokens, owner, entry, part);
+        ReturnExpertRows(c, round, tokens, owner, entry, part, weights == Weights::kUnknown);
       },
       [&](bool last) {
         if (!sums) return;

@@ -8,14 +8,13 @@ add_executable(idle_worker idle_worker.cc)
 target_link_libraries(idle_worker PRIVATE expertd_test_stub)
 
 add_executable(daemon_test
-  clock_test.cc log_test.cc ports_test.cc reload_test.cc
-  blame_test.cc credentials_test.cc failure_test.cc fixture.cc heap_test.cc join_test.cc
-  lifecycle_test.cc peers_test.cc request_test.cc resource_test.cc)
-target_sources(daemon_test PRIVATE reports_test.cc users_test.cc)
+  blame_test.cc checkpoint_test.cc clock_test.cc credentials_test.cc engines_test.cc failure_test.cc
+  fixture.cc heap_test.cc join_test.cc lifecycle_test.cc log_test.cc memory_limit_test.cc
+  peers_test.cc ports_test.cc reload_test.cc reports_test.cc request_test.cc resource_test.cc
+  users_test.cc)
 target_link_libraries(daemon_test PRIVATE
   expertd_admin expertd_engines expertd_peer expertd_test_program expertd_test_stub
   GTest::gtest_main)
-target_sources(daemon_test PRIVATE checkpoint_test.cc engines_test.cc memory_limit_test.cc)
 add_dependencies(daemon_test expertd idle_worker)
 gtest_discover_tests(daemon_test TEST_PREFIX daemon. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
   PROPERTIES TIMEOUT 300 LABELS daemon)

@@ -34,7 +34,10 @@ void Audit::OnWrite(const GroupState& state, const action::Board& order) {
     world_.Violate(absl::StrFormat("wrong blame: rank %d %s", rank, state.rank(rank).reason()));
   } else if (const auto* verdict = std::get_if<action::Board::Verdict>(&order.write)) {
     const Fault fault = FaultOf(verdict->finding);
-    if (fault.cause == Cause::kPeerLeft || suspects_[fault.rank]) return;
+    // A kernel that gives up by itself names whom it awaits. OnGiveUp() has judged that.
+    const bool gave_up = Milliseconds(fault.found) > 2 * world_.scenario().timeout &&
+                         verdict->finding.detail().empty();
+    if (fault.cause == Cause::kPeerLeft || gave_up || suspects_[fault.rank]) return;
     world_.Violate(absl::StrFormat("wrong blame: a verdict names rank %d: %s", fault.rank,
                                    verdict->finding.detail()));
   } else if (const auto* gone = std::get_if<action::Board::Gone>(&order.write)) {

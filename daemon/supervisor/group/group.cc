@@ -20,7 +20,7 @@ constexpr absl::Duration kNoticeLimit = absl::Seconds(2);
 constexpr absl::Duration kFlushLimit = absl::Seconds(5);
 constexpr absl::Duration kHastyFlushLimit = absl::Milliseconds(30);
 
-uint64_t WallStamp() { return absl::ToUnixMicros(absl::Now()); }
+uint64_t WallStamp() { return absl::ToUnixMicros(WallNow()); }
 
 absl::Status CheckMaskable(const GroupState& state, int rank) {
   if (!state.masks()) {
@@ -238,6 +238,9 @@ absl::StatusOr<NodeFiles> Group::Furnish(const Caller& caller, const std::string
     *terms.mutable_layout() = ToProto(plan.layout);
     terms.mutable_node_starts()->Add(starts.begin(), starts.end());
     terms.set_transport(transport);
+    for (const v1::Site& site : state().table().sites()) {
+      if (site.index() != state().own_site()) terms.add_other_daemons(site.address());
+    }
     const Seat& seat = seats_.at(rank);
     terms.set_create(seat.window == nullptr);
     // This may yet be the first rank of another group of the same name.
