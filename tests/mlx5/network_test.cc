@@ -1,13 +1,12 @@
 // The host's side of the transport, with the model in place of rdma-core's libraries.
 #include "daemon/transport/mlx5/network.h"
-#include "base/clock.h"
 
 #include <gmock/gmock.h>
 
 #include <cstdlib>
 #include <cstring>
 
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "daemon/transport/mlx5/mlx5.h"
 #include "kernels/cpu/team.h"
 
@@ -39,7 +38,7 @@ struct Node {
   }
   absl::Status Flush() const { return network->Flush(SteadyNow() + absl::Minutes(1)); }
   std::string AwaitError(int peer) {
-    if (!failed.WaitForNotificationWithTimeout(absl::Minutes(1))) return "none";
+    if (!failed.WaitFor(absl::Minutes(1))) return "none";
     EXPECT_EQ(errors[0].first, peer);
     return errors[0].second;
   }
@@ -50,7 +49,7 @@ struct Node {
   View view{.window_bytes = kLayout.bytes(), .layout = kLayout, .board = board.get()};
   cpu::Team team{nullptr};
   std::vector<std::pair<int, std::string>> errors;
-  absl::Notification failed;
+  Notification failed;
   const std::unique_ptr<expertd::mlx5::Poster> poster = expertd::mlx5::CpuPoster();
   std::unique_ptr<Network> network;
 };
