@@ -45,7 +45,7 @@ TEST(TcpPortTest, ClosesTheOldestStrangersAndKeepsThoseItTrusts) {
 }
 
 TEST(ScrapeTest, IsAnsweredBesideReadersThatTakeNothing) {
-  const auto page = std::make_shared<const std::string>(8 << 20, 'm');
+  auto page = std::make_shared<const std::string>(8 << 20, 'm');
   ASSERT_OK_AND_ASSIGN(const auto port, TcpPort::Bind("127.0.0.1", 0));
   port->Serve(ScrapeVisit([&](absl::Time /*asked*/) { return page; }), 4);
   const std::string address = absl::StrCat(":", port->port());

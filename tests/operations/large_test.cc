@@ -8,7 +8,8 @@ constexpr uint64_t kGiB = uint64_t{1} << 30;
 
 /// 4.3 GiB of `out` and of combine's `x`, with used rows around 2 GiB and 4 GiB and at the end.
 void AnExpertLayoutPast4GiB(Rank& rank) {
-  Batch batch = BatchOf({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 32768, 1100, 4, 64}, {3, 2});
+  const std::vector<int> tokens = rank.ranks() == 1 ? std::vector{3} : std::vector{3, 2};
+  Batch batch = BatchOf({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 32768, 1100, 4, 64}, tokens);
   batch.ids[0] = {255, 256, 511, 512, 549, 1099, 0, 806, 1062, 1061, 805, 512};
   for (const bool split : {false, true}) {
     Dispatch dispatch(rank, batch, {.memory = kMemories[split ? 0 : 1], .split = split});
@@ -19,8 +20,8 @@ void AnExpertLayoutPast4GiB(Rank& rank) {
 
 void RowsOfXThatSpan4GiB(Rank& rank, expertd_layout layout) {
   constexpr int kTokens = 67;
-  const Batch batch =
-      BatchOf({.layout = layout, .hidden = 520, .experts = 4, .topk = 2}, {kTokens, kTokens});
+  const Batch batch = BatchOf({.layout = layout, .hidden = 520, .experts = 4, .topk = 2},
+                              std::vector(rank.ranks(), kTokens));
   const std::vector<uint8_t> rows = reference::MakeInputs(batch, rank.id()).x;
   const int64_t row_bytes = batch.in_row_bytes();
   for (const Memory memory : {Memory::kOutside, Memory::kHeap}) {
@@ -47,8 +48,10 @@ void BuffersFarIntoTheirRegions(Rank& rank, expertd_layout layout) {
 }
 
 TEST_P(Long, OffsetsPast2And4GiB) {
+  // Staging doubles a window, and the daemon refuses CPU windows that exceed the machine's memory.
+  const bool alone = GetParam().staged && GetParam().backend == EXPERTD_BACKEND_CPU;
   RunCases(
-      {.ranks = 2, .slot_bytes = 600 << 20, .arena_bytes = 4 * kGiB + kGiB / 2},
+      {.ranks = alone ? 1 : 2, .slot_bytes = 600 << 20, .arena_bytes = 4 * kGiB + kGiB / 2},
       {CASE(AnExpertLayoutPast4GiB), CASE(RowsOfXThatSpan4GiB), CASE(BuffersFarIntoTheirRegions)});
 }
 
