@@ -24,6 +24,7 @@ VARIANTS = {
     "root-server": {"server": {"user": 0}},
     "daemonset-peers": {
         **DAEMONSET,
+        "daemon": {**DAEMONSET["daemon"], "mixUsers": True},
         "gpu": {"allocation": "devicePlugin"},
         "peers": {"enabled": True},
         "rdma": {"resources": {"vpc.amazonaws.com/efa": 4}},

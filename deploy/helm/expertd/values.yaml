@@ -14,6 +14,8 @@ daemon:
   user: 65532
   # The users that may connect, besides a sidecar's server.user.
   allowUsers: []
+  # Whether workers of different users may be ranks of one group.
+  mixUsers: false
   # How long a rank waits for a peer.
   timeout: 100s
   # How long running groups may go on after SIGTERM.

@@ -9,6 +9,9 @@
 {{- range .Values.daemon.allowUsers }}
 - --allow-uid={{ int64 . }}
 {{- end }}
+{{- if .Values.daemon.mixUsers }}
+- --mix-users
+{{- end }}
 - {{ print "--timeout=" .Values.daemon.timeout | quote }}
 - --drain-grace={{ int .Values.daemon.drainSeconds }}s
 - --log-level={{ .Values.daemon.logLevel }}
