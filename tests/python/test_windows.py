@@ -124,7 +124,8 @@ def test_a_window_takes_what_was_reckoned(ranks):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, ThreadPoolExecutor(ranks) as threads:
         socket = f"{folder}/expertd.sock"
         with daemon_at(socket), environment(EXPERTD_SOCKET=socket):
-            for size in (ranks * megabytes << 20 for megabytes in (2, 3, 11, 35, 90)):
+            # The daemon refuses windows that together exceed the machine's memory.
+            for size in (ranks * mib << 20 for mib in (2, 3, 11, 35, 90 if ranks < 16 else 45)):
                 slot = slots.within(size)
                 (window,) = set(threads.map(window_of, range(ranks), [slot] * ranks))
                 assert size - 2 * WINDOW_ALIGNMENT < window <= slots.window_for(slot) <= size
