@@ -22,8 +22,8 @@ add_library(expertd_client_core STATIC
 target_include_directories(expertd_client_core PUBLIC include)
 target_link_libraries(expertd_client_core PUBLIC expertd_kernels absl::cord)
 
-add_library(expertd_client SHARED api.cc member.cc memory.cc session.cc
-  ${proto}/channel.cc ${proto}/convert.cc ${proto}/fd_socket.cc ${lite_sources})
+add_library(expertd_client SHARED api.cc daemon_caller.cc group_table.cc member.cc memory.cc
+  session.cc ${proto}/channel.cc ${proto}/convert.cc ${proto}/fd_socket.cc ${lite_sources})
 add_library(expertd::client ALIAS expertd_client)
 target_include_directories(expertd_client SYSTEM PRIVATE ${lite})
 target_include_directories(expertd_client PUBLIC

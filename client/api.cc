@@ -6,14 +6,13 @@
 #include "client/arguments.h"
 #include "client/commands.h"
 #include "client/errors.h"
+#include "client/group_table.h"
 #include "client/member.h"
 #include "expertd/expertd.h"
 #include "kernels/host/commands.h"
 
 namespace expertd::client {
 namespace {
-
-Member* ToMember(expertd_group* group) { return reinterpret_cast<Member*>(group); }
 
 template <class Body>
 expertd_code Call(Body body) {
@@ -27,11 +26,11 @@ expertd_code Call(Body body) {
 }
 
 template <class Body>
-expertd_code CallMember(expertd_group* group, Body body) {
+expertd_code CallMember(const expertd_group* group, Body body) {
   return Call([&]() -> absl::Status {
     EXPERTD_RETURN_IF_ERROR(CheckNotNull(group, "group"));
-    const Member::Use use(*ToMember(group));
-    return body(*ToMember(group));
+    const GroupTable::Use use(group);
+    return use.member() == nullptr ? GroupTable::Gone() : body(*use.member());
   });
 }
 
@@ -91,8 +90,7 @@ expertd_code expertd_join(const expertd_join_options* options, expertd_group** g
     *group = nullptr;
     EXPERTD_ASSIGN_OR_RETURN(const expertd_join_options ours, ReadSized(options, "options"));
     EXPERTD_ASSIGN_OR_RETURN(const Settings settings, MakeSettings(ours));
-    EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Member> member, Member::Join(settings));
-    *group = reinterpret_cast<expertd_group*>(member.release());
+    EXPERTD_ASSIGN_OR_RETURN(*group, GroupTable::Add([&] { return Member::Join(settings); }));
     return absl::OkStatus();
   });
 }
@@ -100,12 +98,17 @@ expertd_code expertd_join(const expertd_join_options* options, expertd_group** g
 expertd_code expertd_leave(expertd_group* group) {
   return Call([&] {
     EXPERTD_RETURN_IF_ERROR(CheckNotNull(group, "group"));
-    return Member::Leave(std::unique_ptr<Member>(ToMember(group)));
+    EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Member> member, GroupTable::Remove(group));
+    return Member::Leave(std::move(member));
   });
 }
 
+expertd_code expertd_cancel(expertd_group* group) {
+  return CallMember(group, [](Member& member) { return member.Cancel(); });
+}
+
 expertd_code expertd_get_info(const expertd_group* group, expertd_group_info* info) {
-  return CallMember(const_cast<expertd_group*>(group), [&](const Member& member) {
+  return CallMember(group, [&](const Member& member) {
     const expertd_group_info ours = member.info();
     return WriteSized(&ours, sizeof ours, info, "info");
   });

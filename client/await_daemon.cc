@@ -15,13 +15,15 @@ constexpr absl::Duration kInterval = absl::Milliseconds(20);
 
 }  // namespace
 
-absl::Status AwaitDaemon(const std::string& path, absl::Duration limit) {
+absl::Status AwaitDaemon(const std::string& path, absl::Duration limit,
+                         const Interruption& interruption) {
   EXPERTD_ASSIGN_OR_RETURN(const sockaddr_un address, UnixAddress(path));
   const absl::Time deadline = SteadyNow() + limit;
   while (const int error = TryConnect(address)) {
     if (!MayYetListen(error)) {
       return absl::ErrnoToStatus(error, "cannot connect to the daemon at " + path);
     }
+    if (interruption.raised()) return absl::CancelledError("the join was interrupted");
     if (SteadyNow() >= deadline) {
       return absl::UnavailableError(absl::StrFormat(
           "no daemon listens at %s after %s (%s); start expertd, or name its socket in "

@@ -6,19 +6,21 @@
 #include "absl/synchronization/mutex.h"
 #include "base/clock.h"
 #include "base/fd.h"
+#include "client/interruption.h"
 #include "kernels/protocol/atomics.h"
 #include "kernels/protocol/board.h"
 #include "proto/lifeline.h"
 
 namespace expertd::client {
 
-/// Shows the daemon that the worker lives, and ends the rank's waits once its engine does not. A
-/// supervisor does that sooner, but it may have died too.
+/// Shows the daemon that the worker lives and has the windows mapped. It ends the rank's waits once
+/// the program interrupts them, or the engine has died. A supervisor sees that death sooner, but it
+/// may have died too.
 class LifelineKeeper {
  public:
   /// `file` is the process's only descriptor of `board`.
-  LifelineKeeper(Fd file, Board& board)
-      : file_(std::make_shared<Fd>(std::move(file))), board_(board) {
+  LifelineKeeper(Fd file, Board& board, const Interruption& interruption)
+      : file_(std::make_shared<Fd>(std::move(file))), board_(board), interruption_(interruption) {
     HoldLifeline(file_->get(), Lifeline::kWorker);
     thread_ = std::thread([this] { Watch(); });
   }
@@ -35,6 +37,11 @@ class LifelineKeeper {
   /// Held through a reset, which may bring a new engine and then clear the board.
   absl::Mutex& pause() { return pause_; }
 
+  /// An earlier reason stays.
+  void SetAbort(Abort reason) {
+    Replace(board_.abort, static_cast<uint64_t>(Abort::kNone), static_cast<uint64_t>(reason));
+  }
+
  private:
   /// Returns whether to go on.
   bool Sleep() ABSL_LOCKS_EXCLUDED(mutex_) {
@@ -45,17 +52,16 @@ class LifelineKeeper {
 
   void Watch() {
     while (Sleep()) {
+      if (interruption_.raised()) SetAbort(Abort::kCancelled);
       if (!pause_.TryLock()) continue;
-      if (!IsHeld(file_->get(), Lifeline::kEngine)) {
-        Replace(board_.abort, static_cast<uint64_t>(Abort::kNone),
-                static_cast<uint64_t>(Abort::kEngineLost));
-      }
+      if (!IsHeld(file_->get(), Lifeline::kEngine)) SetAbort(Abort::kEngineLost);
       pause_.Unlock();
     }
   }
 
   const std::shared_ptr<const Fd> file_;
   Board& board_;
+  const Interruption& interruption_;
   absl::Mutex pause_;
   absl::Mutex mutex_;
   Condition stop_;

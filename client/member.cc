@@ -4,7 +4,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "client/arguments.h"
 #include "client/errors.h"
 #include "client/tally.h"
@@ -48,7 +47,7 @@ Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> bac
       backend_(std::move(backend)),
       max_sms_(backend_->max_sms()),
       memory_(std::move(memory)),
-      lifeline_(std::move(board), memory_.board()),
+      lifeline_(std::move(board), memory_.board(), session_->interruption()),
       failures_(memory_.board()),
       regions_(memory_.view()) {
   session_->WatchEngine(
@@ -79,13 +78,19 @@ absl::Status Member::ClearStaging() {
 }
 
 absl::Status Member::Leave(std::unique_ptr<Member> member) {
-  Replace(member->memory_.board().abort, static_cast<uint64_t>(Abort::kNone),
-          static_cast<uint64_t>(Abort::kCancelled));
-  // Every wait that a call can be in sees the abort or has a deadline.
-  while (member->uses_ > 0) absl::SleepFor(absl::Milliseconds(1));
   const std::unique_ptr<Session> session = std::move(member->session_);
   member.reset();
   return session->Leave();
+}
+
+void Member::Interrupt() {
+  session_->interruption().Raise();
+  lifeline_.SetAbort(Abort::kCancelled);
+}
+
+absl::Status Member::Cancel() {
+  Interrupt();
+  return session_->Leave();
 }
 
 expertd_group_info Member::info() const {
@@ -213,11 +218,14 @@ absl::Status Member::Check(int lane) {
 }
 
 absl::Status Member::CheckServed() const {
-  const auto abort = static_cast<Abort>(LoadRelaxed(memory_.board().abort));
+  const auto abort = session_->interruption().raised()
+                         ? Abort::kCancelled
+                         : static_cast<Abort>(LoadRelaxed(memory_.board().abort));
   if (abort == Abort::kNone) return absl::OkStatus();
   const std::string who = absl::StrFormat("rank %d of group \"%s\"", memory_.view().rank, group_);
   if (abort == Abort::kCancelled) {
-    return absl::CancelledError(who + " is cancelled: it is leaving, or its daemon has stopped");
+    return absl::CancelledError(
+        who + " is cancelled: it is leaving or was interrupted, or its daemon has stopped");
   }
   if (abort == Abort::kMasked) {
     return WithDetail(

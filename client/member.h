@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,24 +16,16 @@
 namespace expertd::client {
 
 /// One rank of a group, in its worker: what an expertd_group is. The public header has each call's
-/// contract. Any thread may call any method while it holds a Use.
+/// contract. Any thread may call any method while it holds a GroupTable::Use.
 class Member {
  public:
-  /// Keeps Leave() from unmapping what a call in another thread still uses.
-  class Use {
-   public:
-    explicit Use(Member& member) : uses_(member.uses_) { ++uses_; }
-    Use(const Use&) = delete;
-    Use& operator=(const Use&) = delete;
-    ~Use() { --uses_; }
-
-   private:
-    std::atomic<int>& uses_;
-  };
-
   static absl::StatusOr<std::unique_ptr<Member>> Join(const Settings& settings);
-  /// Cancels operations that still wait for a peer, and waits for them to end.
+  /// Waits for the device, unmaps the windows, and only then tells the daemon.
   static absl::Status Leave(std::unique_ptr<Member> member);
+  /// Ends every wait of this rank, for a peer or for the daemon, now and from now on.
+  void Interrupt();
+  /// Interrupts, and tells the daemon at once. The windows stay mapped.
+  absl::Status Cancel();
 
   expertd_group_info info() const;
 
@@ -83,7 +74,6 @@ class Member {
   std::optional<StagingArea> staging_;
   /// Makes the engine's regions and `regions_` change together. Operations never take it.
   absl::Mutex registration_;
-  std::atomic<int> uses_ = 0;
 };
 
 }  // namespace expertd::client

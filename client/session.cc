@@ -1,37 +1,26 @@
 #include "client/session.h"
 
-#include <grpcpp/client_context.h>
-
-#include <atomic>
-#include <chrono>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/clock.h"
-#include "base/clock.h"
 #include "client/await_daemon.h"
-#include "expertd/v1/worker.grpc.pb.h"
-#include "proto/call_watch.h"
-#include "proto/channel.h"
+#include "client/daemon_caller.h"
 #include "proto/convert.h"
 
 namespace expertd::client {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-using Stub = v1::WorkerService::Stub;
+using Kind = DaemonCaller::Kind;
+using Stub = DaemonCaller::Stub;
 
-// The daemon applies the group's timeout itself, and its error names the rank at fault. Deadlines
-// here are only for a daemon that has stopped answering, so they lie well behind that timeout.
+// The daemon applies the group's timeout itself, and its error names the rank at fault. Limits here
+// are only for a call that it has lost, so they lie well behind that timeout.
 constexpr absl::Duration kGrace = absl::Minutes(2);
 constexpr absl::Duration kLeavePatience = absl::Seconds(30);
 /// For a daemon that takes connections and does not serve them, as one that is stopped does.
 constexpr absl::Duration kGreetingPatience = absl::Seconds(20);
-constexpr absl::Duration kSuccessorCheck = absl::Milliseconds(20);
-constexpr int kAttempts = 5;
-/// An answer vouches for its connection this long, which is less than a supervisor takes to start.
-constexpr std::chrono::milliseconds kFreshAnswer{10};
 
 absl::Duration Patience(int64_t timeout_ms) { return 2 * absl::Milliseconds(timeout_ms) + kGrace; }
 
@@ -73,16 +62,22 @@ absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings,
 
 class GrpcSession final : public Session {
  public:
-  explicit GrpcSession(const std::string& socket) : socket_(socket), channel_(socket) {}
+  explicit GrpcSession(const Settings& settings)
+      : interruption_(settings.options.interrupt), daemon_(settings.socket, interruption_) {}
 
-  absl::Status Open(const v1::JoinRequest& request) {
-    if (const absl::Status greeted = Reconnect(kGreetingPatience); !greeted.ok()) {
-      return absl::UnavailableError(greeted.message());
+  absl::Status Open(const v1::JoinRequest& request, absl::Duration daemon_wait) {
+    EXPERTD_RETURN_IF_ERROR(AwaitDaemon(daemon_.socket(), daemon_wait, interruption_));
+    daemon_.set_timeout(daemon_wait);
+    if (const absl::Status greeted = daemon_.Greet({.limit = kGreetingPatience}); !greeted.ok()) {
+      return absl::IsDeadlineExceeded(greeted) ? absl::UnavailableError(greeted.message())
+                                               : greeted;
     }
     // Without a timeout of the caller's, the daemon's own is not known yet.
     const absl::Duration patience =
         request.timeout_ms() == 0 ? absl::InfiniteDuration() : Patience(request.timeout_ms());
-    EXPERTD_ASSIGN_OR_RETURN(const auto response, Exchange(&Stub::Join, request, patience));
+    EXPERTD_ASSIGN_OR_RETURN(const auto response,
+                             daemon_.CallOnce(&Stub::AsyncJoin, request, {.limit = patience}));
+    daemon_.set_timeout(absl::Milliseconds(response.timeout_ms()));
     secret_ = response.session();
     fd_token_ = response.fd_token();
     patience_ = Patience(response.timeout_ms());
@@ -100,36 +95,44 @@ class GrpcSession final : public Session {
 
   const Terms& terms() const override { return terms_; }
 
-  void WatchEngine(std::function<bool()> lives) override { engine_lives_ = std::move(lives); }
+  Interruption& interruption() override { return interruption_; }
 
-  absl::StatusOr<GroupFds> FetchFds() override { return FetchGroupFds(socket_, fd_token_); }
+  void WatchEngine(std::function<bool()> lives) override {
+    daemon_.set_engine_lives(std::move(lives));
+  }
+
+  absl::StatusOr<GroupFds> FetchFds() override {
+    return FetchGroupFds(daemon_.socket(), fd_token_);
+  }
 
   absl::Status Leave() override {
+    const absl::MutexLock lock(&leaving_);
+    if (std::exchange(left_, true)) return absl::OkStatus();
     v1::LeaveRequest request;
     request.set_session(secret_);
-    EXPERTD_RETURN_IF_ERROR(Reconnect(kLeavePatience));
-    return Exchange(&Stub::Leave, request, kLeavePatience).status();
+    const absl::Status status =
+        daemon_.CallThroughRestarts(&Stub::AsyncLeave, request, {Kind::kLeave, kLeavePatience})
+            .status();
+    daemon_.HangUp();
+    // A successor does not know a rank that its predecessor had let go before it could answer.
+    return absl::IsUnauthenticated(status) ? absl::OkStatus() : status;
   }
 
   absl::Status Reset(int64_t wait_ms) override {
     v1::ResetRequest request;
     request.set_session(secret_);
     request.set_wait_ms(wait_ms);
-    // The group's timeout may have been raised since the join, so the daemon alone limits this
-    // call.
-    for (int attempt = 1;; ++attempt) {
-      const auto response = Exchange(&Stub::Reset, request, absl::InfiniteDuration());
-      if (response.ok()) NoteRanks(*response);
-      if (attempt == kAttempts || !absl::IsUnavailable(response.status()) || !AwaitSuccessor()) {
-        return response.status();
-      }
-    }
+    // The group's timeout may have been raised since the join, so this call has no limit.
+    EXPERTD_ASSIGN_OR_RETURN(const auto response,
+                             daemon_.CallThroughRestarts(&Stub::AsyncReset, request, {}));
+    NoteRanks(response);
+    return absl::OkStatus();
   }
 
   absl::Status Mask(int rank) override {
     v1::MaskRankRequest request;
     request.set_rank(rank);
-    return Call(&Stub::MaskRank, request).status();
+    return Call(&Stub::AsyncMaskRank, request).status();
   }
 
   std::string DescribeRank(int rank) const override {
@@ -140,7 +143,7 @@ class GrpcSession final : public Session {
   absl::StatusOr<uint64_t> Allocate(uint64_t bytes) override {
     v1::AllocateRequest request;
     request.set_bytes(bytes);
-    EXPERTD_ASSIGN_OR_RETURN(const auto response, Call(&Stub::Allocate, request));
+    EXPERTD_ASSIGN_OR_RETURN(const auto response, Call(&Stub::AsyncAllocate, request));
     return response.buffer().offset();
   }
 
@@ -148,7 +151,7 @@ class GrpcSession final : public Session {
     v1::FreeRequest request;
     request.mutable_buffer()->set_region(kHeapRegion);
     request.mutable_buffer()->set_offset(offset);
-    return Call(&Stub::Free, request).status();
+    return Call(&Stub::AsyncFree, request).status();
   }
 
   absl::StatusOr<uint32_t> RegisterIpc(const IpcHandle& handle, uint64_t bytes) override {
@@ -160,8 +163,8 @@ class GrpcSession final : public Session {
 
   absl::StatusOr<uint32_t> RegisterFd(int fd, uint64_t bytes) override {
     v1::CreateFdTokenRequest token_request;
-    EXPERTD_ASSIGN_OR_RETURN(const auto token, Call(&Stub::CreateFdToken, token_request));
-    EXPERTD_RETURN_IF_ERROR(DepositFd(socket_, token.fd_token(), fd));
+    EXPERTD_ASSIGN_OR_RETURN(const auto token, Call(&Stub::AsyncCreateFdToken, token_request));
+    EXPERTD_RETURN_IF_ERROR(DepositFd(daemon_.socket(), token.fd_token(), fd));
     v1::RegisterRequest request;
     request.set_fd_token(token.fd_token());
     return Register(request, bytes);
@@ -170,7 +173,7 @@ class GrpcSession final : public Session {
   absl::Status Unregister(uint32_t region) override {
     v1::UnregisterRequest request;
     request.set_region(region);
-    return Call(&Stub::Unregister, request).status();
+    return Call(&Stub::AsyncUnregister, request).status();
   }
 
   absl::Status Launch(const Command& command, int sms) override {
@@ -179,69 +182,16 @@ class GrpcSession final : public Session {
     request.set_sms(sms);
     request.set_wait(true);
     request.set_keep_failure(true);
-    return Call(&Stub::Launch, request).status();
+    return Call(&Stub::AsyncLaunch, request, Kind::kLaunch).status();
   }
 
  private:
-  template <class Request, class Response>
-  using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Response*);
-
-  template <class Request, class Response>
-  absl::StatusOr<Response> Exchange(Method<Request, Response> method, const Request& request,
-                                    absl::Duration patience) {
-    grpc::ClientContext context;
-    const absl::Time deadline = SteadyNow() + patience;
-    const CallWatch::Limit limit(watch_, context, patience);
-    Response response;
-    const auto channel = channel_.Get();
-    absl::Status status =
-        channel.ok() ? FromGrpc(limit.Amend((Stub(*channel).*method)(&context, request, &response)))
-                     : channel.status();
-    if (status.ok()) {
-      answered_ = Clock::now();
-      return response;
-    }
-    if (absl::IsDeadlineExceeded(status) && SteadyNow() >= deadline) {
-      return absl::DeadlineExceededError(absl::StrFormat("the daemon at %s did not answer in %s",
-                                                         socket_, absl::FormatDuration(patience)));
-    }
-    if (!absl::IsUnavailable(status)) return status;
-    return absl::UnavailableError(
-        absl::StrFormat("the daemon at %s cannot serve this rank: %s", socket_, status.message()));
-  }
-
   /// Makes a call in the membership's name.
   template <class Request, class Response>
-  absl::StatusOr<Response> Call(Method<Request, Response> method, Request& request) {
+  absl::StatusOr<Response> Call(DaemonCaller::Method<Request, Response> method, Request& request,
+                                Kind kind = Kind::kUsual) {
     request.set_session(secret_);
-    EXPERTD_RETURN_IF_ERROR(Reconnect(patience_));
-    return Exchange(method, request, patience_);
-  }
-
-  /// The connection to a supervisor that is dying still looks open, and most calls must not be made
-  /// twice. So after a pause, one that changes nothing goes first.
-  absl::Status Reconnect(absl::Duration patience) {
-    AwaitSuccessor();
-    if (Clock::now() - answered_.load() < kFreshAnswer) return absl::OkStatus();
-    for (int attempt = 1;; ++attempt) {
-      absl::Status status = Exchange(&Stub::GetSizes, v1::GetSizesRequest(), patience).status();
-      if (absl::IsDeadlineExceeded(status)) return status;
-      // A refusal is an answer too.
-      if (!absl::IsUnavailable(status)) return absl::OkStatus();
-      if (attempt == kAttempts) return status;
-      AwaitSuccessor();
-    }
-  }
-
-  /// If the connection has been lost and the engine has not, waits for a new supervisor. Returns
-  /// whether one has come, or another whom the next call will refuse.
-  bool AwaitSuccessor() {
-    if (channel_.connected()) return false;
-    while (absl::IsUnavailable(channel_.Get().status())) {
-      if (!engine_lives_ || !engine_lives_()) return false;
-      absl::SleepFor(kSuccessorCheck);
-    }
-    return true;
+    return daemon_.CallOnce(method, request, {kind, patience_});
   }
 
   template <class Response>
@@ -259,19 +209,18 @@ class GrpcSession final : public Session {
 
   absl::StatusOr<uint32_t> Register(v1::RegisterRequest& request, uint64_t bytes) {
     request.set_bytes(bytes);
-    EXPERTD_ASSIGN_OR_RETURN(const auto response, Call(&Stub::Register, request));
+    EXPERTD_ASSIGN_OR_RETURN(const auto response, Call(&Stub::AsyncRegister, request));
     return response.region();
   }
 
-  const std::string socket_;
-  DaemonChannel channel_;
-  CallWatch watch_;
-  std::function<bool()> engine_lives_;
+  Interruption interruption_;
+  DaemonCaller daemon_;
   std::string secret_;
   std::string fd_token_;
   absl::Duration patience_;
   Terms terms_{};
-  std::atomic<Clock::time_point> answered_{};
+  absl::Mutex leaving_;
+  bool left_ ABSL_GUARDED_BY(leaving_) = false;
   mutable absl::Mutex mutex_;
   std::vector<std::string> ranks_ ABSL_GUARDED_BY(mutex_);
 };
@@ -281,9 +230,8 @@ class GrpcSession final : public Session {
 absl::StatusOr<std::unique_ptr<Session>> Session::Join(const Settings& settings,
                                                        const std::string& device) {
   EXPERTD_ASSIGN_OR_RETURN(const auto request, MakeJoinRequest(settings, device));
-  EXPERTD_RETURN_IF_ERROR(AwaitDaemon(settings.socket, settings.daemon_wait));
-  auto session = std::make_unique<GrpcSession>(settings.socket);
-  EXPERTD_RETURN_IF_ERROR(session->Open(request));
+  auto session = std::make_unique<GrpcSession>(settings);
+  EXPERTD_RETURN_IF_ERROR(session->Open(request, settings.daemon_wait));
   return session;
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "client/interruption.h"
 #include "client/settings.h"
 #include "kernels/host/backend.h"
 #include "proto/fd_socket.h"
@@ -24,7 +25,7 @@ struct Terms {
 
 /// A membership as the daemon knows it, and the calls that go to the daemon. It has a connection of
 /// its own, whose closing the daemon takes as the worker's death. Any thread may call any method.
-/// The class is abstract so that only one file includes gRPC.
+/// The class is abstract so that its users need not include gRPC.
 class Session {
  public:
   /// Waits for the daemon, then for all ranks. `device` is as Backend::device() gives it.
@@ -34,13 +35,15 @@ class Session {
   virtual ~Session() = default;
 
   virtual const Terms& terms() const = 0;
+  /// Once it is raised, every call but Leave() fails.
+  virtual Interruption& interruption() = 0;
   /// While `lives` holds, calls wait for a supervisor that is being replaced. It is not
   /// thread-safe.
   virtual void WatchEngine(std::function<bool()> lives) = 0;
   /// Works once.
   virtual absl::StatusOr<GroupFds> FetchFds() = 0;
+  /// Only the first call goes to the daemon. This and Reset() outlast a change of supervisor.
   virtual absl::Status Leave() = 0;
-  /// Outlasts a change of supervisor.
   virtual absl::Status Reset(int64_t wait_ms) = 0;
   virtual absl::Status Mask(int rank) = 0;
   /// As in "node gpu-2, pid 811"; empty where the daemon does not know.

@@ -49,4 +49,9 @@ bool DaemonChannel::connected() const {
   return IsOpen(connection_);
 }
 
+void DaemonChannel::HangUp() {
+  const absl::MutexLock lock(&mutex_);
+  if (connection_.valid()) shutdown(connection_.get(), SHUT_RDWR);
+}
+
 }  // namespace expertd

@@ -23,6 +23,8 @@ class DaemonChannel {
   /// if no daemon listens yet, and PERMISSION_DENIED if the one that does is refused.
   absl::StatusOr<std::shared_ptr<grpc::Channel>> Get() ABSL_LOCKS_EXCLUDED(mutex_);
   bool connected() const ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Ends the connection, even if a forked child has a descriptor of it.
+  void HangUp() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
   const std::string socket_;

@@ -7,6 +7,12 @@
 #include "proto/convert.h"
 
 namespace expertd {
+namespace {
+
+/// A worker's death closes its connection too, and either may be seen first.
+constexpr char kLostWorker[] = "ended or closed its connection without leaving";
+
+}  // namespace
 
 Registry::Registry(const Settings& settings, Children& children, const Doors& doors, Peers* peers,
                    std::string id)
@@ -83,7 +89,7 @@ void Registry::Disconnect(const Connection& connection) {
   for (auto next = by_session_.begin(); next != by_session_.end();) {
     const std::shared_ptr<Member> member = (next++)->second;
     if (&member->connection() == &connection) {
-      End(*member, v1::ABSENCE_WORKER_LOST, "closed its connection without leaving");
+      End(*member, v1::ABSENCE_WORKER_LOST, kLostWorker);
     }
   }
 }
@@ -215,7 +221,7 @@ void Registry::End(Member& member, v1::Absence absence, const std::string& reaso
                                                             : LogLevel::kWarning;
   Log(level, absl::StrFormat("%s (pid %d) %s", member.name(), member.connection().peer.pid, reason),
       {{"group", member.plan().request.group()}, {"rank", member.rank()}, {"event", "left"}});
-  member.Cancel(/*unmapped=*/absence != v1::ABSENCE_WORKER_LOST);
+  member.Cancel(/*by_worker=*/absence != v1::ABSENCE_WORKER_LOST);
   if (const std::shared_ptr<Group> group = GroupOf(member)) {
     const auto retire = [group, leaver = held.mapped(), absence, reason] {
       group->Retire(*leaver, absence, reason);
@@ -276,8 +282,7 @@ std::optional<std::vector<std::shared_ptr<Group>>> Registry::AwaitTick(absl::Dur
   if (destroyed_) return std::nullopt;
   for (auto next = by_session_.begin(); next != by_session_.end();) {
     const std::shared_ptr<Member> member = (next++)->second;
-    if (member->adopted() && !member->WorkerLives())
-      End(*member, v1::ABSENCE_WORKER_LOST, "ended without leaving");
+    if (member->WorkerHasDied()) End(*member, v1::ABSENCE_WORKER_LOST, kLostWorker);
   }
   std::vector<std::shared_ptr<Group>> groups;
   groups.reserve(groups_.size());

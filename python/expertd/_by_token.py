@@ -149,6 +149,9 @@ class TokenCalls(CountCalls):
             except Exception:
                 self._abandon_counted(form, inputs, lane, sms, stream)
                 raise
+            except BaseException:  # Ctrl-C must not wait for the peers to be in step.
+                self._membership.abandon()
+                raise
             try:
                 self._membership.watcher.check(lane)
             except Error:

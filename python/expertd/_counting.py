@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -20,7 +21,9 @@ _NO_INPUTS = bytes(c.INPUTS.size)
 class Landing:
     """Host memory that one lane's counts are written to: by source, then by local expert."""
 
-    def __init__(self, ranks: int, device: torch.device) -> None:
+    def __init__(self, ranks: int, device: torch.device, abandon: Callable[[], None]) -> None:
+        """`abandon` is called if a signal handler raises while the host waits for counts."""
+        self._abandon = abandon
         size, on_gpu = ranks + c.MOST_EXPERTS, device.type == "cuda"
         self._memory = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=on_gpu)
         self.source_counts = self._memory.data_ptr()
@@ -43,15 +46,19 @@ class Landing:
         """
         ranks, stream = self._ranks, None if order is None else order.stream
         words = self._words[: ranks + local_experts]
-        if stream is not None and words[0] == _NOT_LANDED:
-            query = _cuda.query_of(stream)
-            while words[0] == _NOT_LANDED and query() == _cuda.NOT_READY:
-                pass
-        counts = words.tolist()
-        tokens = sum(counts[:ranks])
-        if not tokens or _NOT_LANDED in counts:
-            counts = _read_slowly(words, ranks, stream)
+        try:
+            if stream is not None and words[0] == _NOT_LANDED:
+                query = _cuda.query_of(stream)
+                while words[0] == _NOT_LANDED and query() == _cuda.NOT_READY:
+                    pass
+            counts = words.tolist()
             tokens = sum(counts[:ranks])
+            if not tokens or _NOT_LANDED in counts:
+                counts = _read_slowly(words, ranks, stream)
+                tokens = sum(counts[:ranks])
+        except BaseException:
+            self._abandon()
+            raise
         self.last_tokens = tokens
         return tokens, counts[ranks:]
 
@@ -70,7 +77,7 @@ def _read_slowly(words: memoryview, ranks: int, stream: torch.cuda.Stream | None
 class CountCalls(Member):
     @functools.cached_property
     def _landings(self) -> list[Landing]:
-        return [Landing(self.ranks, self.device) for _ in range(c.LANES)]
+        return [Landing(self.ranks, self.device, self._membership.abandon) for _ in range(c.LANES)]
 
     def _queue_count(
         self,

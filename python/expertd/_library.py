@@ -29,7 +29,7 @@ BF16, FP8, CAST_FP8, CAST_FP8_POW2, BYTES, CAST_NVFP4 = range(6)
 BY_ROW, BY_COLUMN, UE8M0, TILED = range(4)
 BOTH, SEND, RECEIVE = range(3)
 
-JOIN = struct.Struct("=3Q 6i 2Q 2q 2Q 2i 3Q q")
+JOIN = struct.Struct("=3Q 6i 2Q 2q 2Q 2i 3Q q Q")
 INFO = struct.Struct("=Q 4i 6Q 4i 2Q")
 TALLY = struct.Struct("=2Q 4i 5Q")
 SHAPE = struct.Struct("=7i")
@@ -121,6 +121,11 @@ def last_error(reword: Reword = str) -> Error:
 def succeed(code: int) -> None:
     if code:
         raise last_error()
+
+
+def error_of(code: int, reword: Reword = str) -> Error | None:
+    """What a call has reported that the calling thread has just made."""
+    return last_error(reword) if code else None
 
 
 def local_experts(experts: int, rank: int, ranks: int) -> range:

@@ -169,9 +169,12 @@ class Member:
         self.close()
 
     def close(self) -> None:
-        """Waits for the device and leaves. Tensors from `empty` keep the window until they go."""
-        with self._all_lanes():
-            self._membership.close()
+        """Waits for the device and leaves. Tensors from `empty` keep the window until they go.
+
+        Any thread or signal handler may call it. A call that is under way then raises.
+        """
+        with self._idle_lanes(range(c.LANES)) as idle:
+            self._membership.close((None,) if len(idle) == c.LANES else idle)
 
     def local_experts(self, experts: int) -> range:
         """The experts that this rank holds."""
@@ -215,7 +218,9 @@ class Member:
         self._require_open()
         with self._lanes_to_ask(lane) as lanes:
             for each in lanes:
-                self._membership.watcher.quiet(self._raw_stream(stream), each)
+                self._membership.watcher.quiet(
+                    self._raw_stream(stream), each, self._membership.wait
+                )
 
     @property
     def _reword(self) -> Reword:
@@ -330,11 +335,18 @@ class Member:
                     "lanes holds one such call, so call its `receive` or hook first"
                 )
             raw = 0 if lane.order is None else lane.order.follow(stream)
-            if call(membership.group, head + c.LAUNCH.pack(raw, number, phase, sms) + body):
+            command = head + c.LAUNCH.pack(raw, number, phase, sms) + body
+            if not self._on_gpu:  # There a call lasts as long as its operation.
+                membership.wait(functools.partial(self._run, call, command))
+            elif call(membership.group, command):
                 raise self._last_error()
             lane.awaits_receive = phase == c.SEND
             if not self._on_gpu and checks and phase != c.SEND:
                 membership.watcher.check(number)
+
+    def _run(self, call: Callable[..., int], command: bytes) -> None:
+        if call(self._membership.group, command):
+            raise self._last_error()
 
     def _last_error(self) -> Error:
         error = c.last_error(self._reword)

@@ -5,15 +5,18 @@ import ctypes
 import operator
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from expertd._library import LANES, LIBRARY, last_error, load
+from expertd._library import LANES, LIBRARY, error_of, last_error, load
 from expertd._wording import Reword, in_python_terms
 from expertd.errors import Error, OperationError
 
 INTERVAL = 0.5
 EXIT_STATUS = 70
+
+Wait = Callable[[Callable[[], Error | None]], Error | None]
+"""Runs a call that may wait, perhaps in another thread."""
 
 
 class Watcher:
@@ -46,41 +49,46 @@ class Watcher:
                 code = self._library.expertd_check_lane(self._group, lane)
             if not code and not self._unclaimed:
                 return
-            failure = self._claim(lane, code)
+            failure = self._claim(lane, error_of(code, self.reword))
         try:
             if failure:
                 raise failure
         finally:
             del failure  # In a cycle with this frame, it would keep all callers' objects alive.
 
-    def quiet(self, stream: int, lane: int | None) -> None:
+    def quiet(self, stream: int, lane: int | None, wait: Wait) -> None:
         """Waits for a cudaStream_t, and then raises as `check` does."""
         library, raw = self._library, ctypes.c_void_p(stream)
+        if lane is None:
+            call = partial(library.expertd_quiet, self._group, raw)
+        else:
+            call = partial(library.expertd_quiet_lane, self._group, lane, raw)
         with self._asking():
-            if lane is None:
-                code = library.expertd_quiet(self._group, raw)
-            else:
-                code = library.expertd_quiet_lane(self._group, lane, raw)
-            failure = self._claim(lane, code)
+            failure = self._claim(lane, wait(lambda: error_of(call(), self.reword)))
         try:
             if failure:
                 raise failure
         finally:
             del failure
 
-    def reset(self, wait_ms: int) -> None:
+    def reset(self, wait_ms: int, wait: Wait) -> None:
         """Runs expertd_reset, which makes earlier failures moot."""
+        call = partial(self._library.expertd_reset, self._group, ctypes.c_int64(wait_ms))
         with self._asking():
-            self._claim(None, 0)
-            if self._library.expertd_reset(self._group, ctypes.c_int64(wait_ms)):
-                raise last_error(self.reword)
+            self._claim(None, None)
+            failure = wait(lambda: error_of(call(), self.reword))
+        try:
+            if failure:
+                raise failure
+        finally:
+            del failure
 
-    def _claim(self, lane: int | None, code: int) -> Error | None:
-        """Forgets what the watcher has found, and returns that or else the error of `code`."""
+    def _claim(self, lane: int | None, latest: Error | None) -> Error | None:
+        """Forgets what the watcher has found, and returns that or else `latest`."""
         with self._lock:
             lanes = [each for each in self._unclaimed if lane in (None, each)]
             earlier = [self._unclaimed.pop(each) for each in lanes]
-        return earlier[0] if earlier else last_error(self.reword) if code else None
+        return earlier[0] if earlier else latest
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[None]:

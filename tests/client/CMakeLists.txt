@@ -4,7 +4,7 @@ add_executable(client_unit_test
 target_link_libraries(client_unit_test PRIVATE
   expertd_client_core expertd_test_support GTest::gtest_main)
 
-add_executable(client_test allocations.cc library_test.cc package_test.cc)
+add_executable(client_test allocations.cc interruption_test.cc library_test.cc package_test.cc)
 target_link_libraries(client_test PRIVATE
   expertd::cxx expertd_proto expertd_test_support GTest::gtest_main)
 add_dependencies(client_test example_worker expertctl expertd)

@@ -107,7 +107,7 @@ class MemberTest : public testing::Test {
   }
 
   static void End(Member& member) {
-    member.Cancel(/*unmapped=*/true);
+    member.Cancel(/*by_worker=*/true);
     member.Dismiss();
     member.AwaitEngineExit();
   }

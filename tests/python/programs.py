@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -29,13 +30,13 @@ def start_python(source, folder, **options):
 
 
 @contextlib.contextmanager
-def daemon_at(socket, *flags):
+def daemon_at(socket, *flags, prefix=()):
     command = [NATIVE / "bin" / "expertd", "--socket", socket, "--exit-with-parent", *flags]
-    with subprocess.Popen([*command, "--log-level", "warning"]) as daemon:
+    with subprocess.Popen([*prefix, *command, "--log-level", "warning"]) as daemon:
         try:
             yield
         finally:
-            daemon.terminate()
+            daemon.send_signal(signal.SIGKILL if prefix else signal.SIGTERM)
 
 
 def eventually(condition):

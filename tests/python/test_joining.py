@@ -114,12 +114,22 @@ def test_bad_settings_are_refused(rank):
             rank.join(**{name: value})
 
 
+def is_in_a_window(address):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if start <= address < end:
+            return "memfd:expertd-window" in line
+    return False
+
+
 def test_a_window_tensor_outlives_close(rank):
     with rank.join(heap_bytes=1 << 20) as group:
         tensor = group.empty((4, 8), torch.float32).fill_(2)
     assert tensor.sum() == 64
+    address = tensor.data_ptr()
+    assert rank.device.type == "cuda" or is_in_a_window(address)
     del tensor
-    assert not group._membership.group
+    assert not is_in_a_window(address)
 
 
 def test_importing_starts_nothing_and_exiting_ends_everything(tmp_path):

@@ -45,6 +45,7 @@ class Group {
   }
 
   absl::Status Leave() { return ToStatus(expertd_leave(group_.release())); }
+  absl::Status Cancel() { return ToStatus(expertd_cancel(get())); }
 
   expertd_group_info info() const {
     expertd_group_info info{};

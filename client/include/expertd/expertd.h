@@ -244,6 +244,10 @@ typedef struct expertd_join_options {
   /** Nonzero: every operation takes the high-throughput protocol, and the window has no inboxes,
    * which saves up to 3 MiB for each slot. All ranks give the same. */
   int64_t high_throughput_only;
+  /** NULL, or a word that lasts as long as the group. Once a signal handler or any thread has made
+   * it nonzero, the join and every wait of this rank end within a second, and later calls fail with
+   * EXPERTD_CANCELLED. Call expertd_leave() then. Other threads store to it atomically. */
+  const int32_t* interrupt;
 } expertd_join_options;
 
 typedef struct expertd_group_info {
@@ -489,8 +493,11 @@ EXPERTD_API const expertd_error* expertd_last_error(void);
  * membership ends with expertd_leave() or with the process. */
 EXPERTD_API expertd_code expertd_join(const expertd_join_options* options, expertd_group** group);
 /** Frees the group and its window, whatever it returns. Call expertd_quiet() first: operations that
- * still wait for a peer are cancelled. */
+ * still wait for a peer are cancelled. Any call may race with it or follow it, and then fails. */
 EXPERTD_API expertd_code expertd_leave(expertd_group* group);
+/** Ends the membership at once: peers are told, and this rank's waits end, in all threads. The
+ * window stays mapped until expertd_leave(), and so long no replacement can take the rank. */
+EXPERTD_API expertd_code expertd_cancel(expertd_group* group);
 EXPERTD_API expertd_code expertd_get_info(const expertd_group* group, expertd_group_info* info);
 
 /** The `slot_bytes` with which `shape.max_tokens` tokens go in one round, both ways, and so can go

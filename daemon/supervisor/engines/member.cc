@@ -300,9 +300,9 @@ void Member::Introduce(std::vector<std::string> ranks) {
   ranks_ = std::move(ranks);
 }
 
-void Member::Cancel(bool unmapped) {
+void Member::Cancel(bool by_worker) {
   cancelled_ = true;
-  if (unmapped) maps_ = false;
+  left_ = by_worker;
   page_.SetAbort(Abort::kCancelled);
   fd_tokens_.Clear();
   // The successor of a daemon that is stopping must not wait for this engine.
@@ -313,14 +313,26 @@ void Member::Cancel(bool unmapped) {
   checkpoint_->SetTerms(terms_).IgnoreError();
 }
 
+bool Member::HoldsLifeline() const { return IsHeld(board_file_->get(), Lifeline::kWorker); }
+
 bool Member::WorkerLives() const {
   if (connection_->peer.pid != 0) return !HasEnded(worker_);
-  return !maps_ || IsHeld(board_file_->get(), Lifeline::kWorker);
+  return !maps_ || HoldsLifeline();
+}
+
+bool Member::WorkerHasDied() {
+  if (adopted_ || worker_.valid()) return !WorkerLives();
+  // A worker takes its lifeline some time after the join, and one that speaks gRPC itself never.
+  const bool holds = HoldsLifeline();
+  held_lifeline_ = held_lifeline_ || holds;
+  return held_lifeline_ && !holds;
 }
 
 bool Member::Departing() const { return cancelled_ || connection_->closed || !WorkerLives(); }
 
-bool Member::Harmless() const { return engine_exited() && !(maps_ && WorkerLives()); }
+bool Member::Harmless() const {
+  return engine_exited() && !(maps_ && (left_ ? HoldsLifeline() : WorkerLives()));
+}
 
 absl::Status Member::Free(const v1::BufferRef& buffer) {
   if (buffer.region() != kHeapRegion) {

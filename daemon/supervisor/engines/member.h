@@ -82,9 +82,8 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Sets the words with which errors describe each rank, such as "pid 811".
   void Introduce(std::vector<std::string> ranks) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  /// Cancels the rank's operations, for good. `unmapped` is whether the worker has said that it
-  /// touches the windows no more.
-  void Cancel(bool unmapped) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Cancels the rank's operations, for good. `by_worker` is whether the worker has asked for it.
+  void Cancel(bool by_worker) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Tells the engine of a cancelled member to end, without waiting.
   void Dismiss() { engine_.Dismiss(); }
   /// For EngineHost::on_exit to call, once it has drawn its conclusions.
@@ -98,6 +97,9 @@ class Member : public std::enable_shared_from_this<Member> {
 
   /// True where there is no way to know.
   bool WorkerLives() const;
+  /// True only where that is certain. The watchdog asks at each tick, since a worker's connection
+  /// outlasts it in a child that it has forked.
+  bool WorkerHasDied();
   /// Whether the membership has ended, or will once the supervisor has noticed what has happened.
   bool Departing() const;
   /// Whether neither the worker nor the engine of a cancelled member can write to a window.
@@ -127,7 +129,6 @@ class Member : public std::enable_shared_from_this<Member> {
   const std::string& session() const { return session_; }
   const Connection& connection() const { return *connection_; }
   /// Whether an earlier supervisor had its connection.
-  bool adopted() const { return adopted_; }
   bool cancelled() const { return cancelled_; }
   const BoardPage& page() const { return page_; }
   FdTokens& fd_tokens() { return fd_tokens_; }
@@ -136,6 +137,8 @@ class Member : public std::enable_shared_from_this<Member> {
   struct Parts;
 
   Member(Parts parts, const EngineHost& host);
+
+  bool HoldsLifeline() const;
 
   Children::OnExit ExitHandler();
   wire::SavedMember terms() const ABSL_LOCKS_EXCLUDED(mutex_);
@@ -159,6 +162,9 @@ class Member : public std::enable_shared_from_this<Member> {
   std::atomic<bool> cancelled_ = false;
   /// Whether the worker may have the windows mapped.
   std::atomic<bool> maps_ = false;
+  /// A worker that has left by itself has unmapped them once it has let go of its lifeline.
+  std::atomic<bool> left_ = false;
+  std::atomic<bool> held_lifeline_ = false;
 
   const std::unique_ptr<Checkpoint> checkpoint_;
   RankMemory memory_;
