@@ -277,8 +277,8 @@ std::optional<std::vector<std::shared_ptr<Group>>> Registry::AwaitTick(absl::Dur
   const absl::MutexLock lock(&mutex_);
   RemoveFinished();
   chores_.Tidy();
-  if (!destroyed_)
-    changed_.WaitFor(mutex_, groups_.empty() && chores_.empty() ? absl::InfiniteDuration() : pause);
+  const bool idle = groups_.empty() && forming_.empty() && chores_.empty();
+  if (!destroyed_) changed_.WaitFor(mutex_, idle ? absl::InfiniteDuration() : pause);
   if (destroyed_) return std::nullopt;
   for (auto next = by_session_.begin(); next != by_session_.end();) {
     const std::shared_ptr<Member> member = (next++)->second;

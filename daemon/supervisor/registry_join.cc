@@ -78,6 +78,7 @@ absl::StatusOr<std::shared_ptr<Member>> Registry::TakeRank(const Joiner& joiner)
   }
 
   Forming& forming = forming_.try_emplace(name, Forming{Roll(plan)}).first->second;
+  changed_.SignalAll();  // The watchdog sleeps while there is no group.
   EXPERTD_RETURN_IF_ERROR(forming.roll.Add(plan, ClaimOf(joiner), /*ready=*/false));
   absl::StatusOr<std::shared_ptr<Member>> member = Member::Create(plan, joiner.connection, host_);
   if (member.ok())

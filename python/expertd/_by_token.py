@@ -157,6 +157,8 @@ class TokenCalls(CountCalls):
             except Error:
                 self._forget_failures(lane, stream)
                 raise
+        if self._membership.closed:  # A close() in another thread may have taken the failure.
+            self._require_open()
         return got
 
     def _follow_count(

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 NOT_READY = 600
+PER_THREAD_STREAM = 2
+"""cudaStreamPerThread, which names another stream in each thread."""
 
 # torch.cuda.Event without its wrappers, which take as long as the driver does.
 Event: Any = getattr(torch._C, "_CudaEventBase", None)

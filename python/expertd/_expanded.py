@@ -181,6 +181,8 @@ class ExpandedCalls(TokenCalls):
             except Error:  # On a GPU it may be that of an earlier call, on this rank alone.
                 self._forgo_dispatch(head, lane, sms, stream)
                 raise
+        if self._membership.closed:  # A close() in another thread may have taken the failure.
+            self._require_open()
         padded = sum(round_up(count, alignment) for count in counts)
         return came if packing.layout == c.TOKEN_LAYOUT else padded, came, counts
 

@@ -37,6 +37,8 @@ class _Lane:
         """The thread of the last call that asked for this lane."""
         self.order = _cuda.StreamOrder(device.index) if device.type == "cuda" else None
         self.awaits_receive = False
+        self.running = False
+        """Whether an operation is under way on the CPU. A signal handler then holds `lock` too."""
 
 
 class ReceiveHalf:
@@ -74,6 +76,11 @@ def _valid(lane: int) -> int:
     if lane not in (0, 1):
         raise ArgumentError(f"`lane` is {lane}; it must be 0 or 1")
     return lane
+
+
+def _refuse_reentry(lane: _Lane) -> None:
+    if lane.running:
+        raise Error("a signal handler cannot use the lane whose call it has interrupted")
 
 
 def resolve_device(device: torch.device | str | None) -> torch.device:
@@ -173,6 +180,9 @@ class Member:
 
         Any thread or signal handler may call it. A call that is under way then raises.
         """
+        if self._on_gpu:
+            self._membership.close()
+            return
         with self._idle_lanes(range(c.LANES)) as idle:
             self._membership.close((None,) if len(idle) == c.LANES else idle)
 
@@ -216,11 +226,11 @@ class Member:
     def synchronize(self, stream: torch.cuda.Stream | None = None, lane: int | None = None) -> None:
         """Waits for `stream`, or the current one, and then does what `check` does."""
         self._require_open()
+        raw = self._raw_stream(stream)
+        wait = (lambda work: work()) if raw == _cuda.PER_THREAD_STREAM else self._membership.wait
         with self._lanes_to_ask(lane) as lanes:
             for each in lanes:
-                self._membership.watcher.quiet(
-                    self._raw_stream(stream), each, self._membership.wait
-                )
+                self._membership.watcher.quiet(raw, each, wait)
 
     @property
     def _reword(self) -> Reword:
@@ -253,7 +263,7 @@ class Member:
         """Holds those of `lanes` that are in no call. On the CPU a call raises its own failure."""
         idle = [lane for lane in lanes if self._lanes[lane].lock.acquire(blocking=False)]
         try:
-            yield idle
+            yield [lane for lane in idle if not self._lanes[lane].running]
         finally:
             for lane in idle:
                 self._lanes[lane].lock.release()
@@ -263,6 +273,7 @@ class Member:
         with contextlib.ExitStack() as locks:
             for lane in self._lanes:
                 locks.enter_context(lane.lock)
+                _refuse_reentry(lane)
             yield
 
     def _share_order(self, order: _cuda.StreamOrder) -> None:
@@ -337,16 +348,26 @@ class Member:
             raw = 0 if lane.order is None else lane.order.follow(stream)
             command = head + c.LAUNCH.pack(raw, number, phase, sms) + body
             if not self._on_gpu:  # There a call lasts as long as its operation.
-                membership.wait(functools.partial(self._run, call, command))
+                self._run_on_cpu(lane, call, command)
             elif call(membership.group, command):
                 raise self._last_error()
+            elif membership.closed:  # A close() in another thread may cancel this launch.
+                self._require_open()
             lane.awaits_receive = phase == c.SEND
             if not self._on_gpu and checks and phase != c.SEND:
                 membership.watcher.check(number)
 
-    def _run(self, call: Callable[..., int], command: bytes) -> None:
-        if call(self._membership.group, command):
-            raise self._last_error()
+    def _run_on_cpu(self, lane: _Lane, call: Callable[..., int], command: bytes) -> None:
+        def run() -> None:
+            if call(self._membership.group, command):
+                raise self._last_error()
+
+        _refuse_reentry(lane)
+        try:
+            lane.running = True
+            self._membership.wait(run)
+        finally:
+            lane.running = False
 
     def _last_error(self) -> Error:
         error = c.last_error(self._reword)

@@ -128,7 +128,7 @@ class Membership:
         self.closed = False
         self.group = ctypes.c_void_p()
 
-        window = self.wait(lambda: self._join(roster, terms))
+        window = interruptibly(lambda: self._join(roster, terms), self.abandon, finish=True)
         self._window: _Window | None = window
         self.watcher = Watcher(window.group)
         self.group = window.group
@@ -158,7 +158,11 @@ class Membership:
             return _Window(options, self._interrupt)
 
     def wait(self, work: Callable[[], _Result]) -> _Result:
-        """Runs a call that may wait. If a signal handler raises meanwhile, the rank leaves."""
+        """Runs a call that may wait. If a signal handler raises meanwhile, the rank leaves.
+
+        On the CPU the call must then end first, since it writes to its caller's memory. On a GPU it
+        may wait for other work on the device, which leaving does not end.
+        """
         return interruptibly(work, self.abandon, finish=not self._on_gpu)
 
     def abandon(self) -> None:
@@ -236,7 +240,10 @@ class Membership:
 
     def close(self, lanes: Sequence[int | None] = (None,)) -> None:
         """Waits for the device, leaves, and raises a failure of `lanes` not yet raised."""
-        if os.getpid() != self._pid or not self._closing.acquire(blocking=False):
+        if os.getpid() != self._pid or self._roster is None:
+            return
+        if not self._closing.acquire(blocking=False):
+            self._await_device()  # The process may exit next, before the first caller is done.
             return
         self.closed = True
         self.watcher.stop()
@@ -253,6 +260,9 @@ class Membership:
 
     def _leave(self) -> None:
         load().expertd_cancel(self.group)
+        if self._interrupt and self._on_gpu:
+            # Under MPS, a process that exits beside its running kernels faults all other clients.
+            torch.cuda.synchronize(self._device)
         self._window = self._masked_in_window = self._roster = None
 
     def close_and_report(self) -> None:

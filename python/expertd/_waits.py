@@ -21,8 +21,9 @@ _SIGNAL_CHECK = 0.1
 
 class _Job(Generic[_Result]):
     def __init__(self, work: Callable[[], _Result]) -> None:
-        self.work = [work]
-        """Whoever pops it decides: the helper runs it, and an interrupted caller withdraws it."""
+        self._work: Callable[[], _Result] | None = work
+        self._claims: list[str] = []
+        """The first decides: the helper runs the work, or an interrupted caller withdraws it."""
         self.results: list[_Result] = []
         self.errors: list[BaseException] = []
         self.ended = False
@@ -30,8 +31,10 @@ class _Job(Generic[_Result]):
         self._running.acquire()
 
     def run(self) -> None:
+        work, self._work = self._work, None
         try:
-            self.results.append(self.work.pop()())
+            if work is not None and self.claim("helper"):
+                self.results.append(work())
         except BaseException as error:
             self.errors.append(error)
 
@@ -43,12 +46,9 @@ class _Job(Generic[_Result]):
         while not self.ended:
             self._running.acquire(timeout=_SIGNAL_CHECK)
 
-    def withdraw(self) -> bool:
-        try:
-            self.work.pop()
-        except IndexError:
-            return False
-        return True
+    def claim(self, who: str) -> bool:
+        self._claims.append(who)
+        return self._claims[0] == who
 
 
 _Inbox = queue.SimpleQueue[_Job[Any]]
@@ -85,7 +85,7 @@ def interruptibly(work: Callable[[], _Result], stop: Callable[[], None], finish:
     """Returns what `work` does, which must take no lock that its caller may hold.
 
     If a handler raises meanwhile, this calls `stop`, which makes `work` end soon, and raises that
-    exception. With `finish` it first waits for the end, since `work` writes to the caller's memory.
+    exception. With `finish` it first waits for that end.
     """
     inbox = _helper()
     if inbox is None:
@@ -95,13 +95,17 @@ def interruptibly(work: Callable[[], _Result], stop: Callable[[], None], finish:
         inbox.put(job)
         job.wait()
     except BaseException:
-        withdrawn = job.withdraw()
+        # Another handler may raise at any call, and must not cut this short.
         while True:
-            with contextlib.suppress(BaseException):  # A second Ctrl-C must not cut this short.
+            try:
+                withdrawn = job.claim("caller")
                 stop()
                 if finish and not withdrawn:
                     job.wait()
                 break
+            except BaseException:
+                continue
+        job.results.clear()
         raise
     if job.errors:
         raise job.errors.pop()

@@ -90,7 +90,7 @@ TEST_P(FailureTest, AWorkerThatDiesInItsJoinFreesItsRank) {
 }
 
 /// The worker's child keeps the daemon from noticing the death until the test lets it.
-TEST_P(FailureTest, AJoinOutwaitsTheNewsOfADeath) {
+TEST_P(FailureTest, ADeadWorkersRankIsFreeAlthoughItsChildHoldsTheConnection) {
   // One rank is a group at once, and one of two is a group that forms.
   for (const int ranks : {1, 2}) {
     const std::string group = absl::StrCat("of ", ranks);
@@ -102,13 +102,10 @@ TEST_P(FailureTest, AJoinOutwaitsTheNewsOfADeath) {
     };
     EXPECT_TRUE(Fails(join("").get(), Code::kAlreadyExists));
 
-    absl::Cleanup kill_child = [family = -worker.pid()] { kill(family, SIGKILL); };
+    const absl::Cleanup kill_child = [family = -worker.pid()] { kill(family, SIGKILL); };
     kill(worker.pid(), SIGUSR1);
     ASSERT_OK(worker.Wait());
-    EXPECT_TRUE(Fails(join("timeout_ms: 100").get(), Code::kDeadlineExceeded));
-    auto successor = join("ranks: 1");
-    std::move(kill_child).Invoke();
-    EXPECT_OK(successor.get());
+    EXPECT_OK(join("ranks: 1").get());
   }
 }
 

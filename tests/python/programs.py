@@ -31,8 +31,10 @@ def start_python(source, folder, **options):
 
 @contextlib.contextmanager
 def daemon_at(socket, *flags, prefix=()):
-    command = [NATIVE / "bin" / "expertd", "--socket", socket, "--exit-with-parent", *flags]
-    with subprocess.Popen([*prefix, *command, "--log-level", "warning"]) as daemon:
+    """A `prefix` is a program that runs the daemon, and takes it along when it is killed."""
+    command = [*prefix, NATIVE / "bin" / "expertd", "--socket", socket, "--log-level", "warning"]
+    flags += () if prefix else ("--exit-with-parent",)
+    with subprocess.Popen([*command, *flags]) as daemon:
         try:
             yield
         finally:

@@ -24,7 +24,7 @@ def test_the_host_reads_all_of_a_count_and_none_of_the_last(
     writes, busy_after, expected, synchronises
 ):
     landing, stream, steps = (
-        _counting.Landing(RANKS, torch.device("cpu")),
+        _counting.Landing(RANKS, torch.device("cpu"), pytest.fail),
         mock.Mock(),
         iter(writes),
     )
@@ -41,3 +41,13 @@ def test_the_host_reads_all_of_a_count_and_none_of_the_last(
     with mock.patch.object(_cuda, "query_of", lambda _: query):
         assert landing.read(LOCAL, types.SimpleNamespace(stream=stream)) == expected
     assert stream.synchronize.called == synchronises
+
+
+def test_a_handler_that_raises_in_the_wait_gives_the_group_up():
+    abandon = mock.Mock()
+    landing = _counting.Landing(RANKS, torch.device("cpu"), abandon)
+    landing.clear(LOCAL)
+    query = mock.Mock(side_effect=[_cuda.NOT_READY, TimeoutError])
+    with mock.patch.object(_cuda, "query_of", lambda _: query), pytest.raises(TimeoutError):
+        landing.read(LOCAL, types.SimpleNamespace(stream=mock.Mock()))
+    abandon.assert_called_once()

@@ -122,6 +122,21 @@ def test_a_handler_closes_the_group_that_its_thread_waits_in(rank):
 
 
 @cpu_only
+def test_a_handler_cannot_use_the_lane_that_its_thread_waits_on(rank):
+    def handler():
+        for call in (group.barrier, group.reset):
+            with pytest.raises(expertd.Error, match="signal handler"):
+                call()
+        rank.gather(None)
+
+    with rank.join(**PATIENT) as group:
+        if rank.index != 0:
+            rank.gather(None)
+        with alarm(handler) if rank.index == 0 else contextlib.nullcontext():
+            meet(group)
+
+
+@cpu_only
 def test_close_races_with_every_kind_of_call(rank):
     for _ in range(10):
         group = rank.join(heap_bytes=1 << 16, policy="mask", **PATIENT)
