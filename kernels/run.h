@@ -6,18 +6,6 @@
 
 namespace expertd {
 
-/// On a GPU only the persistent kernel calls this, whose command lies in shared memory. Inlined
-/// there, the sums would spill registers.
-template <Op kOp, class Team>
-EXPERTD_OUTLINED void RunLowLatency(Team units, const View& view, const Command& command,
-                                    const Geometry& geometry) {
-#ifdef __CUDA_ARCH__
-  __builtin_assume(__isShared(&command));
-  __builtin_assume(__isShared(&geometry));
-#endif
-  low_latency::Execute<kOp>(units, view, command, geometry, units.low_latency_memory());
-}
-
 /// team.ForLowLatency() gives the team of that protocol, whose shared memory may
 /// overlap the row movers' own.
 template <class Team>
@@ -28,9 +16,9 @@ EXPERTD_HD void Run(Team& team, const View& view, const Command& command, const 
   low_latency::Shared& shared = units.low_latency_memory();
   low_latency::Prepare(units, view, command, view, command, geometry, shared);
   if (command.op == Op::kDispatch) {
-    RunLowLatency<Op::kDispatch>(units, view, command, geometry);
+    low_latency::Execute<Op::kDispatch>(units, view, command, geometry, shared);
   } else {
-    RunLowLatency<Op::kCombine>(units, view, command, geometry);
+    low_latency::Execute<Op::kCombine>(units, view, command, geometry, shared);
   }
   // The marks must be back before the next header says so, and no kernel ends in between.
   team.Sync();

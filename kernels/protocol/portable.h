@@ -11,11 +11,8 @@
 /// Follows the parameters of a lambda that holds a whole operation. As a function of its own it
 /// would keep team and context in local memory, and CUDA 13.0 has compiled that wrongly.
 #define EXPERTD_INLINED __attribute__((always_inline))
-/// For code that needs all the registers, within a kernel that holds much else.
-#define EXPERTD_OUTLINED __host__ __device__ __noinline__
 #else
 #define EXPERTD_INLINED
-#define EXPERTD_OUTLINED
 #define EXPERTD_HD inline
 #define EXPERTD_COLD inline
 #endif
