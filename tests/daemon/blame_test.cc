@@ -237,6 +237,20 @@ TEST_F(BlameTest, OfAFailedLinkTheEndThatHasLostMorePeersIsMasked) {
   EXPECT_FALSE(ResolveComplaints(state_).doubtful);
 }
 
+TEST_F(BlameTest, ACutBetweenTwoNodesCostsTheRanksOfOnlyOne) {
+  Complain(0, 2);
+  Complain(0, 3);
+  Complain(1, 3);
+  EXPECT_EQ(MaskedForComplaints(), (std::vector{2, 3}));
+}
+
+TEST_F(BlameTest, LaterRoundsForTheSameTwoNodesKeepToTheFirstChoiceWithoutDoubt) {
+  state_.Add(MakeFinding(Revocation::For(Cause::kLinkDown, 0, 2), ""));
+  Complain(1, 3);
+  EXPECT_EQ(MaskedForComplaints(), std::vector{1});
+  EXPECT_FALSE(ResolveComplaints(state_).doubtful);
+}
+
 TEST_F(BlameTest, OrTheEndWhoseEngineIsStopped) {
   Complain(0, 2);
   rank(0).set_engine_stopped(true);

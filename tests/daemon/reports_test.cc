@@ -132,7 +132,16 @@ TEST_F(ReportsTest, ALoneRankGivesWayHoweverOftenItHasBeenReset) {
   EXPECT_EQ(Side(2), "01111");
 }
 
-TEST_F(ReportsTest, SoItDoesToAMajorityThatHasNoticedNothing) {
+TEST_F(ReportsTest, ItsCardForALaterEpochIsNotTakenForOneOfThisEpoch) {
+  for (const int other : {0, 1}) WriteOff(2, other);
+  ResetAlone(2);
+  sites_[2].SetStage(4, v1::STAGE_PREPARED);
+  Tell(2, 0);
+  EXPECT_TRUE(sites_[0].excluded(4));
+  EXPECT_NE(sites_[0].stage(4), v1::STAGE_PREPARED);
+}
+
+TEST_F(ReportsTest, ALoneRankGivesWayToAMajorityThatHasNoticedNothing) {
   for (const int other : {0, 1}) WriteOff(2, other);
   Trade(2, 1);
   EXPECT_EQ(sites_[2].stage(4), v1::STAGE_OUT);
@@ -148,6 +157,34 @@ TEST_F(ReportsTest, OfEqualSidesThatWithTheLowestRankGoesOn) {
   Trade(1, 0);
   EXPECT_EQ(Side(0), "00011");
   EXPECT_EQ(Side(1), "00011");
+}
+
+TEST_F(ReportsTest, SidesSettleAlsoIfOneHadMaskedTheOthersRanksBeforeTheCut) {
+  for (const int rank : {0, 1}) {
+    sites_[1].Add(MakeFinding(Revocation::For(Cause::kMasked, rank, 2), ""));
+    sites_[1].WriteOff(rank);
+  }
+  WriteOff(1, 2);
+  WriteOff(0, 1);
+  WriteOff(0, 2);
+  Trade(0, 1);
+  EXPECT_EQ(Side(0), "00011");
+  EXPECT_EQ(Side(1), "00011");
+}
+
+TEST_F(ReportsTest, ASupervisorThatHasStoodStillCountsOnNoNodeThatItHasNotHeardSince) {
+  // Site 0 is lost while the supervisor of site 2 is stopped, and site 1 hears from neither.
+  WriteOff(1, 0);
+  sites_[1].SetSilence(2, {{now_, "stopped"}});
+  Merge(sites_[2], MakeReport(sites_[1], 2), now_ + absl::Seconds(3));
+  EXPECT_FALSE(sites_[2].excluded(2) || sites_[2].excluded(3));
+}
+
+TEST_F(ReportsTest, NorDoesItTakeTheLossOfSuchANodeForAPartition) {
+  WriteOff(2, 1);
+  sites_[2].SetSilence(0, {{now_, "stopped"}});
+  Merge(sites_[0], MakeReport(sites_[2], 0), now_ + absl::Seconds(3));
+  EXPECT_FALSE(sites_[0].excluded(4));
 }
 
 TEST_F(ReportsTest, AMinorityIsBelievedAboutAMajorityThatIsReallyLost) {

@@ -139,21 +139,35 @@ Resolution ResolveComplaints(const GroupState& state) {
     std::ranges::copy(state.contact(site).complaints, std::back_inserter(links));
   }
   if (links.empty()) return {};
-  // A site that has lost several others is at fault, as is a rank that has.
-  std::map<int, std::set<int>> ranks_lost;
+  // A site that has lost several others is at fault. Otherwise, of two sites, that is at fault
+  // which has fewer ranks in their failed links. A choice for each link would cost ranks of both.
+  std::map<std::pair<int, int>, std::set<int>> involved;
   std::map<int, std::set<int>> sites_lost;
   for (const v1::Finding& link : links) {
     const int ends[] = {FaultOf(link).rank, static_cast<int>(FaultOf(link).subject)};
     for (const int i : {0, 1}) {
-      ranks_lost[ends[i]].insert(ends[1 - i]);
-      sites_lost[state.site_of(ends[i])].insert(state.site_of(ends[1 - i]));
+      const int site = state.site_of(ends[i]);
+      const int other = state.site_of(ends[1 - i]);
+      involved[{site, other}].insert(ends[i]);
+      sites_lost[site].insert(other);
     }
   }
-  const auto evidence = [&](int rank) {
-    return std::pair(state.rank(rank).engine_stopped(), sites_lost[state.site_of(rank)].size());
+  // A cut between two nodes takes several rounds of complaints, which keep to the first one's
+  // choice.
+  std::map<std::pair<int, int>, int> masked_for;
+  for (const auto& [rank, finding] : state.findings()) {
+    const Fault fault = FaultOf(finding);
+    if (fault.cause != Cause::kLinkDown || !InRange(fault.subject, state.ranks())) continue;
+    ++masked_for[{state.site_of(rank), state.site_of(static_cast<int>(fault.subject))}];
+  }
+  const auto evidence = [&](int rank, int other) {
+    const int site = state.site_of(rank);
+    return std::tuple(state.rank(rank).engine_stopped(), sites_lost[site].size(),
+                      masked_for[{site, state.site_of(other)}]);
   };
-  const auto guilt = [&](int rank) {
-    return std::tuple(evidence(rank), ranks_lost[rank].size(), rank);
+  const auto guilt = [&](int rank, int other) {
+    const size_t spared = involved[{state.site_of(other), state.site_of(rank)}].size();
+    return std::tuple(evidence(rank, other), spared, rank);
   };
 
   Resolution resolution;
@@ -165,9 +179,10 @@ Resolution ResolveComplaints(const GroupState& state) {
     int culprit = FaultOf(link).rank;
     int other = static_cast<int>(FaultOf(link).subject);
     if (out(culprit) || out(other)) continue;
-    if (guilt(other) > guilt(culprit)) std::swap(culprit, other);
+    if (guilt(other, culprit) > guilt(culprit, other)) std::swap(culprit, other);
     masked.insert(culprit);
-    resolution.doubtful |= state.sites() > 2 && evidence(culprit) == evidence(other);
+    resolution.doubtful |=
+        state.sites() > 2 && evidence(culprit, other) == evidence(other, culprit);
     resolution.findings.push_back(
         MakeFinding(Revocation::For(Cause::kLinkDown, culprit, other), link.detail()));
   }

@@ -58,6 +58,7 @@ bool Gossip::HasSpread(const GroupState& state, uint64_t revision) const {
 
 void Gossip::Tick(Turn& turn) {
   GroupState& state = turn.state;
+  state.NoteTime(turn.now);
   // A supervisor that was itself held up cannot tell how long others have taken.
   const bool held_up = turn.now - std::exchange(last_tick_, turn.now) > kSilence / 2;
   const absl::Time stale = turn.now - Shared(kHeartbeat, state.sites() - 1);

@@ -45,7 +45,8 @@ GroupState::GroupState(v1::Table table, int site, absl::Time now)
       ranks_of_(sites()),
       ranks_(ranks()),
       contacts_(sites(), {.heard = now}),
-      owed_to_(sites()) {
+      owed_to_(sites()),
+      last_noted_(now) {
   // A daemon that takes another's place learns the epoch from its peers.
   const bool founder = table_.sites(site).generation() == 0;
   epoch_.set_number(latest_epoch_ = founder ? kEpochStep : 0);
@@ -239,6 +240,17 @@ void GroupState::TakeOrders(const v1::Orders& orders) {
   barred_.reset();
   for (const int rank : orders.barred()) barred_[rank] = true;
   Revise();
+}
+
+void GroupState::NoteTime(absl::Time now) {
+  constexpr absl::Duration kLongestGap = absl::Milliseconds(500);
+  // The reports that come first have waited in the socket.
+  constexpr absl::Duration kBacklog = absl::Milliseconds(200);
+  if (now - std::exchange(last_noted_, now) > kLongestGap) current_from_ = now + kBacklog;
+}
+
+bool GroupState::outdated(int site) const {
+  return site != site_ && (!contacts_[site].ever_heard || contacts_[site].heard < current_from_);
 }
 
 void GroupState::Hear(int site, uint64_t version, absl::Time now) {

@@ -151,6 +151,10 @@ class GroupState {
   // The other sites.
 
   const Contact& contact(int site) const { return contacts_[site]; }
+  /// Called at each tick and for each report, so that a gap shows that this supervisor was held up.
+  void NoteTime(absl::Time now);
+  /// Whether all that is known of another site dates from before this supervisor last stood still.
+  bool outdated(int site) const;
   void Hear(int site, uint64_t version, absl::Time now);
   void SetSilence(int site, std::optional<Silence> silence);
   void SetComplaints(int site, std::vector<v1::Finding> complaints);
@@ -209,6 +213,8 @@ class GroupState {
   std::vector<uint64_t> owed_to_;
   uint64_t version_ = 0;
   bool unsaved_ = true;
+  absl::Time last_noted_;
+  absl::Time current_from_ = absl::InfinitePast();
 
   /// side() and hub(), as of `side_changes_`.
   mutable RankSet side_;

@@ -25,7 +25,7 @@ struct Rift {
   bool by_us = false;
 };
 
-Rift FindRift(const GroupState& state, const v1::Report& report) {
+Rift FindRift(const GroupState& state, const RankSet& side, const v1::Report& report) {
   const uint64_t epoch = state.epoch().number();
   if (report.epoch().number() > epoch) {
     const auto left_out = [&](int rank) {
@@ -36,14 +36,16 @@ Rift FindRift(const GroupState& state, const v1::Report& report) {
   // A sender that has yet to hear of this epoch is merely behind.
   if (report.epoch().number() < epoch) return {.by_us = report.latest_epoch() >= epoch};
   const auto names_ours = [&](const v1::Finding& finding) {
-    return finding.unheard() && state.side()[FaultOf(finding).rank];
+    return finding.unheard() && side[FaultOf(finding).rank];
   };
+  const bool by_them = std::ranges::any_of(report.findings(), names_ours);
   const auto is_named = [&](int rank) {
     const v1::Finding* accusation = state.accusation(rank);
-    return accusation != nullptr && accusation->unheard() && InSide(report, rank);
+    if (accusation == nullptr || !InSide(report, rank)) return false;
+    // A rank that was masked for another reason may have been written off before it heard of that.
+    return accusation->unheard() || (by_them && state.absent(rank));
   };
-  return {std::ranges::any_of(report.findings(), names_ours),
-          std::ranges::any_of(state.ranks_of(report.site()), is_named)};
+  return {by_them, std::ranges::any_of(state.ranks_of(report.site()), is_named)};
 }
 
 }  // namespace
@@ -62,7 +64,7 @@ bool InSide(const v1::Report& report, int rank) {
 }
 
 Reaction WeighSides(const GroupState& state, const v1::Report& report) {
-  const Rift rift = state.masks() ? FindRift(state, report) : Rift();
+  const Rift rift = state.masks() ? FindRift(state, state.side(), report) : Rift();
   if (!rift.by_them && !rift.by_us) return Reaction::kMerge;
 
   const RankSet own = RanksOf(state, state.own_site());
@@ -85,7 +87,14 @@ Reaction WeighSides(const GroupState& state, const v1::Report& report) {
     if (!they_speak) return Reaction::kIgnore;
     return rift.by_us ? Reaction::kYield : Reaction::kMerge;
   }
-  const bool apart = rift.by_them || report.epoch().number() != state.epoch().number();
+  // Nodes may have been lost while this supervisor stood still, so it cannot count on those yet.
+  RankSet vouched = state.side();
+  for (int site = 0; site < state.sites(); ++site) {
+    if (state.outdated(site)) vouched &= ~RanksOf(state, site);
+  }
+  if (!Prevails(ours & vouched, theirs)) return Reaction::kIgnore;
+  const bool apart =
+      FindRift(state, vouched, report).by_them || report.epoch().number() != state.epoch().number();
   return apart && we_speak && they_speak ? Reaction::kWriteOff : Reaction::kIgnore;
 }
 

@@ -112,6 +112,7 @@ void Merge(GroupState& state, const v1::Report& report, absl::Time now) {
     return;
   if (report.version() <= state.contact(report.site()).version) return;
   state.SetAddress(report.site(), sender.address());
+  state.NoteTime(now);
   state.Hear(report.site(), report.version(), now);
   state.SetSlow(report.site(), {report.slow().begin(), report.slow().end()});
   state.TakeOrders(report.orders());
@@ -129,7 +130,11 @@ void Merge(GroupState& state, const v1::Report& report, absl::Time now) {
   }
 
   const bool behind = report.epoch().number() < state.epoch().number();
+  const bool same_epoch = report.epoch().number() == state.epoch().number();
   for (const v1::RankReport& rank : report.ranks()) {
+    // A card that was made for another epoch must not pass for one of this.
+    const bool has_card = rank.stage() == v1::STAGE_PREPARED || rank.stage() == v1::STAGE_CONNECTED;
+    if (has_card && !same_epoch && !state.left_out(rank.rank())) continue;
     if (!behind || state.absent(rank.rank())) state.Learn(rank);
   }
   const bool follows = reaction == Reaction::kMerge || reaction == Reaction::kYield;
