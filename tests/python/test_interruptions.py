@@ -42,10 +42,16 @@ def meet(group):
     group.synchronize()
 
 
-def assert_rank_0_has_left(rank, group):
-    with pytest.raises(expertd.OperationError, match="rank 0") as failure:
-        meet(group)
-    assert failure.value.rank == 0
+def assert_the_others_hear(rank, group):
+    """That rank 0 has left, although it does nothing more meanwhile."""
+    rank.gather(None)
+    if rank.index != 0:
+        # Rank 0 may have posted its part of the first operation.
+        with contextlib.suppress(expertd.OperationError):
+            meet(group)
+        with pytest.raises(expertd.OperationError, match="rank 0") as failure:
+            meet(group)
+        assert failure.value.rank == 0
     rank.gather(None)
 
 
@@ -64,14 +70,7 @@ def test_ctrl_c_ends_a_wait_and_the_peers_hear(rank, wait):
                 calls[wait]()
             with pytest.raises(expertd.Error, match="closed"):
                 meet(group)
-        rank.gather(None)
-        if rank.index == 0:
-            rank.gather(None)
-            return
-        # Rank 0 may have posted its part of the first operation.
-        with contextlib.suppress(expertd.OperationError):
-            meet(group)
-        assert_rank_0_has_left(rank, group)
+        assert_the_others_hear(rank, group)
 
 
 def test_ctrl_c_ends_a_join_and_frees_its_rank(rank):
@@ -112,13 +111,7 @@ def test_a_handler_closes_the_group_that_its_thread_waits_in(rank):
         if rank.index == 0:
             with pytest.raises(expertd.Error, match="has left"), alarm(group.close):
                 meet(group)
-        rank.gather(None)
-        if rank.index == 0:
-            rank.gather(None)
-            return
-        with contextlib.suppress(expertd.OperationError):
-            meet(group)
-        assert_rank_0_has_left(rank, group)
+        assert_the_others_hear(rank, group)
 
 
 @cpu_only
@@ -170,9 +163,7 @@ def test_close_leaves_although_a_window_tensor_lives(rank):
         kept = group.empty((64,), torch.float32).fill_(rank.index)
         if rank.index == 0:
             group.close()
-            rank.gather(None)
-        else:
-            assert_rank_0_has_left(rank, group)
+        assert_the_others_hear(rank, group)
     with expertd.Group(roster, **options) as again:
         again.empty((64,), torch.float32).fill_(RANKS)
         meet(again)
