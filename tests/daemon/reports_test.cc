@@ -159,6 +159,16 @@ TEST_F(ReportsTest, OfEqualSidesThatWithTheLowestRankGoesOn) {
   EXPECT_EQ(Side(1), "00011");
 }
 
+TEST_F(ReportsTest, ASideDoesNotWinATieByANodeWhoseLossItHasNotNoticed) {
+  WriteOff(0, 1);
+  for (const int site : {1, 2}) WriteOff(site, 0);
+  Trade(0, 1);
+  EXPECT_EQ(Side(1), "11100");
+  Trade(0, 2);
+  EXPECT_EQ(Side(2), "11100");
+  EXPECT_TRUE(sites_[0].excluded(0) && sites_[0].excluded(1));
+}
+
 TEST_F(ReportsTest, SidesSettleAlsoIfOneHadMaskedTheOthersRanksBeforeTheCut) {
   for (const int rank : {0, 1}) {
     sites_[1].Add(MakeFinding(Revocation::For(Cause::kMasked, rank, 2), ""));

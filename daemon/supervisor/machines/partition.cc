@@ -84,7 +84,9 @@ Reaction WeighSides(const GroupState& state, const v1::Report& report) {
   const bool they_speak = (theirs & senders).any();
   if (ours.none() && !rift.by_us) return Reaction::kMerge;
   if (Prevails(theirs, ours)) {
-    if (!they_speak) return Reaction::kIgnore;
+    // Third sites that both sides count as their own will say which they are on.
+    const bool open = rift.by_us && rift.by_them && !Prevails(theirs, ours | (both & ~senders));
+    if (!they_speak || open) return Reaction::kIgnore;
     return rift.by_us ? Reaction::kYield : Reaction::kMerge;
   }
   // Nodes may have been lost while this supervisor stood still, so it cannot count on those yet.
