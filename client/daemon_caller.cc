@@ -49,11 +49,13 @@ absl::Status DaemonCaller::Greet(const Wait& wait) {
   }
   Wait greeting = wait;
   if (wait.kind == Kind::kLaunch) greeting.kind = Kind::kUsual;
-  const absl::Status status =
+  absl::Status status =
       CallThroughRestarts(&Stub::AsyncGetSizes, v1::GetSizesRequest(), greeting).status();
   const bool unanswered =
       absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) || absl::IsCancelled(status);
-  return unanswered ? status : absl::OkStatus();
+  if (unanswered) return status;
+  answered_ = absl::ToUnixNanos(SteadyNow());
+  return absl::OkStatus();
 }
 
 absl::Status DaemonCaller::Await(Stub& stub, grpc::CompletionQueue& queue,

@@ -25,11 +25,7 @@ class LifelineKeeper {
     thread_ = std::thread([this] { Watch(); });
   }
   ~LifelineKeeper() {
-    {
-      const absl::MutexLock lock(&mutex_);
-      stopping_ = true;
-      stop_.SignalAll();
-    }
+    stopping_.Notify();
     thread_.join();
   }
 
@@ -43,15 +39,8 @@ class LifelineKeeper {
   }
 
  private:
-  /// Returns whether to go on.
-  bool Sleep() ABSL_LOCKS_EXCLUDED(mutex_) {
-    const absl::MutexLock lock(&mutex_);
-    if (!stopping_) stop_.WaitFor(mutex_, absl::Milliseconds(250));
-    return !stopping_;
-  }
-
   void Watch() {
-    while (Sleep()) {
+    while (!stopping_.WaitFor(absl::Milliseconds(250))) {
       if (interruption_.raised()) SetAbort(Abort::kCancelled);
       if (!pause_.TryLock()) continue;
       if (!IsHeld(file_->get(), Lifeline::kEngine)) SetAbort(Abort::kEngineLost);
@@ -63,9 +52,7 @@ class LifelineKeeper {
   Board& board_;
   const Interruption& interruption_;
   absl::Mutex pause_;
-  absl::Mutex mutex_;
-  Condition stop_;
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  Notification stopping_;
   std::thread thread_;
 };
 

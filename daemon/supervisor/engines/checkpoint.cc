@@ -10,6 +10,14 @@ constexpr uint64_t kSlackBytes = 4096;
 
 }  // namespace
 
+Heap::Ranges BuffersOf(const wire::SavedMember& saved) {
+  Heap::Ranges buffers;
+  for (int i = 0; i + 1 < saved.buffers_size(); i += 2) {
+    buffers[saved.buffers(i)] = saved.buffers(i + 1);
+  }
+  return buffers;
+}
+
 absl::StatusOr<wire::SavedMember> Checkpoint::Read() const {
   const absl::MutexLock lock(&mutex_);
   return Fold();
@@ -47,10 +55,7 @@ absl::Status Checkpoint::RemoveRegion(uint32_t number) {
 absl::StatusOr<wire::SavedMember> Checkpoint::Fold() const {
   wire::SavedMember saved;
   if (ledger_.bytes() != 0) EXPERTD_RETURN_IF_ERROR(ledger_.Read(saved));
-  std::map<uint64_t, uint64_t> buffers;
-  for (int i = 0; i + 1 < saved.buffers_size(); i += 2) {
-    buffers[saved.buffers(i)] = saved.buffers(i + 1);
-  }
+  const Heap::Ranges buffers = BuffersOf(saved);
   std::map<uint32_t, wire::Region> regions;
   for (wire::Region& region : *saved.mutable_regions()) regions[region.number()].Swap(&region);
 

@@ -4,9 +4,13 @@
 
 #include "absl/synchronization/mutex.h"
 #include "daemon/engine.pb.h"
+#include "daemon/supervisor/engines/heap.h"
 #include "daemon/supervisor/engines/ledger.h"
 
 namespace expertd {
+
+/// The size of each buffer by its offset. A later entry for an offset replaces an earlier one.
+Heap::Ranges BuffersOf(const wire::SavedMember& saved);
 
 /// What a new supervisor needs to adopt a member, kept complete at every moment. A change of the
 /// member's memory is appended to the ledger, which is written anew only once it has doubled. So a

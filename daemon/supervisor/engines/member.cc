@@ -60,14 +60,6 @@ absl::StatusOr<uint32_t> OpenRegion(auto& engine, const RankMemory::Region& regi
   return answer.reply.region();
 }
 
-Heap::Ranges BuffersOf(const wire::SavedMember& saved) {
-  Heap::Ranges buffers;
-  for (int i = 0; i + 1 < saved.buffers_size(); i += 2) {
-    buffers[saved.buffers(i)] = saved.buffers(i + 1);
-  }
-  return buffers;
-}
-
 /// The regions of an adopted engine, with the descriptors that only it still has.
 RankMemory::Regions BorrowRegions(EngineClient& engine, const wire::SavedMember& saved) {
   RankMemory::Regions regions;

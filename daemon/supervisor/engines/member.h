@@ -128,7 +128,6 @@ class Member : public std::enable_shared_from_this<Member> {
   int rank() const { return plan_.rank(); }
   const std::string& session() const { return session_; }
   const Connection& connection() const { return *connection_; }
-  /// Whether an earlier supervisor had its connection.
   bool cancelled() const { return cancelled_; }
   const BoardPage& page() const { return page_; }
   FdTokens& fd_tokens() { return fd_tokens_; }

@@ -10,7 +10,7 @@ namespace expertd {
 absl::Status CheckTerms(const GroupState& state, const JoinPlan& plan, const v1::Enrolment& claim) {
   const v1::Table& table = state.table();
   if (table.has_uid()) EXPERTD_RETURN_IF_ERROR(CheckUser(table.uid(), claim));
-  const int nodes = static_cast<int>(state.node_starts().size()) - 1;
+  const int nodes = state.nodes();
   v1::JoinRequest asked = plan.asked;
   // These have served to form the group.
   asked.set_rendezvous(table.terms().rendezvous());

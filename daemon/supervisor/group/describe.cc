@@ -62,7 +62,7 @@ std::string ExplainDelay(const GroupState& state, int rank, bool waits) {
 v1::GroupStatus DescribeGroup(const GroupState& state) {
   const v1::Table& table = state.table();
   const std::vector<int>& starts = state.node_starts();
-  const int nodes = static_cast<int>(starts.size()) - 1;
+  const int nodes = state.nodes();
   v1::GroupStatus status;
   status.set_name(state.name());
   status.set_backend(table.terms().backend());

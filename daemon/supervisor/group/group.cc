@@ -232,9 +232,8 @@ absl::StatusOr<NodeFiles> Group::Furnish(const Caller& caller, const std::string
     const absl::MutexLock lock(&mutex_);
     const std::vector<int>& starts = state().node_starts();
     const std::string& transport = state().table().transport();
-    EXPERTD_ASSIGN_OR_RETURN(
-        const JoinPlan plan,
-        SettleJoin(caller.member.plan().asked, static_cast<int>(starts.size()) - 1, transport));
+    EXPERTD_ASSIGN_OR_RETURN(const JoinPlan plan,
+                             SettleJoin(caller.member.plan().asked, state().nodes(), transport));
     *terms.mutable_layout() = ToProto(plan.layout);
     terms.mutable_node_starts()->Add(starts.begin(), starts.end());
     terms.set_transport(transport);

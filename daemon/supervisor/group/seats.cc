@@ -34,7 +34,7 @@ bool EnginesMatter(const GroupState& state) {
   const auto waits = [&](int rank) {
     return std::ranges::any_of(state.rank(rank).lanes(), &v1::LaneReport::has_waiting_for);
   };
-  return state.node_starts().size() > 2 || std::ranges::any_of(state.own_ranks(), waits);
+  return state.nodes() > 1 || std::ranges::any_of(state.own_ranks(), waits);
 }
 
 }  // namespace

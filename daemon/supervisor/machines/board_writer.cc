@@ -31,7 +31,7 @@ void BoardWriter::Update(Turn& turn) {
   uint64_t waiting = 0;
   for (int rank = 0; rank < state.ranks(); ++rank) {
     if (!state.gone(rank)) continue;
-    waiting += state.stage(rank) == v1::STAGE_WAITING && !state.barred(rank) && !state.silent(rank);
+    waiting += state.asks(rank);
     if (!listed_[rank]) gone_.push_back(rank);
     listed_[rank] = true;
   }

@@ -7,12 +7,8 @@ namespace {
 
 constexpr uint64_t kMostSkipped = 1 << 20;
 
-bool Asks(const GroupState& state, int rank) {
-  return state.stage(rank) == v1::STAGE_WAITING && !state.barred(rank) && !state.silent(rank);
-}
-
 bool IsAwaited(const GroupState& state, int rank) {
-  if (Asks(state, rank)) return false;
+  if (state.asks(rank)) return false;
   if (!state.masks()) return true;
   // A rank that runs holds the epoch up even if it is absent, since it may be on a larger side.
   if (!state.silent(rank)) return state.stage(rank) <= v1::STAGE_RUNNING;
@@ -32,7 +28,7 @@ std::vector<int> RanksAwaited(const GroupState& state) {
 }
 
 std::optional<v1::Epoch> DueEpoch(const GroupState& state) {
-  const auto asks = [&](int rank) { return Asks(state, rank); };
+  const auto asks = [&](int rank) { return state.asks(rank); };
   if (state.epoch().number() == 0 || std::ranges::none_of(state.own_ranks(), asks))
     return std::nullopt;
   v1::Epoch next;

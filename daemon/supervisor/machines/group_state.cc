@@ -133,7 +133,7 @@ void GroupState::SetStage(int rank, v1::Stage stage) {
   report.clear_reason();
   report.set_closing(false);
   if (stage == v1::STAGE_RUNNING) report.set_returning(false);
-  if (stage != v1::STAGE_PREPARED && stage != v1::STAGE_CONNECTED) report.clear_card();
+  if (!HasCard(stage)) report.clear_card();
   Announce();
 }
 

@@ -65,6 +65,7 @@ class GroupState {
   const std::vector<int>& ranks_of(int site) const { return ranks_of_[site]; }
   const std::vector<int>& own_ranks() const { return ranks_of_[site_]; }
   const std::vector<int>& node_starts() const { return node_starts_; }
+  int nodes() const { return static_cast<int>(node_starts_.size()) - 1; }
   int node_of(int rank) const;
   bool masks() const { return masks_; }
   /// As in "node gpu-2, pid 811".
@@ -99,6 +100,10 @@ class GroupState {
   bool masked(int rank) const;
   bool barred(int rank) const { return barred_[rank]; }
   bool silent(int rank) const { return contacts_[site_of(rank)].silence.has_value(); }
+  /// Whether the rank waits for the next epoch, and may take part in it.
+  bool asks(int rank) const {
+    return stage(rank) == v1::STAGE_WAITING && !barred(rank) && !silent(rank);
+  }
   /// The ranks with which this site goes on: those that run, or that have come straight from
   /// running to wait for a reset, and whose daemons answer.
   const RankSet& side() const;
@@ -224,6 +229,10 @@ class GroupState {
 
 /// What the handles of an epoch carry. It differs between groups, and between a group's epochs.
 uint32_t OriginOf(const v1::Table& table, uint64_t epoch);
+
+inline bool HasCard(v1::Stage stage) {
+  return stage == v1::STAGE_PREPARED || stage == v1::STAGE_CONNECTED;
+}
 
 inline Fault FaultOf(const v1::Finding& finding) {
   return Revocation{finding.revocation()}.fault();

@@ -217,7 +217,7 @@ bool Meeting::HasReached(const GroupState& state, int other) const {
   if (state.left_out(other)) return true;
   // A rank that has connected counts, whatever it has done since.
   if (phase_ == Phase::kConnected) return state.rank(other).met() == epoch_;
-  return state.stage(other) == v1::STAGE_PREPARED || state.stage(other) == v1::STAGE_CONNECTED;
+  return HasCard(state.stage(other));
 }
 
 absl::Duration Meeting::StepLimit() const {

@@ -133,8 +133,7 @@ void Merge(GroupState& state, const v1::Report& report, absl::Time now) {
   const bool same_epoch = report.epoch().number() == state.epoch().number();
   for (const v1::RankReport& rank : report.ranks()) {
     // A card that was made for another epoch must not pass for one of this.
-    const bool has_card = rank.stage() == v1::STAGE_PREPARED || rank.stage() == v1::STAGE_CONNECTED;
-    if (has_card && !same_epoch && !state.left_out(rank.rank())) continue;
+    if (HasCard(rank.stage()) && !same_epoch && !state.left_out(rank.rank())) continue;
     if (!behind || state.absent(rank.rank())) state.Learn(rank);
   }
   const bool follows = reaction == Reaction::kMerge || reaction == Reaction::kYield;
