@@ -3,5 +3,5 @@ target_include_directories(expertd_base INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(expertd_base INTERFACE
   EXPERTD_VERSION="${PROJECT_VERSION}" EXPERTD_CUDA=$<BOOL:${EXPERTD_CUDA}>)
 target_link_libraries(expertd_base INTERFACE
-  absl::cleanup absl::status absl::statusor absl::str_format absl::strings absl::synchronization
+  absl::cleanup absl::hash absl::status absl::statusor absl::str_format absl::strings absl::synchronization
   absl::time Threads::Threads)

@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <span>
 #include <utility>
+#include <vector>
 
 namespace expertd {
 
@@ -27,5 +29,12 @@ class Fd {
  private:
   int fd_ = -1;
 };
+
+inline std::vector<int> Numbers(std::span<const Fd> fds) {
+  std::vector<int> numbers;
+  numbers.reserve(fds.size());
+  for (const Fd& fd : fds) numbers.push_back(fd.get());
+  return numbers;
+}
 
 }  // namespace expertd

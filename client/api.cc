@@ -8,6 +8,7 @@
 #include "client/errors.h"
 #include "client/group_table.h"
 #include "client/member.h"
+#include "client/staging.h"
 #include "expertd/expertd.h"
 #include "kernels/host/commands.h"
 
@@ -128,7 +129,7 @@ expertd_code expertd_handle_bytes(const expertd_shape* shape, int32_t ranks, int
 expertd_code expertd_staging_bytes(const expertd_shape* shape, int32_t ranks, int32_t tokens,
                                    int32_t capacity, uint64_t* bytes) {
   return ComputeSize(shape, bytes, [&](const Shape& ours) {
-    return StagingArea::BytesFor(ours, ranks, tokens, capacity);
+    return StagingBytesFor(ours, ranks, tokens, capacity);
   });
 }
 

@@ -56,7 +56,10 @@ Shape ToShape(const expertd_shape& shape) {
 }
 
 Command BareCommand(Op op, const expertd_launch& launch) {
-  return {.op = op, .phase = ReadEnum<Phase>(launch.phase), .lane = launch.lane};
+  const bool starts = ReadEnum<int32_t>(launch.phase) == EXPERTD_PHASE_START;
+  return {.op = op,
+          .phase = starts ? Phase::kSend : ReadEnum<Phase>(launch.phase),
+          .lane = launch.lane};
 }
 
 Command DispatchCommand(const expertd_dispatch_args& args) {

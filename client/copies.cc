@@ -207,7 +207,6 @@ class CopyPlanner {
       return CeilDiv<int64_t>(count * move.row_bytes, kPieceBytes);
     };
     const int64_t most = span.which == Rows::kOfExperts ? g_.rows : span.rows;
-    plan.most_pieces += pieces(most);
     plan.likely_pieces += pieces(span.which == Rows::kAll ? most : Min(most, LikelyRows()));
   }
 

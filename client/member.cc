@@ -21,8 +21,7 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings) {
       options.backend == EXPERTD_BACKEND_CUDA ? BackendKind::kCuda : BackendKind::kCpu;
   EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, Backend::Open(kind));
   EXPERTD_RETURN_IF_ERROR(CheckRange("sms", options.sms, 0, backend->max_sms()));
-  EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Session> session,
-                           Session::Join(settings, backend->device()));
+  EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Session> session, Session::Join(settings, *backend));
 
   absl::Cleanup leave = [&session] { session->Leave().IgnoreError(); };
   EXPERTD_ASSIGN_OR_RETURN(GroupFds fds, session->FetchFds());
@@ -31,7 +30,8 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings) {
   std::move(leave).Cancel();
   std::unique_ptr<Member> member(new Member(options, std::move(backend), std::move(session),
                                             std::move(memory), std::move(fds.board)));
-  if (absl::Status status = member->OpenStaging(options.staging_bytes); !status.ok()) {
+  if (!member->route_) return member;
+  if (absl::Status status = member->route_->Reserve(options.staging_bytes); !status.ok()) {
     Leave(std::move(member)).IgnoreError();
     return status;
   }
@@ -41,7 +41,6 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings) {
 Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,
                std::unique_ptr<Session> session, GroupMemory memory, Fd board)
     : group_(options.group),
-      entry_(options.entry),
       session_(std::move(session)),
       terms_(session_->terms()),
       backend_(std::move(backend)),
@@ -52,29 +51,9 @@ Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> bac
       regions_(memory_.view()) {
   session_->WatchEngine(
       [file = lifeline_.file()] { return IsHeld(file->get(), Lifeline::kEngine); });
-}
-
-bool Member::runs_inline() const {
-  return entry_ == EXPERTD_ENTRY_DOORBELL && terms_.placement == EXPERTD_PLACEMENT_INLINE;
-}
-
-absl::Status Member::OpenStaging(uint64_t bytes) {
-  if (bytes == 0 || runs_inline()) return absl::OkStatus();
-  bytes = AlignUp(bytes, kHeapAlignment);
-  EXPERTD_ASSIGN_OR_RETURN(void* start, Allocate(bytes));
-  staging_.emplace(memory_.view(), static_cast<std::byte*>(start), bytes);
-  return ClearStaging();
-}
-
-absl::Status Member::ClearStaging() {
-  if (!staging_) return absl::OkStatus();
-  const StagingArea& area = *staging_;
-  EXPERTD_ASSIGN_OR_RETURN(const auto stream, backend_->CreateStream());
-  for (int lane = 0; lane < kLanes; ++lane) {
-    EXPERTD_RETURN_IF_ERROR(
-        backend_->Fill(area.lane_start(lane), 0, StagingArea::kHeadBytes, stream.get()));
+  if (options.entry == EXPERTD_ENTRY_GRPC || terms_.placement == EXPERTD_PLACEMENT_DAEMON) {
+    route_.emplace(memory_.view(), memory_.board(), *backend_, *session_, regions_, options.entry);
   }
-  return backend_->Synchronize(stream.get());
 }
 
 absl::Status Member::Leave(std::unique_ptr<Member> member) {
@@ -101,7 +80,7 @@ expertd_group_info Member::info() const {
           .sms = terms_.sms,
           .placement_reason = terms_.placement_reason.c_str(),
           .slot_bytes = terms_.layout.slot_bytes,
-          .heap_bytes = terms_.layout.heap_bytes - (staging_ ? staging_->bytes() : 0),
+          .heap_bytes = terms_.layout.heap_bytes,
           .window_bytes = terms_.layout.bytes(),
           .waited_ns = memory_.view().control(memory_.view().rank).waited_ns,
           .masked = memory_.view().control(memory_.view().rank).masked,
@@ -110,7 +89,8 @@ expertd_group_info Member::info() const {
           .first_local_rank = memory_.view().first_local(),
           .local_ranks = memory_.view().locals(),
           .transport = terms_.transport.c_str(),
-          .transport_reason = terms_.transport_reason.c_str()};
+          .transport_reason = terms_.transport_reason.c_str(),
+          .warning = terms_.warning.c_str()};
 }
 
 absl::StatusOr<void*> Member::Allocate(uint64_t bytes) {
@@ -121,8 +101,7 @@ absl::StatusOr<void*> Member::Allocate(uint64_t bytes) {
 absl::Status Member::Free(void* buffer) {
   const uint64_t offset =
       reinterpret_cast<uintptr_t>(buffer) - reinterpret_cast<uintptr_t>(memory_.view().heap());
-  const bool is_staging = staging_ && buffer == staging_->lane_start(0);
-  if (offset < terms_.layout.heap_bytes && !is_staging) return session_->Free(offset);
+  if (offset < terms_.layout.heap_bytes) return session_->Free(offset);
   return absl::InvalidArgumentError(absl::StrFormat(
       "`buffer` at %p does not come from expertd_alloc() on group \"%s\"", buffer, group_));
 }
@@ -155,41 +134,9 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch) {
   EXPERTD_RETURN_IF_ERROR(CheckRange("sms", launch.sms, 0, max_sms_));
   EXPERTD_RETURN_IF_ERROR(CheckCommand(view, command));
   EXPERTD_RETURN_IF_ERROR(CheckServed());
-  if (staging_) {
-    const BufferSet unseen = regions_.FindUnseen(command);
-    if (unseen.any()) return SubmitStaged(command, unseen, launch);
-  }
+  if (route_) return route_->Submit(command, launch);
   EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view, command));
-  if (runs_inline()) {
-    return backend_->Run(view, command, launch.sms == 0 ? terms_.sms : launch.sms, launch.stream);
-  }
-  EXPERTD_RETURN_IF_ERROR(regions_.Translate(command));
-  if (entry_ == EXPERTD_ENTRY_DOORBELL) {
-    return backend_->Ring(view, command.lane, command, launch.stream);
-  }
-  EXPERTD_RETURN_IF_ERROR(backend_->Synchronize(launch.stream));
-  return session_->Launch(command, launch.sms);
-}
-
-absl::Status Member::SubmitStaged(Command command, BufferSet unseen, const expertd_launch& launch) {
-  Staging staging;
-  // The copies part some buffers, which then overlap only in the caller's memory.
-  EXPERTD_RETURN_IF_ERROR(CheckOverlaps(memory_.view(), command));
-  EXPERTD_RETURN_IF_ERROR(staging_->Plan(unseen, command, staging));
-  EXPERTD_RETURN_IF_ERROR(SettleOverlaps(memory_.view(), command));
-  EXPERTD_RETURN_IF_ERROR(regions_.Translate(command));
-  if (entry_ == EXPERTD_ENTRY_DOORBELL) {
-    return backend_->RingStaged(memory_.view(), command, staging, launch.stream);
-  }
-  // This refuses a stream that is being captured, before its graph gains a kernel.
-  EXPERTD_RETURN_IF_ERROR(backend_->Synchronize(launch.stream));
-  const auto copy = [&](const StagePlan& plan) {
-    EXPERTD_RETURN_IF_ERROR(backend_->Stage(plan, launch.stream));
-    return backend_->Synchronize(launch.stream);
-  };
-  EXPERTD_RETURN_IF_ERROR(copy(staging.before));
-  EXPERTD_RETURN_IF_ERROR(session_->Launch(command, launch.sms));
-  return copy(staging.after);
+  return backend_->Run(view, command, launch.sms == 0 ? terms_.sms : launch.sms, launch.stream);
 }
 
 absl::Status Member::Tally(const expertd_tally_args& args) {
@@ -239,9 +186,9 @@ absl::Status Member::CheckServed() const {
 
 absl::Status Member::Reset(int64_t wait_ms) {
   const absl::MutexLock lock(&lifeline_.pause());
-  EXPERTD_RETURN_IF_ERROR(session_->Reset(wait_ms));
+  EXPERTD_RETURN_IF_ERROR(route_ ? route_->Reset(wait_ms) : session_->Reset(wait_ms));
   failures_.Clear();
-  return ClearStaging();
+  return absl::OkStatus();
 }
 
 int Member::Waiting() const { return static_cast<int>(LoadAcquire(memory_.board().waiting)); }

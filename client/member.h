@@ -6,12 +6,12 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
+#include "client/engine_route.h"
 #include "client/failure_inbox.h"
 #include "client/lifeline.h"
 #include "client/memory.h"
 #include "client/regions.h"
 #include "client/session.h"
-#include "client/staging.h"
 
 namespace expertd::client {
 
@@ -38,7 +38,7 @@ class Member {
   absl::Status Unregister(void* buffer) ABSL_LOCKS_EXCLUDED(registration_);
 
   /// Takes a command whose buffers are addresses. By doorbell it makes no RPC, system call or
-  /// allocation unless it refuses.
+  /// allocation unless it refuses, or the engine has yet to see a buffer.
   absl::Status Submit(Command command, const expertd_launch& launch);
   absl::Status Tally(const expertd_tally_args& args);
   /// `lane` may be kAllLanes.
@@ -53,16 +53,10 @@ class Member {
   Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,
          std::unique_ptr<Session> session, GroupMemory memory, Fd board);
 
-  bool runs_inline() const;
-  /// Takes the room that the daemon has added to the heap, before anything else can.
-  absl::Status OpenStaging(uint64_t bytes);
-  absl::Status ClearStaging();
-  absl::Status SubmitStaged(Command command, BufferSet unseen, const expertd_launch& launch);
   /// Fails once the board says that this rank can run nothing more.
   absl::Status CheckServed() const;
 
   const std::string group_;
-  const expertd_entry entry_;
   std::unique_ptr<Session> session_;
   const Terms terms_;
   const std::unique_ptr<Backend> backend_;
@@ -71,7 +65,8 @@ class Member {
   LifelineKeeper lifeline_;
   FailureInbox failures_;
   RegionMap regions_;
-  std::optional<StagingArea> staging_;
+  /// Absent where the worker runs its own commands.
+  std::optional<EngineRoute> route_;
   /// Makes the engine's regions and `regions_` change together. Operations never take it.
   absl::Mutex registration_;
 };

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <cerrno>
-#include <vector>
 
 #include "absl/strings/str_format.h"
 
@@ -26,13 +25,12 @@ absl::StatusOr<GroupMemory> GroupMemory::Map(Backend& backend, const GroupFds& f
     return absl::InternalError(absl::StrFormat("the daemon gave %d windows for %d ranks",
                                                fds.windows.size(), terms.local_ranks));
   }
-  std::vector<int> windows;
-  for (const Fd& fd : fds.windows) windows.push_back(fd.get());
 
   GroupMemory memory;
   EXPERTD_ASSIGN_OR_RETURN(memory.board_, MapBoard(fds.board));
   EXPERTD_ASSIGN_OR_RETURN(memory.pinned_board_, backend.Pin(memory.board_.get(), kBoardBytes));
-  EXPERTD_ASSIGN_OR_RETURN(memory.windows_, backend.MapShared(windows, layout.bytes()));
+  EXPERTD_ASSIGN_OR_RETURN(memory.windows_,
+                           backend.MapShared(Numbers(fds.windows), layout.bytes()));
   memory.view_ = {.window_bytes = layout.bytes(),
                   .layout = layout,
                   .rank = rank,

@@ -1,32 +1,11 @@
 #include "client/regions.h"
 
-#include <string>
-
 #include "absl/strings/str_format.h"
-#include "kernels/host/failures.h"
-#include "kernels/protocol/check.h"
 
 namespace expertd::client {
 namespace {
 
 uint64_t Address(const void* buffer) { return reinterpret_cast<uintptr_t>(buffer); }
-
-absl::Status Unseen(const Command& command, Buffer buffer) {
-  return absl::InvalidArgumentError(absl::StrFormat(
-      "%s refused: the engine cannot see `%s` at %#x; allocate it with expertd_alloc(), register "
-      "it with expertd_register() or expertd_register_fd(), join with `staging_bytes`, or use the "
-      "doorbell with the inline placement",
-      std::string(OpName(command.op)), std::string(BufferName(buffer)), command.buffers[buffer]));
-}
-
-absl::Status Overrun(const Command& command, Buffer buffer, uint64_t bytes, uint64_t room,
-                     uint32_t region) {
-  return absl::InvalidArgumentError(absl::StrFormat(
-      "%s refused: `%s` needs %d bytes, but %s ends %d bytes behind its start; allocate or "
-      "register all of it",
-      std::string(OpName(command.op)), std::string(BufferName(buffer)), bytes,
-      region == kHeapRegion ? "the heap" : "the registered buffer", room));
-}
 
 }  // namespace
 
@@ -72,35 +51,14 @@ absl::StatusOr<uint32_t> RegionMap::Remove(const void* buffer) {
   return registered_.extract(found).mapped().region;
 }
 
-BufferSet RegionMap::FindUnseen(const Command& command) const {
-  BufferSet unseen;
-  const Geometry geometry = GeometryIfAny(view_, command);
-  for (int index = 0; index < kBuffers; ++index) {
-    const uint64_t address = command.buffers[index];
-    unseen[index] = address != 0 &&
-                    NeedOf(view_, command, geometry, static_cast<Buffer>(index)).bytes != 0 &&
-                    !Find(address);
-  }
-  return unseen;
-}
-
-absl::Status RegionMap::Translate(Command& command) const {
-  // A buffer's size may depend on which others are given, so sizes come from the original.
-  const Command original = command;
-  const Geometry geometry = GeometryIfAny(view_, command);
-  for (int index = 0; index < kBuffers; ++index) {
-    const auto buffer = static_cast<Buffer>(index);
-    const uint64_t address = original.buffers[buffer];
-    command.buffers[buffer] = 0;
-    const uint64_t bytes = address == 0 ? 0 : NeedOf(view_, original, geometry, buffer).bytes;
-    if (bytes == 0) continue;
-    const std::optional<Entry> entry = Find(address);
-    if (!entry) return Unseen(original, buffer);
-    const uint64_t room = entry->end - address;
-    if (bytes > room) return Overrun(original, buffer, bytes, room, entry->region);
-    command.buffers[buffer] = MakeReference(entry->region, address - entry->begin);
-  }
-  return absl::OkStatus();
+absl::StatusOr<uint64_t> RegionMap::Resolve(uint64_t address, uint64_t bytes) const {
+  const std::optional<Entry> entry = Find(address);
+  if (!entry) return 0;
+  if (bytes <= entry->end - address) return MakeReference(entry->region, address - entry->begin);
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "needs %d bytes, but %s ends %d bytes behind its start; allocate or register all of it",
+      bytes, entry->region == kHeapRegion ? "the heap" : "the registered buffer",
+      entry->end - address));
 }
 
 std::optional<RegionMap::Entry> RegionMap::Find(uint64_t address) const {

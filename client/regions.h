@@ -15,8 +15,8 @@ namespace expertd::client {
 /// Indexed by Buffer.
 using BufferSet = std::bitset<kBuffers>;
 
-/// The memory that a rank's engine can see, at the worker's addresses for it: the heap, and
-/// registered buffers. No two regions overlap. Any thread may call any method.
+/// The memory that a worker has itself shown to its engine, at the worker's addresses for it: the
+/// heap, and registered buffers. No two regions overlap. Any thread may call any method.
 class RegionMap {
  public:
   explicit RegionMap(const View& view);
@@ -27,12 +27,9 @@ class RegionMap {
   /// Forgets the registered buffer that starts at `buffer`, and returns its region.
   absl::StatusOr<uint32_t> Remove(const void* buffer);
 
-  /// The buffers that a checked command touches and that start in no region.
-  BufferSet FindUnseen(const Command& command) const;
-
-  /// Turns the addresses of a checked command into references, if each buffer lies wholly in one
-  /// region. It makes no allocation unless it refuses.
-  absl::Status Translate(Command& command) const;
+  /// The reference for a buffer, or 0 if it starts in no region. It refuses one that leaves its
+  /// region, in words that follow the buffer's name, and otherwise makes no allocation.
+  absl::StatusOr<uint64_t> Resolve(uint64_t address, uint64_t bytes) const;
 
  private:
   struct Entry {

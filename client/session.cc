@@ -24,8 +24,7 @@ constexpr absl::Duration kGreetingPatience = absl::Seconds(20);
 
 absl::Duration Patience(int64_t timeout_ms) { return 2 * absl::Milliseconds(timeout_ms) + kGrace; }
 
-absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings,
-                                                const std::string& device) {
+absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings, const Backend& backend) {
   const expertd_join_options& options = settings.options;
   v1::JoinRequest request;
   request.set_group(options.group);
@@ -41,13 +40,13 @@ absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings,
   request.set_rank(options.rank);
   request.set_ranks(options.ranks);
   request.set_backend(ToWireEnum<v1::Backend>(options.backend));
-  if (options.backend == EXPERTD_BACKEND_CUDA) request.set_device(device);
+  if (options.backend == EXPERTD_BACKEND_CUDA) request.set_device(backend.device());
+  request.set_time_sliced(backend.is_time_sliced());
   request.set_placement(static_cast<v1::Placement>(options.placement));
   request.set_entry(ToWireEnum<v1::Entry>(options.entry));
   request.set_sms(options.sms);
   request.set_slot_bytes(options.slot_bytes);
   request.set_heap_bytes(options.heap_bytes);
-  request.set_staging_bytes(options.staging_bytes);
   request.set_policy(ToWireEnum<v1::Policy>(options.policy));
   request.set_pipe_bytes(options.pipe_bytes);
   request.set_pipe_depth(options.pipe_depth);
@@ -58,6 +57,13 @@ absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings,
   request.set_fail_together(true);
   request.set_protocol_version(kProtocolVersion);
   return request;
+}
+
+v1::IpcHandle ToMessage(const IpcHandle& handle) {
+  v1::IpcHandle message;
+  message.set_handle(handle.handle.data(), handle.handle.size());
+  message.set_offset(handle.offset);
+  return message;
 }
 
 class GrpcSession final : public Session {
@@ -88,7 +94,8 @@ class GrpcSession final : public Session {
               .first_local_rank = response.first_local_rank(),
               .local_ranks = response.local_ranks(),
               .transport = response.transport(),
-              .transport_reason = response.transport_reason()};
+              .transport_reason = response.transport_reason(),
+              .warning = response.warning()};
     NoteRanks(response);
     return absl::OkStatus();
   }
@@ -156,17 +163,13 @@ class GrpcSession final : public Session {
 
   absl::StatusOr<uint32_t> RegisterIpc(const IpcHandle& handle, uint64_t bytes) override {
     v1::RegisterRequest request;
-    request.mutable_ipc()->set_handle(handle.handle.data(), handle.handle.size());
-    request.mutable_ipc()->set_offset(handle.offset);
+    *request.mutable_ipc() = ToMessage(handle);
     return Register(request, bytes);
   }
 
   absl::StatusOr<uint32_t> RegisterFd(int fd, uint64_t bytes) override {
-    v1::CreateFdTokenRequest token_request;
-    EXPERTD_ASSIGN_OR_RETURN(const auto token, Call(&Stub::AsyncCreateFdToken, token_request));
-    EXPERTD_RETURN_IF_ERROR(DepositFd(daemon_.socket(), token.fd_token(), fd));
     v1::RegisterRequest request;
-    request.set_fd_token(token.fd_token());
+    EXPERTD_ASSIGN_OR_RETURN(*request.mutable_fd_token(), Deposit({&fd, 1}));
     return Register(request, bytes);
   }
 
@@ -174,6 +177,25 @@ class GrpcSession final : public Session {
     v1::UnregisterRequest request;
     request.set_region(region);
     return Call(&Stub::AsyncUnregister, request).status();
+  }
+
+  absl::Status ShareIpc(uint32_t region, const IpcHandle& handle, uint64_t bytes) override {
+    v1::ShareRequest request;
+    *request.mutable_ipc() = ToMessage(handle);
+    return Share(request, region, bytes);
+  }
+
+  absl::Status ShareFds(uint32_t region, std::span<const int> fds, uint64_t bytes) override {
+    v1::ShareRequest request;
+    EXPERTD_ASSIGN_OR_RETURN(*request.mutable_fd_token(), Deposit(fds));
+    return Share(request, region, bytes);
+  }
+
+  absl::StatusOr<bool> Unshare(std::span<const uint32_t> regions) override {
+    v1::UnshareRequest request;
+    request.mutable_regions()->Add(regions.begin(), regions.end());
+    EXPERTD_ASSIGN_OR_RETURN(const auto response, Call(&Stub::AsyncUnshare, request));
+    return response.closed();
   }
 
   absl::Status Launch(const Command& command, int sms) override {
@@ -213,6 +235,20 @@ class GrpcSession final : public Session {
     return response.region();
   }
 
+  absl::Status Share(v1::ShareRequest& request, uint32_t region, uint64_t bytes) {
+    request.set_region(region);
+    request.set_bytes(bytes);
+    return Call(&Stub::AsyncShare, request).status();
+  }
+
+  /// Returns the token under which the daemon has the descriptors.
+  absl::StatusOr<std::string> Deposit(std::span<const int> fds) {
+    v1::CreateFdTokenRequest request;
+    EXPERTD_ASSIGN_OR_RETURN(const auto token, Call(&Stub::AsyncCreateFdToken, request));
+    EXPERTD_RETURN_IF_ERROR(DepositFds(daemon_.socket(), token.fd_token(), fds));
+    return token.fd_token();
+  }
+
   Interruption interruption_;
   DaemonCaller daemon_;
   std::string secret_;
@@ -228,8 +264,8 @@ class GrpcSession final : public Session {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Join(const Settings& settings,
-                                                       const std::string& device) {
-  EXPERTD_ASSIGN_OR_RETURN(const auto request, MakeJoinRequest(settings, device));
+                                                       const Backend& backend) {
+  EXPERTD_ASSIGN_OR_RETURN(const auto request, MakeJoinRequest(settings, backend));
   auto session = std::make_unique<GrpcSession>(settings);
   EXPERTD_RETURN_IF_ERROR(session->Open(request, settings.daemon_wait));
   return session;

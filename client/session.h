@@ -6,7 +6,7 @@
 
 #include "client/interruption.h"
 #include "client/settings.h"
-#include "kernels/host/backend.h"
+#include "client/shared_allocations.h"
 #include "proto/fd_socket.h"
 
 namespace expertd::client {
@@ -21,18 +21,17 @@ struct Terms {
   int local_ranks;
   std::string transport;
   std::string transport_reason;
+  std::string warning;
 };
 
 /// A membership as the daemon knows it, and the calls that go to the daemon. It has a connection of
 /// its own, whose closing the daemon takes as the worker's death. Any thread may call any method.
 /// The class is abstract so that its users need not include gRPC.
-class Session {
+class Session : public Sharer {
  public:
-  /// Waits for the daemon, then for all ranks. `device` is as Backend::device() gives it.
+  /// Waits for the daemon, then for all ranks.
   static absl::StatusOr<std::unique_ptr<Session>> Join(const Settings& settings,
-                                                       const std::string& device);
-
-  virtual ~Session() = default;
+                                                       const Backend& backend);
 
   virtual const Terms& terms() const = 0;
   /// Once it is raised, every call but Leave() fails.

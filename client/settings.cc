@@ -33,6 +33,10 @@ absl::Status CheckOptions(const expertd_join_options& options) {
   EXPERTD_RETURN_IF_ERROR(CheckEnum("backend", options.backend, EXPERTD_BACKEND_CUDA));
   EXPERTD_RETURN_IF_ERROR(CheckEnum("placement", options.placement, EXPERTD_PLACEMENT_DAEMON));
   EXPERTD_RETURN_IF_ERROR(CheckEnum("entry", options.entry, EXPERTD_ENTRY_GRPC));
+  if (options.staging_bytes > kMaxHeapBytes) {
+    return absl::InvalidArgumentError(absl::StrFormat("`staging_bytes` is %d; the most is %d",
+                                                      options.staging_bytes, kMaxHeapBytes));
+  }
   if (options.timeout_ms >= 0) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrFormat("`timeout_ms` is %d; it must not be negative", options.timeout_ms));

@@ -1,23 +1,30 @@
 #include "client/staging.h"
 
 #include <algorithm>
-#include <string>
 
-#include "absl/strings/str_format.h"
 #include "client/copies.h"
 #include "kernels/host/commands.h"
-#include "kernels/host/failures.h"
 #include "kernels/protocol/check.h"
 
 namespace expertd::client {
 namespace {
+
+/// An address for when only sizes matter. It is not 0, which would mean no buffer.
+constexpr uint64_t kSomewhere = kHeapAlignment;
+
+/// The copies may need counts that the caller has not asked for.
+BufferSet WithRowCounts(const Command& command, BufferSet unseen) {
+  const Buffer counts = RowCounts(command);
+  return NeedsRowCounts(command, unseen) && command.buffers[counts] == 0 ? unseen.set(counts)
+                                                                         : unseen;
+}
 
 /// Gives each of the `staged` buffers a dense place from `start` on. Returns the bytes used.
 uint64_t Place(const View& view, BufferSet staged, uint64_t start, Command& command) {
   if (staged[kX]) command.x_stride = 0;
   if (staged[kXScales]) command.x_scales_row_stride = command.x_scales_word_stride = 0;
   const Geometry geometry = GeometryIfAny(view, command);
-  uint64_t used = StagingArea::kHeadBytes;
+  uint64_t used = 0;
   for (int index = 0; index < kBuffers; ++index) {
     if (!staged[index]) continue;
     command.buffers[index] = start + used;
@@ -29,8 +36,7 @@ uint64_t Place(const View& view, BufferSet staged, uint64_t start, Command& comm
 
 }  // namespace
 
-absl::StatusOr<uint64_t> StagingArea::BytesFor(const Shape& shape, int ranks, int tokens,
-                                               int capacity) {
+absl::StatusOr<uint64_t> StagingBytesFor(const Shape& shape, int ranks, int tokens, int capacity) {
   EXPERTD_RETURN_IF_ERROR(HandleBytesFor(shape, ranks, tokens, capacity).status());
   // No rank has more experts than rank 0.
   const View view{.layout = {.ranks = ranks}, .rank = 0};
@@ -42,35 +48,19 @@ absl::StatusOr<uint64_t> StagingArea::BytesFor(const Shape& shape, int ranks, in
                     .capacity = capacity,
                     .id_type = IdType::kInt64,
                     .scale_layout = ScaleLayout::kTiled};
-    most = std::max(most, Place(view, BufferSet().set(), 0, command));
+    most = std::max(most, Place(view, BufferSet().set(), kSomewhere, command));
   }
   return kLanes * most;
 }
 
-StagingArea::StagingArea(const View& view, std::byte* start, uint64_t bytes)
-    : view_(view),
-      start_(start),
-      bytes_(bytes),
-      lane_bytes_(bytes / kLanes / kHeapAlignment * kHeapAlignment) {}
+uint64_t StagedBytes(const View& view, BufferSet unseen, Command command) {
+  return Place(view, WithRowCounts(command, unseen), kSomewhere, command);
+}
 
-absl::Status StagingArea::Plan(BufferSet unseen, Command& command, Staging& staging) const {
+Staging PlanStaging(const View& view, BufferSet unseen, std::byte* start, Command& command) {
   const Command given = command;
-  BufferSet staged = unseen;
-  if (NeedsRowCounts(given, unseen) && given.buffers[RowCounts(given)] == 0) {
-    staged.set(RowCounts(given));
-  }
-  std::byte* const start = lane_start(given.lane);
-  const uint64_t used = Place(view_, staged, reinterpret_cast<uintptr_t>(start), command);
-  if (used > lane_bytes_) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "%s refused: the buffers that the engine cannot see need a `staging_bytes` of %d, but the "
-        "group has %d; join with what expertd_staging_bytes() gives, or allocate the large ones "
-        "with expertd_alloc()",
-        std::string(OpName(given.op)), kLanes * used, bytes_));
-  }
-  staging = PlanCopies(view_, given, command, unseen);
-  staging.finished = At<uint64_t>(start, 0);
-  return absl::OkStatus();
+  Place(view, WithRowCounts(given, unseen), reinterpret_cast<uintptr_t>(start), command);
+  return PlanCopies(view, given, command, unseen);
 }
 
 }  // namespace expertd::client

@@ -7,4 +7,5 @@ lint:
     RPC_REQUEST_STANDARD_NAME: [expertd/v1/peer.proto]
     RPC_RESPONSE_STANDARD_NAME: [expertd/v1/peer.proto]
 breaking:
-  use: [FILE]
+  use: [FILE, FIELD_NO_DELETE_UNLESS_NUMBER_RESERVED, FIELD_NO_DELETE_UNLESS_NAME_RESERVED]
+  except: [FIELD_NO_DELETE]

@@ -55,8 +55,8 @@ absl::StatusOr<GroupFds> FetchGroupFds(std::string_view socket, std::string_view
   return GroupFds{std::move(fds), std::move(board)};
 }
 
-absl::Status DepositFd(std::string_view socket, std::string_view token, int fd) {
-  return Exchange(socket, token, {&fd, 1}).status();
+absl::Status DepositFds(std::string_view socket, std::string_view token, std::span<const int> fds) {
+  return Exchange(socket, token, fds).status();
 }
 
 std::string EncodeFdReply(const absl::Status& status) {

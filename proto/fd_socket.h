@@ -3,6 +3,7 @@
 // of status code and then a message. Descriptors ride on either as SCM_RIGHTS.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,9 +26,9 @@ struct GroupFds {
 /// Redeems the token of a JoinResponse. `socket` is the path of the gRPC socket.
 absl::StatusOr<GroupFds> FetchGroupFds(std::string_view socket, std::string_view token);
 
-/// Gives the daemon a copy of `fd`, against a token from CreateFdToken. Register names the same
-/// token afterwards.
-absl::Status DepositFd(std::string_view socket, std::string_view token, int fd);
+/// Gives the daemon copies of `fds`, against a token from CreateFdToken. Register or Share names
+/// the same token afterwards.
+absl::Status DepositFds(std::string_view socket, std::string_view token, std::span<const int> fds);
 
 /// The daemon's reply for `status`.
 std::string EncodeFdReply(const absl::Status& status);

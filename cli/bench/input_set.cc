@@ -19,7 +19,7 @@ template <class Args>
 absl::Status Call(Member& member, absl::Status (Group::*operation)(Args), Args args) {
   args.launch.stream = member.stream();
   if (member.plan().options.split) {
-    args.launch.phase = EXPERTD_PHASE_SEND;
+    args.launch.phase = EXPERTD_PHASE_START;
     EXPERTD_RETURN_IF_ERROR((member.group().*operation)(args));
     args.launch.phase = EXPERTD_PHASE_RECEIVE;
   }

@@ -6,7 +6,7 @@
 namespace expertd::cli {
 
 absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Plan& plan, const Team& team, int rank,
-                                                     uint64_t heap_bytes, uint64_t staging_bytes) {
+                                                     uint64_t heap_bytes) {
   const BenchOptions& options = plan.options;
   std::unique_ptr<Member> member(new Member(plan, team, rank));
   const std::string& socket = plan.sockets[plan.NodeOf(rank)];
@@ -32,7 +32,6 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Plan& plan, const Tea
                                       .heap_bytes = heap_bytes + pipe_bytes,
                                       .timeout_ms = options.timeout_ms,
                                       .park_after_us = options.park_after_us,
-                                      .staging_bytes = staging_bytes,
                                       .policy = options.policy,
                                       .pipe_bytes = pipe_bytes,
                                       .rendezvous = or_null(rendezvous),

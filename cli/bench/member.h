@@ -21,7 +21,7 @@ class Member {
  public:
   /// `plan` and `team` outlive the member.
   static absl::StatusOr<std::unique_ptr<Member>> Join(const Plan& plan, const Team& team, int rank,
-                                                      uint64_t heap_bytes, uint64_t staging_bytes);
+                                                      uint64_t heap_bytes);
 
   Member(const Member&) = delete;
   Member& operator=(const Member&) = delete;

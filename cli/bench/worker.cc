@@ -14,13 +14,7 @@ absl::StatusOr<std::unique_ptr<Member>> Join(const Plan& plan, const Team& team,
     EXPERTD_ASSIGN_OR_RETURN(const uint64_t set_bytes, InputSet::Bytes(plan));
     heap_bytes = kInputSets * set_bytes;
   }
-  uint64_t staging_bytes = 0;
-  if (!plan.options.empty && plan.buffers == Buffers::kStaged) {
-    const int tokens = plan.shape.max_tokens;
-    EXPERTD_ASSIGN_OR_RETURN(
-        staging_bytes, Group::StagingBytes(plan.shape, plan.ranks, tokens, plan.ranks * tokens));
-  }
-  return Member::Join(plan, team, rank, heap_bytes, staging_bytes);
+  return Member::Join(plan, team, rank, heap_bytes);
 }
 
 }  // namespace

@@ -66,9 +66,7 @@ absl::Status Device::MapWindows(std::span<const Fd> windows) {
     return absl::InternalError(
         absl::StrFormat("%d windows came for %d ranks", windows.size(), view_.locals()));
   }
-  std::vector<int> fds;
-  for (const Fd& window : windows) fds.push_back(window.get());
-  EXPERTD_ASSIGN_OR_RETURN(windows_, backend_->MapShared(fds, view_.window_bytes));
+  EXPERTD_ASSIGN_OR_RETURN(windows_, backend_->MapShared(Numbers(windows), view_.window_bytes));
   view_.SetWindows(windows_.get());
   return absl::OkStatus();
 }

@@ -5,8 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/synchronization/blocking_counter.h"
-#include "absl/synchronization/notification.h"
+#include "base/clock.h"
 #include "daemon/common/log.h"
 #include "daemon/engine/reply.h"
 
@@ -16,20 +15,23 @@ namespace {
 constexpr int kMaxQueuedJobs = 256;
 constexpr uint64_t kMaxQueuedWriteBytes = 64 << 20;
 
-absl::StatusOr<Mapping> OpenBuffer(Backend& backend, const v1::RegisterRequest& request,
-                                   std::span<const Fd> fds) {
+/// How long a closing that nobody waits for may hold up one lane for the sake of the other.
+constexpr absl::Duration kClosingPatience = absl::Milliseconds(50);
+
+absl::StatusOr<Mapping> OpenWhole(Backend& backend, const v1::IpcHandle& ipc,
+                                  std::span<const Fd> fds, uint64_t bytes) {
   if (!fds.empty()) {
-    const int fd = fds[0].get();
-    return backend.MapShared({&fd, 1}, request.bytes());
-  }
-  IpcHandle handle{.offset = request.ipc().offset()};
-  const std::string& bytes = request.ipc().handle();
-  if (bytes.size() != handle.handle.size()) {
+    if (bytes % fds.size() == 0) return backend.MapShared(Numbers(fds), bytes / fds.size());
     return absl::InvalidArgumentError(
-        absl::StrFormat("an IPC handle has %d bytes, not %d", handle.handle.size(), bytes.size()));
+        absl::StrFormat("%d descriptors of one size cannot hold %d bytes", fds.size(), bytes));
   }
-  std::ranges::copy(bytes, handle.handle.begin());
-  return backend.OpenIpc(handle, request.bytes());
+  IpcHandle handle{};
+  if (ipc.handle().size() != handle.handle.size()) {
+    return absl::InvalidArgumentError(absl::StrFormat("an IPC handle has %d bytes, not %d",
+                                                      handle.handle.size(), ipc.handle().size()));
+  }
+  std::ranges::copy(ipc.handle(), handle.handle.begin());
+  return backend.OpenIpc(handle);
 }
 
 }  // namespace
@@ -70,8 +72,10 @@ void Engine::Change(const wire::Request& request, std::vector<Fd>& fds) {
     case wire::Request::kPrepare: status = Prepare(request.prepare().epoch(), reply); break;
     case wire::Request::kConnect: status = Connect(request.connect(), reply); break;
     case wire::Request::kRest: status = Rest(); break;
-    case wire::Request::kAddRegion: status = AddRegion(request.add_region(), fds, reply); break;
-    case wire::Request::kRemoveRegion: status = RemoveRegion(request.remove_region()); break;
+    case wire::Request::kAddRegion: status = Register(request.add_region(), fds, reply); break;
+    case wire::Request::kRemoveRegion: status = Unregister(request.remove_region()); break;
+    case wire::Request::kShare: status = Share(request.share(), fds); break;
+    case wire::Request::kUnshare: status = Unshare(request.unshare(), reply); break;
     case wire::Request::kLendRegion:
       if (const auto file = region_files_.find(request.lend_region());
           file != region_files_.end()) {
@@ -102,12 +106,20 @@ absl::Status Engine::Connect(const wire::Connect& request, wire::Reply& reply) {
 }
 
 absl::Status Engine::Rest() {
-  bool ran = false;
   {
     const absl::MutexLock lock(&mutex_);
-    ran = std::exchange(running_, false);
+    running_ = false;
   }
-  if (ran) EXPERTD_RETURN_IF_ERROR(WhileIdle([] {}));
+  BetweenJobs(absl::InfiniteDuration(), [&] {
+    server_.reset();
+    return true;
+  });
+  {
+    const absl::MutexLock lock(&mutex_);
+    for (uint32_t region = kFirstSharedRegion; region < kMaxRegions; ++region)
+      table_.Retire(region);
+  }
+  CloseRetired(absl::InfiniteDuration());
   network_.Close();
   return absl::OkStatus();
 }
@@ -149,49 +161,109 @@ void Engine::Quiet(uint64_t id) {
   }
 }
 
-absl::Status Engine::AddRegion(const wire::Region& request, std::vector<Fd>& fds,
-                               wire::Reply& reply) {
-  absl::StatusOr<uint32_t> region;
-  EXPERTD_RETURN_IF_ERROR(WhileIdle([&] {
-    const absl::StatusOr<Mapping> mapping = OpenBuffer(device_.backend(), request.memory(), fds);
+absl::Status Engine::Register(const wire::Region& request, std::vector<Fd>& fds,
+                              wire::Reply& reply) {
+  uint32_t region = 0;
+  {
     const absl::MutexLock lock(&mutex_);
-    region = mapping.ok() ? table_.Add(*mapping, request.memory().bytes(), request.number())
-                          : mapping.status();
-  }));
-  EXPERTD_RETURN_IF_ERROR(region.status());
-  if (!fds.empty()) region_files_[*region] = std::move(fds[0]);
-  reply.set_region(*region);
+    EXPERTD_ASSIGN_OR_RETURN(region, table_.NextRegistered(request.number()));
+  }
+  EXPERTD_RETURN_IF_ERROR(Open(region, request.memory().ipc(), fds, request.memory().bytes()));
+  if (!fds.empty()) region_files_[region] = std::move(fds[0]);
+  reply.set_region(region);
   return absl::OkStatus();
 }
 
-absl::Status Engine::RemoveRegion(uint32_t region) {
-  Mapping mapping;
+absl::Status Engine::Unregister(uint32_t region) {
   {
     const absl::MutexLock lock(&mutex_);
-    EXPERTD_ASSIGN_OR_RETURN(mapping, table_.Remove(region));
+    if (region >= kFirstSharedRegion || !table_.Retire(region)) {
+      return absl::NotFoundError(absl::StrFormat("region %d is not a registered buffer", region));
+    }
   }
   region_files_.erase(region);
-  return WhileIdle([&] { mapping.reset(); });
+  CloseRetired(absl::InfiniteDuration());
+  return absl::OkStatus();
 }
 
-absl::Status Engine::WhileIdle(absl::FunctionRef<void()> change) {
+absl::Status Engine::Share(const v1::ShareRequest& request, std::span<const Fd> fds) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    EXPERTD_RETURN_IF_ERROR(table_.CheckFreeToShare(request.region()));
+  }
+  return Open(request.region(), request.ipc(), fds, request.bytes());
+}
+
+absl::Status Engine::Unshare(const v1::UnshareRequest& request, wire::Reply& reply) {
+  for (const uint32_t region : request.regions()) {
+    {
+      const absl::MutexLock lock(&mutex_);
+      if (region < kFirstSharedRegion || !table_.Retire(region)) continue;
+    }
+    if (server_ != nullptr) EXPERTD_RETURN_IF_ERROR(EndOnError(server_->SetRegion(region, {})));
+  }
+  reply.set_closed(CloseRetired(kClosingPatience));
+  return absl::OkStatus();
+}
+
+absl::Status Engine::Open(uint32_t region, const v1::IpcHandle& ipc, std::span<const Fd> fds,
+                          uint64_t bytes) {
+  EXPERTD_ASSIGN_OR_RETURN(const Mapping whole, OpenWhole(device_.backend(), ipc, fds, bytes));
+  const auto start = reinterpret_cast<uint64_t>(whole.get());
+  const uint64_t size =
+      fds.empty() ? Max(device_.backend().Describe(start).end, start) - start : bytes;
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (ipc.offset() > size || bytes > size - ipc.offset()) {
+      table_.Retire(whole);
+      changes_.Post([this] { CloseRetired(kClosingPatience); });
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "the buffer of %d bytes passes the end of its allocation of %d", bytes, size));
+    }
+    table_.Add(region, Mapping(whole, whole.get() + ipc.offset()), bytes);
+  }
+  if (server_ == nullptr) return absl::OkStatus();
+  return EndOnError(server_->SetRegion(region, {start + ipc.offset(), bytes}));
+}
+
+bool Engine::CloseRetired(absl::Duration patience) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (!table_.has_retired()) return true;
+  }
+  const auto close = [&] {
+    std::vector<RegionTable::Retired> retired;
+    {
+      const absl::MutexLock lock(&mutex_);
+      retired = table_.TakeRetired();
+    }
+    for (const auto& [region, mapping] : retired) {
+      if (server_ != nullptr) EndOnError(server_->SetRegion(region, {})).IgnoreError();
+    }
+  };
+  return BetweenJobs(patience, [&] {
+    if (server_ != nullptr) return server_->WhileIdle(patience, close);
+    close();
+    return true;
+  });
+}
+
+bool Engine::BetweenJobs(absl::Duration patience, absl::FunctionRef<bool()> change) {
   struct Pause {
-    absl::BlockingCounter running{kLanes};
-    absl::Notification over;
+    std::atomic<int> running = kLanes;
+    Notification begun;
+    Notification over;
   };
   const auto pause = std::make_shared<Pause>();
   for (Lane& lane : lanes_) {
     lane.queue.Post([pause] {
-      pause->running.DecrementCount();
-      pause->over.WaitForNotification();
+      if (--pause->running == 0) pause->begun.Notify();
+      pause->over.WaitFor(absl::InfiniteDuration());
     });
   }
-  pause->running.Wait();
-  server_.reset();
-  change();
-  absl::Status restarted = EndOnError(StartServer());
+  const bool changed = pause->begun.WaitFor(patience) && change();
   pause->over.Notify();
-  return restarted;
+  return changed;
 }
 
 absl::Status Engine::StartServer() {

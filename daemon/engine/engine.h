@@ -51,13 +51,23 @@ class Engine {
   absl::Status Connect(const wire::Connect& request, wire::Reply& reply)
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status Rest() ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::Status AddRegion(const wire::Region& request, std::vector<Fd>& fds, wire::Reply& reply)
+  absl::Status Register(const wire::Region& request, std::vector<Fd>& fds, wire::Reply& reply)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::Status RemoveRegion(uint32_t region) ABSL_LOCKS_EXCLUDED(mutex_);
-
-  /// Runs `change` once queued commands have ended, with no kernel of this process on the device:
-  /// the driver may wait for all of them when it closes a mapping.
-  absl::Status WhileIdle(absl::FunctionRef<void()> change);
+  absl::Status Unregister(uint32_t region) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status Share(const v1::ShareRequest& request, std::span<const Fd> fds)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status Unshare(const v1::UnshareRequest& request, wire::Reply& reply)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Opens memory as a free region, beside any commands that run.
+  absl::Status Open(uint32_t region, const v1::IpcHandle& ipc, std::span<const Fd> fds,
+                    uint64_t bytes) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Closes what the table has retired, once queued commands have ended and no kernel of this
+  /// process is on the device: the driver waits for all of them. Returns false if it has lost
+  /// patience first.
+  bool CloseRetired(absl::Duration patience) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Runs `change` between the jobs of both lanes, if it can within `patience`, and returns what
+  /// that does.
+  bool BetweenJobs(absl::Duration patience, absl::FunctionRef<bool()> change);
   absl::Status StartServer() ABSL_LOCKS_EXCLUDED(mutex_);
   /// Ends the engine unless `status` is OK, as a device's error leaves its context unusable.
   /// Returns what to tell the worker.

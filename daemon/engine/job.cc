@@ -71,7 +71,8 @@ absl::StatusOr<Job> PrepareJob(const Device& device, const RegionTable& table,
   EXPERTD_RETURN_IF_ERROR(ResolveCommand(device.view(), table.regions(), resolved));
   EXPERTD_RETURN_IF_ERROR(SettleOverlaps(device.view(), resolved));
   job.command.in_place = resolved.in_place;
-  if (!device.serve_options()) job.command = resolved;
+  job.ringing = RingingOf(device.view(), job.command, resolved);
+  job.command = resolved;
   EXPERTD_ASSIGN_OR_RETURN(job.sms, device.ChooseSms(request.sms(), device.sms()));
   EXPERTD_RETURN_IF_ERROR(PreparePayloads(table, request, job));
   return job;
@@ -83,7 +84,7 @@ absl::Status RunJob(const Device& device, const Job& job, Stream stream, wire::R
     EXPERTD_RETURN_IF_ERROR(backend.Copy(to, data.data(), data.size(), stream));
   }
   EXPERTD_RETURN_IF_ERROR(device.serve_options()
-                              ? backend.Ring(device.view(), job.command.lane, job.command, stream)
+                              ? backend.Ring(device.view(), job.ringing, stream)
                               : backend.Run(device.view(), job.command, job.sms, stream));
   // A copy to pageable memory would do this wait inside the driver, where it can hold up the
   // other lane.

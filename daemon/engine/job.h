@@ -6,6 +6,7 @@
 
 #include "daemon/engine/device.h"
 #include "daemon/engine/region_table.h"
+#include "kernels/protocol/ringer.h"
 
 namespace expertd {
 
@@ -16,8 +17,10 @@ struct Job {
     std::string data;
   };
 
-  /// Its buffers are references in the daemon placement, and addresses otherwise.
+  /// With addresses.
   Command command{};
+  /// The same for the daemon placement.
+  Ringing ringing{};
   int sms = 0;
   std::vector<Write> writes;
   uint64_t write_bytes = 0;

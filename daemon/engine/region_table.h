@@ -2,21 +2,39 @@
 
 #include <array>
 #include <span>
+#include <vector>
 
 #include "kernels/host/backend.h"
 
 namespace expertd {
 
-/// The memory that a rank's commands may name: its heap, and the buffers that it has registered.
+/// The memory that a rank's commands may name: its heap, the buffers that it has registered, and
+/// the allocations that its library shares.
+///
+/// No mapping is ever closed here, since that waits for the device. One that goes out of use is
+/// *retired*, and keeps its number until TakeRetired().
 class RegionTable {
  public:
   void SetHeap(const View& view);
 
-  /// Returns the new region's number. Numbers go round, so that a stale reference is more likely
+  /// A number for a registered buffer. Numbers go round, so that a stale reference is more likely
   /// to be refused than to reach another buffer. They go on from `wanted` unless that is 0.
-  absl::StatusOr<uint32_t> Add(Mapping mapping, uint64_t bytes, uint32_t wanted = 0);
-  /// Returns the mapping, which the caller keeps while a command may still use it.
-  absl::StatusOr<Mapping> Remove(uint32_t region);
+  absl::StatusOr<uint32_t> NextRegistered(uint32_t wanted);
+  absl::Status CheckFreeToShare(uint32_t region) const;
+  /// `region` is free.
+  void Add(uint32_t region, Mapping mapping, uint64_t bytes);
+
+  /// Returns false if the region is not in use.
+  bool Retire(uint32_t region);
+  /// For a mapping that has not become a region.
+  void Retire(Mapping mapping) { retired_.push_back({0, std::move(mapping)}); }
+  bool has_retired() const { return !retired_.empty(); }
+
+  struct Retired {
+    uint32_t region;
+    Mapping mapping;
+  };
+  std::vector<Retired> TakeRetired();
 
   /// The address of `bytes` at `offset` of a region, if they lie within it.
   absl::StatusOr<std::byte*> Locate(uint32_t region, uint64_t offset, uint64_t bytes) const;
@@ -27,8 +45,11 @@ class RegionTable {
  private:
   static constexpr uint32_t kFirstRegistered = kHeapRegion + 1;
 
-  std::array<Region, kMaxRegions> regions_{};
-  std::array<Mapping, kMaxRegions> mappings_;
+  std::vector<Region> regions_ = std::vector<Region>(kMaxRegions);
+  std::vector<Mapping> mappings_ = std::vector<Mapping>(kMaxRegions);
+  /// Whether a number is in use or retired.
+  std::array<bool, kMaxRegions> taken_{};
+  std::vector<Retired> retired_;
   uint32_t next_ = kFirstRegistered;
 };
 

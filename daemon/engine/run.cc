@@ -81,6 +81,7 @@ class Life {
     opened.set_device(device_->backend().device());
     opened.set_device_name(device_->backend().name());
     opened.set_sms(device_->sms());
+    opened.set_time_sliced(device_->backend().is_time_sliced());
     if (open_.probe()) ProbeTransports(device_->backend(), open_, opened);
     return absl::OkStatus();
   }

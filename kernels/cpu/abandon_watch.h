@@ -14,7 +14,7 @@ namespace expertd::cpu {
 /// does.
 class AbandonWatch {
  public:
-  /// Watches Doorbell::abandoned for the calling thread, which alone may use the object.
+  /// Watches LaneControl::abandoned for the calling thread, which alone may use the object.
   explicit AbandonWatch(const uint64_t& abandoned);
   AbandonWatch(const AbandonWatch&) = delete;
   AbandonWatch& operator=(const AbandonWatch&) = delete;

@@ -14,6 +14,7 @@
 #include "kernels/cpu/stage.h"
 #include "kernels/cpu/tally.h"
 #include "kernels/cpu/thread_memory.h"
+#include "kernels/protocol/ringer.h"
 #include "kernels/run.h"
 
 namespace expertd::cpu {
@@ -74,7 +75,7 @@ class CpuBackend : public Backend {
   }
 
   absl::StatusOr<IpcHandle> ExportIpc(void*, uint64_t) override { return NoIpc(); }
-  absl::StatusOr<Mapping> OpenIpc(const IpcHandle&, uint64_t) override { return NoIpc(); }
+  absl::StatusOr<Mapping> OpenIpc(const IpcHandle&) override { return NoIpc(); }
 
   absl::StatusOr<Mapping> Pin(void* host, uint64_t) override {
     return Mapping(static_cast<std::byte*>(host), [](std::byte*) {});
@@ -105,18 +106,11 @@ class CpuBackend : public Backend {
     return absl::OkStatus();
   }
 
-  absl::Status Ring(const View& view, int lane, const Command& command, Stream) override {
+  absl::Status Ring(const View& view, const Ringing& ringing, Stream) override {
     Team team(nullptr);
     RingState state{};
-    expertd::Ring(team, view, lane, command, state);
+    Ringer(team, view, ringing, state).Run();
     return absl::OkStatus();
-  }
-
-  absl::Status RingStaged(const View& view, const Command& command, const Staging& staging,
-                          Stream stream) override {
-    cpu::Stage(staging.before);
-    EXPERTD_RETURN_IF_ERROR(Ring(view, command.lane, command, stream));
-    return Stage(staging.after, stream);
   }
 
   absl::Status Stage(const StagePlan& plan, Stream) override {

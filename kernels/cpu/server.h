@@ -4,7 +4,7 @@
 
 namespace expertd::cpu {
 
-/// Serves each lane's doorbell on a thread, which sleeps on a futex where a kernel would park.
+/// Serves each doorbell on a thread, which sleeps on a futex where a kernel would park.
 std::unique_ptr<Server> StartServer(const View& view, std::span<const Region> regions,
                                     const ServeOptions& options);
 

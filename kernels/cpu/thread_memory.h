@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "kernels/cpu/team.h"
-#include "kernels/protocol/admit.h"
+#include "kernels/protocol/doorbell.h"
 
 namespace expertd::cpu {
 

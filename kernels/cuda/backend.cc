@@ -1,8 +1,11 @@
 #include "kernels/cuda/backend.h"
 
+#include <algorithm>
+
+#include "kernels/cuda/allocations.h"
 #include "kernels/cuda/server.h"
-#include "kernels/cuda/stage.h"
 #include "kernels/host/tally.h"
+#include "kernels/staging/plan.h"
 
 namespace expertd::gpu {
 namespace {
@@ -29,11 +32,28 @@ class CudaBackend : public Backend {
   absl::StatusOr<IpcHandle> ExportIpc(void* buffer, uint64_t bytes) override {
     return gpu::ExportIpc(device_, buffer, bytes);
   }
-  absl::StatusOr<Mapping> OpenIpc(const IpcHandle& handle, uint64_t bytes) override {
-    return gpu::OpenIpc(device_, handle, bytes);
+  absl::StatusOr<Mapping> OpenIpc(const IpcHandle& handle) override {
+    return gpu::OpenIpc(device_, handle);
   }
   absl::StatusOr<Mapping> Pin(void* host, uint64_t bytes) override {
     return gpu::Pin(device_, host, bytes);
+  }
+  AllocationId Identify(uint64_t address) const override {
+    return gpu::Identify(*device_, address);
+  }
+  Allocation Describe(uint64_t address) const override { return gpu::Describe(*device_, address); }
+  absl::StatusOr<Fd> ExportDescriptor(uint64_t address) override {
+    return gpu::ExportDescriptor(*device_, address);
+  }
+  absl::StatusOr<bool> IsCapturing(Stream stream) override {
+    const Device::Scope scope(*device_);
+    cudaStreamCaptureStatus capture{};
+    EXPERTD_RETURN_IF_ERROR(
+        Device::Check(cudaStreamIsCapturing(Native(stream), &capture), "inspect the stream"));
+    return capture != cudaStreamCaptureStatusNone;
+  }
+  bool is_time_sliced() const override {
+    return device_->attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == 0;
   }
   NicAccess nic_access() const override { return NicAccessOf(*device_); }
   absl::StatusOr<Fd> ExportDmaBuf(void* start, uint64_t bytes) override {
@@ -57,10 +77,8 @@ class CudaBackend : public Backend {
 
   absl::Status Synchronize(Stream stream) override {
     const Device::Scope scope(*device_);
-    cudaStreamCaptureStatus capture{};
-    EXPERTD_RETURN_IF_ERROR(
-        Device::Check(cudaStreamIsCapturing(Native(stream), &capture), "inspect the stream"));
-    if (capture != cudaStreamCaptureStatusNone) {
+    EXPERTD_ASSIGN_OR_RETURN(const bool capturing, IsCapturing(stream));
+    if (capturing) {
       return absl::FailedPreconditionError(
           "cannot wait for a stream that is being captured; a graph takes only doorbell calls");
     }
@@ -80,20 +98,20 @@ class CudaBackend : public Backend {
                           Native(stream), true, {&view, &command, &geometry});
   }
 
-  absl::Status Ring(const View& view, int lane, const Command& command, Stream stream) override {
+  absl::Status Ring(const View& view, const Ringing& ringing, Stream stream) override {
     const Device::Scope scope(*device_);
-    return Device::Launch(RingKernel(), 1, Native(stream), true, {&view, &lane, &command});
-  }
-
-  absl::Status RingStaged(const View& view, const Command& command, const Staging& staging,
-                          Stream stream) override {
-    const Device::Scope scope(*device_);
-    return gpu::RingStaged(*device_, view, command, staging, Native(stream));
+    return Device::Launch(RingKernel(), 1, Native(stream), true, {&view, &ringing});
   }
 
   absl::Status Stage(const StagePlan& plan, Stream stream) override {
+    // Each warp gets a few pieces. Two blocks for each SM start at once, and a second wave measures
+    // slower.
+    constexpr int64_t kPiecesOfBlock = 16;
+    if (plan.move_count == 0) return absl::OkStatus();
     const Device::Scope scope(*device_);
-    return gpu::Stage(*device_, plan, Native(stream));
+    const int64_t blocks =
+        std::clamp<int64_t>(CeilDiv(plan.likely_pieces, kPiecesOfBlock), 1, 2 * device_->sms());
+    return Device::Launch(StageKernel(), static_cast<int>(blocks), Native(stream), true, {&plan});
   }
 
   absl::Status Tally(const TallyJob& job, Stream stream) override {

@@ -62,6 +62,7 @@ absl::Status Device::Select(std::string_view uuid) {
     if (!uuid.empty() && uuid != uuid_) continue;
     name_ = properties.name;
     sms_ = properties.multiProcessorCount;
+    memory_bytes_ = properties.totalGlobalMem;
     if (properties.sharedMemPerBlockOptin >= PersistentKernel().shared_bytes &&
         properties.major >= 9) {
       return absl::OkStatus();
@@ -95,7 +96,7 @@ absl::Status Device::LoadKernels() const {
   std::vector<Kernel> kernels = LowLatencyKernels();
   kernels.insert(kernels.end(),
                  {InlineKernel(), PersistentKernel(), RelayInlineKernel(), RelayPersistentKernel(),
-                  RingKernel(), StagedRingKernel(), StageKernel(), TallyKernel()});
+                  LowLatencyPersistentKernel(1), RingKernel(), StageKernel(), TallyKernel()});
   for (const Kernel& kernel : kernels) EXPERTD_RETURN_IF_ERROR(Load(kernel));
   return absl::OkStatus();
 }

@@ -32,11 +32,14 @@
   F(cuMemImportFromShareableHandle)         \
   F(cuMemMap)                               \
   F(cuMemRelease)                           \
+  F(cuMemRetainAllocationHandle)            \
   F(cuMemSetAccess)                         \
   F(cuMemUnmap)                             \
+  F(cuPointerGetAttributes)                 \
   F(cuStreamGetGreenCtx)                    \
   F(cuStreamWaitValue64)                    \
-  F(cuStreamWriteValue64)
+  F(cuStreamWriteValue64)                   \
+  F(cuThreadExchangeStreamCaptureMode)
 
 namespace expertd::gpu {
 
@@ -60,6 +63,20 @@ class Device {
     const Device& device_;
   };
 
+  /// While it lives, this thread may manage memory although a stream is being captured.
+  class OutsideCapture {
+   public:
+    explicit OutsideCapture(const Device& device) : device_(device) { Exchange(); }
+    OutsideCapture(const OutsideCapture&) = delete;
+    ~OutsideCapture() { Exchange(); }
+
+   private:
+    void Exchange() { device_.driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+    const Device& device_;
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  };
+
   /// `uuid` is empty for the calling thread's current device.
   static absl::StatusOr<std::shared_ptr<Device>> Open(std::string_view uuid);
 
@@ -72,6 +89,7 @@ class Device {
   const std::string& uuid() const { return uuid_; }
   const std::string& name() const { return name_; }
   int sms() const { return sms_; }
+  uint64_t memory_bytes() const { return memory_bytes_; }
   /// 0 for one that the driver does not know.
   int attribute(CUdevice_attribute which) const;
 
@@ -101,6 +119,7 @@ class Device {
   std::string uuid_;
   std::string name_;
   int sms_ = 0;
+  uint64_t memory_bytes_ = 0;
 };
 
 using DevicePtr = std::shared_ptr<const Device>;

@@ -25,15 +25,15 @@ Kernel InlineKernel();
 /// The same for a command of the low-latency protocol, and all the kernels that this can return.
 Kernel LowLatencyKernel(const View& view, const Command& command, const Geometry& geometry);
 std::vector<Kernel> LowLatencyKernels();
-/// Takes a View and a Service.
+/// These take a View and a Service. The second is for the low-latency protocol, in a group of so
+/// many ranks.
 Kernel PersistentKernel();
-/// The same two for a relayed group, over the proxy's rings.
+Kernel LowLatencyPersistentKernel(int ranks);
+/// The inline and the persistent kernel of a relayed group, over the proxy's rings.
 Kernel RelayInlineKernel();
 Kernel RelayPersistentKernel();
-/// Takes a View, a lane as an int, and a Command with references. It runs as one block.
+/// Takes a View and a Ringing. It runs as one block.
 Kernel RingKernel();
-/// Takes a View, a Command with references, a Staging, and a bool: whether to run its second plan.
-Kernel StagedRingKernel();
 /// Takes a StagePlan.
 Kernel StageKernel();
 /// Takes a TallyJob and its ExpertMap. It runs as one block for each rank, but checks ids with no

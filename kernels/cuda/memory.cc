@@ -22,19 +22,18 @@ Mapping Own(const DevicePtr& device, void* memory, Free free) {
 
 /// The offset of a buffer in its allocation, which must hold all of it.
 absl::StatusOr<uint64_t> OffsetInAllocation(const Device& device, const void* start,
-                                            uint64_t offset, uint64_t bytes) {
+                                            uint64_t bytes) {
   const auto address = reinterpret_cast<CUdeviceptr>(start);
   CUdeviceptr base = 0;
   size_t size = 0;
   if (device.driver().cuMemGetAddressRange(&base, &size, address) != CUDA_SUCCESS) {
     return absl::InvalidArgumentError("the buffer is not device memory");
   }
-  const uint64_t room = base + size - address;
-  if (offset > room || bytes > room - offset) {
+  if (bytes > base + size - address) {
     return absl::InvalidArgumentError(
         absl::StrCat("the buffer of ", bytes, " bytes passes the end of its allocation of ", size));
   }
-  return address - base + offset;
+  return address - base;
 }
 
 /// Ranks raise flags in one another's windows by atomic additions, which PCIe does not carry.
@@ -84,6 +83,7 @@ absl::StatusOr<Mapping> Allocate(const DevicePtr& device, uint64_t bytes) {
 
 absl::StatusOr<Fd> CreateShared(const DevicePtr& device, uint64_t bytes) {
   const Device::Scope scope(*device);
+  const Device::OutsideCapture outside(*device);
   const Driver& driver = device->driver();
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -109,6 +109,7 @@ absl::StatusOr<Mapping> MapShared(const DevicePtr& device, std::span<const int> 
                                                    kWindowAlignment, " bytes, not ", bytes_each));
   }
   const Device::Scope scope(*device);
+  const Device::OutsideCapture outside(*device);
   const Driver& driver = device->driver();
   const uint64_t bytes = fds.size() * bytes_each;
   CUdeviceptr base = 0;
@@ -138,7 +139,8 @@ absl::StatusOr<Mapping> MapShared(const DevicePtr& device, std::span<const int> 
 
 absl::StatusOr<IpcHandle> ExportIpc(const DevicePtr& device, void* buffer, uint64_t bytes) {
   const Device::Scope scope(*device);
-  EXPERTD_ASSIGN_OR_RETURN(const uint64_t offset, OffsetInAllocation(*device, buffer, 0, bytes));
+  const Device::OutsideCapture outside(*device);
+  EXPERTD_ASSIGN_OR_RETURN(const uint64_t offset, OffsetInAllocation(*device, buffer, bytes));
   cudaIpcMemHandle_t handle{};
   if (cudaIpcGetMemHandle(&handle, static_cast<std::byte*>(buffer) - offset) != cudaSuccess) {
     cudaGetLastError();
@@ -148,18 +150,14 @@ absl::StatusOr<IpcHandle> ExportIpc(const DevicePtr& device, void* buffer, uint6
   return IpcHandle{std::bit_cast<decltype(IpcHandle::handle)>(handle), offset};
 }
 
-absl::StatusOr<Mapping> OpenIpc(const DevicePtr& device, const IpcHandle& handle, uint64_t bytes) {
+absl::StatusOr<Mapping> OpenIpc(const DevicePtr& device, const IpcHandle& handle) {
   const Device::Scope scope(*device);
   void* base = nullptr;
   EXPERTD_RETURN_IF_ERROR(
       Device::Check(cudaIpcOpenMemHandle(&base, std::bit_cast<cudaIpcMemHandle_t>(handle.handle),
                                          cudaIpcMemLazyEnablePeerAccess),
-                    "open the CUDA IPC handle (across PID namespaces, use a VMM fd)"));
-  const auto close = [base] { cudaIpcCloseMemHandle(base); };
-  absl::Status fits = OffsetInAllocation(*device, base, handle.offset, bytes).status();
-  if (fits.ok()) return Own(device, static_cast<std::byte*>(base) + handle.offset, close);
-  close();
-  return fits;
+                    "open the CUDA IPC handle"));
+  return Own(device, base, [base] { cudaIpcCloseMemHandle(base); });
 }
 
 absl::StatusOr<Mapping> Pin(const DevicePtr& device, void* host, uint64_t bytes) {

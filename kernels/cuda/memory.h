@@ -11,7 +11,7 @@ absl::StatusOr<Fd> CreateShared(const DevicePtr& device, uint64_t bytes);
 absl::StatusOr<Mapping> MapShared(const DevicePtr& device, std::span<const int> fds,
                                   uint64_t bytes_each);
 absl::StatusOr<IpcHandle> ExportIpc(const DevicePtr& device, void* buffer, uint64_t bytes);
-absl::StatusOr<Mapping> OpenIpc(const DevicePtr& device, const IpcHandle& handle, uint64_t bytes);
+absl::StatusOr<Mapping> OpenIpc(const DevicePtr& device, const IpcHandle& handle);
 absl::StatusOr<Mapping> Pin(const DevicePtr& device, void* host, uint64_t bytes);
 NicAccess NicAccessOf(const Device& device);
 absl::StatusOr<Fd> ExportDmaBuf(const Device& device, void* start, uint64_t bytes);

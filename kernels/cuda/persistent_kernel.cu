@@ -1,6 +1,6 @@
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/team.cuh"
-#include "kernels/run.h"
+#include "kernels/protocol/doorbell.h"
 
 namespace expertd::gpu {
 namespace {
@@ -11,14 +11,16 @@ struct PersistentMemory {
 };
 
 static_assert(sizeof(PersistentMemory) <= kMostSharedBytes);
-// LowLatencyTeam takes the start of the shared memory, where the stages are.
-static_assert(sizeof(low_latency::Shared) <= sizeof(SharedMemory::stages));
 
 __global__ void __launch_bounds__(kThreads, 1)
     expertd_persistent(const __grid_constant__ View view, const __grid_constant__ Service service) {
   extern __shared__ PersistentMemory shared[];
   Team team(shared->common);
-  Serve(team, view, service, shared->serve, shared->common.block);
+  ServeWith(team, view, service, shared->serve, [&](const Admitted& admitted) EXPERTD_INLINED {
+    team.FenceRows();
+    RunHighThroughput(team, view, admitted.command, admitted.geometry, shared->common.block);
+    return true;
+  });
 }
 
 }  // namespace

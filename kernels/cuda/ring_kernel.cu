@@ -1,16 +1,26 @@
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/ringer.cuh"
+#include "kernels/cuda/threads.cuh"
+#include "kernels/protocol/ringer.h"
 
 namespace expertd::gpu {
 namespace {
 
+struct Warp : ThreadsOf<1> {
+  __device__ static void Sync() { __syncwarp(); }
+
+  /// All that the stream has written is visible on this GPU before a kernel starts.
+  __device__ static void PublishWord(uint64_t& word, uint64_t value) {
+    StoreRelaxed<Scope::kGpu>(word, value);
+  }
+  __device__ static void Wake(uint64_t& word, uint64_t value) { StoreRelaxed(word, value); }
+};
+
 __global__ void __launch_bounds__(kLanesOfWarp)
-    expertd_ring(const __grid_constant__ View view, int lane,
-                 const __grid_constant__ Command command) {
+    expertd_ring(const __grid_constant__ View view, const __grid_constant__ Ringing ringing) {
   __shared__ RingState state;
-  Ringer team;
+  Warp team;
   ptx::AwaitEarlierKernel();
-  Ring(team, view, lane, command, state);
+  Ringer(team, view, ringing, state).Run();
 }
 
 }  // namespace

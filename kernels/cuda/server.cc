@@ -1,10 +1,14 @@
 #include "kernels/cuda/server.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <deque>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
+#include "base/clock.h"
 #include "kernels/protocol/doorbell.h"
 
 namespace expertd::gpu {
@@ -21,60 +25,92 @@ class KernelServer : public Server {
 
   absl::Status Start(std::span<const Region> regions) {
     const Device::Scope scope(*device_);
+    const int chains = kLanes * view_.layout.protocols();
     EXPERTD_ASSIGN_OR_RETURN(control_, CreateStream(device_));
-    EXPERTD_ASSIGN_OR_RETURN(regions_, Allocate(device_, regions.size_bytes()));
-    region_count_ = regions.size();
-    EXPERTD_RETURN_IF_ERROR(CopyNow(regions_.get(), regions.data(), regions.size_bytes()));
-    // One lane after the other: when two threads stock them at once, a lane now and then never runs
-    // its kernels. The likely cause is that both streams get one hardware queue, where the idle
-    // lane's wait blocks the other.
-    for (int lane = 0; lane < kLanes; ++lane) EXPERTD_RETURN_IF_ERROR(Stock(lane));
-    for (int lane = 0; lane < kLanes; ++lane) {
-      ++running_;
-      lanes_[lane].thread = std::thread([this, lane] {
-        // With no kernel to come, a ringer must not wait for one.
-        if (!KeepStocked(lane).ok()) {
-          StoreRelaxed(board_.abort, static_cast<uint64_t>(Abort::kEngineLost));
-        }
-        --running_;
-      });
+    EXPERTD_ASSIGN_OR_RETURN(memory_,
+                             Allocate(device_, chains * sizeof(Admissions) + regions.size_bytes()));
+    auto* const kept = At<Admissions>(memory_.get(), 0);
+    regions_ = {At<Region>(memory_.get(), chains * sizeof(Admissions)), regions.size()};
+    EXPERTD_RETURN_IF_ERROR(CopyNow(regions_.data(), regions.data(), regions.size_bytes()));
+    const absl::MutexLock lock(&mutex_);
+    for (int i = 0; i < chains; ++i) {
+      Chain& chain = chains_.emplace_back();
+      chain.service = {.lane = i % kLanes,
+                       .protocol = static_cast<Protocol>(i / kLanes),
+                       .regions = regions_.data(),
+                       .region_count = regions_.size(),
+                       .kept = kept + i};
+      EXPERTD_ASSIGN_OR_RETURN(chain.stream, CreateStream(device_));
+      for (cudaEvent_t& event : chain.used_up) {
+        EXPERTD_RETURN_IF_ERROR(Device::Check(
+            cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming),
+            "create an event"));
+      }
+      EXPERTD_RETURN_IF_ERROR(Stock(chain));
+      chain.thread = std::thread([this, &chain] { Tend(chain); });
     }
     return absl::OkStatus();
   }
 
   ~KernelServer() override {
-    constexpr uint64_t kEveryGeneration = kOneRing;
+    WhileIdle(absl::InfiniteDuration(), [&] { ending_ = true; });
     const Device::Scope scope(*device_);
-    stopping_ = true;
-    StoreRelaxed(board_.draining, 1);
-    // A ringer may lower the word again, so once is not enough.
-    do {
-      for (int lane = 0; lane < kLanes; ++lane) Wake(lane, kEveryGeneration).IgnoreError();
-      absl::SleepFor(absl::Microseconds(500));
-    } while (running_ != 0);
-    for (Lane& lane : lanes_) {
-      if (lane.thread.joinable()) lane.thread.join();
-      for (cudaEvent_t event : lane.used_up)
+    for (Chain& chain : chains_) {
+      if (chain.thread.joinable()) chain.thread.join();
+      for (cudaEvent_t event : chain.used_up)
         if (event != nullptr) cudaEventDestroy(event);
     }
+  }
+
+  absl::Status SetRegion(uint32_t number, Region region) override {
+    const Device::Scope scope(*device_);
+    EXPERTD_RETURN_IF_ERROR(WriteNow(regions_[number].bytes, region.bytes));
+    return WriteNow(regions_[number].address, region.address);
+  }
+
+  bool WhileIdle(absl::Duration patience, absl::FunctionRef<void()> change) override {
+    constexpr uint64_t kEveryGeneration = kOneRing;
+    const Device::Scope scope(*device_);
+    const absl::Time deadline = SteadyNow() + patience;
+    const absl::MutexLock lock(&mutex_);
+    holding_ = true;
+    for (Chain& chain : chains_) chain.runs_out = true;
+    StoreRelaxed(board_.draining, 1);
+    const auto busy = [](const Chain& chain) { return chain.stocked && chain.thread.joinable(); };
+    while (std::ranges::any_of(chains_, busy) && SteadyNow() < deadline) {
+      // A ringer may lower the word again, so once is not enough.
+      for (const Chain& chain : chains_) {
+        if (chain.stocked) WriteNow(doorbell(chain).wake, kEveryGeneration).IgnoreError();
+      }
+      mutex_.Unlock();
+      absl::SleepFor(absl::Microseconds(200));
+      mutex_.Lock();
+    }
+    const bool idle = std::ranges::none_of(chains_, busy);
+    if (idle) change();
     StoreRelaxed(board_.draining, 0);
+    holding_ = false;
+    return idle;
   }
 
  private:
-  struct Lane {
+  /// The generations of one persistent kernel, queued on a stream, each behind a stream wait.
+  struct Chain {
+    /// Its generation is the next one to queue.
+    Service service;
     std::shared_ptr<void> stream;
-    /// The next one to queue.
-    uint64_t generation = 0;
     std::array<cudaEvent_t, kBatches> used_up{};
+    /// Whether to let the queued generations run out. It holds until they have, even if whoever set
+    /// it has lost patience, since they may all have been woken.
+    std::atomic<bool> runs_out = false;
+    /// Whether any are queued. `mutex_` guards it.
+    bool stocked = false;
     std::thread thread;
 
     cudaStream_t native() const { return static_cast<cudaStream_t>(stream.get()); }
   };
 
-  Doorbell& doorbell(int lane) const { return view_.control(view_.rank).lanes[lane].doorbell; }
-  CUdeviceptr wake_word(int lane) const {
-    return reinterpret_cast<CUdeviceptr>(&doorbell(lane).wake);
-  }
+  Doorbell& doorbell(const Chain& chain) const { return DoorbellOf(view_, chain.service); }
   cudaStream_t control() const { return static_cast<cudaStream_t>(control_.get()); }
 
   absl::Status CopyNow(void* to, const void* from, uint64_t bytes) const {
@@ -83,63 +119,83 @@ class KernelServer : public Server {
     return Device::Check(cudaStreamSynchronize(control()), "reach GPU memory");
   }
 
-  absl::Status Wake(int lane, uint64_t generation) const {
+  absl::Status WriteNow(uint64_t& word, uint64_t value) const {
+    const auto address = reinterpret_cast<CUdeviceptr>(&word);
     EXPERTD_RETURN_IF_ERROR(device_->Check(
-        device_->driver().cuStreamWriteValue64(control(), wake_word(lane), generation, 0),
-        "wake a kernel"));
-    return Device::Check(cudaStreamSynchronize(control()), "wake a kernel");
+        device_->driver().cuStreamWriteValue64(control(), address, value, 0), "reach GPU memory"));
+    return Device::Check(cudaStreamSynchronize(control()), "reach GPU memory");
   }
 
-  absl::Status Arm(int lane, absl::Duration park_after) {
-    auto* const stream = lanes_[lane].native();
-    const uint64_t generation = lanes_[lane].generation++;
+  absl::Status Arm(Chain& chain, absl::Duration park_after) {
+    Service service = chain.service;
+    ++chain.service.generation;
+    service.park_after_ns = absl::ToInt64Nanoseconds(park_after);
+    const auto wake = reinterpret_cast<CUdeviceptr>(&doorbell(chain).wake);
     EXPERTD_RETURN_IF_ERROR(
-        device_->Check(device_->driver().cuStreamWaitValue64(stream, wake_word(lane), generation,
-                                                             CU_STREAM_WAIT_VALUE_GEQ),
+        device_->Check(device_->driver().cuStreamWaitValue64(
+                           chain.native(), wake, service.generation, CU_STREAM_WAIT_VALUE_GEQ),
                        "queue a stream wait"));
-    const Service service{lane, generation,
-                          static_cast<uint64_t>(absl::ToInt64Nanoseconds(park_after)),
-                          reinterpret_cast<const Region*>(regions_.get()), region_count_};
-    if (options_.launch) return options_.launch(view_, service, options_.sms, stream);
-    return Device::Launch(view_.layout.relayed() ? RelayPersistentKernel() : PersistentKernel(),
-                          options_.sms, stream, false, {&view_, &service});
+    if (options_.launch) return options_.launch(view_, service, options_.sms, chain.native());
+    const Kernel kernel = service.protocol == kLowLatency
+                              ? LowLatencyPersistentKernel(view_.ranks())
+                          : view_.layout.relayed() ? RelayPersistentKernel()
+                                                   : PersistentKernel();
+    return Device::Launch(kernel, options_.sms, chain.native(), false, {&view_, &service});
   }
 
-  absl::Status ArmBatch(int lane, cudaEvent_t used_up) {
+  absl::Status ArmBatch(Chain& chain, int batch) {
     for (int i = 0; i < kGenerationsOfBatch; ++i)
-      EXPERTD_RETURN_IF_ERROR(Arm(lane, options_.park_after));
-    return Device::Check(cudaEventRecord(used_up, lanes_[lane].native()), "queue an event");
+      EXPERTD_RETURN_IF_ERROR(Arm(chain, options_.park_after));
+    return Device::Check(cudaEventRecord(chain.used_up[batch], chain.native()), "queue an event");
   }
 
-  /// Queues a lane's first batches.
-  absl::Status Stock(int index) {
-    Lane& lane = lanes_[index];
-    EXPERTD_ASSIGN_OR_RETURN(lane.stream, CreateStream(device_));
+  /// Queues the first batches of an empty chain. Chains take turns at this: when two threads stock
+  /// theirs at once, one now and then never runs its kernels. The likely cause is that both streams
+  /// get one hardware queue, where the idle one's wait blocks the other.
+  absl::Status Stock(Chain& chain) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    static const Admissions none{};
     uint64_t bell = 0;
-    EXPERTD_RETURN_IF_ERROR(CopyNow(&bell, &doorbell(index).bell, sizeof bell));
-    lane.generation = GenerationOf(bell);
-    // The first kernel starts at once, in case a command was rung while there was no server. If
-    // none was, it must not linger on SMs that the other lane may need.
-    EXPERTD_RETURN_IF_ERROR(Wake(index, lane.generation));
-    EXPERTD_RETURN_IF_ERROR(Arm(index, absl::ZeroDuration()));
-    for (cudaEvent_t& event : lane.used_up) {
-      EXPERTD_RETURN_IF_ERROR(Device::Check(
-          cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming),
-          "create an event"));
-      EXPERTD_RETURN_IF_ERROR(ArmBatch(index, event));
-    }
+    EXPERTD_RETURN_IF_ERROR(CopyNow(chain.service.kept, &none, sizeof none));
+    EXPERTD_RETURN_IF_ERROR(CopyNow(&bell, &doorbell(chain).bell, sizeof bell));
+    chain.service.generation = GenerationOf(bell);
+    chain.runs_out = false;
+    chain.stocked = true;
+    // The first kernel starts at once, in case a command was rung while the chain was empty. If
+    // none was, it must not linger on SMs that another chain may need.
+    EXPERTD_RETURN_IF_ERROR(WriteNow(doorbell(chain).wake, chain.service.generation));
+    EXPERTD_RETURN_IF_ERROR(Arm(chain, absl::ZeroDuration()));
+    for (int batch = 0; batch < kBatches; ++batch) EXPERTD_RETURN_IF_ERROR(ArmBatch(chain, batch));
     return absl::OkStatus();
   }
 
-  absl::Status KeepStocked(int index) {
-    const Device::Scope scope(*device_);
-    const Lane& lane = lanes_[index];
+  /// Replaces the batches that are used up, until the chain is to run out and has.
+  absl::Status KeepStocked(Chain& chain) {
+    const auto await = [&](int batch) {
+      return Device::Check(cudaEventSynchronize(chain.used_up[batch % kBatches]), "run a kernel");
+    };
     for (int batch = 0;; batch = (batch + 1) % kBatches) {
-      EXPERTD_RETURN_IF_ERROR(
-          Device::Check(cudaEventSynchronize(lane.used_up[batch]), "run a kernel"));
-      if (stopping_) return Device::Check(cudaStreamSynchronize(lane.native()), "run a kernel");
-      EXPERTD_RETURN_IF_ERROR(ArmBatch(index, lane.used_up[batch]));
+      EXPERTD_RETURN_IF_ERROR(await(batch));
+      if (chain.runs_out) return await(batch + kBatches - 1);
+      EXPERTD_RETURN_IF_ERROR(ArmBatch(chain, batch));
     }
+  }
+
+  void Tend(Chain& chain) {
+    const Device::Scope scope(*device_);
+    absl::Status status;
+    while (status.ok()) {
+      status = KeepStocked(chain);
+      const absl::MutexLock lock(&mutex_);
+      chain.stocked = false;
+      if (!status.ok()) break;
+      mutex_.Await(absl::Condition(
+          +[](bool* holding) { return !*holding; }, &holding_));
+      if (ending_) return;
+      status = Stock(chain);
+      chain.stocked = status.ok();
+    }
+    // With no kernel to come, a ringer must not wait for one.
+    StoreRelaxed(board_.abort, static_cast<uint64_t>(Abort::kEngineLost));
   }
 
   const DevicePtr device_;
@@ -147,11 +203,14 @@ class KernelServer : public Server {
   Board& board_;
   const ServeOptions options_;
   std::shared_ptr<void> control_;
-  Mapping regions_;
-  uint64_t region_count_ = 0;
-  std::atomic<bool> stopping_ = false;
-  std::atomic<int> running_ = 0;
-  std::array<Lane, kLanes> lanes_;
+  /// What each chain keeps, and then the regions.
+  Mapping memory_;
+  std::span<Region> regions_;
+  absl::Mutex mutex_;
+  /// Whether empty chains are to stay so.
+  bool holding_ ABSL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> ending_ = false;
+  std::deque<Chain> chains_;
 };
 
 }  // namespace

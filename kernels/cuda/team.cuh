@@ -1,6 +1,5 @@
 #pragma once
 
-#include "kernels/cuda/low_latency_team.cuh"
 #include "kernels/cuda/rows.cuh"
 
 namespace expertd::gpu {
@@ -11,7 +10,6 @@ constexpr int kThreads = kMaxWarps * kLanesOfWarp;
 constexpr size_t kMostSharedBytes = 227 << 10;
 
 using Threads = ThreadsOf<kMaxWarps>;
-static_assert(kLowLatencyWarps == kMaxWarps, "a persistent kernel runs both protocols");
 
 template <int kWarps, class Block>
 struct SharedMemoryOf {
@@ -36,7 +34,6 @@ class TeamOf : public ThreadsOf<kWarps>, public RowMovers {
         shared_(shared) {}
 
   __device__ PlanScratch& plan_scratch() const { return shared_.plan; }
-  __device__ static LowLatencyTeam ForLowLatency() { return {}; }
 
  private:
   Memory& shared_;

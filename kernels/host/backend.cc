@@ -45,9 +45,11 @@ absl::Status InitializeWindow(Backend& backend, const View& view, uint64_t first
     }
     std::ranges::fill(lane.weight_flags, step);
     std::ranges::fill(lane.credits, first_sequence * kWhole);
-    lane.doorbell.bell = (first_sequence + 1) | first_sequence << Doorbell::kGenerationBits;
-    std::ranges::fill(lane.doorbell.command, TagOf(lane.doorbell.bell));
-    lane.doorbell.done = first_sequence * kWhole;
+    for (Doorbell& doorbell : lane.doorbells) {
+      doorbell.bell = (first_sequence + 1) | first_sequence << Doorbell::kGenerationBits;
+      std::ranges::fill(doorbell.command, TagOf(doorbell.bell));
+      doorbell.done = first_sequence * kWhole;
+    }
   }
   EXPERTD_ASSIGN_OR_RETURN(const auto stream, backend.CreateStream());
   EXPERTD_RETURN_IF_ERROR(backend.Copy(window, control.get(), sizeof(Control), stream.get()));

@@ -8,16 +8,18 @@
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
 #include "base/fd.h"
 #include "base/status.h"
+#include "kernels/host/allocation.h"
 #include "kernels/protocol/window.h"
 
 namespace expertd {
 
+struct Ringing;
 struct Service;
 struct StagePlan;
-struct Staging;
 struct TallyJob;
 
 enum class BackendKind { kCpu, kCuda };
@@ -60,11 +62,20 @@ struct ServeOptions {
   std::function<absl::Status(const View&, const Service&, int sms, Stream)> launch;
 };
 
-/// The persistent kernels of a rank, one for each lane. The destructor lets running commands end
-/// and leaves nothing queued on the device. A command rung meanwhile waits for the next Server.
+/// The persistent kernels of a rank, one for each lane and protocol. The destructor lets running
+/// commands end and leaves nothing queued on the device. A command rung meanwhile waits for the
+/// next Server.
 class Server {
  public:
   virtual ~Server() = default;
+
+  /// Changes an entry of the kernels' region table. A kernel may go on using what an entry was
+  /// until WhileIdle() has succeeded.
+  virtual absl::Status SetRegion(uint32_t number, Region region) = 0;
+  /// Runs `change` with no kernel running or queued, which the driver needs to close a mapping.
+  /// Commands wait meanwhile. A running one may be waiting for those, by way of a peer, so after
+  /// `patience` it serves on and returns false. One thread at a time calls this.
+  virtual bool WhileIdle(absl::Duration patience, absl::FunctionRef<void()> change) = 0;
 };
 
 /// Any thread may call any method; none changes the thread's current device for good. Whatever a
@@ -93,10 +104,24 @@ class Backend {
   /// Maps `bytes_each` of each descriptor, side by side. Fails if one is smaller.
   virtual absl::StatusOr<Mapping> MapShared(std::span<const int> fds, uint64_t bytes_each) = 0;
   virtual absl::StatusOr<IpcHandle> ExportIpc(void* buffer, uint64_t bytes) = 0;
-  /// Maps the buffer, after checking that it lies within its allocation.
-  virtual absl::StatusOr<Mapping> OpenIpc(const IpcHandle& handle, uint64_t bytes) = 0;
+  /// Maps the whole allocation, whose size Describe() tells, and returns its start.
+  virtual absl::StatusOr<Mapping> OpenIpc(const IpcHandle& handle) = 0;
   /// Makes page-aligned host memory, such as a board, visible to kernels.
   virtual absl::StatusOr<Mapping> Pin(void* host, uint64_t bytes) = 0;
+
+  // The defaults are the CPU's, none of whose ordinary memory another process can open.
+
+  virtual AllocationId Identify(uint64_t /*address*/) const { return {}; }
+  /// Only memory of this device can be exported. Of a VMM range it tells the one mapping at the
+  /// address.
+  virtual Allocation Describe(uint64_t /*address*/) const { return {}; }
+  /// For MapShared(), of an allocation that has Export::kDescriptor.
+  virtual absl::StatusOr<Fd> ExportDescriptor(uint64_t /*address*/) {
+    return absl::UnimplementedError("host memory has no descriptor");
+  }
+  virtual absl::StatusOr<bool> IsCapturing(Stream /*stream*/) { return false; }
+  /// Whether kernels of this process take turns with those of others, as they do without MPS.
+  virtual bool is_time_sliced() const { return false; }
 
   virtual NicAccess nic_access() const { return {}; }
   /// A dma-buf of mapped shared memory, where nic_access() offers that. Both ends of the range are
@@ -117,12 +142,9 @@ class Backend {
 
   /// Runs a command on the stream. Its buffers are addresses, and it has passed CheckCommand().
   virtual absl::Status Run(const View& view, const Command& command, int sms, Stream stream) = 0;
-  /// Hands a command to the persistent kernel of `lane`, and holds the stream until it has ended.
-  /// Its buffers are references. That kernel checks it, and puts a refusal on the board.
-  virtual absl::Status Ring(const View& view, int lane, const Command& command, Stream stream) = 0;
-  /// Ring() on the command's lane, between the copies of `staging`.
-  virtual absl::Status RingStaged(const View& view, const Command& command, const Staging& staging,
-                                  Stream stream) = 0;
+  /// Hands a command to a persistent kernel, and holds the stream as ringer.h says. That kernel
+  /// checks it, and puts a refusal on the board.
+  virtual absl::Status Ring(const View& view, const Ringing& ringing, Stream stream) = 0;
   virtual absl::Status Stage(const StagePlan& plan, Stream stream) = 0;
   virtual absl::Status Tally(const TallyJob& job, Stream stream) = 0;
   /// Starts the persistent kernels. `regions` is indexed by region and is copied. `board` is the

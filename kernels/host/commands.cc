@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
 #include "kernels/host/failures.h"
-#include "kernels/protocol/check.h"
+#include "kernels/protocol/ringer.h"
 
 namespace expertd {
 namespace {
@@ -42,6 +44,20 @@ absl::Status ResolveCommand(const View& view, std::span<const Region> regions, C
     if (fault) return RefusalStatus(command.op, fault);
   }
   return absl::OkStatus();
+}
+
+Ringing RingingOf(const View& view, const Command& referenced, const Command& addressed) {
+  const Geometry geometry = GeometryIfAny(view, referenced);
+  Ringing ringing{referenced, referenced.lane, ProtocolOf(geometry)};
+  for (int i = 0; i < kBuffers; ++i) {
+    ringing.addresses[i] = referenced.buffers[i] == 0 ? 0 : addressed.buffers[i];
+  }
+  const Shape& shape = referenced.shape;
+  ringing.fingerprint =
+      1 | absl::HashOf(referenced.op, shape.layout, shape.format, shape.hidden, shape.experts,
+                       shape.topk, shape.max_tokens, referenced.tokens, referenced.capacity,
+                       absl::MakeConstSpan(ringing.addresses).subspan(kBias0));
+  return ringing;
 }
 
 uint64_t BytesOfBuffer(const View& view, const Command& command, Buffer buffer) {

@@ -9,6 +9,8 @@
 
 namespace expertd {
 
+struct Ringing;
+
 /// Checks the fields, and that the right buffers are given and aligned. It makes no allocation and
 /// no system call unless it refuses. Buffers may be addresses or references.
 absl::Status CheckCommand(const View& view, const Command& command);
@@ -28,5 +30,8 @@ absl::StatusOr<uint64_t> HandleBytesFor(const Shape& shape, int ranks, int token
 absl::StatusOr<WindowLayout> MakeWindowLayout(int ranks, uint64_t slot_bytes, uint64_t heap_bytes);
 /// The same for its pipelines. A `depth` of 0 takes the default.
 absl::Status AddPipes(WindowLayout& layout, uint64_t bytes, int depth);
+
+/// What to ring for a checked command, given with its references and with the ringer's addresses.
+Ringing RingingOf(const View& view, const Command& referenced, const Command& addressed);
 
 }  // namespace expertd

@@ -173,7 +173,7 @@ EXPERTD_HD int ListBiases(Context& c, int token, bool alone, Term* terms) {
     if (c.command.buffers[bias] == 0) continue;
     const bool last = alone && (bias == kBias1 || c.command.buffers[kBias1] == 0);
     const uint16_t flags = !RoundsOnce(c) ? Term::kAdds : last ? Term::kCloses : 0;
-    Unit* rows = c.command.template buffer<Unit>(static_cast<Buffer>(bias));
+    Unit* rows = c.template buffer<Unit>(static_cast<Buffer>(bias));
     if (c.team.lane() == 0)
       terms[count] = {rows + int64_t{token} * c.inbox().value_units, 1.0F, flags};
     ++count;
@@ -198,7 +198,7 @@ EXPERTD_HD void ReceiveRowWeights(Context& c, const Token<Context>& token, const
       const auto weight = BitCast<float>(AwaitPacket(c, source, packet).first());
       sum = SumsWeights(c) ? sum + weight : weight;
     }
-    c.command.template buffer<float>(kOutWeights)[index] = sum;
+    c.template buffer<float>(kOutWeights)[index] = sum;
   });
 }
 
@@ -322,7 +322,7 @@ EXPERTD_HD void ReceiveSpan(Context& c, const Token<Context>& token, const Turn&
   if (biases)
     count += ListBiases(c, token.number, returns == 0, terms + (biases_last ? returns : 0));
   team.SyncWarp();
-  Unit* to = command.buffer<Unit>(kOut) + int64_t{token.number} * c.inbox().value_units;
+  Unit* to = c.template buffer<Unit>(kOut) + int64_t{token.number} * c.inbox().value_units;
   const int end = turn.end(c.inbox().received, c.inbox().value_units);
   EXPERTD_ROLLED
   for (int run = turn.first(c.inbox().received); run < end; run += RunPieces::kSum * kPieceUnits) {

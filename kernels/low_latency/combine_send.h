@@ -40,8 +40,8 @@ struct Returns {
     };
     const bool has_parts = !c.by_token() && !RoundsOnce(c);
     return {most, form(1) | Form::kSummed, form(c.geometry.unsummed_rows),
-            c.by_token() || (has_parts && c.receives()),
-            has_parts && !c.receives() && most > kMostTokensSentAsRows};
+            c.by_token() || (has_parts && c.fused()),
+            has_parts && !c.fused() && most > kMostTokensSentAsRows};
   }
 
   EXPERTD_HD bool sums_for(int owner) const {
@@ -73,7 +73,7 @@ EXPERTD_HD bool Differs(const Context& c, int index, int expert) {
 /// The weight of the id at `index`, unless it has changed or repeats an expanded row.
 template <class Context>
 EXPERTD_HD float PlainWeight(const Context& c, int index) {
-  const float* weights = c.command.template buffer<float>(kWeights);
+  const float* weights = c.template buffer<float>(kWeights);
   return weights == nullptr ? 1.0F : ByExpert(c) ? Counted(weights[index]) : weights[index];
 }
 
@@ -250,7 +250,7 @@ struct Return {
 template <class Context>
 EXPERTD_HD void ReturnRowWeights(Context& c, const Return<Context>& to, int entry) {
   const int topk = c.shape().topk;
-  const float* from = c.command.template buffer<float>(kXWeights);
+  const float* from = c.template buffer<float>(kXWeights);
   c.team.ForIds(topk, [&](int k) {
     if (!c.team.OwnsId(k) || (!c.by_token() && to.rows[k] < 0)) return;
     const float weight = from[c.by_token() ? entry * topk + k : to.rows[k]];
@@ -282,7 +282,7 @@ EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int f
   const bool marked = (entry.form & Form::kMarked) != 0;
   const uint32_t key = marked ? kMarkKey : 0;
   const uint32_t stride = c.inbox().row_stride;
-  const std::byte* const x = Whole(c.command.buffer(kX) + first * sizeof(Unit));
+  const std::byte* const x = Whole(c.buffer(kX) + first * sizeof(Unit));
   const auto places = [&](uint32_t row) {
     return c.rows_to(entry.owner, marked) + (row * stride + first);
   };
@@ -338,7 +338,7 @@ template <class Context>
 EXPERTD_HD void PushUnits(Context& c, const Return<Context>& entry, int row, int first) {
   const bool marked = (entry.form & Form::kMarked) != 0;
   const std::byte* from =
-      Whole(c.command.buffer(kX) + int64_t{row} * c.geometry.x_stride + first * sizeof(Unit));
+      Whole(c.buffer(kX) + int64_t{row} * c.geometry.x_stride + first * sizeof(Unit));
   Run<RunPieces::kPush> run{c.inbox().value_units - first};
   Unrolled<RunPieces::kPush>([&](int i) {
     run.units[i] =
@@ -353,7 +353,7 @@ EXPERTD_HD void PushUnits(Context& c, const Return<Context>& entry, int row, int
 /// Whether the rank's own rows stay in `x`, where its receive half reads them.
 template <class Context>
 EXPERTD_HD bool KeepsOwnRows(const Context& c) {
-  return c.by_token() && c.command.phase == Phase::kBoth && c.command.in_place == 0;
+  return c.by_token() && c.sends() && c.fused() && c.command.in_place == 0;
 }
 
 /// Returns false if the entry lies behind the last one, or is `stray`.

@@ -149,6 +149,8 @@ struct Shared {
     uint32_t words[(kTileWords + 5) * (kMaxExperts + 8) + 2 * kMaxNodeRanks];
     /// Combine: topk + kBiases for each warp.
     Term terms[kLowLatencyWarps * (kMaxTopk + kBiases)];
+    /// What a command that `starts` has turned out to be, if it has not gone on.
+    Command send_half;
   };
 
   /// Where a dispatch keeps its tables in `words`. Each has a column for each of a rank's experts,
@@ -176,6 +178,15 @@ struct Shared {
                             : Tables::For(geometry.inbox, view.ranks()).end * sizeof(uint32_t);
     return offsetof(Shared, words) + AlignUp(used, sizeof(Unit));
   }
+
+  /// What any command of a group of so many ranks needs.
+  static size_t most_bytes(int ranks) {
+    InboxLayout inbox{};
+    inbox.columns = CeilDiv(kMaxExperts, ranks) + 1;
+    inbox.most_columns = static_cast<int32_t>(AlignUp(inbox.columns, 8));
+    const size_t used = Max(Tables::For(inbox, ranks).end * sizeof(uint32_t), sizeof terms);
+    return offsetof(Shared, words) + AlignUp(used, sizeof(Unit));
+  }
 };
 
 template <class T>
@@ -192,6 +203,17 @@ EXPERTD_HD T* Whole(T* address) {
   return address;
 }
 
+/// What a kernel runs. `known` and `masks` repeat what `command` and `view` say, but a kernel may
+/// have made constants of them. It keeps them so only while nothing takes their addresses, and so
+/// cold functions get the others.
+struct Call {
+  const View& view;
+  const Command& command;
+  const Geometry& geometry;
+  const Command& known = command;
+  bool masks = view.layout.masks();
+};
+
 /// One thread's hold on the command.
 template <class Team>
 struct Context : ThreadContext<Team, Shared> {
@@ -206,19 +228,26 @@ struct Context : ThreadContext<Team, Shared> {
   using PerId = typename Team::template PerId<T>;
   using Eight = typename Team::Eight;
 
+  bool policy_masks;
   /// Whether the lane has masked any rank before this command.
   bool has_masked;
 
   /// Loads the lane's state. Only the closing block changes it, once every block has counted
   /// itself.
-  EXPERTD_HD static Context For(Team& team, const View& view, const Command& command,
-                                const Geometry& geometry, Shared& shared) {
-    const LaneControl& lane = *AtAddress<LaneControl>(geometry.inbox.control);
-    return {{team, view, command, geometry, shared, lane.state},
-            view.layout.masks() && lane.has_masked != 0};
+  EXPERTD_HD static Context For(Team& team, const Call& call, Shared& shared) {
+    const LaneControl& lane = *AtAddress<LaneControl>(call.geometry.inbox.control);
+    Context c{{team, call.view, call.known, call.geometry, shared, lane.state},
+              call.masks,
+              call.masks && lane.has_masked != 0};
+    c.whole = &call.command;
+    return c;
   }
 
+  EXPERTD_HD bool masks() const { return policy_masks; }
   EXPERTD_HD static constexpr bool reuses_handle() { return false; }
+  EXPERTD_HD bool starts() const { return command.starts != 0; }
+  /// Whether the command may wait for peers before it has sent all.
+  EXPERTD_HD bool fused() const { return Base::receives() && !starts(); }
   EXPERTD_HD const InboxLayout& inbox() const { return geometry.inbox; }
   EXPERTD_HD LaneControl& control() const { return *AtAddress<LaneControl>(inbox().control); }
   EXPERTD_HD LaneControl& lane(uint32_t of) const {
@@ -242,7 +271,7 @@ struct Context : ThreadContext<Team, Shared> {
   }
   /// Whether the step goes without `source`, once its opening has been awaited.
   EXPERTD_HD bool lacks(int source) const {
-    return EXPERTD_RARELY(Base::masks()) && LoadRelaxed(opening(source)) >= kMaskedFlag;
+    return EXPERTD_RARELY(masks()) && LoadRelaxed(opening(source)) >= kMaskedFlag;
   }
   /// Whether to send `reader` nothing. It is masked, and may still be reading an earlier step.
   EXPERTD_HD bool skips(int reader) const {
@@ -279,7 +308,7 @@ struct Context : ThreadContext<Team, Shared> {
 template <class Team>
 EXPERTD_HD Context<Team> ContextOf(Team& team) {
   Shared& shared = team.low_latency_memory();
-  return Context<Team>::For(team, *shared.view, *shared.command, *shared.geometry, shared);
+  return Context<Team>::For(team, {*shared.view, *shared.command, *shared.geometry}, shared);
 }
 
 /// Calls visit(lane) for each unit of a piece. A GPU's warp has a lane for each. A host thread has

@@ -146,7 +146,7 @@ EXPERTD_HD void DeliverRowWeights(Context& c, const Places<Context>& places) {
   }
   c.team.ForIds(topk, [&](int k) {
     if (places.rows[k] < 0 || !first(k) || !c.team.OwnsId(k)) return;
-    c.command.template buffer<float>(kOutWeights)[places.rows[k]] = sums[k];
+    c.template buffer<float>(kOutWeights)[places.rows[k]] = sums[k];
   });
 }
 
@@ -168,7 +168,7 @@ EXPERTD_HD void DeliverRouting(Context& c, const Totals& totals, int source, int
     const int row = places.rows[k];
     if (row >= 0 && command.buffers[kOutTokens] != 0) {
       // Two ids that name one expert lead to one row.
-      StoreAlike(command.buffer<int32_t>(kOutTokens)[row], token);
+      StoreAlike(c.template buffer<int32_t>(kOutTokens)[row], token);
     }
     if (!c.by_token()) {
       InHandle<Received>(c, received)[index] = {token, row};
@@ -178,7 +178,7 @@ EXPERTD_HD void DeliverRouting(Context& c, const Totals& totals, int source, int
     if (command.buffers[kOutIds] != 0) StoreOutId(c, index, choice.expert);
     if (command.buffers[kOutWeights] == 0) return;
     const bool kept = choice.expert >= 0 || command.whole_weights != 0;
-    command.buffer<float>(kOutWeights)[index] = kept ? choice.weight : 0.0F;
+    c.template buffer<float>(kOutWeights)[index] = kept ? choice.weight : 0.0F;
   });
 }
 
@@ -187,7 +187,7 @@ template <int kCount, class Context>
 EXPERTD_HD void DeliverValues(Context& c, Run<kCount>& run, int first,
                               const Places<Context>& places) {
   const int row_bytes = c.geometry.row_bytes;
-  std::byte* const out = Whole(c.command.buffer(kOut) + first * sizeof(Unit));
+  std::byte* const out = Whole(c.buffer(kOut) + first * sizeof(Unit));
   EXPERTD_ROLLED
   for (uint32_t rest = places.placed; rest != 0; rest &= rest - 1) {
     std::byte* to = Whole(out + int64_t{places.rows.Of(LowestBit(rest))} * row_bytes);

@@ -71,7 +71,7 @@ struct TileOfReader {
 template <class Context>
 EXPERTD_HD int LoadId32(const Context& c, int index) {
   const int words = c.command.id_type == IdType::kInt64 ? 2 : 1;
-  const int32_t* id = c.command.template buffer<int32_t>(kIds) + index * words;
+  const int32_t* id = c.template buffer<int32_t>(kIds) + index * words;
   const int32_t low = id[0];
   const int32_t high = id[words - 1];
   return words == 1 || high == low >> 31 ? low : INT32_MIN;
@@ -97,7 +97,7 @@ EXPERTD_HD void MarkTile(Context& c, const Tile& tile, const TileOfReader& of) {
 /// Posts the Choice of each id of the tile, and notes in the handle where each id has gone.
 template <class Context>
 EXPERTD_HD void PostTile(Context& c, const Tile& tile, const TileOfReader& of) {
-  const float* weights = c.command.template buffer<float>(kWeights);
+  const float* weights = c.template buffer<float>(kWeights);
   ForEach(c.team, of.ids, [&](int i) {
     const uint32_t index = of.first_id + i;
     const int id = LoadId32(c, index);
@@ -183,7 +183,7 @@ struct Readers {
   EXPERTD_HD void Load(Context& c, int token) {
     const int words = c.command.id_type == IdType::kInt64 ? 2 : 1;
     c.team.ForIds(c.shape().topk, [&](int k) {
-      ranks[k] = c.command.template buffer<int32_t>(kIds)[(token * c.shape().topk + k) * words];
+      ranks[k] = c.template buffer<int32_t>(kIds)[(token * c.shape().topk + k) * words];
     });
   }
 
@@ -220,7 +220,7 @@ EXPERTD_HD void CastAndSend(Context& c, uint32_t form, const Turn& turn) {
   constexpr int kRunUnits = kCount * kPieceUnits;
   auto& team = c.team;
   const int token = turn.row;
-  const std::byte* row = c.command.buffer(kX) + int64_t{token} * c.geometry.x_stride;
+  const std::byte* row = c.buffer(kX) + int64_t{token} * c.geometry.x_stride;
   const uint32_t key = (form & Form::kMarked) != 0 ? kMarkKey : 0;
   const int units = c.inbox().value_units;
   const int begin = turn.first(c.inbox().sent);
@@ -292,7 +292,7 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
   constexpr int kCount = RunPieces::kCopy;
   const Geometry& g = c.geometry;
   const int token = turn.row;
-  const std::byte* row = c.command.buffer(kX) + int64_t{token} * g.x_stride;
+  const std::byte* row = c.buffer(kX) + int64_t{token} * g.x_stride;
   const uint32_t key = (form & Form::kMarked) != 0 ? kMarkKey : 0;
   const Stretch span = Stretch::Of(turn, c.inbox().sent, c.inbox());
   const bool odd = HasOddRows(c) || c.command.x_stride % 16 != 0;
@@ -306,7 +306,7 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
       Run<kCount> loaded{span.end - first};
       if (span.scales >= 0) {
         const auto* scales =
-            c.command.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
+            c.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
         loaded.units[0] = GatherUnit(scales, 4 * (span.scales * kPieceUnits + lane), g.scale_words,
                                      g.x_scale_word_stride);
       } else {

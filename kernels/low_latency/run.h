@@ -18,6 +18,7 @@
 // for itself, and its header says which. recovery.h has all that happens when a step goes wrong.
 #pragma once
 
+#include "kernels/low_latency/going_on.h"
 #include "kernels/low_latency/recovery.h"
 #include "kernels/protocol/run.h"
 
@@ -29,20 +30,17 @@ constexpr int kCountBits = 10;
 constexpr uint64_t kFailedBlock = uint64_t{1} << (1 + Trouble::kKinds) * kCountBits;
 static_assert(kMaxSms < 1 << kCountBits);
 
-/// What a block may do before the kernel in front of it has ended. It ends in a barrier. Cold
-/// functions get `cold_view` and `cold_command`, which are equal to the others: a kernel keeps its
-/// own copies in registers and constants only while nothing takes their addresses.
+/// What a block may do before the kernel in front of it has ended. It ends in a barrier.
 template <class Team>
-EXPERTD_HD void Prepare(Team& team, const View& view, const Command& command, const View& cold_view,
-                        const Command& cold_command, const Geometry& geometry, Shared& shared) {
+EXPERTD_HD void Prepare(Team& team, const Call& call, Shared& shared) {
   constexpr int kWords = offsetof(Shared, finished) / sizeof(uint32_t);
-  Context<Team> c{{team, view, command, geometry, shared, {}}, false};
+  Context<Team> c{{team, call.view, call.known, call.geometry, shared, {}}, call.masks, false};
   ForEach(team, kWords, [&](int word) { reinterpret_cast<uint32_t*>(&shared)[word] = 0; });
   if (c.op() == Op::kDispatch) ClearTables(c);
   if (team.thread() == team.threads() - 1) {
-    shared.view = &cold_view;
-    shared.command = &cold_command;
-    shared.geometry = &geometry;
+    shared.view = &call.view;
+    shared.command = &call.command;
+    shared.geometry = &call.geometry;
     shared.agreement = AgreementOf(c);
   }
   team.Sync();
@@ -149,19 +147,20 @@ EXPERTD_HD void LoadForClosing(Context& c) {
 
 /// Asks for the start of the small inputs, whose loads would otherwise wait for one another.
 template <class Team>
-EXPERTD_HD void PrefetchInputs(Team& team, const Command& command, const Geometry& geometry) {
+EXPERTD_HD void PrefetchInputs(Team& team, const Call& call) {
+  const Command& command = call.known;
   constexpr uint32_t kLineBytes = 128;
   const uint32_t at = team.thread() * kLineBytes;
   const uint32_t words = command.tokens * command.shape.topk * sizeof(float);
   const auto prefetch = [&](Buffer buffer, uint32_t bytes) {
-    if (command.buffers[buffer] != 0 && at < bytes) team.Prefetch(command.buffer(buffer) + at);
+    if (command.buffers[buffer] != 0 && at < bytes) team.Prefetch(call.command.buffer(buffer) + at);
   };
   if (command.op == Op::kDispatch && command.phase == Phase::kReceive) return;
   prefetch(kIds, command.id_type == IdType::kInt64 ? 2 * words : words);
   prefetch(kWeights, words);
   if (command.op == Op::kCombine) {
     constexpr uint32_t kLeastHandleBytes = 2048;
-    prefetch(kHandle, Min<uint32_t>(geometry.handle.bytes, kLeastHandleBytes + 2 * words));
+    prefetch(kHandle, Min<uint32_t>(call.geometry.handle.bytes, kLeastHandleBytes + 2 * words));
   }
 }
 
@@ -220,58 +219,88 @@ EXPERTD_HD void Close(Context& c) {
   if (EXPERTD_RARELY(team.SyncAny(troubled))) ConcludeAfterTrouble<kOp>(team);
 }
 
+// These two return false if the command `starts`, and has not gone on to receive.
+
 template <class Context>
-EXPERTD_HD void RunDispatch(Context& c) {
+EXPERTD_HD bool RunDispatch(Context& c) {
   if (c.closes() && c.sends() && c.admitted()) PostHeaders(c, {});
   if (c.sends()) SendDispatch(c);
   if (c.closes()) LoadForClosing(c);
-  if (!c.receives() || !c.admitted()) return;
+  if (c.starts() && !GoesOn(c)) return false;
+  if (!c.receives() || !c.admitted()) return true;
   if (c.closes()) CheckHeaders(c, {});
   ReceiveDispatch(c, false);
+  return true;
 }
 
 template <class Context>
-EXPERTD_HD void RunCombine(Context& c) {
+EXPERTD_HD bool RunCombine(Context& c) {
   auto& team = c.team;
   Returns returns = Returns::For(c);
   if (c.sends() && team.block() == Max(team.blocks() - 2, 0) && !c.by_token() && !RoundsOnce(c)) {
     PostWeights(c);
   }
+  HandleHeader handle;
   if (c.closes()) {
-    HandleHeader handle;
     OpenHandle(c, handle);
     if (c.sends() && c.admitted()) OpenReturns(c, handle, returns);
     LoadForClosing(c);
-    if (c.receives() && c.admitted()) CheckHeaders(c, handle);
+    if (c.fused() && c.admitted()) CheckHeaders(c, handle);
   }
   if (c.sends()) SendCombine(c, returns);
+  if (c.starts()) {
+    if (!GoesOn(c)) return false;
+    if (c.closes()) CheckHeaders(c, handle);
+  }
   if (c.receives()) ReceiveCombine(c, false);
+  return true;
 }
 
-/// `command` has passed the checks, and its buffers are addresses. All blocks of the team must be
-/// able to run at the same time, and have called Prepare().
+template <Op kOp, class Context>
+EXPERTD_HD void End(Context& c) {
+  auto& team = c.team;
+  team.DrainRows();
+  team.Sync();
+  // A step that has gone wrong still waits for peers, in Recover().
+  if (!EXPERTD_RARELY(c.closes() && BlockLoad(c.block.trouble) != 0)) team.NearsEnd();
+  if (team.thread() == team.threads() - 1) CountFinished(c);
+  if (c.closes()) Close<kOp>(c);
+}
+
 template <Op kOp, class Team>
-EXPERTD_HD void Execute(Team& team, const View& view, const Command& command,
-                        const Geometry& geometry, Shared& shared) {
-  PrefetchInputs(team, command, geometry);
-  auto c = Context<Team>::For(team, view, command, geometry, shared);
+EXPERTD_COLD void EndAsSendHalf(Team team) {
+  Shared& shared = team.low_latency_memory();
+  if (team.thread() == 0) {
+    shared.send_half = *shared.command;
+    shared.send_half.phase = Phase::kSend;
+    shared.send_half.starts = 0;
+    shared.command = &shared.send_half;
+  }
+  team.Sync();
+  auto c = ContextOf(team);
+  End<kOp>(c);
+}
+
+/// The command has passed the checks, and its buffers are addresses. All blocks of the team must be
+/// able to run at the same time, and have called Prepare(). Returns false if the command
+/// `starts`, and has ended as a send half.
+template <Op kOp, class Team>
+EXPERTD_HD bool Execute(Team& team, const Call& call, Shared& shared) {
+  PrefetchInputs(team, call);
+  auto c = Context<Team>::For(team, call, shared);
   if (c.closes() && team.thread() == 0) {
     shared.record.began_ns = team.Now();
     if (c.sends() && c.admitted()) PostProgress(c);
   }
 
+  bool whole = true;
   if constexpr (kOp == Op::kDispatch) {
-    RunDispatch(c);
+    whole = RunDispatch(c);
   } else {
-    RunCombine(c);
+    whole = RunCombine(c);
   }
-
-  team.DrainRows();
-  team.Sync();
-  // A step that has gone wrong still waits for peers, in Recover().
-  if (!EXPERTD_RARELY(c.closes() && BlockLoad(shared.trouble) != 0)) team.NearsEnd();
-  if (team.thread() == team.threads() - 1) CountFinished(c);
-  if (c.closes()) Close<kOp>(c);
+  EXPERTD_RARELY(!whole) ? EndAsSendHalf<kOp>(team) : End<kOp>(c);
+  return whole;
 }
 
 }  // namespace expertd::low_latency

@@ -1,7 +1,7 @@
 // What a ringer does when its engine does not serve a command.
 //
 // The caller may reuse its buffers once the call has failed, so an engine that wakes up later must
-// leave them alone. The ringer marks the doorbell, and no kernel starts to serve a marked one. A
+// leave them alone. The ringer marks the lane, and no kernel starts to serve a marked one. A
 // kernel that is already at work gets kLeaveNs to end. On a GPU it finds the group broken in its
 // next wait, and on the CPU an AbandonWatch ends it wherever it is.
 #pragma once
@@ -14,34 +14,25 @@ constexpr uint64_t kLeaveNs = 200'000'000;
 
 /// One thread calls this, once its wait for served() has been given up.
 template <class Team, class Served>
-EXPERTD_HD void Abandon(Team& team, Doorbell& doorbell, Revocation reason, Served served) {
-  StoreRelease(doorbell.abandoned, reason.word);
+EXPERTD_HD void Abandon(Team& team, LaneControl& lane, Revocation reason, Served served) {
+  StoreRelease(lane.abandoned, reason.word);
   const uint64_t start = team.Now();
   for (uint64_t waited = 0; waited < kLeaveNs && !served(); waited = team.Now() - start) {
     team.Pause(waited);
   }
 }
 
-/// Posts the failure of a command that was not served, and marks its results as a kernel would
-/// have. Its buffers are references, of which a ringer can follow those into the heap, and so the
-/// staged ones too. All `threads` call this, and the first has the `reason`.
-EXPERTD_COLD void FailUnserved(const View& view, int lane, const Command& command,
-                               Revocation reason, int thread, int threads) {
-  if (thread == 0) {
-    const LaneState& state = view.control(view.rank).lanes[lane].state;
-    PostFailure(view, {reason.fault(), command.op, lane, LoadLaneState(state).sequence});
-  }
+/// Marks the results of a command that was not served, as a kernel would have. `addresses` are the
+/// ringer's own for its buffers. All `threads` call this.
+EXPERTD_COLD void MarkUnserved(const View& view, const Command& command, const uint64_t* addresses,
+                               int thread, int threads) {
   const auto fill = [&](Buffer buffer, int64_t words, uint32_t value) {
-    const uint64_t offset = command.buffers[buffer] & kMaxOffset;
-    if (command.buffers[buffer] >> kOffsetBits != kHeapRegion || offset % sizeof value != 0 ||
-        offset + words * sizeof value > view.layout.heap_bytes) {
-      return;
-    }
-    uint32_t* to = At<uint32_t>(view.heap(), offset);
+    if (addresses[buffer] == 0) return;
+    auto* to = reinterpret_cast<uint32_t*>(addresses[buffer]);  // NOLINT(performance-no-int-to-ptr)
     EXPERTD_ROLLED
     for (int64_t i = thread; i < words; i += threads) to[i] = value;
   };
-  if (command.phase == Phase::kSend) return;
+  if (command.phase == Phase::kSend || command.starts != 0) return;
   const Shape& shape = command.shape;
   if (command.op == Op::kReceive) fill(kOut, command.bytes / 4, kNanAsBf16OrFloat);
   if (command.op == Op::kCombine) {

@@ -8,19 +8,12 @@
 
 namespace expertd {
 
-/// What a persistent kernel is started with.
-struct Service {
-  int32_t lane;
-  uint64_t generation;
-  uint64_t park_after_ns;
-  const Region* regions;
-  uint64_t region_count;
-};
-
 /// A command that has passed the checks. A worker repeats its shapes, so the next command of the
 /// same kind usually needs only its buffers checked.
 struct Admitted {
   bool valid;
+  /// For the kernel's own choice among its forms. It is 0 for a new shape.
+  int32_t form;
   Command rung;
   /// With addresses.
   Command command;
@@ -31,13 +24,36 @@ struct Admitted {
   BufferNeed needs[kBuffers];
 };
 
-/// The shared memory of a persistent kernel's block, beside its BlockState.
-struct ServeState {
+/// The last command of each kind: for combine and for the rest, in each phase.
+struct alignas(16) Admissions {
   static constexpr int kKinds = 6;
 
+  Admitted of[kKinds];
+
+  EXPERTD_HD Admitted& For(const Command& command) {
+    const uint32_t phase = Min(static_cast<uint32_t>(command.phase), 2U);
+    return of[2 * phase + (command.op == Op::kCombine ? 1 : 0)];
+  }
+};
+
+/// What a persistent kernel is started with.
+struct Service {
+  int32_t lane;
+  Protocol protocol;
+  uint64_t generation;
+  uint64_t park_after_ns;
+  /// Entries change while the kernel runs, but none that a rung command names.
+  const Region* regions;
+  uint64_t region_count;
+  /// What each generation leaves to the next, since a kernel parks between most commands of a
+  /// model. The engine zeroes it before the first, and before it gives a region's number again.
+  Admissions* kept;
+};
+
+/// The shared memory with which a block checks commands.
+struct Admission {
   Command rung;
-  /// For combine and for the rest, in each phase.
-  Admitted admitted[kKinds];
+  Admissions last;
   uint32_t fault_claimed;
 };
 
@@ -61,13 +77,16 @@ EXPERTD_HD bool DiffersInShape(Team& team, const Command& rung, const Command& e
 /// Checks all of `rung` but where its buffers are, and starts `admitted` anew. Every thread returns
 /// the same.
 template <class Team>
-EXPERTD_HD Fault AdmitShape(Team& team, const View& view, int lane, const Command& rung,
-                            Admitted& admitted) {
+EXPERTD_HD Fault AdmitShape(Team& team, const View& view, const Service& service,
+                            const Command& rung, Admitted& admitted) {
   if (const Fault fault = CheckFields(rung)) return fault;
-  if (rung.lane != lane) return BadField(Field::kLane, rung.lane);
   const Geometry geometry = GeometryIfAny(view, rung);
+  if (rung.lane != service.lane || ProtocolOf(geometry) != service.protocol) {
+    return BadField(Field::kLane, rung.lane);
+  }
   if (const Fault fault = CheckRoom(view, rung, geometry)) return fault;
   if (team.thread() == 0) {
+    admitted.form = 0;
     admitted.rung = admitted.command = rung;
     admitted.geometry = geometry;
     admitted.where = geometry.where;
@@ -83,15 +102,13 @@ EXPERTD_HD Fault AdmitShape(Team& team, const View& view, int lane, const Comman
 
 /// Checks state.rung. Returns it with addresses and its geometry, or null if it is refused.
 template <class Team>
-EXPERTD_HD const Admitted* Admit(Team& team, const View& view, const Service& service,
-                                 ServeState& state) {
+EXPERTD_HD Admitted* Admit(Team& team, const View& view, const Service& service, Admission& state) {
   const Command& rung = state.rung;
-  const uint32_t phase = Min(static_cast<uint32_t>(rung.phase), 2U);
-  Admitted& admitted = state.admitted[2 * phase + (rung.op == Op::kCombine ? 1 : 0)];
+  Admitted& admitted = state.last.For(rung);
   if (team.thread() == 0) state.fault_claimed = 0;
   const bool anew = team.SyncAny(!admitted.valid || DiffersInShape(team, rung, admitted.rung));
   Fault fault;
-  if (EXPERTD_RARELY(anew)) fault = AdmitShape(team, view, service.lane, rung, admitted);
+  if (EXPERTD_RARELY(anew)) fault = AdmitShape(team, view, service, rung, admitted);
   ForEach(team, int{kBuffers}, [&](int i) {
     uint64_t value = rung.buffers[i];
     if (fault || (!anew && value == admitted.rung.buffers[i])) return;

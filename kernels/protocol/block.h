@@ -175,7 +175,13 @@ struct ThreadContext {
   bool heard_all = false;
   /// Whether any of them may be lent.
   bool borrows = false;
+  /// Where the addresses of the command's buffers are read from, each time that one is needed.
+  const Command* whole = &command;
 
+  template <class T = std::byte>
+  EXPERTD_HD T* buffer(Buffer which) const {
+    return whole->buffer<T>(which);
+  }
   EXPERTD_HD int rank() const { return view.rank; }
   EXPERTD_HD int ranks() const { return view.ranks(); }
   EXPERTD_HD const Shape& shape() const { return command.shape; }

@@ -61,6 +61,8 @@ struct Board {
 
   // Written by kernels.
   alignas(64) Lane lanes[kLanes];
+  /// By lane: the Ringing::ticket of the last command that has ended.
+  uint64_t ended[kLanes];
   /// Failure n is in entry n % kFailures.
   Entry failures[kFailures];
 

@@ -1,6 +1,7 @@
 // Whether a command may run. The persistent kernel and the host apply the same checks.
 #pragma once
 
+#include "kernels/protocol/atomics.h"
 #include "kernels/protocol/geometry.h"
 
 namespace expertd {
@@ -111,6 +112,10 @@ EXPERTD_HD Fault CheckPipe(const View& view, const Command& command) {
 
 /// Checks that the window's slots or pipes can carry the command.
 EXPERTD_HD Fault CheckRoom(const View& view, const Command& command, const Geometry& geometry) {
+  if (command.starts != 0 &&
+      (!geometry.low_latency || command.phase != Phase::kBoth || command.in_place != 0)) {
+    return BadField(Field::kPhase, static_cast<int>(command.phase));
+  }
   if (!HasShape(command.op)) return IsPipe(command.op) ? CheckPipe(view, command) : Fault{};
   const auto have = static_cast<int64_t>(view.layout.slot_bytes);
   if (geometry.rows > INT32_MAX) return BadField(Field::kMaxTokens, command.shape.max_tokens);
@@ -120,7 +125,7 @@ EXPERTD_HD Fault CheckRoom(const View& view, const Command& command, const Geome
   }
   // Ranks that differ on who is missing could differ on the number of rounds.
   const bool masks = view.layout.masks() && command.op != Op::kCount;
-  if (!masks && command.phase == Phase::kBoth) return {};
+  if (!masks && command.phase == Phase::kBoth && command.starts == 0) return {};
   if (command.shape.max_tokens == 0) {
     const bool by_token = command.op == Op::kDispatch && command.shape.layout == Layout::kToken;
     if (!by_token || masks || view.layout.relayed()) return BadField(Field::kMaxTokens, 0);
@@ -243,7 +248,11 @@ EXPERTD_HD Fault ResolveBuffer(const BufferNeed& need, Buffer buffer, const Regi
   }
   const uint64_t index = value >> kOffsetBits;
   const uint64_t offset = value & kMaxOffset;
-  const Region region = index < region_count ? regions[index] : Region{};
+  Region region{};
+  if (index < region_count) {
+    region = {LoadRelaxed<Scope::kGpu>(regions[index].address),
+              LoadRelaxed<Scope::kGpu>(regions[index].bytes)};
+  }
   if (region.address == 0) return {Cause::kUnknownRegion, -1, buffer, static_cast<int64_t>(index)};
   if (offset + need.bytes > region.bytes) {
     return {Cause::kOutsideRegion, -1, buffer, static_cast<int64_t>(offset + need.bytes),

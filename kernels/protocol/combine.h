@@ -206,7 +206,7 @@ EXPERTD_HD void Combine(Context& c) {
 template <class Context>
 EXPERTD_HD void PoisonCombine(Context& c) {
   const auto fill = [&](Buffer buffer, int64_t words) {
-    uint32_t* to = c.command.template buffer<uint32_t>(buffer);
+    uint32_t* to = c.template buffer<uint32_t>(buffer);
     if (to == nullptr) return;
     ForEach(c.team, words, [&](int64_t i) { to[i] = kNanAsBf16OrFloat; });
   };

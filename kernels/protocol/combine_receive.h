@@ -73,7 +73,7 @@ EXPERTD_HD Term MakeTerm(Context& c, int token, int k, uint32_t distinct, Part p
   }
   const int64_t offset = row * extent.row_stride + 2 * part.first;
   term.row = where == Where::kOwn
-                 ? c.command.buffer(kX) + int64_t{c.block.starts[rank]} * c.geometry.x_stride +
+                 ? c.buffer(kX) + int64_t{c.block.starts[rank]} * c.geometry.x_stride +
                        row * c.geometry.x_stride + 2 * part.first
                  : WindowOf(c, rank, extent) + extent.rows + offset;
   return term;
@@ -123,7 +123,7 @@ EXPERTD_HD int ListTerms(Context& c, int token, Part part, Term* terms) {
 /// Adds up the `x_weights` that came back from the ranks of `terms` terms.
 template <class Context>
 EXPERTD_HD void SumWeights(Context& c, int token, int index, const Term* from, int terms) {
-  float* to = c.command.template buffer<float>(kOutWeights) + int64_t{token} * c.shape().topk;
+  float* to = c.template buffer<float>(kOutWeights) + int64_t{token} * c.shape().topk;
   ForEachId(c, [&](int k) {
     float sum = 0.0F;
     EXPERTD_ROLLED
@@ -137,7 +137,7 @@ EXPERTD_HD void SumWeights(Context& c, int token, int index, const Term* from, i
 /// Gives each id of the loaded token the `x_weights` that its own rank has returned for it.
 template <class Context>
 EXPERTD_HD void PickWeights(Context& c, int token, int index) {
-  float* to = c.command.template buffer<float>(kOutWeights) + int64_t{token} * c.shape().topk;
+  float* to = c.template buffer<float>(kOutWeights) + int64_t{token} * c.shape().topk;
   ForEachId(c, [&](int k) {
     const int rank = c.warp().ranks[k];
     to[k] = rank < 0 ? 0.0F
@@ -152,7 +152,7 @@ template <class Context>
 EXPERTD_HD int ListBiases(Context& c, int64_t offset, int first) {
   for (int bias = kBias0; bias <= kBias1; ++bias) {
     if (c.command.buffers[bias] == 0) continue;
-    std::byte* row = c.command.buffer(static_cast<Buffer>(bias)) + offset;
+    std::byte* row = c.buffer(static_cast<Buffer>(bias)) + offset;
     if (c.team.lane() == 0)
       c.warp().terms[first] = {row, 1.0F, RoundsOnce(c) ? Fold::kOpen : Fold::kAdd};
     ++first;
@@ -176,7 +176,7 @@ EXPERTD_HD void OpenTokenSum(Context& c, int token, Part part, List list) {
   const int terms = biases_last ? ListBiases(c, offset, rows) : first + rows;
   if (c.team.lane() != 0) return;
   if (RoundsOnce(c) && terms != 0) warp.terms[terms - 1].fold = Fold::kClose;
-  warp.sum = {c.command.buffer(kOut) + offset, terms, part.values, plain};
+  warp.sum = {c.buffer(kOut) + offset, terms, part.values, plain};
 }
 
 /// Opens the sums of `tokens` tokens of a round, and calls after(last) as ForEachPart() does.

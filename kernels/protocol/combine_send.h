@@ -139,7 +139,7 @@ EXPERTD_HD void ReturnRow(Context& c, const CombineRound& round, ChunkTokens tok
     if (!sound) FailCorrupt(c, c.rank());
     const uint64_t offset =
         CombineRowsOffset(c, round) + index * g.slot.row_stride + 2 * part.first;
-    const float* weights = c.command.template buffer<float>(kXWeights);
+    const float* weights = c.template buffer<float>(kXWeights);
     ForEachId(c, [&](int k) {
       if (k == 0) c.warp().terms[0].row = sound ? c.view.window(owner) + offset : nullptr;
       if (!sound || weights == nullptr || part.first != 0) return;
@@ -148,7 +148,7 @@ EXPERTD_HD void ReturnRow(Context& c, const CombineRound& round, ChunkTokens tok
     });
   };
   if (WhereFor(c, owner) != Where::kPushed) return prepare();
-  const std::byte* from = c.command.buffer(kX) + int64_t{entry} * g.x_stride + 2 * part.first;
+  const std::byte* from = c.buffer(kX) + int64_t{entry} * g.x_stride + 2 * part.first;
   c.team.CopyRow(c.warp(), 1, from, 2 * part.values, prepare);
 }
 
@@ -178,7 +178,7 @@ EXPERTD_HD int ListExpertRows(Context& c, int entry, Part part, bool summed, boo
   if (stray != 0 || (!summed && PopCount(used) > g.unsummed_rows)) return 0;
   ForEachId(c, [&](int k) {
     if ((used >> k & 1) == 0) return;
-    std::byte* row = c.command.buffer(kX) + int64_t{warp.rows[k]} * g.x_stride + 2 * part.first;
+    std::byte* row = c.buffer(kX) + int64_t{warp.rows[k]} * g.x_stride + 2 * part.first;
     const Fold fold = used >> k == 1 ? Fold::kClose : Fold::kOpen;
     warp.terms[PopCount(used & BitsBelow(k))] = {row, 1.0F, fold, static_cast<int16_t>(k)};
     if (prefetches) c.team.PrefetchRow(row, Min(2 * part.values, kPrefetchedBytes));
@@ -191,7 +191,7 @@ EXPERTD_HD int ListExpertRows(Context& c, int entry, Part part, bool summed, boo
 template <class Context>
 EXPERTD_HD void CopyRowWeights(Context& c, float* to) {
   const int32_t* rows = c.warp().rows;
-  const float* from = c.command.template buffer<float>(kXWeights);
+  const float* from = c.template buffer<float>(kXWeights);
   ForEachId(c, [&](int k) { to[k] = rows[k] < 0 ? 0.0F : from[rows[k]]; });
 }
 

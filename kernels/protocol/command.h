@@ -86,8 +86,11 @@ struct Command {
   /// Nonzero if an output of a fused call overlaps rows that the call sends. All of those must then
   /// have left before the first output is written. SettleOverlaps() sets it.
   uint8_t in_place;
+  /// Nonzero in a low-latency command of Phase::kBoth that stands for a send half. It sends as that
+  /// half does, and goes on to receive only if its peers are there. See low_latency/going_on.h.
+  uint8_t starts;
   /// 0. Commands are compared by their bytes, so they have no holes.
-  uint8_t reserved[5];
+  uint8_t reserved[4];
   /// References on the way to an engine, and addresses in a command that is run. 0 is none.
   uint64_t buffers[kBuffers];
 

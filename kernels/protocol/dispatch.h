@@ -91,14 +91,14 @@ EXPERTD_HD void CloseDispatch(Context& c, const Totals& totals, bool succeeded, 
     ForEachFromWarp(c.team, warp, count,
                     [&](int i) { to[i] = succeeded ? static_cast<int32_t>(value(i)) : 0; });
   };
-  for_each(2, command.buffer<int32_t>(kExpertCounts), experts,
+  for_each(2, c.template buffer<int32_t>(kExpertCounts), experts,
            [&](int expert) { return totals.rows(expert); });
   if (PacksExperts(c)) {
-    for_each(4, command.buffer<int32_t>(kExpertEnds), 2 * experts, [&](int i) {
+    for_each(4, c.template buffer<int32_t>(kExpertEnds), 2 * experts, [&](int i) {
       return i < experts ? totals.rows_end(i) : totals.padding_end(i - experts);
     });
   }
-  for_each(8, command.buffer<int32_t>(kSourceCounts), ByExpert(c) ? experts * ranks : ranks,
+  for_each(8, c.template buffer<int32_t>(kSourceCounts), ByExpert(c) ? experts * ranks : ranks,
            [&](int i) -> uint32_t {
              if (!ByExpert(c)) return totals.start(i + 1) - totals.start(i);
              const int expert = c.geometry.by_ranks.Into(i);

@@ -62,9 +62,9 @@ EXPERTD_HD void PlaceSources(Context& c) {
 template <class Context>
 EXPERTD_HD void StoreOutId(Context& c, int64_t index, int expert) {
   if (c.command.id_type == IdType::kInt64) {
-    c.command.template buffer<int64_t>(kOutIds)[index] = expert;
+    c.template buffer<int64_t>(kOutIds)[index] = expert;
   } else {
-    c.command.template buffer<int32_t>(kOutIds)[index] = expert;
+    c.template buffer<int32_t>(kOutIds)[index] = expert;
   }
 }
 
@@ -116,7 +116,7 @@ EXPERTD_HD void DeliverRowWeight(Context& c, int k) {
   for (uint32_t ids = alike & (alike - 1); ids != 0; ids &= ids - 1) {
     weight += warp.weights[LowestBit(ids)];
   }
-  c.command.template buffer<float>(kOutWeights)[warp.rows[k]] = weight;
+  c.template buffer<float>(kOutWeights)[warp.rows[k]] = weight;
 }
 
 /// Writes an entry's routing to the handle and to the optional outputs.
@@ -192,9 +192,8 @@ EXPERTD_HD void DeliverEntry(Context& c, int entry, Part part, const std::byte* 
   const int offset = BytesOfValues(c, part.first);
   const auto prepare = [&]() EXPERTD_INLINED {
     ForEachId(c, [&](int k) {
-      warp.terms[k].row = warp.rows[k] < 0
-                              ? nullptr
-                              : c.command.buffer(kOut) + LayoutRow(c, k) * row_bytes + offset;
+      warp.terms[k].row =
+          warp.rows[k] < 0 ? nullptr : c.buffer(kOut) + LayoutRow(c, k) * row_bytes + offset;
     });
     if (part.first != 0) return;
     DeliverRouting(c, entry);

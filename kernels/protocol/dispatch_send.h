@@ -95,7 +95,7 @@ template <class Context>
 EXPERTD_HD void PublishScales(Context& c, int token, int destinations, int64_t distance) {
   const Geometry& g = c.geometry;
   const uint32_t* from =
-      c.command.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
+      c.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
   EXPERTD_ROLLED
   for (int word = c.team.lane(); word < g.scale_words; word += c.team.lanes()) {
     const uint32_t scale = from[int64_t{word} * g.x_scale_word_stride];
@@ -114,14 +114,13 @@ EXPERTD_HD void PublishRow(Context& c, int token, Part part, int destinations, i
                            List list) {
   const Geometry& g = c.geometry;
   const std::byte* from =
-      c.command.buffer(kX) + int64_t{token} * g.x_stride + int64_t{part.first} * g.x_value_bytes;
+      c.buffer(kX) + int64_t{token} * g.x_stride + int64_t{part.first} * g.x_value_bytes;
   const int offset = BytesOfValues(c, part.first);
   const int first_word = CastsToFp4(c) ? part.first / kFp4WordValues : part.first / kScaleBlock;
   to_scales += first_word * int64_t{sizeof(float)} - offset;
   if (CastsToFp4(c)) {
     c.team.CastRowToFp4(c.warp(), destinations, from, part.values,
-                        *c.command.template buffer<float>(kXScales), to_scales,
-                        [&] { list(offset); });
+                        *c.template buffer<float>(kXScales), to_scales, [&] { list(offset); });
   } else if (g.x_value_bytes != g.value_bytes) {
     c.team.CastRow(c.warp(), destinations, from, part.values,
                    c.shape().format == Format::kCastFp8Pow2, to_scales, [&] { list(offset); });

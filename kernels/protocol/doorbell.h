@@ -1,4 +1,5 @@
-// The doorbell: how a worker's stream hands a command to a lane's persistent kernel.
+// The doorbell: how a persistent kernel takes commands from a worker's stream. ringer.h has the
+// other side.
 //
 // Kernels come in generations. One word, the bell, holds the generation and the number of rings so
 // far. A ringer adds one ring. An idle leader parks by replacing the bell with the next generation,
@@ -9,7 +10,6 @@
 
 #include <cstring>
 
-#include "kernels/protocol/abandon.h"
 #include "kernels/protocol/admit.h"
 
 namespace expertd {
@@ -23,112 +23,104 @@ EXPERTD_HD constexpr uint64_t TagOf(uint64_t bell) {
   return (bell / kOneRing << 16 | (bell & 0xffff)) << 32;
 }
 
-struct RingState {
-  uint64_t bell;
-  uint64_t done;
-  /// Why this ringer or an earlier one has given up, as a Revocation, or 0.
-  uint64_t abandoned;
-};
-
-/// Rings, and waits until the command has been served. One block does this; `state` is its shared
-/// memory. team.PublishWord() stores a word behind all that the stream has written, and team.Wake()
-/// stores one that a parked kernel may be waiting on.
-template <class Team>
-EXPERTD_HD void Ring(Team& team, const View& view, int lane, const Command& command,
-                     RingState& state) {
-  Doorbell& doorbell = view.control(view.rank).lanes[lane].doorbell;
-  if (team.thread() == 0) {
-    state.done = LoadRelaxed<Scope::kGpu>(doorbell.done);
-    state.abandoned = LoadRelaxed<Scope::kGpu>(doorbell.abandoned);
-    state.bell = AddRelaxed<Scope::kGpu>(doorbell.bell, kOneRing) + kOneRing;
-  }
-  team.Sync();
-  if (EXPERTD_RARELY(state.abandoned != 0)) {
-    // Taking the ring back spares every other command a wait for that load.
-    if (team.thread() == 0) AddRelaxed<Scope::kGpu>(doorbell.bell, 0 - kOneRing);
-    return FailUnserved(view, lane, command, {state.abandoned}, team.thread(), team.threads());
-  }
-  for (int i = team.thread(); i < Doorbell::kWords; i += team.threads()) {
-    uint32_t word = 0;
-    memcpy(&word, reinterpret_cast<const std::byte*>(&command) + i * sizeof word, sizeof word);
-    team.PublishWord(doorbell.command[i], TagOf(state.bell) | word);
-  }
-  Revocation given_up;
-  if (team.thread() == 0) {
-    team.Wake(doorbell.wake, GenerationOf(state.bell));
-    const auto served = [&] {
-      return LoadAcquire<Scope::kGpu>(doorbell.done) - state.done >= kWhole;
-    };
-    given_up = Await(team, view, lane, -1, served);
-    if (EXPERTD_RARELY(given_up)) Abandon(team, doorbell, given_up, served);
-  }
-  if (!EXPERTD_RARELY(team.SyncAny(static_cast<bool>(given_up)))) return;
-  FailUnserved(view, lane, command, given_up, team.thread(), team.threads());
+/// Names a doorbell in Control::last_rung.
+EXPERTD_HD uint64_t OffsetOf(const View& view, const Doorbell& doorbell) {
+  return reinterpret_cast<const std::byte*>(&doorbell) - view.window(view.rank);
 }
 
-/// The watch that a thread of the leading block keeps over the bell while it waits for a command.
+/// A block's shared memory, beside that of its protocol. It holds all that lasts from one command
+/// to the next, so that a command has every register.
+struct ServeState {
+  Admission admission;
+  /// What the bell reads while nobody rings.
+  uint64_t served;
+  /// When the leading block next asks the board whether the engine is draining, and its answer.
+  uint64_t next_look;
+  bool draining;
+  bool has_served;
+};
+
+/// The watch that the first thread of the leading block keeps over the bell while it waits for a
+/// command.
 class Parker {
  public:
-  EXPERTD_HD Parker(const View& view, const Service& service, uint64_t now)
-      : view_(view), service_(service), next_look_(now + kBoardIntervalNs / 4) {}
+  EXPERTD_HD Parker(const View& view, const Service& service, ServeState& state, Doorbell& doorbell)
+      : view_(view), service_(service), state_(state), doorbell_(doorbell) {}
 
-  /// Parks if it is time to. `word` was read as `bell`, and reads `served` while nobody rings.
-  EXPERTD_HD void ParkIfIdle(uint64_t& word, uint64_t bell, uint64_t served, uint64_t now,
-                             uint64_t idle_ns) {
-    if (now >= next_look_) {
-      next_look_ = now + 5 * kBoardIntervalNs;
-      draining_ = LoadRelaxed(view_.board->draining) != 0;
+  /// Parks if it is time to. The idle time counts from when all blocks have ended the last command.
+  /// A kernel makes way at once for another of the rank's, which may need its SMs.
+  EXPERTD_HD void ParkIfIdle(uint64_t bell, uint64_t now) {
+    const uint64_t served = state_.served;
+    const bool at_work = LoadRelaxed<Scope::kGpu>(doorbell_.done) % kWhole != 0;
+    const uint64_t last_rung = LoadRelaxed<Scope::kGpu>(view_.control(view_.rank).last_rung);
+    if (now >= state_.next_look) {
+      state_.next_look = now + 5 * kBoardIntervalNs;
+      state_.draining = LoadRelaxed(view_.board->draining) != 0;
     }
-    if (bell == served && (draining_ || idle_ns >= service_.park_after_ns)) {
-      Replace<Scope::kGpu>(word, served, served + 1);
+    if (bell != served || (at_work && !state_.draining)) return;
+    if (idle_since_ == 0) idle_since_ = now;
+    const bool in_the_way = last_rung != 0 && last_rung != OffsetOf(view_, doorbell_);
+    if (state_.draining || in_the_way || now - idle_since_ >= service_.park_after_ns) {
+      Replace<Scope::kGpu>(doorbell_.bell, served, served + 1);
     }
   }
 
-  /// Mends a bell that no ringer can have left, or whose command never comes, by parking.
-  EXPERTD_HD void ParkIfBroken(uint64_t& word, uint64_t bell, uint64_t served, uint64_t now) {
+  /// Mends a bell that no ringer can have left, or whose command never comes, by parking. Any
+  /// thread of that block may call this.
+  EXPERTD_HD void ParkIfBroken(uint64_t bell, uint64_t now) {
     // A ringer writes its command within moments of its ring, but may lose the GPU in between.
     constexpr uint64_t kCommandOverdueNs = 10'000'000'000;
+    const uint64_t served = state_.served;
     if (bell == served || GenerationOf(bell) == GenerationOf(served) + 1) return;
     if (bell != rung_) {
       rung_ = bell;
       rung_at_ = now;
     }
     if (bell == served + kOneRing && now - rung_at_ < kCommandOverdueNs) return;
-    if (!Replace<Scope::kGpu>(word, bell, served + 1)) return;
+    if (!Replace<Scope::kGpu>(doorbell_.bell, bell, served + 1)) return;
     PostFailure(view_, {{Cause::kBadDoorbell}, Op{}, service_.lane});
   }
 
  private:
   const View& view_;
   const Service& service_;
-  uint64_t next_look_;
+  ServeState& state_;
+  Doorbell& doorbell_;
+  uint64_t idle_since_ = 0;
   uint64_t rung_ = 0;
   uint64_t rung_at_ = 0;
-  bool draining_ = false;
 };
 
-/// Waits for the command of the ring after `served`. Returns false if the kernel parks instead,
-/// which is also what bounds the wait.
+EXPERTD_HD Doorbell& DoorbellOf(const View& view, const Service& service) {
+  return view.control(view.rank).lanes[service.lane].doorbells[service.protocol];
+}
+
+/// Waits for the command of the next ring. Returns false if the kernel parks instead, which is also
+/// what bounds the wait.
 template <class Team>
-EXPERTD_HD bool AwaitCommand(Team& team, Doorbell& doorbell, uint64_t served, Parker& parker,
-                             Command& command) {
-  const uint64_t tag = TagOf(served + kOneRing);
+EXPERTD_HD bool AwaitCommand(Team& team, const View& view, const Service& service,
+                             ServeState& state) {
+  Doorbell& doorbell = DoorbellOf(view, service);
+  Parker parker(view, service, state, doorbell);
+  auto* const command = reinterpret_cast<std::byte*>(&state.admission.rung);
+  const uint64_t tag = TagOf(state.served + kOneRing);
   const uint64_t start = team.Now();
   bool parked = false;
+  EXPERTD_ROLLED
   for (int i = team.thread(); i < Doorbell::kWords && !parked; i += team.threads()) {
     while (!parked) {
       const uint64_t bell = LoadRelaxed<Scope::kGpu>(doorbell.bell);
       const uint64_t word = LoadAcquire<Scope::kGpu>(doorbell.command[i]);
       if ((word ^ tag) >> 32 == 0) {
         const auto value = static_cast<uint32_t>(word);
-        memcpy(reinterpret_cast<std::byte*>(&command) + i * sizeof value, &value, sizeof value);
+        memcpy(command + i * sizeof value, &value, sizeof value);
         break;
       }
-      parked = GenerationOf(bell) != GenerationOf(served);
+      parked = GenerationOf(bell) != GenerationOf(state.served);
       const uint64_t now = team.Now();
       if (team.block() == 0) {
-        parker.ParkIfBroken(doorbell.bell, bell, served, now);
-        if (i == 0) parker.ParkIfIdle(doorbell.bell, bell, served, now, now - start);
+        parker.ParkIfBroken(bell, now);
+        if (i == 0) parker.ParkIfIdle(bell, now);
       }
       team.Pause(now - start);
     }
@@ -136,27 +128,81 @@ EXPERTD_HD bool AwaitCommand(Team& team, Doorbell& doorbell, uint64_t served, Pa
   return !team.SyncAny(parked);
 }
 
-/// One generation of a lane's persistent kernel: calls run(command, geometry) until it parks.
+template <class Team>
+EXPERTD_HD void CopyAdmissions(Team& team, Admissions& to, const Admissions& from) {
+  ForEach(team, static_cast<int>(sizeof to / sizeof(Unit)), [&](int i) {
+    Unit* const unit = reinterpret_cast<Unit*>(&to) + i;
+    const Unit* const source = reinterpret_cast<const Unit*>(&from) + i;
+#ifdef __CUDA_ARCH__
+    *unit = *source;  // A memcpy() would go byte by byte.
+#else
+    memcpy(unit, source, sizeof(Unit));
+#endif
+  });
+}
+
+// One generation of a persistent kernel, in its steps. ServeWith() shows their order.
+
+/// Returns false if the lane is not to be served.
+template <class Team>
+EXPERTD_HD bool BeginServing(Team& team, const View& view, const Service& service,
+                             ServeState& state) {
+  const uint64_t rings = LoadRelaxed<Scope::kGpu>(DoorbellOf(view, service).done) / kWhole;
+  const uint64_t abandoned =
+      LoadRelaxed<Scope::kGpu>(view.control(view.rank).lanes[service.lane].abandoned);
+  CopyAdmissions(team, state.admission.last, *service.kept);
+  if (team.thread() == 0) {
+    state.served = service.generation + rings * kOneRing;
+    state.next_look = team.Now() + kBoardIntervalNs / 4;
+    state.draining = state.has_served = false;
+  }
+  return !team.SyncAny(abandoned != 0);
+}
+
+/// `outcome` is 0, or one of Headway's marks.
+template <class Team>
+EXPERTD_HD void EndCommand(Team& team, const View& view, const Service& service, ServeState& state,
+                           uint64_t outcome) {
+  if (team.thread() == 0) {
+    state.served += kOneRing;
+    state.has_served = true;
+  }
+  team.Sync();
+  if (team.thread() == team.threads() - 1) {
+    AddRelease<Scope::kGpu>(DoorbellOf(view, service).done,
+                            ShareOfWhole(team.block(), team.blocks()) + outcome);
+  }
+}
+
+/// Returns the next command to run, or null once the kernel has parked.
+template <class Team>
+EXPERTD_HD Admitted* NextCommand(Team& team, const View& view, const Service& service,
+                                 ServeState& state) {
+  Doorbell& doorbell = DoorbellOf(view, service);
+  while (AwaitCommand(team, view, service, state)) {
+    const bool pings = state.admission.rung.op == Op::kPing;
+    if (Admitted* const admitted = pings ? nullptr : Admit(team, view, service, state.admission)) {
+      if (admitted->command.starts == 0) AnnounceSent(team, doorbell);
+      return admitted;
+    }
+    EndCommand(team, view, service, state, pings ? 0 : Headway::kRefused);
+  }
+  // Once every block has ended a command, none is still to read what was kept.
+  if (team.block() == 0 && state.has_served &&
+      !team.SyncAny(LoadAcquire<Scope::kGpu>(doorbell.done) % kWhole != 0)) {
+    CopyAdmissions(team, *service.kept, state.admission.last);
+  }
+  return nullptr;
+}
+
+/// Calls run(admitted) until the kernel parks. That returns false if it has left the receive half
+/// of a command that `starts` undone.
 template <class Team, class Runner>
 EXPERTD_HD void ServeWith(Team& team, const View& view, const Service& service, ServeState& state,
                           Runner run) {
-  Doorbell& doorbell = view.control(view.rank).lanes[service.lane].doorbell;
-  Parker parker(view, service, team.Now());
-  ForEach(team, ServeState::kKinds, [&](int kind) { state.admitted[kind].valid = false; });
-  const uint64_t rings = LoadRelaxed<Scope::kGpu>(doorbell.done) / kWhole;
-  if (team.SyncAny(LoadRelaxed<Scope::kGpu>(doorbell.abandoned) != 0)) return;
-  for (uint64_t served = service.generation + rings * kOneRing;
-       AwaitCommand(team, doorbell, served, parker, state.rung); served += kOneRing) {
-    const Admitted* admitted =
-        state.rung.op == Op::kPing ? nullptr : Admit(team, view, service, state);
-    if (admitted != nullptr) {
-      team.FenceRows();
-      run(admitted->command, admitted->geometry);
-    }
-    team.Sync();
-    if (team.thread() == 0) {
-      AddRelease<Scope::kGpu>(doorbell.done, ShareOfWhole(team.block(), team.blocks()));
-    }
+  if (!BeginServing(team, view, service, state)) return;
+  while (Admitted* const admitted = NextCommand(team, view, service, state)) {
+    EndCommand(team, view, service, state, run(*admitted) ? 0 : Headway::kHalted);
   }
 }
 

@@ -5,6 +5,19 @@
 
 namespace expertd {
 
+/// Adds this block's share of Headway::kSent. On a GPU the loads that it speaks of have returned
+/// their values, so it needs no fence. A host's sanitizers do not know such an order.
+template <class Team>
+EXPERTD_HD void AnnounceSent(Team& team, Doorbell& doorbell) {
+  if (team.thread() != team.threads() - 1) return;
+  const uint64_t share = ShareOfWhole(team.block(), team.blocks()) * Headway::kSent;
+#ifdef __CUDA_ARCH__
+  Accumulate(doorbell.done, share);
+#else
+  AddRelease(doorbell.done, share);
+#endif
+}
+
 /// What a block learns when it finishes.
 struct Verdict {
   /// No other block has finished.

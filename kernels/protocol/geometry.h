@@ -263,6 +263,10 @@ struct Geometry {
   }
 };
 
+EXPERTD_HD Protocol ProtocolOf(const Geometry& geometry) {
+  return geometry.low_latency ? kLowLatency : kHighThroughput;
+}
+
 EXPERTD_HD bool HasShape(Op op) {
   return op == Op::kCount || op == Op::kDispatch || op == Op::kCombine;
 }

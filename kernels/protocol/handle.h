@@ -7,7 +7,7 @@ namespace expertd {
 
 template <class T, class Context>
 EXPERTD_HD T* InHandle(const Context& c, uint64_t offset) {
-  return At<T>(c.command.buffer(kHandle), offset);
+  return At<T>(c.buffer(kHandle), offset);
 }
 
 /// What a dispatch writes into its handle as `dispatch`: positive, and the same on every rank.

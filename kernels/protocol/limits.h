@@ -5,7 +5,7 @@
 namespace expertd {
 
 /// Changes whenever a struct in shared memory does. A client that maps memory needs the daemon's.
-constexpr uint32_t kProtocolVersion = 4;
+constexpr uint32_t kProtocolVersion = 5;
 
 constexpr int kMaxRanks = 1024;
 constexpr int kMaxNodeRanks = 72;
@@ -21,8 +21,14 @@ constexpr int kMaxCapacity = kMaxTokens * kMaxNodeRanks;
 constexpr int64_t kMaxStride = int64_t{1} << 26;
 constexpr int kMaxSms = 256;
 constexpr int kLanes = 2;
-/// Entries of an engine's region table, the unused entry 0 and the heap included.
-constexpr int kMaxRegions = 1024;
+/// An engine's region table has an unused entry 0, the heap, the buffers that a worker has
+/// registered, and from here on those that its library shares by itself.
+constexpr int kFirstSharedRegion = 1024;
+/// The most allocations that a library keeps shared. As many again may be waiting to be closed.
+constexpr int kMaxSharedAllocations = 2048;
+constexpr int kMaxRegions = kFirstSharedRegion + 2 * kMaxSharedAllocations;
+/// The most VMM allocations in one region, whose descriptors must fit one message of a socket.
+constexpr int kMaxRegionPieces = 250;
 constexpr uint64_t kMinSlotBytes = uint64_t{32} << 10;
 constexpr uint64_t kMaxSlotBytes = uint64_t{16} << 30;
 constexpr uint64_t kMaxHeapBytes = uint64_t{512} << 30;

@@ -40,7 +40,7 @@ EXPERTD_COLD Revocation MaskIfGone(const View& view, int lane, uint64_t step, in
 /// Fills the command's `missing`, once the step's sources are known.
 template <class Context>
 EXPERTD_HD void WriteMissing(Context& c) {
-  int32_t* missing = c.command.template buffer<int32_t>(kMissing);
+  int32_t* missing = c.template buffer<int32_t>(kMissing);
   ForEach(c.team, c.ranks(), [&](int rank) { missing[rank] = c.lacks(rank) ? 1 : 0; });
 }
 

@@ -8,7 +8,7 @@ namespace expertd {
 template <class Context>
 EXPERTD_HD void ClearRow(Context& c, int64_t row, bool again) {
   const Command& command = c.command;
-  c.team.ZeroRow(command.buffer(kOut) + row * c.geometry.row_bytes, c.geometry.row_bytes, again);
+  c.team.ZeroRow(c.buffer(kOut) + row * c.geometry.row_bytes, c.geometry.row_bytes, again);
   if (const OutScales<Context> scales(c); scales.words() != 0) {
     EXPERTD_ROLLED
     for (int word = c.team.lane(); word < scales.words(); word += c.team.lanes()) {
@@ -16,8 +16,8 @@ EXPERTD_HD void ClearRow(Context& c, int64_t row, bool again) {
     }
   }
   if (c.team.lane() != 0) return;
-  if (command.buffers[kOutWeights] != 0) command.buffer<float>(kOutWeights)[row] = 0.0F;
-  if (command.buffers[kOutTokens] != 0) command.buffer<int32_t>(kOutTokens)[row] = -1;
+  if (command.buffers[kOutWeights] != 0) c.template buffer<float>(kOutWeights)[row] = 0.0F;
+  if (command.buffers[kOutTokens] != 0) c.template buffer<int32_t>(kOutTokens)[row] = -1;
 }
 
 /// Does what the command's `padding` asks, across the grid. The experts are packed, and fit.

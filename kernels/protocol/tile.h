@@ -10,8 +10,8 @@ namespace expertd {
 template <class Context>
 EXPERTD_HD int64_t LoadId(const Context& c, int index) {
   if (c.reuses_handle()) return InHandle<Sent>(c, c.geometry.handle.sent)[index].expert;
-  if (c.command.id_type == IdType::kInt64) return c.command.template buffer<int64_t>(kIds)[index];
-  return c.command.template buffer<int32_t>(kIds)[index];
+  if (c.command.id_type == IdType::kInt64) return c.template buffer<int64_t>(kIds)[index];
+  return c.template buffer<int32_t>(kIds)[index];
 }
 
 /// Keeps a tile's ids in scratch.experts, with -1 for one out of range, and calls visit(token, id)

@@ -29,8 +29,8 @@ struct GivenIds {
 template <class Context>
 EXPERTD_HD GivenIds GivenIdsOf(const Context& c) {
   return {InHandle<Sent>(c, c.geometry.handle.sent),
-          c.command.buffer(kIds),
-          c.command.template buffer<float>(kWeights),
+          c.buffer(kIds),
+          c.template buffer<float>(kWeights),
           c.command.id_type,
           c.shape().topk,
           ByExpert(c)};

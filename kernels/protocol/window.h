@@ -34,7 +34,11 @@ EXPERTD_HD constexpr uint64_t ProgressAfter(uint64_t step, int tokens) {
 /// step.
 constexpr uint64_t kMaskedFlag = uint64_t{1} << 63;
 
-/// The way from a worker's stream to the persistent kernel of one lane. See doorbell.h.
+/// A lane has a persistent kernel for each protocol. The low-latency one needs an SM's memory as
+/// cache, and the other needs it as shared memory, so no one kernel could do both well.
+enum Protocol : int32_t { kHighThroughput, kLowLatency, kProtocols };
+
+/// The way from a worker's stream to one persistent kernel. See doorbell.h.
 struct Doorbell {
   static constexpr int kWords = sizeof(Command) / sizeof(uint32_t);
   static constexpr int kGenerationBits = 48;
@@ -44,12 +48,39 @@ struct Doorbell {
   alignas(128) uint64_t bell;
   /// The kernel of generation n waits for this to reach n.
   alignas(128) uint64_t wake;
-  /// Grows by kWhole with each command served.
+  /// Grows by a Headway with each command.
   alignas(128) uint64_t done;
-  /// Nonzero once a ringer has given up on the engine, which then serves nothing until a reset.
-  uint64_t abandoned;
   /// Each word is four bytes of the command under a tag that names the ring it belongs to.
   alignas(128) uint64_t command[kWords];
+};
+
+/// What the blocks of a persistent kernel have added to Doorbell::done for one command. The low 24
+/// bits of that word count commands, as the bell counts rings, and the other parts lie above them.
+struct Headway {
+  /// Each block adds its ShareOfWhole() of this once it no longer reads the inputs of a command
+  /// that `starts`, and at the start of any other. It adds its share of 1 at the end.
+  static constexpr uint64_t kSent = uint64_t{1} << 24;
+  /// Added at the end by each block that has left the receive half of such a command undone.
+  static constexpr uint64_t kHalted = kSent << 9;
+  /// Added at the end by each block that has refused the command.
+  static constexpr uint64_t kRefused = kHalted << 9;
+
+  uint64_t added;
+
+  EXPERTD_HD uint64_t ended_shares() const { return added % kSent; }
+  EXPERTD_HD bool ended() const { return ended_shares() >= kWhole; }
+  EXPERTD_HD bool sent() const { return added % kHalted / kSent >= kWhole; }
+  EXPERTD_HD bool halted() const { return added % kRefused >= kHalted; }
+  EXPERTD_HD bool refused() const { return added >= kRefused; }
+};
+
+/// A command that `starts`, from its ringer to that of its receive half.
+struct Started {
+  /// Ringing::fingerprint, or 0 if the lane has no such command.
+  uint64_t fingerprint;
+  /// Doorbell::done and the lane's sequence number, as they were before it.
+  uint64_t done;
+  uint64_t sequence;
 };
 
 constexpr uint64_t kFirstSteps = uint64_t{1} << 40;
@@ -122,7 +153,13 @@ struct LaneControl {
   uint64_t credits[kMaxRanks];
   /// After a round of this parity: rows that the dispatch has sent to each expert and each rank.
   uint32_t sent[kDepth][kMaxExperts + kMaxRanks];
-  Doorbell doorbell;
+  /// The blocks of a command that `starts` which have stopped waiting for a late peer, under the
+  /// number of their step.
+  alignas(128) uint64_t impatient;
+  /// Nonzero once a ringer has given up on the engine, which then serves nothing until a reset.
+  alignas(128) uint64_t abandoned;
+  Started started;
+  Doorbell doorbells[kProtocols];
 };
 
 /// The words by which ranks of a relayed group, and the ends of a pipeline, tell one another how
@@ -163,6 +200,8 @@ struct Control {
   alignas(128) uint64_t failures;
   /// By peer: how long this rank's operations have waited for it.
   alignas(128) uint64_t waited_ns[kMaxRanks];
+  /// The offset in this struct of the doorbell that was rung last.
+  alignas(128) uint64_t last_rung;
   LaneControl lanes[kLanes];
 
   /// By SignalIndex() of the sender: what has arrived. By that of the receiver: what was last sent.
@@ -209,6 +248,8 @@ struct WindowLayout {
   EXPERTD_HD bool relayed() const { return nodes > 1; }
   EXPERTD_HD bool has_inboxes() const { return !relayed() && !high_throughput_only; }
   EXPERTD_HD bool masks() const { return policy == Policy::kMask; }
+  /// How many of the protocols its commands can take.
+  EXPERTD_HD int protocols() const { return has_inboxes() ? kProtocols : 1; }
 
   /// The slot that only `source` writes. A rank's slot in its own window is its outbox.
   EXPERTD_HD uint64_t slot_offset(int lane, uint64_t step, int source) const {

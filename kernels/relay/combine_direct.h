@@ -11,7 +11,7 @@ namespace expertd {
 /// After ListOwnRows(): copies the entry's `x_weights` behind its row, if they travel.
 template <class Context>
 EXPERTD_HD void CarryWeights(Context& c, int entry, std::byte* row) {
-  const float* from = c.command.template buffer<float>(kXWeights);
+  const float* from = c.template buffer<float>(kXWeights);
   if (from == nullptr) return;
   if (!c.by_token()) return CopyRowWeights(c, CarriedWeights(c, row));
   ForEachId(c,
@@ -23,7 +23,7 @@ template <class Context>
 EXPERTD_HD int ListOwnRows(Context& c, int entry, Part part, bool summed) {
   if (!c.by_token()) return ListExpertRows(c, entry, part, summed, false);
   if (c.team.lane() == 0) {
-    std::byte* row = c.command.buffer(kX) + int64_t{entry} * c.geometry.x_stride + 2 * part.first;
+    std::byte* row = c.buffer(kX) + int64_t{entry} * c.geometry.x_stride + 2 * part.first;
     c.warp().terms[0] = {row, 1.0F, Fold::kClose};
     c.warp().token = TokenOfEntry(c, entry);
   }

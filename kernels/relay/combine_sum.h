@@ -69,7 +69,7 @@ EXPERTD_HD void LoadReturns(Context& c, const ReturnRound& round, int token, Ter
     if (rank < 0 && expert != -1) FailCorrupt(c, c.rank());
     if (rank >= 0 && c.block.sources[rank].batch_entries == 0) {
       // The rank is missing now, or this one was missing from its dispatch.
-      int32_t* missing = c.command.template buffer<int32_t>(kMissing);
+      int32_t* missing = c.template buffer<int32_t>(kMissing);
       if (!c.masks()) FailCorrupt(c, c.rank());
       if (missing != nullptr) StoreAlike(missing[rank], 1);
       rank = -1;
@@ -166,7 +166,7 @@ EXPERTD_HD void SumReturns(Context& c, const ReturnRound& round, int first_index
         LoadReturns(c, round, token, order);
         OpenTokenSum(c, token, part, [&](Term* terms) {
           const int count = ListReturns(c, round, token, part, order, terms);
-          if (float* to = c.command.template buffer<float>(kOutWeights); to && part.first == 0) {
+          if (float* to = c.template buffer<float>(kOutWeights); to && part.first == 0) {
             MergeCarriedWeights(c, terms, count, row_of, to + int64_t{token} * c.shape().topk);
           }
           return count;

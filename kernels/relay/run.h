@@ -48,9 +48,11 @@ EXPERTD_HD void RunRelayed(Team& team, Port& port, const View& view, const Comma
 template <class Team, class Port>
 EXPERTD_HD void ServeRelayed(Team& team, Port& port, const View& view, const Service& service,
                              ServeState& state, RelayBlock& block) {
-  ServeWith(team, view, service, state,
-            [&](const Command& command, const Geometry& geometry)
-                EXPERTD_INLINED { RunRelayed(team, port, view, command, geometry, block); });
+  ServeWith(team, view, service, state, [&](const Admitted& admitted) EXPERTD_INLINED {
+    team.FenceRows();
+    RunRelayed(team, port, view, admitted.command, admitted.geometry, block);
+    return true;
+  });
 }
 
 }  // namespace expertd

@@ -58,9 +58,8 @@ struct StagePlan {
   /// [experts], each taken as at most `most_entries`. There are none unless a move needs them.
   const int32_t* expert_counts;
   int32_t experts;
-  /// For the size of the grid: the pieces that even routing yields, and that any routing can.
+  /// For the size of the grid: the pieces that even routing yields.
   int64_t likely_pieces;
-  int64_t most_pieces;
   Move moves[kMaxMoves];
 };
 
@@ -68,8 +67,6 @@ struct StagePlan {
 struct Staging {
   StagePlan before;
   StagePlan after;
-  /// A word of the lane's, on which blocks count themselves. It is 0 between commands.
-  uint64_t* finished;
 };
 
 }  // namespace expertd

@@ -111,7 +111,6 @@ class ElasticBase:
             device=self._device,
             sms=engine_sms(self._gpu, self._sms(0)),
             slot_bytes=min(slots.within(num_bytes), MOST_PREFILL_SLOT),
-            staging_bytes=num_bytes,
             timeout=self._timeout,
         )
         joined._reword, joined._refuses_gradients = _wording.for_elastic, False

@@ -30,8 +30,8 @@ class Gpu:
         # The blocks of all ranks on a GPU must be resident at once.
         self.most_sms = max(sms // sharers, 1)
         self.decode_sms = max((sms - SPARE_SMS) // sharers, 1)
-        # A persistent kernel has its SMs to itself, and staging or the other lane needs the rest.
-        self.most_engine_sms = max(self.decode_sms // 2, 1)
+        # A persistent kernel has its SMs to itself, and each rank's ringer needs another.
+        self.most_engine_sms = max((sms - max(SPARE_SMS, sharers)) // sharers, 1)
 
     @functools.cached_property
     def comm_stream(self) -> torch.cuda.Stream:

@@ -19,7 +19,6 @@ from deep_ep._arenas import ARENAS, Arenas, Sizes
 from deep_ep._sizes import (
     ENOUGH_PREFILL_SLOT,
     MOST_PREFILL_SLOT,
-    WINDOW_ALIGNMENT,
     DecodeShape,
     Slots,
 )
@@ -149,10 +148,7 @@ class Windows:
 
     def _takes_prefill(self, group: expertd.Group) -> bool:
         """Whether prefill does no better in a group of its own, or has no bytes left for one."""
-        if self._prefill_bytes <= 0:
-            return False
-        stages = group.placement == "inline" or group.staging_bytes >= self._shared_bytes
-        return stages or self._left_by(group) < WINDOW_ALIGNMENT
+        return self._prefill_bytes > 0
 
     def _left_by(self, group: expertd.Group) -> int:
         return self._shared_bytes - self._slots.window_for(group.slot_bytes)
@@ -203,6 +199,7 @@ class Windows:
                 "ranks disagree: some have called `low_latency_dispatch`, and others `dispatch`"
             )
         group._reword, group._refuses_gradients = _wording.for_buffer, False
+        group._starts = True
         if gpu is not None:
             group._share_order(gpu.order)
         self.groups.append(group)
@@ -218,7 +215,6 @@ class Windows:
                 sms=sms,
                 slot_bytes=plan.slot,
                 heap_bytes=ARENAS * sum(plan.arenas),
-                staging_bytes=plan.staging,
                 policy="mask" if plan.masks else "fail",
                 high_throughput_only=self._slots.high_throughput_only,
             )

@@ -89,7 +89,7 @@ class ExpertCalls(Member):
         call, lane, receive = self._library.expertd_dispatch, self._pick(lane), None
         if split:
             buffers = x, scales, ids, out, out_scales, counts, memory, missing
-            receive = self._send_half(call, head, body, lane, sms, stream, buffers)
+            receive = self._send_half(call, head, body, lane, sms, stream, buffers, self._starts)
         else:
             self._submit(call, head, body, lane, c.BOTH, sms, stream)
         return out, out_scales, counts, Handle.over(sized, memory, capacity), receive, missing

@@ -111,6 +111,7 @@ class CombineCalls(Member):
         capacity = handle.capacity if by_expert else _rows_of(x, handle)
         rows = (local, capacity, hidden) if by_expert else (capacity, hidden)
         x_at = address("x", x, torch.bfloat16, rows, device)
+        starts = self._starts and out is None and extras is _NO_EXTRAS
         if out is None:
             out = self._empty()((tokens, hidden), (hidden, 1), torch.bfloat16)
             out_at = out.data_ptr()
@@ -135,7 +136,8 @@ class CombineCalls(Member):
         call, lane = self._library.expertd_combine, self._pick(lane)
         if split:
             buffers = x, handle, ids, weights, held, out, missing
-            return out, self._send_half(call, head, body, lane, sms, stream, buffers), missing
+            receive = self._send_half(call, head, body, lane, sms, stream, buffers, starts)
+            return out, receive, missing
         self._submit(call, head, body, lane, c.BOTH, sms, stream)
         return out, None, missing
 

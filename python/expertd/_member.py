@@ -37,6 +37,8 @@ class _Lane:
         """The thread of the last call that asked for this lane."""
         self.order = _cuda.StreamOrder(device.index) if device.type == "cuda" else None
         self.awaits_receive = False
+        self.held: object = None
+        """The tensors of a send half, to which the engine may write although its hook is gone."""
         self.running = False
         """Whether an operation is under way on the CPU. A signal handler then holds `lock` too."""
 
@@ -99,6 +101,7 @@ class Member:
     # deep_ep sets these two on its groups, to behave as DeepEP does.
     _refuses_gradients = True
     _whole_weights = False
+    _starts = False
 
     def __init__(
         self,
@@ -353,8 +356,9 @@ class Member:
                 raise self._last_error()
             elif membership.closed:  # A close() in another thread may cancel this launch.
                 self._require_open()
-            lane.awaits_receive = phase == c.SEND
-            if not self._on_gpu and checks and phase != c.SEND:
+            lane.awaits_receive = phase in (c.SEND, c.START)
+            lane.held = None
+            if not self._on_gpu and checks and not lane.awaits_receive:
                 membership.watcher.check(number)
 
     def _run_on_cpu(self, lane: _Lane, call: Callable[..., int], command: bytes) -> None:
@@ -384,8 +388,10 @@ class Member:
         sms: int,
         stream: torch.cuda.Stream | None,
         buffers: tuple[object, ...],
+        starts: bool = False,
     ) -> ReceiveHalf:
         """Returns the other half, which keeps `buffers` alive."""
-        self._submit(call, head, body, number, c.SEND, sms, stream)
+        self._submit(call, head, body, number, c.START if starts else c.SEND, sms, stream)
+        self._lanes[number].held = buffers
         half = functools.partial(self._submit, call, head, body, number, c.RECEIVE, sms)
         return ReceiveHalf(self, half, buffers)

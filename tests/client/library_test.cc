@@ -162,20 +162,17 @@ TEST_F(ClientLibrary, InfoGivesWhatWasSettled) {
   EXPECT_GT(info.window_bytes, 8 * info.slot_bytes + info.heap_bytes);
 }
 
-TEST_F(ClientLibrary, RanksMustGetTheSameStaging) {
-  options_.staging_bytes = kMaxHeapBytes;
+TEST_F(ClientLibrary, RanksNeedNotAgreeOnStaging) {
+  options_.staging_bytes = kMaxHeapBytes + 1;
   EXPECT_TRUE(Fails(Group::Join(options_), StatusCode::kInvalidArgument, {"`staging_bytes`"}));
   options_.staging_bytes = 8192;
   options_.ranks = 2;
-  options_.timeout_ms = 2000;
   auto other = std::async(std::launch::async, Group::Join, options_);
   options_.rank = 1;
   options_.placement = EXPERTD_PLACEMENT_DAEMON;
-  const absl::Status ours = Group::Join(options_).status();
-  const absl::Status theirs = other.get().status();
-  // Whichever comes second is refused.
-  EXPECT_TRUE(
-      Fails(absl::IsInvalidArgument(ours) ? ours : theirs, {"`staging_bytes`", "8192", "inline"}));
+  const absl::StatusOr<Group> ours = Group::Join(options_);
+  EXPECT_OK(ours);
+  EXPECT_OK(other.get());
 }
 
 struct Way {
@@ -228,16 +225,22 @@ TEST_P(ClientWay, OnlyTheGrpcEntryAllocatesOrNeedsTheSupervisor) {
   EXPECT_EQ(allocations == 0, by_doorbell()) << allocations;
 }
 
-TEST_P(ClientWay, StagingTakesRoomOnlyWhereTheEngineRunsCommands) {
-  const uint64_t plain_bytes = Group::Join(options_).value().info().window_bytes;
-  options_.group = "staged";
-  options_.staging_bytes = 8 << 20;
+TEST_P(ClientWay, StagingGrowsByItselfAndOutlastsAReset) {
   ASSERT_OK_AND_ASSIGN(Group group, Group::Join(options_));
-  const bool stages = options_.placement != EXPERTD_PLACEMENT_INLINE;
-  EXPECT_EQ(group.info().window_bytes, plain_bytes + (stages ? options_.staging_bytes : 0));
-  EXPECT_EQ(group.info().heap_bytes, options_.heap_bytes);
-  EXPECT_OK(group.Allocate(options_.heap_bytes));
-  EXPECT_TRUE(Fails(group.Allocate(1), StatusCode::kResourceExhausted));
+  for (const int tokens : {3, kMaxTokens, 5}) {
+    const std::vector<int64_t> ids(tokens, 1);
+    std::array<int32_t, 2> counts{};
+    expertd_dispatch_args args = {.shape = kShape, .tokens = tokens, .ids = ids.data()};
+    args.shape.max_tokens = 0;
+    args.id_type = EXPERTD_IDS_INT64;
+    args.expert_counts = counts.data();
+    EXPECT_OK(group.Count(args));
+    EXPECT_OK(group.Quiet());
+    EXPECT_EQ(counts, (std::array{0, tokens}));
+    if (tokens == kMaxTokens) {
+      EXPECT_OK(group.Reset());
+    }
+  }
 }
 
 /// The counts and the handle lie in the heap, and the rest on the stack.

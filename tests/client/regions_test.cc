@@ -16,13 +16,8 @@ void* Pointer(uint64_t address) { return reinterpret_cast<void*>(address); }
 /// No memory stands behind these addresses: translation never reads a buffer.
 class ClientRegions : public testing::Test {
  protected:
-  /// The reference for the `ids` of a count at `address`.
-  absl::StatusOr<uint64_t> Translate(uint64_t address, int tokens = 8) const {
-    Command command{.op = Op::kCount, .shape = {.hidden = 8, .experts = 4, .topk = 2}};
-    command.tokens = tokens;
-    command.buffers[kIds] = address;
-    EXPERTD_RETURN_IF_ERROR(regions_.Translate(command));
-    return command.buffers[kIds];
+  absl::StatusOr<uint64_t> Translate(uint64_t address) const {
+    return regions_.Resolve(address, kIdsBytes);
   }
 
   const WindowLayout layout_{.ranks = 2, .slot_bytes = kMinSlotBytes, .heap_bytes = kHeapBytes};
@@ -38,22 +33,12 @@ TEST_F(ClientRegions, BufferMustLieWhollyInTheHeap) {
   const uint64_t last = kHeapBytes - kIdsBytes;
   EXPECT_EQ(Translate(heap_).value(), MakeReference(kHeapRegion, 0));
   EXPECT_EQ(Translate(heap_ + last).value(), MakeReference(kHeapRegion, last));
-  EXPECT_TRUE(Fails(Translate(heap_ + last + 4), {"`ids`", "64 bytes", "heap", "60 bytes"}));
-  EXPECT_TRUE(Fails(Translate(heap_ - 4), {"cannot see `ids`", "expertd_alloc", "inline"}));
+  EXPECT_TRUE(Fails(Translate(heap_ + last + 4), {"64 bytes", "heap", "60 bytes"}));
+  EXPECT_EQ(Translate(heap_ - 4).value(), 0U);
 }
 
 TEST_F(ClientRegions, PeersHeapIsNotSeen) {
-  EXPECT_TRUE(Fails(Translate(heap_ - layout_.bytes()), {"cannot see `ids`"}));
-}
-
-TEST_F(ClientRegions, EmptyBufferMayLieAnywhere) { EXPECT_EQ(Translate(kOwn, 0).value(), 0U); }
-
-TEST_F(ClientRegions, BufferThatIsNotReadMayLieAnywhere) {
-  Command command{.op = Op::kCount, .shape = {.hidden = 8, .experts = 4, .topk = 2}, .tokens = 8};
-  command.buffers[kIds] = heap_;
-  command.buffers[kX] = kOwn;
-  ASSERT_OK(regions_.Translate(command));
-  EXPECT_EQ(command.buffers[kX], 0U);
+  EXPECT_EQ(Translate(heap_ - layout_.bytes()).value(), 0U);
 }
 
 TEST_F(ClientRegions, BufferMayNotSpanNeighbours) {
@@ -61,8 +46,8 @@ TEST_F(ClientRegions, BufferMayNotSpanNeighbours) {
   regions_.Add(Pointer(kOwn + 256), 256, 7);
   EXPECT_EQ(Translate(kOwn + 192).value(), MakeReference(2, 192));
   EXPECT_EQ(Translate(kOwn + 256).value(), MakeReference(7, 0));
-  EXPECT_TRUE(Fails(Translate(kOwn + 196), {"`ids`", "registered"}));
-  EXPECT_TRUE(Fails(Translate(kOwn + 512), {"cannot see"}));
+  EXPECT_TRUE(Fails(Translate(kOwn + 196), {"registered"}));
+  EXPECT_EQ(Translate(kOwn + 512).value(), 0U);
 }
 
 TEST_F(ClientRegions, OverlapsAreRefused) {
@@ -85,7 +70,7 @@ TEST_F(ClientRegions, RemovalTakesTheExactStart) {
   EXPECT_TRUE(Fails(regions_.Remove(Pointer(kOwn + 16)), absl::StatusCode::kNotFound));
   EXPECT_EQ(regions_.Remove(Pointer(kOwn)).value(), 2U);
   EXPECT_TRUE(Fails(regions_.Remove(Pointer(kOwn)), absl::StatusCode::kNotFound));
-  EXPECT_TRUE(Fails(Translate(kOwn), {"cannot see"}));
+  EXPECT_EQ(Translate(kOwn).value(), 0U);
 }
 
 }  // namespace

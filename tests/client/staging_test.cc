@@ -11,7 +11,6 @@
 namespace expertd::client {
 namespace {
 
-using test::Fails;
 using Words = std::vector<int32_t>;
 
 constexpr int32_t kOld = -77;
@@ -27,11 +26,10 @@ class ClientStaging : public testing::TestWithParam<int> {
     return buffers_[buffer];
   }
 
-  absl::Status Plan(uint64_t bytes = 4 << 20) {
-    area_.assign(bytes / 4, kOld);
+  void Plan() {
+    area_.assign(StagedBytes(view_, unseen_, command_) / 4 + 1, kOld);
     placed_ = command_;
-    return StagingArea(view_, reinterpret_cast<std::byte*>(area_.data()), bytes)
-        .Plan(unseen_, placed_, staging_);
+    staging_ = PlanStaging(view_, unseen_, reinterpret_cast<std::byte*>(area_.data()), placed_);
   }
 
   static void Run(const StagePlan& plan) {
@@ -63,7 +61,7 @@ TEST_P(ClientStaging, StridedInputsBecomeDense) {
   std::iota(x.begin(), x.end(), 0);
   Words& scales = Give(kXScales, 6);
   std::iota(scales.begin(), scales.end(), 1);
-  ASSERT_OK(Plan());
+  Plan();
   Run(staging_.before);
   EXPECT_EQ(Placed(kX, 7), (Words{0, 1, 4, 5, 8, 9, kOld}));
   EXPECT_EQ(Placed(kXScales, 7), (Words{1, 6, 1, 6, 1, 6, kOld}));
@@ -78,7 +76,7 @@ TEST_P(ClientStaging, OnlyCountedRowsComeBack) {
   constexpr int kWords = 4;
   command_.shape = {Layout::kExpert, Format::kBf16, 2 * kWords, 2 * kExperts, 1, kRows / 2};
   const Words& out = Give(kOut, size_t{kExperts} * kRows * kWords);
-  ASSERT_OK(Plan());
+  Plan();
   Run(staging_.before);
   std::iota(Placed(kOut), Placed(kOut) + out.size(), 0);
   const Words counts = {0, 3, INT32_MAX, 0, -5, 1, 4};
@@ -99,7 +97,7 @@ TEST_P(ClientStaging, CommandThatNeverRanDeliversNothing) {
   const Words& out = Give(kOut, 20);
   const Words& counts = Give(kSourceCounts, 2);
   const Words& handle = Give(kHandle, HandleLayout::For(command_.shape, 2, 0, 5).bytes / 4);
-  ASSERT_OK(Plan());
+  Plan();
   std::ranges::fill(area_, 2);
   Run(staging_.before);
   Run(staging_.after);
@@ -123,26 +121,11 @@ TEST_P(ClientStaging, CombineTakesOnlyTheRowsThatAHandleMayName) {
   for (const auto& [entries, rows] :
        {std::pair{-1, Words{}}, {1, {5}}, {3, {0, 5}}, {INT32_MAX, {0, 5, 7}}}) {
     handle[HandleLayout::kStarts / 4 + 2] = entries;
-    ASSERT_OK(Plan());
+    Plan();
     Run(staging_.before);
     Words wanted(x.size(), kOld);
     for (const ptrdiff_t row : rows) std::copy_n(&x[row * kWords], kWords, &wanted[row * kWords]);
     EXPECT_EQ(Placed(kX, x.size()), wanted) << entries << " entries";
-  }
-}
-
-TEST_P(ClientStaging, LanesShareNoBytes) {
-  command_.shape = {.hidden = 512, .experts = 2, .topk = 1};
-  command_.tokens = 4;
-  const Words& x = Give(kX, 1024);
-  const uint64_t bytes = 2 * (StagingArea::kHeadBytes + 4096);
-  EXPECT_TRUE(Fails(Plan(bytes - 256), absl::StatusCode::kResourceExhausted,
-                    {"`staging_bytes`", std::to_string(bytes), std::to_string(bytes - 256)}));
-  for (const int lane : {0, 1}) {
-    command_.lane = lane;
-    ASSERT_OK(Plan(bytes));
-    const int32_t* end = area_.data() + (lane + 1) * area_.size() / 2;
-    EXPECT_EQ(Placed(kX) + x.size(), end);
   }
 }
 

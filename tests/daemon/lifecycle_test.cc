@@ -123,7 +123,8 @@ TEST_F(LifecycleTest, AdmitsOnlyPermittedUsers) {
   EXPECT_TRUE(Fails(Join(JoinOf("g", 0, 1)), Code::kPermissionDenied, {denial}));
   EXPECT_TRUE(Fails(Stub(socket()).Call(v1::StatusRequest()), Code::kPermissionDenied, {denial}));
   EXPECT_TRUE(Fails(FetchGroupFds(socket(), "token"), Code::kPermissionDenied, {denial}));
-  EXPECT_TRUE(Fails(DepositFd(socket(), "token", STDERR_FILENO), Code::kPermissionDenied));
+  EXPECT_TRUE(
+      Fails(DepositFds(socket(), "token", std::array{STDERR_FILENO}), Code::kPermissionDenied));
   EXPECT_OK(daemon_->Stop());
 
   Restart({"--allow-uid", other, "--allow-uid", absl::StrCat(geteuid())});

@@ -37,7 +37,7 @@ class RequestTest : public PlacedTest {
   /// Returns the token against which `fd` went to the daemon.
   absl::StatusOr<std::string> Deposit(const Fd& fd) {
     EXPERTD_ASSIGN_OR_RETURN(const auto created, Call<v1::CreateFdTokenRequest>());
-    EXPERTD_RETURN_IF_ERROR(DepositFd(socket(), created.fd_token(), fd.get()));
+    EXPERTD_RETURN_IF_ERROR(DepositFds(socket(), created.fd_token(), std::array{fd.get()}));
     return created.fd_token();
   }
   static std::string ByToken(const std::string& token, int bytes = 4096) {
@@ -112,7 +112,7 @@ TEST_P(RequestTest, RegisteredMemoryIsTheRanksAloneUntilUnregistered) {
 TEST_P(RequestTest, RefusesBadRegistrations) {
   const Fd page = NewPage();
   ASSERT_OK_AND_ASSIGN(const std::string token, Deposit(page));
-  EXPECT_TRUE(Fails(DepositFd(socket(), token, page.get()), Code::kUnauthenticated));
+  EXPECT_TRUE(Fails(DepositFds(socket(), token, std::array{page.get()}), Code::kUnauthenticated));
   EXPECT_TRUE(Fails(ranks_[1].Call<v1::RegisterRequest>(ByToken(token)), {"not this rank's"}));
   EXPECT_TRUE(Fails(Call<v1::RegisterRequest>(ByToken(token, 8192)), {"8192"}));
   EXPECT_TRUE(Fails(Call<v1::RegisterRequest>(ByToken(token)), {"has been used"}));
@@ -121,7 +121,8 @@ TEST_P(RequestTest, RefusesBadRegistrations) {
   EXPECT_TRUE(Fails(FetchGroupFds(socket(), unsent.fd_token()), {"one descriptor"}));
   EXPECT_TRUE(Fails(Call<v1::RegisterRequest>(ByToken(unsent.fd_token())), {"no descriptor"}));
   for (int i = 0; i < 16; ++i) ASSERT_OK(Deposit(page));
-  EXPECT_TRUE(Fails(DepositFd(socket(), unsent.fd_token(), page.get()), Code::kUnauthenticated));
+  EXPECT_TRUE(Fails(DepositFds(socket(), unsent.fd_token(), std::array{page.get()}),
+                    Code::kUnauthenticated));
 
   EXPECT_TRUE(Fails(Call<v1::RegisterRequest>("bytes: 1"), {"`ipc` or `fd_token`"}));
   EXPECT_TRUE(Fails(Call<v1::RegisterRequest>("bytes: 1 ipc { handle: 'x' }"), {"64 bytes"}));

@@ -52,9 +52,13 @@ class Rank {
 
     // The kernel remembers earlier shapes, and must not let them vouch for this one.
     cpu::Team team(nullptr);
-    const Service service = {
-        .lane = command.lane & 1, .regions = kRegions.data(), .region_count = kRegions.size()};
-    ServeState& state = lanes_[service.lane];
+    const Service service = {.lane = command.lane & 1,
+                             .protocol = CheckFields(command)
+                                             ? kHighThroughput
+                                             : ProtocolOf(GeometryIfAny(view_, command)),
+                             .regions = kRegions.data(),
+                             .region_count = kRegions.size()};
+    Admission& state = lanes_[service.lane];
     state.rung = command;
     const Admitted* by_kernel = Admit(team, view_, service, state);
     const std::optional<Failure> refusal = TakeFailure(*view_.board);
@@ -79,7 +83,7 @@ class Rank {
 
  private:
   View view_{};
-  std::array<ServeState, kLanes> lanes_{};
+  std::array<Admission, kLanes> lanes_{};
 };
 
 /// Random bytes seldom get past the first check, so commands start out right and are then damaged.

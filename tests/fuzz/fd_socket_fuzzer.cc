@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "daemon/supervisor/rpc/fd_request.h"
+#include "kernels/protocol/limits.h"
 #include "proto/fd_socket.h"
 #include "proto/unix_socket.h"
 #include "tests/fuzz/require.h"
@@ -63,7 +64,8 @@ void Converse(FuzzedDataProvider& input) {
     const bool admitted = input.ConsumeIntegralInRange(0, 3) != 3;
 
     const bool gets = admitted && offered && request == offer;
-    const bool gives = admitted && expected && request == deposit && fds == 1;
+    const bool gives =
+        admitted && expected && request == deposit && fds >= 1 && fds <= kMaxRegionPieces;
     const Reply reply = Exchange(tokens, request, fds, admitted);
     REQUIRE(reply.ok == (gets || gives));
     REQUIRE(reply.fds == (gets ? 2 : 0));

@@ -57,9 +57,13 @@ absl::Status Call::Issue(expertd_phase phase) {
   return block_.Clobber(x());
 }
 
+expertd_phase Call::first_half() const {
+  return (batch_.seed + rank_.id()) % 3 == 0 ? EXPERTD_PHASE_SEND : EXPERTD_PHASE_START;
+}
+
 absl::Status Call::Issue() {
   if (!options_.split) return Issue(EXPERTD_PHASE_BOTH);
-  EXPERTD_RETURN_IF_ERROR(Issue(EXPERTD_PHASE_SEND));
+  EXPERTD_RETURN_IF_ERROR(Issue(first_half()));
   return Issue(EXPERTD_PHASE_RECEIVE);
 }
 

@@ -36,6 +36,8 @@ class Call {
   absl::Status Issue(expertd_phase phase);
   /// Queues the whole operation, as the options say.
   absl::Status Issue();
+  /// How a split call begins, which differs among ranks and batches.
+  expertd_phase first_half() const;
   /// Issues the operation and waits for it. An error is the operation's own, and never a refusal.
   absl::Status Complete();
 

@@ -11,14 +11,13 @@ struct Mode {
   expertd_backend backend;
   expertd_placement placement;
   expertd_entry entry;
-  /// Whether the group has room to stage the buffers that its engines cannot see.
+  /// Whether ordinary buffers are of a kind that cannot be shared with the engine.
   bool staged = false;
 
   bool cuda() const { return backend == EXPERTD_BACKEND_CUDA; }
   bool doorbell() const { return entry == EXPERTD_ENTRY_DOORBELL; }
-  /// Whether commands run in the engine, which sees only the heap and registered buffers.
+  /// Whether commands run in the engine.
   bool in_engine() const { return placement == EXPERTD_PLACEMENT_DAEMON || !doorbell(); }
-  bool takes_any_memory() const { return staged || !in_engine(); }
 };
 
 /// As in "cuda_daemon_doorbell".

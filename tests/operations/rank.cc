@@ -1,6 +1,30 @@
 #include "tests/operations/rank.h"
 
+#if EXPERTD_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
 namespace expertd::test {
+namespace {
+
+/// The default pool's memory has neither an IPC handle nor a descriptor.
+absl::StatusOr<Mapping> AllocateFromPool([[maybe_unused]] uint64_t bytes,
+                                         [[maybe_unused]] Stream stream) {
+#if EXPERTD_CUDA
+  void* memory = nullptr;
+  auto* const native = static_cast<cudaStream_t>(stream);
+  if (cudaMallocAsync(&memory, bytes, native) == cudaSuccess &&
+      cudaStreamSynchronize(native) == cudaSuccess) {
+    return Mapping(static_cast<std::byte*>(memory), [](std::byte* owned) {
+      cudaDeviceSynchronize();
+      cudaFree(owned);
+    });
+  }
+#endif
+  return absl::ResourceExhaustedError("cannot allocate from CUDA's pool");
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Rank>> Rank::Join(Worker& worker, Backend& device, Mode mode,
                                                  const expertd_join_options& options) {
@@ -13,7 +37,9 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Join(Worker& worker, Backend& device
 }
 
 absl::StatusOr<Mapping> Rank::Take(Memory memory, uint64_t bytes) {
-  if (memory == Memory::kOutside && !mode_.takes_any_memory()) memory = Memory::kSharedFd;
+  if (memory == Memory::kOutside && !mode_.cuda() && mode_.in_engine() && !mode_.staged) {
+    memory = Memory::kSharedFd;
+  }
   absl::MutexLock lock(&mutex_);
   if (!arenas_.contains(memory)) {
     const uint64_t arena_bytes = info_.heap_bytes;
@@ -44,7 +70,10 @@ absl::Status Rank::Leave() {
 }
 
 absl::StatusOr<Mapping> Rank::Provide(Memory memory, uint64_t bytes) {
-  if (memory == Memory::kOutside) return device_.Allocate(bytes);
+  if (memory == Memory::kOutside) {
+    return mode_.cuda() && mode_.staged ? AllocateFromPool(bytes, stream())
+                                        : device_.Allocate(bytes);
+  }
   if (memory == Memory::kHeap) {
     EXPERTD_ASSIGN_OR_RETURN(void* heap, group_.Allocate(bytes));
     // The heap goes with the group.

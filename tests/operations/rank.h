@@ -12,7 +12,8 @@
 namespace expertd::test {
 
 enum class Memory {
-  /// Outside the window: ordinary memory where the mode allows it, and otherwise kSharedFd.
+  /// Outside the window: ordinary memory. On the CPU none of that can be shared with an engine, so
+  /// a mode that is not to stage takes kSharedFd.
   kOutside,
   kHeap,
   /// Registered by VMM handle, or by memfd.

@@ -81,7 +81,7 @@ void MisalignedAndMissingBuffers(Rank& rank, expertd_layout layout) {
   EXPECT_OK(back.Run());
 }
 
-void BuffersThatTheEngineCannotSee(Rank& rank) {
+void ABufferThatLeavesItsRegion(Rank& rank) {
   ASSERT_OK_AND_ASSIGN(const auto shared, rank.MapNewShared(kWindowAlignment));
   std::byte* memory = shared.first.get();
   const Batch batch = SmallBatch(rank, EXPERTD_LAYOUT_TOKEN);
@@ -90,18 +90,12 @@ void BuffersThatTheEngineCannotSee(Rank& rank) {
   EXPECT_OK(rank.Copy(last_rows, rows.data(), rows.size()));
   Dispatch call(rank, batch);
   call.args().x = last_rows;
-  const auto expect_refusal = [&](int shift) {
-    // Staging takes no buffer that starts in a region and runs over its end.
-    if (shift == 0 ? rank.mode().takes_any_memory() : !rank.mode().in_engine()) return;
-    ExpectRefusal(call, {"`x`"}, [&](auto& a) { Shift(a.x, shift); });
-  };
-
-  expect_refusal(0);
+  EXPECT_OK(call.Run());
   EXPECT_OK(rank.group().Register(memory, kWindowAlignment, shared.second.get()));
-  expect_refusal(16);
+  if (rank.mode().in_engine()) ExpectRefusal(call, {"`x`"}, [](auto& args) { Shift(args.x, 16); });
   EXPECT_OK(call.Run());
   EXPECT_OK(rank.group().Unregister(memory));
-  expect_refusal(0);
+  EXPECT_OK(call.Run());
 }
 
 /// Only the device knows how far a lane has come, so these errors may come from Quiet().
@@ -111,23 +105,25 @@ void HalvesOutOfOrder(Rank& rank, expertd_layout layout) {
     return status;
   };
   constexpr auto kCode = absl::StatusCode::kFailedPrecondition;
-  Dispatch call(rank, SmallBatch(rank, layout));
-  if (rank.id() == 0) {
-    EXPECT_TRUE(Fails(outcome(call.Issue(EXPERTD_PHASE_RECEIVE)), kCode, {"send"}));
+  for (const expertd_phase first_half : {EXPERTD_PHASE_SEND, EXPERTD_PHASE_START}) {
+    Dispatch call(rank, SmallBatch(rank, layout));
+    if (rank.id() == 0) {
+      EXPECT_TRUE(Fails(outcome(call.Issue(EXPERTD_PHASE_RECEIVE)), kCode, {"send"}));
+    }
+    EXPECT_OK(call.Issue(first_half));
+    if (rank.id() == 0) {
+      EXPECT_TRUE(Fails(outcome(call.Issue(first_half)), kCode, {"receive"}));
+      EXPECT_TRUE(Fails(outcome(rank.group().Barrier(rank.launch())), kCode, {"receive"}));
+    }
+    EXPECT_OK(outcome(call.Issue(EXPERTD_PHASE_RECEIVE)));
+    EXPECT_OK(call.Verify());
   }
-  EXPECT_OK(call.Issue(EXPERTD_PHASE_SEND));
-  if (rank.id() == 0) {
-    EXPECT_TRUE(Fails(outcome(call.Issue(EXPERTD_PHASE_SEND)), kCode, {"receive"}));
-    EXPECT_TRUE(Fails(outcome(rank.group().Barrier(rank.launch())), kCode, {"receive"}));
-  }
-  EXPECT_OK(outcome(call.Issue(EXPERTD_PHASE_RECEIVE)));
-  EXPECT_OK(call.Verify());
 }
 
 TEST_P(Operations, Refusals) {
   RunCases({.ranks = 2}, {CASE(OneTokenMoreThanTheMaximum), CASE(FieldsPastTheLimits),
                           CASE(NoMaximumWhereOneIsNeeded), CASE(MisalignedAndMissingBuffers),
-                          CASE(BuffersThatTheEngineCannotSee), CASE(HalvesOutOfOrder)});
+                          CASE(ABufferThatLeavesItsRegion), CASE(HalvesOutOfOrder)});
 }
 
 TEST_P(Operations, JoinsPastTheLimits) {

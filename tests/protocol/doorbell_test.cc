@@ -4,6 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "tests/protocol/trip.h"
+#include "tests/support/eventually.h"
 
 namespace expertd::test {
 namespace {
@@ -13,6 +14,11 @@ using testing::HasSubstr;
 reference::Batch SmallBatch(expertd_layout layout) {
   return MakeBatch({layout, EXPERTD_FORMAT_FP8, 136, 5, 3, 20}, {20, 9},
                    reference::Routing::kRagged, 5);
+}
+
+reference::Batch LoneBatch() {
+  return MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 8, 2, 1, 4}, {4},
+                   reference::Routing::kUniform, 5);
 }
 
 void ExpectGroupWorks(LocalGroup& group) {
@@ -34,6 +40,30 @@ TEST(Doorbell, ServesResidentAndParked) {
   EXPECT_GT(parked.generations(), 1);
 }
 
+TEST(Doorbell, AResidentKernelMakesWayForTheOtherProtocol) {
+  LocalGroup group({.ranks = 1});
+  const LocalRank::Serving serving(group[0], absl::Hours(1));
+  const auto batch = LoneBatch();
+  const uint64_t& bell = group[0].doorbell(kHighThroughput).bell;
+  group[0].Run({Op::kBarrier});
+  const uint64_t generation = GenerationOf(LoadRelaxed(bell));
+  Trip(group[0], batch, {.in_window = true}).RunAndCheck();
+  EXPECT_TRUE(Eventually([&] { return GenerationOf(LoadRelaxed(bell)) == generation + 1; }));
+}
+
+TEST(Doorbell, ARefusedCommandHasNoResult) {
+  LocalGroup group({.ranks = 1});
+  const LocalRank::Serving serving(group[0], absl::Hours(1));
+  const auto batch = LoneBatch();
+  Trip trip(group[0], batch, {.in_window = true});
+  trip.RunAndCheck();
+  trip.combine.buffers[kX] += group[0].view().layout.heap_bytes;
+  group[0].RingInWindow(trip.combine);
+  EXPECT_THAT(group[0].TakeError(), HasSubstr("x would end at byte"));
+  const std::span out(trip.combine.buffer<reference::Bf16>(kOut), 4 * 8);
+  EXPECT_TRUE(std::ranges::all_of(out, reference::IsBf16Nan));
+}
+
 TEST(Doorbell, LosesNoRingThatRacesWithParkingOrWrapsItsCount) {
   constexpr uint64_t kFirst = (1 << 16) - 100;
   constexpr int kRings = 400;
@@ -49,7 +79,7 @@ TEST(Doorbell, LosesNoRingThatRacesWithParkingOrWrapsItsCount) {
 
 TEST(Doorbell, AFreshWindowHoldsNoCommandWhenTheFirstTagIsZero) {
   LocalGroup group({.ranks = 1, .first_sequence = 65535});
-  StoreRelaxed(group[0].doorbell(0).wake, 65536);
+  StoreRelaxed(group[0].doorbell().wake, 65536);
   const LocalRank::Serving serving(group[0], absl::Hours(1));
   absl::SleepFor(absl::Milliseconds(100));
   group[0].Run({Op::kBarrier});
@@ -73,7 +103,7 @@ TEST(Doorbell, GarbageIsRefusedForThatRankAlone) {
     // Valid up to some word, so that every check is reached. Addresses are no references.
     auto words = std::bit_cast<std::array<uint32_t, Doorbell::kWords>>(valid);
     std::generate(words.begin() + attempt, words.end(), std::ref(random));
-    group[0].Ring(0, std::bit_cast<Command>(words));
+    group[0].Ring(std::bit_cast<Command>(words), attempt % 2 == 0 ? kLowLatency : kHighThroughput);
     ASSERT_THAT(group[0].TakeError(), HasSubstr("was refused")) << "from word " << attempt;
   }
   EXPECT_EQ(group[1].TakeError(), "");
@@ -85,10 +115,10 @@ TEST(Doorbell, ABufferMayEndAtTheEndOfItsRegionAndNoFurther) {
   const LocalRank::Serving serving(group[0], absl::Hours(1));
   Command count{.op = Op::kCount, .shape = {Layout::kToken, Format::kBf16, 8, 4, 1}};
   count.buffers[kExpertCounts] = MakeReference(kHeapRegion, 4096 - 16);
-  group[0].Ring(0, count);
+  group[0].Ring(count);
   EXPECT_EQ(group[0].TakeError(), "");
   count.buffers[kExpertCounts] += 4;
-  group[0].Ring(0, count);
+  group[0].Ring(count);
   EXPECT_THAT(group[0].TakeError(),
               HasSubstr("expert_counts would end at byte 4100 of a region of 4096 bytes"));
 }
@@ -98,7 +128,7 @@ TEST(Doorbell, AnOverwrittenBellIsReportedAndMended) {
   const LocalRank::Serving first(group[0], absl::Hours(1));
   const LocalRank::Serving second(group[1], absl::Hours(1));
   group[0].Run({Op::kPing});
-  StoreRelaxed(group[0].doorbell(0).bell, 0x0123456789abcdef);
+  StoreRelaxed(group[0].doorbell().bell, 0x0123456789abcdef);
   std::string error;
   for (int tries = 0; error.empty() && tries < 20'000; ++tries) {
     absl::SleepFor(absl::Milliseconds(1));
@@ -111,22 +141,17 @@ TEST(Doorbell, AnOverwrittenBellIsReportedAndMended) {
 TEST(Doorbell, ARingerGivesUpOnALostEngine) {
   LocalGroup group({.ranks = 1});
   StoreRelaxed(group[0].board().abort, static_cast<uint64_t>(Abort::kEngineLost));
-  group[0].Ring(0, {Op::kBarrier});
+  group[0].Ring({Op::kBarrier});
   EXPECT_THAT(group[0].TakeError(), HasSubstr("the engine of rank 0 has ended"));
 }
 
 TEST(Doorbell, AnAbandonedCommandHasNoResultAndALateEngineLeavesItsBuffersAlone) {
   LocalGroup group({.ranks = 1});
-  const auto batch = MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 8, 2, 1, 4}, {4},
-                               reference::Routing::kUniform, 5);
+  const auto batch = LoneBatch();
   Trip trip(group[0], batch, {.in_window = true});
   group[0].Run(trip.dispatch);
-  const auto ring = [&](Command command) {
-    const auto heap = reinterpret_cast<uint64_t>(group[0].view().heap());
-    for (uint64_t& buffer : command.buffers) {
-      if (buffer != 0) buffer = MakeReference(kHeapRegion, buffer - heap);
-    }
-    group[0].Ring(0, command);
+  const auto ring = [&](const Command& command) {
+    group[0].RingInWindow(command);
     EXPECT_THAT(group[0].TakeError(), HasSubstr("the engine of rank 0 has ended"));
   };
   StoreRelaxed(group[0].board().abort, static_cast<uint64_t>(Abort::kEngineLost));

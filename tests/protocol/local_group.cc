@@ -26,13 +26,7 @@ std::byte* LocalRank::Allocate(uint64_t bytes, bool in_window) {
 
 void LocalRank::Run(Command command) {
   ASSERT_EQ(CheckCommand(view_, command), absl::OkStatus());
-  if (served_) {
-    for (uint64_t& buffer : command.buffers) {
-      if (buffer == 0) continue;
-      buffer = MakeReference(kHeapRegion, buffer - reinterpret_cast<uint64_t>(view_.heap()));
-    }
-    return Ring(command.lane, command);
-  }
+  if (served_) return RingInWindow(command);
   const Geometry geometry = GeometryToRun(view_, command, grid_.blocks);
   LaunchGrid(grid_, view_, traffic_, [&](GridTeam& team) {
     NetworkPort port{network_};
@@ -44,10 +38,23 @@ void LocalRank::Run(Command command) {
   });
 }
 
-void LocalRank::Ring(int lane, const Command& command) {
+void LocalRank::Ring(const Command& command, Protocol protocol) {
+  Launch(Ringing{.command = command, .protocol = protocol, .fingerprint = 1});
+}
+
+void LocalRank::RingInWindow(const Command& command) {
+  Command referenced = command;
+  for (uint64_t& buffer : referenced.buffers) {
+    if (buffer == 0) continue;
+    buffer = MakeReference(kHeapRegion, buffer - reinterpret_cast<uint64_t>(view_.heap()));
+  }
+  Launch(RingingOf(view_, referenced, command));
+}
+
+void LocalRank::Launch(const Ringing& ringing) {
   RingState state{};
   LaunchGrid({1, 1, grid_.lanes}, view_, traffic_,
-             [&](GridTeam& team) { expertd::Ring(team, view_, lane, command, state); });
+             [&](GridTeam& team) { Ringer(team, view_, ringing, state).Run(); });
 }
 
 std::string LocalRank::TakeError() {
@@ -58,25 +65,31 @@ std::string LocalRank::TakeError() {
 LocalRank::Serving::Serving(LocalRank& rank, absl::Duration park_after) : rank_(rank) {
   rank.served_ = true;
   StoreRelaxed(rank.board_.draining, 0);
-  const uint64_t first = GenerationOf(LoadRelaxed(rank.doorbell(0).bell));
-  thread_ = std::jthread([this, park_after, first](const std::stop_token& stop) {
-    const View& view = rank_.view_;
-    const Region regions[] = {{},
-                              {reinterpret_cast<uint64_t>(view.heap()), view.layout.heap_bytes}};
-    Service service{0, first, static_cast<uint64_t>(absl::ToInt64Nanoseconds(park_after)), regions,
-                    2};
-    while (!stop.stop_requested()) {
-      if (LoadAcquire(rank_.doorbell(0).wake) < service.generation) {
-        std::this_thread::yield();
-        continue;
+  for (const Protocol protocol : {kHighThroughput, kLowLatency}) {
+    const uint64_t first = GenerationOf(LoadRelaxed(rank.doorbell(protocol).bell));
+    threads_.emplace_back([=, this](const std::stop_token& stop) {
+      const View& view = rank_.view_;
+      const Region regions[] = {{},
+                                {reinterpret_cast<uint64_t>(view.heap()), view.layout.heap_bytes}};
+      Service service{.protocol = protocol,
+                      .generation = first,
+                      .park_after_ns = static_cast<uint64_t>(absl::ToInt64Nanoseconds(park_after)),
+                      .regions = regions,
+                      .region_count = 2,
+                      .kept = &kept_[protocol]};
+      while (!stop.stop_requested()) {
+        if (LoadAcquire(rank_.doorbell(protocol).wake) < service.generation) {
+          std::this_thread::yield();
+          continue;
+        }
+        ++generations_;
+        LaunchGrid(rank_.grid_, view, rank_.traffic_, [&](GridTeam& team) {
+          Serve(team, view, service, team.memory().serve, team.memory().block);
+        });
+        ++service.generation;
       }
-      ++generations_;
-      LaunchGrid(rank_.grid_, view, rank_.traffic_, [&](GridTeam& team) {
-        Serve(team, view, service, team.memory().serve, team.memory().block);
-      });
-      ++service.generation;
-    }
-  });
+    });
+  }
 }
 
 LocalRank::Serving::~Serving() {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/host/backend.h"
+#include "kernels/protocol/ringer.h"
 #include "tests/protocol/grid.h"
 #include "tests/protocol/network.h"
 
@@ -34,7 +35,10 @@ class LocalRank {
   int rank() const { return view_.rank; }
   Board& board() { return board_; }
   Traffic& traffic() { return traffic_; }
-  Doorbell& doorbell(int lane) const { return view_.control(rank()).lanes[lane].doorbell; }
+  /// Of lane 0.
+  Doorbell& doorbell(Protocol protocol = kHighThroughput) const {
+    return view_.control(rank()).lanes[0].doorbells[protocol];
+  }
 
   /// Memory that lasts as long as the rank, filled with kPoison. Outside the window its size is
   /// exact, so that AddressSanitizer sees any access beyond it.
@@ -44,8 +48,10 @@ class LocalRank {
   /// Checks the command as a client does, and runs it: inline, or through the doorbell while a
   /// Serving lives, in which case its buffers must be in the window.
   void Run(Command command);
-  /// Rings with a command as it is.
-  void Ring(int lane, const Command& command);
+  /// Rings with a command as it is, whose results the ringer cannot reach.
+  void Ring(const Command& command, Protocol protocol = kHighThroughput);
+  /// Rings with a checked command whose buffers are addresses in the window.
+  void RingInWindow(const Command& command);
   /// The message of the first failure since the last call, or "".
   std::string TakeError();
 
@@ -59,10 +65,13 @@ class LocalRank {
    private:
     LocalRank& rank_;
     std::atomic<int> generations_ = 0;
-    std::jthread thread_;
+    std::array<Admissions, kProtocols> kept_{};
+    std::vector<std::jthread> threads_;
   };
 
  private:
+  void Launch(const Ringing& ringing);
+
   View view_;
   const GridShape grid_;
   Network* const network_;

@@ -63,7 +63,7 @@ Case::Case(Checker& checker, uint32_t number, uint64_t seed, int lane)
     const auto add = [&](expertd_phase phase) {
       steps_.push_back({call.get(), phase, own.Below(4) == 0});
     };
-    add(call->options().split ? EXPERTD_PHASE_SEND : EXPERTD_PHASE_BOTH);
+    add(call->options().split ? call->first_half() : EXPERTD_PHASE_BOTH);
     if (call->options().split) add(EXPERTD_PHASE_RECEIVE);
   }
 }

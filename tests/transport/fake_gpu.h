@@ -10,7 +10,7 @@ namespace expertd::test {
 
 /// What a transport sees of a GPU, over host memory. A copy happens as late as CUDA allows: when
 /// its stream is synchronised.
-class FakeGpu final : public Backend {
+class FakeGpu : public Backend {
  public:
   explicit FakeGpu(NicAccess access) : access_(std::move(access)) {}
 
@@ -48,13 +48,10 @@ class FakeGpu final : public Backend {
   absl::StatusOr<Fd> CreateShared(uint64_t) override { return No(); }
   absl::StatusOr<Mapping> MapShared(std::span<const int>, uint64_t) override { return No(); }
   absl::StatusOr<IpcHandle> ExportIpc(void*, uint64_t) override { return No(); }
-  absl::StatusOr<Mapping> OpenIpc(const IpcHandle&, uint64_t) override { return No(); }
+  absl::StatusOr<Mapping> OpenIpc(const IpcHandle&) override { return No(); }
   absl::Status Fill(void*, uint8_t, uint64_t, Stream) override { return No(); }
   absl::Status Run(const View&, const Command&, int, Stream) override { return No(); }
-  absl::Status Ring(const View&, int, const Command&, Stream) override { return No(); }
-  absl::Status RingStaged(const View&, const Command&, const Staging&, Stream) override {
-    return No();
-  }
+  absl::Status Ring(const View&, const Ringing&, Stream) override { return No(); }
   absl::Status Stage(const StagePlan&, Stream) override { return No(); }
   absl::Status Tally(const TallyJob&, Stream) override { return No(); }
   absl::StatusOr<std::unique_ptr<Server>> Serve(const View&, Board&, std::span<const Region>,

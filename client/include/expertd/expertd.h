@@ -56,8 +56,8 @@ typedef enum expertd_placement {
   EXPERTD_PLACEMENT_AUTO = 0,
   /** A kernel on the worker's own stream. Buffers may lie anywhere. */
   EXPERTD_PLACEMENT_INLINE = 1,
-  /** The engine's persistent kernel. It sees buffers that are allocated in the window or
-   * registered; others are staged, given `staging_bytes`. */
+  /** The engine's persistent kernel. Buffers may lie anywhere: the library shares each allocation
+   * with the engine when a call first names it, and stages those that cannot be shared. */
   EXPERTD_PLACEMENT_DAEMON = 2
 } expertd_placement;
 
@@ -157,7 +157,11 @@ typedef enum expertd_phase {
    * if its own batch fits a slot. Its send half may have a `capacity` of 0 and no outputs, and its
    * receive half may get a larger `handle` that starts with the same bytes. */
   EXPERTD_PHASE_SEND = 1,
-  EXPERTD_PHASE_RECEIVE = 2
+  EXPERTD_PHASE_RECEIVE = 2,
+  /** A send half after which the engine may finish the operation while the caller computes. All
+   * buffers are those of the receive half. Those that the call only sends are free once it has run,
+   * and the others belong to the operation until the receive half has run. */
+  EXPERTD_PHASE_START = 3
 } expertd_phase;
 
 typedef enum expertd_id_type { EXPERTD_IDS_INT32 = 0, EXPERTD_IDS_INT64 = 1 } expertd_id_type;
@@ -222,11 +226,9 @@ typedef struct expertd_join_options {
   /** The sequence number of the first operation on each lane, below 2^47. All ranks give the same.
    */
   uint64_t first_sequence;
-  /** Room in the window, beside the heap, for copies of the buffers that the engine cannot see;
-   * each lane has half. An operation's stream copies the used rows in before it and out after it.
-   * 0 refuses such buffers. Inline placement by doorbell needs none and takes none. See
-   * expertd_staging_bytes(). All ranks give the same, and unless it is 0, either all or none of
-   * them run inline by doorbell. */
+  /** Room to take at once for copies of the buffers that cannot be shared with the engine, half for
+   * each lane. It grows by itself, so this serves only a caller that plans its memory. Inline
+   * placement by doorbell takes none. See expertd_staging_bytes(). */
   uint64_t staging_bytes;
   /** All ranks give the same. */
   expertd_policy policy;
@@ -277,6 +279,8 @@ typedef struct expertd_group_info {
   /** "" on one node, and why it was taken. They live as long as the group. */
   const char* transport;
   const char* transport_reason;
+  /** "", or why the group will be far slower than it could be, and the remedy. */
+  const char* warning;
 } expertd_group_info;
 
 /** Rows are 16-byte aligned buffers (`x`, `out`, `handle`, biases); the rest need the alignment of
@@ -378,8 +382,7 @@ typedef struct expertd_dispatch_args {
  * are first added in the same way and rounded to BF16. That sum stands where its first part would.
  * So a token's bits depend neither on its batch nor on the rank that sends it.
  *
- * All sums start from +0. A failed combine fills `out` with NaN. Only a registered buffer stays as
- * it was if the engine never ran the call. */
+ * All sums start from +0. A failed combine fills `out` with NaN. */
 typedef struct expertd_combine_args {
   size_t size;
   /** The dispatch's shape. `hidden` may differ; `format` and `scale_words` are ignored. */

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "daemon/common/log.h"
 #include "daemon/common/process.h"
 #include "daemon/common/secret.h"
 #include "daemon/supervisor/machines/names.h"
@@ -58,6 +59,12 @@ absl::StatusOr<uint32_t> OpenRegion(auto& engine, const RankMemory::Region& regi
   if (region.file != nullptr) fds.push_back(region.file->get());
   EXPERTD_ASSIGN_OR_RETURN(const auto answer, engine.Call(std::move(request), fds, limit));
   return answer.reply.region();
+}
+
+absl::Status CheckRegionBytes(uint64_t bytes) {
+  if (bytes != 0 && bytes <= kMaxOffset) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("`bytes` is %d, but must be from 1 to %d", bytes, kMaxOffset));
 }
 
 /// The regions of an adopted engine, with the descriptors that only it still has.
@@ -261,6 +268,11 @@ absl::Status Member::Enter(const SharedFds& windows, v1::JoinResponse& response)
   response.set_placement(settled_.request.placement());
   response.set_placement_reason(settled_.placement_reason);
   response.set_sms(terms_.opened().sms());
+  response.set_warning(WarningOfPlacement(settled_, terms_.opened().time_sliced()));
+  if (!response.warning().empty()) {
+    Log(LogLevel::kWarning, response.warning(),
+        {{"group", plan_.request.group()}, {"rank", rank()}, {"event", "no_mps"}});
+  }
   if (!cancelled_) terms_.set_session(session_);
   return checkpoint_->SetTerms(terms_);
 }
@@ -337,15 +349,16 @@ absl::Status Member::Free(const v1::BufferRef& buffer) {
 absl::StatusOr<uint32_t> Member::Register(const v1::RegisterRequest& request) {
   RankMemory::Region region{request};
   if (request.memory_case() == v1::RegisterRequest::kFdToken) {
-    EXPERTD_ASSIGN_OR_RETURN(Fd file, fd_tokens_.Take(request.fd_token()));
-    region.file = std::make_shared<Fd>(std::move(file));
+    EXPERTD_ASSIGN_OR_RETURN(std::vector<Fd> files, fd_tokens_.Take(request.fd_token()));
+    if (files.size() != 1) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("Register takes one descriptor, and %d came", files.size()));
+    }
+    region.file = std::make_shared<Fd>(std::move(files[0]));
   } else if (!request.has_ipc()) {
     return absl::InvalidArgumentError("Register needs `ipc` or `fd_token`");
   }
-  if (request.bytes() == 0 || request.bytes() > kMaxOffset) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("`bytes` is %d, but must be from 1 to %d", request.bytes(), kMaxOffset));
-  }
+  EXPERTD_RETURN_IF_ERROR(CheckRegionBytes(request.bytes()));
   uint32_t number = 0;
   EXPERTD_RETURN_IF_ERROR(engine_.BetweenReplacements([&]() -> absl::Status {
     EXPERTD_ASSIGN_OR_RETURN(number, OpenRegion(engine_, region, 0, absl::InfiniteDuration()));
@@ -369,6 +382,24 @@ absl::Status Member::CloseRegion(uint32_t number) {
   wire::Request request;
   request.set_remove_region(number);
   return engine_.Call(std::move(request)).status();
+}
+
+absl::Status Member::Share(const v1::ShareRequest& request) {
+  std::vector<Fd> files;
+  if (request.memory_case() == v1::ShareRequest::kFdToken) {
+    EXPERTD_ASSIGN_OR_RETURN(files, fd_tokens_.Take(request.fd_token()));
+  }
+  EXPERTD_RETURN_IF_ERROR(CheckRegionBytes(request.bytes()));
+  wire::Request call;
+  *call.mutable_share() = request;
+  return engine_.Call(std::move(call), Numbers(files)).status();
+}
+
+absl::StatusOr<bool> Member::Unshare(const v1::UnshareRequest& request) {
+  wire::Request call;
+  *call.mutable_unshare() = request;
+  EXPERTD_ASSIGN_OR_RETURN(const auto answer, engine_.Call(std::move(call)));
+  return answer.reply.closed();
 }
 
 absl::StatusOr<wire::Reply> Member::Launch(const v1::LaunchRequest& request) {

@@ -90,21 +90,6 @@ void ChoosePlacement(JoinPlan& plan, const std::string& transport) {
       "process";
 }
 
-/// A worker that runs its own commands sees all its buffers, and so gets no room for staging.
-absl::Status SettleStaging(JoinPlan& plan) {
-  v1::JoinRequest& request = plan.request;
-  if (request.staging_bytes() > kMaxHeapBytes - plan.layout.heap_bytes) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("`staging_bytes` is %d, but with `heap_bytes` must be at most %d",
-                        request.staging_bytes(), kMaxHeapBytes));
-  }
-  const bool stages =
-      request.placement() == v1::PLACEMENT_DAEMON || request.entry() == v1::ENTRY_GRPC;
-  request.set_staging_bytes(stages ? AlignUp(request.staging_bytes(), kHeapAlignment) : 0);
-  plan.layout.heap_bytes += request.staging_bytes();
-  return absl::OkStatus();
-}
-
 const char* PolicyName(const JoinPlan& plan) {
   return plan.layout.policy == Policy::kMask ? "mask" : "fail";
 }
@@ -136,7 +121,7 @@ absl::Status CheckWindowsFit(const JoinPlan& plan, int local_ranks) {
   if (!limit || each <= limit->bytes / local_ranks) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
       "the windows of group %s need %d MiB of this node's memory (%d of %d MiB), but %s is %d MiB; "
-      "join with smaller `slot_bytes`, `heap_bytes`, `staging_bytes` or `pipe_bytes`",
+      "join with smaller `slot_bytes`, `heap_bytes` or `pipe_bytes`",
       Quoted(plan.request.group()), local_ranks * (each >> 20), local_ranks, each >> 20,
       limit->source, limit->bytes >> 20));
 }
@@ -153,8 +138,23 @@ absl::StatusOr<JoinPlan> SettleJoin(const v1::JoinRequest& asked, int nodes,
   plan.layout.nodes = nodes;
   plan.layout.high_throughput_only = request.high_throughput_only();
   ChoosePlacement(plan, transport);
-  EXPERTD_RETURN_IF_ERROR(SettleStaging(plan));
   return plan;
+}
+
+std::string WarningOfPlacement(const JoinPlan& plan, bool engine_is_time_sliced) {
+  const v1::JoinRequest& request = plan.request;
+  const bool worker_is_time_sliced = request.time_sliced() && request.entry() != v1::ENTRY_GRPC;
+  if (request.placement() != v1::PLACEMENT_DAEMON ||
+      (!engine_is_time_sliced && !worker_is_time_sliced)) {
+    return "";
+  }
+  return absl::StrFormat(
+      "rank %d of group %s has the daemon placement, because %s, but %s without MPS. Worker and "
+      "engine then take turns on the GPU, and each call takes milliseconds. Start "
+      "`nvidia-cuda-mps-control -d` and give the daemon and the worker the same "
+      "CUDA_MPS_PIPE_DIRECTORY, or take the inline placement and a transport that allows it",
+      plan.rank(), Quoted(request.group()), plan.placement_reason,
+      engine_is_time_sliced ? "its daemon runs" : "its worker runs");
 }
 
 absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer) {
@@ -173,15 +173,8 @@ absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer) {
   if (ours.slot_bytes != theirs.slot_bytes) {
     return disagree("slot_bytes", ours.slot_bytes, theirs.slot_bytes);
   }
-  const uint64_t staging_bytes = present.request.staging_bytes();
-  if (staging_bytes != newcomer.request.staging_bytes()) {
-    return disagree("staging_bytes", staging_bytes,
-                    absl::StrCat(newcomer.request.staging_bytes(),
-                                 "; inline placement by doorbell counts as 0"));
-  }
   if (ours.heap_bytes != theirs.heap_bytes) {
-    return disagree("heap_bytes", ours.heap_bytes - staging_bytes,
-                    theirs.heap_bytes - staging_bytes);
+    return disagree("heap_bytes", ours.heap_bytes, theirs.heap_bytes);
   }
   if (present.request.first_sequence() != newcomer.request.first_sequence()) {
     return disagree("first_sequence", present.request.first_sequence(),

@@ -13,7 +13,7 @@ namespace expertd {
 struct JoinPlan {
   /// With the daemon's settings in place of defaults, except that of `sms`.
   v1::JoinRequest asked;
-  /// The same, with the placement and the staging settled.
+  /// The same, with the placement settled.
   v1::JoinRequest request;
   WindowLayout layout{};
   std::string placement_reason;
@@ -34,5 +34,8 @@ absl::Status CheckWindowsFit(const JoinPlan& plan, int local_ranks);
 
 /// Fails, with both ranks and both values, if the two cannot be in one group.
 absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer);
+
+/// JoinResponse.warning, for a plan whose placement is settled.
+std::string WarningOfPlacement(const JoinPlan& plan, bool engine_is_time_sliced);
 
 }  // namespace expertd

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/common/secret.h"
+#include "kernels/protocol/limits.h"
 
 namespace expertd {
 
@@ -36,27 +37,27 @@ std::optional<absl::StatusOr<SharedFds>> FdTokens::Redeem(std::string_view token
   if (!offer_.empty() && token == offer_token_) return std::exchange(offer_, {});
 
   const auto deposit = std::ranges::find(deposits_, token, &Deposit::token);
-  if (deposit == deposits_.end() || deposit->fd.valid()) return std::nullopt;
-  if (sent.size() != 1) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the fd token is for one descriptor, and %d came", sent.size()));
+  if (deposit == deposits_.end() || !deposit->fds.empty()) return std::nullopt;
+  if (sent.empty() || sent.size() > kMaxRegionPieces) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the fd token is for 1 to %d descriptors, and %d came", kMaxRegionPieces, sent.size()));
   }
-  deposit->fd = std::move(sent[0]);
+  deposit->fds = std::exchange(sent, {});
   return SharedFds();
 }
 
-absl::StatusOr<Fd> FdTokens::Take(std::string_view token) {
+absl::StatusOr<std::vector<Fd>> FdTokens::Take(std::string_view token) {
   const absl::MutexLock lock(&mutex_);
   const auto deposit = std::ranges::find(deposits_, token, &Deposit::token);
   if (deposit == deposits_.end()) {
     return absl::InvalidArgumentError("`fd_token` is not this rank's, or has been used");
   }
-  if (!deposit->fd.valid()) {
+  if (deposit->fds.empty()) {
     return absl::FailedPreconditionError("no descriptor has been sent with `fd_token`");
   }
-  Fd fd = std::move(deposit->fd);
+  std::vector<Fd> fds = std::move(deposit->fds);
   deposits_.erase(deposit);
-  return fd;
+  return fds;
 }
 
 void FdTokens::Clear() {

@@ -25,7 +25,7 @@ class FdTokens {
 
   /// A token for which the fd socket gives `fds`, once.
   absl::StatusOr<std::string> Offer(SharedFds fds) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// A token against which the fd socket takes one descriptor.
+  /// A token against which the fd socket takes one message of descriptors.
   absl::StatusOr<std::string> Expect() ABSL_LOCKS_EXCLUDED(mutex_);
 
   /// Serves a request that came with `sent`, and returns the descriptors for the reply. Returns
@@ -33,15 +33,15 @@ class FdTokens {
   std::optional<absl::StatusOr<SharedFds>> Redeem(std::string_view token, std::vector<Fd>& sent)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
-  /// The descriptor that came with `token`, once.
-  absl::StatusOr<Fd> Take(std::string_view token) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// The descriptors that came with `token`, once. There is at least one.
+  absl::StatusOr<std::vector<Fd>> Take(std::string_view token) ABSL_LOCKS_EXCLUDED(mutex_);
 
   void Clear() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
   struct Deposit {
     std::string token;
-    Fd fd;
+    std::vector<Fd> fds;
   };
 
   absl::Mutex mutex_;

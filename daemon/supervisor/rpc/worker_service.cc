@@ -107,6 +107,20 @@ grpc::Status WorkerService::Unregister(Context* /*context*/, const v1::Unregiste
                     [&](Member& member) { return member.Unregister(request->region()); });
 }
 
+grpc::Status WorkerService::Share(Context* /*context*/, const v1::ShareRequest* request,
+                                  v1::ShareResponse* /*response*/) {
+  return WithMember(request->session(), [&](Member& member) { return member.Share(*request); });
+}
+
+grpc::Status WorkerService::Unshare(Context* /*context*/, const v1::UnshareRequest* request,
+                                    v1::UnshareResponse* response) {
+  return WithMember(request->session(), [&](Member& member) {
+    EXPERTD_ASSIGN_OR_RETURN(const bool closed, member.Unshare(*request));
+    response->set_closed(closed);
+    return absl::OkStatus();
+  });
+}
+
 grpc::Status WorkerService::Launch(Context* context, const v1::LaunchRequest* request,
                                    v1::LaunchResponse* response) {
   return WithMember(request->session(), [&](Member& member) {

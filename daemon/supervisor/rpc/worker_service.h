@@ -32,6 +32,10 @@ class WorkerService final : public v1::WorkerService::Service {
                     v1::FreeResponse* response) override;
   grpc::Status CreateFdToken(Context* context, const v1::CreateFdTokenRequest* request,
                              v1::CreateFdTokenResponse* response) override;
+  grpc::Status Share(Context* context, const v1::ShareRequest* request,
+                     v1::ShareResponse* response) override;
+  grpc::Status Unshare(Context* context, const v1::UnshareRequest* request,
+                       v1::UnshareResponse* response) override;
   grpc::Status Register(Context* context, const v1::RegisterRequest* request,
                         v1::RegisterResponse* response) override;
   grpc::Status Unregister(Context* context, const v1::UnregisterRequest* request,
