@@ -98,11 +98,10 @@ absl::Status Engine::Prepare(const v1::Epoch& epoch, wire::Reply& reply) {
 absl::Status Engine::Connect(const wire::Connect& request, wire::Reply& reply) {
   EXPERTD_RETURN_IF_ERROR(network_.Connect(request));
   if (const Transport* transport = network_.transport()) reply.set_link(transport->description());
-  {
-    const absl::MutexLock lock(&mutex_);
-    running_ = true;
-  }
-  return StartServer();
+  EXPERTD_RETURN_IF_ERROR(StartServer());
+  const absl::MutexLock lock(&mutex_);
+  running_ = true;
+  return absl::OkStatus();
 }
 
 absl::Status Engine::Rest() {
@@ -268,11 +267,15 @@ bool Engine::BetweenJobs(absl::Duration patience, absl::FunctionRef<bool()> chan
 
 absl::Status Engine::StartServer() {
   std::optional<ServeOptions> options = device_.serve_options();
-  const absl::MutexLock lock(&mutex_);
-  if (!options || !running_) return absl::OkStatus();
+  if (!options) return absl::OkStatus();
+  std::vector<Region> regions;
+  {
+    const absl::MutexLock lock(&mutex_);
+    regions.assign(table_.regions().begin(), table_.regions().end());
+  }
   if (Transport* transport = network_.transport()) transport->Configure(*options);
   EXPERTD_ASSIGN_OR_RETURN(server_, device_.backend().Serve(device_.view(), device_.page().board(),
-                                                            table_.regions(), *options));
+                                                            regions, *options));
   return absl::OkStatus();
 }
 
