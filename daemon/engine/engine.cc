@@ -274,8 +274,8 @@ absl::Status Engine::StartServer() {
     regions.assign(table_.regions().begin(), table_.regions().end());
   }
   if (Transport* transport = network_.transport()) transport->Configure(*options);
-  EXPERTD_ASSIGN_OR_RETURN(server_, device_.backend().Serve(device_.view(), device_.page().board(),
-                                                            regions, *options));
+  EXPERTD_ASSIGN_OR_RETURN(
+      server_, device_.backend().Serve(device_.view(), device_.page().board(), regions, *options));
   return absl::OkStatus();
 }
 

@@ -13,24 +13,26 @@ namespace {
 
 constexpr int kThreads = kLowLatencyWarps * kLanesOfWarp;
 
-/// The kernel's parts are functions of their own, which find their arguments here. Inlined, they
+/// The kernel's forms are functions of their own, which find their arguments here. Inlined, they
 /// would have their invariants hoisted out of the serving loop, and would all spill.
 struct ServerMemory {
   View view;
   Service service;
   ServeState serve;
+  uint32_t zero;
 
   __device__ static ServerMemory& Own() {
     __shared__ Unit units[CeilDiv(sizeof(ServerMemory), sizeof(Unit))];
     return *reinterpret_cast<ServerMemory*>(units);
   }
+  __device__ static ServerMemory& InRegister() { return *ptx::KeepInRegister(&Own(), Own().zero); }
 };
 
 template <Op kOp, class Call>
 __device__ __noinline__ void RunAs() {
   LowLatencyTeam team;
-  low_latency::Shared& shared = team.low_latency_memory();
-  auto& [view, service, state] = ServerMemory::Own();
+  auto& [view, service, state, zero] = ServerMemory::InRegister();
+  low_latency::Shared& shared = *ptx::KeepInRegister(&team.low_latency_memory(), zero);
   Policy policy = view.layout.policy;
   const auto fixed = [&](Command command) EXPERTD_INLINED {
     command.op = kOp;
@@ -42,31 +44,33 @@ __device__ __noinline__ void RunAs() {
   const Command known = fixed(admitted.command);
   const low_latency::Call call{view, admitted.command, admitted.geometry, known,
                                policy == Policy::kMask};
+  BeginCommand(team, view, service);
   low_latency::Prepare(team, call, shared);
   const bool whole = low_latency::Execute<kOp>(team, call, shared);
   EndCommand(team, view, service, state, whole ? 0 : Headway::kHalted);
 }
 
+/// Admitted::form is the number of a Call, from 1, and is negated for a combine.
 template <class... Calls>
 struct Forms {
-  /// Sets Admitted::form to the number of the first that serves the command, from 1.
-  static __device__ __noinline__ void Choose(Policy policy, Admitted& admitted) {
-    __syncthreads();
-    if (threadIdx.x == 0) ((++admitted.form, Serves<Calls>(admitted.command, policy)) || ...);
-    __syncthreads();
-  }
-
-  /// Returns the next command's form, negated for a combine, or 0 once the kernel has parked.
-  static __device__ __noinline__ int Next() {
+  /// Takes a command that is no repeat. Returns its form, or 0 if it has ended.
+  static __device__ __noinline__ int TakeAnew() {
     LowLatencyTeam team;
-    auto& [view, service, state] = ServerMemory::Own();
-    Admitted* const admitted = NextCommand(team, view, service, state);
+    auto& [view, service, state, _] = ServerMemory::Own();
+    Admitted* const admitted = TakeCommand(team, view, service, state);
     if (admitted == nullptr) return 0;
-    if (EXPERTD_RARELY(admitted->form == 0)) Choose(view.layout.policy, *admitted);
-    return admitted->command.op == Op::kDispatch ? admitted->form : -admitted->form;
+    if (team.thread() == 0) {
+      int form = 0;
+      ((++form, Serves<Calls>(admitted->command, view.layout.policy)) || ...);
+      admitted->form = admitted->command.op == Op::kDispatch ? form : -form;
+    }
+    team.Sync();
+    return admitted->form;
   }
 
   static __device__ __forceinline__ void Run(int form) {
+    // The shuffle tells the compiler that all lanes take the same branch.
+    form = __shfl_sync(kAllLanes, form, 0);
     if (form > 0) {
       ((--form == 0 && (RunAs<Op::kDispatch, Calls>(), true)) || ...);
     } else {
@@ -87,9 +91,19 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (team.thread() == 0) {
     memory.view = view;
     memory.service = service;
+    memory.zero = 0;
   }
   if (!BeginServing(team, view, service, memory.serve)) return;
-  while (const int form = AllForms::Next()) AllForms::Run(form);
+  // As ServeWith(), but with nothing that lives across a call. It would be spilled, and a poll of
+  // the doorbell empties the cache.
+  for (;;) {
+    auto& [own_view, own_service, state, _] = ServerMemory::InRegister();
+    if (!AwaitCommand(team, own_view, own_service, state)) break;
+    Admitted& admitted = state.admission.last.For(state.admission.rung);
+    const bool repeats = AdmitRepeat(team, own_service, state.admission.rung, admitted);
+    AllForms::Run(EXPERTD_RARELY(!repeats) ? AllForms::TakeAnew() : admitted.form);
+  }
+  EndServing(team, view, service, memory.serve);
 }
 
 }  // namespace

@@ -19,8 +19,9 @@ __global__ void __launch_bounds__(kLanesOfWarp)
     expertd_ring(const __grid_constant__ View view, const __grid_constant__ Ringing ringing) {
   __shared__ RingState state;
   Warp team;
+  Ringer ringer(team, view, ringing, state);
   ptx::AwaitEarlierKernel();
-  Ringer(team, view, ringing, state).Run();
+  ringer.Run();
 }
 
 }  // namespace

@@ -40,7 +40,8 @@ absl::Status ResolveCommand(const View& view, std::span<const Region> regions, C
   for (int i = 0; i < kBuffers; ++i) {
     const auto buffer = static_cast<Buffer>(i);
     const Fault fault = ResolveBuffer(NeedOf(view, referenced, geometry, buffer), buffer,
-                                      regions.data(), regions.size(), command.buffers[i]);
+                                      RegionOf(command.buffers[i], regions.data(), regions.size()),
+                                      command.buffers[i]);
     if (fault) return RefusalStatus(command.op, fault);
   }
   return absl::OkStatus();

@@ -191,7 +191,8 @@ struct Shared {
 
 template <class T>
 EXPERTD_HD T* AtAddress(uint64_t address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return InGlobalMemory(reinterpret_cast<T*>(address));
 }
 
 /// The same address. The compiler keeps it whole, and does not add up its parts anew for each use.

@@ -58,14 +58,20 @@ EXPERTD_HD bool GoesOn(Context& c) {
   auto& team = c.team;
   bool open = SeesOpenings(c);
   const bool waits = team.SyncAny(!open);
-  AnnounceSent(team, c.control().doorbells[kLowLatency]);
+  Doorbell& doorbell = c.control().doorbells[kLowLatency];
+  Advance(team, doorbell, ShareOfWhole(team.block(), team.blocks()) * Headway::kSent);
   if (EXPERTD_RARELY(!c.admitted())) return false;
-  if (!waits) return true;
-  const uint64_t deadline = team.Now() + kPatienceForPeersNs;
-  EXPERTD_ROLLED
-  while (!open && team.Now() < deadline) open = SeesOpenings(c);
-  if (!EXPERTD_RARELY(team.SyncAny(!open))) return true;
-  return team.SyncAny(team.thread() == 0 && SettleImpatience(team));
+  if (waits) {
+    const uint64_t deadline = team.Now() + kPatienceForPeersNs;
+    EXPERTD_ROLLED
+    while (!open && team.Now() < deadline) open = SeesOpenings(c);
+    if (EXPERTD_RARELY(team.SyncAny(!open)) &&
+        !team.SyncAny(team.thread() == 0 && SettleImpatience(team))) {
+      return false;
+    }
+  }
+  if (team.block() == 0) Advance(team, doorbell, Headway::kGoesOn);
+  return true;
 }
 
 }  // namespace expertd::low_latency

@@ -1,8 +1,6 @@
 // How a persistent kernel checks a command that a worker has rung.
 #pragma once
 
-#include <cstring>
-
 #include "kernels/protocol/check.h"
 #include "kernels/protocol/run.h"
 
@@ -12,7 +10,7 @@ namespace expertd {
 /// same kind usually needs only its buffers checked.
 struct Admitted {
   bool valid;
-  /// For the kernel's own choice among its forms. It is 0 for a new shape.
+  /// For the kernel's own choice among its forms.
   int32_t form;
   Command rung;
   /// With addresses.
@@ -22,6 +20,8 @@ struct Admitted {
   Where where;
   int32_t round_tokens;
   BufferNeed needs[kBuffers];
+  /// Those that the buffers of `rung` name.
+  Region regions[kBuffers];
 };
 
 /// The last command of each kind: for combine and for the rest, in each phase.
@@ -57,25 +57,45 @@ struct Admission {
   uint32_t fault_claimed;
 };
 
-/// Whether `rung` differs from `earlier` in more than where its buffers are. Each thread looks at a
-/// part of it.
+/// Gives `admitted` the address of a buffer of `rung`, which has its shape. Returns false if it is
+/// not plainly sound.
+EXPERTD_HD bool TakeBuffer(const Service& service, const Command& rung, int buffer,
+                           Admitted& admitted) {
+  const uint64_t reference = rung.buffers[buffer];
+  const uint64_t earlier = admitted.rung.buffers[buffer];
+  const BufferNeed& need = admitted.needs[buffer];
+  if (reference == 0 || earlier == 0 || need.bytes == 0) return (reference == 0) == (earlier == 0);
+  Region& region = admitted.regions[buffer];
+  if ((reference ^ earlier) >> kOffsetBits != 0) {
+    region = RegionOf(reference, service.regions, service.region_count);
+    admitted.rung.buffers[buffer] = reference;
+  }
+  const uint64_t offset = reference & kMaxOffset;
+  admitted.command.buffers[buffer] = region.address + offset;
+  return region.address != 0 && offset + need.bytes <= region.bytes &&
+         ((region.address | offset) & (need.alignment - 1)) == 0;
+}
+
+/// Admits `rung` if it differs from the last of its kind only in where its buffers are. Each thread
+/// looks at a part of it.
 template <class Team>
-EXPERTD_HD bool DiffersInShape(Team& team, const Command& rung, const Command& earlier) {
+EXPERTD_HD bool AdmitRepeat(Team& team, const Service& service, const Command& rung,
+                            Admitted& admitted) {
   constexpr int kFieldWords = offsetof(Command, buffers) / sizeof(uint64_t);
-  bool differs = false;
-  ForEach(team, kFieldWords + kBuffers, [&](int i) {
-    uint64_t words[2];
-    memcpy(&words[0], reinterpret_cast<const std::byte*>(&rung) + i * sizeof(uint64_t),
-           sizeof(uint64_t));
-    memcpy(&words[1], reinterpret_cast<const std::byte*>(&earlier) + i * sizeof(uint64_t),
-           sizeof(uint64_t));
-    differs |= i < kFieldWords ? words[0] != words[1] : (words[0] == 0) != (words[1] == 0);
+  bool repeats = admitted.valid;
+  ForEach(team, kBuffers + kFieldWords, [&](int i) {
+    if (i < kBuffers) {
+      repeats &= TakeBuffer(service, rung, i, admitted);
+      return;
+    }
+    repeats &=
+        WordOf<uint64_t>(rung, i - kBuffers) == WordOf<uint64_t>(admitted.rung, i - kBuffers);
   });
-  return differs;
+  return !team.SyncAny(!repeats);
 }
 
 /// Checks all of `rung` but where its buffers are, and starts `admitted` anew. Every thread returns
-/// the same.
+/// the same, and a barrier must follow.
 template <class Team>
 EXPERTD_HD Fault AdmitShape(Team& team, const View& view, const Service& service,
                             const Command& rung, Admitted& admitted) {
@@ -86,7 +106,6 @@ EXPERTD_HD Fault AdmitShape(Team& team, const View& view, const Service& service
   }
   if (const Fault fault = CheckRoom(view, rung, geometry)) return fault;
   if (team.thread() == 0) {
-    admitted.form = 0;
     admitted.rung = admitted.command = rung;
     admitted.geometry = geometry;
     admitted.where = geometry.where;
@@ -96,42 +115,54 @@ EXPERTD_HD Fault AdmitShape(Team& team, const View& view, const Service& service
   for (int i = team.warp(); i < kBuffers && team.lane() == 0; i += team.warps()) {
     admitted.needs[i] = NeedOf(view, rung, geometry, static_cast<Buffer>(i));
   }
-  team.Sync();
   return {};
+}
+
+/// Checks all of state.rung, and returns whether it is admitted.
+template <class Team>
+EXPERTD_HD bool AdmitAnew(Team& team, const View& view, const Service& service, Admission& state) {
+  const Command& rung = state.rung;
+  Admitted& admitted = state.last.For(rung);
+  if (team.thread() == 0) state.fault_claimed = 0;
+  Fault fault = AdmitShape(team, view, service, rung, admitted);
+  team.Sync();
+  ForEach(team, int{kBuffers}, [&](int i) {
+    const auto buffer = static_cast<Buffer>(i);
+    const BufferNeed& need = admitted.needs[i];
+    uint64_t& value = admitted.command.buffers[i];
+    if (!fault) fault = CheckBuffer(need, buffer, value);
+    if (fault) return;
+    admitted.regions[i] = RegionOf(value, service.regions, service.region_count);
+    fault = ResolveBuffer(need, buffer, admitted.regions[i], value);
+  });
+  if (fault && BlockOr(state.fault_claimed, 1) == 0 && team.block() == 0) {
+    const LaneState& lane = view.control(view.rank).lanes[service.lane].state;
+    PostFailure(view, {fault, rung.op, service.lane, LoadLaneState(lane).sequence});
+  }
+  const bool refused = team.SyncAny(static_cast<bool>(fault));
+  if (team.thread() == 0) {
+    admitted.valid = !refused;
+    if (!refused && admitted.geometry.low_latency) {
+      admitted.geometry.Finish(view, admitted.command, team.blocks());
+    }
+  }
+  team.Sync();
+  return !refused;
 }
 
 /// Checks state.rung. Returns it with addresses and its geometry, or null if it is refused.
 template <class Team>
 EXPERTD_HD Admitted* Admit(Team& team, const View& view, const Service& service, Admission& state) {
-  const Command& rung = state.rung;
-  Admitted& admitted = state.last.For(rung);
-  if (team.thread() == 0) state.fault_claimed = 0;
-  const bool anew = team.SyncAny(!admitted.valid || DiffersInShape(team, rung, admitted.rung));
-  Fault fault;
-  if (EXPERTD_RARELY(anew)) fault = AdmitShape(team, view, service, rung, admitted);
-  ForEach(team, int{kBuffers}, [&](int i) {
-    uint64_t value = rung.buffers[i];
-    if (fault || (!anew && value == admitted.rung.buffers[i])) return;
-    const auto buffer = static_cast<Buffer>(i);
-    admitted.rung.buffers[i] = value;
-    fault = CheckBuffer(admitted.needs[i], buffer, value);
-    if (!fault)
-      fault =
-          ResolveBuffer(admitted.needs[i], buffer, service.regions, service.region_count, value);
-    admitted.command.buffers[i] = value;
-  });
-  if (EXPERTD_RARELY(fault) && BlockOr(state.fault_claimed, 1) == 0 && team.block() == 0) {
-    const LaneState& lane = view.control(view.rank).lanes[service.lane].state;
-    PostFailure(view, {fault, rung.op, service.lane, LoadLaneState(lane).sequence});
+  Admitted& admitted = state.last.For(state.rung);
+  if (EXPERTD_RARELY(!AdmitRepeat(team, service, state.rung, admitted)) &&
+      !AdmitAnew(team, view, service, state)) {
+    return nullptr;
   }
-  const bool refused = team.SyncAny(static_cast<bool>(fault));
-  if (team.thread() == 0) admitted.valid = !refused;
-  if (refused) return nullptr;
-  if ((admitted.geometry.low_latency && !anew) || !HasShape(rung.op)) return &admitted;
+  if (service.protocol == kLowLatency || !HasShape(state.rung.op)) return &admitted;
   if (team.thread() == 0) {
     admitted.geometry.where = admitted.where;
     admitted.geometry.round_tokens = admitted.round_tokens;
-    admitted.geometry.Finish(view, admitted.command, team.blocks());
+    admitted.geometry.LendIfInWindow(view, admitted.command);
   }
   team.Sync();
   return &admitted;

@@ -180,7 +180,7 @@ struct ThreadContext {
 
   template <class T = std::byte>
   EXPERTD_HD T* buffer(Buffer which) const {
-    return whole->buffer<T>(which);
+    return InGlobalMemory(whole->buffer<T>(which));
   }
   EXPERTD_HD int rank() const { return view.rank; }
   EXPERTD_HD int ranks() const { return view.ranks(); }

@@ -239,20 +239,24 @@ EXPERTD_HD Fault CheckBuffer(const BufferNeed& need, Buffer buffer, uint64_t val
   return {};
 }
 
-/// Turns a reference into an address. A buffer of which nothing is needed becomes 0.
-EXPERTD_HD Fault ResolveBuffer(const BufferNeed& need, Buffer buffer, const Region* regions,
-                               uint64_t region_count, uint64_t& value) {
+/// The region that a reference names, whose address is 0 if there is none.
+EXPERTD_HD Region RegionOf(uint64_t reference, const Region* regions, uint64_t region_count) {
+  const uint64_t index = reference >> kOffsetBits;
+  if (index >= region_count) return {};
+  return {LoadRelaxed<Scope::kGpu>(regions[index].address),
+          LoadRelaxed<Scope::kGpu>(regions[index].bytes)};
+}
+
+/// Turns a reference into an address in its `region`. A buffer of which nothing is needed becomes
+/// 0.
+EXPERTD_HD Fault ResolveBuffer(const BufferNeed& need, Buffer buffer, const Region& region,
+                               uint64_t& value) {
   if (value == 0 || need.bytes == 0) {
     value = 0;
     return {};
   }
   const uint64_t index = value >> kOffsetBits;
   const uint64_t offset = value & kMaxOffset;
-  Region region{};
-  if (index < region_count) {
-    region = {LoadRelaxed<Scope::kGpu>(regions[index].address),
-              LoadRelaxed<Scope::kGpu>(regions[index].bytes)};
-  }
   if (region.address == 0) return {Cause::kUnknownRegion, -1, buffer, static_cast<int64_t>(index)};
   if (offset + need.bytes > region.bytes) {
     return {Cause::kOutsideRegion, -1, buffer, static_cast<int64_t>(offset + need.bytes),

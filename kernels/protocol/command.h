@@ -2,6 +2,8 @@
 // twins in the public C header, which documents them.
 #pragma once
 
+#include <cstring>
+
 #include "kernels/protocol/limits.h"
 #include "kernels/protocol/portable.h"
 
@@ -101,6 +103,28 @@ struct Command {
 };
 
 static_assert(sizeof(Command) <= 256, "a ringer's warp writes it in two passes");
+
+/// A command as an array of words.
+template <class Word>
+EXPERTD_HD Word WordOf(const Command& command, int index) {
+  const Word* const place = reinterpret_cast<const Word*>(&command) + index;
+#ifdef __CUDA_ARCH__
+  return *place;  // A memcpy() would go byte by byte.
+#else
+  Word word;
+  std::memcpy(&word, place, sizeof word);
+  return word;
+#endif
+}
+
+EXPERTD_HD void SetWordOf(Command& command, int index, uint32_t word) {
+  uint32_t* const place = reinterpret_cast<uint32_t*>(&command) + index;
+#ifdef __CUDA_ARCH__
+  *place = word;
+#else
+  std::memcpy(place, &word, sizeof word);
+#endif
+}
 
 /// Memory of a worker's that its engine can see, at the engine's address for it.
 struct Region {

@@ -40,6 +40,10 @@ struct ServeState {
   bool has_served;
 };
 
+EXPERTD_COLD void PostBadDoorbell(const View& view, int lane) {
+  PostFailure(view, {{Cause::kBadDoorbell}, Op{}, lane});
+}
+
 /// The watch that the first thread of the leading block keeps over the bell while it waits for a
 /// command.
 class Parker {
@@ -47,19 +51,24 @@ class Parker {
   EXPERTD_HD Parker(const View& view, const Service& service, ServeState& state, Doorbell& doorbell)
       : view_(view), service_(service), state_(state), doorbell_(doorbell) {}
 
+  /// Starts the loads of ParkIfIdle(), so that they add nothing to the time of a poll.
+  EXPERTD_HD void Look() {
+    done_ = LoadRelaxed<Scope::kGpu>(doorbell_.done);
+    last_rung_ = LoadRelaxed<Scope::kGpu>(view_.control(view_.rank).last_rung);
+  }
+
   /// Parks if it is time to. The idle time counts from when all blocks have ended the last command.
   /// A kernel makes way at once for another of the rank's, which may need its SMs.
   EXPERTD_HD void ParkIfIdle(uint64_t bell, uint64_t now) {
     const uint64_t served = state_.served;
-    const bool at_work = LoadRelaxed<Scope::kGpu>(doorbell_.done) % kWhole != 0;
-    const uint64_t last_rung = LoadRelaxed<Scope::kGpu>(view_.control(view_.rank).last_rung);
+    const bool at_work = done_ % kWhole != 0;
     if (now >= state_.next_look) {
       state_.next_look = now + 5 * kBoardIntervalNs;
       state_.draining = LoadRelaxed(view_.board->draining) != 0;
     }
     if (bell != served || (at_work && !state_.draining)) return;
     if (idle_since_ == 0) idle_since_ = now;
-    const bool in_the_way = last_rung != 0 && last_rung != OffsetOf(view_, doorbell_);
+    const bool in_the_way = last_rung_ != 0 && last_rung_ != OffsetOf(view_, doorbell_);
     if (state_.draining || in_the_way || now - idle_since_ >= service_.park_after_ns) {
       Replace<Scope::kGpu>(doorbell_.bell, served, served + 1);
     }
@@ -77,8 +86,8 @@ class Parker {
       rung_at_ = now;
     }
     if (bell == served + kOneRing && now - rung_at_ < kCommandOverdueNs) return;
-    if (!Replace<Scope::kGpu>(doorbell_.bell, bell, served + 1)) return;
-    PostFailure(view_, {{Cause::kBadDoorbell}, Op{}, service_.lane});
+    if (Replace<Scope::kGpu>(doorbell_.bell, bell, served + 1))
+      PostBadDoorbell(view_, service_.lane);
   }
 
  private:
@@ -86,6 +95,8 @@ class Parker {
   const Service& service_;
   ServeState& state_;
   Doorbell& doorbell_;
+  uint64_t done_ = 0;
+  uint64_t last_rung_ = 0;
   uint64_t idle_since_ = 0;
   uint64_t rung_ = 0;
   uint64_t rung_at_ = 0;
@@ -102,18 +113,17 @@ EXPERTD_HD bool AwaitCommand(Team& team, const View& view, const Service& servic
                              ServeState& state) {
   Doorbell& doorbell = DoorbellOf(view, service);
   Parker parker(view, service, state, doorbell);
-  auto* const command = reinterpret_cast<std::byte*>(&state.admission.rung);
   const uint64_t tag = TagOf(state.served + kOneRing);
   const uint64_t start = team.Now();
   bool parked = false;
   EXPERTD_ROLLED
   for (int i = team.thread(); i < Doorbell::kWords && !parked; i += team.threads()) {
     while (!parked) {
+      if (team.block() == 0 && i == 0) parker.Look();
       const uint64_t bell = LoadRelaxed<Scope::kGpu>(doorbell.bell);
       const uint64_t word = LoadAcquire<Scope::kGpu>(doorbell.command[i]);
       if ((word ^ tag) >> 32 == 0) {
-        const auto value = static_cast<uint32_t>(word);
-        memcpy(command + i * sizeof value, &value, sizeof value);
+        SetWordOf(state.admission.rung, i, static_cast<uint32_t>(word));
         break;
       }
       parked = GenerationOf(bell) != GenerationOf(state.served);
@@ -174,25 +184,30 @@ EXPERTD_HD void EndCommand(Team& team, const View& view, const Service& service,
   }
 }
 
-/// Returns the next command to run, or null once the kernel has parked.
+/// Returns the command that has come, if it is to be run. Otherwise that has ended.
 template <class Team>
-EXPERTD_HD Admitted* NextCommand(Team& team, const View& view, const Service& service,
+EXPERTD_HD Admitted* TakeCommand(Team& team, const View& view, const Service& service,
                                  ServeState& state) {
-  Doorbell& doorbell = DoorbellOf(view, service);
-  while (AwaitCommand(team, view, service, state)) {
-    const bool pings = state.admission.rung.op == Op::kPing;
-    if (Admitted* const admitted = pings ? nullptr : Admit(team, view, service, state.admission)) {
-      if (admitted->command.starts == 0) AnnounceSent(team, doorbell);
-      return admitted;
-    }
-    EndCommand(team, view, service, state, pings ? 0 : Headway::kRefused);
-  }
+  const bool pings = state.admission.rung.op == Op::kPing;
+  Admitted* const admitted = pings ? nullptr : Admit(team, view, service, state.admission);
+  if (admitted == nullptr) EndCommand(team, view, service, state, pings ? 0 : Headway::kRefused);
+  return admitted;
+}
+
+template <class Team>
+EXPERTD_HD void BeginCommand(Team& team, const View& view, const Service& service) {
+  Advance(team, DoorbellOf(view, service),
+          ShareOfWhole(team.block(), team.blocks()) * Headway::kBegun);
+}
+
+template <class Team>
+EXPERTD_HD void EndServing(Team& team, const View& view, const Service& service,
+                           ServeState& state) {
   // Once every block has ended a command, none is still to read what was kept.
   if (team.block() == 0 && state.has_served &&
-      !team.SyncAny(LoadAcquire<Scope::kGpu>(doorbell.done) % kWhole != 0)) {
+      !team.SyncAny(LoadAcquire<Scope::kGpu>(DoorbellOf(view, service).done) % kWhole != 0)) {
     CopyAdmissions(team, *service.kept, state.admission.last);
   }
-  return nullptr;
 }
 
 /// Calls run(admitted) until the kernel parks. That returns false if it has left the receive half
@@ -201,9 +216,13 @@ template <class Team, class Runner>
 EXPERTD_HD void ServeWith(Team& team, const View& view, const Service& service, ServeState& state,
                           Runner run) {
   if (!BeginServing(team, view, service, state)) return;
-  while (Admitted* const admitted = NextCommand(team, view, service, state)) {
+  while (AwaitCommand(team, view, service, state)) {
+    const Admitted* const admitted = TakeCommand(team, view, service, state);
+    if (admitted == nullptr) continue;
+    BeginCommand(team, view, service);
     EndCommand(team, view, service, state, run(*admitted) ? 0 : Headway::kHalted);
   }
+  EndServing(team, view, service, state);
 }
 
 }  // namespace expertd

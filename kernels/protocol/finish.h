@@ -5,16 +5,15 @@
 
 namespace expertd {
 
-/// Adds this block's share of Headway::kSent. On a GPU the loads that it speaks of have returned
-/// their values, so it needs no fence. A host's sanitizers do not know such an order.
+/// Adds to a Headway, for the block. On a GPU the loads that kSent speaks of have returned their
+/// values, so it needs no fence. A host's sanitizers do not know such an order.
 template <class Team>
-EXPERTD_HD void AnnounceSent(Team& team, Doorbell& doorbell) {
+EXPERTD_HD void Advance(Team& team, Doorbell& doorbell, uint64_t amount) {
   if (team.thread() != team.threads() - 1) return;
-  const uint64_t share = ShareOfWhole(team.block(), team.blocks()) * Headway::kSent;
 #ifdef __CUDA_ARCH__
-  Accumulate(doorbell.done, share);
+  Accumulate(doorbell.done, amount);
 #else
-  AddRelease(doorbell.done, share);
+  AddRelease(doorbell.done, amount);
 #endif
 }
 

@@ -115,6 +115,16 @@ EXPERTD_HD constexpr bool InRange32(int32_t index, int32_t limit) {
   return static_cast<uint32_t>(index) < static_cast<uint32_t>(limit);
 }
 
+/// Tells a GPU's compiler that the address is in global memory. It cannot know that of one which it
+/// has read from shared memory, and would take each store there to change shared memory too.
+template <class T>
+EXPERTD_HD T* InGlobalMemory(T* address) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
 /// The object that lies `offset` bytes behind `base`.
 template <class T>
 EXPERTD_HD T* At(std::byte* base, uint64_t offset) {

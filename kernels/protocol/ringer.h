@@ -33,6 +33,7 @@ struct RingState {
   uint64_t bell;
   /// What a Started would note of this command.
   Started before;
+  uint32_t words[Doorbell::kWords];
 };
 
 template <class Team>
@@ -45,7 +46,10 @@ class Ringer {
         command_(ringing.command),
         state_(state),
         lane_(view.control(view.rank).lanes[ringing.lane]),
-        doorbell_(lane_.doorbells[ringing.protocol]) {}
+        doorbell_(lane_.doorbells[ringing.protocol]) {
+    // A GPU reads its parameters a word at a time, and can do so while the kernel in front runs.
+    ForEach(team, Doorbell::kWords, [&](int i) { state.words[i] = WordOf<uint32_t>(command_, i); });
+  }
 
   /// One block calls this. team.PublishWord() stores a word behind all that the stream has written,
   /// and team.Wake() stores one that a parked kernel may be waiting on.
@@ -74,10 +78,11 @@ class Ringer {
     const bool may_follow = command_.phase == Phase::kReceive;
     const Revocation abandoned{LoadRelaxed<Scope::kGpu>(lane_.abandoned)};
     const Started started = lane_.started;
-    state_.before = {ringing_.fingerprint, LoadRelaxed<Scope::kGpu>(doorbell_.done),
-                     LoadRelaxed<Scope::kGpu>(lane_.state.sequence)};
+    const Started now{ringing_.fingerprint, LoadRelaxed<Scope::kGpu>(doorbell_.done),
+                      LoadRelaxed<Scope::kGpu>(lane_.state.sequence)};
     // Ringing at once, and taking that back in the rare cases, spares a wait for those loads.
     if (!may_follow) TakeRing();
+    state_.before = now;
     if (EXPERTD_RARELY(abandoned || (started.fingerprint != 0 && !may_follow))) {
       if (!may_follow) AddRelaxed<Scope::kGpu>(doorbell_.bell, 0 - kOneRing);
       return abandoned ? Fail(abandoned.fault(), state_.before)
@@ -114,9 +119,7 @@ class Ringer {
       team_.Wake(doorbell_.wake, GenerationOf(state_.bell));
     }
     for (int i = team_.thread(); i < Doorbell::kWords; i += team_.threads()) {
-      uint32_t word = 0;
-      memcpy(&word, reinterpret_cast<const std::byte*>(&command_) + i * sizeof word, sizeof word);
-      team_.PublishWord(doorbell_.command[i], TagOf(state_.bell) | word);
+      team_.PublishWord(doorbell_.command[i], TagOf(state_.bell) | state_.words[i]);
     }
   }
 
@@ -137,8 +140,12 @@ class Ringer {
     const uint64_t& done = lane_.doorbells[protocol].done;
     const auto look = [&] { return headway = {LoadAcquire<Scope::kGpu>(done) - before}; };
     const Revocation given_up = Await(team_, view_, ringing_.lane, -1, [&] {
-      // The stream's next kernel must not take SMs that the engine or a peer has yet to get.
-      if (look().sent() && headway.ended_shares() != 0 && !headway.halted()) team_.NearsEnd();
+      // The stream's next kernel may be launched once this wait can end with no more SMs, neither
+      // for the engine nor for a peer on the same GPU.
+      if (look().begun() &&
+          (until_sent || headway.goes_on() || (headway.ended_shares() != 0 && !headway.halted()))) {
+        team_.NearsEnd();
+      }
       return headway.ended() || (until_sent && headway.sent());
     });
     if (EXPERTD_RARELY(given_up)) Abandon(team_, lane_, given_up, [&] { return look().ended(); });

@@ -57,21 +57,26 @@ struct Doorbell {
 /// What the blocks of a persistent kernel have added to Doorbell::done for one command. The low 24
 /// bits of that word count commands, as the bell counts rings, and the other parts lie above them.
 struct Headway {
-  /// Each block adds its ShareOfWhole() of this once it no longer reads the inputs of a command
-  /// that `starts`, and at the start of any other. It adds its share of 1 at the end.
-  static constexpr uint64_t kSent = uint64_t{1} << 24;
-  /// Added at the end by each block that has left the receive half of such a command undone.
+  /// Each block adds its ShareOfWhole() of these: when it begins the command, and if that `starts`,
+  /// when it no longer reads the inputs. At the end it adds its share of 1.
+  static constexpr uint64_t kBegun = uint64_t{1} << 24;
+  static constexpr uint64_t kSent = kBegun << 9;
+  /// Added at the end by each block that has left the receive half of such a command undone, and by
+  /// each that has refused the command.
   static constexpr uint64_t kHalted = kSent << 9;
-  /// Added at the end by each block that has refused the command.
   static constexpr uint64_t kRefused = kHalted << 9;
+  /// Added by one block once it is certain that none will halt.
+  static constexpr uint64_t kGoesOn = kRefused << 9;
 
   uint64_t added;
 
-  EXPERTD_HD uint64_t ended_shares() const { return added % kSent; }
+  EXPERTD_HD uint64_t ended_shares() const { return added % kBegun; }
   EXPERTD_HD bool ended() const { return ended_shares() >= kWhole; }
+  EXPERTD_HD bool begun() const { return added % kSent / kBegun >= kWhole; }
   EXPERTD_HD bool sent() const { return added % kHalted / kSent >= kWhole; }
   EXPERTD_HD bool halted() const { return added % kRefused >= kHalted; }
-  EXPERTD_HD bool refused() const { return added >= kRefused; }
+  EXPERTD_HD bool refused() const { return added % kGoesOn >= kRefused; }
+  EXPERTD_HD bool goes_on() const { return added >= kGoesOn; }
 };
 
 /// A command that `starts`, from its ringer to that of its receive half.
@@ -320,7 +325,7 @@ struct View {
   EXPERTD_HD int first_local() const { return ranks_before; }
   EXPERTD_HD int locals() const { return ranks() - ranks_before - ranks_behind; }
   EXPERTD_HD bool is_local(int other) const { return InRange(other - ranks_before, locals()); }
-  EXPERTD_HD std::byte* window(int of) const { return windows + of * window_bytes; }
+  EXPERTD_HD std::byte* window(int of) const { return InGlobalMemory(windows + of * window_bytes); }
   EXPERTD_HD std::byte* heap() const { return window(rank) + layout.heap_offset(); }
   EXPERTD_HD Control& control(int of) const { return *At<Control>(window(of), 0); }
   EXPERTD_HD Records& records() const { return *At<Records>(window(rank), kRecordsOffset); }
