@@ -18,12 +18,14 @@ find_package(Protobuf REQUIRED)
 # All that needs no connection to a daemon, which the tests link directly.
 add_library(expertd_client_core STATIC
   arguments.cc await_daemon.cc commands.cc copies.cc errors.cc failure_inbox.cc regions.cc
-  settings.cc staging.cc tally.cc ${proto}/trust.cc ${proto}/unix_socket.cc)
+  settings.cc staging.cc tally.cc ${proto}/trust.cc ${proto}/unix_socket.cc
+  sizes.cc stream_order.cc streams.cc)
 target_include_directories(expertd_client_core PUBLIC include)
 target_link_libraries(expertd_client_core PUBLIC expertd_kernels absl::cord)
 
-add_library(expertd_client SHARED api.cc daemon_caller.cc group_table.cc member.cc memory.cc
-  session.cc ${proto}/channel.cc ${proto}/convert.cc ${proto}/fd_socket.cc ${lite_sources})
+add_library(expertd_client SHARED api.cc daemon_caller.cc group_table.cc lane.cc member.cc memory.cc
+  session.cc watcher.cc ${proto}/channel.cc ${proto}/convert.cc ${proto}/fd_socket.cc
+  ${lite_sources})
 add_library(expertd::client ALIAS expertd_client)
 target_include_directories(expertd_client SYSTEM PRIVATE ${lite})
 target_include_directories(expertd_client PUBLIC

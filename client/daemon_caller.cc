@@ -58,6 +58,12 @@ absl::Status DaemonCaller::Greet(const Wait& wait) {
   return absl::OkStatus();
 }
 
+FdPatience DaemonCaller::PatienceFromNow() const {
+  return [this, wait = Wait{}] {
+    return SteadyNow() - wait.start < timeout_ ? CheckWanted(wait) : NoAnswer(timeout_);
+  };
+}
+
 absl::Status DaemonCaller::Await(Stub& stub, grpc::CompletionQueue& queue,
                                  grpc::ClientContext& context, const Wait& wait) const {
   const bool persists = wait.kind == Kind::kLaunch;

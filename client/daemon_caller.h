@@ -12,6 +12,7 @@
 #include "client/interruption.h"
 #include "expertd/v1/worker.grpc.pb.h"
 #include "proto/channel.h"
+#include "proto/fd_socket.h"
 
 namespace expertd::client {
 
@@ -75,6 +76,8 @@ class DaemonCaller {
 
   /// Succeeds if the daemon has answered a moment ago, or does now.
   absl::Status Greet(const Wait& wait);
+  /// Bounds an exchange on the fd socket that starts now, by the timeout and by an interruption.
+  FdPatience PatienceFromNow() const;
   /// Ends the connection, which the daemon takes as the worker's end even if it is stopped now.
   void HangUp() { channel_.HangUp(); }
 

@@ -19,8 +19,21 @@ std::optional<Failure> FailureInbox::Take(int lane) {
   return earliest ? std::optional(earliest->failure) : std::nullopt;
 }
 
+std::optional<uint64_t> FailureInbox::Oldest() {
+  // The board numbers its failures from 0 again after each reset.
+  constexpr int kNumberBits = 40;
+  const absl::MutexLock lock(&mutex_);
+  Collect();
+  std::optional<uint64_t> oldest;
+  for (const std::optional<Numbered>& first : first_) {
+    if (first && (!oldest || first->number < *oldest)) oldest = first->number;
+  }
+  return oldest ? std::optional(*oldest + (clears_ << kNumberBits)) : std::nullopt;
+}
+
 void FailureInbox::Clear() {
   const absl::MutexLock lock(&mutex_);
+  ++clears_;
   first_ = {};
   read_ = {};
 }

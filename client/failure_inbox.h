@@ -18,6 +18,8 @@ class FailureInbox {
 
   /// The first failure of `lane`, or of kAllLanes, since the last call. It drops those behind it.
   std::optional<Failure> Take(int lane) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// A number for the earliest failure that Take() has yet to give, which no other failure has.
+  std::optional<uint64_t> Oldest() ABSL_LOCKS_EXCLUDED(mutex_);
   /// Follows a reset, which has cleared the board.
   void Clear() ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -34,6 +36,7 @@ class FailureInbox {
   std::array<std::optional<Numbered>, kLanes> first_ ABSL_GUARDED_BY(mutex_);
   /// Entries of the board that have been read, but lie behind one that is still being written.
   std::array<bool, Board::kFailures> read_ ABSL_GUARDED_BY(mutex_){};
+  uint64_t clears_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace expertd::client

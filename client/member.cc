@@ -15,11 +15,11 @@
 
 namespace expertd::client {
 
-absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings) {
+absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings,
+                                                     std::shared_ptr<Streams> streams) {
   const expertd_join_options& options = settings.options;
-  const BackendKind kind =
-      options.backend == EXPERTD_BACKEND_CUDA ? BackendKind::kCuda : BackendKind::kCpu;
-  EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, Backend::Open(kind));
+  EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend,
+                           Backend::Open(settings.backend, settings.device));
   EXPERTD_RETURN_IF_ERROR(CheckRange("sms", options.sms, 0, backend->max_sms()));
   EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Session> session,
                            Session::Join(settings, backend->device()));
@@ -31,6 +31,7 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings) {
   std::move(leave).Cancel();
   std::unique_ptr<Member> member(new Member(options, std::move(backend), std::move(session),
                                             std::move(memory), std::move(fds.board)));
+  member->streams_ = std::move(streams);
   if (absl::Status status = member->OpenStaging(options.staging_bytes); !status.ok()) {
     Leave(std::move(member)).IgnoreError();
     return status;
@@ -84,6 +85,7 @@ absl::Status Member::Leave(std::unique_ptr<Member> member) {
 }
 
 void Member::Interrupt() {
+  watcher_.Stop();
   session_->interruption().Raise();
   lifeline_.SetAbort(Abort::kCancelled);
 }
@@ -200,6 +202,7 @@ absl::Status Member::Tally(const expertd_tally_args& args) {
 // The Quiet RPC has no part here, since each Launch has waited already. It would also wait for the
 // other lane, and two ranks with a thread on each lane could then wait for each other.
 absl::Status Member::Quiet(Stream stream, int lane) {
+  const Watcher::Pause pause(watcher_);
   EXPERTD_RETURN_IF_ERROR(backend_->Synchronize(stream));
   return Check(lane);
 }
@@ -238,6 +241,8 @@ absl::Status Member::CheckServed() const {
 }
 
 absl::Status Member::Reset(int64_t wait_ms) {
+  const Watcher::Pause pause(watcher_);
+  for (Lane& lane : lanes_) lane.Forget();
   const absl::MutexLock lock(&lifeline_.pause());
   EXPERTD_RETURN_IF_ERROR(session_->Reset(wait_ms));
   failures_.Clear();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -7,11 +8,13 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
 #include "client/failure_inbox.h"
+#include "client/lane.h"
 #include "client/lifeline.h"
 #include "client/memory.h"
 #include "client/regions.h"
 #include "client/session.h"
 #include "client/staging.h"
+#include "client/watcher.h"
 
 namespace expertd::client {
 
@@ -19,7 +22,8 @@ namespace expertd::client {
 /// contract. Any thread may call any method while it holds a GroupTable::Use.
 class Member {
  public:
-  static absl::StatusOr<std::unique_ptr<Member>> Join(const Settings& settings);
+  static absl::StatusOr<std::unique_ptr<Member>> Join(const Settings& settings,
+                                                      std::shared_ptr<Streams> streams);
   /// Waits for the device, unmaps the windows, and only then tells the daemon.
   static absl::Status Leave(std::unique_ptr<Member> member);
   /// Ends every wait of this rank, for a peer or for the daemon, now and from now on.
@@ -49,11 +53,18 @@ class Member {
   absl::Status Mask(int rank) { return session_->Mask(rank); }
   int Waiting() const;
 
+  bool runs_inline() const;
+  const View& view() const { return memory_.view(); }
+  Streams& streams() const { return *streams_; }
+  absl::StatusOr<std::shared_ptr<StreamOrder>> NewOrder() { return StreamOrder::Create(streams_); }
+  std::array<Lane, kLanes>& lanes() { return lanes_; }
+  Watcher& watcher() { return watcher_; }
+  std::optional<uint64_t> OldestFailure() { return failures_.Oldest(); }
+
  private:
   Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,
          std::unique_ptr<Session> session, GroupMemory memory, Fd board);
 
-  bool runs_inline() const;
   /// Takes the room that the daemon has added to the heap, before anything else can.
   absl::Status OpenStaging(uint64_t bytes);
   absl::Status ClearStaging();
@@ -61,6 +72,10 @@ class Member {
   /// Fails once the board says that this rank can run nothing more.
   absl::Status CheckServed() const;
 
+  std::shared_ptr<Streams> streams_;
+  /// Kernels write to a lane's memory, so it outlasts `memory_`, whose end waits for the device.
+  std::array<Lane, kLanes> lanes_;
+  Watcher watcher_;
   const std::string group_;
   const expertd_entry entry_;
   std::unique_ptr<Session> session_;

@@ -102,7 +102,7 @@ class GrpcSession final : public Session {
   }
 
   absl::StatusOr<GroupFds> FetchFds() override {
-    return FetchGroupFds(daemon_.socket(), fd_token_);
+    return FetchGroupFds(daemon_.socket(), fd_token_, daemon_.PatienceFromNow());
   }
 
   absl::Status Leave() override {
@@ -164,7 +164,8 @@ class GrpcSession final : public Session {
   absl::StatusOr<uint32_t> RegisterFd(int fd, uint64_t bytes) override {
     v1::CreateFdTokenRequest token_request;
     EXPERTD_ASSIGN_OR_RETURN(const auto token, Call(&Stub::AsyncCreateFdToken, token_request));
-    EXPERTD_RETURN_IF_ERROR(DepositFd(daemon_.socket(), token.fd_token(), fd));
+    EXPERTD_RETURN_IF_ERROR(
+        DepositFd(daemon_.socket(), token.fd_token(), fd, daemon_.PatienceFromNow()));
     v1::RegisterRequest request;
     request.set_fd_token(token.fd_token());
     return Register(request, bytes);

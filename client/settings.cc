@@ -58,7 +58,10 @@ std::string GivenOrVariable(const char* given, const char* variable) {
 
 absl::StatusOr<Settings> MakeSettings(const expertd_join_options& options) {
   EXPERTD_RETURN_IF_ERROR(CheckOptions(options));
-  Settings settings{.options = options};
+  const bool on_gpu = options.backend == EXPERTD_BACKEND_CUDA;
+  Settings settings{.options = options,
+                    .backend = on_gpu ? BackendKind::kCuda : BackendKind::kCpu,
+                    .device = options.device == nullptr ? "" : options.device};
   EXPERTD_ASSIGN_OR_RETURN(settings.options.placement, ChoosePlacement(options.placement));
   EXPERTD_ASSIGN_OR_RETURN(settings.socket, SocketPath(options.socket ? options.socket : ""));
   settings.rendezvous = GivenOrVariable(options.rendezvous, "EXPERTD_RENDEZVOUS");

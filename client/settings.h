@@ -5,6 +5,7 @@
 #include "absl/time/time.h"
 #include "base/status.h"
 #include "expertd/expertd.h"
+#include "kernels/host/backend.h"
 
 namespace expertd::client {
 
@@ -12,6 +13,9 @@ namespace expertd::client {
 struct Settings {
   /// Its enumerations are in range. Its strings are the caller's, and last only for the join.
   expertd_join_options options;
+  /// The arguments of Backend::Open().
+  BackendKind backend;
+  std::string device;
   std::string socket;
   /// Empty where neither the caller nor the environment names one.
   std::string rendezvous;

@@ -1,10 +1,12 @@
 #include "proto/fd_socket.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <array>
 #include <cerrno>
 
+#include "base/clock.h"
 #include "proto/trust.h"
 #include "proto/unix_socket.h"
 
@@ -28,13 +30,16 @@ absl::StatusOr<Fd> ConnectTo(const std::string& path) {
 }
 
 absl::StatusOr<std::vector<Fd>> Exchange(std::string_view socket, std::string_view token,
-                                         std::span<const int> sent) {
+                                         std::span<const int> sent, const FdPatience& patience) {
   if (token.empty() || token.size() > kMaxFdPacket) {
     return absl::InvalidArgumentError("the fd socket needs a token from gRPC");
   }
   const std::string path = FdSocketPath(socket);
   EXPERTD_ASSIGN_OR_RETURN(const Fd connection, ConnectTo(path));
   EXPERTD_RETURN_IF_ERROR(SendWithFds(connection.get(), token, sent));
+  pollfd answer{.fd = connection.get(), .events = POLLIN};
+  const auto slice = static_cast<int>(absl::ToInt64Milliseconds(kCancelCheck));
+  while (patience && poll(&answer, 1, slice) <= 0) EXPERTD_RETURN_IF_ERROR(patience());
 
   std::array<char, kMaxFdPacket> reply;
   std::vector<Fd> received;
@@ -47,16 +52,18 @@ absl::StatusOr<std::vector<Fd>> Exchange(std::string_view socket, std::string_vi
 
 }  // namespace
 
-absl::StatusOr<GroupFds> FetchGroupFds(std::string_view socket, std::string_view token) {
-  EXPERTD_ASSIGN_OR_RETURN(std::vector<Fd> fds, Exchange(socket, token, {}));
+absl::StatusOr<GroupFds> FetchGroupFds(std::string_view socket, std::string_view token,
+                                       const FdPatience& patience) {
+  EXPERTD_ASSIGN_OR_RETURN(std::vector<Fd> fds, Exchange(socket, token, {}, patience));
   if (fds.size() < 2) return absl::InternalError("the fd socket gave no window and board");
   Fd board = std::move(fds.back());
   fds.pop_back();
   return GroupFds{std::move(fds), std::move(board)};
 }
 
-absl::Status DepositFd(std::string_view socket, std::string_view token, int fd) {
-  return Exchange(socket, token, {&fd, 1}).status();
+absl::Status DepositFd(std::string_view socket, std::string_view token, int fd,
+                       const FdPatience& patience) {
+  return Exchange(socket, token, {&fd, 1}, patience).status();
 }
 
 std::string EncodeFdReply(const absl::Status& status) {

@@ -3,6 +3,7 @@
 // of status code and then a message. Descriptors ride on either as SCM_RIGHTS.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,12 +23,17 @@ struct GroupFds {
   Fd board;
 };
 
+/// Is asked again and again while the daemon has not answered, and ends the wait with its error.
+using FdPatience = std::function<absl::Status()>;
+
 /// Redeems the token of a JoinResponse. `socket` is the path of the gRPC socket.
-absl::StatusOr<GroupFds> FetchGroupFds(std::string_view socket, std::string_view token);
+absl::StatusOr<GroupFds> FetchGroupFds(std::string_view socket, std::string_view token,
+                                       const FdPatience& patience = {});
 
 /// Gives the daemon a copy of `fd`, against a token from CreateFdToken. Register names the same
 /// token afterwards.
-absl::Status DepositFd(std::string_view socket, std::string_view token, int fd);
+absl::Status DepositFd(std::string_view socket, std::string_view token, int fd,
+                       const FdPatience& patience = {});
 
 /// The daemon's reply for `status`.
 std::string EncodeFdReply(const absl::Status& status);

@@ -201,7 +201,7 @@ typedef struct expertd_join_options {
   const char* group;
   int32_t rank;
   int32_t ranks;
-  /** With CUDA, the rank lives on the calling thread's current device. */
+  /** With CUDA, the rank lives on `device`. */
   expertd_backend backend;
   /** $EXPERTD_PLACEMENT (auto, inline or daemon) overrides it. */
   expertd_placement placement;
@@ -248,6 +248,8 @@ typedef struct expertd_join_options {
    * it nonzero, the join and every wait of this rank end within a second, and later calls fail with
    * EXPERTD_CANCELLED. Call expertd_leave() then. Other threads store to it atomically. */
   const int32_t* interrupt;
+  /** A GPU's UUID, as in "GPU-8f6c0e1a-...". NULL means the calling thread's current device. */
+  const char* device;
 } expertd_join_options;
 
 typedef struct expertd_group_info {
@@ -466,6 +468,42 @@ typedef struct expertd_tally_args {
 } expertd_tally_args;
 
 #define EXPERTD_MISCOUNTED_ID (-(1 << 28))
+#define EXPERTD_MAX_EXPERTS 4096
+
+/** What one rank's outputs of a dispatch are like. */
+typedef struct expertd_sizes {
+  size_t size;
+  int32_t first_expert;
+  int32_t local_experts;
+  /** The rows of `out`, or in the expert layout those of each local expert. */
+  int32_t rows;
+  int32_t row_bytes;
+  /** `out_scales` as an array of 4-byte words, which has no dimensions if there are no scales. */
+  int32_t scale_dims;
+  int64_t scale_shape[5];
+  int64_t scale_strides[5];
+  /** As expertd_handle_bytes(). The next three are offsets of tables that the caller may read. */
+  uint64_t handle_bytes;
+  /** int32 [ranks + 1]: where each source's tokens begin among those that have come. All before
+   * this table is the handle's header. A handle whose first word is cleared fails on all ranks. */
+  uint64_t handle_starts;
+  /** int32 [tokens][topk][2]: each id, and its token's number among those sent to the id's rank. */
+  uint64_t handle_sent;
+  /** An entry for each token that has come. In the token layout it is an int32, the token's index
+   * at its source. Otherwise it is int32 [topk][2]: that index, and the id's row or -1. */
+  uint64_t handle_received;
+  uint64_t handle_entry_bytes;
+} expertd_sizes;
+
+/** What an exact dispatch will deliver. A failed count gives zeros. */
+typedef struct expertd_counts {
+  /** 0 if the counts have not come yet, and then the other fields are not set. */
+  int32_t landed;
+  /** The tokens from all sources. The expert layout gives 0. */
+  int32_t tokens;
+  /** The `capacity` that fits exactly. */
+  int64_t rows;
+} expertd_counts;
 
 /** The calling thread's last failure. The strings last until its next failing call. */
 typedef struct expertd_error {
@@ -485,12 +523,15 @@ typedef struct expertd_error {
 } expertd_error;
 
 typedef struct expertd_group expertd_group;
+/** Makes work run on a GPU in the order of the calls, whichever streams it is queued on. */
+typedef struct expertd_order expertd_order;
+typedef void (*expertd_watch_function)(expertd_group* group);
 
 EXPERTD_API const char* expertd_version(void);
 EXPERTD_API const expertd_error* expertd_last_error(void);
 
 /** Waits for the daemon, then for all ranks. If they disagree on an option, all get that error. The
- * membership ends with expertd_leave() or with the process. */
+ * membership ends with expertd_leave() or with the process. A graph may be in capture meanwhile. */
 EXPERTD_API expertd_code expertd_join(const expertd_join_options* options, expertd_group** group);
 /** Frees the group and its window, whatever it returns. Call expertd_quiet() first: operations that
  * still wait for a peer are cancelled. Any call may race with it or follow it, and then fails. */
@@ -564,6 +605,61 @@ EXPERTD_API expertd_code expertd_mask(expertd_group* group, int32_t rank);
 /** How many ranks wait for a reset, in expertd_reset() or as replacements in expertd_join(). It
  * costs one load from host memory. */
 EXPERTD_API expertd_code expertd_waiting(expertd_group* group, int32_t* ranks);
+
+/** Reads `shape`, `tokens`, `capacity` and `scale_layout` of `args`. */
+EXPERTD_API expertd_code expertd_get_sizes(const expertd_dispatch_args* args, int32_t rank,
+                                           int32_t ranks, expertd_sizes* sizes);
+/** The `slot_bytes` with which `shape.max_tokens` tokens go in one round in the token and expanded
+ * layouts, and by the low-latency protocol if any slot allows that. */
+EXPERTD_API expertd_code expertd_packed_slot_bytes(const expertd_shape* shape, int32_t ranks,
+                                                   expertd_sum sum, uint64_t* bytes);
+/** The size of each rank's window after a join with these options, in a group of `nodes` nodes. */
+EXPERTD_API expertd_code expertd_window_bytes(const expertd_join_options* options, int32_t nodes,
+                                              uint64_t* bytes);
+
+/** An exact dispatch is a count and a dispatch, between which the caller allocates outputs that
+ * fit. This queues the count, which a graph cannot capture, and ignores the outputs in `args`.
+ * Given a `handle` of any capacity, it also sends a large token-layout batch while the host reads
+ * the counts. That handle must last until the dispatch has run. */
+EXPERTD_API expertd_code expertd_begin_exact(expertd_group* group,
+                                             const expertd_dispatch_args* args);
+/** Spins for up to `wait_us` until the counts have landed. `expert_counts` is optional: [local
+ * experts] in host memory, as in expertd_dispatch_args. */
+EXPERTD_API expertd_code expertd_await_counts(expertd_group* group, int32_t lane, int64_t wait_us,
+                                              expertd_counts* counts, int32_t* expert_counts);
+/** Queues the dispatch where the count ran. `args` has the same inputs, and now the outputs and a
+ * handle with room for them. Then call expertd_check_lane(), which reports a failed count.
+ *
+ * If `args` is refused, or is NULL because the caller has failed to allocate, this keeps the lane
+ * in step with its peers', whose dispatch may fail. After that or a failed count,
+ * expertd_quiet_lane() takes the failures that follow from it. */
+EXPERTD_API expertd_code expertd_end_exact(expertd_group* group, int32_t lane,
+                                           const expertd_dispatch_args* args);
+
+/** `device` is as in the join's options. */
+EXPERTD_API expertd_code expertd_create_order(const char* device, expertd_order** order);
+/** Groups that use the order keep it. */
+EXPERTD_API void expertd_destroy_order(expertd_order* order);
+/** Makes `stream` wait for all that is queued on the stream of the order's last call, which must
+ * still exist. That costs nothing if they are the same. No wait crosses the edge of a capture. */
+EXPERTD_API expertd_code expertd_follow(expertd_order* order, void* stream);
+/** The same, and `stream` also waits for `origin`. */
+EXPERTD_API expertd_code expertd_fork(expertd_order* order, void* stream, void* origin);
+/** From now on each of the group's commands follows `order` first, or with NULL an order of its
+ * lane's own. An operation between the halves of its lane's split call is then refused. Call this
+ * before other threads use the group. */
+EXPERTD_API expertd_code expertd_order_lanes(expertd_group* group, expertd_order* order);
+/** Lane 1 if lane 0 awaits the receive half of a split call, and otherwise lane 0. It depends on no
+ * count of calls, so a graph and eager peers agree on it. */
+EXPERTD_API expertd_code expertd_free_lane(expertd_group* group, int32_t* lane);
+/** Waits for all work on the rank's GPU, and reports no failure of an operation. */
+EXPERTD_API expertd_code expertd_await_device(expertd_group* group);
+
+/** A replayed graph has no call to fail. So if nobody has asked for the failure of an operation
+ * after 0.5 to 1 s, a thread of the library takes it and calls `function`, which finds it in
+ * expertd_last_error() and may call anything. NULL and expertd_cancel() turn that off, though a
+ * call that has been decided on may still come. */
+EXPERTD_API expertd_code expertd_watch(expertd_group* group, expertd_watch_function function);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,198 @@
+#include "client/lane.h"
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+
+#include "absl/strings/str_format.h"
+#include "base/clock.h"
+#include "client/commands.h"
+#include "client/member.h"
+#include "kernels/protocol/geometry.h"
+
+namespace expertd::client {
+namespace {
+
+constexpr int32_t kNotLanded = -1;
+/// A smaller batch is published too quickly to hide a further launch.
+constexpr int64_t kLeastEarlyBytes = int64_t{2} << 20;
+/// Asking the stream takes about a microsecond, in which the counts would go unnoticed.
+constexpr absl::Duration kStreamCheck = absl::Microseconds(20);
+
+expertd_dispatch_args WithoutOutputs(expertd_dispatch_args args) {
+  args.capacity = 0;
+  args.out = args.out_scales = args.out_ids = args.out_weights = nullptr;
+  args.out_tokens = args.expert_counts = args.source_counts = nullptr;
+  args.missing = args.expert_ends = nullptr;
+  args.launch.phase = EXPERTD_PHASE_BOTH;
+  args.after_count = 1;
+  return args;
+}
+
+bool PaysToSendEarly(const Member& member, const expertd_dispatch_args& args) {
+  const Shape shape = ToShape(args.shape);
+  const int64_t bytes = int64_t{args.tokens} * shape.hidden * (TakesBytes(shape.format) ? 1 : 2);
+  if (args.handle == nullptr || shape.layout != Layout::kToken || bytes < kLeastEarlyBytes) {
+    return false;
+  }
+  // Peers read rows in the window in place, and only those of a fused call.
+  const View& view = member.view();
+  const uintptr_t offset =
+      reinterpret_cast<uintptr_t>(args.x) - reinterpret_cast<uintptr_t>(view.heap());
+  return member.runs_inline() && !view.layout.relayed() && offset >= view.layout.heap_bytes;
+}
+
+/// A kernel writes each word once, so the host watches the words. That needs no event, and does not
+/// wait for what is queued behind the count. A failed count writes zeros, and only its kernel's end
+/// puts the failure in sight, so zeros alone prove nothing.
+bool HaveLanded(std::span<int32_t> words) {
+  bool any = false;
+  for (int32_t& word : words) {
+    const int32_t count = std::atomic_ref(word).load(std::memory_order_acquire);
+    if (count == kNotLanded) return false;
+    any |= count != 0;
+  }
+  return any;
+}
+
+absl::Status Held(int lane) {
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "lane %d waits for the receive half of a split call; each of the two lanes holds one such "
+      "call, so run that half first",
+      lane));
+}
+
+absl::Status NotBegun() {
+  return absl::FailedPreconditionError(
+      "the lane has no exact dispatch at that step; call expertd_begin_exact(), then "
+      "expertd_await_counts() until the counts have landed, and then expertd_end_exact()");
+}
+
+}  // namespace
+
+void Lane::Forget() {
+  awaits_receive_ = false;
+  exact_ = Exact::kNone;
+}
+
+absl::Status Lane::Submit(Member& member, const Command& command, const expertd_launch& launch) {
+  const bool is_operation = command.op != Op::kPing && !IsPipe(command.op);
+  if (order_ != nullptr) {
+    if (is_operation && awaits_receive_ && command.phase != Phase::kReceive) {
+      return Held(command.lane);
+    }
+    EXPERTD_RETURN_IF_ERROR(order_->Follow(launch.stream));
+  }
+  EXPERTD_RETURN_IF_ERROR(member.Submit(command, launch));
+  if (HasShape(command.op)) {
+    awaits_receive_ = command.phase != Phase::kBoth && command.phase != Phase::kReceive;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lane::BeginExact(Member& member, const expertd_dispatch_args& args) {
+  if (exact_ == Exact::kCounting) return NotBegun();
+  if (member.streams().IsCaptured(args.launch.stream)) {
+    return absl::InvalidArgumentError(
+        "a graph cannot capture a dispatch that waits for its counts; state the most rows in "
+        "`capacity`");
+  }
+  if (awaits_receive_) return Held(args.launch.lane);
+  exact_ = Exact::kNone;
+  begun_ = WithoutOutputs(args);
+  EXPERTD_RETURN_IF_ERROR(Count(member));
+  exact_ = Exact::kCounting;
+  expertd_dispatch_args half = begun_;
+  half.launch.phase = EXPERTD_PHASE_SEND;
+  // A batch beyond its slot is refused here, and later goes in rounds.
+  sent_early_ =
+      PaysToSendEarly(member, half) && Submit(member, DispatchCommand(half), half.launch).ok();
+  return absl::OkStatus();
+}
+
+absl::Status Lane::Count(Member& member) {
+  const View& view = member.view();
+  if (landing_ == nullptr) {
+    absl::StatusOr<Mapping> memory;
+    member.streams().BesideCaptures([&] {
+      memory = member.streams().AllocateOnHost((view.ranks() + kMaxExperts) * sizeof(int32_t));
+    });
+    EXPERTD_ASSIGN_OR_RETURN(landing_, std::move(memory));
+  }
+  const Shape shape = ToShape(begun_.shape);
+  sources_ = shape.layout == Layout::kExpert ? 0 : view.ranks();
+  experts_ =
+      ExpertMap::For(std::clamp(shape.experts, 1, kMaxExperts), view.ranks()).count(view.rank);
+  std::fill_n(landing(), sources_ + experts_, kNotLanded);
+  expertd_dispatch_args count = begun_;
+  count.handle = nullptr;
+  count.after_count = 0;
+  count.source_counts = sources_ == 0 ? nullptr : landing();
+  count.expert_counts = landing() + sources_;
+  return Submit(member, CountCommand(count), count.launch);
+}
+
+absl::StatusOr<expertd_counts> Lane::AwaitCounts(Member& member, absl::Duration limit,
+                                                 int32_t* expert_counts) {
+  if (exact_ == Exact::kNone) return NotBegun();
+  const std::span<int32_t> words(landing(), sources_ + experts_);
+  const absl::Time start = SteadyNow();
+  for (absl::Time checked = start; exact_ == Exact::kCounting && !HaveLanded(words);) {
+    const absl::Time now = SteadyNow();
+    if (now - checked < kStreamCheck) continue;
+    checked = now;
+    EXPERTD_ASSIGN_OR_RETURN(const bool idle, member.streams().IsIdle(begun_.launch.stream));
+    if (idle) break;
+    if (now - start >= limit) return expertd_counts{};
+  }
+  exact_ = Exact::kCounted;
+  std::ranges::replace(words, kNotLanded, 0);
+
+  const std::span by_source = words.first(sources_);
+  const std::span by_expert = words.last(experts_);
+  const int32_t tokens = std::reduce(by_source.begin(), by_source.end());
+  if (expert_counts != nullptr) std::ranges::copy(by_expert, expert_counts);
+  int64_t rows = 0;
+  for (const int32_t count : by_expert) rows += AlignUp(count, Max(begun_.alignment, 1));
+  return expertd_counts{.landed = 1,
+                        .tokens = tokens,
+                        .rows = begun_.shape.layout == EXPERTD_LAYOUT_TOKEN ? tokens : rows};
+}
+
+absl::Status Lane::EndExact(Member& member, const expertd_dispatch_args* args) {
+  if (exact_ != Exact::kCounted) return NotBegun();
+  exact_ = Exact::kNone;
+  if (args == nullptr) return KeepInStep(member);
+  absl::Status status = Deliver(member, *args);
+  if (!status.ok()) KeepInStep(member).IgnoreError();
+  return status;
+}
+
+absl::Status Lane::Deliver(Member& member, expertd_dispatch_args args) {
+  args.launch = begun_.launch;
+  // The host cannot tell a failed count from an earlier failure, so the kernel does.
+  args.after_count = 1;
+  if (sent_early_) {
+    args.launch.phase = EXPERTD_PHASE_RECEIVE;
+    if (args.handle != nullptr && args.handle != begun_.handle) {
+      const uint64_t sent =
+          HandleLayout::For(ToShape(begun_.shape), member.view().ranks(), begun_.tokens, 0).bytes;
+      EXPERTD_RETURN_IF_ERROR(
+          member.streams().Copy(args.handle, begun_.handle, sent, args.launch.stream));
+    }
+  }
+  return Submit(member, DispatchCommand(args), args.launch);
+}
+
+// If the count has succeeded, the peers go on to their dispatch, which must not meet this rank's
+// next call. Where they have this rank's rows by now, it takes none of theirs. Otherwise an empty
+// count meets them, so that they fail at once.
+absl::Status Lane::KeepInStep(Member& member) {
+  expertd_dispatch_args args = begun_;
+  if (sent_early_) return Deliver(member, args);
+  args.tokens = 0;
+  args.handle = nullptr;
+  return Submit(member, CountCommand(args), args.launch);
+}
+
+}  // namespace expertd::client

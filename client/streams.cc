@@ -1,0 +1,115 @@
+#include "client/streams.h"
+
+#include <cstring>
+
+#if EXPERTD_CUDA
+#include "absl/cleanup/cleanup.h"
+#include "kernels/cuda/device.h"
+#endif
+
+namespace expertd::client {
+
+absl::Status Streams::Copy(void* to, const void* from, uint64_t bytes, Stream /*stream*/) {
+  std::memcpy(to, from, bytes);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Mapping> Streams::AllocateOnHost(uint64_t bytes) {
+  return Mapping(new std::byte[bytes], std::default_delete<std::byte[]>());
+}
+
+#if EXPERTD_CUDA
+namespace {
+
+using gpu::Device;
+
+class CudaStreams final : public Streams {
+ public:
+  explicit CudaStreams(gpu::DevicePtr device) : device_(std::move(device)) {}
+
+  absl::StatusOr<Event> CreateEvent() override {
+    const Device::Scope scope(*device_);
+    cudaEvent_t event = nullptr;
+    EXPERTD_RETURN_IF_ERROR(
+        Device::Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event"));
+    return Own<void>(event, cudaEventDestroy);
+  }
+
+  absl::Status Wait(Stream stream, Stream other, const Event& event) override {
+    const Device::Scope scope(*device_);
+    const auto mark = static_cast<cudaEvent_t>(event.get());
+    EXPERTD_RETURN_IF_ERROR(Device::Check(cudaEventRecord(mark, Native(other)), "record an event"));
+    return Device::Check(cudaStreamWaitEvent(Native(stream), mark), "order two streams");
+  }
+
+  // The default stream cannot be captured, and to ask about it would fail some other captures.
+  bool IsCaptured(Stream stream) override {
+    if (stream == nullptr) return false;
+    const Device::Scope scope(*device_);
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    Device::Check(cudaStreamIsCapturing(Native(stream), &capture), "inspect").IgnoreError();
+    return capture != cudaStreamCaptureStatusNone;
+  }
+
+  absl::StatusOr<bool> IsIdle(Stream stream) override {
+    const Device::Scope scope(*device_);
+    const cudaError_t state = cudaStreamQuery(Native(stream));
+    if (state == cudaErrorNotReady) return false;
+    EXPERTD_RETURN_IF_ERROR(Device::Check(state, "wait for the stream"));
+    return true;
+  }
+
+  absl::Status AwaitDevice() override {
+    const Device::Scope scope(*device_);
+    return Device::Check(cudaDeviceSynchronize(), "wait for the device");
+  }
+
+  absl::Status Copy(void* to, const void* from, uint64_t bytes, Stream stream) override {
+    const Device::Scope scope(*device_);
+    return Device::Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, Native(stream)),
+                         "copy a handle");
+  }
+
+  absl::StatusOr<Mapping> AllocateOnHost(uint64_t bytes) override {
+    const Device::Scope scope(*device_);
+    void* memory = nullptr;
+    EXPERTD_RETURN_IF_ERROR(Device::Check(cudaMallocHost(&memory, bytes), "pin host memory"));
+    return Own<std::byte>(memory, cudaFreeHost);
+  }
+
+  void BesideCaptures(absl::FunctionRef<void()> work) override {
+    const Device::Scope scope(*device_);
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    const absl::Cleanup restore = [&mode] { cudaThreadExchangeStreamCaptureMode(&mode); };
+    work();
+  }
+
+ private:
+  static cudaStream_t Native(Stream stream) { return static_cast<cudaStream_t>(stream); }
+
+  template <class As, class Resource>
+  std::shared_ptr<As> Own(Resource resource, cudaError_t (*release)(Resource)) const {
+    return {static_cast<As*>(resource), [device = device_, resource, release](As* /*same*/) {
+              const Device::Scope scope(*device);
+              release(resource);
+            }};
+  }
+
+  const gpu::DevicePtr device_;
+};
+
+}  // namespace
+#endif
+
+absl::StatusOr<std::shared_ptr<Streams>> Streams::Open(BackendKind kind, std::string_view device) {
+  if (kind == BackendKind::kCpu) return std::make_shared<Streams>();
+#if EXPERTD_CUDA
+  EXPERTD_ASSIGN_OR_RETURN(gpu::DevicePtr opened, Device::Open(device));
+  return std::make_shared<CudaStreams>(std::move(opened));
+#else
+  return Backend::Open(kind, device).status();
+#endif
+}
+
+}  // namespace expertd::client
