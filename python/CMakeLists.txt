@@ -22,7 +22,6 @@ list(REMOVE_DUPLICATES abseil)
 
 set(exports ${PROJECT_SOURCE_DIR}/client/exports.map)
 add_library(expertd_wheel SHARED $<TARGET_OBJECTS:expertd_client>)
-add_dependencies(expertd_wheel expertctl expertd)
 target_link_directories(expertd_wheel PRIVATE ${GRPC_LIBRARY_DIRS})
 target_link_libraries(expertd_wheel PRIVATE
   expertd_client_core -Wl,--start-group ${archives} -Wl,--end-group protobuf::libprotobuf re2
@@ -35,6 +34,10 @@ set_target_properties(expertd_wheel PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}
   LINKER_LANGUAGE CXX
   LINK_DEPENDS ${exports})
+
+add_subdirectory(binding)
+target_link_libraries(expertd_binding PRIVATE expertd_wheel)
+install(TARGETS expertd_binding DESTINATION expertd COMPONENT wheel)
 
 install(CODE "
   include([[${PROJECT_SOURCE_DIR}/cmake/Bundle.cmake]])

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
-import torch
 import torch.distributed as dist
 
 import expertd
 from deep_ep import _peers, _settings
+from deep_ep._arguments import refuse_wrong_types
 from deep_ep._handles import DecodeHandle, PrefillHandle
 from deep_ep._windows import Windows
-from expertd._combine import _ORDERS, Order
-
-Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
-Bias = torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None
 
 _Handle = TypeVar("_Handle", PrefillHandle, DecodeHandle)
 
@@ -49,6 +45,7 @@ class BufferBase:
             rank, all_gather = comm.Get_rank(), comm.allgather
         else:
             raise expertd.ArgumentError("a Buffer needs `group` or `comm`")
+        refuse_wrong_types({"num_nvl_bytes": num_nvl_bytes, "num_rdma_bytes": num_rdma_bytes})
         settings = _settings.read()
         shared = {
             "`low_latency_mode`": bool(low_latency_mode),
@@ -58,10 +55,9 @@ class BufferBase:
         }
         roster, self._processes = _peers.meet(rank, all_gather, shared | settings)
         _settings.check(settings)
-        self._order: Order = (
+        self._order: Literal["round_once", "biases_last"] = (
             "round_once" if settings[_settings.ROUND_ONCE] == "1" else "biases_last"
         )
-        self._sum = _ORDERS[self._order]
         self.group = comm if group is None else group
         self.rank = roster.rank
         self.group_size = roster.ranks
@@ -76,7 +72,6 @@ class BufferBase:
             num_rdma_bytes,
             low_latency_mode,
             enable_shrink,
-            settings[_settings.IN_WINDOW],
         )
         self._node_sizes = roster.node_sizes
         self._gpus, self._routes = self._open.gpus, self._open.routes
@@ -96,28 +91,3 @@ class BufferBase:
                 "of the same ranks"
             )
         return handle
-
-
-def list_biases(bias: Bias) -> list[torch.Tensor]:
-    if bias is None:
-        return []
-    if isinstance(bias, torch.Tensor):
-        return [bias]
-    if not isinstance(bias, tuple) or len(bias) != 2:
-        raise expertd.ArgumentError("`bias` must be a tensor, or a tuple of two")
-    return [each for each in bias if each is not None]
-
-
-def as_type(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The same bytes. An empty tensor has no strides that a view could go by."""
-    if rows.dim() != 2 or rows.numel() != 0:
-        return rows.view(dtype)
-    width = rows.shape[1] * rows.dtype.itemsize // dtype.itemsize
-    return rows.new_empty(len(rows), width, dtype=dtype)
-
-
-def require_even(experts: int, ranks: int) -> None:
-    if experts <= 0 or experts % ranks:
-        raise expertd.ArgumentError(
-            f"`num_experts` is {experts}; it must be a multiple of the {ranks} ranks"
-        )

@@ -11,9 +11,8 @@ import torch.nn.functional as F
 
 import expertd
 from deep_ep._layout import Layout
-from deep_ep._sizes import MOST_TOPK
+from deep_ep._sizes import MOST_TOPK, round_up
 from deep_ep._wording import MISCOUNTED, TOO_MANY_RANKS, topk_as_max_tokens
-from expertd._tensors import round_up
 
 
 def dispatch(

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import torch
 
-from expertd import PackedHandle, _routing
-from expertd import _library as c
-from expertd._tensors import refusal
+from deep_ep._arguments import refusal
+from expertd import PackedHandle
 
 
 def for_dispatch(routing: PackedHandle, ids: torch.Tensor) -> PackedHandle:
     """The rows of a cached dispatch have their places, so any change fails the call."""
-    return _spoiled_if(ids != _dispatched(routing, ids), routing)
+    return routing.spoiled_if((ids != _dispatched(routing, ids)).any())
 
 
 def for_combine(
@@ -30,17 +29,17 @@ def for_combine(
     dispatched = _dispatched(routing, ids)
     named, ranks = ids >= 0, dispatched // routing.local_experts
     counted, rows = named, ranks
-    if routing.shape.layout == c.EXPANDED_LAYOUT:
+    if routing.layout == "expanded":
         rows = dispatched
         if sums_parts:
             counted = _alike(ranks, named).any(2)
     # A row counts once, however many ids lead to it.
     weights = torch.where(counted & ~_alike(rows, counted).tril(-1).any(2), 1.0, -0.0).float()
-    return _spoiled_if(named & (ids != dispatched), routing), weights
+    return routing.spoiled_if((named & (ids != dispatched)).any()), weights
 
 
 def _dispatched(routing: PackedHandle, ids: torch.Tensor) -> torch.Tensor:
-    dispatched = _routing.sent(routing)[:, :, 0]
+    dispatched = routing.sent[:, :, 0]
     if ids.shape != dispatched.shape or ids.device != dispatched.device:
         raise refusal("handle.topk_idx", ids, f"{list(dispatched.shape)} on {dispatched.device}")
     return dispatched
@@ -49,10 +48,3 @@ def _dispatched(routing: PackedHandle, ids: torch.Tensor) -> torch.Tensor:
 def _alike(values: torch.Tensor, among: torch.Tensor) -> torch.Tensor:
     """[token, k, j]: whether the id j is one of `among`, and has the value of the id k."""
     return (values[:, :, None] == values[:, None, :]) & among[:, None, :]
-
-
-def _spoiled_if(wrong: torch.Tensor, routing: PackedHandle) -> PackedHandle:
-    """A copy that lacks its first word if any id is wrong, which fails the call on all ranks."""
-    memory = routing.memory.clone()
-    memory[:4].masked_fill_(wrong.any(), 0)
-    return PackedHandle(routing.form, memory, routing.capacity, routing.alignment)

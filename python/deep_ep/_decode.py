@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 
 import torch
 
 import expertd
-from deep_ep import _nvfp4, _wording
-from deep_ep._base import BufferBase, Rows, require_even
-from deep_ep._handles import DecodeHandle
+from deep_ep import _nvfp4
+from deep_ep._arguments import Rows, refusal, refuse_wrong_types, require, require_even
+from deep_ep._base import BufferBase
+from deep_ep._handles import DecodeHandle, Shape
 from deep_ep._sizes import MOST_TOKENS, DecodeShape
 from deep_ep._statistics import Statistics
 from deep_ep._streams import Gpu
 from deep_ep._windows import Route
 from deep_ep.events import EventHandle, EventOverlap
-from expertd._payload import Cast, ScaleLayout
-from expertd._tensors import address, refusal
-from expertd.results import HandleForm, Receive
+from expertd.group import Cast, ScaleLayout
+from expertd.results import Receive
 
 Hook = Callable[[], None]
 
@@ -44,59 +45,59 @@ class DecodeCalls(BufferBase):
         With `return_recv_hook` the call only sends, and the hook fills the outputs. With
         `use_nvfp4` rows and scales are as FlashInfer's masked grouped product takes them.
         """
-        self._check_decode(async_finish, return_recv_hook)
         if use_fp8 and use_ue8m0 and not round_scale:
             raise expertd.ArgumentError("`use_ue8m0` needs `round_scale`")
         max_tokens, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
-        waits, statistics = dispatch_wait_recv_cost_stats, None
+        waits, statistics, global_scale = dispatch_wait_recv_cost_stats, None, None
         cast: Cast | None = ("fp8_pow2" if round_scale else "fp8") if use_fp8 else None
         scale_layout: ScaleLayout = "ue8m0" if use_fp8 and use_ue8m0 else "column"
-        global_scale = None
         if use_nvfp4:
             global_scale = _nvfp4.global_scale(x_global_scale, use_fp8)
             cast, scale_layout = "nvfp4", "tiled"
         with self._lock:
-            casts = cast is not None
-            group, gpu, arenas, splits = self._route(x, topk_idx, num_experts, max_tokens, casts)
-            arena = arenas.next() if arenas else None
-            stream = gpu.fork() if async_finish and gpu else None
-            if stats is not None or waits is not None:
-                local, device = (num_experts // self.group_size,), group.device
-                address("cumulative_local_expert_recv_stats", stats, torch.int32, local, device)
-                address("dispatch_wait_recv_cost_stats", waits, torch.int64, (group.ranks,), device)
-                statistics = Statistics(group, gpu, stream, waits, stats)
             try:
-                form = group._expert_forms.of(
-                    x, topk_idx, global_scale, num_experts, max_tokens, cast, scale_layout
-                )
-            except expertd.ArgumentError as error:
-                raise _wording.renamed(error, _wording.DECODE_MAXIMUM) from None
-            sms, empty = gpu.decode_sms if gpu else 0, arena.empty if arena else None
-            got = group._dispatch_by_expert(
-                form,
+                shape = x.device, x.shape[1], num_experts, topk_idx.shape[1], max_tokens
+                route = self._routes.get(shape)
+            except (AttributeError, TypeError, IndexError):
+                route = None
+            if route is None:
+                refuse_wrong_types(locals())
+                if x.dim() != 2 or topk_idx.dim() != 2:
+                    raise expertd.ArgumentError(
+                        "`x` must be [tokens, hidden], and `topk_idx` [tokens, topk]"
+                    )
+                route = self._new_route(shape)
+            group, gpu, splits = route
+            stream = _fork(gpu, return_recv_hook) if async_finish else None
+            if stats is not None or waits is not None:
+                refuse_wrong_types(locals())
+                local, device = (num_experts // self.group_size,), group.device
+                require("cumulative_local_expert_recv_stats", stats, torch.int32, local, device)
+                require("dispatch_wait_recv_cost_stats", waits, torch.int64, (group.ranks,), device)
+                statistics = Statistics(group, gpu, stream, waits, stats)
+            out, scales, counts, routing, receive = got = group.dispatch_by_expert(
                 x,
-                global_scale,
                 topk_idx,
-                splits and return_recv_hook,
-                None,
-                sms,
-                stream,
-                empty,
+                num_experts,
+                max_tokens,
+                scales=global_scale,
+                cast=cast,
+                scale_layout=scale_layout,
+                split=splits and return_recv_hook,
+                sms=gpu.decode_sms if gpu else 0,
+                stream=stream,
             )
-            out, scales, counts, routing, receive, _ = got
-            if arenas and arena:
-                arenas.advance()
-                arena.hold_for(receive)
-            handle = DecodeHandle(group, self._processes, routing, arena)
             if statistics:
                 receive = statistics.after(receive, counts)
-            held = x, topk_idx, global_scale, got, statistics
-            event = _event_holding(stream, held) if async_finish else EventOverlap()
+            if async_finish:
+                event = _event_holding(stream, x, topk_idx, global_scale, got, statistics)
+            else:
+                event = EventOverlap()
             hook = self._hook(gpu, receive) if return_recv_hook else None
         if use_nvfp4 and scales is not None:
             out, scales = _nvfp4.with_experts_last(out, scales)
-        received = out if scales is None else (out, scales)
-        return received, counts, handle, event, hook
+        handle = DecodeHandle(group, self._processes, routing, shape)
+        return out if scales is None else (out, scales), counts, handle, event, hook
 
     def low_latency_combine(
         self,
@@ -116,57 +117,59 @@ class DecodeCalls(BufferBase):
         `topk_idx` says which of the dispatched experts count, and in what order. The result has a
         row for each of its rows.
         """
-        self._check_decode(async_finish, return_recv_hook)
         if use_logfmt:
             raise NotImplementedError("`use_logfmt` is not supported: rows return as BF16")
         waits, statistics = combine_wait_recv_cost_stats, None
-        ids, weights = topk_idx, topk_weights
-        receive: Receive | None
         with self._lock:
-            handle = self._own(handle, DecodeHandle, "low_latency_dispatch")
-            routing, arena = handle.routing, handle.arena
-            if arena:
-                handle.require_fresh()
+            shape = self._own(handle, DecodeHandle, "low_latency_dispatch").shape
             if zero_copy:
                 if handle.combine_buffer is None:
                     raise expertd.ArgumentError(
                         "`zero_copy` needs get_next_low_latency_combine_buffer(handle) first"
                     )
                 x = handle.combine_buffer
-            group, gpu, _, splits = self._route_back(x, routing.form)
-            stream = gpu.fork() if async_finish and gpu else None
-            if waits is not None:
-                ranks = (group.ranks,)
-                address("combine_wait_recv_cost_stats", waits, torch.int64, ranks, group.device)
-                statistics = Statistics(group, gpu, stream, waits)
-            sms, split = gpu.decode_sms if gpu else 0, splits and return_recv_hook
             try:
-                sums = group._combine(
-                    x, routing, weights, out, split, None, sms, stream, order=self._sum, ids=ids
-                )
-            except expertd.ArgumentError as error:
-                raise _wording.renamed(error, _wording.DECODE_MAXIMUM) from None
-            out, receive, _ = sums
-            if arena:
-                arena.hold_for(receive)
+                # The dispatch may have had another hidden size, and another Buffer.
+                if (hidden := x.shape[2]) != shape[1]:
+                    shape = shape[0], hidden, *shape[2:]
+            except (AttributeError, IndexError):
+                refuse_wrong_types(locals())
+                raise refusal("x", x, "[local experts, ranks * most tokens, hidden]") from None
+            group, gpu, splits = self._routes.get(shape) or self._new_route(shape)
+            stream = _fork(gpu, return_recv_hook) if async_finish else None
+            if waits is not None:
+                refuse_wrong_types(locals())
+                ranks = (group.ranks,)
+                require("combine_wait_recv_cost_stats", waits, torch.int64, ranks, group.device)
+                statistics = Statistics(group, gpu, stream, waits)
+            out, _, receive = got = group.combine(
+                x,
+                handle.routing,
+                ids=topk_idx,
+                weights=topk_weights,
+                out=out,
+                order=self._order,
+                split=splits and return_recv_hook,
+                sms=gpu.decode_sms if gpu else 0,
+                stream=stream,
+            )
             if statistics:
                 receive = statistics.after(receive)
-            held = x, ids, weights, routing, sums, statistics
-            event = _event_holding(stream, held) if async_finish else EventOverlap()
+            if async_finish:
+                inputs = x, topk_idx, topk_weights, handle.routing
+                event = _event_holding(stream, *inputs, got, statistics)
+            else:
+                event = EventOverlap()
             # Callers keep a handle for each layer, which must not keep this much memory each.
             handle.combine_buffer = None
             return out, event, self._hook(gpu, receive) if return_recv_hook else None
 
     def get_next_low_latency_combine_buffer(self, handle: DecodeHandle) -> torch.Tensor:
         """The rows that the handle's next `zero_copy` combine sends, for the caller to fill."""
-        handle = self._own(handle, DecodeHandle, "low_latency_dispatch")
-        handle.require_fresh()
-        shape = handle.routing.local_experts, handle.routing.capacity, handle.hidden
-        if handle.combine_buffer is None and handle.arena:
-            handle.combine_buffer = handle.arena.combine_buffer(shape)
+        routing = self._own(handle, DecodeHandle, "low_latency_dispatch").routing
         if handle.combine_buffer is None:
-            device = handle.group.device
-            handle.combine_buffer = torch.empty(shape, dtype=torch.bfloat16, device=device)
+            shape = routing.local_experts, routing.capacity, routing.hidden
+            handle.combine_buffer = routing.memory.new_empty(shape, dtype=torch.bfloat16)
         # Another object, since callers empty the tensors that they are done with in place.
         return handle.combine_buffer.detach()
 
@@ -174,80 +177,52 @@ class DecodeCalls(BufferBase):
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
         """Queues nothing: expertd's flags only count up, so no call leaves a window dirty."""
-        self._check_decode(False, False)
+        self._require_low_latency()
 
-    def _check_decode(self, async_finish: bool, return_recv_hook: bool) -> None:
+    def _require_low_latency(self) -> None:
         if not self.low_latency_mode:
             raise expertd.ArgumentError("low-latency calls need a Buffer with `low_latency_mode`")
-        if async_finish and return_recv_hook:
-            raise expertd.ArgumentError("give `async_finish` or `return_recv_hook`, not both")
 
-    def _route(
-        self, x: torch.Tensor, ids: torch.Tensor, experts: int, max_tokens: int, casts: bool
-    ) -> Route:
-        device, rows, choices = x.device, x.shape, ids.shape
-        if len(rows) != 2 or len(choices) != 2:
+    def _new_route(self, shape: Shape) -> Route:
+        self._require_low_latency()
+        device, windows = shape[0], self._windows
+        decode = DecodeShape(self.group_size, *map(operator.index, shape[1:]))
+        require_even(decode.experts, self.group_size)
+        if not 1 <= decode.max_tokens <= MOST_TOKENS:
             raise expertd.ArgumentError(
-                "`x` must be [tokens, hidden], and `topk_idx` [tokens, topk]"
-            )
-        shape = device, rows[1], experts, choices[1], max_tokens
-        if route := self._routes.get(shape):
-            return route
-        return self._new_route(*shape, casts)
-
-    def _route_back(self, x: torch.Tensor, form: HandleForm) -> Route:
-        """The dispatch may have had another hidden size, and another Buffer."""
-        rows = x.shape
-        if len(rows) != 3:
-            raise refusal("x", x, "[local experts, ranks * most tokens, hidden]")
-        _, _, _, experts, topk, max_tokens, _ = form.shape
-        shape = form.device, rows[2], experts, topk, max_tokens
-        return self._routes.get(shape) or self._new_route(*shape, False)
-
-    def _new_route(
-        self,
-        device: torch.device,
-        hidden: int,
-        experts: int,
-        topk: int,
-        max_tokens: int,
-        casts: bool,
-    ) -> Route:
-        windows, gpu = self._windows, self._gpus[device]
-        require_even(experts, self.group_size)
-        if not 1 <= max_tokens <= MOST_TOKENS:
-            raise expertd.ArgumentError(
-                f"`num_max_dispatch_tokens_per_rank` is {max_tokens}; it must be from 1 to "
+                f"`num_max_dispatch_tokens_per_rank` is {decode.max_tokens}; it must be from 1 to "
                 f"{MOST_TOKENS}"
             )
-        shape = DecodeShape(self.group_size, hidden, int(experts), topk, int(max_tokens))
-        return windows.for_decode(device, shape, casts, gpu.decode_sms if gpu else 0)
+        gpu = self._gpus[device]
+        return windows.for_decode(device, decode, gpu.decode_sms if gpu else 0)
 
     def _hook(self, gpu: Gpu | None, receive: Receive | None) -> Hook:
         """The receive half runs on the stream that sent, and the hook's own stream waits for it.
 
         A call that went in rounds has no such half, and leaves its hook only the wait.
         """
-        half = receive or _nothing
-        sender = None if gpu is None else gpu.order.stream
+        sender = None if gpu is None else gpu.order.current_stream()
 
         def hook() -> None:
             with self._lock:
-                if gpu is None:
-                    half()
-                    return
-                gpu.order.follow(sender)
-                half(sender)
-                gpu.order.follow(None)
+                if gpu is not None:
+                    gpu.order.follow(sender)
+                if receive is not None:
+                    receive(sender)
+                if gpu is not None:
+                    gpu.order.follow()
 
         return hook
 
 
-def _nothing(stream: torch.cuda.Stream | None = None) -> None:
-    """The receive half of a call that was not split."""
+def _fork(gpu: Gpu | None, return_recv_hook: bool) -> torch.cuda.Stream | None:
+    """The stream of a call with `async_finish`."""
+    if return_recv_hook:
+        raise expertd.ArgumentError("give `async_finish` or `return_recv_hook`, not both")
+    return None if gpu is None else gpu.fork()
 
 
-def _event_holding(stream: torch.cuda.Stream | None, held: tuple[object, ...]) -> EventOverlap:
+def _event_holding(stream: torch.cuda.Stream | None, *held: object) -> EventOverlap:
     """An asynchronous call's event keeps its tensors alive. Recording the stream on them will not
     do, since a capture would never reuse their memory."""
     return EventOverlap(EventHandle(stream), held)

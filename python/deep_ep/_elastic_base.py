@@ -11,25 +11,21 @@ import torch.distributed as dist
 
 import expertd
 from deep_ep import _peers, _wording
+from deep_ep._arguments import naming_wrong_types
 from deep_ep._sizes import (
     LEAST_SLOT,
+    MOST_EXPERTS,
     MOST_PREFILL_HINT,
     MOST_PREFILL_SLOT,
     MOST_TOPK,
     USUAL_NODE_RANKS,
     Slots,
-    slot_for_packets,
 )
-from deep_ep._streams import Gpu, Turn, engine_sms
-from deep_ep.events import EventHandle, EventOverlap
-from expertd import _library as c
-from expertd._cuda import on
-from expertd._member import resolve_device
+from deep_ep._streams import Gpu, Turn, engine_sms, handle_of, on
+from deep_ep.events import EventHandle
 
 # Enough to fill the links while other kernels run beside a call.
 OVERLAPPING_SMS = 24
-# A larger `num_max_tokens_per_rank` does not take the low-latency protocol.
-MOST_LOW_LATENCY_TOKENS = 1024
 
 _domains: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
 
@@ -50,6 +46,7 @@ def get_logical_domain_size(
 
 
 class ElasticBase:
+    @naming_wrong_types
     def __init__(
         self,
         group: dist.ProcessGroup,
@@ -103,7 +100,7 @@ class ElasticBase:
         self.num_allocated_qps = num_allocated_qps or 1
         self.explicitly_destroy = explicitly_destroy
 
-        self._device, self._timeout = resolve_device(device), num_gpu_timeout_secs
+        self._device, self._timeout = expertd.resolve_device(device), num_gpu_timeout_secs
         on_gpu = self._device.type == "cuda"
         self._gpu = Gpu(self._device, self._roster.gpu_sharers) if on_gpu else None
         joined = expertd.Group(
@@ -113,11 +110,11 @@ class ElasticBase:
             slot_bytes=min(slots.within(num_bytes), MOST_PREFILL_SLOT),
             staging_bytes=num_bytes,
             timeout=self._timeout,
+            stream_order=None if self._gpu is None else self._gpu.order,
+            detach=True,
+            whole_weights=True,
+            reword=_wording.for_elastic,
         )
-        joined._reword, joined._refuses_gradients = _wording.for_elastic, False
-        joined._whole_weights = True
-        if self._gpu is not None:
-            joined._share_order(self._gpu.order)
         # The first is for dispatch and combine, and any second for the pipeline.
         self._groups = [joined]
         # Held for a whole call, so that calls from several threads have one order.
@@ -206,8 +203,8 @@ class ElasticBase:
 
     def _turn(self, previous: EventHandle | None, is_async: bool, allocates_there: bool) -> Turn:
         # Behind an event, memory from the caller's stream could still be in use.
-        started = previous if isinstance(previous, EventOverlap) else EventOverlap(previous)
-        return Turn(self._gpu, started, is_async, allocates_there or started.event is not None)
+        started = handle_of(previous)
+        return Turn(self._gpu, started, is_async, allocates_there or started is not None)
 
 
 def _slot_for_one_round(
@@ -215,16 +212,19 @@ def _slot_for_one_round(
 ) -> int:
     if max_tokens <= 0:
         raise expertd.ArgumentError("give `num_bytes`, or `num_max_tokens_per_rank` and `hidden`")
-    topk = topk or MOST_TOPK
-    shape = c.Shape(c.TOKEN_LAYOUT, c.BF16, hidden, 1, topk, max_tokens)
-    slot = c.measure("expertd_slot_bytes", shape, ranks) + 4 * c.MOST_EXPERTS
-    # A single reduction sends every row as it is, and a combine of few tokens is faster if it can.
-    unsummed = min(max_tokens, 16) if sums_parts else max_tokens
-    slot = max(slot, (unsummed * topk + 1) * (2 * hidden + 256))
-    if max_tokens <= MOST_LOW_LATENCY_TOKENS:
-        # Two for each id, one for each local expert, and a header.
-        packets = 2 * max_tokens * topk + c.MOST_EXPERTS // ranks + 32
-        slot = max(slot, slot_for_packets(packets))
+    try:
+        slot = expertd.slot_bytes(
+            ranks=ranks,
+            hidden=hidden,
+            experts=MOST_EXPERTS,
+            topk=topk or MOST_TOPK,
+            max_tokens=max_tokens,
+            layout="token",
+            order="biases_first" if sums_parts else "round_once",
+        )
+    except expertd.ArgumentError as refusal:
+        message = _wording.for_elastic(str(refusal)).replace("`topk`", "`num_topk`")
+        raise expertd.ArgumentError(message) from None
     return min(slot, MOST_PREFILL_SLOT)
 
 

@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import torch
 
 import expertd
 from deep_ep import _changed_ids
-from deep_ep._base import Bias, Rows, as_type, list_biases, require_even
+from deep_ep._arguments import (
+    Bias,
+    Rows,
+    as_type,
+    list_biases,
+    naming_wrong_types,
+    require,
+    require_even,
+)
 from deep_ep._elastic_base import ElasticBase, wait_on
+from deep_ep._sizes import MOST_TOKENS, round_up
 from deep_ep._statistics import add_to
+from deep_ep._streams import Turn, on
 from deep_ep.ep_handle import EPHandle
 from deep_ep.events import EventHandle, EventOverlap
-from expertd import _library as c
-from expertd._by_token import Outputs, Source
-from expertd._cuda import on
-from expertd._expanded import Launch, Packing, Padding
-from expertd._payload import ScaleLayout, describe_payload
-from expertd._tensors import address, describe_ids, round_up
+
+
+class _Delivery(NamedTuple):
+    x: torch.Tensor
+    scales: torch.Tensor | None
+    ids: torch.Tensor | None
+    weights: torch.Tensor | None
+
+    @staticmethod
+    def of(got: expertd.TokenRows | expertd.ExpandedRows) -> _Delivery:
+        ids = got.ids if isinstance(got, expertd.TokenRows) else None
+        return _Delivery(got.x, got.scales, ids, got.weights)
 
 
 class ElasticRows(ElasticBase):
+    @naming_wrong_types
     def dispatch(
         self,
         x: Rows,
@@ -49,24 +68,31 @@ class ElasticRows(ElasticBase):
         """
         if do_zero_padding and not do_expand:
             raise expertd.ArgumentError("`do_zero_padding` needs `do_expand`")
-        padding: Padding = "zero" if do_zero_padding else "none"
         rows, scales = x if isinstance(x, tuple) else (x, None)
+        is_plain = rows.dtype is torch.bfloat16 and scales is None
+        payload = rows if is_plain else as_type(rows, torch.uint8)
         columns = use_tma_aligned_col_major_sf and scales is not None
         stats = cumulative_local_expert_recv_stats
         given = num_experts, num_max_tokens_per_rank, expert_alignment
         switched = allocate_on_comm_stream
         with self._lock, self._turn(previous_event, async_with_compute_stream, switched) as turn:
             wait_on(turn.stream, previous_event_before_epilogue)
-            launch = Launch(None, self._sms(num_sms), turn.stream)
+            # The options that all of a Group's dispatches take.
+            options: dict[str, Any] = {
+                "weights": topk_weights,
+                "scales": scales,
+                "scale_layout": "aligned_column" if columns else "row",
+                "sms": self._sms(num_sms),
+                "stream": turn.stream,
+            }
+            if do_zero_padding:
+                options["padding"] = "zero"
             if handle is None:
                 if topk_idx is None or num_experts is None:
                     raise expertd.ArgumentError("give `handle`, or `topk_idx` and `num_experts`")
-                source = self._source(rows, scales, len(topk_idx), columns)
-                packing = self._packing(do_expand, num_experts, *given[1:])
-                packing = packing._replace(padding=padding, aligns_columns=columns)
                 syncs = do_cpu_sync is None or bool(do_cpu_sync)
                 out, result = self._route(
-                    source, topk_idx, topk_weights, stats, packing, syncs, launch
+                    payload, topk_idx, stats, do_expand, syncs, num_experts, *given[1:], options
                 )
                 if not do_handle_copy:
                     result.topk_idx = result._watch(topk_idx)
@@ -78,18 +104,8 @@ class ElasticRows(ElasticBase):
                     )
                 result = self._own(handle)
                 _require_same(result, True if do_expand else None, *given)
-                routing, ids_as = result._cut_routing(), result._id_type
-                source = self._source(rows, scales, routing.tokens, columns)
-                if result.do_expand and not do_expand:
-                    turn.switch()
-                    out = self._unexpanded(source, result, topk_weights, columns, launch)
-                else:
-                    if (topk_idx := result._changed_ids()) is not None:
-                        turn.switch()
-                        routing = _changed_ids.for_dispatch(routing, topk_idx)
-                    out = self._joined._repack(
-                        source, routing, topk_weights, padding, launch, ids_as, columns
-                    )
+                topk_idx = result._changed_ids()
+                out = self._reroute(payload, result, topk_idx, do_expand, turn, options)
             memory = result._routing.memory
             event = turn.finish(
                 (rows, scales, topk_idx, topk_weights, stats, memory), (*out, memory)
@@ -100,6 +116,7 @@ class ElasticRows(ElasticBase):
         received = delivered if out.scales is None else (delivered, out.scales)
         return received, out.ids, out.weights, result, event
 
+    @naming_wrong_types
     def combine(
         self,
         x: torch.Tensor,
@@ -143,20 +160,6 @@ class ElasticRows(ElasticBase):
             event = turn.finish(inputs, (out, weights))
         return out, weights, event
 
-    def _unexpanded(
-        self,
-        source: Source,
-        handle: EPHandle,
-        weights: torch.Tensor | None,
-        columns: bool,
-        launch: Launch,
-    ) -> Outputs:
-        """One row for each token of an expanded dispatch. Its ids route them anew."""
-        packing = self._packing(False, handle.num_experts, handle.num_max_tokens_per_rank, None)
-        packing = packing._replace(aligns_columns=columns)
-        ids = handle._dispatched_ids()
-        return self._joined._pack(source, ids, weights, packing, handle.num_recv_tokens, launch)[0]
-
     def _own(self, handle: object) -> EPHandle:
         if not isinstance(handle, EPHandle) or handle._processes != self._processes:
             raise expertd.ArgumentError(
@@ -165,52 +168,67 @@ class ElasticRows(ElasticBase):
             )
         return handle
 
-    def _source(
-        self, rows: torch.Tensor, scales: torch.Tensor | None, tokens: int, columns: bool
-    ) -> Source:
-        if rows.dtype is not torch.bfloat16 or scales is not None:
-            rows = as_type(rows, torch.uint8)
-        layout: ScaleLayout = "column" if columns else "row"
-        payload = describe_payload(rows, scales, None, layout, tokens, self._device)
-        return Source(rows, scales, payload)
-
-    def _packing(
-        self, expands: bool, experts: int, max_tokens: int | None, alignment: int | None
-    ) -> Packing:
-        require_even(experts, self.num_ranks)
-        max_tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
-        if max_tokens <= 0:
-            raise expertd.ArgumentError(
-                f"`num_max_tokens_per_rank` is {max_tokens}; give it here or to the constructor"
-            )
-        layout = c.EXPANDED_LAYOUT if expands else c.TOKEN_LAYOUT
-        return Packing(layout, experts, max_tokens, 1 if alignment is None else alignment)
-
     def _route(
         self,
-        source: Source,
+        x: torch.Tensor,
         ids: torch.Tensor,
-        weights: torch.Tensor | None,
         stats: torch.Tensor | None,
-        packing: Packing,
+        expands: bool,
         syncs: bool,
-        launch: Launch,
-    ) -> tuple[Outputs, EPHandle]:
-        group, local, step = self._joined, packing.experts // self.num_ranks, packing.alignment
-        address("cumulative_local_expert_recv_stats", stats, torch.int32, (local,), group.device)
-        tokens = self.num_ranks * packing.max_tokens
-        rows = tokens * min(describe_ids(ids, group.device)[1], local) + (step - 1) * local
-        rows = round_up(rows, max(step, 1))
-        worst = tokens if packing.layout == c.TOKEN_LAYOUT else rows
-        capacity = None if syncs else worst
-        out, routing, counts, came = group._pack(source, ids, weights, packing, capacity, launch)
-        counts = [round_up(count, step) for count in counts or ()]
-        if came is not None:
-            tokens, rows = came, sum(counts)
+        experts: int,
+        max_tokens: int | None,
+        alignment: int | None,
+        options: dict[str, Any],
+    ) -> tuple[_Delivery, EPHandle]:
+        require_even(experts, self.num_ranks)
+        max_tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
+        if not 0 < max_tokens <= MOST_TOKENS:
+            raise expertd.ArgumentError(
+                f"`num_max_tokens_per_rank` is {max_tokens}; give one from 1 to {MOST_TOKENS}, here "
+                "or to the constructor"
+            )
+        group, local = self._joined, experts // self.num_ranks
+        step = 1 if alignment is None else alignment
+        require("cumulative_local_expert_recv_stats", stats, torch.int32, (local,), group.device)
+        tokens = self.num_ranks * max_tokens
+        topk = ids.shape[1] if ids.dim() == 2 else 0
+        rows = round_up(tokens * min(topk, local) + (step - 1) * local, max(step, 1))
+        capacity = None if syncs else rows if expands else tokens
+        got = (group.dispatch_expanded if expands else group.dispatch)(
+            x, ids, experts, max_tokens=max_tokens, alignment=step, capacity=capacity, **options
+        )
+        routing, counts = got.handle, [round_up(count, step) for count in got.counts or ()]
+        assert isinstance(routing, expertd.PackedHandle)
+        if syncs:
+            tokens, rows = routing.received, sum(counts)
         if stats is not None:
-            with on(launch.stream):
+            with on(options["stream"]):
                 add_to(stats, routing.expert_counts)
-        return out, EPHandle(self._processes, routing, launch.sms, ids.dtype, tokens, rows, counts)
+        handle = EPHandle(self._processes, routing, options["sms"], ids.dtype, tokens, rows, counts)
+        return _Delivery.of(got), handle
+
+    def _reroute(
+        self,
+        x: torch.Tensor,
+        handle: EPHandle,
+        changed_ids: torch.Tensor | None,
+        expands: bool,
+        turn: Turn,
+        options: dict[str, Any],
+    ) -> _Delivery:
+        group, routing = self._joined, handle._cut_routing()
+        if handle.do_expand and not expands:
+            # One row for each token of an expanded dispatch. Its ids route them anew.
+            turn.switch()
+            shape = {"max_tokens": routing.max_tokens, "capacity": handle.num_recv_tokens}
+            ids = handle._dispatched_ids()
+            return _Delivery.of(group.dispatch(x, ids, routing.experts, **shape | options))
+        if changed_ids is not None:
+            turn.switch()
+            routing = _changed_ids.for_dispatch(routing, changed_ids)
+        if expands:
+            return _Delivery.of(group.redispatch_expanded(x, routing, **options))
+        return _Delivery.of(group.redispatch(x, routing, id_type=handle._id_type, **options))
 
 
 def _require_same(handle: EPHandle, *given: int | None) -> None:

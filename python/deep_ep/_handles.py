@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 import expertd
-from deep_ep._arenas import Arena
+
+Shape = tuple[torch.device, int, int, int, int]
+"""Of a low-latency call: the device, hidden size, experts, top-k and most tokens."""
 
 
 class _Handle(Sequence[Any]):
@@ -59,7 +61,7 @@ class PrefillHandle(_Handle):
 
 
 class DecodeHandle(_Handle):
-    __slots__ = ("_dispatches", "arena", "combine_buffer")
+    __slots__ = ("combine_buffer", "shape")
     _ENTRIES = ("source_tokens", "layout_range", "max_tokens", "hidden", "experts")
 
     def __init__(
@@ -67,18 +69,10 @@ class DecodeHandle(_Handle):
         group: expertd.Group,
         processes: tuple[str, ...],
         routing: expertd.Handle,
-        arena: Arena | None,
+        shape: Shape,
     ) -> None:
-        self.group, self.processes, self.routing, self.arena = group, processes, routing, arena
-        self._dispatches = arena and arena.dispatches
+        self.group, self.processes, self.routing, self.shape = group, processes, routing, shape
         self.combine_buffer: torch.Tensor | None = None
-
-    def require_fresh(self) -> None:
-        if self.arena and self.arena.dispatches != self._dispatches:
-            raise expertd.ArgumentError(
-                "`handle` has been overwritten: with EXPERTD_IN_WINDOW, results last only until "
-                "the second low_latency_dispatch after theirs"
-            )
 
     @property
     def layout_range(self) -> torch.Tensor:
@@ -88,12 +82,12 @@ class DecodeHandle(_Handle):
 
     @property
     def max_tokens(self) -> int:
-        return self.routing.shape.max_tokens
+        return self.routing.max_tokens
 
     @property
     def hidden(self) -> int:
-        return self.routing.shape.hidden
+        return self.routing.hidden
 
     @property
     def experts(self) -> int:
-        return self.routing.shape.experts
+        return self.routing.experts

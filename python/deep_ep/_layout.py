@@ -1,15 +1,14 @@
-"""A prefill dispatch's layout tensors: making them, and checking them against the ids."""
+"""A prefill dispatch's layout tensors: checking their shapes, and making them without a group."""
 
 from __future__ import annotations
 
+import operator
 from typing import NamedTuple
 
 import torch
 
 import expertd
-from deep_ep._base import require_even
-from expertd._cuda import on
-from expertd._tensors import address
+from deep_ep._arguments import require, require_even
 
 
 class Layout(NamedTuple):
@@ -34,27 +33,17 @@ class Layout(NamedTuple):
             )
         device, experts = rows.device, by_expert.numel()
         require_even(experts, ranks)
-        address("num_tokens_per_rank", by_rank, torch.int32, (ranks,), device)
-        address("num_tokens_per_expert", by_expert, torch.int32, (experts,), device)
-        address("is_token_in_rank", in_rank, torch.bool, (rows.shape[0], ranks), device)
+        require("num_tokens_per_rank", by_rank, torch.int32, (ranks,), device)
+        require("num_tokens_per_expert", by_expert, torch.int32, (experts,), device)
+        require("is_token_in_rank", in_rank, torch.bool, (rows.shape[0], ranks), device)
         return Layout(by_rank, by_expert, in_rank)
-
-
-def ids_if_alike(
-    group: expertd.Group, ids: torch.Tensor, layout: Layout, stream: torch.cuda.Stream | None
-) -> torch.Tensor:
-    """Returns `ids` if `layout` is theirs, and otherwise ids that fail the dispatch's count.
-
-    The device decides, since the host cannot see every write to a tensor, and must not wait.
-    """
-    with on(stream):
-        return group._ids_if_tallied(ids, layout, group._raw_stream(stream))
 
 
 def tally(ids: torch.Tensor, experts: int, ranks: int) -> expertd.Tally:
     """What Group.tally gives. Joining a group for it would make a local call wait for peers."""
     if ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
         raise expertd.ArgumentError("`topk_idx` must be int32 or int64 [tokens, topk]")
+    experts = operator.index(experts)
     # Ids that name no expert go to one past the last, and so to one past the last rank.
     ids = torch.where((ids >= 0) & (ids < experts), ids, experts).long()
     by_expert = ids.new_zeros(experts + 1).scatter_add_(0, ids.flatten(), ids.new_ones(ids.numel()))

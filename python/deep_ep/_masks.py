@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 import expertd
+from deep_ep._arguments import refusal
 from deep_ep._base import BufferBase
-from expertd._tensors import refusal
 
 # A caller cleans the mask both to readmit a slow rank and before it drops a hung one. Nothing tells
 # the two apart, so the wait for a masked rank is short of the timeout.
@@ -48,7 +48,7 @@ class MaskCalls(BufferBase):
             mask_status.zero_()
             for group in self._windows.masking():
                 if gpu := self._gpus[group.device]:
-                    gpu.order.follow(None)
+                    gpu.order.follow()
                 mask_status |= group.masked().to(mask_status.device).view_as(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 import expertd
-from expertd._cuda import is_capturing
+from deep_ep._arguments import writes_to
 
 _uniform = WeakIdKeyDictionary()
 
@@ -21,11 +21,11 @@ def global_scale(given: torch.Tensor | None, use_fp8: bool) -> torch.Tensor:
         raise expertd.ArgumentError("`use_nvfp4` needs `x_global_scale`, and `use_fp8=False`")
     if given.numel() == 1:
         return given
-    first, version = given[(0,) * given.dim()], 0 if given.is_inference() else given._version
+    first, version = given[(0,) * given.dim()], writes_to(given)
     if given in _uniform and _uniform[given] == version:
         return first
     equal = (given == first).all()
-    if given.is_cuda and is_capturing(None):
+    if given.is_cuda and torch.cuda.is_current_stream_capturing():
         return torch.where(equal, first, torch.nan)
     if not equal:
         raise expertd.ArgumentError("`x_global_scale` has several values; they must be equal")

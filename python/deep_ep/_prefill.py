@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 import torch.nn.functional as F
 
 import expertd
 from deep_ep import _by_layout, _layout, _wording
-from deep_ep._base import Bias, BufferBase, Rows, as_type, list_biases, require_even
+from deep_ep._arguments import (
+    Bias,
+    Rows,
+    as_type,
+    list_biases,
+    naming_wrong_types,
+    refusal,
+    require,
+    require_even,
+)
+from deep_ep._base import BufferBase
 from deep_ep._handles import PrefillHandle
 from deep_ep._layout import Layout
 from deep_ep._sizes import MOST_TOPK
 from deep_ep._streams import Gpu, Turn
+from deep_ep._windows import Route
 from deep_ep.config import Config
 from deep_ep.events import EventOverlap
-from expertd._by_token import Counted
-from expertd._tensors import address, refusal
 
+LayoutTensors = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 Dispatched = tuple[
     Rows,
     torch.Tensor | None,
@@ -28,6 +40,7 @@ Dispatched = tuple[
 
 
 class PrefillCalls(BufferBase):
+    @naming_wrong_types
     def get_dispatch_layout(
         self,
         topk_idx: torch.Tensor,
@@ -41,17 +54,22 @@ class PrefillCalls(BufferBase):
         On one node the second is None.
         """
         require_even(num_experts, self.group_size)
-        device = topk_idx.device
+        device, spans_nodes = topk_idx.device, len(self._node_sizes) > 1
         with self._lock:
             group, gpu = self._windows.any_on(device), self._gpus[device]
-            if previous_event is None and not async_finish:
-                return *self._tally(group, gpu, topk_idx, num_experts, None), EventOverlap()
             # Without a group, and across nodes, it takes torch operations on the current stream.
-            switches = allocate_on_comm_stream or group is None or len(self._node_sizes) > 1
+            switches = allocate_on_comm_stream or group is None or spans_nodes
             with Turn(gpu, previous_event, async_finish, switches) as turn:
-                tally = self._tally(group, gpu, topk_idx, num_experts, turn.stream)
-                return *tally, turn.finish((topk_idx,), tally)
+                if group is None:
+                    tally = _layout.tally(topk_idx, num_experts, self.group_size)
+                else:
+                    tally = group.tally(topk_idx, num_experts, stream=turn.stream)
+                by_rank, by_expert, in_rank = tally
+                by_node = _layout.by_node(in_rank, self._node_sizes) if spans_nodes else None
+                event = turn.finish((topk_idx,), (by_rank, by_node, by_expert, in_rank))
+        return by_rank, by_node, by_expert, in_rank, event
 
+    @naming_wrong_types
     def dispatch(
         self,
         x: Rows,
@@ -83,7 +101,7 @@ class PrefillCalls(BufferBase):
             rows = as_type(rows, torch.bfloat16)  # A dispatch only copies.
         if ids is None and (weights is not None or (num_worst_tokens > 0 and handle is None)):
             raise expertd.ArgumentError("`topk_weights` and `num_worst_tokens` need `topk_idx`")
-        if expert_alignment < 1:
+        if operator.index(expert_alignment) < 1:
             raise expertd.ArgumentError(f"`expert_alignment` is {expert_alignment}; the least is 1")
         if handle is not None:
             if ids is not None:
@@ -92,34 +110,34 @@ class PrefillCalls(BufferBase):
             out, out_scales, event = self._redispatch(rows, scales, handle, config, *started)
             return _received(out, out_scales, dtype), None, None, None, None, event
         tensors = num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
-        layout, capacity = Layout.given(*tensors, rows, self.group_size), max(num_worst_tokens, 0)
-        topk = MOST_TOPK if ids is None else _check_choices(ids, weights, rows)
+        capacity = max(num_worst_tokens, 0)
         with self._lock:
-            gpu = self._gpus[rows.device]
+            route = self._windows.prefill_on(rows.device)
+            group, gpu, _ = route or self._first_route(rows, ids, weights, tensors, config)
             sms = self._prefill_sms(gpu, config)
-            experts = len(layout.by_expert)
-            group = self._windows.for_prefill(rows.device, rows.shape[1], experts, topk, sms)
             with Turn(gpu, previous_event, async_finish, allocate_on_comm_stream) as turn:
-                got: Counted | expertd.TokenRows | None = None
+                # Once the counts have come, the device has done with the ids and with the layout.
+                got, inputs = None, [rows, scales, weights]
                 if ids is not None and not capacity:
-                    got = _dispatch_by_ids(group, rows, scales, ids, weights, layout, sms, turn)
+                    got = _dispatch_by_ids(group, rows, scales, ids, weights, tensors, sms, turn)
                 if got is None:
+                    layout, _ = _checked(rows, ids, weights, tensors, group.ranks)
                     turn.switch()
                     got = _by_layout.dispatch(
                         group, rows, scales, ids, weights, layout, capacity, sms
                     )
+                    inputs += ids, *layout
                 out, out_scales, out_ids, out_weights, counts, routed = got
-                event = turn.finish(
-                    (rows, scales, ids, weights, *layout, routed.memory),
-                    (out, out_scales, out_ids, out_weights, routed.memory),
-                )
+                event = turn.finish(inputs, (out, out_scales, out_ids, out_weights, routed.memory))
+        assert is_token_in_rank is not None
         if counts is None:
             counts = []
         elif expert_alignment != 1:
             counts = [count + -count % expert_alignment for count in counts]
-        handle = PrefillHandle(group, self._processes, routed, layout.in_rank)
+        handle = PrefillHandle(group, self._processes, routed, is_token_in_rank)
         return _received(out, out_scales, dtype), out_ids, out_weights, counts, handle, event
 
+    @naming_wrong_types
     def combine(
         self,
         x: torch.Tensor,
@@ -136,13 +154,13 @@ class PrefillCalls(BufferBase):
         with self._lock:
             gpu, sms, group, routing = self._resume(handle, config)
             with Turn(gpu, previous_event, async_finish, allocate_on_comm_stream) as turn:
-                row_weights, width = topk_weights, routing.shape.topk
+                row_weights, width = topk_weights, routing.topk
                 if topk_weights is not None and topk_weights.shape[1:] != (width,):
                     if topk_weights.dim() != 2 or topk_weights.shape[1] > width:
                         raise refusal("topk_weights", topk_weights, f"[{len(x)}, at most {width}]")
                     turn.switch()
                     width = topk_weights.shape[1]
-                    row_weights = F.pad(topk_weights.detach(), (0, routing.shape.topk - width))
+                    row_weights = F.pad(topk_weights.detach(), (0, routing.topk - width))
                 out, weights, _ = group.combine(
                     x,
                     routing,
@@ -193,21 +211,19 @@ class PrefillCalls(BufferBase):
 
     internode_combine = combine
 
-    def _tally(
+    def _first_route(
         self,
-        group: expertd.Group | None,
-        gpu: Gpu | None,
-        ids: torch.Tensor,
-        experts: int,
-        stream: torch.cuda.Stream | None,
-    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor]:
-        raw = 0 if gpu is None else gpu.order.follow(stream)
-        if group is None:
-            by_rank, by_expert, in_rank = _layout.tally(ids, experts, self.group_size)
-        else:
-            by_rank, by_expert, in_rank = group._tally(ids, experts, raw)
-        by_node = _layout.by_node(in_rank, self._node_sizes) if len(self._node_sizes) > 1 else None
-        return by_rank, by_node, by_expert, in_rank
+        rows: torch.Tensor,
+        ids: torch.Tensor | None,
+        weights: torch.Tensor | None,
+        tensors: LayoutTensors,
+        config: Config | None,
+    ) -> Route:
+        layout, topk = _checked(rows, ids, weights, tensors, self.group_size)
+        sms = self._prefill_sms(self._gpus[rows.device], config)
+        return self._windows.for_prefill(
+            rows.device, rows.shape[1], len(layout.by_expert), topk, sms
+        )
 
     def _redispatch(
         self,
@@ -230,11 +246,13 @@ class PrefillCalls(BufferBase):
     ) -> tuple[Gpu | None, int, expertd.Group, expertd.Handle]:
         """What a call with `handle` runs on. It may be the first call of this Buffer."""
         routing = self._own(handle, PrefillHandle, "dispatch").routing
-        shape, device = routing.shape, routing.form.device
+        device = routing.memory.device
         gpu = self._gpus[device]
         sms = self._prefill_sms(gpu, config)
-        group = self._windows.for_prefill(device, shape.hidden, shape.experts, shape.topk, sms)
-        return gpu, sms, group, routing
+        route = self._windows.prefill_on(device) or self._windows.for_prefill(
+            device, routing.hidden, routing.experts, routing.topk, sms
+        )
+        return gpu, sms, route.group, routing
 
     def _prefill_sms(self, gpu: Gpu | None, config: Config | None) -> int:
         if gpu is None:
@@ -243,15 +261,24 @@ class PrefillCalls(BufferBase):
         return (wanted or 1) if wanted < gpu.most_sms else gpu.most_sms
 
 
-def _check_choices(ids: torch.Tensor, weights: torch.Tensor | None, rows: torch.Tensor) -> int:
-    """Returns the top-k."""
+def _checked(
+    rows: torch.Tensor,
+    ids: torch.Tensor | None,
+    weights: torch.Tensor | None,
+    tensors: LayoutTensors,
+    ranks: int,
+) -> tuple[Layout, int]:
+    """Returns the layout and the top-k of a dispatch, and refuses what is wrong with them."""
+    layout = Layout.given(*tensors, rows, ranks)
+    if ids is None:
+        return layout, MOST_TOPK
     topk = ids.shape[1] if ids.dim() == 2 else 0
     if not 1 <= topk <= MOST_TOPK:
         raise refusal("topk_idx", ids, f"[tokens, 1 to {MOST_TOPK}]")
     id_type = torch.int32 if ids.dtype is torch.int32 else torch.int64
-    address("topk_idx", ids, id_type, (rows.shape[0], topk), rows.device)
-    address("topk_weights", weights, torch.float32, ids.shape, rows.device)
-    return topk
+    require("topk_idx", ids, id_type, (rows.shape[0], topk), rows.device)
+    require("topk_weights", weights, torch.float32, ids.shape, rows.device)
+    return layout, topk
 
 
 def _dispatch_by_ids(
@@ -260,15 +287,34 @@ def _dispatch_by_ids(
     scales: torch.Tensor | None,
     ids: torch.Tensor,
     weights: torch.Tensor | None,
-    layout: Layout,
+    tensors: LayoutTensors,
     sms: int,
     turn: Turn,
-) -> Counted | None:
-    """The usual way. It returns None on all ranks if any has a layout that is not its ids'."""
-    form = group._token_forms.of(rows, ids, scales, len(layout.by_expert), 0, None, "row")
-    ids, lane = _layout.ids_if_alike(group, ids, layout, turn.stream), group._pick(None)
+) -> expertd.TokenRows | None:
+    """The usual way. It returns None on all ranks if any has a layout that is not its ids'.
+
+    The device decides that, since the host cannot see every write to a tensor, and must not wait.
+    """
+    by_rank, by_expert, in_rank = tensors
+    if by_rank is None or by_expert is None or in_rank is None:
+        return None
+    experts, tally = by_expert.numel(), (by_rank, by_expert, in_rank)
+    require_even(experts, group.ranks)
     try:
-        return group._dispatch_counted(form, rows, scales, ids, weights, lane, sms, turn.stream)
+        return group.dispatch(
+            rows,
+            ids,
+            experts,
+            weights=weights,
+            scales=scales,
+            tally=tally,
+            sms=sms,
+            stream=turn.stream,
+        )
+    except expertd.ArgumentError:
+        # The binding checks all that this does, which has DeepEP's words for it.
+        _checked(rows, ids, weights, tensors, group.ranks)
+        raise
     except expertd.OperationError as error:
         # An id that the caller gave out of range fails the other way too.
         if error.operation == "count" and _wording.is_about_an_id(error):

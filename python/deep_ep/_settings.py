@@ -6,11 +6,10 @@ import os
 
 import expertd
 
-IN_WINDOW = "EXPERTD_IN_WINDOW"
 ROUND_ONCE = "EXPERTD_ROUND_ONCE"
 
 # The first is the default.
-_CHOICES = {IN_WINDOW: ("none", "dispatch", "both"), ROUND_ONCE: ("0", "1")}
+_CHOICES = {ROUND_ONCE: ("0", "1")}
 
 
 def read() -> dict[str, str]:

@@ -1,7 +1,4 @@
-"""How a caller's bytes become the slots of a window, and the size hints that go the other way.
-
-The sizes of slots and inboxes mirror WindowLayout in kernels/protocol/window.h.
-"""
+"""How a caller's bytes become the slots of a window, and the size hints that go the other way."""
 
 from __future__ import annotations
 
@@ -9,22 +6,16 @@ import bisect
 from typing import NamedTuple
 
 import expertd
-from expertd._tensors import round_up
 
-SLOTS_PER_RANK = 4
+MOST_EXPERTS = 4096
 MOST_TOPK = 32
 MOST_TOKENS = 1 << 19
 LEAST_SLOT = 32 << 10
+MOST_SLOT = 16 << 30
 SLOT_ALIGNMENT = 256
 WINDOW_ALIGNMENT = 2 << 20
-# What a window needs beside its slots and inboxes, with room to spare.
-CONTROL_BYTES = 1 << 20
-# An inbox has packets, which carry routing, and marked rows. The limits are for up to 8 ranks.
-PACKET_BYTES = 16
-LEAST_PACKET_BYTES = 32 << 10
-MOST_PACKET_BYTES = 1 << 20
-SLOT_BYTES_A_PACKET_BYTE = 16
-MOST_MARKED_BYTES = 2 << 20
+# A window's control words and its rounding take less than this.
+SPARE_BYTES = 3 << 20
 # A prefill batch beyond its slot goes in rounds of about 10 us each.
 MOST_PREFILL_SLOT = 64 << 20
 ENOUGH_PREFILL_SLOT = 8 << 20
@@ -36,46 +27,29 @@ USUAL_NODE_RANKS = 8
 USUAL_TOPK = 11
 
 
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
 class Slots(NamedTuple):
-    """The slots of one window, and on one node the inbox beside each."""
+    """The slots of one window."""
 
     ranks: int
     spans_nodes: bool
     high_throughput_only: bool = False
 
-    @property
-    def number(self) -> int:
-        """Across nodes each slot has a twin, from which the network sends, and there is scratch."""
-        return SLOTS_PER_RANK * (2 * self.ranks + 1 if self.spans_nodes else self.ranks)
-
-    def inbox(self, slot: int) -> int:
-        """It grows with the slot up to a limit, which halves as the ranks double beyond 8."""
-        if self.spans_nodes or self.high_throughput_only:
-            return 0
-        halvings = ((self.ranks - 1) // 8).bit_length()
-        packets = min(slot // SLOT_BYTES_A_PACKET_BYTE, MOST_PACKET_BYTES >> halvings)
-        marked = min(slot - SLOT_ALIGNMENT, MOST_MARKED_BYTES >> halvings)
-        return round_up(LEAST_PACKET_BYTES + packets, SLOT_ALIGNMENT) + marked
-
-    def bytes_for(self, slot: int) -> int:
-        """Of all slots and inboxes."""
-        return self.number * (slot + self.inbox(slot))
+    def window_for(self, slot: int) -> int:
+        return expertd.window_bytes(
+            ranks=self.ranks,
+            nodes=2 if self.spans_nodes else 1,
+            slot_bytes=min(slot, MOST_SLOT),
+            high_throughput_only=self.high_throughput_only,
+        )
 
     def within(self, size: int) -> int:
         """The largest slot with which the window takes at most `size`, if any window can."""
-        room = size // WINDOW_ALIGNMENT * WINDOW_ALIGNMENT - CONTROL_BYTES
-        slots = range(LEAST_SLOT, max(room // self.number, LEAST_SLOT) + 1, SLOT_ALIGNMENT)
-        return slots[max(bisect.bisect(slots, room, key=self.bytes_for) - 1, 0)]
-
-    def window_for(self, slot: int) -> int:
-        taken = self.bytes_for(round_up(slot, SLOT_ALIGNMENT))
-        return round_up(taken + CONTROL_BYTES, WINDOW_ALIGNMENT)
-
-
-def slot_for_packets(packets: int) -> int:
-    """The slot whose inbox has room for so many packets, unless they pass its limit."""
-    beyond = min(packets * PACKET_BYTES - LEAST_PACKET_BYTES, MOST_PACKET_BYTES)
-    return max(beyond * SLOT_BYTES_A_PACKET_BYTE, 0)
+        slots = range(LEAST_SLOT, MOST_SLOT + 1, SLOT_ALIGNMENT)
+        return slots[max(bisect.bisect(slots, size, key=self.window_for) - 1, 0)]
 
 
 class DecodeShape(NamedTuple):
@@ -102,10 +76,11 @@ class DecodeShape(NamedTuple):
         spanning = widest
         if self.ranks <= USUAL_NODE_RANKS:
             spanning = self._replace(topk=USUAL_TOPK).slot()
-        slots = max(
-            Slots(self.ranks, False).bytes_for(widest), Slots(self.ranks, True).bytes_for(spanning)
+        return max(
+            Slots(self.ranks, False).window_for(widest),
+            Slots(self.ranks, True).window_for(spanning),
+            self.deep_ep_bytes() + SPARE_BYTES,
         )
-        return max(slots, self.deep_ep_bytes()) + CONTROL_BYTES + WINDOW_ALIGNMENT
 
     def hinted_by(self, size: int) -> DecodeShape | None:
         """This shape with the most tokens for which the hint is exactly `size`, if any."""

@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 
 import expertd
-from deep_ep._streams import Gpu
-from expertd._cuda import on
+from deep_ep._streams import Gpu, on
 from expertd.results import Receive
 
 

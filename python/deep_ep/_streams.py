@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable
 
 import torch
 
 import expertd
-from deep_ep import _wording
 from deep_ep.events import EventHandle, EventOverlap
-from expertd._cuda import StreamOrder, current_stream
 
 Tensors = Iterable[torch.Tensor | None]
 
@@ -25,13 +24,14 @@ class Gpu:
         self.device = device
         # One order for both lanes: two kernels that each wait for peers, and that start in
         # different orders on different ranks, could otherwise keep each other off the SMs.
-        self.order = StreamOrder(device.index)
+        self.order = expertd.StreamOrder(device)
         sms: int = torch.cuda.get_device_properties(device).multi_processor_count
         # The blocks of all ranks on a GPU must be resident at once.
         self.most_sms = max(sms // sharers, 1)
         self.decode_sms = max((sms - SPARE_SMS) // sharers, 1)
         # A persistent kernel has its SMs to itself, and staging or the other lane needs the rest.
         self.most_engine_sms = max(self.decode_sms // 2, 1)
+        self._joining = torch.Event(device)
 
     @functools.cached_property
     def comm_stream(self) -> torch.cuda.Stream:
@@ -39,8 +39,13 @@ class Gpu:
 
     def fork(self) -> torch.cuda.Stream:
         """Returns the communication stream, behind the current one and the Buffer's last call."""
-        self.order.fork(self.comm_stream, current_stream(self.device.index))
+        self.order.fork(self.comm_stream)
         return self.comm_stream
+
+    def join(self, stream: torch.cuda.Stream) -> None:
+        """Makes `stream` wait for the communication stream."""
+        self._joining.record(self.comm_stream)
+        self._joining.wait(stream)
 
 
 class Gpus(dict[torch.device, Gpu | None]):
@@ -59,6 +64,11 @@ def engine_sms(gpu: Gpu | None, sms: int) -> int:
     return 0 if gpu is None else min(sms, gpu.most_engine_sms)
 
 
+def on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
+    """Makes `stream` the current one, unless it is None."""
+    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+
+
 class Turn:
     """The span of one prefill call. `stream` is the communication stream, or None for the caller's.
 
@@ -71,12 +81,12 @@ class Turn:
     def __init__(
         self,
         gpu: Gpu | None,
-        previous_event: EventOverlap | None,
+        previous_event: EventOverlap | EventHandle | None,
         async_finish: bool,
         allocate_on_comm_stream: bool,
     ) -> None:
         self._gpu = gpu
-        self._previous: EventHandle | None = getattr(previous_event, "event", None)
+        self._previous = handle_of(previous_event)
         self._async = async_finish
         self._switched = allocate_on_comm_stream
         self.stream: torch.cuda.Stream | None = None
@@ -86,27 +96,26 @@ class Turn:
         if gpu is None:
             return self
         if previous is None and not self._async:
-            gpu.order.follow(None)
+            gpu.order.follow()
             return self
-        self._caller, self.stream = current_stream(gpu.device.index), gpu.comm_stream
+        self._caller = gpu.order.current_stream()
+        self.stream = stream = gpu.comm_stream
         if previous is None or previous.cuda_event is None:
-            gpu.order.fork(self.stream, self._caller)
+            gpu.order.fork(stream)
         else:
-            previous.cuda_event.wait(self.stream)
-            gpu.order.follow(self.stream)
+            previous.cuda_event.wait(stream)
+            gpu.order.follow(stream)
         if self._switched:
-            torch.cuda.set_stream(self.stream)
+            torch.cuda.set_stream(stream)
         return self
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        if isinstance(failure, expertd.ArgumentError):
-            _wording.renamed(failure, _wording.ELASTIC_MAXIMUM)
         if self.stream is None or self._gpu is None:
             return
         if self._switched:
             torch.cuda.set_stream(self._caller)
         if failure is not None or not self._async:
-            self._gpu.order.wait(self._caller, self.stream)
+            self._gpu.join(self._caller)
 
     def switch(self) -> None:
         """Makes `stream` the current one for the rest of the call, which has torch operations."""
@@ -129,7 +138,11 @@ class Turn:
         return EventOverlap(EventHandle(stream))
 
 
+def handle_of(event: EventOverlap | EventHandle | None) -> EventHandle | None:
+    return event if event is None or isinstance(event, EventHandle) else event.event
+
+
 def _record(tensors: Tensors, stream: torch.cuda.Stream) -> None:
     for tensor in tensors:
-        if tensor is not None and tensor.is_cuda:
+        if tensor is not None:
             tensor.record_stream(stream)

@@ -15,27 +15,25 @@ import torch
 
 import expertd
 from deep_ep import _wording
-from deep_ep._arenas import ARENAS, Arenas, Sizes
 from deep_ep._sizes import (
     ENOUGH_PREFILL_SLOT,
     MOST_PREFILL_SLOT,
+    SPARE_BYTES,
     WINDOW_ALIGNMENT,
     DecodeShape,
     Slots,
 )
 from deep_ep._streams import Gpu, Gpus, engine_sms
-from expertd import _library as c
 
 # A window that is sized by a model's first layer leaves room for layers with this top-k.
 ROOM_FOR_TOPK = 8
 
 
 class Route(NamedTuple):
-    """How the low-latency calls of one shape go."""
+    """How the calls of one shape go."""
 
     group: expertd.Group
     gpu: Gpu | None
-    arenas: Arenas | None
     splits: bool
     """Whether the shape fits a slot. If not, a call goes in rounds and cannot be split."""
 
@@ -46,13 +44,12 @@ class Plan(NamedTuple):
     slot: int
     staging: int
     masks: bool = False
-    arenas: Sizes = Sizes()
 
 
 class Windows:
     """One group on each device, or two if decode has its own.
 
-    A group that masks cannot take prefill, and only a decode call can size the arenas. In the
+    A group that masks cannot take prefill. In the
     daemon placement a group that decode has joined has too little staging for prefill.
     """
 
@@ -63,7 +60,6 @@ class Windows:
         rdma_bytes: int,
         decodes: bool,
         masks: bool,
-        in_window: str,
     ) -> None:
         self.groups: list[expertd.Group] = []
         self.routes: dict[object, Route] = {}
@@ -72,9 +68,9 @@ class Windows:
         self._joined: dict[tuple[torch.device, bool], Route] = {}
         """By device, and by whether it is for decode. One group may be there under both."""
         self._names = map(str, itertools.count())
-        self._roster, self._masks, self._in_window = roster, masks, in_window
+        self._roster, self._masks = roster, masks
         self._slots = Slots(roster.ranks, len(roster.node_sizes) > 1, not decodes)
-        self._apart = decodes and (masks or in_window != "none")
+        self._apart = decodes and masks
         self._decode_bytes = rdma_bytes if decodes else 0
         self._prefill_bytes = nvl_bytes
         if self._slots.spans_nodes and not self._apart:
@@ -91,12 +87,13 @@ class Windows:
     def masking(self) -> list[expertd.Group]:
         return [group for group in self.groups if group.policy == "mask"]
 
+    def prefill_on(self, device: torch.device) -> Route | None:
+        return self._joined.get((device, False))
+
     def for_prefill(
         self, device: torch.device, hidden: int, experts: int, topk: int, sms: int
-    ) -> expertd.Group:
-        """The shape tells only how much room to leave for decode."""
-        if route := self._joined.get((device, False)):
-            return route.group
+    ) -> Route:
+        """Joins. The shape tells only how much room to leave for decode."""
         if self._prefill_bytes <= 0:
             raise expertd.ArgumentError(
                 f"`num_nvl_bytes` is {self._nvl_bytes}, which leaves no room for dispatch and "
@@ -115,17 +112,17 @@ class Windows:
         route = self._joined[device, False] = self._join(device, plan, anyones, sms)
         if takes_decode:
             self._joined[device, True] = route
-        return route.group
+        return route
 
-    def for_decode(self, device: torch.device, shape: DecodeShape, casts: bool, sms: int) -> Route:
+    def for_decode(self, device: torch.device, shape: DecodeShape, sms: int) -> Route:
         """Chooses for a shape that is not yet in `routes`, and refuses one that is too large."""
         slot = shape.slot()
-        needed = min(self._slots.bytes_for(slot), shape.deep_ep_bytes())
+        needed = min(self._slots.window_for(slot) - SPARE_BYTES, shape.deep_ep_bytes())
         allowed = needed <= self._decode_bytes
         route = self._joined.get((device, True))
         if route is None:
             first = shape if allowed else shape._replace(max_tokens=1)
-            plan = self._first_decode_plan(first, casts)
+            plan = self._first_decode_plan(first)
             route = self._joined[device, True] = self._join(device, plan, self._whole_plan(), sms)
             if not self._apart and self._takes_prefill(route.group):
                 self._joined[device, False] = route
@@ -176,7 +173,7 @@ class Windows:
             return Plan(self._slots.within(size), largest.staging())
         return Plan(min(hinted.slot(), self._slots.within(size)), hinted.staging())
 
-    def _first_decode_plan(self, shape: DecodeShape, casts: bool) -> Plan:
+    def _first_decode_plan(self, shape: DecodeShape) -> Plan:
         slot, staging, *_ = self._decode_plan(shape)
         # Under `masks` the choice is between passing the bound and refusing what DeepEP takes.
         slot = max(
@@ -186,8 +183,7 @@ class Windows:
         if self._nvl_bytes and not self._apart:
             # vLLM gives its decode buffer prefill bytes that it never uses, so few are taken.
             slot = max(slot, min(self._slots.within(self._nvl_bytes), ENOUGH_PREFILL_SLOT))
-        arenas = Sizes.of(self._in_window, _native(shape), shape.ranks, casts)
-        return Plan(slot, staging, self._masks, arenas)
+        return Plan(slot, staging, self._masks)
 
     def _join(self, device: torch.device, plan: Plan, anyones: Plan, sms: int) -> Route:
         """Ranks whose plans differ have made different calls, and the daemon knows only sizes.
@@ -197,17 +193,13 @@ class Windows:
         gpu = self.gpus[device]
         group = self._group(device, plan, engine_sms(gpu, sms))
         if group is None:
-            group, plan = self._group(device, anyones, engine_sms(gpu, sms)), anyones
+            group = self._group(device, anyones, engine_sms(gpu, sms))
         if group is None:
             raise expertd.ArgumentError(
                 "ranks disagree: some have called `low_latency_dispatch`, and others `dispatch`"
             )
-        group._reword, group._refuses_gradients = _wording.for_buffer, False
-        if gpu is not None:
-            group._share_order(gpu.order)
         self.groups.append(group)
-        arenas = Arenas(group, plan.arenas) if plan.arenas.results else None
-        return Route(group, gpu, arenas, True)
+        return Route(group, gpu, True)
 
     def _group(self, device: torch.device, plan: Plan, sms: int) -> expertd.Group | None:
         """Returns None on all ranks if their plans differ."""
@@ -217,19 +209,17 @@ class Windows:
                 device=device,
                 sms=sms,
                 slot_bytes=plan.slot,
-                heap_bytes=ARENAS * sum(plan.arenas),
                 staging_bytes=plan.staging,
                 policy="mask" if plan.masks else "fail",
                 high_throughput_only=self._slots.high_throughput_only,
+                stream_order=gpu.order if (gpu := self.gpus[device]) else None,
+                detach=True,
+                reword=_wording.for_buffer,
             )
         except expertd.Error as error:
             if _wording.is_about_a_window(error):
                 return None
             raise
-
-
-def _native(shape: DecodeShape) -> c.Shape:
-    return c.Shape(c.EXPERT_LAYOUT, c.BF16, *shape[1:])
 
 
 def _show_to_peers(group: expertd.Group, shape: DecodeShape, sms: int) -> None:
@@ -240,10 +230,10 @@ def _show_to_peers(group: expertd.Group, shape: DecodeShape, sms: int) -> None:
     """
     if group.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return
-    head = c.HEAD.pack(c.DISPATCH_BYTES, *_native(shape))
-    body = c.BARE_DISPATCH.pack(0, bytes(c.INPUTS.size), 0, 0, 0, 0, False)
-    group._submit(group._library.expertd_count, head, body, group._pick(None), c.BOTH, sms, None)
-    group.synchronize()
+    ids = torch.empty(0, shape.topk, dtype=torch.int32, device=group.device)
+    group.count(
+        ids, shape.experts, shape.hidden, layout="expert", max_tokens=shape.max_tokens, sms=sms
+    )
 
 
 def _close(group: expertd.Group) -> None:

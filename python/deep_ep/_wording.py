@@ -12,8 +12,8 @@ from deep_ep._sizes import MOST_TOKENS, MOST_TOPK
 MISCOUNTED = -(1 << 30)
 TOO_MANY_RANKS = MISCOUNTED - 1
 
-DECODE_MAXIMUM = "`num_max_dispatch_tokens_per_rank`"
-ELASTIC_MAXIMUM = "`num_max_tokens_per_rank`"
+_DECODE_MAXIMUM = "`num_max_dispatch_tokens_per_rank`"
+_ELASTIC_MAXIMUM = "`num_max_tokens_per_rank`"
 
 _SIGNALS = {
     MISCOUNTED: "`num_tokens_per_rank` of {} does not count its `is_token_in_rank`",
@@ -81,11 +81,16 @@ _FIELDS = {
     "weights": "`topk_weights`",
     "x_weights": "`topk_weights`",
 }
-_TENSORS = {
+_ARGUMENTS = {
     "`ids`": "`topk_idx`",
     "`weights`": "`topk_weights`",
     "`row_weights`": "`topk_weights`",
     "`biases`": "`bias`",
+    "`experts`": "`num_experts`",
+    "`alignment`": "`expert_alignment`",
+    "`capacity`": "`num_worst_tokens`",
+    "`sms`": "`num_sms`",
+    "`tensor`": "`t`",
 }
 
 
@@ -98,25 +103,17 @@ def is_about_a_window(error: expertd.Error) -> bool:
     return _WINDOW.search(str(error)) is not None
 
 
-def renamed(refusal: expertd.ArgumentError, max_tokens: str) -> expertd.ArgumentError:
-    """Changes the names in a refusal that no group has had a part in, and so has not reworded."""
-    message = str(refusal).replace(" max_tokens is", f" max_tokens ({max_tokens}) is")
-    for native, name in _TENSORS.items():
-        message = message.replace(native, name)
-    refusal.args = (message,)
-    return refusal
-
-
 def for_buffer(message: str) -> str:
     if (bad := _BAD_ID.search(message)) and int(bad[2]) in _SIGNALS:
         return message[: bad.start()] + _SIGNALS[int(bad[2])].format(bad[1])
-    return _reword(message, _BUFFER, DECODE_MAXIMUM)
+    return _reword(message, _BUFFER, _DECODE_MAXIMUM)
 
 
 def for_elastic(message: str) -> str:
     changed = "has a `topk_idx` that the caller has changed in a way that this call cannot follow"
     message = message.replace("is not one that a dispatch has filled", changed)
-    return _reword(message, _ELASTIC, ELASTIC_MAXIMUM)
+    message = message.replace("state the most rows in `capacity`", "pass `do_cpu_sync=False`")
+    return _reword(message, _ELASTIC, _ELASTIC_MAXIMUM)
 
 
 def _reword(message: str, meanings: Mapping[tuple[str, str], Meaning], max_tokens: str) -> str:
@@ -137,4 +134,5 @@ def _reword(message: str, meanings: Mapping[tuple[str, str], Meaning], max_token
     if message.startswith("combine"):
         capacity = "`x` has {}"
     message = _CAPACITY.sub(lambda match: capacity.format(match[1]), message)
-    return re.sub(r"\bmax_tokens\b", max_tokens, message)
+    message = re.sub(r"`\w+`", lambda name: _ARGUMENTS.get(name[0], name[0]), message)
+    return re.sub(r"`?\bmax_tokens\b`?", max_tokens, message)

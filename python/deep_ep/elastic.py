@@ -8,11 +8,10 @@ from typing import Any, NoReturn
 import torch
 
 import expertd
-from deep_ep import _peers
+from deep_ep import _peers, _wording
+from deep_ep._arguments import naming_wrong_types
 from deep_ep._elastic_rows import ElasticRows
-from deep_ep._sizes import LEAST_SLOT, WINDOW_ALIGNMENT
-from expertd._library import LANES
-from expertd._tensors import round_up
+from deep_ep._sizes import LEAST_SLOT, WINDOW_ALIGNMENT, round_up
 
 # Only the daemon placement uses it, beside the resident kernels of dispatch and combine.
 PIPELINE_ENGINE_SMS = 4
@@ -54,6 +53,7 @@ class ElasticBuffer(ElasticRows):
         """The least `num_bytes`: `pp_set_config` takes the pipeline's memory by itself."""
         return WINDOW_ALIGNMENT
 
+    @naming_wrong_types
     def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
         """Collective. It waits for the device, and drops what has been sent and not received."""
         shared = {
@@ -76,10 +76,11 @@ class ElasticBuffer(ElasticRows):
                 device=self._device,
                 sms=PIPELINE_ENGINE_SMS,
                 slot_bytes=LEAST_SLOT,
-                staging_bytes=LANES * round_up(num_max_tensor_bytes + 4096, WINDOW_ALIGNMENT),
+                staging_bytes=2 * round_up(num_max_tensor_bytes + 4096, WINDOW_ALIGNMENT),
                 timeout=self._timeout,
                 pipe_bytes=num_max_tensor_bytes,
                 pipe_depth=num_max_inflight_tensors,
+                reword=_wording.for_elastic,
             )
             self._groups.append(pipeline)
 
@@ -100,7 +101,7 @@ class ElasticBuffer(ElasticRows):
 
     def _follow(self) -> None:
         if self._gpu is not None:
-            self._gpu.order.follow(None)
+            self._gpu.order.follow()
 
     get_engram_storage_size_hint = _outside("get_engram_storage_size_hint", "Engram")
     engram_write = _outside("engram_write", "Engram")

@@ -6,9 +6,9 @@ import functools
 
 import torch
 
+from deep_ep._arguments import writes_to
 from deep_ep.events import EventHandle
-from expertd import ArgumentError, _routing
-from expertd._library import EXPANDED_LAYOUT
+from expertd import ArgumentError, PackedHandle
 
 
 class EPHandle:
@@ -25,7 +25,7 @@ class EPHandle:
     def __init__(
         self,
         processes: tuple[str, ...],
-        routing: _routing.PackedHandle,
+        routing: PackedHandle,
         num_sms: int,
         id_type: torch.dtype,
         num_recv_tokens: int,
@@ -34,10 +34,10 @@ class EPHandle:
     ) -> None:
         self._processes, self._routing, self._id_type = processes, routing, id_type
         self._filled: EventHandle | None = None
-        self.do_expand = routing.shape.layout == EXPANDED_LAYOUT
-        self.num_experts = routing.shape.experts
+        self.do_expand = routing.layout == "expanded"
+        self.num_experts = routing.experts
         self.expert_alignment = routing.alignment
-        self.num_max_tokens_per_rank = routing.shape.max_tokens
+        self.num_max_tokens_per_rank = routing.max_tokens
         self.num_sms = num_sms
         # Both are upper bounds after a dispatch that has not waited for its counts.
         self.num_recv_tokens = num_recv_tokens
@@ -47,7 +47,7 @@ class EPHandle:
     @functools.cached_property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:
         """The running sum of the tokens that have come from each rank."""
-        return _routing.source_ends(self._routing)
+        return self._routing.source_ends
 
     @functools.cached_property
     def psum_num_recv_tokens_per_expert(self) -> torch.Tensor:
@@ -61,7 +61,7 @@ class EPHandle:
     @functools.cached_property
     def dst_buffer_slot_idx(self) -> torch.Tensor:
         """For each id, its token's number among those sent to the id's rank, or -1."""
-        return _routing.sent(self._routing)[:, :, 1]
+        return self._routing.sent[:, :, 1]
 
     @functools.cached_property
     def topk_idx(self) -> torch.Tensor:
@@ -74,18 +74,18 @@ class EPHandle:
         """For each token that has come: source * max tokens + its index there, the source, and if
         expanded the row of each id. All else is -1."""
         self._await_dispatch()
-        count, ends = self.num_recv_tokens, _routing.source_ends(self._routing)
-        tokens, rows = _routing.received(self._routing, count)
+        count, ends = self.num_recv_tokens, self._routing.source_ends
+        tokens, rows = self._routing.arrivals(count)
         numbers = torch.arange(count, dtype=torch.int32, device=ends.device)
         sources = torch.bucketize(numbers, ends, right=True, out_int32=True)
-        table = tokens.new_full((count, 2 + self._routing.shape.topk), -1)
+        table = tokens.new_full((count, 2 + self._routing.topk), -1)
         table[:, 0] = sources * self.num_max_tokens_per_rank + tokens
         table[:, 1] = sources
         if rows is not None:
             table[:, 2:] = rows
         return table.masked_fill_((numbers >= ends[-1])[:, None], -1)
 
-    def _cut_routing(self) -> _routing.PackedHandle:
+    def _cut_routing(self) -> PackedHandle:
         """The routing for a cached dispatch, whose rows the caller may have made fewer."""
         routing, name = (
             self._routing,
@@ -96,25 +96,25 @@ class EPHandle:
             return routing
         if not 0 <= rows < routing.capacity:
             raise ArgumentError(f"`handle.{name}` is {rows}; the most is {routing.capacity}")
-        return _routing.PackedHandle(routing.form, routing.memory, int(rows), routing.alignment)
+        return routing.cut(rows)
 
     def _watch(self, ids: torch.Tensor) -> torch.Tensor:
         """Notes that `ids` are the dispatch's, as they are now."""
-        if not ids.is_inference():
-            self._watched = ids, ids._version
+        if (writes := writes_to(ids)) is not None:
+            self._watched = ids, writes
         return ids
 
     def _changed_ids(self) -> torch.Tensor | None:
         """Returns `topk_idx`, unless it is known to be as the dispatch had it."""
         ids: torch.Tensor | None = self.__dict__.get("topk_idx")
         watched = self._watched
-        if watched and ids is watched[0] and ids._version == watched[1]:
+        if watched and ids is watched[0] and writes_to(watched[0]) == watched[1]:
             return None
         return ids
 
     def _dispatched_ids(self) -> torch.Tensor:
         self._await_dispatch()
-        return _routing.sent(self._routing)[:, :, 0].to(self._id_type, copy=True).contiguous()
+        return self._routing.sent[:, :, 0].to(self._id_type, copy=True).contiguous()
 
     def _await_dispatch(self) -> None:
         if self._filled is not None:

@@ -6,29 +6,23 @@ from collections.abc import Callable
 
 import torch
 
-from expertd import Error, _cuda
+from expertd import Error
 
 
 class EventHandle:
     """Marks the work queued so far on `stream`, or on the current stream."""
 
     def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
-        self.cuda_event: torch.cuda.Event | None = None
-        if stream is None:
-            # A process that has not touched CUDA has queued nothing.
-            if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-                return
-            stream = _current_stream()
-        self.cuda_event = event = _cuda.Event()
-        event.record(stream)
+        self.cuda_event: torch.Event | None = None
+        # A process that has not touched CUDA has queued nothing.
+        if stream is not None or torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            # It takes the current stream by itself, and far sooner than a torch.cuda.Event does.
+            self.cuda_event = event = torch.Event()
+            event.record(stream)
 
     def current_stream_wait(self) -> None:
         if self.cuda_event is not None:
-            self.cuda_event.wait(_current_stream())
-
-
-def _current_stream() -> torch.cuda.Stream:
-    return _cuda.current_stream(torch._C._cuda_getDevice())
+            self.cuda_event.wait()
 
 
 class EventOverlap:

@@ -3,17 +3,18 @@
 Importing loads no native code and starts nothing. See `Group`.
 """
 
-from expertd._expanded import ExpandedRows
-from expertd._library import slot_bytes, staging_bytes
-from expertd._routing import PackedHandle
+from expertd.devices import StreamOrder, resolve_device
 from expertd.errors import ArgumentError, Disagreement, Error, OperationError
 from expertd.group import Group
-from expertd.results import Combined, ExpertRows, Handle, Tally, TokenRows
+from expertd.handle import Handle, PackedHandle
+from expertd.results import Combined, Counts, ExpandedRows, ExpertRows, Tally, TokenRows
 from expertd.roster import Roster
+from expertd.sizes import slot_bytes, staging_bytes, window_bytes
 
 __all__ = [
     "ArgumentError",
     "Combined",
+    "Counts",
     "Disagreement",
     "Error",
     "ExpandedRows",
@@ -23,8 +24,11 @@ __all__ = [
     "OperationError",
     "PackedHandle",
     "Roster",
+    "StreamOrder",
     "Tally",
     "TokenRows",
+    "resolve_device",
     "slot_bytes",
     "staging_bytes",
+    "window_bytes",
 ]

@@ -1,15 +1,65 @@
-"""Brings the ids and weights of a combine to the shape that their dispatch had."""
+"""A combine whose ids have another shape than its dispatch's, which the library does not take."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from expertd import _cuda
-from expertd.errors import ArgumentError
+from expertd.devices import on
+from expertd.errors import ArgumentError, OperationError
+from expertd.handle import Handle
+from expertd.results import Combined
+
+if TYPE_CHECKING:
+    from expertd.group import Group
 
 
-def fit(ids: Tensor, weights: Tensor | None, tokens: int, topk: int) -> tuple[Tensor, Tensor] | str:
+def combine(
+    group: Group,
+    run: Callable[..., Combined],
+    lane: int,
+    x: Tensor,
+    handle: Handle,
+    ids: Tensor,
+    weights: Tensor | None,
+    biases: Sequence[Tensor],
+    out: Tensor | None,
+    split: bool,
+    stream: torch.cuda.Stream | None,
+) -> Combined:
+    """`run` is the caller's Group.combine, which lacks only the options that are given here."""
+    tokens, hidden = handle.tokens, x.shape[-1]
+    result = x.new_empty(len(ids), hidden) if out is None else out
+    with on(stream):
+        fitted = _fit(ids, weights, tokens, handle.topk)
+        sums = result[:tokens] if len(ids) >= tokens else x.new_empty(tokens, hidden)
+    if isinstance(fitted, str):
+        run(stream=stream)  # The peers need this rank's rows all the same.
+        group.synchronize(stream, lane)
+        message = f'combine on lane {lane} of group "{group.name}" failed: {fitted}'
+        raise OperationError(message, "INVALID_ARGUMENT", "combine", lane, -1, group.rank)
+    got = run(ids=fitted[0], weights=fitted[1], biases=biases, out=sums, split=split, stream=stream)
+
+    def finish(stream: torch.cuda.Stream | None = None) -> None:
+        if got.receive is not None:
+            got.receive(stream)
+        with on(stream), torch.inference_mode():
+            if len(result) < tokens:
+                result.copy_(sums[: len(result)])
+            else:
+                result[tokens:].zero_()
+
+    if got.receive is None:
+        finish(stream)
+    return Combined(result, None, got.receive and finish)._without(got.missing)
+
+
+def _fit(
+    ids: Tensor, weights: Tensor | None, tokens: int, topk: int
+) -> tuple[Tensor, Tensor] | str:
     """Returns [tokens, topk] ids and weights with the same sums, or why there can be none.
 
     Smaller ones are padded. Of larger ones the host must see that the surplus names nothing new.
@@ -17,7 +67,7 @@ def fit(ids: Tensor, weights: Tensor | None, tokens: int, topk: int) -> tuple[Te
     if weights is None:
         weights = torch.ones_like(ids, dtype=torch.float32)
     if len(ids) > tokens or ids.shape[1] > topk:
-        if ids.is_cuda and _cuda.is_capturing(None):
+        if ids.is_cuda and torch.cuda.is_current_stream_capturing():
             raise ArgumentError(
                 f"`ids` is {list(ids.shape)}; in a graph it cannot be larger than the "
                 f"{[tokens, topk]} that were dispatched"

@@ -1,6 +1,7 @@
 """Settings from the environment, for callers that cannot pass them, as those of deep_ep."""
 
 import math
+import numbers
 import os
 
 from expertd.errors import ArgumentError
@@ -17,9 +18,9 @@ def timeout(given: float | None) -> float | None:
             value = float(text)
         except ValueError:
             raise ArgumentError(f"{name} is {text!r}; it must be a number of seconds") from None
-    if value is None or not 0 < value < math.inf:
-        raise ArgumentError(f"{name} is {value}; it must be a positive number of seconds")
-    return value
+    if not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+        raise ArgumentError(f"{name} is {value!r}; it must be a positive number of seconds")
+    return float(value)
 
 
 def watch(given: bool | None, default: bool) -> bool:

@@ -8,8 +8,16 @@ from collections.abc import Callable
 
 import torch
 
+from expertd.errors import ArgumentError, Disagreement, Error, OperationError
+
 Reword = Callable[[str], str]
 
+_CODES = (
+    *("OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND"),
+    *("ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION"),
+    *("ABORTED", "OUT_OF_RANGE", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS"),
+    "UNAUTHENTICATED",
+)
 # A tag has one byte for the type of the rows and one for that of the scales: an index in here.
 _TYPES = (
     *("none", "another type", "float32", "int32", "uint32", "uint8", "int8", "float8_e4m3fn"),
@@ -27,14 +35,32 @@ _FIELD = re.compile(rf"(?<=ranks disagree: )({'|'.join(_NAMES)})(?= is )")
 _COUNTS_ALONE = re.compile(r"operation is (count|dispatch) on rank \d+, and (count|dispatch) on")
 
 
+def error_of(
+    reword: Reword | None,
+    number: int,
+    message: str,
+    operation: str,
+    lane: int,
+    sequence: int,
+    rank: int,
+    disagreement: tuple[str, tuple[int, int], tuple[int, int]],
+) -> Error:
+    """The exception that the binding raises for an expertd_error."""
+    message, code = (reword or _in_python_terms)(_name_types(message)), _CODES[number]
+    if operation:
+        differs = Disagreement(*disagreement) if disagreement[0] else None
+        return OperationError(message, code, operation, lane, sequence, rank, differs)
+    return ArgumentError(message) if code == "INVALID_ARGUMENT" else Error(message, code)
+
+
 @functools.cache
-def tag_of(*dtypes: torch.dtype) -> int:
+def tag_of(*dtypes: torch.dtype | None) -> int:
     """The `tag` of a dispatch whose opaque rows, and any scales, have these types."""
-    names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    names = [str(dtype).removeprefix("torch.") for dtype in dtypes if dtype]
     return int.from_bytes([_TYPES.index(name) if name in _TYPES else 1 for name in names], "little")
 
 
-def name_types(message: str) -> str:
+def _name_types(message: str) -> str:
     """Spells out the tags on which ranks disagree."""
 
     def types(tag: str) -> str:
@@ -45,7 +71,7 @@ def name_types(message: str) -> str:
     return _TAGS.sub(lambda m: f"{field} is {types(m[1])}{m[2]}{types(m[3])}", message)
 
 
-def in_python_terms(message: str) -> str:
+def _in_python_terms(message: str) -> str:
     if _COUNTS_ALONE.search(message):
         return (
             f"{message}. A dispatch counts first unless it has `capacity` or `out`, so all ranks "

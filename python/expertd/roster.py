@@ -141,8 +141,7 @@ def _gather(rank: int, all_gather: AllGather, produce: Callable[[], _Value]) -> 
 def _current_gpu() -> str | None:
     if not torch.cuda.is_available():
         return None
-    index = torch.cuda.current_device()
-    return str(getattr(torch.cuda.get_device_properties(index), "uuid", index))
+    return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
 
 
 def _peer_address(daemon: Daemon, mine: _Introduction) -> str:

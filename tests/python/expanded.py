@@ -1,10 +1,8 @@
 """What the expanded layout and the NVFP4 cast must deliver, in plain CPU torch."""
 
-import contextlib
-from unittest import mock
-
 import torch
 
+from allocations import after_each_allocation
 from reference import assert_same
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -14,22 +12,9 @@ def round_up(count, multiple):
     return count + -count % multiple
 
 
-@contextlib.contextmanager
 def garbage():
     """Fills every output that is allocated meanwhile with bytes that are NaN in every format."""
-
-    def spoiling(allocate):
-        def spoiled(*arguments, **options):
-            tensor = allocate(*arguments, **options)
-            tensor.untyped_storage().fill_(0xFF)
-            return tensor
-
-        return spoiled
-
-    guards = torch._C._dynamo.guards
-    names = "_empty_strided_cpu", "_empty_strided_cuda"
-    with mock.patch.multiple(guards, **{name: spoiling(getattr(guards, name)) for name in names}):
-        yield
+    return after_each_allocation(lambda tensor: tensor.untyped_storage().fill_(0xFF))
 
 
 class Expanded:

@@ -1,13 +1,11 @@
 """Ranks that differ on an argument or a handle: all get an error, and stay in step."""
 
 import contextlib
-from unittest import mock
 
 import pytest
 import torch
 
 import expertd
-from expertd import _by_token
 from reference import EXPERTS, MAX_TOKENS, Batch, assert_close, assert_same
 
 ODD = 1
@@ -23,15 +21,13 @@ def fails_and_stays_in_step(rank, group, words):
     assert_same(got.x, batch.delivered(batch.all_x))
 
 
-@pytest.mark.parametrize("early_bytes", [1, _by_token.LEAST_EARLY_BYTES])
+@pytest.mark.parametrize("tokens", [9, 520], ids=["small", "sent early"])
 @pytest.mark.parametrize("name", ["dispatch", "dispatch_expanded"])
-def test_one_rank_alone_gives_a_capacity(rank, name, early_bytes):
-    batch, capacity = Batch(rank), 200 if rank.index == ODD else None
-    with (
-        mock.patch.object(_by_token, "LEAST_EARLY_BYTES", early_bytes),
-        fails_and_stays_in_step(rank, rank.group, "`capacity`"),
-    ):
-        getattr(rank.group, name)(batch.x, batch.ids, EXPERTS, capacity=capacity)
+def test_one_rank_alone_gives_a_capacity(rank, name, tokens):
+    batch = Batch(rank, tokens=(tokens, 5, tokens), hidden=2048)
+    capacity = 4000 if rank.index == ODD else None
+    with rank.join(slot_bytes=3 << 20) as group, fails_and_stays_in_step(rank, group, "`capacity`"):
+        getattr(group, name)(batch.x, batch.ids, EXPERTS, capacity=capacity)
 
 
 def test_ranks_count_for_different_layouts(rank):

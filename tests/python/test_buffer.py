@@ -178,7 +178,7 @@ def test_set_num_sms_caps_prefill_and_not_decode(rank):
     group = decode_dispatch(buffer, batch)[2].group
     with (
         mock.patch.object(deep_ep.Buffer, "num_sms", deep_ep.Buffer.num_sms),
-        mock.patch.object(group, "_submit", wraps=group._submit) as submit,
+        mock.patch.object(group, "combine", wraps=group.combine) as combine,
     ):
         deep_ep.Buffer.set_num_sms(2)
         for layer, sms in (
@@ -186,8 +186,7 @@ def test_set_num_sms_caps_prefill_and_not_decode(rank):
             (decode_layer, buffer._gpus[group.device].decode_sms),
         ):
             assert_close(layer(buffer, batch), batch.layer_output())
-            assert {call.args[5] for call in submit.call_args_list} == {sms}
-            submit.reset_mock()
+            assert combine.call_args.kwargs["sms"] == sms
 
 
 def test_deep_eps_paths_lead_to_the_same_classes():

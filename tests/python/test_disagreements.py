@@ -45,7 +45,7 @@ def test_constructors_compare_their_arguments_and_settings(rank):
     ]:
         with pytest.raises(expertd.ArgumentError, match=naming(f"`{name}`", usual, odd)):
             deep_ep.Buffer(rank.world, **options_of(rank, sizes, **{name: odd}))
-    for name, usual, odd in [("EXPERTD_ROUND_ONCE", 0, "1"), ("EXPERTD_IN_WINDOW", "none", "no")]:
+    for name, usual, odd in [("EXPERTD_ROUND_ONCE", 0, "1")]:
         with (
             environment(**options_of(rank, **{name: odd})),
             pytest.raises(expertd.ArgumentError, match=naming(name, f"'{usual}'", f"'{odd}'")),

@@ -14,7 +14,6 @@ import torch
 
 import expertd
 from expertd._library import NATIVE
-from expertd._watcher import EXIT_STATUS, INTERVAL
 from programs import run_python
 from reference import EXPERTS, MAX_TOKENS, Batch, assert_close
 
@@ -149,34 +148,28 @@ def test_without_the_watcher_a_failure_waits_for_close(rank):
     group = rank.join(watch=False)
     got = group.dispatch_by_expert(batch.x, torch.full_like(batch.ids, -2), EXPERTS, MAX_TOKENS)
     assert not got.counts.any()
-    time.sleep(3 * INTERVAL)
+    time.sleep(1.5)
     with pytest.raises(expertd.OperationError):
         group.close()
 
 
-# On the CPU each call checks for itself, so that is switched off to leave a failure unseen.
 UNSEEN_FAILURE = """
 import time, torch, expertd
 group = expertd.Group(name, 0, 1, device=device, slot_bytes=1 << 20)
 x = torch.ones(2, 128, dtype=torch.bfloat16, device=device)
 ids = torch.zeros(2, 1, dtype=torch.int64, device=device)
-step = lambda: group.dispatch_by_expert(x, ids, 4, 8)
-if device == "cuda":
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    step = graph.replay
-else:
-    group._membership.watcher.check = lambda lane=None: None
-    group._membership.watcher.start()
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    group.dispatch_by_expert(x, ids, 4, 8)
 ids.fill_(9)
 for _ in range(3000):
-    step()
+    graph.replay()
     time.sleep(0.01)
 """
 
 
+@pytest.mark.only("cuda")
 def test_the_watcher_ends_a_process_that_misses_a_failure(device, tmp_path):
     ended = run_python(f"name, device = {str(tmp_path)!r}, {device!r}" + UNSEEN_FAILURE, tmp_path)
-    assert ended.returncode == EXIT_STATUS, ended.stderr
+    assert ended.returncode == 70, ended.stderr
     assert "expertd: dispatch 0 on lane 0" in ended.stderr

@@ -1,14 +1,11 @@
 """The operations of expertd.Group."""
 
 import threading
-from unittest import mock
 
 import pytest
 import torch
 
 import expertd
-from expertd import _by_token
-from expertd._library import BOTH, RECEIVE
 from layers import expert_layer, token_layer
 from ranks import RANKS
 from reference import (
@@ -61,19 +58,17 @@ def test_a_batch_larger_than_a_slot_goes_through(rank):
 
 @pytest.mark.parametrize("on_side_stream", [False, True])
 def test_rows_leave_while_the_host_reads_the_counts(rank, on_side_stream):
-    """Rank 0 needs rounds at times. At others, more rows come than a handle was given room for."""
+    """A batch of 2 MiB, or 512 tokens, leaves early unless it needs rounds, as one of 800 does.
+
+    At times more rows come than the handle has room for that was made before the counts.
+    """
     stream = torch.cuda.Stream() if on_side_stream and rank.device.type == "cuda" else None
-    with mock.patch.object(_by_token, "LEAST_EARLY_BYTES", 1), rank.join() as group:
-        for tokens in [(9, 2, 5), (700, 3, 0), (100, 90, 80), (1, 200, 1), (1, 200, 1), (5, 5, 5)]:
+    with rank.join(slot_bytes=3 << 20) as group:
+        for tokens in [(9, 2, 5), (800, 520, 0), (512, 3, 600), (1, 600, 1)]:
             batch = Batch(rank, tokens=tokens, hidden=2048)
             group.synchronize()
-            with mock.patch.object(group, "_submit", wraps=group._submit) as queue:
-                got = group.dispatch(
-                    batch.x, batch.ids, EXPERTS, weights=batch.weights, stream=stream
-                )
+            got = group.dispatch(batch.x, batch.ids, EXPERTS, weights=batch.weights, stream=stream)
             group.synchronize(stream)
-            last_phase = RECEIVE if 0 < len(batch.x) < 700 else BOTH
-            assert queue.call_args.args[4] == last_phase
             assert_same(got.x, batch.delivered(batch.all_x))
             assert got.counts == batch.delivered_routing()[2] == got.handle.expert_counts.tolist()
             rows = batch.run_experts_by_token(got.x, got.ids, got.weights)
@@ -81,14 +76,14 @@ def test_rows_leave_while_the_host_reads_the_counts(rank, on_side_stream):
 
 
 def test_a_failed_count_is_raised_once_and_keeps_the_ranks_in_step(rank):
-    batch = Batch(rank)
+    batch = Batch(rank, tokens=(520, 7, 520), hidden=2048)  # All but rank 1 send early.
     ids = torch.full_like(batch.ids, EXPERTS) if rank.index == 2 else batch.ids
-    with mock.patch.object(_by_token, "LEAST_EARLY_BYTES", 10 * 2 * HIDDEN):  # All but rank 1.
+    with rank.join(slot_bytes=3 << 20) as group:
         with pytest.raises(expertd.OperationError) as caught:
-            rank.group.dispatch(batch.x, ids, EXPERTS)
+            group.dispatch(batch.x, ids, EXPERTS)
         assert (caught.value.operation, caught.value.rank) == ("count", 2)
-        rank.group.synchronize()
-        assert_close(token_layer(rank.group, batch)[1], batch.layer_output())
+        group.synchronize()
+        assert_close(token_layer(group, batch)[1], batch.layer_output())
 
 
 @pytest.mark.only("cuda")

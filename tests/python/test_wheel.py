@@ -62,7 +62,7 @@ def script(wheel: importlib.metadata.Distribution, name: str) -> Path:
 
 
 def test_one_wheel_serves_every_python(wheel: importlib.metadata.Distribution) -> None:
-    assert re.findall(r"^Tag: (\w+-\w+)-", wheel.read_text("WHEEL"), re.MULTILINE) == ["py3-none"]
+    assert re.findall(r"^Tag: (\w+-\w+)-", wheel.read_text("WHEEL"), re.MULTILINE) == ["cp310-abi3"]
 
 
 @pytest.mark.parametrize("file", ["bin/expertd", "bin/expertctl", "lib/libexpertd.so"])

@@ -8,60 +8,47 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
-from expertd import _library as c
-from expertd._by_token import Outputs, Source
-from expertd._expanded import Launch, Packing, Padding
-from expertd._payload import describe_payload
-from expertd._routing import PackedHandle, memory_bytes, packed_form
-from expertd._tensors import refusal
-from expertd.training._terms import Terms
+from expertd.errors import ArgumentError
+from expertd.handle import PackedHandle
+from expertd.training._terms import ANY_HIDDEN, Terms
 
 
-def _source(x: Tensor, tokens: int, terms: Terms) -> Source:
+def _rows(x: Tensor) -> Tensor:
     if x.dtype is not torch.bfloat16:
-        raise refusal("x", x, "bfloat16")
-    return Source(x, None, describe_payload(x, None, None, "row", tokens, terms.group.device))
+        raise ArgumentError(f"`x` is {x.dtype}; it must be bfloat16")
+    return x.contiguous()
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _padding(terms: Terms) -> Padding:
-    return "zero_all" if terms.expanded else "none"
+def _handle(routing: Tensor, terms: Terms, tokens: int, rows: int) -> PackedHandle:
+    if routing.shape != (terms.routing_bytes(tokens, rows),):
+        raise ArgumentError(
+            f"`routing` is not that of a dispatch of {tokens} tokens to {rows} rows"
+        )
+    return PackedHandle(routing, terms.form(tokens, rows))
 
 
-def _handle(memory: Tensor, terms: Terms, hidden: int, tokens: int, rows: int) -> PackedHandle:
-    sizes = terms.ranks, terms.local_experts, tokens, rows
-    form = packed_form(terms.shape(hidden), *sizes, memory.device)
-    if memory.shape != (form.ends[-1] + 8 * terms.local_experts,):
-        raise refusal("routing", memory, f"that of a dispatch of {tokens} tokens to {rows} rows")
-    return PackedHandle(form, memory, rows, terms.alignment)
-
-
-def _clear_unused(out: Outputs, terms: Terms) -> None:
+def _clear_unused(ids: Tensor | None, terms: Terms, *outputs: Tensor | None) -> None:
     """The token layout leaves the rows that no token takes as they were."""
-    if out.ids is None or terms.capacity is None:
+    if ids is None or terms.capacity is None:
         return
-    unused = (out.ids < 0).all(1, keepdim=True)
-    for tensor in (out.x, out.weights):
+    unused = (ids < 0).all(1, keepdim=True)
+    for tensor in outputs:
         if tensor is not None:
             tensor.masked_fill_(unused, 0)
-
-
-def _packing(terms: Terms) -> Packing:
-    return Packing(terms.layout, terms.experts, terms.max_tokens, terms.alignment, _padding(terms))
 
 
 @torch.library.custom_op("expertd::count", mutates_args=())
 def count(ids: Tensor, terms: str) -> Tensor:
     """The rows that a dispatch of `ids` delivers, on the host. It is an op of its own because
     Inductor cannot take sizes from the results of an op that has effects."""
-    t, ids = Terms.of(terms), ids.contiguous()
-    rows, _, _ = t.group._count(t.shape(c.LEAST_HIDDEN), ids, _packing(t), Launch(sms=t.sms))
-    return torch.tensor(rows, device="cpu")
+    t = Terms.of(terms)
+    counts = t.group.count(ids.contiguous(), t.experts, ANY_HIDDEN, layout=t.layout, **t.options)
+    return torch.tensor(counts.rows, device="cpu")
 
 
 @count.register_fake
@@ -75,16 +62,23 @@ def dispatch(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns the rows, their probabilities and ids, [2, local experts] counts and ends, and the
     routing."""
-    t, x = Terms.of(terms), x.contiguous()
-    ids, probs = ids.contiguous(), _contiguous(probs)
-    out, handle, _, _ = t.group._pack(
-        _source(x, len(ids), t), ids, probs, _packing(t), rows, Launch(sms=t.sms)
-    )
-    _clear_unused(out, t)
+    t, x = Terms.of(terms), _rows(x)
+    batch = x, ids.contiguous(), t.experts
+    options = {"weights": _contiguous(probs), "capacity": rows, **t.options}
+    if t.expanded:
+        out, _, weights, _, handle = t.group.dispatch_expanded(
+            *batch, padding="zero_all", **options
+        )
+        out_ids = None
+    else:
+        out, _, out_ids, weights, _, by_token = t.group.dispatch(*batch, **options)
+        assert isinstance(by_token, PackedHandle)
+        handle = by_token
+    _clear_unused(out_ids, t, out, weights)
     return (
-        out.x,
-        x.new_empty(0, dtype=torch.float32) if out.weights is None else out.weights,
-        ids.new_empty(0) if out.ids is None else out.ids,
+        out,
+        x.new_empty(0, dtype=torch.float32) if weights is None else weights,
+        ids.new_empty(0) if out_ids is None else out_ids,
         torch.stack((handle.expert_counts, handle.padding_ends)),
         handle.memory,
     )
@@ -95,26 +89,25 @@ def _(
     x: Tensor, ids: Tensor, probs: Tensor | None, rows: int, terms: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     t, (tokens, hidden) = Terms.of(terms), x.shape
-    size = memory_bytes(t.shape(hidden), t.ranks, t.local_experts, tokens, rows)
     return (
         x.new_empty(rows, hidden),
         x.new_empty((0,) if probs is None else t.row_probs_shape(rows), dtype=torch.float32),
         ids.new_empty((0,) if t.expanded else (rows, t.topk)),
         x.new_empty(2, t.local_experts, dtype=torch.int32),
-        x.new_empty(size, dtype=torch.uint8),
+        x.new_empty(t.routing_bytes(tokens, rows), dtype=torch.uint8),
     )
 
 
 @torch.library.custom_op("expertd::redispatch", mutates_args=())
 def redispatch(x: Tensor, routing: Tensor, rows: int, terms: str) -> Tensor:
-    t, x = Terms.of(terms), x.contiguous()
-    handle = _handle(routing, t, x.shape[1], len(x), rows)
-    ids_as = None if t.capacity is None else torch.int32
-    out = t.group._repack(
-        _source(x, len(x), t), handle, None, _padding(t), Launch(sms=t.sms), ids_as
-    )
-    _clear_unused(out, t)
-    return out.x
+    t, x = Terms.of(terms), _rows(x)
+    handle = _handle(routing, t, len(x), rows)
+    if t.expanded:
+        return t.group.redispatch_expanded(x, handle, padding="zero_all", sms=t.sms).x
+    id_type = None if t.capacity is None else torch.int32
+    got = t.group.redispatch(x, handle, id_type=id_type, sms=t.sms)
+    _clear_unused(got.ids, t, got.x)
+    return got.x
 
 
 @redispatch.register_fake
@@ -134,7 +127,7 @@ def combine(
     """With `probs`, each row counts by its probability. `row_probs` are the same values as the
     dispatch delivered them: the gradient goes to those, and home with that dispatch's own."""
     t = Terms.of(terms)
-    handle = _handle(routing, t, x.shape[1], tokens, len(x))
+    handle = _handle(routing, t, tokens, len(x))
     return t.group.combine(x.contiguous(), handle, weights=_contiguous(probs), sms=t.sms).x
 
 
@@ -156,7 +149,7 @@ def combine_with_probs(
 ) -> tuple[Tensor, Tensor]:
     """The gradient of a dispatch that has delivered probabilities."""
     t = Terms.of(terms)
-    handle = _handle(routing, t, x.shape[1], tokens, len(x))
+    handle = _handle(routing, t, tokens, len(x))
     out, probs, _ = t.group.combine(
         x.contiguous(), handle, row_weights=row_probs.contiguous(), sms=t.sms
     )
@@ -206,5 +199,5 @@ dispatch.register_autograd(_dispatch_gradient, setup_context=_keep_dispatch)
 combine.register_autograd(_combine_gradient, setup_context=_keep_combine)
 
 # Ranks compile on their own. None may drop, repeat or reorder what its peers take part in.
-for _name in ("count", "dispatch", "redispatch", "combine", "combine_with_probs"):
-    _register_effectful_op(getattr(torch.ops.expertd, _name).default, _EffectType.ORDERED)
+for _op in (count, dispatch, redispatch, combine, combine_with_probs):
+    _op.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]

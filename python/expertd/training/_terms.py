@@ -9,11 +9,15 @@ import functools
 import itertools
 import json
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from expertd import _library as c
 from expertd.errors import Error
 from expertd.group import Group
+from expertd.handle import LAYOUTS, Form, Offsets
+from expertd.sizes import Layout
+
+# It stands in where the size of the rows plays no part.
+ANY_HIDDEN = 8
 
 _groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
 _keys: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
@@ -31,7 +35,7 @@ class Terms(NamedTuple):
     key: int
     ranks: int
     local_experts: int
-    layout: int
+    layout: Layout
     experts: int
     topk: int
     max_tokens: int
@@ -56,10 +60,22 @@ class Terms(NamedTuple):
 
     @property
     def expanded(self) -> bool:
-        return self.layout == c.EXPANDED_LAYOUT
+        return self.layout == "expanded"
 
-    def shape(self, hidden: int) -> c.Shape:
-        return c.Shape(self.layout, c.BF16, hidden, self.experts, self.topk, self.max_tokens)
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that a count and its dispatch share."""
+        return {"alignment": self.alignment, "max_tokens": self.max_tokens, "sms": self.sms}
+
+    def form(self, tokens: int, rows: int) -> Form:
+        """That of the handle of a dispatch of `tokens` tokens to `rows` rows."""
+        shape = LAYOUTS.index(self.layout), ANY_HIDDEN, self.experts, self.topk, self.max_tokens
+        return Form(*shape, self.ranks, self.local_experts, tokens, rows, rows, self.alignment, -1)
+
+    def routing_bytes(self, tokens: int, rows: int) -> int:
+        """The size of that handle's memory. It is linear in both, which may be a tracer's symbols."""
+        none, token, row = (Offsets.of(self.form(*sizes)).end for sizes in ((0, 0), (1, 0), (0, 1)))
+        return none + tokens * (token - none) + rows * (row - none)
 
     def row_probs_shape(self, rows: int) -> tuple[int, ...]:
         return (rows,) if self.expanded else (rows, self.topk)

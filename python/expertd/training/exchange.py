@@ -6,14 +6,14 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from expertd import _library as c
 from expertd.errors import ArgumentError
 from expertd.group import Group
+from expertd.handle import Offsets
 from expertd.training import _ops
 from expertd.training._terms import Terms, key_of
 from expertd.training.routing import ids_to_map, map_to_ids, to_dense, to_sparse
 
-_LAYOUTS = {"expanded": c.EXPANDED_LAYOUT, "token": c.TOKEN_LAYOUT}
+_LAYOUTS = ("expanded", "token")
 
 
 class Delivery(NamedTuple):
@@ -57,12 +57,16 @@ class Exchange:
             raise ArgumentError(f"`layout` is {layout!r}; it must be one of {list(_LAYOUTS)}")
         self.group, self.experts, self.topk, self.layout = group, experts, topk, layout
         self.local_experts = len(group.local_experts(experts))
+        sizes = {"topk": topk, "alignment": alignment, "max_tokens": max_tokens, "sms": sms}
+        for name, size in (sizes | {"capacity": 0 if capacity is None else capacity}).items():
+            if not isinstance(size, int) or not 0 <= size < 1 << 31:
+                raise ArgumentError(f"`{name}` is {size!r}; it must be an int from 0 to 2^31 - 1")
         terms = Terms(
-            *(key_of(group), group.ranks, self.local_experts, _LAYOUTS[layout], experts, topk),
+            *(key_of(group), group.ranks, self.local_experts, layout, experts, topk),
             *(max_tokens, alignment, capacity, sms),
         )
         # This refuses bad sizes now.
-        c.handle_bytes(terms.shape(c.LEAST_HIDDEN), group.ranks, 0, capacity or 0)
+        Offsets.of(terms.form(0, capacity or 0))
         self._terms, self._capacity = str(terms), capacity
 
     def dispatch(
@@ -102,7 +106,6 @@ class Exchange:
         size = self._capacity
         if size is None:
             size = _ops.count(ids, self._terms).item()
-            torch._check(size >= 0)  # type: ignore[no-untyped-call]
         rows, row_probs, row_ids, tables, memory = _ops.dispatch(x, ids, probs, size, self._terms)
         if dense:
             row_probs = None if probs is None else to_dense(row_probs, row_ids, self.local_experts)

@@ -1,0 +1,94 @@
+#include "python/binding/call.h"
+
+namespace expertd::binding {
+namespace {
+
+/// What the Python function for a receive half knows.
+struct Half {
+  MemberPtr member;
+  /// Empty once it has run.
+  Call::Submit submit;
+  expertd_launch launch;
+  int resets;
+};
+
+void Receive(Half& half, Arg stream) {
+  Member& member = *half.member;
+  expertd_launch launch = half.launch;
+  launch.stream = member.device.StreamOf(stream);
+  launch.phase = EXPERTD_PHASE_RECEIVE;
+  const Member::Turn turn(member, launch.lane);
+  if (!half.submit) {
+    throw Failure{EXPERTD_FAILED_PRECONDITION, "the receive half of this call has run already"};
+  }
+  if (half.resets != member.resets) {
+    throw Failure{EXPERTD_FAILED_PRECONDITION,
+                  "the group has been reset since the send half of this call"};
+  }
+  member.RequireOpen();
+  member.Queue([&] { return half.submit(launch); });
+  half.submit = nullptr;
+  member.lanes[launch.lane].held = {};
+  if (!member.device.is_gpu()) Succeed(expertd_check_lane(member.group, launch.lane));
+}
+
+PyObject* ReceiveFromPython(PyObject* box, PyObject* arguments, PyObject* keywords) {
+  static const char* names[] = {"stream", nullptr};
+  Arg stream = Py_None;
+  if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|O", const_cast<char**>(names), &stream)) {
+    return nullptr;
+  }
+  Half& half = Unbox<Half>(box);
+  return ForPython(half.member.get(), [&] {
+    Receive(half, stream);
+    return Object();
+  });
+}
+
+}  // namespace
+
+Call::Call(Member& member, Arg lane, Arg sms, Arg stream)
+    : member(member),
+      device(member.device),
+      stream(stream),
+      launch{.stream = device.StreamOf(stream),
+             .lane = member.PickLane(lane),
+             .sms = ReadCount("sms", sms)},
+      turn_(member, launch.lane),
+      refuses_gradients_(!member.options.detach && RecordsGradients()) {}
+
+Tensor Call::WithoutGradients(const Tensor& tensor) const {
+  if (refuses_gradients_ && !tensor.absent() && IsTrue(Get<"requires_grad">(tensor.object).get())) {
+    throw Failure{EXPERTD_INVALID_ARGUMENT,
+                  "`" + std::string(tensor.name) +
+                      "` requires gradients, which this call would drop; use "
+                      "expertd.training.Exchange, or else torch.no_grad() or detach()"};
+  }
+  return tensor;
+}
+
+Output Call::NewMissing() const {
+  if (member.info.policy != EXPERTD_POLICY_MASK) return {};
+  return device.Allocate(Type::kInt32, {member.info.ranks});
+}
+
+void Call::CheckOnCpu() const {
+  if (!device.is_gpu()) Succeed(expertd_check_lane(member.group, launch.lane));
+}
+
+Object Call::Split(Submit submit, Object tensors) {
+  static PyMethodDef function{
+      "receive", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(ReceiveFromPython)),
+      METH_VARARGS | METH_KEYWORDS, "Runs the receive half, on `stream` or on the current stream."};
+  // Nothing may fail behind the send half, or the lane would wait for a half that nobody has.
+  const Object box = Box(Half{member.shared_from_this(), std::move(submit), launch, member.resets});
+  Object receive = Object::Own(PyCFunction_New(&function, box.get()));
+  expertd_launch first = launch;
+  first.phase = EXPERTD_PHASE_SEND;
+  const Submit& send = Unbox<Half>(box.get()).submit;
+  member.Queue([&] { return send(first); });
+  member.lanes[launch.lane].held = std::move(tensors);
+  return receive;
+}
+
+}  // namespace expertd::binding

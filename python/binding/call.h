@@ -1,0 +1,83 @@
+#pragma once
+
+#include <functional>
+
+#include "python/binding/member.h"
+
+namespace expertd::binding {
+
+/// One operation from Python: its lane, which it holds while it lives, its stream and its outputs.
+class Call {
+ public:
+  using Submit = std::function<expertd_code(const expertd_launch&)>;
+
+  Call(Member& member, Arg lane, Arg sms, Arg stream);
+
+  /// Refuses a tensor whose gradients the operation would drop, and otherwise returns it.
+  Tensor WithoutGradients(const Tensor& tensor) const;
+  /// The output `missing`, which only a group that masks has.
+  Output NewMissing() const;
+  void AwaitTorch(bool prepared = false) const {
+    device.AwaitTorch(stream, launch.stream, prepared);
+  }
+
+  /// Queues the whole operation. On the CPU it also throws the operation's failure.
+  template <class Args>
+  void Run(expertd_code (*operation)(expertd_group*, const Args*), Args& args) {
+    args.launch = launch;
+    member.Queue([&] { return operation(member.group, &args); });
+    CheckOnCpu();
+  }
+
+  /// Queues the send half, and returns the Python function for the other. Until that has run, the
+  /// lane keeps `tensors`.
+  template <class Args>
+  Object Split(expertd_code (*operation)(expertd_group*, const Args*), const Args& args,
+               Object tensors) {
+    const auto submit = [operation, group = member.group, args](const expertd_launch& half) {
+      Args whole = args;
+      whole.launch = half;
+      return operation(group, &whole);
+    };
+    return Split(submit, std::move(tensors));
+  }
+
+  void CheckOnCpu() const;
+
+  Member& member;
+  const Device& device;
+  /// The caller's torch.cuda.Stream, or None.
+  const Arg stream;
+  const expertd_launch launch;
+
+ private:
+  Object Split(Submit submit, Object tensors);
+
+  const Member::Turn turn_;
+  const bool refuses_gradients_;
+};
+
+/// Runs the body of a function that Python has called. `member` may be null, or be set by it.
+template <class Body>
+PyObject* ForPython(Member* const& member, Body body) {
+  const auto raise = [&member](const Failure& failure) {
+    if (member == nullptr) return failure.Raise({});
+    member->found_masked |= failure.code == EXPERTD_ABORTED && failure.operation.empty() &&
+                            member->info.policy == EXPERTD_POLICY_MASK;
+    failure.Raise(member->options.reword);
+  };
+  try {
+    return body().release();
+  } catch (const Raised& raised) {
+    raised.Restore();
+  } catch (const Failure& failure) {
+    raise(failure);
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::system_error& error) {
+    raise({EXPERTD_RESOURCE_EXHAUSTED, std::string("cannot start a thread: ") + error.what()});
+  }
+  return nullptr;
+}
+
+}  // namespace expertd::binding

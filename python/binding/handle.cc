@@ -1,0 +1,88 @@
+#include "python/binding/handle.h"
+
+#include <bit>
+
+namespace expertd::binding {
+namespace {
+
+using Fields = std::array<int32_t, sizeof(HandleForm) / sizeof(int32_t)>;
+
+constexpr int64_t kWord = sizeof(int32_t);
+/// The library rounds the size of its part up to this.
+constexpr int64_t kHandleAlignment = 16;
+
+}  // namespace
+
+HandleForm HandleForm::FromPython(Arg form) {
+  Fields fields{};
+  if (!PyTuple_Check(form) || PyTuple_Size(form) != std::ssize(fields)) {
+    Refuse("handle", "damaged", "as a dispatch has returned it");
+  }
+  for (int index = 0; index < std::ssize(fields); ++index) {
+    fields[index] = Narrow(ReadInteger("handle", PyTuple_GetItem(form, index), -1, INT32_MAX));
+  }
+  return std::bit_cast<HandleForm>(fields);
+}
+
+Object HandleForm::ToTuple() const {
+  const auto fields = std::bit_cast<Fields>(*this);
+  return ToPython(std::span<const int32_t>(fields));
+}
+
+expertd_shape HandleForm::shape() const {
+  return {.layout = static_cast<expertd_layout>(layout),
+          .hidden = hidden,
+          .experts = experts,
+          .topk = topk,
+          .max_tokens = max_tokens};
+}
+
+HandleForm::Tables HandleForm::TablesFor(const expertd_sizes& sizes) const {
+  const int64_t lists = layout == EXPERTD_LAYOUT_EXPERT ? local_experts : 1;
+  Tables tables{};
+  tables.source_tokens =
+      static_cast<int64_t>(sizes.handle_received + room * sizes.handle_entry_bytes) +
+      kHandleAlignment;
+  tables.source_counts = tables.source_tokens + kWord * lists * room;
+  tables.expert_counts = tables.source_counts + kWord * lists * ranks;
+  tables.expert_ends = tables.expert_counts + kWord * local_experts;
+  tables.bytes = tables.expert_ends + 2 * kWord * local_experts;
+  return tables;
+}
+
+expertd_sizes HandleForm::Sizes(int group_ranks) const {
+  const expertd_dispatch_args args{.size = sizeof args,
+                                   .shape = shape(),
+                                   .tokens = tokens,
+                                   .capacity = layout == EXPERTD_LAYOUT_EXPERT ? 0 : room};
+  expertd_sizes sizes{.size = sizeof sizes};
+  Succeed(expertd_get_sizes(&args, 0, group_ranks, &sizes));
+  return sizes;
+}
+
+Handle Handle::Read(const Call& call, Arg given) {
+  PyObject* form = PyObject_GetAttr(given, Interned<"_form">());
+  if (form == nullptr) {
+    PyErr_Clear();
+    Refuse("handle", given, "the handle of a dispatch");
+  }
+  Handle handle{HandleForm::FromPython(Object::Own(form).get()), Get<"memory">(given)};
+  const Tensor memory = call.device.Read("handle", handle.memory.get());
+  const auto bytes = static_cast<int64_t>(handle.form.Sizes(handle.form.ranks).handle_bytes);
+  if (!memory.here || memory.type != Type::kUint8 || !memory.contiguous ||
+      memory.elements < bytes || handle.form.capacity > handle.form.room) {
+    memory.Refuse(call.device.On("as a dispatch has returned it,"));
+  }
+  handle.data = memory.data;
+  if (handle.form.ranks == call.member.info.ranks) return handle;
+
+  const expertd_sizes sizes = handle.form.Sizes(call.member.info.ranks);
+  const auto header = [&](const Object& of) {
+    return Get<"narrow">(of)(0, 0, sizes.handle_starts);
+  };
+  const Object larger = Get<"new_zeros">(handle.memory)(sizes.handle_bytes);
+  Get<"copy_">(header(larger))(header(handle.memory));
+  return {handle.form, larger, call.device.Read("handle", larger.get()).data, true};
+}
+
+}  // namespace expertd::binding

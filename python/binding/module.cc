@@ -1,0 +1,251 @@
+// The module expertd._binding: its functions that move no rows, and the table of all of them.
+
+#include <type_traits>
+
+#include "python/binding/handle.h"
+#include "python/binding/operations.h"
+
+namespace expertd::binding {
+namespace {
+
+/// The options that decide a window's size. `options` is a dict with the names of Group's.
+expertd_join_options ReadWindow(Arg options) {
+  const auto item = [options](const char* name) {
+    return Object::Own(PyMapping_GetItemString(options, name));
+  };
+  const auto bytes = [&](const char* name) { return ReadBytes(name, item(name).get()); };
+  const auto count = [&](const char* name) { return ReadCount(name, item(name).get()); };
+  return {.size = sizeof(expertd_join_options),
+          .ranks = count("ranks"),
+          .slot_bytes = bytes("slot_bytes"),
+          .heap_bytes = bytes("heap_bytes"),
+          .pipe_depth = count("pipe_depth"),
+          .pipe_bytes = bytes("pipe_bytes"),
+          .high_throughput_only = IsTrue(item("high_throughput_only").get())};
+}
+
+Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placement, Arg policy,
+            Arg sms, Arg timeout_ms, Arg rendezvous, Arg transport, Arg daemon, Arg order,
+            Arg watch, Arg reword, Arg detach, Arg whole_weights, Arg staging_bytes) {
+  expertd_join_options options = ReadWindow(window);
+  options.socket = PyBytes_AsString(socket);
+  if (options.socket == nullptr) throw Raised();
+  options.group = ReadText("name", name);
+  options.rank = ReadCount("rank", rank);
+  options.placement = static_cast<expertd_placement>(
+      ReadChoice("placement", placement, {"auto", "inline", "daemon"}));
+  options.policy = static_cast<expertd_policy>(ReadChoice("policy", policy, {"fail", "mask"}));
+  options.sms = ReadCount("sms", sms);
+  options.timeout_ms = ReadInteger("timeout", timeout_ms, 0, INT64_MAX);
+  options.rendezvous = ReadText("rendezvous", rendezvous);
+  options.transport = ReadText("transport", transport);
+  options.staging_bytes = ReadBytes("staging_bytes", staging_bytes);
+  const auto member = std::make_shared<Member>(
+      Device(device),
+      Member::Options{Object::Share(reword), IsTrue(detach), IsTrue(whole_weights)});
+  member->Join(options, Object::Share(daemon),
+               order == Py_None ? nullptr : Unbox<Order>(order).shared.get(), IsTrue(watch));
+  const expertd_group_info& info = member->info;
+  const char* taken = info.placement == EXPERTD_PLACEMENT_INLINE ? "inline" : "daemon";
+  return Tuple(Box(member), taken, info.placement_reason, info.sms, info.slot_bytes,
+               info.window_bytes, info.nodes, info.first_local_rank, info.local_ranks,
+               info.transport, info.transport_reason);
+}
+
+void Close(Member& member) { member.Close(); }
+void Check(Member& member, Arg lane) { member.Check(lane); }
+void Synchronize(Member& member, Arg stream, Arg lane) { member.Synchronize(stream, lane); }
+void Reset(Member& member, Arg wait_ms) {
+  member.Reset(ReadInteger("wait", wait_ms, 0, INT64_MAX));
+}
+
+void Mask(Member& member, Arg rank) {
+  member.RequireOpen();
+  const int32_t number = Narrow(ReadInteger("rank", rank, 0, member.info.ranks - 1));
+  member.Wait([&] { return expertd_mask(member.group, number); });
+}
+
+Object Waiting(Member& member) {
+  member.RequireOpen();
+  int32_t ranks = 0;
+  Succeed(expertd_waiting(member.group, &ranks));
+  return ToPython(ranks);
+}
+
+Object Masked(Member& member) {
+  const Object seen = member.ViewOf(member.info.masked, Type::kInt32);
+  return Tuple(seen, std::exchange(member.found_masked, false));
+}
+
+Object WaitedNs(Member& member) { return member.ViewOf(member.info.waited_ns, Type::kInt64); }
+
+Object Allocate(Member& member, Arg bytes) {
+  return member.Allocate(ReadInteger("shape", bytes, 0, INT64_MAX));
+}
+
+void Barrier(Member& member, Arg lane, Arg stream) {
+  const Call call(member, lane, ToPython(0).get(), stream);
+  member.Queue([&] { return expertd_barrier(member.group, &call.launch); });
+  call.CheckOnCpu();
+}
+
+template <auto kOperation>
+void Pipe(Member& member, Arg given, Arg peer, Arg lane, Arg sms, Arg stream) {
+  Call call(member, lane, sms, stream);
+  const Tensor tensor = call.device.Read("tensor", given);
+  if (!tensor.here || !tensor.contiguous) tensor.Refuse(call.device.On("contiguous"));
+  expertd_pipe_args args{.size = sizeof args,
+                         .peer = ReadCount("peer", peer),
+                         .buffer = tensor.data,
+                         .bytes = tensor.elements * tensor.item_bytes};
+  call.Run(kOperation, args);
+}
+
+Object CreateOrder(Arg given) {
+  const Device device(given);
+  expertd_order* order = nullptr;
+  Succeed(expertd_create_order(device.Uuid().c_str(), &order));
+  return Box(Order{device, OrderPtr(order, expertd_destroy_order)});
+}
+
+void Follow(Arg box, Arg stream) {
+  const Order& order = Unbox<Order>(box);
+  Succeed(expertd_follow(order.shared.get(), order.device.StreamOf(stream)));
+}
+
+void Fork(Arg box, Arg stream) {
+  const auto& [device, shared] = Unbox<Order>(box);
+  Succeed(expertd_fork(shared.get(), device.StreamOf(stream), device.StreamOf(Py_None)));
+}
+
+Object CurrentStream(Arg box) {
+  return Object::Own(PyLong_FromVoidPtr(Unbox<Order>(box).device.StreamOf(Py_None)));
+}
+
+Object SlotBytes(Arg layout, Arg ranks, Arg hidden, Arg experts, Arg topk, Arg max_tokens,
+                 Arg order) {
+  const expertd_shape shape{.layout = ReadLayout(layout),
+                            .hidden = ReadCount("hidden", hidden),
+                            .experts = ReadCount("experts", experts),
+                            .topk = ReadCount("topk", topk),
+                            .max_tokens = ReadCount("max_tokens", max_tokens)};
+  const int32_t size = ReadCount("ranks", ranks);
+  const expertd_sum sum = ReadOrder(order);
+  uint64_t bytes = 0;
+  Succeed(shape.layout == EXPERTD_LAYOUT_EXPERT
+              ? expertd_slot_bytes(&shape, size, &bytes)
+              : expertd_packed_slot_bytes(&shape, size, sum, &bytes));
+  return ToPython(bytes);
+}
+
+Object WindowBytes(Arg window, Arg nodes) {
+  const expertd_join_options options = ReadWindow(window);
+  uint64_t bytes = 0;
+  Succeed(expertd_window_bytes(&options, ReadCount("nodes", nodes), &bytes));
+  return ToPython(bytes);
+}
+
+Object LocalExperts(Arg rank, Arg ranks, Arg experts) {
+  const expertd_dispatch_args args{
+      .size = sizeof args,
+      .shape = {.hidden = 8,
+                .experts = Narrow(ReadInteger("experts", experts, 1, EXPERTD_MAX_EXPERTS)),
+                .topk = 1}};
+  expertd_sizes sizes{.size = sizeof sizes};
+  Succeed(expertd_get_sizes(&args, ReadCount("rank", rank), ReadCount("ranks", ranks), &sizes));
+  return Tuple(sizes.first_expert, sizes.first_expert + sizes.local_experts);
+}
+
+Object HandleOffsets(Arg given) {
+  const HandleForm form = HandleForm::FromPython(given);
+  const expertd_sizes sizes = form.Sizes(form.ranks);
+  const HandleForm::Tables tables = form.TablesFor(sizes);
+  return Tuple(sizes.handle_starts, sizes.handle_sent, sizes.handle_received, tables.source_tokens,
+               tables.source_counts, tables.expert_counts, tables.expert_ends, tables.bytes);
+}
+
+/// Python's function for one above, whose arguments are all positional.
+template <auto kFunction, class = decltype(kFunction)>
+struct Entry;
+
+template <auto kFunction, class Result, class First, class... Others>
+struct Entry<kFunction, Result (*)(First, Others...)> {
+  static constexpr bool kOfMember = std::is_same_v<First, Member&>;
+
+  static PyObject* Run(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+    if (count != 1 + sizeof...(Others)) {
+      return PyErr_Format(PyExc_TypeError, "%zu arguments are needed", 1 + sizeof...(Others));
+    }
+    Member* member = nullptr;
+    return ForPython(member, [&] {
+      if constexpr (kOfMember) member = Unbox<MemberPtr>(arguments[0]).get();
+      return Invoke(member, arguments, std::index_sequence_for<Others...>());
+    });
+  }
+
+  template <size_t... kIndices>
+  static Object Invoke(Member* member, PyObject* const* arguments,
+                       std::index_sequence<kIndices...> /*indices*/) {
+    const auto invoke = [&] {
+      if constexpr (kOfMember) {
+        return kFunction(*member, arguments[kIndices + 1]...);
+      } else {
+        return kFunction(arguments[0], arguments[kIndices + 1]...);
+      }
+    };
+    if constexpr (std::is_void_v<Result>) {
+      invoke();
+      return {};
+    } else {
+      return invoke();
+    }
+  }
+};
+
+template <auto kFunction>
+PyMethodDef Define(const char* name) {
+  const auto run = reinterpret_cast<void (*)()>(Entry<kFunction>::Run);
+  return {name, reinterpret_cast<PyCFunction>(run), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef functions[] = {Define<Join>("join"),
+                           Define<Close>("close"),
+                           Define<Check>("check"),
+                           Define<Synchronize>("synchronize"),
+                           Define<Reset>("reset"),
+                           Define<Mask>("mask"),
+                           Define<Masked>("masked"),
+                           Define<Waiting>("waiting"),
+                           Define<WaitedNs>("waited_ns"),
+                           Define<Allocate>("allocate"),
+                           Define<Barrier>("barrier"),
+                           Define<Pipe<expertd_send>>("send"),
+                           Define<Pipe<expertd_receive>>("receive"),
+                           Define<DispatchByExpert>("dispatch_by_expert"),
+                           Define<Dispatch>("dispatch"),
+                           Define<Redispatch>("redispatch"),
+                           Define<Count>("count"),
+                           Define<Tally>("tally"),
+                           Define<Combine>("combine"),
+                           Define<CreateOrder>("create_order"),
+                           Define<Follow>("follow"),
+                           Define<Fork>("fork"),
+                           Define<CurrentStream>("current_stream"),
+                           Define<SlotBytes>("slot_bytes"),
+                           Define<WindowBytes>("window_bytes"),
+                           Define<LocalExperts>("local_experts"),
+                           Define<HandleOffsets>("handle_offsets"),
+                           {}};
+
+PyModuleDef definition{PyModuleDef_HEAD_INIT, "expertd._binding", nullptr, -1, functions};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__binding() {
+  return ForPython(nullptr, [] {
+    ImportTorch();
+    return Object::Own(PyModule_Create(&definition));
+  });
+}
+
+}  // namespace expertd::binding
