@@ -8,6 +8,7 @@
                 fused         without hooks; fused_dispatch is the dispatch alone
   elastic     ElasticBuffer's FP8 dispatch and its combine, plain and expanded, in a CUDA graph
   prefill     Buffer's FP8 dispatch with its layout call, and its combine, eager; host time of each
+  calls       Buffer's layout call alone, and with its FP8 dispatch, as vLLM and SGLang make them
   memory      MiB of GPU memory a rank that decode takes, with the engine of a private daemon
   layer       BF16 decode with the experts' matrix products, in a CUDA graph
   window      prefill through the `expertd` module, with the rows in the window
@@ -29,7 +30,7 @@ from case import DECODE, PREFILL, Case
 from launch import launch
 
 LARGE_BATCHES = ("prefill", "window", "expanded")
-MEASUREMENTS = ("decode", "elastic", "memory", "layer", "all-to-all", *LARGE_BATCHES)
+MEASUREMENTS = ("decode", "elastic", "calls", "memory", "layer", "all-to-all", *LARGE_BATCHES)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -16,7 +16,7 @@ from case import Case, Results
 from decode import decode, layer, memory
 from elastic import elastic
 from expanded import expanded
-from prefill import prefill
+from prefill import calls, prefill
 
 
 def window(case: Case) -> Results:
@@ -30,6 +30,7 @@ FUNCTIONS: dict[str, Callable[[Case], Results]] = {
     "decode": decode,
     "elastic": elastic,
     "prefill": prefill,
+    "calls": calls,
     "memory": memory,
     "layer": layer,
     "window": window,

@@ -5,7 +5,6 @@
 #include <span>
 
 #include "absl/strings/str_format.h"
-#include "base/clock.h"
 #include "client/commands.h"
 #include "client/member.h"
 #include "kernels/protocol/geometry.h"
@@ -13,11 +12,8 @@
 namespace expertd::client {
 namespace {
 
-constexpr int32_t kNotLanded = -1;
 /// A smaller batch is published too quickly to hide a further launch.
 constexpr int64_t kLeastEarlyBytes = int64_t{2} << 20;
-/// Asking the stream takes about a microsecond, in which the counts would go unnoticed.
-constexpr absl::Duration kStreamCheck = absl::Microseconds(20);
 
 expertd_dispatch_args WithoutOutputs(expertd_dispatch_args args) {
   args.capacity = 0;
@@ -40,19 +36,6 @@ bool PaysToSendEarly(const Member& member, const expertd_dispatch_args& args) {
   const uintptr_t offset =
       reinterpret_cast<uintptr_t>(args.x) - reinterpret_cast<uintptr_t>(view.heap());
   return member.runs_inline() && !view.layout.relayed() && offset >= view.layout.heap_bytes;
-}
-
-/// A kernel writes each word once, so the host watches the words. That needs no event, and does not
-/// wait for what is queued behind the count. A failed count writes zeros, and only its kernel's end
-/// puts the failure in sight, so zeros alone prove nothing.
-bool HaveLanded(std::span<int32_t> words) {
-  bool any = false;
-  for (int32_t& word : words) {
-    const int32_t count = std::atomic_ref(word).load(std::memory_order_acquire);
-    if (count == kNotLanded) return false;
-    any |= count != 0;
-  }
-  return any;
 }
 
 absl::Status Held(int lane) {
@@ -112,44 +95,28 @@ absl::Status Lane::BeginExact(Member& member, const expertd_dispatch_args& args)
 
 absl::Status Lane::Count(Member& member) {
   const View& view = member.view();
-  if (landing_ == nullptr) {
-    absl::StatusOr<Mapping> memory;
-    member.streams().BesideCaptures([&] {
-      memory = member.streams().AllocateOnHost((view.ranks() + kMaxExperts) * sizeof(int32_t));
-    });
-    EXPERTD_ASSIGN_OR_RETURN(landing_, std::move(memory));
-  }
   const Shape shape = ToShape(begun_.shape);
-  sources_ = shape.layout == Layout::kExpert ? 0 : view.ranks();
-  experts_ =
-      ExpertMap::For(std::clamp(shape.experts, 1, kMaxExperts), view.ranks()).count(view.rank);
-  std::fill_n(landing(), sources_ + experts_, kNotLanded);
+  const bool by_source = shape.layout != Layout::kExpert;
+  const auto experts = ExpertMap::For(std::clamp(shape.experts, 1, kMaxExperts), view.ranks());
+  EXPERTD_RETURN_IF_ERROR(
+      landing_.Clear(member.streams(), by_source ? view.ranks() : 0, experts.count(view.rank)));
   expertd_dispatch_args count = begun_;
   count.handle = nullptr;
   count.after_count = 0;
-  count.source_counts = sources_ == 0 ? nullptr : landing();
-  count.expert_counts = landing() + sources_;
+  count.source_counts = by_source ? landing_.by_source().data() : nullptr;
+  count.expert_counts = landing_.by_expert().data();
   return Submit(member, CountCommand(count), count.launch);
 }
 
 absl::StatusOr<expertd_counts> Lane::AwaitCounts(Member& member, absl::Duration limit,
                                                  int32_t* expert_counts) {
   if (exact_ == Exact::kNone) return NotBegun();
-  const std::span<int32_t> words(landing(), sources_ + experts_);
-  const absl::Time start = SteadyNow();
-  for (absl::Time checked = start; exact_ == Exact::kCounting && !HaveLanded(words);) {
-    const absl::Time now = SteadyNow();
-    if (now - checked < kStreamCheck) continue;
-    checked = now;
-    EXPERTD_ASSIGN_OR_RETURN(const bool idle, member.streams().IsIdle(begun_.launch.stream));
-    if (idle) break;
-    if (now - start >= limit) return expertd_counts{};
-  }
+  EXPERTD_ASSIGN_OR_RETURN(const bool landed,
+                           landing_.Await(member.streams(), begun_.launch.stream, limit));
+  if (!landed) return expertd_counts{};
   exact_ = Exact::kCounted;
-  std::ranges::replace(words, kNotLanded, 0);
-
-  const std::span by_source = words.first(sources_);
-  const std::span by_expert = words.last(experts_);
+  const std::span by_source = landing_.by_source();
+  const std::span by_expert = landing_.by_expert();
   const int32_t tokens = std::reduce(by_source.begin(), by_source.end());
   if (expert_counts != nullptr) std::ranges::copy(by_expert, expert_counts);
   int64_t rows = 0;

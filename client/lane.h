@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 
+#include "client/landing.h"
 #include "client/stream_order.h"
 #include "expertd/expertd.h"
 
@@ -36,7 +37,6 @@ class Lane {
   absl::Status Count(Member& member);
   absl::Status Deliver(Member& member, expertd_dispatch_args args);
   absl::Status KeepInStep(Member& member);
-  int32_t* landing() const { return reinterpret_cast<int32_t*>(landing_.get()); }
 
   std::shared_ptr<StreamOrder> order_;
   std::atomic<bool> awaits_receive_ = false;
@@ -45,10 +45,7 @@ class Lane {
   /// The exact dispatch's inputs and first handle, without outputs.
   expertd_dispatch_args begun_{};
   bool sent_early_ = false;
-  /// Host memory for a count's results: `sources_` words by source, then `experts_` by expert.
-  Mapping landing_;
-  int sources_ = 0;
-  int experts_ = 0;
+  Landing landing_;
 };
 
 }  // namespace expertd::client

@@ -119,6 +119,8 @@ class DecodeCalls(BufferBase):
         """
         if use_logfmt:
             raise NotImplementedError("`use_logfmt` is not supported: rows return as BF16")
+        if topk_idx is None or topk_weights is None:
+            raise expertd.ArgumentError("`topk_idx` and `topk_weights` cannot be None")
         waits, statistics = combine_wait_recv_cost_stats, None
         with self._lock:
             shape = self._own(handle, DecodeHandle, "low_latency_dispatch").shape

@@ -184,8 +184,8 @@ class ElasticRows(ElasticBase):
         max_tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
         if not 0 < max_tokens <= MOST_TOKENS:
             raise expertd.ArgumentError(
-                f"`num_max_tokens_per_rank` is {max_tokens}; give one from 1 to {MOST_TOKENS}, here "
-                "or to the constructor"
+                f"`num_max_tokens_per_rank` is {max_tokens}; give one from 1 to {MOST_TOKENS}, "
+                "here or to the constructor"
             )
         group, local = self._joined, experts // self.num_ranks
         step = 1 if alignment is None else alignment

@@ -128,7 +128,7 @@ class Handle:
         return type(self)(self.memory, Form(*self._form)._replace(capacity=int(rows)))
 
     def spoiled_if(self: _Handle, wrong: torch.Tensor) -> _Handle:
-        """A copy with which any call fails on all ranks if `wrong` holds. The host does not look."""
+        """A copy with which a call fails on all ranks if `wrong` holds, which the device reads."""
         spoiled = copy.copy(self)
         spoiled.memory = self.memory.clone()
         spoiled._table(0, 1).masked_fill_(wrong, 0)

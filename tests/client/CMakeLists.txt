@@ -1,6 +1,7 @@
 add_executable(client_unit_test
   arguments_test.cc errors_test.cc failure_inbox_test.cc regions_test.cc settings_test.cc
   staging_test.cc trust_test.cc)
+target_sources(client_unit_test PRIVATE streams_test.cc)
 target_link_libraries(client_unit_test PRIVATE
   expertd_client_core expertd_test_support GTest::gtest_main)
 
@@ -12,6 +13,15 @@ set_source_files_properties(package_test.cc PROPERTIES COMPILE_DEFINITIONS
   "BUILD_DIR=\"${PROJECT_BINARY_DIR}\";CMAKE=\"${CMAKE_COMMAND}\";\
 GENERATOR=\"${CMAKE_GENERATOR}\";LIBRARY=\"$<TARGET_FILE:expertd_client>\";\
 SCRATCH_DIR=\"${CMAKE_CURRENT_BINARY_DIR}/scratch\";SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
+target_sources(client_test PRIVATE lane_test.cc)
+
+if(EXPERTD_CUDA)
+  add_library(client_profiler MODULE profiler.cc)
+  target_link_libraries(client_profiler PRIVATE CUDA::toolkit)
+  add_dependencies(client_test client_profiler)
+  set_source_files_properties(lane_test.cc PROPERTIES COMPILE_DEFINITIONS
+    "PROFILER=\"$<TARGET_FILE:client_profiler>\"")
+endif()
 
 # Only package_test.cc links this file, against the installation. Here it gets a compile command for
 # clang-tidy.

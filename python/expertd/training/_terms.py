@@ -73,7 +73,7 @@ class Terms(NamedTuple):
         return Form(*shape, self.ranks, self.local_experts, tokens, rows, rows, self.alignment, -1)
 
     def routing_bytes(self, tokens: int, rows: int) -> int:
-        """The size of that handle's memory. It is linear in both, which may be a tracer's symbols."""
+        """The size of that handle's memory. It is linear in both, which may be symbols."""
         none, token, row = (Offsets.of(self.form(*sizes)).end for sizes in ((0, 0), (1, 0), (0, 1)))
         return none + tokens * (token - none) + rows * (row - none)
 

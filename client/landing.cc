@@ -1,0 +1,57 @@
+#include "client/landing.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/clock.h"
+
+namespace expertd::client {
+namespace {
+
+constexpr int32_t kNotLanded = -1;
+/// Asking the stream takes about a microsecond, in which the counts would go unnoticed.
+constexpr absl::Duration kStreamCheck = absl::Microseconds(20);
+
+}  // namespace
+
+absl::Status Landing::Clear(Streams& streams, int sources, int experts) {
+  if (memory_ == nullptr) {
+    absl::StatusOr<Mapping> memory;
+    streams.BesideCaptures(
+        [&] { memory = streams.AllocateOnHost((kMaxRanks + kMaxExperts) * sizeof(int32_t)); });
+    EXPERTD_ASSIGN_OR_RETURN(memory_, std::move(memory));
+  }
+  words_ = std::span(reinterpret_cast<int32_t*>(memory_.get()), sources + experts);
+  sources_ = sources;
+  std::ranges::fill(words_, kNotLanded);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Landing::Await(Streams& streams, Stream stream, absl::Duration limit) {
+  const absl::Time start = SteadyNow();
+  for (absl::Time checked = start; !HaveLanded();) {
+    const absl::Time now = SteadyNow();
+    if (now - checked < kStreamCheck) continue;
+    checked = now;
+    EXPERTD_ASSIGN_OR_RETURN(const bool idle, streams.IsIdle(stream));
+    if (idle) break;
+    if (now - start >= limit) return false;
+  }
+  // A count that never ran has written nothing.
+  std::ranges::replace(words_, kNotLanded, 0);
+  return true;
+}
+
+// A failed count writes zeros, and only its kernel's end puts the failure in sight. So zeros alone
+// prove nothing.
+bool Landing::HaveLanded() const {
+  bool any = false;
+  for (int32_t& word : words_) {
+    const int32_t count = std::atomic_ref(word).load(std::memory_order_acquire);
+    if (count == kNotLanded) return false;
+    any |= count != 0;
+  }
+  return any;
+}
+
+}  // namespace expertd::client

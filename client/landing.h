@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+
+#include "absl/time/time.h"
+#include "client/streams.h"
+
+namespace expertd::client {
+
+/// Host memory to which a count writes its results, and the host's wait for them.
+///
+/// A kernel writes each word once, so the host watches the words. That needs no event, and does not
+/// wait for what is queued behind the count.
+class Landing {
+ public:
+  /// Prepares for a count, which must be the only one under way. The first call takes the memory.
+  absl::Status Clear(Streams& streams, int sources, int experts);
+  /// Spins until the count on `stream` has written all, or for `limit`. Returns whether it has.
+  absl::StatusOr<bool> Await(Streams& streams, Stream stream, absl::Duration limit);
+
+  std::span<int32_t> by_source() const { return words_.first(sources_); }
+  std::span<int32_t> by_expert() const { return words_.subspan(sources_); }
+
+ private:
+  bool HaveLanded() const;
+
+  Mapping memory_;
+  std::span<int32_t> words_;
+  int sources_ = 0;
+};
+
+}  // namespace expertd::client

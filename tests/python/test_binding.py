@@ -1,0 +1,143 @@
+"""What the native binding promises of PyTorch, of Python's objects and of failed allocations."""
+
+import ast
+import gc
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+
+import deep_ep
+import expertd
+from allocations import after_each_allocation
+from layers import decode_layer, expert_layer, prefill_layer, token_layer
+from reference import EXPERTS, MAX_TOKENS, Batch, assert_close, assert_same
+
+
+def trees_of(package):
+    paths = sorted(Path(package.__file__).parent.rglob("*.py"))
+    return [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+
+
+def private_names_from(root, package):
+    """What `package` imports from `root`, or names by a path from it, with a leading underscore."""
+    paths = []
+    for _, node in trees_of(package):
+        if isinstance(node, ast.ImportFrom):
+            paths += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Import):
+            paths += [alias.name for alias in node.names]
+        elif isinstance(node, ast.Attribute):
+            paths.append(ast.unparse(node))
+    ours = [path for path in paths if path.startswith(f"{root}.")]
+    assert ours
+    return {path for path in ours if "._" in path.replace(".__", ".")}
+
+
+def test_no_private_name_of_pytorch_is_imported():
+    assert private_names_from("torch", expertd) | private_names_from("torch", deep_ep) == set()
+
+
+def test_deep_ep_uses_only_the_public_interface():
+    assert private_names_from("expertd", deep_ep) == set()
+
+    def attributes(package):
+        return {node.attr for _, node in trees_of(package) if isinstance(node, ast.Attribute)}
+
+    private = {name for name in attributes(expertd) if name[0] == "_" and name[1] != "_"}
+    # Both use named tuples, and each has an attribute `_order` of its own.
+    assert private & attributes(deep_ep) <= {"_replace", "_order"}
+
+
+def test_outputs_are_ordinary_tensors(rank):
+    """Trainers free a result by resizing its storage, which memory from DLPack does not allow."""
+    got = rank.group.dispatch(Batch(rank).x, Batch(rank).ids, EXPERTS, cast="fp8")
+    rank.group.synchronize()
+    for tensor in (got.x, got.scales, got.ids):
+        assert type(tensor) is torch.Tensor and not tensor.is_inference()
+        assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
+@pytest.mark.only("cuda")
+def test_the_fill_of_the_deterministic_mode_comes_before_the_call(rank):
+    batch, side = Batch(rank), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    torch.use_deterministic_algorithms(True)
+    try:
+        torch.cuda._sleep(200_000_000)  # Each new tensor is filled with NaN behind this.
+        got = rank.group.dispatch(batch.x, batch.ids, EXPERTS, stream=side)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.cuda.synchronize()
+    assert_same(got.x, batch.delivered(batch.all_x))
+
+
+def test_a_count_foretells_its_dispatch(rank):
+    group, batch = rank.group, Batch(rank)
+    hidden = batch.x.shape[1]
+    counts = group.count(batch.ids, EXPERTS, hidden)
+    assert counts == (len(batch.delivered(batch.all_x)), batch.delivered_routing()[2])
+    counts = group.count(batch.ids, EXPERTS, hidden, layout="expanded", alignment=16)
+    got = group.dispatch_expanded(batch.x, batch.ids, EXPERTS, alignment=16)
+    assert counts == (len(got.x), got.counts)
+
+
+@pytest.mark.parametrize("tokens", [9, 520], ids=["small", "sent early"])
+def test_any_allocation_of_a_dispatch_may_fail(rank, tokens):
+    batch = Batch(rank, tokens=(tokens, tokens, 3), hidden=2048)
+
+    def run():
+        return group.dispatch(batch.x, batch.ids, EXPERTS, weights=batch.weights)
+
+    def fail(_):
+        if next(numbers) == failing:
+            raise torch.OutOfMemoryError
+
+    with rank.join(slot_bytes=3 << 20) as group:
+        # The handle comes before the count. The rows, their ids and their weights come after it.
+        for failing in range(4):
+            numbers = iter(range(9))
+            if rank.index == 1:
+                with pytest.raises(torch.OutOfMemoryError), after_each_allocation(fail):
+                    run()
+            elif failing > 0 and tokens < 512:
+                with pytest.raises(expertd.OperationError, match="raised after its count"):
+                    run()
+                    group.synchronize()
+            elif failing > 0:
+                assert_same(run().x, batch.delivered(batch.all_x))
+            assert_close(token_layer(group, batch)[1], batch.layer_output())
+
+
+def test_a_split_call_keeps_its_tensors_until_its_receive_half(rank):
+    group, batch = rank.group, Batch(rank)
+    got = group.dispatch_by_expert(batch.x, batch.ids, EXPERTS, MAX_TOKENS, split=True)
+    rows, receive = weakref.ref(got.x), got.receive
+    del got
+    assert rows() is not None
+    receive()
+    assert rows() is None
+
+
+def test_calls_leak_no_object(rank):
+    group, buffer, batch = rank.group, rank.buffer, Batch(rank)
+
+    def calls():
+        token_layer(group, batch), expert_layer(group, batch), group.masked(), group.waited_ns()
+        prefill_layer(buffer, batch), decode_layer(buffer, batch, return_recv_hook=True)
+        for ids in (batch.ids.float(), torch.full_like(batch.ids, EXPERTS)):
+            with pytest.raises(expertd.Error):
+                group.dispatch(batch.x, ids, EXPERTS)
+
+    def in_use(repeats):
+        for _ in range(repeats):
+            calls()
+        gc.collect()
+        return sys.getallocatedblocks(), [sys.getrefcount(t) for t in (batch.x, batch.ids, group)]
+
+    (blocks, references), repeats = in_use(20), 60
+    later_blocks, later_references = in_use(repeats)
+    assert later_references == references
+    assert later_blocks - blocks < repeats
