@@ -35,7 +35,6 @@ set_target_properties(expertd_wheel PROPERTIES
   LINKER_LANGUAGE CXX
   LINK_DEPENDS ${exports})
 
-add_subdirectory(binding)
 target_link_libraries(expertd_binding PRIVATE expertd_wheel)
 install(TARGETS expertd_binding DESTINATION expertd COMPONENT wheel)
 

@@ -7,6 +7,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
 # shellcheck disable=SC2034  # The scripts that source this one use it.
 test_venv=$(realpath --canonicalize-missing "${EXPERTD_VENV:-$root/build-tools/python}")
+newest_venv=$test_venv-newest
 
 build_packages=(ccache cmake g++ libabsl-dev libcli11-dev libfabric-dev libgrpc++-dev libibverbs-dev
   libprotobuf-dev libspdlog-dev libssl-dev libtomlplusplus-dev ninja-build pkg-config
@@ -62,14 +63,19 @@ install_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
-# usage: provide_venv FOLDER REQUIREMENTS_FILE
+# usage: provide_venv FOLDER REQUIREMENTS_FILE [PIP_OPTION...]
 provide_venv() {
   cmp -s "$2" "$1/requirements.txt" && return
   install_packages python3-venv
   note "installing $(basename "$2") into $1"
   /usr/bin/python3 -m venv "$1"
-  "$1/bin/pip" install --quiet --requirement "$2"
+  "$1/bin/pip" install --quiet --requirement "$2" "${@:3}"
   cp "$2" "$1/requirements.txt"
+}
+
+# Few of its modules are ever imported, so compiling them all would cost more than it saves.
+provide_newest_torch() {
+  provide_venv "$newest_venv" "$root/scripts/newest-torch-requirements.txt" --no-compile
 }
 
 # usage: provide_programs "PROGRAM..." CONDA_PACKAGE...

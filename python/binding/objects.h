@@ -2,6 +2,7 @@
 #pragma once
 
 #include <Python.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -149,15 +150,18 @@ Value& Unbox(Arg box) {
   return *static_cast<Value*>(value);
 }
 
-/// Returns what `work` does, and lets other Python threads run meanwhile.
-///
-/// The GIL is not taken back in a destructor: an interpreter that is exiting ends its daemon
-/// threads there, by unwinding them. `work` must not throw.
+/// Returns what `work` does, which must not throw, and lets other Python threads run meanwhile.
 template <class Work>
 auto WithoutGil(Work&& work) {
   PyThreadState* state = PyEval_SaveThread();
   auto result = work();
-  PyEval_RestoreThread(state);
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    // An interpreter that exits ends its daemon threads here, by unwinding them. That would release
+    // Python's objects without the GIL, so the thread stays as it is.
+    for (;;) pause();
+  }
   return result;
 }
 

@@ -220,9 +220,9 @@ class ElasticRows(ElasticBase):
         if handle.do_expand and not expands:
             # One row for each token of an expanded dispatch. Its ids route them anew.
             turn.switch()
-            shape = {"max_tokens": routing.max_tokens, "capacity": handle.num_recv_tokens}
+            options |= {"max_tokens": routing.max_tokens, "capacity": handle.num_recv_tokens}
             ids = handle._dispatched_ids()
-            return _Delivery.of(group.dispatch(x, ids, routing.experts, **shape | options))
+            return _Delivery.of(group.dispatch(x, ids, routing.experts, **options))
         if changed_ids is not None:
             turn.switch()
             routing = _changed_ids.for_dispatch(routing, changed_ids)

@@ -407,7 +407,7 @@ class Group:
         It waits for the device, and up to `wait` seconds for masked ranks to call it too. Graphs
         and tensors stay valid. Receive halves and failures not yet raised are forgotten.
         """
-        if not isinstance(wait, numbers.Real) or not 0 <= wait < math.inf:
+        if not isinstance(wait, numbers.Real) or not 0 <= wait < 2**53:
             raise ArgumentError(f"`wait` is {wait!r}; it must be 0 or more seconds")
         if self._masked_on_host is not None:
             self._masked_on_host.zero_()

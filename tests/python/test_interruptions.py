@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import expertd
-from programs import daemon_at, eventually, start_python
+from programs import daemon_at, eventually, run_python, start_python
 from ranks import RANKS, TEST_SECONDS, environment
 from reference import EXPERTS, Batch
 
@@ -168,6 +168,23 @@ def test_close_leaves_although_a_window_tensor_lives(rank):
         again.empty((64,), torch.float32).fill_(RANKS)
         meet(again)
     assert kept.tolist() == [rank.index] * 64
+
+
+EXITS_BESIDE_A_CALL = """
+import contextlib, threading, time, expertd
+group = expertd.Group(name, 0, 1, device="cpu", slot_bytes=1 << 16)
+def meet():
+    while True:
+        with contextlib.suppress(expertd.Error):
+            group.barrier()
+threading.Thread(target=meet, daemon=True).start()
+time.sleep(0.2)
+"""
+
+
+def test_a_program_may_exit_while_a_daemon_thread_calls(tmp_path):
+    ended = run_python(f"name = {str(tmp_path)!r}" + EXITS_BESIDE_A_CALL, tmp_path)
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 FORKS_AND_WAITS = """
