@@ -17,8 +17,7 @@
 
 Times are microseconds a call. On the device they are the slowest rank's median and p99. Each
 measurement gives a line of JSON. Ranks are dealt round the visible GPUs, and those that share one
-need MPS. $EXPERTD_PLACEMENT chooses expertd's placement, and $EXPERTD_IN_WINDOW where its decode
-results lie.
+need MPS. $EXPERTD_PLACEMENT chooses expertd's placement.
 """
 
 import argparse

@@ -46,7 +46,6 @@ def describe_setting() -> dict[str, str]:
     return {
         "module": "expertd",
         "placement": os.environ.get("EXPERTD_PLACEMENT", "auto"),
-        "in_window": os.environ.get("EXPERTD_IN_WINDOW", "none"),
         **setting,
     }
 

@@ -7,13 +7,13 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
+#include "client/engine_route.h"
 #include "client/failure_inbox.h"
 #include "client/lane.h"
 #include "client/lifeline.h"
 #include "client/memory.h"
 #include "client/regions.h"
 #include "client/session.h"
-#include "client/staging.h"
 #include "client/watcher.h"
 
 namespace expertd::client {
@@ -42,7 +42,7 @@ class Member {
   absl::Status Unregister(void* buffer) ABSL_LOCKS_EXCLUDED(registration_);
 
   /// Takes a command whose buffers are addresses. By doorbell it makes no RPC, system call or
-  /// allocation unless it refuses.
+  /// allocation unless it refuses, or the engine has yet to see a buffer.
   absl::Status Submit(Command command, const expertd_launch& launch);
   absl::Status Tally(const expertd_tally_args& args);
   /// `lane` may be kAllLanes.
@@ -53,7 +53,7 @@ class Member {
   absl::Status Mask(int rank) { return session_->Mask(rank); }
   int Waiting() const;
 
-  bool runs_inline() const;
+  bool runs_inline() const { return !route_; }
   const View& view() const { return memory_.view(); }
   Streams& streams() const { return *streams_; }
   absl::StatusOr<std::shared_ptr<StreamOrder>> NewOrder() { return StreamOrder::Create(streams_); }
@@ -65,10 +65,6 @@ class Member {
   Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,
          std::unique_ptr<Session> session, GroupMemory memory, Fd board);
 
-  /// Takes the room that the daemon has added to the heap, before anything else can.
-  absl::Status OpenStaging(uint64_t bytes);
-  absl::Status ClearStaging();
-  absl::Status SubmitStaged(Command command, BufferSet unseen, const expertd_launch& launch);
   /// Fails once the board says that this rank can run nothing more.
   absl::Status CheckServed() const;
 
@@ -77,7 +73,6 @@ class Member {
   std::array<Lane, kLanes> lanes_;
   Watcher watcher_;
   const std::string group_;
-  const expertd_entry entry_;
   std::unique_ptr<Session> session_;
   const Terms terms_;
   const std::unique_ptr<Backend> backend_;
@@ -86,7 +81,8 @@ class Member {
   LifelineKeeper lifeline_;
   FailureInbox failures_;
   RegionMap regions_;
-  std::optional<StagingArea> staging_;
+  /// Absent where the worker runs its own commands.
+  std::optional<EngineRoute> route_;
   /// Makes the engine's regions and `regions_` change together. Operations never take it.
   absl::Mutex registration_;
 };

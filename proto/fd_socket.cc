@@ -61,9 +61,9 @@ absl::StatusOr<GroupFds> FetchGroupFds(std::string_view socket, std::string_view
   return GroupFds{std::move(fds), std::move(board)};
 }
 
-absl::Status DepositFd(std::string_view socket, std::string_view token, int fd,
-                       const FdPatience& patience) {
-  return Exchange(socket, token, {&fd, 1}, patience).status();
+absl::Status DepositFds(std::string_view socket, std::string_view token, std::span<const int> fds,
+                        const FdPatience& patience) {
+  return Exchange(socket, token, fds, patience).status();
 }
 
 std::string EncodeFdReply(const absl::Status& status) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,10 +31,10 @@ using FdPatience = std::function<absl::Status()>;
 absl::StatusOr<GroupFds> FetchGroupFds(std::string_view socket, std::string_view token,
                                        const FdPatience& patience = {});
 
-/// Gives the daemon a copy of `fd`, against a token from CreateFdToken. Register names the same
-/// token afterwards.
-absl::Status DepositFd(std::string_view socket, std::string_view token, int fd,
-                       const FdPatience& patience = {});
+/// Gives the daemon copies of `fds`, against a token from CreateFdToken. Register or Share names
+/// the same token afterwards.
+absl::Status DepositFds(std::string_view socket, std::string_view token, std::span<const int> fds,
+                        const FdPatience& patience = {});
 
 /// The daemon's reply for `status`.
 std::string EncodeFdReply(const absl::Status& status);

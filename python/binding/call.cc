@@ -76,7 +76,7 @@ void Call::CheckOnCpu() const {
   if (!device.is_gpu()) Succeed(expertd_check_lane(member.group, launch.lane));
 }
 
-Object Call::Split(Submit submit, Object tensors) {
+Object Call::Split(Submit submit, Object tensors, bool may_start) {
   static PyMethodDef function{
       "receive", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(ReceiveFromPython)),
       METH_VARARGS | METH_KEYWORDS, "Runs the receive half, on `stream` or on the current stream."};
@@ -84,7 +84,7 @@ Object Call::Split(Submit submit, Object tensors) {
   const Object box = Box(Half{member.shared_from_this(), std::move(submit), launch, member.resets});
   Object receive = Object::Own(PyCFunction_New(&function, box.get()));
   expertd_launch first = launch;
-  first.phase = EXPERTD_PHASE_SEND;
+  first.phase = may_start && member.options.early_finish ? EXPERTD_PHASE_START : EXPERTD_PHASE_SEND;
   const Submit& send = Unbox<Half>(box.get()).submit;
   member.Queue([&] { return send(first); });
   member.lanes[launch.lane].held = std::move(tensors);

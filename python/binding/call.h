@@ -30,16 +30,17 @@ class Call {
   }
 
   /// Queues the send half, and returns the Python function for the other. Until that has run, the
-  /// lane keeps `tensors`.
+  /// lane keeps `tensors`. With `may_start` the call has no output or bias of the caller's, so a
+  /// group with `early_finish` lets the engine finish it before that half.
   template <class Args>
   Object Split(expertd_code (*operation)(expertd_group*, const Args*), const Args& args,
-               Object tensors) {
+               Object tensors, bool may_start) {
     const auto submit = [operation, group = member.group, args](const expertd_launch& half) {
       Args whole = args;
       whole.launch = half;
       return operation(group, &whole);
     };
-    return Split(submit, std::move(tensors));
+    return Split(submit, std::move(tensors), may_start);
   }
 
   void CheckOnCpu() const;
@@ -51,7 +52,7 @@ class Call {
   const expertd_launch launch;
 
  private:
-  Object Split(Submit submit, Object tensors);
+  Object Split(Submit submit, Object tensors, bool may_start);
 
   const Member::Turn turn_;
   const bool refuses_gradients_;

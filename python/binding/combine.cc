@@ -110,7 +110,8 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
   if (splits) {
     const Object held =
         Tuple(x, handle.memory, ids_given, weights, biases, out.tensor, missing.tensor);
-    receive = call.Split(expertd_combine, args, held);
+    receive = call.Split(expertd_combine, args, held,
+                         given_out.absent() && PyTuple_Size(biases.get()) == 0);
   } else {
     call.Run(expertd_combine, args);
   }

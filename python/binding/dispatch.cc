@@ -343,7 +343,7 @@ Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tok
                                handle.form.ToTuple(), missing.tensor);
   call.AwaitTorch();
   if (IsTrue(split)) {
-    return Tuple(outputs, call.Split(expertd_dispatch, args, Tuple(outputs, x, scales, ids)));
+    return Tuple(outputs, call.Split(expertd_dispatch, args, Tuple(outputs, x, scales, ids), true));
   }
   call.Run(expertd_dispatch, args);
   return Tuple(outputs, Object());

@@ -32,6 +32,7 @@ class Member : public std::enable_shared_from_this<Member> {
     Object reword;
     bool detach;
     bool whole_weights;
+    bool early_finish;
   };
 
   struct Lane {

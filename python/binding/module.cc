@@ -26,7 +26,8 @@ expertd_join_options ReadWindow(Arg options) {
 
 Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placement, Arg policy,
             Arg sms, Arg timeout_ms, Arg rendezvous, Arg transport, Arg daemon, Arg order,
-            Arg watch, Arg reword, Arg detach, Arg whole_weights, Arg staging_bytes) {
+            Arg watch, Arg reword, Arg detach, Arg whole_weights, Arg early_finish,
+            Arg staging_bytes) {
   expertd_join_options options = ReadWindow(window);
   options.socket = PyBytes_AsString(socket);
   if (options.socket == nullptr) throw Raised();
@@ -41,15 +42,15 @@ Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placemen
   options.transport = ReadText("transport", transport);
   options.staging_bytes = ReadBytes("staging_bytes", staging_bytes);
   const auto member = std::make_shared<Member>(
-      Device(device),
-      Member::Options{Object::Share(reword), IsTrue(detach), IsTrue(whole_weights)});
+      Device(device), Member::Options{Object::Share(reword), IsTrue(detach), IsTrue(whole_weights),
+                                      IsTrue(early_finish)});
   member->Join(options, Object::Share(daemon),
                order == Py_None ? nullptr : Unbox<Order>(order).shared.get(), IsTrue(watch));
   const expertd_group_info& info = member->info;
   const char* taken = info.placement == EXPERTD_PLACEMENT_INLINE ? "inline" : "daemon";
   return Tuple(Box(member), taken, info.placement_reason, info.sms, info.slot_bytes,
                info.window_bytes, info.nodes, info.first_local_rank, info.local_ranks,
-               info.transport, info.transport_reason);
+               info.transport, info.transport_reason, info.warning);
 }
 
 void Close(Member& member) { member.Close(); }
@@ -122,13 +123,31 @@ Object CurrentStream(Arg box) {
   return Object::Own(PyLong_FromVoidPtr(Unbox<Order>(box).device.StreamOf(Py_None)));
 }
 
+expertd_shape ReadShape(Arg layout, Arg hidden, Arg experts, Arg topk, Arg max_tokens) {
+  return {.layout = ReadLayout(layout),
+          .hidden = ReadCount("hidden", hidden),
+          .experts = ReadCount("experts", experts),
+          .topk = ReadCount("topk", topk),
+          .max_tokens = ReadCount("max_tokens", max_tokens)};
+}
+
+Object StagingBytes(Arg layout, Arg ranks, Arg hidden, Arg experts, Arg topk, Arg max_tokens) {
+  expertd_shape shape = ReadShape(layout, hidden, experts, topk, max_tokens);
+  const int32_t size = ReadCount("ranks", ranks);
+  const int32_t rows = Narrow(int64_t{size} * shape.max_tokens);
+  uint64_t most = 0;
+  for (const expertd_format format : {EXPERTD_FORMAT_BF16, EXPERTD_FORMAT_CAST_FP8}) {
+    shape.format = format;
+    uint64_t bytes = 0;
+    Succeed(expertd_staging_bytes(&shape, size, shape.max_tokens, rows, &bytes));
+    most = std::max(most, bytes);
+  }
+  return ToPython(most);
+}
+
 Object SlotBytes(Arg layout, Arg ranks, Arg hidden, Arg experts, Arg topk, Arg max_tokens,
                  Arg order) {
-  const expertd_shape shape{.layout = ReadLayout(layout),
-                            .hidden = ReadCount("hidden", hidden),
-                            .experts = ReadCount("experts", experts),
-                            .topk = ReadCount("topk", topk),
-                            .max_tokens = ReadCount("max_tokens", max_tokens)};
+  const expertd_shape shape = ReadShape(layout, hidden, experts, topk, max_tokens);
   const int32_t size = ReadCount("ranks", ranks);
   const expertd_sum sum = ReadOrder(order);
   uint64_t bytes = 0;
@@ -232,6 +251,7 @@ PyMethodDef functions[] = {Define<Join>("join"),
                            Define<Fork>("fork"),
                            Define<CurrentStream>("current_stream"),
                            Define<SlotBytes>("slot_bytes"),
+                           Define<StagingBytes>("staging_bytes"),
                            Define<WindowBytes>("window_bytes"),
                            Define<LocalExperts>("local_experts"),
                            Define<HandleOffsets>("handle_offsets"),

@@ -108,7 +108,6 @@ class ElasticBase:
             device=self._device,
             sms=engine_sms(self._gpu, self._sms(0)),
             slot_bytes=min(slots.within(num_bytes), MOST_PREFILL_SLOT),
-            staging_bytes=num_bytes,
             timeout=self._timeout,
             stream_order=None if self._gpu is None else self._gpu.order,
             detach=True,

@@ -63,9 +63,6 @@ class DecodeShape(NamedTuple):
         """The slot with which its calls go in one round, and so can be split."""
         return expertd.slot_bytes(**self._asdict())
 
-    def staging(self) -> int:
-        return expertd.staging_bytes(by_expert=True, **self._asdict())
-
     def deep_ep_bytes(self) -> int:
         """DeepEP needs a little more: four buffers with a BF16 row for each expert and token."""
         return 4 * self.experts * self.max_tokens * 2 * self.hidden

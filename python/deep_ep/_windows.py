@@ -19,7 +19,6 @@ from deep_ep._sizes import (
     ENOUGH_PREFILL_SLOT,
     MOST_PREFILL_SLOT,
     SPARE_BYTES,
-    WINDOW_ALIGNMENT,
     DecodeShape,
     Slots,
 )
@@ -38,20 +37,8 @@ class Route(NamedTuple):
     """Whether the shape fits a slot. If not, a call goes in rounds and cannot be split."""
 
 
-class Plan(NamedTuple):
-    """What a window is to hold."""
-
-    slot: int
-    staging: int
-    masks: bool = False
-
-
 class Windows:
-    """One group on each device, or two if decode has its own.
-
-    A group that masks cannot take prefill. In the
-    daemon placement a group that decode has joined has too little staging for prefill.
-    """
+    """One group on each device, or two if decode masks, since such a group cannot take prefill."""
 
     def __init__(
         self,
@@ -68,12 +55,11 @@ class Windows:
         self._joined: dict[tuple[torch.device, bool], Route] = {}
         """By device, and by whether it is for decode. One group may be there under both."""
         self._names = map(str, itertools.count())
-        self._roster, self._masks = roster, masks
+        self._roster, self._masks = roster, decodes and masks
         self._slots = Slots(roster.ranks, len(roster.node_sizes) > 1, not decodes)
-        self._apart = decodes and masks
         self._decode_bytes = rdma_bytes if decodes else 0
         self._prefill_bytes = nvl_bytes
-        if self._slots.spans_nodes and not self._apart:
+        if self._slots.spans_nodes and not self._masks:
             self._prefill_bytes += rdma_bytes
         self._nvl_bytes = nvl_bytes
         self._shared_bytes = max(self._prefill_bytes, nvl_bytes + self._decode_bytes)
@@ -99,17 +85,12 @@ class Windows:
                 f"`num_nvl_bytes` is {self._nvl_bytes}, which leaves no room for dispatch and "
                 "combine. See Config.get_nvl_buffer_size_hint"
             )
-        size, decode = self._prefill_bytes, self._joined.get((device, True))
-        if decode and not self._apart:
-            size = min(size, self._left_by(decode.group))
-        slot = min(self._slots.within(size), MOST_PREFILL_SLOT)
-        plan = anyones = Plan(slot, self._prefill_bytes if self._masks else self._shared_bytes)
-        takes_decode = self._decode_bytes > 0 and not self._apart and not decode
+        slot = anyones = min(self._slots.within(self._prefill_bytes), MOST_PREFILL_SLOT)
+        takes_decode = self._decode_bytes > 0 and not self._masks
         if takes_decode:
-            room = self._decode_plan(DecodeShape(self._slots.ranks, hidden, experts, topk, 1))
-            plan = Plan(max(plan.slot, room.slot), max(plan.staging, room.staging))
-            anyones = self._whole_plan()
-        route = self._joined[device, False] = self._join(device, plan, anyones, sms)
+            room = self._decode_slot(DecodeShape(self._slots.ranks, hidden, experts, topk, 1))
+            slot, anyones = max(slot, room), self._whole_slot()
+        route = self._joined[device, False] = self._join(device, slot, anyones, False, sms)
         if takes_decode:
             self._joined[device, True] = route
         return route
@@ -122,9 +103,9 @@ class Windows:
         route = self._joined.get((device, True))
         if route is None:
             first = shape if allowed else shape._replace(max_tokens=1)
-            plan = self._first_decode_plan(first)
-            route = self._joined[device, True] = self._join(device, plan, self._whole_plan(), sms)
-            if not self._apart and self._takes_prefill(route.group):
+            slots = self._first_decode_slot(first), self._whole_slot()
+            route = self._joined[device, True] = self._join(device, *slots, self._masks, sms)
+            if not self._masks and self._prefill_bytes > 0:
                 self._joined[device, False] = route
         splits = slot <= route.group.slot_bytes
         if not allowed or (self._masks and not splits):
@@ -144,22 +125,11 @@ class Windows:
             for group in self.groups:
                 closing.callback(_close, group)
 
-    def _takes_prefill(self, group: expertd.Group) -> bool:
-        """Whether prefill does no better in a group of its own, or has no bytes left for one."""
-        if self._prefill_bytes <= 0:
-            return False
-        stages = group.placement == "inline" or group.staging_bytes >= self._shared_bytes
-        return stages or self._left_by(group) < WINDOW_ALIGNMENT
-
-    def _left_by(self, group: expertd.Group) -> int:
-        return self._shared_bytes - self._slots.window_for(group.slot_bytes)
-
-    def _whole_plan(self) -> Plan:
+    def _whole_slot(self) -> int:
         """All that decode may take. It follows from the constructor's arguments alone."""
-        size = self._decode_bytes if self._apart else self._shared_bytes
-        return Plan(self._slots.within(size), size, self._masks)
+        return self._slots.within(self._decode_bytes if self._masks else self._shared_bytes)
 
-    def _decode_plan(self, shape: DecodeShape) -> Plan:
+    def _decode_slot(self, shape: DecodeShape) -> int:
         """Room for every batch of this model that `num_rdma_bytes` allows.
 
         A size hint allows for any top-k and for several nodes, so a model needs less than its hint.
@@ -168,52 +138,47 @@ class Windows:
         size = self._decode_bytes
         shape = shape._replace(topk=max(shape.topk, ROOM_FOR_TOPK))
         hinted = None if self._masks else shape.hinted_by(size)
-        if hinted is None:
-            largest = shape._replace(max_tokens=max(shape.tokens_within(size), 1))
-            return Plan(self._slots.within(size), largest.staging())
-        return Plan(min(hinted.slot(), self._slots.within(size)), hinted.staging())
+        most = self._slots.within(size)
+        return most if hinted is None else min(hinted.slot(), most)
 
-    def _first_decode_plan(self, shape: DecodeShape) -> Plan:
-        slot, staging, *_ = self._decode_plan(shape)
+    def _first_decode_slot(self, shape: DecodeShape) -> int:
         # Under `masks` the choice is between passing the bound and refusing what DeepEP takes.
-        slot = max(
-            slot, shape.slot() if self._masks else min(shape.slot(), self._whole_plan().slot)
-        )
-        staging = max(staging, shape.staging())
-        if self._nvl_bytes and not self._apart:
+        needed = shape.slot() if self._masks else min(shape.slot(), self._whole_slot())
+        slot = max(self._decode_slot(shape), needed)
+        if self._nvl_bytes and not self._masks:
             # vLLM gives its decode buffer prefill bytes that it never uses, so few are taken.
             slot = max(slot, min(self._slots.within(self._nvl_bytes), ENOUGH_PREFILL_SLOT))
-        return Plan(slot, staging, self._masks)
+        return slot
 
-    def _join(self, device: torch.device, plan: Plan, anyones: Plan, sms: int) -> Route:
-        """Ranks whose plans differ have made different calls, and the daemon knows only sizes.
+    def _join(self, device: torch.device, slot: int, anyones: int, masks: bool, sms: int) -> Route:
+        """Ranks whose slots differ have made different calls, and the daemon knows only sizes.
 
-        They join again with the plan `anyones`, in which the call itself tells how they differ.
+        They join again with the slot `anyones`, with which the call itself tells how they differ.
         """
-        gpu = self.gpus[device]
-        group = self._group(device, plan, engine_sms(gpu, sms))
-        if group is None:
-            group = self._group(device, anyones, engine_sms(gpu, sms))
+        group = self._group(device, slot, masks, sms) or self._group(device, anyones, masks, sms)
         if group is None:
             raise expertd.ArgumentError(
                 "ranks disagree: some have called `low_latency_dispatch`, and others `dispatch`"
             )
         self.groups.append(group)
-        return Route(group, gpu, True)
+        return Route(group, self.gpus[device], True)
 
-    def _group(self, device: torch.device, plan: Plan, sms: int) -> expertd.Group | None:
-        """Returns None on all ranks if their plans differ."""
+    def _group(
+        self, device: torch.device, slot: int, masks: bool, sms: int
+    ) -> expertd.Group | None:
+        """Returns None on all ranks if they ask for different windows."""
+        gpu = self.gpus[device]
         try:
             return expertd.Group(
                 self._roster.renamed(next(self._names)),
                 device=device,
-                sms=sms,
-                slot_bytes=plan.slot,
-                staging_bytes=plan.staging,
-                policy="mask" if plan.masks else "fail",
+                sms=engine_sms(gpu, sms),
+                slot_bytes=slot,
+                policy="mask" if masks else "fail",
                 high_throughput_only=self._slots.high_throughput_only,
-                stream_order=gpu.order if (gpu := self.gpus[device]) else None,
+                stream_order=None if gpu is None else gpu.order,
                 detach=True,
+                early_finish=True,
                 reword=_wording.for_buffer,
             )
         except expertd.Error as error:

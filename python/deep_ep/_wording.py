@@ -28,7 +28,7 @@ _MISMATCH = re.compile(
 )
 _COUNTS_ALONE = re.compile(r"operation is (count|dispatch) on rank \d+, and (count|dispatch) on")
 _CAPACITY = re.compile(r"its capacity is (\d+)")
-_WINDOW = re.compile(r"disagree on `(slot_bytes|heap_bytes|staging_bytes|policy)`")
+_WINDOW = re.compile(r"disagree on `(slot_bytes|policy)`")
 
 
 def topk_as_max_tokens(topk: int) -> int:

@@ -11,7 +11,7 @@ import expertd
 from deep_ep import _peers, _wording
 from deep_ep._arguments import naming_wrong_types
 from deep_ep._elastic_rows import ElasticRows
-from deep_ep._sizes import LEAST_SLOT, WINDOW_ALIGNMENT, round_up
+from deep_ep._sizes import LEAST_SLOT, WINDOW_ALIGNMENT
 
 # Only the daemon placement uses it, beside the resident kernels of dispatch and combine.
 PIPELINE_ENGINE_SMS = 4
@@ -76,7 +76,6 @@ class ElasticBuffer(ElasticRows):
                 device=self._device,
                 sms=PIPELINE_ENGINE_SMS,
                 slot_bytes=LEAST_SLOT,
-                staging_bytes=2 * round_up(num_max_tensor_bytes + 4096, WINDOW_ALIGNMENT),
                 timeout=self._timeout,
                 pipe_bytes=num_max_tensor_bytes,
                 pipe_depth=num_max_inflight_tensors,

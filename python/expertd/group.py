@@ -8,6 +8,7 @@ import numbers
 import operator
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
@@ -69,6 +70,7 @@ class Group:
         stream_order: StreamOrder | None = None,
         detach: bool = False,
         whole_weights: bool = False,
+        early_finish: bool = False,
         reword: Reword | None = None,
     ) -> None:
         """Joins, and waits for all ranks. `peers` as a name needs `rank` and `ranks`.
@@ -95,12 +97,16 @@ class Group:
             *(placement, policy, sms, math.ceil((timeout or 0) * 1000)),
             *(rendezvous or roster.rendezvous, transport, roster.daemon),
             *(stream_order and stream_order._order, watch, reword, detach, whole_weights),
-            staging_bytes,
+            *(early_finish, staging_bytes),
         )
         self._member, self.placement, self.placement_reason, self.sms = joined[:4]
         weakref.finalize(self, _close_and_report, self._member)
         self.slot_bytes, self.window_bytes, self.nodes = joined[4:7]
-        self.first_local_rank, self.local_ranks, self.transport, self.transport_reason = joined[7:]
+        self.first_local_rank, self.local_ranks, self.transport, self.transport_reason = joined[
+            7:11
+        ]
+        if warning := joined[11]:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
         self.policy = policy
         self.staging_bytes = staging_bytes if self.placement == "daemon" else 0
         self._masked_on_host: Tensor | None = None

@@ -25,9 +25,11 @@ def slot_bytes(
 
 
 def staging_bytes(
-    *, by_expert: bool, ranks: int, hidden: int, experts: int, topk: int, max_tokens: int
+    *, ranks: int, hidden: int, experts: int, topk: int, max_tokens: int, by_expert: bool
 ) -> int:
-    return 8 * (experts + 4 * ranks) * max_tokens * (hidden + 1024)
+    """The `staging_bytes` with which calls of this shape never make the room for copies grow."""
+    layout = "expert" if by_expert else "token"
+    return native.staging_bytes(layout, ranks, hidden, experts, topk, max_tokens)
 
 
 def window_bytes(

@@ -1,11 +1,11 @@
 add_executable(client_unit_test
   arguments_test.cc errors_test.cc failure_inbox_test.cc regions_test.cc settings_test.cc
-  staging_test.cc trust_test.cc)
-target_sources(client_unit_test PRIVATE streams_test.cc)
+  shared_allocations_test.cc staging_test.cc streams_test.cc trust_test.cc)
 target_link_libraries(client_unit_test PRIVATE
   expertd_client_core expertd_test_support GTest::gtest_main)
 
-add_executable(client_test allocations.cc interruption_test.cc library_test.cc package_test.cc)
+add_executable(client_test
+  allocations.cc interruption_test.cc lane_test.cc library_test.cc package_test.cc)
 target_link_libraries(client_test PRIVATE
   expertd::cxx expertd_proto expertd_test_support GTest::gtest_main)
 add_dependencies(client_test example_worker expertctl expertd)
@@ -13,7 +13,6 @@ set_source_files_properties(package_test.cc PROPERTIES COMPILE_DEFINITIONS
   "BUILD_DIR=\"${PROJECT_BINARY_DIR}\";CMAKE=\"${CMAKE_COMMAND}\";\
 GENERATOR=\"${CMAKE_GENERATOR}\";LIBRARY=\"$<TARGET_FILE:expertd_client>\";\
 SCRATCH_DIR=\"${CMAKE_CURRENT_BINARY_DIR}/scratch\";SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
-target_sources(client_test PRIVATE lane_test.cc)
 
 if(EXPERTD_CUDA)
   add_library(client_profiler MODULE profiler.cc)
