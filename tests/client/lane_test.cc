@@ -171,6 +171,7 @@ TEST_F(ClientLane, TheWatcherTakesAFailureThatNobodyAsksAboutAndMayLeave) {
 }
 
 TEST_F(ClientLane, AWindowHasTheSizeThatWasForetold) {
+  options_.size = sizeof options_;
   options_.pipe_bytes = 1 << 20;
   uint64_t bytes = 0;
   ASSERT_OK(ToStatus(expertd_window_bytes(&options_, 1, &bytes)));

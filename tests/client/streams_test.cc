@@ -15,7 +15,6 @@ namespace expertd::client {
 namespace {
 
 using testing::ElementsAre;
-using testing::IsEmpty;
 
 class ScriptedStreams : public Streams {
  public:
@@ -70,7 +69,7 @@ TEST_F(OrderOfStreams, NoWaitCrossesTheEdgeOfACapture) {
   ASSERT_OK(order_->Follow(&a_));
   streams_->captured = {&b_, &c_};
   ASSERT_OK(order_->Follow(&b_));
-  EXPECT_THAT(TakeWaits(), IsEmpty());
+  EXPECT_TRUE(TakeWaits().empty());
   ASSERT_OK(order_->Follow(&c_));
   ASSERT_OK(order_->Follow(&a_));
   EXPECT_THAT(TakeWaits(), ElementsAre("cb"));
