@@ -60,13 +60,11 @@ void Lane::Forget() {
 
 absl::Status Lane::Submit(Member& member, const Command& command, const expertd_launch& launch) {
   const bool is_operation = command.op != Op::kPing && !IsPipe(command.op);
-  if (order_ != nullptr) {
-    if (is_operation && awaits_receive_ && command.phase != Phase::kReceive) {
-      return Held(command.lane);
-    }
-    EXPERTD_RETURN_IF_ERROR(order_->Follow(launch.stream));
+  if (order_ != nullptr && is_operation && awaits_receive_ && command.phase != Phase::kReceive) {
+    return Held(command.lane);
   }
-  EXPERTD_RETURN_IF_ERROR(member.Submit(command, launch));
+  const auto submit = [&] { return member.Submit(command, launch); };
+  EXPERTD_RETURN_IF_ERROR(order_ == nullptr ? submit() : order_->Follow(launch.stream, submit));
   if (HasShape(command.op)) {
     awaits_receive_ = command.phase != Phase::kBoth && command.phase != Phase::kReceive;
   }

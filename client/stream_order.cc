@@ -12,6 +12,12 @@ absl::Status StreamOrder::Follow(Stream stream) {
   return MoveTo(stream);
 }
 
+absl::Status StreamOrder::Follow(Stream stream, absl::FunctionRef<absl::Status()> queue) {
+  const absl::MutexLock lock(&mutex_);
+  EXPERTD_RETURN_IF_ERROR(MoveTo(stream));
+  return queue();
+}
+
 absl::Status StreamOrder::Fork(Stream stream, Stream origin) {
   const absl::MutexLock lock(&mutex_);
   if (stream != origin) EXPERTD_RETURN_IF_ERROR(streams_->Wait(stream, origin, event_));

@@ -20,7 +20,10 @@ class StreamOrder {
 
   /// Orders `stream` behind the stream of the last call.
   absl::Status Follow(Stream stream) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// The same, and also behind `origin`.
+  /// The same, and lets no other call come before `queue` has put its work on the stream.
+  absl::Status Follow(Stream stream, absl::FunctionRef<absl::Status()> queue)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  /// As Follow(), and also behind `origin`.
   absl::Status Fork(Stream stream, Stream origin) ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:

@@ -15,7 +15,8 @@ struct Half {
 void Receive(Half& half, Arg stream) {
   Member& member = *half.member;
   expertd_launch launch = half.launch;
-  launch.stream = member.device.StreamOf(stream);
+  void* const callers = member.device.StreamOf(stream);
+  if (!member.options.hooks) launch.stream = callers;
   launch.phase = EXPERTD_PHASE_RECEIVE;
   const Member::Turn turn(member, launch.lane);
   if (!half.submit) {
@@ -29,6 +30,7 @@ void Receive(Half& half, Arg stream) {
   member.Queue([&] { return half.submit(launch); });
   half.submit = nullptr;
   member.lanes[launch.lane].held = {};
+  if (callers != launch.stream) Succeed(expertd_follow(member.order.get(), callers));
   if (!member.device.is_gpu()) Succeed(expertd_check_lane(member.group, launch.lane));
 }
 
@@ -79,12 +81,12 @@ void Call::CheckOnCpu() const {
 Object Call::Split(Submit submit, Object tensors, bool may_start) {
   static PyMethodDef function{
       "receive", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(ReceiveFromPython)),
-      METH_VARARGS | METH_KEYWORDS, "Runs the receive half, on `stream` or on the current stream."};
-  // Nothing may fail behind the send half, or the lane would wait for a half that nobody has.
+      METH_VARARGS | METH_KEYWORDS,
+      "Runs the receive half, for `stream` or for the current stream."};
   const Object box = Box(Half{member.shared_from_this(), std::move(submit), launch, member.resets});
   Object receive = Object::Own(PyCFunction_New(&function, box.get()));
   expertd_launch first = launch;
-  first.phase = may_start && member.options.early_finish ? EXPERTD_PHASE_START : EXPERTD_PHASE_SEND;
+  first.phase = may_start && member.options.hooks ? EXPERTD_PHASE_START : EXPERTD_PHASE_SEND;
   const Submit& send = Unbox<Half>(box.get()).submit;
   member.Queue([&] { return send(first); });
   member.lanes[launch.lane].held = std::move(tensors);

@@ -31,7 +31,7 @@ class Call {
 
   /// Queues the send half, and returns the Python function for the other. Until that has run, the
   /// lane keeps `tensors`. With `may_start` the call has no output or bias of the caller's, so a
-  /// group with `early_finish` lets the engine finish it before that half.
+  /// group with `hooks` lets the engine finish it before that half.
   template <class Args>
   Object Split(expertd_code (*operation)(expertd_group*, const Args*), const Args& args,
                Object tensors, bool may_start) {

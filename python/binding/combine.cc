@@ -1,5 +1,6 @@
 #include "python/binding/handle.h"
 #include "python/binding/operations.h"
+#include "python/binding/package.h"
 
 namespace expertd::binding {
 namespace {
@@ -115,7 +116,8 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
   } else {
     call.Run(expertd_combine, args);
   }
-  return Tuple(out.tensor, sums.tensor, receive, missing.tensor);
+  return NewResult(Package::Get().combined, Tuple(out.tensor, sums.tensor, receive),
+                   missing.tensor);
 }
 
 }  // namespace expertd::binding

@@ -2,6 +2,7 @@
 
 #include "python/binding/handle.h"
 #include "python/binding/operations.h"
+#include "python/binding/package.h"
 #include "python/binding/payload.h"
 
 namespace expertd::binding {
@@ -72,6 +73,8 @@ struct NewHandle {
     args.expert_ends = form.alignment == 0 ? nullptr : table(tables.expert_ends);
   }
 
+  Object ToHandle() const { return form.ToHandle(memory.tensor); }
+
   HandleForm form;
   HandleForm::Tables tables;
   int64_t spare_at;
@@ -83,10 +86,11 @@ struct Delivery {
   /// Allocates for `capacity` rows, and enters the outputs in `args`. `out` may be absent.
   Delivery(const Call& call, const Payload& payload, int64_t capacity, const Tensor& out,
            bool has_ids, bool has_weights, expertd_dispatch_args& args)
-      : capacity(capacity), room(RoomFor(payload, capacity)) {
+      : by_token(args.shape.layout == EXPERTD_LAYOUT_TOKEN),
+        capacity(capacity),
+        room(RoomFor(payload, capacity)) {
     args.capacity = Narrow(room);
     const expertd_sizes sizes = SizesOf(call.member, args);
-    const bool by_token = args.shape.layout == EXPERTD_LAYOUT_TOKEN;
     const int64_t topk = args.shape.topk;
     x = out.absent() ? payload.NewRows(sizes, args.shape.layout) : payload.GivenRows(out, sizes);
     scales = payload.NewScales(sizes);
@@ -121,11 +125,17 @@ struct Delivery {
     }
   }
 
-  Object ToTuple(const Object& counts, const Object& memory, const Object& form) const {
-    return Tuple(x.tensor, scales.tensor, ids.tensor, weights.tensor, counts, memory, form,
-                 missing.tensor);
+  Object ToResult(const Object& counts, const Object& handle) const {
+    if (!by_token) {
+      const Object fields = Tuple(x.tensor, scales.tensor, weights.tensor, counts, handle);
+      return NewResult(Package::Get().expanded_rows, fields, missing.tensor);
+    }
+    const Object fields =
+        Tuple(x.tensor, scales.tensor, ids.tensor, weights.tensor, counts, handle);
+    return NewResult(Package::Get().token_rows, fields, missing.tensor);
   }
 
+  bool by_token;
   int64_t capacity;
   /// The rows that the library writes to.
   int64_t room;
@@ -278,7 +288,7 @@ Object DispatchWithin(const Request& request, int64_t capacity, const Tensor& ou
   NewHandle handle(call, args, SizesOf(call.member, args), delivery.room, tally.spare_bytes());
   handle.form.capacity = Narrow(capacity);
   handle.GiveTo(args);
-  Object result = delivery.ToTuple({}, handle.memory.tensor, handle.form.ToTuple());
+  Object result = delivery.ToResult({}, handle.ToHandle());
   call.AwaitTorch();
   tally.Run(handle, args);
   call.Run(expertd_dispatch, args);
@@ -316,7 +326,7 @@ Object DispatchExactly(const Request& request) {
     handle->GiveTo(args);
     call.AwaitTorch();
   });
-  return delivery->ToTuple(exact.ExpertCounts(), handle->memory.tensor, handle->form.ToTuple());
+  return delivery->ToResult(exact.ExpertCounts(), handle->ToHandle());
 }
 
 }  // namespace
@@ -339,14 +349,18 @@ Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tok
   args.out_scales = row_scales.data;
   args.expert_counts = counts.as<int32_t>();
   args.missing = missing.as<int32_t>();
-  const Object outputs = Tuple(rows.tensor, row_scales.tensor, counts.tensor, handle.memory.tensor,
-                               handle.form.ToTuple(), missing.tensor);
   call.AwaitTorch();
+  Object receive;
   if (IsTrue(split)) {
-    return Tuple(outputs, call.Split(expertd_dispatch, args, Tuple(outputs, x, scales, ids), true));
+    const Object held = Tuple(x, scales, ids, rows.tensor, row_scales.tensor, counts.tensor,
+                              handle.memory.tensor, missing.tensor);
+    receive = call.Split(expertd_dispatch, args, held, true);
+  } else {
+    call.Run(expertd_dispatch, args);
   }
-  call.Run(expertd_dispatch, args);
-  return Tuple(outputs, Object());
+  const Object fields =
+      Tuple(rows.tensor, row_scales.tensor, counts.tensor, handle.ToHandle(), receive);
+  return NewResult(Package::Get().expert_rows, fields, missing.tensor);
 }
 
 Object Dispatch(Member& member, Arg layout, Arg x, Arg ids, Arg experts, Arg max_tokens,
@@ -407,7 +421,7 @@ Object Redispatch(Member& member, Arg layout, Arg x, Arg handle_given, Arg weigh
   args.weights = reinterpret_cast<const float*>(call.WithoutGradients(factors).data);
   const Delivery delivery(call, payload, form.capacity, {"out", Py_None}, id_type != Py_None,
                           !factors.absent(), args);
-  Object result = delivery.ToTuple({}, {}, {});
+  Object result = delivery.ToResult({}, Object::Share(handle_given));
   call.AwaitTorch(handle.copied);
   call.Run(expertd_dispatch, args);
   return result;
@@ -423,7 +437,7 @@ Object Count(Member& member, Arg layout, Arg ids, Arg experts, Arg max_tokens, A
   const expertd_sizes sizes = SizesOf(member, args);
   Exact exact(call, args, sizes.local_experts);
   exact.EndWithoutDispatch();
-  return Tuple(exact.counts.rows, exact.ExpertCounts());
+  return NewResult(Package::Get().counts, Tuple(exact.counts.rows, exact.ExpertCounts()));
 }
 
 Object Tally(Member& member, Arg ids_given, Arg experts_given, Arg stream) {
@@ -446,7 +460,7 @@ Object Tally(Member& member, Arg ids_given, Arg experts_given, Arg stream) {
                                 .token_in_rank = in_rank.as<uint8_t>()};
   device.AwaitTorch(stream, args.stream);
   Succeed(WithoutGil([&] { return expertd_tally(member.group, &args); }));
-  return Tuple(by_rank.tensor, by_expert.tensor, in_rank.tensor);
+  return NewResult(Package::Get().tally, Tuple(by_rank.tensor, by_expert.tensor, in_rank.tensor));
 }
 
 }  // namespace expertd::binding

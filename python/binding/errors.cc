@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "python/binding/package.h"
+
 namespace expertd::binding {
 namespace {
 
@@ -30,11 +32,10 @@ Failure Failure::Last() {
 }
 
 Object Failure::ToException(const Object& reword) const {
-  const Object wording = Object::Own(PyImport_ImportModule("expertd._wording"));
   const Object disagreement =
       Tuple(field.c_str(), Tuple(ranks[0], ranks[1]), Tuple(values[0], values[1]));
-  return Get<"error_of">(wording)(reword, code, message.c_str(), operation.c_str(), lane, sequence,
-                                  rank, disagreement);
+  return Package::Get().error_of(reword, code, message.c_str(), operation.c_str(), lane, sequence,
+                                 rank, disagreement);
 }
 
 void Failure::Raise(const Object& reword) const {

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "python/binding/package.h"
+
 namespace expertd::binding {
 namespace {
 
@@ -24,9 +26,13 @@ HandleForm HandleForm::FromPython(Arg form) {
   return std::bit_cast<HandleForm>(fields);
 }
 
-Object HandleForm::ToTuple() const {
+Object HandleForm::ToHandle(const Object& memory) const {
+  const Object& type = alignment == 0 ? Package::Get().handle : Package::Get().packed_handle;
+  Object handle = Object::Own(PyType_GenericAlloc(type.as_type(), 0));
   const auto fields = std::bit_cast<Fields>(*this);
-  return ToPython(std::span<const int32_t>(fields));
+  Set<"_form">(handle, ToPython(std::span(fields.data(), fields.size())));
+  Set<"memory">(handle, memory);
+  return handle;
 }
 
 expertd_shape HandleForm::shape() const {
@@ -61,12 +67,10 @@ expertd_sizes HandleForm::Sizes(int group_ranks) const {
 }
 
 Handle Handle::Read(const Call& call, Arg given) {
-  PyObject* form = PyObject_GetAttr(given, Interned<"_form">());
-  if (form == nullptr) {
-    PyErr_Clear();
+  if (!PyObject_TypeCheck(given, Package::Get().handle.as_type())) {
     Refuse("handle", given, "the handle of a dispatch");
   }
-  Handle handle{HandleForm::FromPython(Object::Own(form).get()), Get<"memory">(given)};
+  Handle handle{HandleForm::FromPython(Get<"_form">(given).get()), Get<"memory">(given)};
   const Tensor memory = call.device.Read("handle", handle.memory.get());
   const auto bytes = static_cast<int64_t>(handle.form.Sizes(handle.form.ranks).handle_bytes);
   if (!memory.here || memory.type != Type::kUint8 || !memory.contiguous ||

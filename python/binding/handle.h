@@ -17,7 +17,8 @@ struct HandleForm {
   };
 
   static HandleForm FromPython(Arg form);
-  Object ToTuple() const;
+  /// A Handle of this form over `memory`, or with an alignment a PackedHandle.
+  Object ToHandle(const Object& memory) const;
 
   expertd_shape shape() const;
   /// `sizes` are the library's for this dispatch, at any capacity.

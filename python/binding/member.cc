@@ -62,7 +62,7 @@ Member::Turn::~Turn() {
 
 Member::~Member() { Watched().erase(group); }
 
-void Member::Join(expertd_join_options given, Object daemon, expertd_order* order, bool watches) {
+void Member::Join(expertd_join_options given, Object daemon, OrderPtr shared, bool watches) {
   const std::string uuid = device.Uuid();
   given.backend = device.is_gpu() ? EXPERTD_BACKEND_CUDA : EXPERTD_BACKEND_CPU;
   given.device = uuid.c_str();
@@ -79,7 +79,8 @@ void Member::Join(expertd_join_options given, Object daemon, expertd_order* orde
   Wait([&] { return expertd_join(&given, joined.get()); });
   group = *joined;
   Succeed(expertd_get_info(group, &info));
-  Succeed(expertd_order_lanes(group, order));
+  order = std::move(shared);
+  Succeed(expertd_order_lanes(group, order.get()));
   if (watches && device.is_gpu()) {
     Watched()[group] = this;
     Succeed(expertd_watch(group, EndProcess));

@@ -32,7 +32,7 @@ class Member : public std::enable_shared_from_this<Member> {
     Object reword;
     bool detach;
     bool whole_weights;
-    bool early_finish;
+    bool hooks;
   };
 
   struct Lane {
@@ -66,8 +66,8 @@ class Member : public std::enable_shared_from_this<Member> {
   Member(Device device, Options options) : device(std::move(device)), options(std::move(options)) {}
   ~Member();
 
-  /// `daemon` is kept until the rank has left. `order` may be null.
-  void Join(expertd_join_options given, Object daemon, expertd_order* order, bool watches);
+  /// `daemon` is kept until the rank has left. `shared` may be null.
+  void Join(expertd_join_options given, Object daemon, OrderPtr shared, bool watches);
   void Close();
   /// Ends this rank's waits and tells its peers, in well under a second.
   void Abandon();
@@ -100,6 +100,8 @@ class Member : public std::enable_shared_from_this<Member> {
   const Device device;
   const Options options;
   expertd_group* group = nullptr;
+  /// The order that both lanes follow, if the caller has given one.
+  OrderPtr order;
   expertd_group_info info{.size = sizeof info};
   std::array<Lane, kLanes> lanes;
   int resets = 0;

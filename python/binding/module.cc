@@ -4,6 +4,7 @@
 
 #include "python/binding/handle.h"
 #include "python/binding/operations.h"
+#include "python/binding/package.h"
 
 namespace expertd::binding {
 namespace {
@@ -26,8 +27,7 @@ expertd_join_options ReadWindow(Arg options) {
 
 Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placement, Arg policy,
             Arg sms, Arg timeout_ms, Arg rendezvous, Arg transport, Arg daemon, Arg order,
-            Arg watch, Arg reword, Arg detach, Arg whole_weights, Arg early_finish,
-            Arg staging_bytes) {
+            Arg watch, Arg reword, Arg detach, Arg whole_weights, Arg hooks, Arg staging_bytes) {
   expertd_join_options options = ReadWindow(window);
   options.socket = PyBytes_AsString(socket);
   if (options.socket == nullptr) throw Raised();
@@ -42,10 +42,10 @@ Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placemen
   options.transport = ReadText("transport", transport);
   options.staging_bytes = ReadBytes("staging_bytes", staging_bytes);
   const auto member = std::make_shared<Member>(
-      Device(device), Member::Options{Object::Share(reword), IsTrue(detach), IsTrue(whole_weights),
-                                      IsTrue(early_finish)});
+      Device(device),
+      Member::Options{Object::Share(reword), IsTrue(detach), IsTrue(whole_weights), IsTrue(hooks)});
   member->Join(options, Object::Share(daemon),
-               order == Py_None ? nullptr : Unbox<Order>(order).shared.get(), IsTrue(watch));
+               order == Py_None ? nullptr : Unbox<Order>(order).shared, IsTrue(watch));
   const expertd_group_info& info = member->info;
   const char* taken = info.placement == EXPERTD_PLACEMENT_INLINE ? "inline" : "daemon";
   return Tuple(Box(member), taken, info.placement_reason, info.sms, info.slot_bytes,
@@ -263,6 +263,7 @@ PyModuleDef definition{PyModuleDef_HEAD_INIT, "expertd._binding", nullptr, -1, f
 
 PyMODINIT_FUNC PyInit__binding() {
   return ForPython(nullptr, [] {
+    Package::Import();
     ImportTorch();
     return Object::Own(PyModule_Create(&definition));
   });

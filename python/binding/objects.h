@@ -49,6 +49,7 @@ class Object {
 
   explicit operator bool() const { return object_ != nullptr; }
   PyObject* get() const { return object_ == nullptr ? Py_None : object_; }
+  PyTypeObject* as_type() const { return reinterpret_cast<PyTypeObject*>(object_); }
   PyObject* release() { return object_ ? std::exchange(object_, nullptr) : Py_NewRef(Py_None); }
 
   template <class... Values>
@@ -121,6 +122,11 @@ Object Get(Arg object) {
 template <Name kName>
 Object Get(const Object& object) {
   return Get<kName>(object.get());
+}
+
+template <Name kName>
+void Set(const Object& object, const Object& value) {
+  if (PyObject_SetAttr(object.get(), Interned<kName>(), value.get()) != 0) throw Raised();
 }
 
 inline bool IsTrue(Arg object) {

@@ -1,5 +1,7 @@
 #include "python/binding/payload.h"
 
+#include "python/binding/package.h"
+
 namespace expertd::binding {
 namespace {
 
@@ -8,15 +10,6 @@ constexpr int kWord = 4;
 constexpr std::array kCasts{EXPERTD_FORMAT_BF16, EXPERTD_FORMAT_CAST_FP8,
                             EXPERTD_FORMAT_CAST_FP8_POW2, EXPERTD_FORMAT_CAST_NVFP4};
 constexpr int kAlignedColumns = EXPERTD_SCALES_TILED + 1;
-
-/// The tag that stands for the types of opaque rows and scales, on which the ranks must agree.
-int32_t TagOf(const Object& rows, const Object& scales) {
-  static PyObject* tag_of = nullptr;
-  if (tag_of == nullptr) {
-    tag_of = Get<"tag_of">(Object::Own(PyImport_ImportModule("expertd._wording"))).release();
-  }
-  return ReadCount("tag", Object::Share(tag_of)(rows, scales).get());
-}
 
 }  // namespace
 
@@ -90,7 +83,8 @@ void Payload::ReadOpaque(const Tensor& x, const Tensor& scales, expertd_dispatch
     scale_dtype_ = Get<"dtype">(scales.object);
     scale_item_bytes_ = scales.item_bytes;
   }
-  args.tag = TagOf(row_dtype_, scale_dtype_);
+  // The tag stands for the two types, on which the ranks must agree.
+  args.tag = ReadCount("tag", Package::Get().tag_of(row_dtype_, scale_dtype_).get());
 }
 
 Output Payload::NewRows(const expertd_sizes& sizes, expertd_layout layout) const {

@@ -134,7 +134,7 @@ void Device::AwaitTorch(Arg stream, void* raw, bool prepared) const {
 Tensor Device::Read(const char* name, Arg given) const {
   Tensor tensor{name, given};
   if (tensor.absent()) return tensor;
-  if (!PyObject_TypeCheck(given, reinterpret_cast<PyTypeObject*>(torch->tensor_type.get()))) {
+  if (!PyObject_TypeCheck(given, torch->tensor_type.as_type())) {
     Refuse(name, given, "a tensor");
   }
   DLTensor view{};

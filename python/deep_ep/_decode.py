@@ -93,11 +93,12 @@ class DecodeCalls(BufferBase):
                 event = _event_holding(stream, x, topk_idx, global_scale, got, statistics)
             else:
                 event = EventOverlap()
-            hook = self._hook(gpu, receive) if return_recv_hook else None
+            if return_recv_hook and (statistics or not splits):
+                receive = self._hook(gpu, receive)
         if use_nvfp4 and scales is not None:
             out, scales = _nvfp4.with_experts_last(out, scales)
         handle = DecodeHandle(group, self._processes, routing, shape)
-        return out if scales is None else (out, scales), counts, handle, event, hook
+        return out if scales is None else (out, scales), counts, handle, event, receive
 
     def low_latency_combine(
         self,
@@ -164,7 +165,9 @@ class DecodeCalls(BufferBase):
                 event = EventOverlap()
             # Callers keep a handle for each layer, which must not keep this much memory each.
             handle.combine_buffer = None
-            return out, event, self._hook(gpu, receive) if return_recv_hook else None
+            if return_recv_hook and (statistics or not splits):
+                receive = self._hook(gpu, receive)
+        return out, event, receive
 
     def get_next_low_latency_combine_buffer(self, handle: DecodeHandle) -> torch.Tensor:
         """The rows that the handle's next `zero_copy` combine sends, for the caller to fill."""
@@ -199,7 +202,7 @@ class DecodeCalls(BufferBase):
         return windows.for_decode(device, decode, gpu.decode_sms if gpu else 0)
 
     def _hook(self, gpu: Gpu | None, receive: Receive | None) -> Hook:
-        """The receive half runs on the stream that sent, and the hook's own stream waits for it.
+        """For a call whose receive half is not all of its hook. It runs on the stream that sent.
 
         A call that went in rounds has no such half, and leaves its hook only the wait.
         """

@@ -178,7 +178,7 @@ class Windows:
                 high_throughput_only=self._slots.high_throughput_only,
                 stream_order=None if gpu is None else gpu.order,
                 detach=True,
-                early_finish=True,
+                hooks=True,
                 reword=_wording.for_buffer,
             )
         except expertd.Error as error:

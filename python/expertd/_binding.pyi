@@ -1,29 +1,18 @@
 """The native module, whose sources are in python/binding. It checks the type of every argument."""
 
 from collections.abc import Mapping
-from typing import NewType
+from typing import Literal, NewType, overload
 
 import torch
 from torch import Tensor
 
-from expertd.results import Receive
+from expertd.results import Combined, Counts, ExpandedRows, ExpertRows, Tally, TokenRows
 
 Member = NewType("Member", object)
 Order = NewType("Order", object)
 
 _Stream = torch.cuda.Stream | None
 _Form = tuple[int, ...]
-# Rows, scales, ids, weights, counts, the handle's memory and form, and `missing`.
-_Delivery = tuple[
-    Tensor,
-    Tensor | None,
-    Tensor | None,
-    Tensor | None,
-    list[int] | None,
-    Tensor,
-    _Form,
-    Tensor | None,
-]
 
 def join(
     device: torch.device,
@@ -47,22 +36,19 @@ def local_experts(rank: int, ranks: int, experts: int, /) -> tuple[int, int]: ..
 def barrier(member: Member, lane: int | None, stream: _Stream, /) -> None: ...
 def send(member: Member, tensor: Tensor, peer: int, /, *launch: object) -> None: ...
 def receive(member: Member, tensor: Tensor, peer: int, /, *launch: object) -> None: ...
-def tally(
-    member: Member, ids: Tensor, experts: int, stream: _Stream, /
-) -> tuple[Tensor, Tensor, Tensor]: ...
-def count(
-    member: Member, layout: str, ids: Tensor, /, *others: object
-) -> tuple[int, list[int]]: ...
-def dispatch(member: Member, layout: str, x: Tensor, /, *others: object) -> _Delivery: ...
-def redispatch(member: Member, layout: str, x: Tensor, /, *others: object) -> _Delivery: ...
-def dispatch_by_expert(
-    member: Member, x: Tensor, /, *others: object
-) -> tuple[tuple[Tensor, Tensor | None, Tensor, Tensor, _Form, Tensor | None], Receive | None]: ...
+def tally(member: Member, ids: Tensor, experts: int, stream: _Stream, /) -> Tally: ...
+def count(member: Member, layout: str, ids: Tensor, /, *others: object) -> Counts: ...
+@overload
+def dispatch(member: Member, layout: Literal["token"], /, *others: object) -> TokenRows: ...
+@overload
+def dispatch(member: Member, layout: Literal["expanded"], /, *others: object) -> ExpandedRows: ...
 
-# Only the lane, with nothing done, for ids of another shape than the dispatch's.
-def combine(
-    member: Member, x: Tensor, /, *others: object
-) -> tuple[Tensor, Tensor | None, Receive | None, Tensor | None] | int: ...
+redispatch = dispatch
+
+def dispatch_by_expert(member: Member, x: Tensor, /, *others: object) -> ExpertRows: ...
+
+# It gives only the lane, and does nothing, for ids of another shape than the dispatch's.
+def combine(member: Member, x: Tensor, /, *others: object) -> Combined | int: ...
 def create_order(device: torch.device, /) -> Order: ...
 def follow(order: Order, stream: _Stream, /) -> None: ...
 def fork(order: Order, stream: torch.cuda.Stream, /) -> None: ...

@@ -54,7 +54,9 @@ def combine(
 
     if got.receive is None:
         finish(stream)
-    return Combined(result, None, got.receive and finish)._without(got.missing)
+    whole = Combined(result, None, got.receive and finish)
+    whole.missing = got.missing
+    return whole
 
 
 def _fit(

@@ -70,7 +70,7 @@ class Group:
         stream_order: StreamOrder | None = None,
         detach: bool = False,
         whole_weights: bool = False,
-        early_finish: bool = False,
+        hooks: bool = False,
         reword: Reword | None = None,
     ) -> None:
         """Joins, and waits for all ranks. `peers` as a name needs `rank` and `ranks`.
@@ -81,6 +81,8 @@ class Group:
         self.device = resolve_device(device)
         if stream_order is not None and getattr(stream_order, "device", None) != self.device:
             raise ArgumentError(f"`stream_order` must be a StreamOrder of {self.device}")
+        if hooks and stream_order is None and self.device.type == "cuda":
+            raise ArgumentError("on a GPU, `hooks` needs a `stream_order`")
         timeout, watch = _settings.timeout(timeout), _settings.watch(watch, policy == "fail")
         roster = _roster_of(peers, rank, ranks, timeout)
         self.name, self.rank, self.ranks = roster.name, roster.rank, roster.ranks
@@ -97,7 +99,7 @@ class Group:
             *(placement, policy, sms, math.ceil((timeout or 0) * 1000)),
             *(rendezvous or roster.rendezvous, transport, roster.daemon),
             *(stream_order and stream_order._order, watch, reword, detach, whole_weights),
-            *(early_finish, staging_bytes),
+            *(hooks, staging_bytes),
         )
         self._member, self.placement, self.placement_reason, self.sms = joined[:4]
         weakref.finalize(self, _close_and_report, self._member)
@@ -167,7 +169,7 @@ class Group:
 
     def tally(self, ids: Tensor, experts: int, *, stream: torch.cuda.Stream | None = None) -> Tally:
         """Counts this rank's own ids. It involves no peer."""
-        return Tally(*native.tally(self._member, ids, experts, stream))
+        return native.tally(self._member, ids, experts, stream)
 
     def count(
         self,
@@ -184,7 +186,7 @@ class Group:
     ) -> Counts:
         """An operation that tells what a dispatch of `ids` would deliver. The host waits for it."""
         shape = experts, max_tokens, hidden, alignment
-        return Counts(*native.count(self._member, layout, ids, *shape, lane, sms, stream))
+        return native.count(self._member, layout, ids, *shape, lane, sms, stream)
 
     def dispatch(
         self,
@@ -216,12 +218,10 @@ class Group:
         With `alignment` the handle is a PackedHandle. With `tally` the call fails on all ranks, as
         for an id out of range, unless that is what `tally` gives for `ids`.
         """
-        rows, row_scales, row_ids, row_weights, counts, memory, form, missing = native.dispatch(
+        return native.dispatch(
             self._member, "token", x, ids, experts, max_tokens, weights, scales, cast, scale_layout,
             alignment, "none", capacity, out, tally, lane, sms, stream,
         )  # fmt: skip
-        handle = (Handle if alignment is None else PackedHandle)(memory, form)
-        return TokenRows(rows, row_scales, row_ids, row_weights, counts, handle)._without(missing)
 
     def redispatch(
         self,
@@ -241,11 +241,10 @@ class Group:
 
         With `id_type` the ids are delivered again.
         """
-        got = native.redispatch(
+        return native.redispatch(
             self._member, "token", x, handle, weights, scales, cast, scale_layout, "none", id_type,
             lane, sms, stream,
         )  # fmt: skip
-        return TokenRows(*got[:4], None, handle)._without(got[7])
 
     def dispatch_by_expert(
         self,
@@ -266,11 +265,10 @@ class Group:
 
         With `split` the call only sends, and the result's `receive` fills the outputs.
         """
-        (rows, row_scales, counts, memory, form, missing), receive = native.dispatch_by_expert(
+        return native.dispatch_by_expert(
             self._member, x, ids, experts, max_tokens, scales, cast, scale_layout, split, lane, sms,
             stream,
         )  # fmt: skip
-        return ExpertRows(rows, row_scales, counts, Handle(memory, form), receive)._without(missing)
 
     def dispatch_expanded(
         self,
@@ -295,12 +293,10 @@ class Group:
         `padding` says which unused rows are cleared. `capacity` is as in `dispatch`, and includes
         the padding. `max_tokens`, unless it is 0, bounds every rank's batch.
         """
-        rows, row_scales, _, row_weights, counts, memory, form, missing = native.dispatch(
+        return native.dispatch(
             self._member, "expanded", x, ids, experts, max_tokens, weights, scales, cast,
             scale_layout, alignment, padding, capacity, None, None, lane, sms, stream,
         )  # fmt: skip
-        handle = PackedHandle(memory, form)
-        return ExpandedRows(rows, row_scales, row_weights, counts, handle)._without(missing)
 
     def redispatch_expanded(
         self,
@@ -317,11 +313,10 @@ class Group:
         stream: torch.cuda.Stream | None = None,
     ) -> ExpandedRows:
         """Sends other rows the way that `dispatch_expanded` went. The host waits for nothing."""
-        got = native.redispatch(
+        return native.redispatch(
             self._member, "expanded", x, handle, weights, scales, cast, scale_layout, padding, None,
             lane, sms, stream,
         )  # fmt: skip
-        return ExpandedRows(got[0], got[1], got[3], None, handle)._without(got[7])
 
     def combine(
         self,
@@ -352,10 +347,9 @@ class Group:
             self._member, x, handle, ids, weights, biases, row_weights, out, order, split, lane,
             sms, stream,
         )  # fmt: skip
-        if type(got) is tuple:
-            sums, weight_sums, receive, missing = got
-            return Combined(sums, weight_sums, receive)._without(missing)
-        assert ids is not None and isinstance(got, int)
+        if not isinstance(got, int):
+            return got
+        assert ids is not None
         run = functools.partial(self.combine, x, handle, order=order, lane=lane, sms=sms)
         return _given_ids.combine(
             self, run, got, x, handle, ids, weights, biases, out, split, stream

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from expertd.handle import Handle, PackedHandle
-
-_Result = TypeVar("_Result", bound="Result")
 
 Receive = Callable[..., None]
 """The second half of a split call. It takes an optional stream, and must be called once."""
@@ -20,11 +18,6 @@ class Result:
 
     missing: torch.Tensor | None = None
     """Under the policy mask, int32 [ranks]: 1 for each rank that the result goes without."""
-
-    def _without(self: _Result, missing: torch.Tensor | None) -> _Result:
-        if missing is not None:
-            self.missing = missing
-        return self
 
 
 class _TokenRows(NamedTuple):
