@@ -89,7 +89,11 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
   const Tensor ids = ids_given == Py_None ? Tensor{"ids", ids_given} : device.ReadIds(ids_given);
   const int64_t tokens = ids.absent() ? form.tokens : ids.shape[0];
   const int64_t topk = ids.absent() ? form.topk : ids.shape[1];
-  const Tensor factors = device.ReadOptional("weights", weights, Type::kFloat32, {tokens, topk});
+  const Tensor factors = device.Read("weights", weights);
+  if (!factors.absent()) {
+    if (!ids.absent() && !factors.Has({tokens, topk})) factors.Refuse("of the shape of `ids`");
+    device.Require(factors, Type::kFloat32, {tokens, topk});
+  }
   const Tensor given_out =
       device.ReadOptional("out", out_given, Type::kBfloat16, {tokens, args.shape.hidden});
   args.ids = ids.data;

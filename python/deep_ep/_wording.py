@@ -135,4 +135,6 @@ def _reword(message: str, meanings: Mapping[tuple[str, str], Meaning], max_token
         capacity = "`x` has {}"
     message = _CAPACITY.sub(lambda match: capacity.format(match[1]), message)
     message = re.sub(r"`\w+`", lambda name: _ARGUMENTS.get(name[0], name[0]), message)
+    if "was refused" in message:
+        max_tokens = f"max_tokens ({max_tokens})"
     return re.sub(r"`?\bmax_tokens\b`?", max_tokens, message)
