@@ -109,7 +109,7 @@ class GrpcSession final : public Session {
   }
 
   absl::StatusOr<GroupFds> FetchFds() override {
-    return FetchGroupFds(daemon_.socket(), fd_token_);
+    return FetchGroupFds(daemon_.socket(), fd_token_, daemon_.PatienceFromNow());
   }
 
   absl::Status Leave() override {
@@ -245,7 +245,8 @@ class GrpcSession final : public Session {
   absl::StatusOr<std::string> Deposit(std::span<const int> fds) {
     v1::CreateFdTokenRequest request;
     EXPERTD_ASSIGN_OR_RETURN(const auto token, Call(&Stub::AsyncCreateFdToken, request));
-    EXPERTD_RETURN_IF_ERROR(DepositFds(daemon_.socket(), token.fd_token(), fds));
+    EXPERTD_RETURN_IF_ERROR(
+        DepositFds(daemon_.socket(), token.fd_token(), fds, daemon_.PatienceFromNow()));
     return token.fd_token();
   }
 

@@ -15,45 +15,30 @@ import torch
 
 import expertd
 from deep_ep import _wording
-from deep_ep._arenas import ARENAS, Arenas, Sizes
 from deep_ep._sizes import (
     ENOUGH_PREFILL_SLOT,
     MOST_PREFILL_SLOT,
+    SPARE_BYTES,
     DecodeShape,
     Slots,
 )
 from deep_ep._streams import Gpu, Gpus, engine_sms
-from expertd import _library as c
 
 # A window that is sized by a model's first layer leaves room for layers with this top-k.
 ROOM_FOR_TOPK = 8
 
 
 class Route(NamedTuple):
-    """How the low-latency calls of one shape go."""
+    """How the calls of one shape go."""
 
     group: expertd.Group
     gpu: Gpu | None
-    arenas: Arenas | None
     splits: bool
     """Whether the shape fits a slot. If not, a call goes in rounds and cannot be split."""
 
 
-class Plan(NamedTuple):
-    """What a window is to hold."""
-
-    slot: int
-    staging: int
-    masks: bool = False
-    arenas: Sizes = Sizes()
-
-
 class Windows:
-    """One group on each device, or two if decode has its own.
-
-    A group that masks cannot take prefill, and only a decode call can size the arenas. In the
-    daemon placement a group that decode has joined has too little staging for prefill.
-    """
+    """One group on each device, or two if decode masks, since such a group cannot take prefill."""
 
     def __init__(
         self,
@@ -62,7 +47,6 @@ class Windows:
         rdma_bytes: int,
         decodes: bool,
         masks: bool,
-        in_window: str,
     ) -> None:
         self.groups: list[expertd.Group] = []
         self.routes: dict[object, Route] = {}
@@ -71,12 +55,11 @@ class Windows:
         self._joined: dict[tuple[torch.device, bool], Route] = {}
         """By device, and by whether it is for decode. One group may be there under both."""
         self._names = map(str, itertools.count())
-        self._roster, self._masks, self._in_window = roster, masks, in_window
+        self._roster, self._masks = roster, decodes and masks
         self._slots = Slots(roster.ranks, len(roster.node_sizes) > 1, not decodes)
-        self._apart = decodes and (masks or in_window != "none")
         self._decode_bytes = rdma_bytes if decodes else 0
         self._prefill_bytes = nvl_bytes
-        if self._slots.spans_nodes and not self._apart:
+        if self._slots.spans_nodes and not self._masks:
             self._prefill_bytes += rdma_bytes
         self._nvl_bytes = nvl_bytes
         self._shared_bytes = max(self._prefill_bytes, nvl_bytes + self._decode_bytes)
@@ -90,43 +73,39 @@ class Windows:
     def masking(self) -> list[expertd.Group]:
         return [group for group in self.groups if group.policy == "mask"]
 
+    def prefill_on(self, device: torch.device) -> Route | None:
+        return self._joined.get((device, False))
+
     def for_prefill(
         self, device: torch.device, hidden: int, experts: int, topk: int, sms: int
-    ) -> expertd.Group:
-        """The shape tells only how much room to leave for decode."""
-        if route := self._joined.get((device, False)):
-            return route.group
+    ) -> Route:
+        """Joins. The shape tells only how much room to leave for decode."""
         if self._prefill_bytes <= 0:
             raise expertd.ArgumentError(
                 f"`num_nvl_bytes` is {self._nvl_bytes}, which leaves no room for dispatch and "
                 "combine. See Config.get_nvl_buffer_size_hint"
             )
-        size, decode = self._prefill_bytes, self._joined.get((device, True))
-        if decode and not self._apart:
-            size = min(size, self._left_by(decode.group))
-        slot = min(self._slots.within(size), MOST_PREFILL_SLOT)
-        plan = anyones = Plan(slot, self._prefill_bytes if self._masks else self._shared_bytes)
-        takes_decode = self._decode_bytes > 0 and not self._apart and not decode
+        slot = anyones = min(self._slots.within(self._prefill_bytes), MOST_PREFILL_SLOT)
+        takes_decode = self._decode_bytes > 0 and not self._masks
         if takes_decode:
-            room = self._decode_plan(DecodeShape(self._slots.ranks, hidden, experts, topk, 1))
-            plan = Plan(max(plan.slot, room.slot), max(plan.staging, room.staging))
-            anyones = self._whole_plan()
-        route = self._joined[device, False] = self._join(device, plan, anyones, sms)
+            room = self._decode_slot(DecodeShape(self._slots.ranks, hidden, experts, topk, 1))
+            slot, anyones = max(slot, room), self._whole_slot()
+        route = self._joined[device, False] = self._join(device, slot, anyones, False, sms)
         if takes_decode:
             self._joined[device, True] = route
-        return route.group
+        return route
 
-    def for_decode(self, device: torch.device, shape: DecodeShape, casts: bool, sms: int) -> Route:
+    def for_decode(self, device: torch.device, shape: DecodeShape, sms: int) -> Route:
         """Chooses for a shape that is not yet in `routes`, and refuses one that is too large."""
         slot = shape.slot()
-        needed = min(self._slots.bytes_for(slot), shape.deep_ep_bytes())
+        needed = min(self._slots.window_for(slot) - SPARE_BYTES, shape.deep_ep_bytes())
         allowed = needed <= self._decode_bytes
         route = self._joined.get((device, True))
         if route is None:
             first = shape if allowed else shape._replace(max_tokens=1)
-            plan = self._first_decode_plan(first, casts)
-            route = self._joined[device, True] = self._join(device, plan, self._whole_plan(), sms)
-            if not self._apart and self._takes_prefill(route.group):
+            slots = self._first_decode_slot(first), self._whole_slot()
+            route = self._joined[device, True] = self._join(device, *slots, self._masks, sms)
+            if not self._masks and self._prefill_bytes > 0:
                 self._joined[device, False] = route
         splits = slot <= route.group.slot_bytes
         if not allowed or (self._masks and not splits):
@@ -146,19 +125,11 @@ class Windows:
             for group in self.groups:
                 closing.callback(_close, group)
 
-    def _takes_prefill(self, group: expertd.Group) -> bool:
-        """Whether prefill does no better in a group of its own, or has no bytes left for one."""
-        return self._prefill_bytes > 0
-
-    def _left_by(self, group: expertd.Group) -> int:
-        return self._shared_bytes - self._slots.window_for(group.slot_bytes)
-
-    def _whole_plan(self) -> Plan:
+    def _whole_slot(self) -> int:
         """All that decode may take. It follows from the constructor's arguments alone."""
-        size = self._decode_bytes if self._apart else self._shared_bytes
-        return Plan(self._slots.within(size), size, self._masks)
+        return self._slots.within(self._decode_bytes if self._masks else self._shared_bytes)
 
-    def _decode_plan(self, shape: DecodeShape) -> Plan:
+    def _decode_slot(self, shape: DecodeShape) -> int:
         """Room for every batch of this model that `num_rdma_bytes` allows.
 
         A size hint allows for any top-k and for several nodes, so a model needs less than its hint.
@@ -167,65 +138,53 @@ class Windows:
         size = self._decode_bytes
         shape = shape._replace(topk=max(shape.topk, ROOM_FOR_TOPK))
         hinted = None if self._masks else shape.hinted_by(size)
-        if hinted is None:
-            largest = shape._replace(max_tokens=max(shape.tokens_within(size), 1))
-            return Plan(self._slots.within(size), largest.staging())
-        return Plan(min(hinted.slot(), self._slots.within(size)), hinted.staging())
+        most = self._slots.within(size)
+        return most if hinted is None else min(hinted.slot(), most)
 
-    def _first_decode_plan(self, shape: DecodeShape, casts: bool) -> Plan:
-        slot, staging, *_ = self._decode_plan(shape)
+    def _first_decode_slot(self, shape: DecodeShape) -> int:
         # Under `masks` the choice is between passing the bound and refusing what DeepEP takes.
-        slot = max(
-            slot, shape.slot() if self._masks else min(shape.slot(), self._whole_plan().slot)
-        )
-        staging = max(staging, shape.staging())
-        if self._nvl_bytes and not self._apart:
+        needed = shape.slot() if self._masks else min(shape.slot(), self._whole_slot())
+        slot = max(self._decode_slot(shape), needed)
+        if self._nvl_bytes and not self._masks:
             # vLLM gives its decode buffer prefill bytes that it never uses, so few are taken.
             slot = max(slot, min(self._slots.within(self._nvl_bytes), ENOUGH_PREFILL_SLOT))
-        arenas = Sizes.of(self._in_window, _native(shape), shape.ranks, casts)
-        return Plan(slot, staging, self._masks, arenas)
+        return slot
 
-    def _join(self, device: torch.device, plan: Plan, anyones: Plan, sms: int) -> Route:
-        """Ranks whose plans differ have made different calls, and the daemon knows only sizes.
+    def _join(self, device: torch.device, slot: int, anyones: int, masks: bool, sms: int) -> Route:
+        """Ranks whose slots differ have made different calls, and the daemon knows only sizes.
 
-        They join again with the plan `anyones`, in which the call itself tells how they differ.
+        They join again with the slot `anyones`, with which the call itself tells how they differ.
         """
-        gpu = self.gpus[device]
-        group = self._group(device, plan, engine_sms(gpu, sms))
-        if group is None:
-            group, plan = self._group(device, anyones, engine_sms(gpu, sms)), anyones
+        group = self._group(device, slot, masks, sms) or self._group(device, anyones, masks, sms)
         if group is None:
             raise expertd.ArgumentError(
                 "ranks disagree: some have called `low_latency_dispatch`, and others `dispatch`"
             )
-        group._reword, group._refuses_gradients = _wording.for_buffer, False
-        group._starts = True
-        if gpu is not None:
-            group._share_order(gpu.order)
         self.groups.append(group)
-        arenas = Arenas(group, plan.arenas) if plan.arenas.results else None
-        return Route(group, gpu, arenas, True)
+        return Route(group, self.gpus[device], True)
 
-    def _group(self, device: torch.device, plan: Plan, sms: int) -> expertd.Group | None:
-        """Returns None on all ranks if their plans differ."""
+    def _group(
+        self, device: torch.device, slot: int, masks: bool, sms: int
+    ) -> expertd.Group | None:
+        """Returns None on all ranks if they ask for different windows."""
+        gpu = self.gpus[device]
         try:
             return expertd.Group(
                 self._roster.renamed(next(self._names)),
                 device=device,
-                sms=sms,
-                slot_bytes=plan.slot,
-                heap_bytes=ARENAS * sum(plan.arenas),
-                policy="mask" if plan.masks else "fail",
+                sms=engine_sms(gpu, sms),
+                slot_bytes=slot,
+                policy="mask" if masks else "fail",
                 high_throughput_only=self._slots.high_throughput_only,
+                stream_order=None if gpu is None else gpu.order,
+                detach=True,
+                hooks=True,
+                reword=_wording.for_buffer,
             )
         except expertd.Error as error:
             if _wording.is_about_a_window(error):
                 return None
             raise
-
-
-def _native(shape: DecodeShape) -> c.Shape:
-    return c.Shape(c.EXPERT_LAYOUT, c.BF16, *shape[1:])
 
 
 def _show_to_peers(group: expertd.Group, shape: DecodeShape, sms: int) -> None:
@@ -236,10 +195,10 @@ def _show_to_peers(group: expertd.Group, shape: DecodeShape, sms: int) -> None:
     """
     if group.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return
-    head = c.HEAD.pack(c.DISPATCH_BYTES, *_native(shape))
-    body = c.BARE_DISPATCH.pack(0, bytes(c.INPUTS.size), 0, 0, 0, 0, False)
-    group._submit(group._library.expertd_count, head, body, group._pick(None), c.BOTH, sms, None)
-    group.synchronize()
+    ids = torch.empty(0, shape.topk, dtype=torch.int32, device=group.device)
+    group.count(
+        ids, shape.experts, shape.hidden, layout="expert", max_tokens=shape.max_tokens, sms=sms
+    )
 
 
 def _close(group: expertd.Group) -> None:

@@ -60,8 +60,8 @@ def test_the_daemon_placement_stages_a_batch_that_grows_and_then_prefill(rank):
         assert len(windows_of(buffer)) == 1
         batch = Batch(rank, tokens=(1500, 3, 900))
         assert_close(prefill_layer(buffer, batch), batch.layer_output())
-    taken = [group.window_bytes - group.staging_bytes for group in buffer._windows.groups]
-    assert len(taken) == 2 and sum(taken) <= buffer.num_nvl_bytes + buffer.num_rdma_bytes
+    (window,) = windows_of(buffer)
+    assert window <= buffer.num_nvl_bytes + buffer.num_rdma_bytes
     buffer.destroy()
 
 

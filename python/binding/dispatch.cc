@@ -1,0 +1,199 @@
+#include <bit>
+
+#include "python/binding/exact.h"
+#include "python/binding/operations.h"
+#include "python/binding/outputs.h"
+#include "python/binding/tally_check.h"
+
+namespace expertd::binding {
+namespace {
+
+expertd_dispatch_args ArgsFor(expertd_layout layout, const Tensor& ids, Arg experts,
+                              Arg max_tokens) {
+  return {.size = sizeof(expertd_dispatch_args),
+          .shape = {.layout = layout,
+                    .experts = ReadCount("experts", experts),
+                    .topk = Narrow(ids.shape[1]),
+                    .max_tokens = ReadCount("max_tokens", max_tokens)},
+          .tokens = Narrow(ids.shape[0]),
+          .ids = ids.data,
+          .id_type = IdTypeOf(ids)};
+}
+
+/// 0 for None, with which the token layout does not tell where each expert's rows end.
+int32_t ReadAlignment(Arg alignment) {
+  return alignment == Py_None ? 0 : Narrow(ReadInteger("alignment", alignment, 1, INT32_MAX));
+}
+
+expertd_padding ReadPadding(Arg padding) {
+  return static_cast<expertd_padding>(ReadChoice("padding", padding, {"none", "zero", "zero_all"}));
+}
+
+/// The arguments of Dispatch() that both of its ways need.
+struct Request {
+  Call& call;
+  const Payload& payload;
+  expertd_dispatch_args& args;
+  TallyCheck& tally;
+  bool has_weights;
+};
+
+Object DispatchWithin(const Request& request, int64_t capacity, const Tensor& out) {
+  auto& [call, payload, args, tally, has_weights] = request;
+  const Delivery delivery(call, payload, capacity, out, true, has_weights, args);
+  NewHandle handle(call, args, SizesOf(call.member, args), delivery.room, tally.spare_bytes());
+  handle.form.capacity = Narrow(capacity);
+  handle.GiveTo(args);
+  Object result = delivery.ToResult({}, handle.ToHandle());
+  call.AwaitTorch();
+  tally.Run(handle, args);
+  call.Run(expertd_dispatch, args);
+  return result;
+}
+
+Object DispatchExactly(const Request& request) {
+  Call& call = request.call;
+  expertd_dispatch_args& args = request.args;
+  const expertd_sizes sizes = SizesOf(call.member, args);
+  const bool by_token = args.shape.layout == EXPERTD_LAYOUT_TOKEN;
+
+  // The first handle has room for what is likely to come, in sizes that recur.
+  const int64_t likely = int64_t{std::min(call.member.info.ranks, args.shape.topk)} * args.tokens;
+  const uint64_t room = std::bit_ceil<uint64_t>(std::max(likely, call.member.last_received) + 1);
+  const NewHandle first(call, args, sizes, by_token ? Narrow(static_cast<int64_t>(room)) : 0,
+                        request.tally.spare_bytes());
+  args.handle = args.alignment == 0 ? first.memory.data : nullptr;
+  call.AwaitTorch();
+  request.tally.Run(first, args);
+
+  Exact exact(call, args, sizes.local_experts);
+  std::optional<Delivery> delivery;
+  std::optional<NewHandle> handle;
+  exact.End(args, [&] {
+    delivery.emplace(call, request.payload, exact.counts.rows, Tensor{"out", Py_None}, true,
+                     request.has_weights, args);
+    const bool fits = delivery->room <= first.form.room;
+    handle = fits ? first : NewHandle(call, args, sizes, delivery->room);
+    if (!fits && call.stream != Py_None && call.device.is_gpu()) {
+      Get<"record_stream">(first.memory.tensor)(call.stream);
+    }
+    handle->form.capacity = Narrow(delivery->capacity);
+    call.member.last_received = handle->form.received = exact.counts.tokens;
+    handle->GiveTo(args);
+    call.AwaitTorch();
+  });
+  return delivery->ToResult(exact.ExpertCounts(), handle->ToHandle());
+}
+
+}  // namespace
+
+Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tokens, Arg scales,
+                        Arg cast, Arg scale_layout, Arg split, Arg lane, Arg sms, Arg stream) {
+  Call call(member, lane, sms, stream);
+  expertd_dispatch_args args =
+      ArgsFor(EXPERTD_LAYOUT_EXPERT, call.device.ReadIds(ids), experts, max_tokens);
+  const Payload payload(call, x, scales, cast, scale_layout, args);
+  if (payload.aligns_columns()) Refuse("scale_layout", scale_layout, "another in this layout");
+  const expertd_sizes sizes = SizesOf(member, args);
+  const Output rows = payload.NewRows(sizes, EXPERTD_LAYOUT_EXPERT);
+  const Output row_scales = payload.NewScales(sizes);
+  const Output counts = call.device.Allocate(Type::kInt32, {sizes.local_experts});
+  const Output missing = call.NewMissing();
+  const NewHandle handle(call, args, sizes, sizes.rows);
+  handle.GiveTo(args);
+  args.out = rows.data;
+  args.out_scales = row_scales.data;
+  args.expert_counts = counts.as<int32_t>();
+  args.missing = missing.as<int32_t>();
+  call.AwaitTorch();
+  Object receive;
+  if (IsTrue(split)) {
+    const Object held = Tuple(x, scales, ids, rows.tensor, row_scales.tensor, counts.tensor,
+                              handle.memory.tensor, missing.tensor);
+    receive = call.Split(expertd_dispatch, args, held, true);
+  } else {
+    call.Run(expertd_dispatch, args);
+  }
+  const Object fields =
+      Tuple(rows.tensor, row_scales.tensor, counts.tensor, handle.ToHandle(), receive);
+  return NewResult(Package::Get().expert_rows, fields, missing.tensor);
+}
+
+Object Dispatch(Member& member, Arg layout, Arg x, Arg ids, Arg experts, Arg max_tokens,
+                Arg weights, Arg scales, Arg cast, Arg scale_layout, Arg alignment, Arg padding,
+                Arg capacity, Arg out_given, Arg tally_given, Arg lane, Arg sms, Arg stream) {
+  Call call(member, lane, sms, stream);
+  expertd_dispatch_args args =
+      ArgsFor(ReadLayout(layout), call.device.ReadIds(ids), experts, max_tokens);
+  const bool by_token = args.shape.layout == EXPERTD_LAYOUT_TOKEN;
+  const Payload payload(call, x, scales, cast, scale_layout, args);
+  const Tensor factors =
+      call.device.ReadOptional("weights", weights, Type::kFloat32, {args.tokens, args.shape.topk});
+  args.weights = reinterpret_cast<const float*>(call.WithoutGradients(factors).data);
+  args.alignment = ReadAlignment(alignment);
+  if (!by_token && args.alignment == 0) Refuse("alignment", alignment, "an integer");
+  args.padding = ReadPadding(padding);
+  const Tensor out = call.WithoutGradients(call.device.Read("out", out_given));
+  if (!out.absent() && payload.aligns_columns()) {
+    Refuse("scale_layout", scale_layout, "another where `out` is given");
+  }
+  TallyCheck tally(call, tally_given, args);
+  const Request request{call, payload, args, tally, !factors.absent()};
+
+  if (capacity != Py_None) return DispatchWithin(request, ReadCount("capacity", capacity), out);
+  if (!out.absent()) return DispatchWithin(request, Narrow(out.shape[0]), out);
+  if (member.info.policy != EXPERTD_POLICY_MASK) return DispatchExactly(request);
+  // Counts would not outlast the loss of a rank.
+  if (!by_token) Refuse("capacity", capacity, "given under the policy mask");
+  if (args.shape.max_tokens == 0) Refuse("max_tokens", max_tokens, "given under the policy mask");
+  return DispatchWithin(request, Narrow(int64_t{member.info.ranks} * args.shape.max_tokens), out);
+}
+
+Object Redispatch(Member& member, Arg layout, Arg x, Arg handle_given, Arg weights, Arg scales,
+                  Arg cast, Arg scale_layout, Arg padding, Arg id_type, Arg lane, Arg sms,
+                  Arg stream) {
+  Call call(member, lane, sms, stream);
+  const Handle handle = Handle::Read(call, handle_given);
+  const HandleForm& form = handle.form;
+  if (form.layout != ReadLayout(layout)) {
+    Refuse("handle", "of another layout",
+           ReadLayout(layout) == EXPERTD_LAYOUT_TOKEN ? "from dispatch" : "from dispatch_expanded");
+  }
+  const bool long_ids = id_type == DtypeOf(Type::kInt64).get();
+  if (id_type != Py_None && !long_ids && id_type != DtypeOf(Type::kInt32).get()) {
+    Refuse("id_type", id_type, "None, torch.int32 or torch.int64");
+  }
+  expertd_dispatch_args args{.size = sizeof args,
+                             .shape = form.shape(),
+                             .tokens = form.tokens,
+                             .id_type = long_ids ? EXPERTD_IDS_INT64 : EXPERTD_IDS_INT32,
+                             .reuse_handle = 1,
+                             .handle = handle.data,
+                             .alignment = form.alignment,
+                             .padding = ReadPadding(padding)};
+  const Payload payload(call, x, scales, cast, scale_layout, args);
+  const Tensor factors =
+      call.device.ReadOptional("weights", weights, Type::kFloat32, {form.tokens, form.topk});
+  args.weights = reinterpret_cast<const float*>(call.WithoutGradients(factors).data);
+  const Delivery delivery(call, payload, form.capacity, {"out", Py_None}, id_type != Py_None,
+                          !factors.absent(), args);
+  Object result = delivery.ToResult({}, Object::Share(handle_given));
+  call.AwaitTorch(handle.copied);
+  call.Run(expertd_dispatch, args);
+  return result;
+}
+
+Object Count(Member& member, Arg layout, Arg ids, Arg experts, Arg max_tokens, Arg hidden,
+             Arg alignment, Arg lane, Arg sms, Arg stream) {
+  const Call call(member, lane, sms, stream);
+  expertd_dispatch_args args =
+      ArgsFor(ReadLayout(layout), call.device.ReadIds(ids), experts, max_tokens);
+  args.shape.hidden = ReadCount("hidden", hidden);
+  args.alignment = ReadAlignment(alignment);
+  const expertd_sizes sizes = SizesOf(member, args);
+  Exact exact(call, args, sizes.local_experts);
+  exact.EndWithoutDispatch();
+  return NewResult(Package::Get().counts, Tuple(exact.counts.rows, exact.ExpertCounts()));
+}
+
+}  // namespace expertd::binding
