@@ -1,7 +1,7 @@
 """What one measurement is of."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 # A measurement gives one dictionary for each batch size. Times are microseconds a call.
@@ -22,6 +22,8 @@ class Case:
     zero_copy: bool = False
     routing: str | None = None
     same_experts: bool = False
+    placement: str = ""
+    """For expertd, in place of $EXPERTD_PLACEMENT. DeepEP has only the case without it."""
 
     @property
     def local_experts(self) -> int:
@@ -42,6 +44,9 @@ ELASTIC = Case("elastic")
 ELASTIC_LARGE = Case("elastic", sms=24, tokens=(512, 4096))
 PREFILL = Case("prefill", sms=24, tokens=(4096,))
 PREFILL_EIGHT_RANKS = Case("prefill", ranks=8, sms=16, tokens=(4096,))
+CALLS = Case("calls", sms=24, tokens=(128, 512))
+DECODE_DAEMON = replace(DECODE, placement="daemon")
+PREFILL_DAEMON = replace(PREFILL, placement="daemon")
 
 SUITE = (
     DECODE,
@@ -50,6 +55,9 @@ SUITE = (
     ELASTIC,
     ELASTIC_LARGE,
     PREFILL,
+    CALLS,
+    DECODE_DAEMON,
+    PREFILL_DAEMON,
     DECODE_TWO_RANKS,
     DECODE_ONE_RANK,
     PREFILL_EIGHT_RANKS,

@@ -1,6 +1,7 @@
 """The suite's results for both modules, side by side."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class Run:
             case["tokens"] = tuple(case["tokens"])
             self._results[Case(**case)] = {result["tokens"]: result for result in results}
         for case in SUITE:
-            if case not in self._results:
+            if case not in self._results and not (case.placement and module == "DeepEP"):
                 raise ValueError(f"{path} lacks {case}; run suite.py again")
 
     def time(self, case: Case, name: str, tokens: int) -> float:
@@ -49,4 +50,5 @@ class Comparison:
         self.peer = f"DeepEP {self.deepep.setting['version'].removesuffix('.0')}"
 
     def pair(self, case: Case, name: str, tokens: int) -> Pair:
-        return Pair(self.deepep.time(case, name, tokens), self.expertd.time(case, name, tokens))
+        theirs = self.deepep.time(replace(case, placement=""), name, tokens)
+        return Pair(theirs, self.expertd.time(case, name, tokens))

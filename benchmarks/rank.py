@@ -56,8 +56,12 @@ def run_cases(rank: int, cases: Sequence[Case], store: str, output: Path) -> Non
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, timedelta(minutes=2), cases[0].ranks, rank)
     torch.cuda.set_device(rank % torch.cuda.device_count())
+    usual_placement = os.environ.get("EXPERTD_PLACEMENT", "auto")
     try:
         for case in cases:
+            if case.placement and describe_setting()["module"] != "expertd":
+                continue
+            os.environ["EXPERTD_PLACEMENT"] = case.placement or usual_placement
             torch.manual_seed(rank)
             results = list(FUNCTIONS[case.measurement](case))
             if rank == 0:

@@ -17,6 +17,7 @@ class Row(NamedTuple):
 HOOKED = Row("Decode with receive hooks", cases.DECODE, "hooked")
 COLD = Row("Decode with hooks, cold cache", cases.DECODE, "hooked_cold")
 LATE = Row("Decode with hooks, one rank late", cases.DECODE, "hooked_late")
+EAGER = Row("Decode with hooks, no graph", cases.DECODE, "hooked_eager")
 FUSED = Row("Decode without hooks", cases.DECODE, "fused")
 PLAIN = Row("`ElasticBuffer`", cases.ELASTIC, "plain")
 EXPANDED = Row("`ElasticBuffer`, expanded", cases.ELASTIC, "expanded")
@@ -39,7 +40,7 @@ DECODE = (
     COLD,
     LATE,
     Row("Decode with hooks and `enable_shrink`", cases.DECODE_SHRINK, "hooked"),
-    Row("Decode with hooks, no graph", cases.DECODE, "hooked_eager"),
+    EAGER,
     FUSED,
 )
 OTHER_DECODE = (
@@ -48,6 +49,17 @@ OTHER_DECODE = (
     LATE._replace(case=cases.DECODE_TWO_RANKS),
     HOOKED._replace(case=cases.DECODE_ONE_RANK),
     COLD._replace(case=cases.DECODE_ONE_RANK),
+    EAGER._replace(case=cases.DECODE_ONE_RANK),
+)
+CALLS = (
+    Row("Layout, as vLLM calls it", cases.CALLS, "layout_vllm"),
+    Row("Layout, as SGLang calls it", cases.CALLS, "layout_sglang"),
+    Row("Layout and dispatch, as vLLM calls them", cases.CALLS, "dispatch_vllm"),
+    Row("Layout and dispatch, as SGLang calls them", cases.CALLS, "dispatch_sglang"),
+)
+DAEMON = tuple(row._replace(case=cases.DECODE_DAEMON) for row in (HOOKED, COLD, LATE, FUSED))
+DAEMON_PREFILL = tuple(
+    row._replace(case=cases.PREFILL_DAEMON) for row in (PREFILL_DISPATCH, PREFILL_COMBINE)
 )
 ELASTIC = (PLAIN, EXPANDED)
 LARGE_ELASTIC = tuple(row._replace(case=cases.ELASTIC_LARGE) for row in ELASTIC)
@@ -116,5 +128,8 @@ PAGES: dict[str, dict[str, Callable[[Comparison], str]]] = {
         "elastic": by_batch_size(ELASTIC),
         "elastic-large": by_batch_size(LARGE_ELASTIC),
         "prefill": by_batch_size(PREFILL),
+        "calls": by_batch_size(CALLS),
+        "daemon": by_batch_size(DAEMON),
+        "daemon-prefill": by_batch_size(DAEMON_PREFILL),
     },
 }

@@ -35,7 +35,7 @@ bool PaysToSendEarly(const Member& member, const expertd_dispatch_args& args) {
   const View& view = member.view();
   const uintptr_t offset =
       reinterpret_cast<uintptr_t>(args.x) - reinterpret_cast<uintptr_t>(view.heap());
-  return member.runs_inline() && !view.layout.relayed() && offset >= view.layout.heap_bytes;
+  return !view.layout.relayed() && offset >= view.layout.heap_bytes;
 }
 
 absl::Status Held(int lane) {

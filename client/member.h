@@ -53,7 +53,6 @@ class Member {
   absl::Status Mask(int rank) { return session_->Mask(rank); }
   int Waiting() const;
 
-  bool runs_inline() const { return !route_; }
   const View& view() const { return memory_.view(); }
   Streams& streams() const { return *streams_; }
   absl::StatusOr<std::shared_ptr<StreamOrder>> NewOrder() { return StreamOrder::Create(streams_); }

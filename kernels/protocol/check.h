@@ -145,9 +145,14 @@ EXPERTD_HD Fault CheckRoom(const View& view, const Command& command, const Geome
 struct BufferNeed {
   /// kIgnored is for a buffer of the dispatch that a count or a reused handle makes needless.
   enum Use { kUnused, kIgnored, kOptional, kRequired };
+
+  BufferNeed() = default;
+  EXPERTD_HD BufferNeed(Use how, uint64_t size = 0, uint64_t aligned_to = 4)
+      : use(how), alignment(static_cast<uint32_t>(aligned_to)), bytes(size) {}
+
   Use use = kUnused;
+  uint32_t alignment = 4;
   uint64_t bytes = 0;
-  uint64_t alignment = 4;
 };
 
 EXPERTD_HD BufferNeed NeedOfDispatch(const View& view, const Command& command, const Geometry& g,
