@@ -1,5 +1,6 @@
 """Decode through `deep_ep.Buffer`'s low-latency calls."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -136,6 +137,7 @@ def used_memory(case: Case) -> float:
     """MiB in use by all processes on this rank's GPU, for each rank that is on it."""
     line_up()
     torch.cuda.empty_cache()
+    time.sleep(1)  # An engine may keep what it has shared for so long.
     line_up()
     free, total = torch.cuda.mem_get_info()
     line_up()

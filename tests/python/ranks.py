@@ -72,7 +72,10 @@ def environment(**variables):
 def isolate(folder):
     """Keeps a process from any daemon that the machine runs."""
     for name in [name for name in os.environ if name.startswith("EXPERTD_")]:
-        del os.environ[name]
+        if name != "EXPERTD_TEST_PLACEMENT":
+            del os.environ[name]
+    if placement := os.environ.get("EXPERTD_TEST_PLACEMENT"):
+        os.environ["EXPERTD_PLACEMENT"] = placement
     os.environ["EXPERTD_TIMEOUT"] = str(WAIT_SECONDS)
     expertd._daemon.DEFAULT_SOCKET = f"{folder}/default.sock"
 
