@@ -97,25 +97,24 @@ Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tok
   const expertd_sizes sizes = SizesOf(member, args);
   const Output rows = payload.NewRows(sizes, EXPERTD_LAYOUT_EXPERT);
   const Output row_scales = payload.NewScales(sizes);
-  const Output counts = call.device.Allocate(Type::kInt32, {sizes.local_experts});
   const Output missing = call.NewMissing();
   const NewHandle handle(call, args, sizes, sizes.rows);
+  const Object counts =
+      handle.memory.Part(handle.tables.expert_counts / kWord, {sizes.local_experts});
   handle.GiveTo(args);
   args.out = rows.data;
   args.out_scales = row_scales.data;
-  args.expert_counts = counts.as<int32_t>();
   args.missing = missing.as<int32_t>();
   call.AwaitTorch();
   Object receive;
   if (IsTrue(split)) {
-    const Object held = Tuple(x, scales, ids, rows.tensor, row_scales.tensor, counts.tensor,
-                              handle.memory.tensor, missing.tensor);
+    const Object held =
+        Tuple(x, scales, ids, rows.tensor, row_scales.tensor, handle.memory.tensor, missing.tensor);
     receive = call.Split(expertd_dispatch, args, held, true);
   } else {
     call.Run(expertd_dispatch, args);
   }
-  const Object fields =
-      Tuple(rows.tensor, row_scales.tensor, counts.tensor, handle.ToHandle(), receive);
+  const Object fields = Tuple(rows.tensor, row_scales.tensor, counts, handle.ToHandle(), receive);
   return NewResult(Package::Get().expert_rows, fields, missing.tensor);
 }
 

@@ -9,7 +9,6 @@ namespace {
 
 using Fields = std::array<int32_t, sizeof(HandleForm) / sizeof(int32_t)>;
 
-constexpr int64_t kWord = sizeof(int32_t);
 /// The library rounds the size of its part up to this.
 constexpr int64_t kHandleAlignment = 16;
 
@@ -51,6 +50,9 @@ HandleForm::Tables HandleForm::TablesFor(const expertd_sizes& sizes) const {
       kHandleAlignment;
   tables.source_counts = tables.source_tokens + kWord * lists * room;
   tables.expert_counts = tables.source_counts + kWord * lists * ranks;
+  // In the expert layout these counts are a result of their own.
+  if (layout == EXPERTD_LAYOUT_EXPERT)
+    tables.expert_counts = RoundUp(tables.expert_counts, kTensorAlignment);
   tables.expert_ends = tables.expert_counts + kWord * local_experts;
   tables.bytes = tables.expert_ends + 2 * kWord * local_experts;
   return tables;
@@ -73,8 +75,8 @@ Handle Handle::Read(const Call& call, Arg given) {
   Handle handle{HandleForm::FromPython(Get<"_form">(given).get()), Get<"memory">(given)};
   const Tensor memory = call.device.Read("handle", handle.memory.get());
   const auto bytes = static_cast<int64_t>(handle.form.Sizes(handle.form.ranks).handle_bytes);
-  if (!memory.here || memory.type != Type::kUint8 || !memory.contiguous ||
-      memory.elements < bytes || handle.form.capacity > handle.form.room) {
+  if (!memory.here || memory.type != Type::kInt32 || !memory.contiguous ||
+      memory.elements * kWord < bytes || handle.form.capacity > handle.form.room) {
     memory.Refuse(call.device.On("as a dispatch has returned it,"));
   }
   handle.data = memory.data;
@@ -82,9 +84,9 @@ Handle Handle::Read(const Call& call, Arg given) {
 
   const expertd_sizes sizes = handle.form.Sizes(call.member.info.ranks);
   const auto header = [&](const Object& of) {
-    return Get<"narrow">(of)(0, 0, sizes.handle_starts);
+    return Get<"narrow">(of)(0, 0, sizes.handle_starts / kWord);
   };
-  const Object larger = Get<"new_zeros">(handle.memory)(sizes.handle_bytes);
+  const Object larger = Get<"new_zeros">(handle.memory)(sizes.handle_bytes / kWord);
   Get<"copy_">(header(larger))(header(handle.memory));
   return {handle.form, larger, call.device.Read("handle", larger.get()).data, true};
 }

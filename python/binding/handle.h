@@ -6,7 +6,7 @@ namespace expertd::binding {
 
 /// What a Python Handle knows of its dispatch. Python keeps it as a tuple, in this order.
 struct HandleForm {
-  /// Where the tables lie that follow the library's part in a handle's memory.
+  /// At which bytes the tables lie that follow the library's part in a handle's memory.
   struct Tables {
     int64_t source_tokens;
     int64_t source_counts;

@@ -10,10 +10,6 @@ namespace expertd::binding {
 /// Scales are words, so columns of this many rows start at multiples of 16 bytes.
 constexpr int64_t kColumnMultiple = 4;
 
-inline int64_t RoundUp(int64_t number, int64_t multiple) {
-  return (number + multiple - 1) / multiple * multiple;
-}
-
 /// This also refuses a shape that is out of range, before anything is allocated for it.
 inline expertd_sizes SizesOf(const Member& member, const expertd_dispatch_args& args) {
   expertd_sizes sizes{.size = sizeof sizes};
@@ -40,7 +36,7 @@ struct NewHandle {
              .received = -1},
         tables(form.TablesFor(sizes)),
         spare_at(spare == 0 ? tables.bytes : RoundUp(tables.bytes, sizeof(int64_t))),
-        memory(call.device.Allocate(Type::kUint8, {spare_at + spare})) {}
+        memory(call.device.Allocate(Type::kInt32, {(spare_at + spare) / kWord})) {}
 
   void GiveTo(expertd_dispatch_args& args) const {
     const auto table = [this](int64_t at) { return reinterpret_cast<int32_t*>(memory.data + at); };

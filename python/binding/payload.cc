@@ -5,8 +5,6 @@
 namespace expertd::binding {
 namespace {
 
-constexpr int kWord = 4;
-
 constexpr std::array kCasts{EXPERTD_FORMAT_BF16, EXPERTD_FORMAT_CAST_FP8,
                             EXPERTD_FORMAT_CAST_FP8_POW2, EXPERTD_FORMAT_CAST_NVFP4};
 constexpr int kAlignedColumns = EXPERTD_SCALES_TILED + 1;

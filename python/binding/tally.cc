@@ -8,22 +8,29 @@ Object Tally(Member& member, Arg ids_given, Arg experts_given, Arg stream) {
   const Device& device = member.device;
   const Tensor ids = device.ReadIds(ids_given);
   const int64_t experts = ReadInteger("experts", experts_given, 1, EXPERTD_MAX_EXPERTS);
-  const Output by_rank = device.Allocate(Type::kInt32, {member.info.ranks});
-  const Output by_expert = device.Allocate(Type::kInt32, {experts});
-  const Output in_rank = device.Allocate(Type::kBool, {ids.shape[0], member.info.ranks});
+  const int64_t tokens = ids.shape[0];
+  const int64_t ranks = member.info.ranks;
+  // The three results are parts of one allocation. These are their places in it, in bytes.
+  const int64_t by_expert = RoundUp(kWord * ranks, kTensorAlignment);
+  const int64_t in_rank = RoundUp(by_expert + kWord * experts, kTensorAlignment);
+  const Output words =
+      device.Allocate(Type::kInt32, {RoundUp(in_rank + tokens * ranks, kWord) / kWord});
   const expertd_tally_args args{.size = sizeof args,
                                 .stream = device.StreamOf(stream),
-                                .tokens = Narrow(ids.shape[0]),
+                                .tokens = Narrow(tokens),
                                 .topk = Narrow(ids.shape[1]),
                                 .experts = Narrow(experts),
                                 .id_type = IdTypeOf(ids),
                                 .ids = ids.data,
-                                .rank_counts = by_rank.as<int32_t>(),
-                                .expert_counts = by_expert.as<int32_t>(),
-                                .token_in_rank = in_rank.as<uint8_t>()};
+                                .rank_counts = words.as<int32_t>(),
+                                .expert_counts = words.as<int32_t>() + by_expert / kWord,
+                                .token_in_rank = words.as<uint8_t>() + in_rank};
   device.AwaitTorch(stream, args.stream);
   Succeed(WithoutGil([&] { return expertd_tally(member.group, &args); }));
-  return NewResult(Package::Get().tally, Tuple(by_rank.tensor, by_expert.tensor, in_rank.tensor));
+  const Output flags{Get<"view">(words.tensor)(DtypeOf(Type::kBool))};
+  return NewResult(Package::Get().tally,
+                   Tuple(words.Part(0, {ranks}), words.Part(by_expert / kWord, {experts}),
+                         flags.Part(in_rank, {tokens, ranks})));
 }
 
 }  // namespace expertd::binding

@@ -45,6 +45,15 @@ std::byte* DataOf(const DLTensor& view) {
   return static_cast<std::byte*>(view.data) + view.byte_offset;
 }
 
+std::array<int64_t, Tensor::kDims> DenseStrides(Extents shape) {
+  std::array<int64_t, Tensor::kDims> strides{};
+  int64_t stride = 1;
+  for (auto dim = std::ssize(shape) - 1; dim >= 0; stride *= shape.begin()[dim--]) {
+    strides[dim] = stride;
+  }
+  return strides;
+}
+
 /// What a tensor over foreign memory keeps.
 struct Foreign {
   static void Release(DLManagedTensorVersioned* managed) {
@@ -97,6 +106,12 @@ void Tensor::Refuse(const std::string& wanted) const {
                       Text(Get<"device">(object));
   if (!contiguous) found += " with strides " + ListText(Get<"stride">(object)());
   binding::Refuse(name, found, wanted);
+}
+
+Object Output::Part(int64_t first, Extents shape) const {
+  const auto strides = DenseStrides(shape);
+  return Get<"as_strided">(tensor)(std::span(shape.begin(), shape.end()),
+                                   std::span(strides).first(shape.size()), first);
 }
 
 Device::Device(Arg device) : object_(Object::Share(device)) {
@@ -198,11 +213,7 @@ Output Device::Allocate(const Object& dtype, std::span<const int64_t> shape,
 }
 
 Output Device::Allocate(const Object& dtype, Extents shape) const {
-  std::array<int64_t, Tensor::kDims> strides{};
-  int64_t stride = 1;
-  for (auto dim = std::ssize(shape) - 1; dim >= 0; stride *= shape.begin()[dim--]) {
-    strides[dim] = stride;
-  }
+  const auto strides = DenseStrides(shape);
   return Allocate(dtype, {shape.begin(), shape.end()}, std::span(strides).first(shape.size()));
 }
 

@@ -15,6 +15,10 @@ namespace expertd::binding {
 /// The types that the library knows.
 enum class Type { kBool, kUint8, kInt32, kInt64, kFloat32, kBfloat16, kFp8, kOther };
 
+/// Kernels that a compiler has specialised expect each tensor to start at a multiple of this.
+constexpr int64_t kTensorAlignment = 16;
+constexpr int64_t kWord = sizeof(int32_t);
+
 using Extents = std::initializer_list<int64_t>;
 
 /// Finds PyTorch. The module calls it once, before all else.
@@ -50,6 +54,10 @@ struct Output {
   Element* as() const {
     return reinterpret_cast<Element*>(data);
   }
+
+  /// A contiguous view of the tensor, from its element `first` on. A view takes half the time of an
+  /// allocation, and needs no event of its own when it has been used on another stream.
+  Object Part(int64_t first, Extents shape) const;
 
   Object tensor;
   std::byte* data = nullptr;
@@ -99,6 +107,10 @@ class Device {
 
 inline expertd_id_type IdTypeOf(const Tensor& ids) {
   return ids.type == Type::kInt64 ? EXPERTD_IDS_INT64 : EXPERTD_IDS_INT32;
+}
+
+inline int64_t RoundUp(int64_t number, int64_t multiple) {
+  return (number + multiple - 1) / multiple * multiple;
 }
 
 /// An extent as one of the library's fields, whose limit then refuses one that is too large.

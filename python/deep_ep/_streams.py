@@ -106,14 +106,14 @@ class Turn:
             previous.cuda_event.wait(stream)
             gpu.order.follow(stream)
         if self._switched:
-            torch.cuda.set_stream(stream)
+            torch.accelerator.set_stream(stream)
         return self
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         if self.stream is None or self._gpu is None:
             return
         if self._switched:
-            torch.cuda.set_stream(self._caller)
+            torch.accelerator.set_stream(self._caller)
         if failure is not None or not self._async:
             self._gpu.join(self._caller)
 
@@ -121,7 +121,7 @@ class Turn:
         """Makes `stream` the current one for the rest of the call, which has torch operations."""
         if self.stream is not None and not self._switched:
             self._switched = True
-            torch.cuda.set_stream(self.stream)
+            torch.accelerator.set_stream(self.stream)
 
     def finish(self, inputs: Tensors, outputs: Tensors) -> EventOverlap:
         """Keeps the allocator from reusing the call's tensors while another stream needs them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -35,7 +36,7 @@ class Form(NamedTuple):
 
 
 class Offsets(NamedTuple):
-    """Of the tables in a handle's memory, and of its end."""
+    """Of the tables in a handle's memory, and of its end, in its elements of int32."""
 
     starts: int
     sent: int
@@ -49,7 +50,7 @@ class Offsets(NamedTuple):
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def of(form: tuple[int, ...]) -> Offsets:
-        return Offsets(*native.handle_offsets(form))
+        return Offsets(*(offset // 4 for offset in native.handle_offsets(form)))
 
 
 class _Field:
@@ -139,8 +140,7 @@ class Handle:
         return Offsets.of(self._form)
 
     def _table(self, offset: int, *shape: int) -> torch.Tensor:
-        size = torch.Size(shape)
-        return self.memory[offset : offset + 4 * size.numel()].view(torch.int32).view(size)
+        return self.memory[offset : offset + math.prod(shape)].view(shape)
 
     def _by_expert(self, offset: int, width: int) -> torch.Tensor:
         lists = (self.local_experts,) if self.layout == "expert" else ()

@@ -25,7 +25,7 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 def _handle(routing: Tensor, terms: Terms, tokens: int, rows: int) -> PackedHandle:
-    if routing.shape != (terms.routing_bytes(tokens, rows),):
+    if routing.shape != (terms.routing_size(tokens, rows),):
         raise ArgumentError(
             f"`routing` is not that of a dispatch of {tokens} tokens to {rows} rows"
         )
@@ -94,7 +94,7 @@ def _(
         x.new_empty((0,) if probs is None else t.row_probs_shape(rows), dtype=torch.float32),
         ids.new_empty((0,) if t.expanded else (rows, t.topk)),
         x.new_empty(2, t.local_experts, dtype=torch.int32),
-        x.new_empty(t.routing_bytes(tokens, rows), dtype=torch.uint8),
+        x.new_empty(t.routing_size(tokens, rows), dtype=torch.int32),
     )
 
 

@@ -72,7 +72,7 @@ class Terms(NamedTuple):
         shape = LAYOUTS.index(self.layout), ANY_HIDDEN, self.experts, self.topk, self.max_tokens
         return Form(*shape, self.ranks, self.local_experts, tokens, rows, rows, self.alignment, -1)
 
-    def routing_bytes(self, tokens: int, rows: int) -> int:
+    def routing_size(self, tokens: int, rows: int) -> int:
         """The size of that handle's memory. It is linear in both, which may be symbols."""
         none, token, row = (Offsets.of(self.form(*sizes)).end for sizes in ((0, 0), (1, 0), (0, 1)))
         return none + tokens * (token - none) + rows * (row - none)
