@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <bit>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
@@ -135,7 +136,7 @@ TEST_F(ClientLibrary, ValuesOutOfRangeAreNamed) {
   EXPECT_TRUE(Fails(group.Ping({.sms = -1}), {"`sms` is -1"}));
   EXPECT_TRUE(Fails(group.Ping({.sms = 257}), {"`sms` is 257"}));
   EXPECT_TRUE(Fails(group.Barrier({.lane = 2}), {"lane", "2"}));
-  EXPECT_TRUE(Fails(group.Barrier({.phase = static_cast<expertd_phase>(3)}), {"phase", "3"}));
+  EXPECT_TRUE(Fails(group.Barrier({.phase = std::bit_cast<expertd_phase>(4)}), {"phase", "4"}));
   expertd_shape shape = kShape;
   std::memset(&shape.layout, 0xff, sizeof shape.layout);
   EXPECT_TRUE(Fails(group.Count({.shape = shape}), {"layout", "-1"}));

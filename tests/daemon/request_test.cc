@@ -2,11 +2,13 @@
 
 #include <csignal>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/protocol/board.h"
 #include "proto/fd_socket.h"
 #include "tests/daemon/fixture.h"
+#include "tests/support/eventually.h"
 
 namespace expertd::test {
 namespace {
@@ -118,7 +120,7 @@ TEST_P(RequestTest, RefusesBadRegistrations) {
   EXPECT_TRUE(Fails(Call<v1::RegisterRequest>(ByToken(token)), {"has been used"}));
 
   ASSERT_OK_AND_ASSIGN(const auto unsent, Call<v1::CreateFdTokenRequest>());
-  EXPECT_TRUE(Fails(FetchGroupFds(socket(), unsent.fd_token()), {"one descriptor"}));
+  EXPECT_TRUE(Fails(FetchGroupFds(socket(), unsent.fd_token()), {"1 to 250 descriptors"}));
   EXPECT_TRUE(Fails(Call<v1::RegisterRequest>(ByToken(unsent.fd_token())), {"no descriptor"}));
   for (int i = 0; i < 16; ++i) ASSERT_OK(Deposit(page));
   EXPECT_TRUE(Fails(DepositFds(socket(), unsent.fd_token(), std::array{page.get()}),
@@ -129,6 +131,47 @@ TEST_P(RequestTest, RefusesBadRegistrations) {
   for (const char* region : {"region: 0", "region: 1", "region: 4000000000"}) {
     EXPECT_TRUE(Fails(Call<v1::UnregisterRequest>(region), Code::kNotFound)) << region;
   }
+}
+
+TEST_P(RequestTest, SharingWaitsForNoCommandAndClosingGivesWayToOne) {
+  const std::array pages = {NewPage(), NewPage()};
+  const auto share = [&](int region, int bytes = 8192) -> absl::Status {
+    EXPERTD_ASSIGN_OR_RETURN(const auto created, Call<v1::CreateFdTokenRequest>());
+    EXPERTD_RETURN_IF_ERROR(DepositFds(socket(), created.fd_token(), Numbers(pages)));
+    return Call<v1::ShareRequest>(
+               absl::StrCat(ByToken(created.fd_token(), bytes), " region: ", region))
+        .status();
+  };
+  const std::string write =
+      "command { operation: OPERATION_PING lane: 1 } wait: true "
+      "writes { buffer { region: 1024 offset: 4095 } data: 'xy' }";
+  EXPECT_TRUE(Fails(share(2), {"`region`", "1024"}));
+  EXPECT_TRUE(Fails(share(kMaxRegions), {"`region`"}));
+  EXPECT_TRUE(Fails(share(1024, 4097), {"2 descriptors", "4097"}));
+
+  // Lane 0 waits for the other rank throughout.
+  ASSERT_OK(Launch("command { operation: OPERATION_BARRIER }"));
+  ASSERT_OK(share(1024));
+  ASSERT_OK(Launch(write));
+  EXPECT_EQ(Peek(pages[0], 4095, 1) + Peek(pages[1], 0, 1), "xy");
+  EXPECT_FALSE(Call<v1::UnshareRequest>("regions: 1024").value().closed());
+  EXPECT_TRUE(Fails(Launch(write), {"does not exist"}));
+  EXPECT_TRUE(Fails(share(1024), Code::kAlreadyExists));
+  EXPECT_OK(Launch("command { operation: OPERATION_PING lane: 1 } wait: true"));
+
+  ASSERT_OK(ranks_[1].Call<v1::BarrierRequest>());
+  ASSERT_OK(Call<v1::QuietRequest>());
+  EXPECT_TRUE(Eventually([&] { return Call<v1::UnshareRequest>().value().closed(); }));
+  EXPECT_OK(share(1024));
+  EXPECT_TRUE(Fails(Call<v1::UnregisterRequest>("region: 1024"), Code::kNotFound));
+}
+
+TEST_P(RequestTest, TheDaemonPlacementWarnsOfAWorkerWithoutMps) {
+  EXPECT_EQ(ranks_[0].joined.warning(), "");
+  const std::string terms = absl::StrCat("time_sliced: true protocol_version: ", kProtocolVersion);
+  ASSERT_OK_AND_ASSIGN(const Rank rank, Join(JoinOf("sliced", 0, 1, Placed(terms))));
+  EXPECT_EQ(absl::StrContains(rank.joined.warning(), "nvidia-cuda-mps-control"),
+            rank.joined.placement() == v1::PLACEMENT_DAEMON);
 }
 
 TEST_P(RequestTest, MemoryOutlastsTheSupervisorAndThenTheEngine) {

@@ -79,6 +79,14 @@ absl::StatusOr<v1::UnregisterResponse> Stub::Call(const v1::UnregisterRequest& r
   return Invoke(services_->worker, &Worker::Unregister, request);
 }
 
+absl::StatusOr<v1::ShareResponse> Stub::Call(const v1::ShareRequest& request) {
+  return Invoke(services_->worker, &Worker::Share, request);
+}
+
+absl::StatusOr<v1::UnshareResponse> Stub::Call(const v1::UnshareRequest& request) {
+  return Invoke(services_->worker, &Worker::Unshare, request);
+}
+
 absl::StatusOr<v1::LaunchResponse> Stub::Call(const v1::LaunchRequest& request) {
   return Invoke(services_->worker, &Worker::Launch, request);
 }

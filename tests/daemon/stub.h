@@ -27,6 +27,8 @@ class Stub {
   absl::StatusOr<v1::CreateFdTokenResponse> Call(const v1::CreateFdTokenRequest& request);
   absl::StatusOr<v1::RegisterResponse> Call(const v1::RegisterRequest& request);
   absl::StatusOr<v1::UnregisterResponse> Call(const v1::UnregisterRequest& request);
+  absl::StatusOr<v1::ShareResponse> Call(const v1::ShareRequest& request);
+  absl::StatusOr<v1::UnshareResponse> Call(const v1::UnshareRequest& request);
   absl::StatusOr<v1::LaunchResponse> Call(const v1::LaunchRequest& request);
   absl::StatusOr<v1::QuietResponse> Call(const v1::QuietRequest& request);
   absl::StatusOr<v1::BarrierResponse> Call(const v1::BarrierRequest& request);

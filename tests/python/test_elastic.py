@@ -1,5 +1,6 @@
 """deep_ep.ElasticBuffer."""
 
+import os
 import time
 
 import pytest
@@ -196,7 +197,9 @@ def test_a_cached_handle_zeroes_the_padding_of_garbage(rank, alignment):
         (values, scales), _, weights, _, _ = buffer.dispatch(
             x, topk_weights=batch.weights, do_zero_padding=True, **options
         )
-    assert (left.view(torch.uint8) == 0xFF).all(1).sum() == want.rows - len(want.used)
+    # Staging may leave anything in padding that is not to be zeroed.
+    if rank.device.type == "cuda" or os.environ.get("EXPERTD_PLACEMENT") != "daemon":
+        assert (left.view(torch.uint8) == 0xFF).all(1).sum() == want.rows - len(want.used)
     assert values.dtype is torch.float8_e4m3fn and len(values) == len(scales) == want.rows
     assert scales.stride() == (1, round_up(want.rows, 4))
     want.assert_holds(values.view(torch.uint8), want.of(all_values), want.rows)

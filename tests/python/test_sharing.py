@@ -2,25 +2,44 @@
 
 import ctypes
 import os
+import tempfile
 import time
 
 import pytest
 import torch
 
-from programs import run_python
+from programs import daemon_at, start_python
 from ranks import RANKS, environment
 
 pytestmark = pytest.mark.only("cuda")
 
 TOKENS, HIDDEN = 8, 512
+NOBODY = 65534
+UNDER_MPS = "CUDA_MPS_PIPE_DIRECTORY" in os.environ
+
+
+def churn(folder, expandable, calls, **settings):
+    """Has no limit of its own, which would kill the ranks. Their waits are all bounded."""
+    source = f"import os, churn; os.environ.update({settings}); churn.main({calls})"
+    with environment(PYTORCH_CUDA_ALLOC_CONF=f"expandable_segments:{expandable}"):
+        assert start_python(source, folder).wait() == 0
 
 
 @pytest.mark.parametrize("expandable", [False, True])
 def test_memory_comes_and_goes_between_calls(device, tmp_path, expandable):
-    calls = 10_000 if "CUDA_MPS_PIPE_DIRECTORY" in os.environ else 600
-    with environment(PYTORCH_CUDA_ALLOC_CONF=f"expandable_segments:{expandable}"):
-        ended = run_python(f"import churn; churn.main({calls})", tmp_path)
-    assert ended.returncode == 0, ended.stderr
+    churn(tmp_path, expandable, 10_000 if UNDER_MPS else 600)
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or UNDER_MPS, reason="it needs root, and no MPS")
+@pytest.mark.parametrize("expandable", [False, True])
+def test_the_daemon_may_be_another_user_in_other_namespaces(device, tmp_path, expandable):
+    prefix = f"""unshare --pid --ipc --fork --kill-child --mount-proc
+        setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups --pdeathsig=KILL"""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chown(folder, NOBODY, NOBODY)
+        settings = {"EXPERTD_SOCKET": f"{folder}/socket", "EXPERTD_DAEMON_UID": str(NOBODY)}
+        with daemon_at(f"{folder}/socket", prefix=prefix.split()):
+            churn(tmp_path, expandable, 200, **settings)
 
 
 class Sleeper:
