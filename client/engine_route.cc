@@ -51,6 +51,12 @@ absl::Status EngineRoute::Submit(Command command, const expertd_launch& launch) 
   return status;
 }
 
+void EngineRoute::AwaitStarted(const Command& command, const expertd_launch& launch) {
+  if (command.phase != Phase::kReceive || !lanes_[command.lane].has_started) return;
+  // Its ringer finds what the host has found, and gives up once the engine has let go.
+  Submit(command, launch).IgnoreError();
+}
+
 absl::Status EngineRoute::Resolve(Plan& plan, Stream stream) {
   const Command& command = plan.command;
   const Geometry geometry = GeometryIfAny(view_, command);
@@ -68,6 +74,11 @@ absl::Status EngineRoute::Resolve(Plan& plan, Stream stream) {
       reference = shared_.Resolve(address, bytes, *plan.use);
     }
     if (absl::IsInvalidArgument(reference.status())) {
+      // The caller may have freed it, and a smaller allocation may have its address by now.
+      if (command.phase == Phase::kReceive && IsOnlySent(command, buffer)) {
+        plan.unseen[buffer] = true;
+        continue;
+      }
       return absl::InvalidArgumentError(
           absl::StrFormat("%s refused: `%s` %s", std::string(OpName(command.op)),
                           std::string(BufferName(buffer)), reference.status().message()));
@@ -116,7 +127,9 @@ absl::Status EngineRoute::Send(Plan& plan, const expertd_launch& launch) {
     EXPERTD_RETURN_IF_ERROR(session_.Launch(referenced, launch.sms));
     if (ticket != 0) StoreRelaxed(board_.ended[referenced.lane], ticket);
   }
-  if (ticket != 0) lanes_[referenced.lane].ticket = ticket;
+  Lane& lane = lanes_[referenced.lane];
+  if (ticket != 0) lane.ticket = ticket;
+  if (HasShape(referenced.op)) lane.has_started = referenced.starts != 0;
   return absl::OkStatus();
 }
 
@@ -138,6 +151,7 @@ absl::StatusOr<const EngineRoute::Room*> EngineRoute::RoomOf(Lane& lane, uint64_
 }
 
 absl::Status EngineRoute::Reset(int64_t wait_ms) {
+  for (Lane& lane : lanes_) lane.has_started = false;
   return shared_.AcrossReset([&] { return session_.Reset(wait_ms); });
 }
 

@@ -23,6 +23,9 @@ class EngineRoute {
   absl::Status Reserve(uint64_t staging_bytes);
   /// Takes a checked command whose buffers are addresses.
   absl::Status Submit(Command command, const expertd_launch& launch);
+  /// Takes a command that the host refuses since the rank is not served. If that is the receive
+  /// half of one that has started, the stream still waits until the engine writes no more.
+  void AwaitStarted(const Command& command, const expertd_launch& launch);
   absl::Status Reset(int64_t wait_ms);
 
  private:
@@ -35,6 +38,8 @@ class EngineRoute {
   struct Lane {
     /// The last Ringing::ticket.
     uint64_t ticket = 0;
+    /// Whether its last operation `starts`.
+    bool has_started = false;
     /// The last one is in use. Graphs and queued calls may name the others, so they stay.
     std::vector<Room> rooms;
   };

@@ -135,7 +135,10 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch) {
   const View& view = memory_.view();
   EXPERTD_RETURN_IF_ERROR(CheckRange("sms", launch.sms, 0, max_sms_));
   EXPERTD_RETURN_IF_ERROR(CheckCommand(view, command));
-  EXPERTD_RETURN_IF_ERROR(CheckServed());
+  if (absl::Status served = CheckServed(); !served.ok()) {
+    if (route_) route_->AwaitStarted(command, launch);
+    return served;
+  }
   if (route_) return route_->Submit(command, launch);
   EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view, command));
   return backend_->Run(view, command, launch.sms == 0 ? terms_.sms : launch.sms, launch.stream);
@@ -155,8 +158,14 @@ absl::Status Member::Quiet(Stream stream, int lane) {
 }
 
 absl::Status Member::Check(int lane) {
+  EXPERTD_RETURN_IF_ERROR(TakeFailure(lane));
+  EXPERTD_RETURN_IF_ERROR(watcher_.TakeUntold());
+  return CheckServed();
+}
+
+absl::Status Member::TakeFailure(int lane) {
   std::optional<Failure> failure = failures_.Take(lane);
-  if (!failure) return CheckServed();
+  if (!failure) return absl::OkStatus();
   failure = AllowForMask(*failure, memory_.board(), memory_.view().rank);
   const GroupNames names{
       .group = group_, .rank = memory_.view().rank, .describe_rank = [this](int rank) {
@@ -193,6 +202,7 @@ absl::Status Member::Reset(int64_t wait_ms) {
   const absl::MutexLock lock(&lifeline_.pause());
   EXPERTD_RETURN_IF_ERROR(route_ ? route_->Reset(wait_ms) : session_->Reset(wait_ms));
   failures_.Clear();
+  watcher_.TakeUntold().IgnoreError();
   return absl::OkStatus();
 }
 

@@ -48,6 +48,8 @@ class Member {
   /// `lane` may be kAllLanes.
   absl::Status Quiet(Stream stream, int lane);
   absl::Status Check(int lane);
+  /// The part of Check() that reports the failure of an operation.
+  absl::Status TakeFailure(int lane);
 
   absl::Status Reset(int64_t wait_ms);
   absl::Status Mask(int rank) { return session_->Mask(rank); }

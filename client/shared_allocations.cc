@@ -12,6 +12,23 @@ namespace {
 /// Numbers that only the library's own memory may take, of which it needs one each time it doubles.
 constexpr size_t kSpareNumbers = 64;
 
+/// A supervisor that is replaced loses the calls under way, which may or may not have arrived.
+constexpr int kAttempts = 3;
+
+bool WasLost(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsUnauthenticated(status);
+}
+
+/// Shares under a number that cannot change, since a graph or a staging room has it.
+absl::Status Insist(absl::FunctionRef<absl::Status()> share) {
+  absl::Status status = share();
+  for (int attempt = 1; attempt < kAttempts && WasLost(status); ++attempt) {
+    status = share();
+    if (absl::IsAlreadyExists(status)) return absl::OkStatus();
+  }
+  return status;
+}
+
 /// Whether an error is about the memory, and not about reaching the engine.
 bool IsAboutMemory(const absl::Status& status) {
   return absl::IsInvalidArgument(status) || absl::IsInternal(status) ||
@@ -121,8 +138,6 @@ absl::StatusOr<bool> SharedAllocations::Add(Entry entry) {
 
 absl::StatusOr<uint32_t> SharedAllocations::WithNumber(
     absl::FunctionRef<absl::Status(uint32_t)> share) {
-  // A supervisor that is replaced loses the calls under way, which may or may not have arrived.
-  constexpr int kAttempts = 3;
   absl::Status status = absl::ResourceExhaustedError("the engine has no region left");
   for (int attempt = 0; attempt < kAttempts && !free_.empty(); ++attempt) {
     const uint32_t region = closing_.emplace_back(free_.front());
@@ -132,7 +147,7 @@ absl::StatusOr<uint32_t> SharedAllocations::WithNumber(
       closing_.pop_back();
       return region;
     }
-    if (!absl::IsUnavailable(status) && !absl::IsUnauthenticated(status)) break;
+    if (!WasLost(status)) break;
   }
   return status;
 }
@@ -237,10 +252,15 @@ absl::Status SharedAllocations::AcrossReset(absl::FunctionRef<absl::Status()> re
   }
   free_.insert(free_.end(), closing_.begin(), closing_.end());
   closing_.clear();
-  for (const auto& [region, file, bytes] : permanent_) {
-    EXPERTD_RETURN_IF_ERROR(sharer_.ShareFds(region, std::array{file.get()}, bytes));
+  for (const auto& room : permanent_) {
+    EXPERTD_RETURN_IF_ERROR(Insist(
+        [&] { return sharer_.ShareFds(room.region, std::array{room.file.get()}, room.bytes); }));
   }
-  for (const Entry& entry : entries_) EXPERTD_RETURN_IF_ERROR(Open(entry.region, entry));
+  for (const Entry& entry : entries_) {
+    absl::Status opened = Insist([&] { return Open(entry.region, entry); });
+    // The next sweep withdraws what another thread has freed meanwhile.
+    if (!opened.ok() && Lives(entry)) return opened;
+  }
   return absl::OkStatus();
 }
 

@@ -22,6 +22,11 @@ void Watcher::Start(expertd_group* group, expertd_watch_function function) {
   if (!started_.exchange(true)) std::thread(Watch, group).detach();
 }
 
+absl::Status Watcher::TakeUntold() {
+  const absl::MutexLock lock(&mutex_);
+  return std::exchange(untold_, absl::OkStatus());
+}
+
 void Watcher::Watch(expertd_group* group) {
   for (std::optional<uint64_t> seen;;) {
     absl::SleepFor(kInterval);
@@ -30,14 +35,18 @@ void Watcher::Watch(expertd_group* group) {
       const GroupTable::Use use(group);
       Member* member = use.member();
       if (member == nullptr) return;
-      const Watcher& watcher = member->watcher();
+      Watcher& watcher = member->watcher();
       function = watcher.function_;
       const auto oldest = function && watcher.pauses_ == 0 ? member->OldestFailure() : std::nullopt;
       if (std::exchange(seen, oldest) != oldest || !oldest) continue;
       // The program may have taken the failure in this very moment.
-      if (Report(member->Check(kAllLanes)) == EXPERTD_OK || LastError().lane < 0) continue;
+      const absl::MutexLock lock(&watcher.mutex_);
+      watcher.untold_ = member->TakeFailure(kAllLanes);
+      if (Report(watcher.untold_) == EXPERTD_OK) continue;
     }
     function(group);
+    const GroupTable::Use use(group);
+    if (use.member() != nullptr) use.member()->watcher().TakeUntold().IgnoreError();
   }
 }
 

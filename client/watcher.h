@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
 #include "expertd/expertd.h"
 
 namespace expertd::client {
@@ -24,10 +26,15 @@ class Watcher {
   /// `group` is the one whose member has this watcher.
   void Start(expertd_group* group, expertd_watch_function function);
   void Stop() { function_ = nullptr; }
+  /// The failure that the function has been called for, until that returns. The function may have
+  /// to wait for a lock, and a program that asks meanwhile must not hear that all is well.
+  absl::Status TakeUntold();
 
  private:
   static void Watch(expertd_group* group);
 
+  absl::Mutex mutex_;
+  absl::Status untold_ ABSL_GUARDED_BY(mutex_);
   std::atomic<expertd_watch_function> function_ = nullptr;
   std::atomic<int> pauses_ = 0;
   std::atomic<bool> started_ = false;

@@ -66,6 +66,10 @@ absl::StatusOr<bool> FindInPlace(const View& view, const Command& command,
 
 }  // namespace
 
+bool IsOnlySent(const Command& command, Buffer buffer) {
+  return RoleOf(command, buffer) == Role::kSent;
+}
+
 absl::Status CheckOverlaps(const View& view, const Command& command) {
   if (!HasShape(command.op)) return absl::OkStatus();
   return FindInPlace(view, command, Geometry::For(view, command)).status();

@@ -6,6 +6,9 @@
 
 namespace expertd {
 
+/// Whether only the send half reads the buffer.
+bool IsOnlySent(const Command& command, Buffer buffer);
+
 // Both take a command that has passed CheckCommand(), and whose buffers are addresses.
 
 /// Refuses the overlaps that no way of running the command allows.

@@ -78,18 +78,36 @@ class Ringer {
     const bool may_follow = command_.phase == Phase::kReceive;
     const Revocation abandoned{LoadRelaxed<Scope::kGpu>(lane_.abandoned)};
     const Started started = lane_.started;
-    const Started now{ringing_.fingerprint, LoadRelaxed<Scope::kGpu>(doorbell_.done),
-                      LoadRelaxed<Scope::kGpu>(lane_.state.sequence)};
+    const uint64_t done = LoadRelaxed<Scope::kGpu>(doorbell_.done);
     // Ringing at once, and taking that back in the rare cases, spares a wait for those loads.
     if (!may_follow) TakeRing();
-    state_.before = now;
+    // A command that has started may be writing the lane's state.
+    state_.before = {ringing_.fingerprint, done,
+                     started.fingerprint != 0 ? started.sequence
+                                              : LoadRelaxed<Scope::kGpu>(lane_.state.sequence)};
     if (EXPERTD_RARELY(abandoned || (started.fingerprint != 0 && !may_follow))) {
       if (!may_follow) AddRelaxed<Scope::kGpu>(doorbell_.bell, 0 - kOneRing);
-      return abandoned ? Fail(abandoned.fault(), state_.before)
-                       : Fail({Cause::kReceiveMissing}, started);
+      if (abandoned) return Fail(abandoned.fault(), state_.before);
+      const bool may_pass = IsPipe(command_.op) || command_.op == Op::kPing;
+      return may_pass ? Pass(started) : Fail({Cause::kReceiveMissing}, started);
     }
     if (started.fingerprint != 0) return Follow(started);
     if (may_follow) TakeRing();
+    return RingState::kRing;
+  }
+
+  /// A message or a ping between the halves of a command that has started. They have a doorbell of
+  /// their own, but one lane's commands may not run side by side.
+  EXPERTD_HD RingState::Next Pass(const Started& started) {
+    const uint64_t& done = lane_.doorbells[kLowLatency].done;
+    const auto ended = [&] {
+      return Headway{LoadAcquire<Scope::kGpu>(done) - started.done}.ended();
+    };
+    if (const Revocation given_up = Await(team_, view_, ringing_.lane, -1, ended)) {
+      Abandon(team_, lane_, given_up, ended);
+      return Fail(given_up.fault(), started);
+    }
+    TakeRing();
     return RingState::kRing;
   }
 

@@ -10,6 +10,10 @@ struct Half {
   Call::Submit submit;
   expertd_launch launch;
   int resets;
+  /// The Group, which would close when its last reference went.
+  Object owner;
+  /// The call's tensors, if the receive half has run on another stream than the send half.
+  Object held;
 };
 
 void Receive(Half& half, Arg stream) {
@@ -29,8 +33,11 @@ void Receive(Half& half, Arg stream) {
   member.RequireOpen();
   member.Queue([&] { return half.submit(launch); });
   half.submit = nullptr;
-  member.lanes[launch.lane].held = {};
-  if (callers != launch.stream) Succeed(expertd_follow(member.order.get(), callers));
+  Object held = std::move(member.lanes[launch.lane].held);
+  if (launch.stream != half.launch.stream) half.held = std::move(held);
+  if (callers != launch.stream) {
+    Succeed(WithoutGil([&] { return expertd_follow(member.order.get(), callers); }));
+  }
   if (!member.device.is_gpu()) Succeed(expertd_check_lane(member.group, launch.lane));
 }
 
@@ -74,6 +81,10 @@ Output Call::NewMissing() const {
   return device.Allocate(Type::kInt32, {member.info.ranks});
 }
 
+void Call::RecordUse(const Object& tensor) const {
+  if (stream != Py_None && device.is_gpu()) Get<"record_stream">(tensor)(stream);
+}
+
 void Call::CheckOnCpu() const {
   if (!device.is_gpu()) Succeed(expertd_check_lane(member.group, launch.lane));
 }
@@ -83,7 +94,12 @@ Object Call::Split(Submit submit, Object tensors, bool may_start) {
       "receive", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(ReceiveFromPython)),
       METH_VARARGS | METH_KEYWORDS,
       "Runs the receive half, for `stream` or for the current stream."};
-  const Object box = Box(Half{member.shared_from_this(), std::move(submit), launch, member.resets});
+  const Object box = Box(Half{member.shared_from_this(),
+                              std::move(submit),
+                              launch,
+                              member.resets,
+                              member.options.owner(),
+                              {}});
   Object receive = Object::Own(PyCFunction_New(&function, box.get()));
   expertd_launch first = launch;
   first.phase = may_start && member.options.hooks ? EXPERTD_PHASE_START : EXPERTD_PHASE_SEND;

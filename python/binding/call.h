@@ -43,6 +43,8 @@ class Call {
     return Split(submit, std::move(tensors), may_start);
   }
 
+  /// Keeps PyTorch from reusing a tensor that the call's stream uses, and the caller never sees.
+  void RecordUse(const Object& tensor) const;
   void CheckOnCpu() const;
 
   Member& member;

@@ -38,8 +38,24 @@ struct Request {
   bool has_weights;
 };
 
+/// Whether every routing fits so many rows.
+bool AlwaysFits(const Member& member, const expertd_dispatch_args& args, int64_t capacity) {
+  const int64_t tokens = int64_t{member.info.ranks} * args.shape.max_tokens;
+  if (tokens == 0) return false;
+  if (args.shape.layout == EXPERTD_LAYOUT_TOKEN) return capacity >= tokens;
+  const int64_t experts = SizesOf(member, args).local_experts;
+  return capacity >=
+         tokens * std::min<int64_t>(args.shape.topk, experts) + (args.alignment - 1) * experts;
+}
+
 Object DispatchWithin(const Request& request, int64_t capacity, const Tensor& out) {
   auto& [call, payload, args, tally, has_weights] = request;
+  // The library would fill the rows that align the columns, and the caller would never see those.
+  if (Delivery::RoomFor(payload, capacity) != capacity &&
+      !AlwaysFits(call.member, args, capacity)) {
+    Refuse("capacity", ToPython(capacity).get(),
+           "a multiple of 4 for the scale layout aligned_column");
+  }
   const Delivery delivery(call, payload, capacity, out, true, has_weights, args);
   NewHandle handle(call, args, SizesOf(call.member, args), delivery.room, tally.spare_bytes());
   handle.form.capacity = Narrow(capacity);
@@ -47,7 +63,13 @@ Object DispatchWithin(const Request& request, int64_t capacity, const Tensor& ou
   Object result = delivery.ToResult({}, handle.ToHandle());
   call.AwaitTorch();
   tally.Run(handle, args);
-  call.Run(expertd_dispatch, args);
+  try {
+    call.Run(expertd_dispatch, args);
+  } catch (...) {
+    // The tally's kernel may have yet to write to it.
+    call.RecordUse(handle.memory.tensor);
+    throw;
+  }
   return result;
 }
 
@@ -66,7 +88,14 @@ Object DispatchExactly(const Request& request) {
   call.AwaitTorch();
   request.tally.Run(first, args);
 
-  Exact exact(call, args, sizes.local_experts);
+  std::optional<Exact> counted;
+  try {
+    counted.emplace(call, args, sizes.local_experts);
+  } catch (...) {
+    call.RecordUse(first.memory.tensor);
+    throw;
+  }
+  Exact& exact = *counted;
   std::optional<Delivery> delivery;
   std::optional<NewHandle> handle;
   exact.End(args, [&] {
@@ -74,9 +103,7 @@ Object DispatchExactly(const Request& request) {
                      request.has_weights, args);
     const bool fits = delivery->room <= first.form.room;
     handle = fits ? first : NewHandle(call, args, sizes, delivery->room);
-    if (!fits && call.stream != Py_None && call.device.is_gpu()) {
-      Get<"record_stream">(first.memory.tensor)(call.stream);
-    }
+    if (!fits) call.RecordUse(first.memory.tensor);
     handle->form.capacity = Narrow(delivery->capacity);
     call.member.last_received = handle->form.received = exact.counts.tokens;
     handle->GiveTo(args);

@@ -88,6 +88,7 @@ Handle Handle::Read(const Call& call, Arg given) {
   };
   const Object larger = Get<"new_zeros">(handle.memory)(sizes.handle_bytes / kWord);
   Get<"copy_">(header(larger))(header(handle.memory));
+  call.RecordUse(larger);
   return {handle.form, larger, call.device.Read("handle", larger.get()).data, true};
 }
 

@@ -177,7 +177,7 @@ int Member::PickLane(Arg lane) {
     Succeed(expertd_free_lane(group, &number));
   } else {
     number = ReadLane(lane);
-    lanes[number].named_by = CurrentThread();
+    lanes[number].named_by = Object::Own(PyWeakref_NewRef(CurrentThread().get(), nullptr));
   }
   return number;
 }
@@ -185,8 +185,11 @@ int Member::PickLane(Arg lane) {
 std::optional<int> Member::LaneToCheck(Arg lane) const {
   RequireOpen();
   if (lane != Py_None) return ReadLane(lane);
-  const std::array threads{lanes[0].named_by, lanes[1].named_by};
-  if (!threads[0] || !threads[1] || threads[0].get() == threads[1].get()) return std::nullopt;
+  if (!lanes[0].named_by || !lanes[1].named_by) return std::nullopt;
+  const std::array threads{lanes[0].named_by(), lanes[1].named_by()};
+  if (threads[0].get() == Py_None || threads[1].get() == Py_None ||
+      threads[0].get() == threads[1].get())
+    return std::nullopt;
   // Two threads that each name a lane ask only for their own.
   const Object caller = CurrentThread();
   for (int own = 0; own < kLanes; ++own) {

@@ -29,6 +29,8 @@ class Member : public std::enable_shared_from_this<Member> {
 
   /// The options of a Group that the library does not know.
   struct Options {
+    /// A weak reference to the Group.
+    Object owner;
     Object reword;
     bool detach;
     bool whole_weights;
@@ -40,7 +42,7 @@ class Member : public std::enable_shared_from_this<Member> {
     std::timed_mutex mutex;
     /// Python's identifier of the thread that holds `mutex`, or 0.
     unsigned long holder = 0;
-    /// The threading.Thread of the last call that asked for this lane.
+    /// A weak reference to the threading.Thread of the last call that asked for this lane.
     Object named_by;
     /// The tensors of a split call, which stay although the caller may drop its receive half.
     Object held;

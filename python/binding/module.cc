@@ -12,7 +12,8 @@ namespace {
 
 Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placement, Arg policy,
             Arg sms, Arg timeout_ms, Arg rendezvous, Arg transport, Arg daemon, Arg order,
-            Arg watch, Arg reword, Arg detach, Arg whole_weights, Arg hooks, Arg staging_bytes) {
+            Arg watch, Arg reword, Arg detach, Arg whole_weights, Arg hooks, Arg staging_bytes,
+            Arg owner) {
   expertd_join_options options = ReadWindow(window);
   options.socket = PyBytes_AsString(socket);
   if (options.socket == nullptr) throw Raised();
@@ -28,7 +29,8 @@ Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placemen
   options.staging_bytes = ReadBytes("staging_bytes", staging_bytes);
   const auto member = std::make_shared<Member>(
       Device(device),
-      Member::Options{Object::Share(reword), IsTrue(detach), IsTrue(whole_weights), IsTrue(hooks)});
+      Member::Options{Object::Own(PyWeakref_NewRef(owner, nullptr)), Object::Share(reword),
+                      IsTrue(detach), IsTrue(whole_weights), IsTrue(hooks)});
   member->Join(options, Object::Share(daemon),
                order == Py_None ? nullptr : Unbox<Order>(order).shared, IsTrue(watch));
   const expertd_group_info& info = member->info;
@@ -96,12 +98,15 @@ Object CreateOrder(Arg given) {
 
 void Follow(Arg box, Arg stream) {
   const Order& order = Unbox<Order>(box);
-  Succeed(expertd_follow(order.shared.get(), order.device.StreamOf(stream)));
+  void* const follower = order.device.StreamOf(stream);
+  Succeed(WithoutGil([&] { return expertd_follow(order.shared.get(), follower); }));
 }
 
 void Fork(Arg box, Arg stream) {
-  const auto& [device, shared] = Unbox<Order>(box);
-  Succeed(expertd_fork(shared.get(), device.StreamOf(stream), device.StreamOf(Py_None)));
+  const Order& order = Unbox<Order>(box);
+  void* const forked = order.device.StreamOf(stream);
+  void* const current = order.device.StreamOf(Py_None);
+  Succeed(WithoutGil([&] { return expertd_fork(order.shared.get(), forked, current); }));
 }
 
 Object CurrentStream(Arg box) {

@@ -110,8 +110,9 @@ void Tensor::Refuse(const std::string& wanted) const {
 
 Object Output::Part(int64_t first, Extents shape) const {
   const auto strides = DenseStrides(shape);
-  return Get<"as_strided">(tensor)(std::span(shape.begin(), shape.end()),
-                                   std::span(strides).first(shape.size()), first);
+  // `data` has a version of its own, so autograd does not take a write to one part for one to all.
+  return Get<"data">(Get<"as_strided">(tensor)(std::span(shape.begin(), shape.end()),
+                                               std::span(strides).first(shape.size()), first));
 }
 
 Device::Device(Arg device) : object_(Object::Share(device)) {

@@ -220,9 +220,14 @@ class ElasticRows(ElasticBase):
         if handle.do_expand and not expands:
             # One row for each token of an expanded dispatch. Its ids route them anew.
             turn.switch()
-            options |= {"max_tokens": routing.max_tokens, "capacity": handle.num_recv_tokens}
+            # Aligned columns of scales need a multiple of 4 rows.
+            tokens = handle.num_recv_tokens
+            options |= {"max_tokens": routing.max_tokens, "capacity": round_up(tokens, 4)}
             ids = handle._dispatched_ids()
-            return _Delivery.of(group.dispatch(x, ids, routing.experts, **options))
+            got = _Delivery.of(group.dispatch(x, ids, routing.experts, **options))
+            return _Delivery(
+                got.x[:tokens], *(None if part is None else part[:tokens] for part in got[1:])
+            )
         if changed_ids is not None:
             turn.switch()
             routing = _changed_ids.for_dispatch(routing, changed_ids)

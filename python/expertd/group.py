@@ -99,7 +99,7 @@ class Group:
             *(placement, policy, sms, math.ceil((timeout or 0) * 1000)),
             *(rendezvous or roster.rendezvous, transport, roster.daemon),
             *(stream_order and stream_order._order, watch, reword, detach, whole_weights),
-            *(hooks, staging_bytes),
+            *(hooks, staging_bytes, self),
         )
         self._member, self.placement, self.placement_reason, self.sms = joined[:4]
         weakref.finalize(self, _close_and_report, self._member)

@@ -170,6 +170,22 @@ TEST_F(ClientLane, TheWatcherTakesAFailureThatNobodyAsksAboutAndMayLeave) {
   EXPECT_TRUE(Fails(group.Ping(), {"has left"}));
 }
 
+TEST_F(ClientLane, AFailureThatTheWatcherHasYetToTellIsNotHidden) {
+  static std::atomic<bool> called, released;
+  ASSERT_OK_AND_ASSIGN(Group group, Group::Join(options_));
+  ASSERT_OK(ToStatus(expertd_watch(group.get(), [](expertd_group*) {
+    called = true;
+    EXPECT_TRUE(Eventually([] { return released.load(); }));
+  })));
+  ExactDispatch bad(group, 0, 1);
+  bad.ids[0] = 9;
+  ASSERT_OK(ToStatus(expertd_count(group.get(), &bad.args)));
+  ASSERT_TRUE(Eventually([] { return called.load(); }));
+  EXPECT_FALSE(group.Check().ok());
+  released = true;
+  EXPECT_OK(group.Check());
+}
+
 TEST_F(ClientLane, AWindowHasTheSizeThatWasForetold) {
   options_.size = sizeof options_;
   options_.pipe_bytes = 1 << 20;

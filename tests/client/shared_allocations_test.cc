@@ -174,6 +174,18 @@ TEST_F(ClientSharing, AGraphOutlivesItsNeighboursEvictionAndAReset) {
   EXPECT_EQ(engine_.Follow(reference), id);
 }
 
+TEST_F(ClientSharing, AResetSharesAgainAlthoughACallIsLost) {
+  const uint64_t id = driver_.Map(1, Export::kDescriptor);
+  const uint64_t reference = Capture(kPiece);
+  EXPECT_OK(shared_.AcrossReset([&] {
+    engine_.open.clear();
+    engine_.answers = {absl::UnauthenticatedError("a new supervisor"),
+                       absl::UnavailableError("lost"), absl::AlreadyExistsError("it has arrived")};
+    return absl::OkStatus();
+  }));
+  EXPECT_EQ(engine_.Follow(reference), id);
+}
+
 TEST_F(ClientSharing, AGraphStagesWhatMayBeReplacedAndWhatHasNoRoom) {
   driver_.Map(1, Export::kDescriptor, true);
   EXPECT_EQ(Capture(kPiece), 0U);

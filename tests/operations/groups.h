@@ -22,6 +22,7 @@ struct GroupOptions {
   expertd_policy policy = EXPERTD_POLICY_FAIL;
   uint64_t pipe_bytes = 0;
   int pipe_depth = 0;
+  uint64_t staging_bytes = 0;
 };
 
 using Body = std::function<void(Rank&)>;

@@ -61,10 +61,19 @@ TEST_F(GoingOn, TheFirstRankStopsAndTheLastNeedsNoReceiveHalf) {
   EXPECT_EQ(group_[0].TakeError() + group_[1].TakeError(), "");
 }
 
-TEST_F(GoingOn, NothingButItsReceiveHalfMayFollow) {
+TEST_F(GoingOn, NoOperationButItsReceiveHalfMayFollow) {
   group_[0].Run(Starting(early_.dispatch));
   group_[0].Run({Op::kBarrier});
   EXPECT_THAT(group_[0].TakeError(), HasSubstr("receive half"));
+  group_[1].Run(late_.dispatch);
+  group_[0].Run(InPhase(early_.dispatch, Phase::kReceive));
+  EXPECT_EQ(early_.CheckDispatch(), absl::OkStatus());
+  EXPECT_EQ(group_[0].TakeError(), "");
+}
+
+TEST_F(GoingOn, APingMayPassBetweenTheHalves) {
+  group_[0].Run(Starting(early_.dispatch));
+  group_[0].Run({Op::kPing});
   group_[1].Run(late_.dispatch);
   group_[0].Run(InPhase(early_.dispatch, Phase::kReceive));
   EXPECT_EQ(early_.CheckDispatch(), absl::OkStatus());

@@ -9,6 +9,23 @@ from ranks import RANKS
 from reference import EXPERTS, MAX_TOKENS, Batch, assert_close, assert_same, cast_to_fp8
 
 
+@pytest.mark.parametrize("name", ["dispatch", "dispatch_expanded"])
+def test_aligned_columns_hide_no_rows_behind_a_capacity(rank, name):
+    batch = Batch(rank)
+    options = {"cast": "fp8", "scale_layout": "aligned_column", "capacity": 5}
+    with pytest.raises(expertd.ArgumentError, match="multiple of 4"):
+        getattr(rank.group, name)(batch.x, batch.ids, EXPERTS, **options)
+
+
+def test_a_write_to_one_part_of_a_tally_is_none_to_the_others(rank):
+    tally = rank.group.tally(Batch(rank).ids, EXPERTS)
+    weight = torch.ones(EXPERTS, device=rank.group.device, requires_grad=True)
+    loss = (weight * tally.expert_counts).sum()
+    tally.rank_counts.zero_()
+    loss.backward()
+    assert weight.grad.tolist() == tally.expert_counts.tolist()
+
+
 @pytest.mark.parametrize("capacity", [None, 300])
 def test_a_layer_in_the_expanded_layout(rank, capacity):
     group, batch = rank.group, Batch(rank)

@@ -68,6 +68,9 @@ absl::StatusOr<SoakSettings> SoakSettings::FromEnvironment(expertd_backend backe
                    placement == "inline" ? EXPERTD_PLACEMENT_INLINE : EXPERTD_PLACEMENT_DAEMON,
                    EXPERTD_ENTRY_DOORBELL, placement == "staged"};
   EXPERTD_ASSIGN_OR_RETURN(settings.groups, ReadGroups());
+  // A staging room that grows halfway through would look like a leak.
+  for (GroupOptions& group : settings.groups)
+    group.staging_bytes = settings.mode.staged ? 256 << 20 : 0;
   EXPERTD_ASSIGN_OR_RETURN(settings.seed, Number("SEED", 1, 0, INT64_MAX));
   const int64_t usual_operations = Text("SECONDS", "").empty() ? 10000 : 0;
   EXPERTD_ASSIGN_OR_RETURN(settings.operations,

@@ -8,7 +8,8 @@
  * own failures, with expertd_quiet_lane() and expertd_check_lane().
  *
  * On the CUDA backend every buffer is device memory, and an operation is queued on `stream`. On the
- * CPU backend every buffer is host memory, and an operation has ended when its call returns. On
+ * CPU backend every buffer is host memory, and an operation or its half has ended when its
+ * call returns. On
  * both, the call's own result says only whether the operation was accepted. A refused operation
  * changes nothing and no peer learns of it. Failures of accepted ones come from expertd_quiet() and
  * expertd_check().
@@ -160,7 +161,9 @@ typedef enum expertd_phase {
   EXPERTD_PHASE_RECEIVE = 2,
   /** A send half after which the engine may finish the operation while the caller computes. All
    * buffers are those of the receive half. Those that the call only sends are free once it has run,
-   * and the others belong to the operation until the receive half has run. */
+   * and the others belong to the operation until the receive half has run. If that half is refused
+   * because the rank is masked or cancelled, they belong to it until its stream has passed the
+   * call. */
   EXPERTD_PHASE_START = 3
 } expertd_phase;
 

@@ -108,10 +108,10 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Returns an offset in the heap.
   absl::StatusOr<uint64_t> Allocate(uint64_t bytes) { return memory_.Allocate(bytes); }
   absl::Status Free(const v1::BufferRef& buffer);
-  /// Returns the new region.
   absl::Status Share(const v1::ShareRequest& request);
   /// Returns UnshareResponse.closed.
   absl::StatusOr<bool> Unshare(const v1::UnshareRequest& request);
+  /// Returns the new region.
   absl::StatusOr<uint32_t> Register(const v1::RegisterRequest& request);
   absl::Status Unregister(uint32_t region);
 
