@@ -147,7 +147,7 @@ struct BufferNeed {
   enum Use { kUnused, kIgnored, kOptional, kRequired };
 
   BufferNeed() = default;
-  EXPERTD_HD BufferNeed(Use how, uint64_t size = 0, uint64_t aligned_to = 4)
+  EXPERTD_HD BufferNeed(Use how, uint64_t size = 0, uint64_t aligned_to = 4)  // NOLINT(google-*)
       : use(how), alignment(static_cast<uint32_t>(aligned_to)), bytes(size) {}
 
   Use use = kUnused;

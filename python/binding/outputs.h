@@ -30,10 +30,7 @@ struct NewHandle {
              .ranks = call.member.info.ranks,
              .local_experts = sizes.local_experts,
              .tokens = args.tokens,
-             // A later dispatch with this handle may align its columns.
-             .room = Narrow(args.shape.layout == EXPERTD_LAYOUT_EXPERT
-                                ? room
-                                : RoundUp(room, kColumnMultiple)),
+             .room = Narrow(room),
              .capacity = Narrow(room),
              .alignment = args.alignment,
              .received = -1},
