@@ -45,7 +45,7 @@ class ThreadServer : public Server {
 
   absl::Status SetRegion(uint32_t number, Region region) override {
     StoreRelaxed(regions_[number].bytes, region.bytes);
-    StoreRelaxed(regions_[number].address, region.address);
+    StoreRelease(regions_[number].address, region.address);
     return absl::OkStatus();
   }
 

@@ -50,6 +50,17 @@ struct Service {
   Admissions* kept;
 };
 
+EXPERTD_HD Region RegionOf(uint64_t reference, const Service& service) {
+#ifndef __CUDA_ARCH__
+  // Another thread has mapped the region. The ring follows that by way of the worker's process,
+  // where ThreadSanitizer cannot see it.
+  if (const uint64_t index = reference >> kOffsetBits; index < service.region_count) {
+    LoadAcquire(service.regions[index].address);
+  }
+#endif
+  return RegionOf(reference, service.regions, service.region_count);
+}
+
 /// The shared memory with which a block checks commands.
 struct Admission {
   Command rung;
@@ -67,7 +78,7 @@ EXPERTD_HD bool TakeBuffer(const Service& service, const Command& rung, int buff
   if (reference == 0 || earlier == 0 || need.bytes == 0) return (reference == 0) == (earlier == 0);
   Region& region = admitted.regions[buffer];
   if ((reference ^ earlier) >> kOffsetBits != 0) {
-    region = RegionOf(reference, service.regions, service.region_count);
+    region = RegionOf(reference, service);
     admitted.rung.buffers[buffer] = reference;
   }
   const uint64_t offset = reference & kMaxOffset;
@@ -132,7 +143,7 @@ EXPERTD_HD bool AdmitAnew(Team& team, const View& view, const Service& service, 
     uint64_t& value = admitted.command.buffers[i];
     if (!fault) fault = CheckBuffer(need, buffer, value);
     if (fault) return;
-    admitted.regions[i] = RegionOf(value, service.regions, service.region_count);
+    admitted.regions[i] = RegionOf(value, service);
     fault = ResolveBuffer(need, buffer, admitted.regions[i], value);
   });
   if (fault && BlockOr(state.fault_claimed, 1) == 0 && team.block() == 0) {
