@@ -12,13 +12,16 @@
 namespace expertd::client {
 namespace {
 
-/// Makes a send half one that `starts`, if the engine could go on with it.
-void LetStart(const View& view, Command& command) {
-  if (!GeometryIfAny(view, command).low_latency) return;
+/// Makes a send half one that `starts`, if the engine could go on with it. Its overlaps are then
+/// settled.
+bool LetStart(const View& view, Command& command) {
+  if (!GeometryIfAny(view, command).low_latency) return false;
   Command whole = command;
   whole.phase = Phase::kBoth;
   whole.starts = 1;
-  if (SettleOverlaps(view, whole).ok() && whole.in_place == 0) command = whole;
+  if (!SettleOverlaps(view, whole).ok() || whole.in_place != 0) return false;
+  command = whole;
+  return true;
 }
 
 }  // namespace
@@ -112,9 +115,9 @@ absl::Status EngineRoute::StageAndSend(Plan& plan, const expertd_launch& launch)
 }
 
 absl::Status EngineRoute::Send(Plan& plan, const expertd_launch& launch) {
-  EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view_, plan.command));
-  if (by_doorbell_ && plan.unseen.none() && launch.phase == EXPERTD_PHASE_START) {
-    LetStart(view_, plan.command);
+  const bool may_start = by_doorbell_ && plan.unseen.none() && launch.phase == EXPERTD_PHASE_START;
+  if (!may_start || !LetStart(view_, plan.command)) {
+    EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view_, plan.command));
   }
   Command referenced = plan.command;
   std::ranges::copy(plan.references, referenced.buffers);
@@ -122,6 +125,7 @@ absl::Status EngineRoute::Send(Plan& plan, const expertd_launch& launch) {
   if (by_doorbell_) {
     Ringing ringing = RingingOf(view_, referenced, plan.command);
     ringing.ticket = ticket;
+    NoteRinging(board_, ringing);
     EXPERTD_RETURN_IF_ERROR(backend_.Ring(view_, ringing, launch.stream));
   } else {
     EXPERTD_RETURN_IF_ERROR(session_.Launch(referenced, launch.sms));

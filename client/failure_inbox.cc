@@ -19,16 +19,18 @@ std::optional<Failure> FailureInbox::Take(int lane) {
   return earliest ? std::optional(earliest->failure) : std::nullopt;
 }
 
-std::optional<uint64_t> FailureInbox::Oldest() {
+std::optional<FailureInbox::Waiting> FailureInbox::Oldest() {
   // The board numbers its failures from 0 again after each reset.
   constexpr int kNumberBits = 40;
   const absl::MutexLock lock(&mutex_);
   Collect();
-  std::optional<uint64_t> oldest;
-  for (const std::optional<Numbered>& first : first_) {
-    if (first && (!oldest || first->number < *oldest)) oldest = first->number;
+  std::optional<Waiting> oldest;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (!first_[lane]) continue;
+    const uint64_t number = first_[lane]->number + (clears_ << kNumberBits);
+    if (!oldest || number < oldest->number) oldest = {number, lane};
   }
-  return oldest ? std::optional(*oldest + (clears_ << kNumberBits)) : std::nullopt;
+  return oldest;
 }
 
 void FailureInbox::Clear() {

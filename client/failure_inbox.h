@@ -14,12 +14,20 @@ constexpr int kAllLanes = -1;
 /// Sorts the failures on a rank's board by lane, so that each lane's thread gets its own.
 class FailureInbox {
  public:
+  struct Waiting {
+    bool operator==(const Waiting&) const = default;
+
+    /// No other failure has it.
+    uint64_t number;
+    int lane;
+  };
+
   explicit FailureInbox(Board& board) : board_(board) {}
 
   /// The first failure of `lane`, or of kAllLanes, since the last call. It drops those behind it.
   std::optional<Failure> Take(int lane) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// A number for the earliest failure that Take() has yet to give, which no other failure has.
-  std::optional<uint64_t> Oldest() ABSL_LOCKS_EXCLUDED(mutex_);
+  /// The earliest failure that Take() has yet to give.
+  std::optional<Waiting> Oldest() ABSL_LOCKS_EXCLUDED(mutex_);
   /// Follows a reset, which has cleared the board.
   void Clear() ABSL_LOCKS_EXCLUDED(mutex_);
 

@@ -159,7 +159,7 @@ absl::Status Member::Quiet(Stream stream, int lane) {
 
 absl::Status Member::Check(int lane) {
   EXPERTD_RETURN_IF_ERROR(TakeFailure(lane));
-  EXPERTD_RETURN_IF_ERROR(watcher_.TakeUntold());
+  EXPERTD_RETURN_IF_ERROR(watcher_.TakeUntold(lane));
   return CheckServed();
 }
 
@@ -202,7 +202,7 @@ absl::Status Member::Reset(int64_t wait_ms) {
   const absl::MutexLock lock(&lifeline_.pause());
   EXPERTD_RETURN_IF_ERROR(route_ ? route_->Reset(wait_ms) : session_->Reset(wait_ms));
   failures_.Clear();
-  watcher_.TakeUntold().IgnoreError();
+  watcher_.TakeUntold(kAllLanes).IgnoreError();
   return absl::OkStatus();
 }
 

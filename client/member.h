@@ -60,7 +60,7 @@ class Member {
   absl::StatusOr<std::shared_ptr<StreamOrder>> NewOrder() { return StreamOrder::Create(streams_); }
   std::array<Lane, kLanes>& lanes() { return lanes_; }
   Watcher& watcher() { return watcher_; }
-  std::optional<uint64_t> OldestFailure() { return failures_.Oldest(); }
+  std::optional<FailureInbox::Waiting> OldestFailure() { return failures_.Oldest(); }
 
  private:
   Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,

@@ -22,13 +22,14 @@ void Watcher::Start(expertd_group* group, expertd_watch_function function) {
   if (!started_.exchange(true)) std::thread(Watch, group).detach();
 }
 
-absl::Status Watcher::TakeUntold() {
+absl::Status Watcher::TakeUntold(int lane) {
   const absl::MutexLock lock(&mutex_);
+  if (lane != kAllLanes && lane != untold_lane_) return absl::OkStatus();
   return std::exchange(untold_, absl::OkStatus());
 }
 
 void Watcher::Watch(expertd_group* group) {
-  for (std::optional<uint64_t> seen;;) {
+  for (std::optional<FailureInbox::Waiting> seen;;) {
     absl::SleepFor(kInterval);
     expertd_watch_function function = nullptr;
     {
@@ -41,12 +42,13 @@ void Watcher::Watch(expertd_group* group) {
       if (std::exchange(seen, oldest) != oldest || !oldest) continue;
       // The program may have taken the failure in this very moment.
       const absl::MutexLock lock(&watcher.mutex_);
-      watcher.untold_ = member->TakeFailure(kAllLanes);
+      watcher.untold_ = member->TakeFailure(oldest->lane);
+      watcher.untold_lane_ = oldest->lane;
       if (Report(watcher.untold_) == EXPERTD_OK) continue;
     }
     function(group);
     const GroupTable::Use use(group);
-    if (use.member() != nullptr) use.member()->watcher().TakeUntold().IgnoreError();
+    if (use.member() != nullptr) use.member()->watcher().TakeUntold(kAllLanes).IgnoreError();
   }
 }
 

@@ -27,14 +27,16 @@ class Watcher {
   void Start(expertd_group* group, expertd_watch_function function);
   void Stop() { function_ = nullptr; }
   /// The failure that the function has been called for, until that returns. The function may have
-  /// to wait for a lock, and a program that asks meanwhile must not hear that all is well.
-  absl::Status TakeUntold();
+  /// to wait for a lock, and a program that asks meanwhile must not hear that all is well. `lane`
+  /// may be kAllLanes.
+  absl::Status TakeUntold(int lane);
 
  private:
   static void Watch(expertd_group* group);
 
   absl::Mutex mutex_;
   absl::Status untold_ ABSL_GUARDED_BY(mutex_);
+  int untold_lane_ ABSL_GUARDED_BY(mutex_) = 0;
   std::atomic<expertd_watch_function> function_ = nullptr;
   std::atomic<int> pauses_ = 0;
   std::atomic<bool> started_ = false;

@@ -1,25 +1,20 @@
 #include "daemon/common/records_copy.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <climits>
-
 #include "base/clock.h"
+#include "base/futex.h"
 #include "kernels/protocol/atomics.h"
 
 namespace expertd {
 
 uint64_t AskForCopy(RecordsCopy& copy) {
   const uint64_t ticket = AddAcquireRelease(copy.asked, 1) + 1;
-  syscall(SYS_futex, &copy.asked, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  WakeSleepers(copy.asked);
   return ticket;
 }
 
 void AwaitAsking(RecordsCopy& copy, uint64_t seen, absl::Duration limit) {
   const timespec timeout = absl::ToTimespec(limit);
-  syscall(SYS_futex, &copy.asked, FUTEX_WAIT, static_cast<uint32_t>(seen), &timeout, nullptr, 0);
+  SleepOn(copy.asked, seen, &timeout);
 }
 
 RecordsRead ReadCopy(const RecordsCopy& copy, uint64_t ticket, absl::Time deadline) {

@@ -83,6 +83,7 @@ absl::Status RunJob(const Device& device, const Job& job, Stream stream, wire::R
   for (const auto& [to, data] : job.writes) {
     EXPERTD_RETURN_IF_ERROR(backend.Copy(to, data.data(), data.size(), stream));
   }
+  if (device.serve_options()) NoteRinging(device.page().board(), job.ringing);
   EXPERTD_RETURN_IF_ERROR(device.serve_options()
                               ? backend.Ring(device.view(), job.ringing, stream)
                               : backend.Run(device.view(), job.command, job.sms, stream));

@@ -1,13 +1,10 @@
 #include "kernels/cpu/team.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <bit>
 #include <chrono>
-#include <climits>
 #include <thread>
+
+#include "base/futex.h"
 
 namespace expertd::cpu {
 
@@ -27,11 +24,9 @@ void Team::Pause(uint64_t waited_ns) {
 void Team::Wake(uint64_t& word, uint64_t value) {
   if (LoadRelaxed(word) == value) return;
   StoreRelease(word, value);
-  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  WakeSleepers(word);
 }
 
-void Team::Sleep(uint64_t& word, uint64_t seen) {
-  syscall(SYS_futex, &word, FUTEX_WAIT, static_cast<uint32_t>(seen), nullptr, nullptr, 0);
-}
+void Team::Sleep(uint64_t& word, uint64_t seen) { SleepOn(word, seen, nullptr); }
 
 }  // namespace expertd::cpu

@@ -9,6 +9,8 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "base/clock.h"
+#include "base/futex.h"
+#include "kernels/host/commands.h"
 #include "kernels/protocol/doorbell.h"
 
 namespace expertd::gpu {
@@ -32,7 +34,6 @@ class KernelServer : public Server {
     auto* const kept = At<Admissions>(memory_.get(), 0);
     regions_ = {At<Region>(memory_.get(), chains * sizeof(Admissions)), regions.size()};
     EXPERTD_RETURN_IF_ERROR(CopyNow(regions_.data(), regions.data(), regions.size_bytes()));
-    const absl::MutexLock lock(&mutex_);
     for (int i = 0; i < chains; ++i) {
       Chain& chain = chains_.emplace_back();
       chain.service = {.lane = i % kLanes,
@@ -46,7 +47,6 @@ class KernelServer : public Server {
             cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming),
             "create an event"));
       }
-      EXPERTD_RETURN_IF_ERROR(Stock(chain));
       chain.thread = std::thread([this, &chain] { Tend(chain); });
     }
     return absl::OkStatus();
@@ -54,6 +54,8 @@ class KernelServer : public Server {
 
   ~KernelServer() override {
     WhileIdle(absl::InfiniteDuration(), [&] { ending_ = true; });
+    AddRelease(board_.doorbells_used, DoorbellBit(0, kProtocols));
+    WakeSleepers(board_.doorbells_used);
     const Device::Scope scope(*device_);
     for (Chain& chain : chains_) {
       if (chain.thread.joinable()) chain.thread.join();
@@ -76,7 +78,7 @@ class KernelServer : public Server {
     holding_ = true;
     for (Chain& chain : chains_) chain.runs_out = true;
     StoreRelaxed(board_.draining, 1);
-    const auto busy = [](const Chain& chain) { return chain.stocked && chain.thread.joinable(); };
+    const auto busy = [](const Chain& chain) { return chain.stocked; };
     while (std::ranges::any_of(chains_, busy) && SteadyNow() < deadline) {
       // A ringer may lower the word again, so once is not enough.
       for (const Chain& chain : chains_) {
@@ -180,19 +182,31 @@ class KernelServer : public Server {
     }
   }
 
+  /// The GPU looks at all streams that wait in turn, so each of them slows every other's waking. A
+  /// chain therefore stays empty until its doorbell is used, and most workers use one.
+  void AwaitFirstUse(const Chain& chain) const {
+    // The worker can write the word, and so could hide the destructor's change.
+    const timespec limit{.tv_sec = 1};
+    const uint64_t bit = DoorbellBit(chain.service.lane, chain.service.protocol);
+    for (uint64_t used = LoadAcquire(board_.doorbells_used); (used & bit) == 0 && !ending_;
+         used = LoadAcquire(board_.doorbells_used)) {
+      SleepOn(board_.doorbells_used, used, &limit);
+    }
+  }
+
   void Tend(Chain& chain) {
+    AwaitFirstUse(chain);
     const Device::Scope scope(*device_);
-    absl::Status status;
-    while (status.ok()) {
-      status = KeepStocked(chain);
-      const absl::MutexLock lock(&mutex_);
-      chain.stocked = false;
-      if (!status.ok()) break;
+    const absl::MutexLock lock(&mutex_);
+    for (absl::Status status; status.ok();) {
       mutex_.Await(absl::Condition(
           +[](bool* holding) { return !*holding; }, &holding_));
       if (ending_) return;
       status = Stock(chain);
-      chain.stocked = status.ok();
+      mutex_.Unlock();
+      if (status.ok()) status = KeepStocked(chain);
+      mutex_.Lock();
+      chain.stocked = false;
     }
     // With no kernel to come, a ringer must not wait for one.
     StoreRelaxed(board_.abort, static_cast<uint64_t>(Abort::kEngineLost));

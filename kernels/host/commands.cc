@@ -1,10 +1,12 @@
 #include "kernels/host/commands.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
+#include "base/futex.h"
 #include "kernels/host/failures.h"
 #include "kernels/protocol/ringer.h"
 
@@ -59,6 +61,13 @@ Ringing RingingOf(const View& view, const Command& referenced, const Command& ad
                        shape.topk, shape.max_tokens, referenced.tokens, referenced.capacity,
                        absl::MakeConstSpan(ringing.addresses).subspan(kBias0));
   return ringing;
+}
+
+void NoteRinging(Board& board, const Ringing& ringing) {
+  const uint64_t bit = DoorbellBit(ringing.lane, ringing.protocol);
+  if ((LoadRelaxed(board.doorbells_used) & bit) != 0) return;
+  std::atomic_ref(board.doorbells_used).fetch_or(bit);
+  WakeSleepers(board.doorbells_used);
 }
 
 uint64_t BytesOfBuffer(const View& view, const Command& command, Buffer buffer) {

@@ -34,4 +34,12 @@ absl::Status AddPipes(WindowLayout& layout, uint64_t bytes, int depth);
 /// What to ring for a checked command, given with its references and with the ringer's addresses.
 Ringing RingingOf(const View& view, const Command& referenced, const Command& addressed);
 
+/// A doorbell's bit in Board::doorbells_used.
+constexpr uint64_t DoorbellBit(int lane, Protocol protocol) {
+  return uint64_t{1} << (protocol * kLanes + lane);
+}
+/// Comes before a ringer is launched. An engine serves a doorbell only once it has been told of it
+/// so, which takes a system call the first time.
+void NoteRinging(Board& board, const Ringing& ringing);
+
 }  // namespace expertd

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
+#include "base/futex.h"
 #include "kernels/net/port.h"
 
 namespace expertd {
@@ -20,7 +17,7 @@ EXPERTD_HD uint64_t& ProxySignal(Board& board, int index) {
 inline void WakeProxy(Board& board, int ring) {
   if (std::atomic_ref(board.rings[ring].asleep).exchange(0) == 0) return;
   AddRelease(board.rings[0].bell, 1);
-  syscall(SYS_futex, &board.rings[0].bell, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+  WakeSleepers(board.rings[0].bell);
 }
 
 /// The port of the transports that proxy threads drive. It has no state outside window and board.

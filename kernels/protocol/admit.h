@@ -51,13 +51,6 @@ struct Service {
 };
 
 EXPERTD_HD Region RegionOf(uint64_t reference, const Service& service) {
-#ifndef __CUDA_ARCH__
-  // Another thread has mapped the region. The ring follows that by way of the worker's process,
-  // where ThreadSanitizer cannot see it.
-  if (const uint64_t index = reference >> kOffsetBits; index < service.region_count) {
-    LoadAcquire(service.regions[index].address);
-  }
-#endif
   return RegionOf(reference, service.regions, service.region_count);
 }
 

@@ -144,7 +144,8 @@ EXPERTD_HD bool Replace(uint64_t& word, uint64_t expected, uint64_t value) {
 
 /// Stores a value that other lanes of the warp may store there too. The GPU merges such stores, but
 /// host threads would race.
-EXPERTD_HD void StoreAlike(int32_t& word, int32_t value) {
+template <class Word>
+EXPERTD_HD void StoreAlike(Word& word, std::type_identity_t<Word> value) {
 #ifdef __CUDA_ARCH__
   word = value;
 #else

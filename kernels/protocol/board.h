@@ -56,6 +56,9 @@ struct Board {
   uint64_t failures_taken;
   /// How many ranks wait for a reset.
   uint64_t waiting;
+  /// A bit for each doorbell that has been rung, by NoteRinging(). A futex. A reset leaves it
+  /// alone, since a graph rings again without its host.
+  uint64_t doorbells_used;
   /// Text that explains `verdict`, written before it. It need not end in a zero.
   char detail[256];
 

@@ -248,7 +248,10 @@ EXPERTD_HD Fault CheckBuffer(const BufferNeed& need, Buffer buffer, uint64_t val
 EXPERTD_HD Region RegionOf(uint64_t reference, const Region* regions, uint64_t region_count) {
   const uint64_t index = reference >> kOffsetBits;
   if (index >= region_count) return {};
-  return {LoadRelaxed<Scope::kGpu>(regions[index].address),
+  // Another thread has mapped the region. The ring follows that by way of the worker's process,
+  // where ThreadSanitizer cannot see it.
+  const uint64_t& address = regions[index].address;
+  return {kOnGpu ? LoadRelaxed<Scope::kGpu>(address) : LoadAcquire(address),
           LoadRelaxed<Scope::kGpu>(regions[index].bytes)};
 }
 

@@ -64,11 +64,7 @@ EXPERTD_HD void StoreOutId(Context& c, int64_t index, int expert) {
   // In a step that fails, blocks may differ on where the padding begins. The closing block then
   // writes all ids again.
   if (c.command.id_type == IdType::kInt64) {
-#ifdef __CUDA_ARCH__
-    c.template buffer<int64_t>(kOutIds)[index] = expert;
-#else
-    StoreRelaxed(c.template buffer<uint64_t>(kOutIds)[index], static_cast<uint64_t>(expert));
-#endif
+    StoreAlike(c.template buffer<int64_t>(kOutIds)[index], expert);
   } else {
     StoreAlike(c.template buffer<int32_t>(kOutIds)[index], expert);
   }

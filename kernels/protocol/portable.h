@@ -32,6 +32,12 @@
 
 namespace expertd {
 
+#ifdef __CUDA_ARCH__
+constexpr bool kOnGpu = true;
+#else
+constexpr bool kOnGpu = false;
+#endif
+
 template <class T>
 EXPERTD_HD constexpr T Min(T a, T b) {
   return a < b ? a : b;

@@ -73,18 +73,23 @@ class Ringer {
   }
 
  private:
+  /// What Watch() waits for. With the first two the ringer ends then.
+  enum Until { kSent, kEnded, kMayRing };
+
   /// Takes a ring, unless the lane cannot have the command or needs none for it.
   EXPERTD_HD RingState::Next Approach() {
     const bool may_follow = command_.phase == Phase::kReceive;
     const Revocation abandoned{LoadRelaxed<Scope::kGpu>(lane_.abandoned)};
     const Started started = lane_.started;
     const uint64_t done = LoadRelaxed<Scope::kGpu>(doorbell_.done);
+    // A command that has started may be writing this. A GPU loads it all the same, so that this
+    // load does not wait for the other.
+    const uint64_t sequence =
+        kOnGpu || started.fingerprint == 0 ? LoadRelaxed<Scope::kGpu>(lane_.state.sequence) : 0;
     // Ringing at once, and taking that back in the rare cases, spares a wait for those loads.
     if (!may_follow) TakeRing();
-    // A command that has started may be writing the lane's state.
     state_.before = {ringing_.fingerprint, done,
-                     started.fingerprint != 0 ? started.sequence
-                                              : LoadRelaxed<Scope::kGpu>(lane_.state.sequence)};
+                     started.fingerprint != 0 ? started.sequence : sequence};
     if (EXPERTD_RARELY(abandoned || (started.fingerprint != 0 && !may_follow))) {
       if (!may_follow) AddRelaxed<Scope::kGpu>(doorbell_.bell, 0 - kOneRing);
       if (abandoned) return Fail(abandoned.fault(), state_.before);
@@ -99,12 +104,8 @@ class Ringer {
   /// A message or a ping between the halves of a command that has started. They have a doorbell of
   /// their own, but one lane's commands may not run side by side.
   EXPERTD_HD RingState::Next Pass(const Started& started) {
-    const uint64_t& done = lane_.doorbells[kLowLatency].done;
-    const auto ended = [&] {
-      return Headway{LoadAcquire<Scope::kGpu>(done) - started.done}.ended();
-    };
-    if (const Revocation given_up = Await(team_, view_, ringing_.lane, -1, ended)) {
-      Abandon(team_, lane_, given_up, ended);
+    Headway headway{};
+    if (const Revocation given_up = Watch(kLowLatency, started.done, kMayRing, headway)) {
       return Fail(given_up.fault(), started);
     }
     TakeRing();
@@ -115,7 +116,7 @@ class Ringer {
   EXPERTD_HD RingState::Next Follow(const Started& started) {
     Headway headway{};
     lane_.started.fingerprint = 0;
-    if (const Revocation given_up = Watch(kLowLatency, started.done, false, headway)) {
+    if (const Revocation given_up = Watch(kLowLatency, started.done, kEnded, headway)) {
       return Fail(given_up.fault(), started);
     }
     if (!headway.halted()) {
@@ -144,7 +145,8 @@ class Ringer {
   EXPERTD_HD RingState::Next AwaitAnswer() {
     const bool starts = command_.starts != 0;
     Headway headway{};
-    if (const Revocation given_up = Watch(ringing_.protocol, state_.before.done, starts, headway)) {
+    if (const Revocation given_up =
+            Watch(ringing_.protocol, state_.before.done, starts ? kSent : kEnded, headway)) {
       return Fail(given_up.fault(), state_.before);
     }
     if (EXPERTD_RARELY(headway.refused())) return RingState::kMarkResults;
@@ -153,14 +155,14 @@ class Ringer {
   }
 
   /// Waits until the command that found Doorbell::done at `before` has ended, or has only sent.
-  EXPERTD_HD Revocation Watch(Protocol protocol, uint64_t before, bool until_sent,
-                              Headway& headway) {
+  EXPERTD_HD Revocation Watch(Protocol protocol, uint64_t before, Until until, Headway& headway) {
+    const bool until_sent = until == kSent;
     const uint64_t& done = lane_.doorbells[protocol].done;
     const auto look = [&] { return headway = {LoadAcquire<Scope::kGpu>(done) - before}; };
     const Revocation given_up = Await(team_, view_, ringing_.lane, -1, [&] {
       // The stream's next kernel may be launched once this wait can end with no more SMs, neither
       // for the engine nor for a peer on the same GPU.
-      if (look().begun() &&
+      if (look().begun() && until != kMayRing &&
           (until_sent || headway.goes_on() || (headway.ended_shares() != 0 && !headway.halted()))) {
         team_.NearsEnd();
       }

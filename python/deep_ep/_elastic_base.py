@@ -21,7 +21,7 @@ from deep_ep._sizes import (
     USUAL_NODE_RANKS,
     Slots,
 )
-from deep_ep._streams import Gpu, Turn, engine_sms, handle_of, on
+from deep_ep._streams import Gpu, Turn, engine_sms, handle_of
 from deep_ep.events import EventHandle
 
 # Enough to fill the links while other kernels run beside a call.
@@ -238,5 +238,5 @@ def _hint(ranks: int, slot: int) -> int:
 def wait_on(stream: torch.cuda.Stream | None, event: EventHandle | None) -> None:
     """None is the current stream."""
     if event is not None:
-        with on(stream):
+        with expertd.on_stream(stream):
             event.current_stream_wait()

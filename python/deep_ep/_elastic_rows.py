@@ -20,7 +20,7 @@ from deep_ep._arguments import (
 from deep_ep._elastic_base import ElasticBase, wait_on
 from deep_ep._sizes import MOST_TOKENS, round_up
 from deep_ep._statistics import add_to
-from deep_ep._streams import Turn, on
+from deep_ep._streams import Turn
 from deep_ep.ep_handle import EPHandle
 from deep_ep.events import EventHandle, EventOverlap
 
@@ -202,7 +202,7 @@ class ElasticRows(ElasticBase):
         if syncs:
             tokens, rows = routing.received, sum(counts)
         if stats is not None:
-            with on(options["stream"]):
+            with expertd.on_stream(options["stream"]):
                 add_to(stats, routing.expert_counts)
         handle = EPHandle(self._processes, routing, options["sms"], ids.dtype, tokens, rows, counts)
         return _Delivery.of(got), handle

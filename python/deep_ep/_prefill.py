@@ -62,11 +62,13 @@ class PrefillCalls(BufferBase):
             with Turn(gpu, previous_event, async_finish, switches) as turn:
                 if group is None:
                     tally = _layout.tally(topk_idx, num_experts, self.group_size)
+                    allocated: tuple[torch.Tensor, ...] = tally
                 else:
                     tally = group.tally(topk_idx, num_experts, stream=turn.stream)
+                    allocated = tally[:1]
                 by_rank, by_expert, in_rank = tally
                 by_node = _layout.by_node(in_rank, self._node_sizes) if spans_nodes else None
-                event = turn.finish((topk_idx,), (by_rank, by_node, by_expert, in_rank))
+                event = turn.finish((topk_idx,), (by_node, *allocated))
         return by_rank, by_node, by_expert, in_rank, event
 
     @naming_wrong_types

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 import expertd
-from deep_ep._streams import Gpu, on
+from deep_ep._streams import Gpu
 from expertd.results import Receive
 
 
@@ -51,11 +51,11 @@ class Statistics:
     def _waited(self, stream: torch.cuda.Stream | None) -> torch.Tensor | None:
         if self._waits is None:
             return None
-        with on(stream):
+        with expertd.on_stream(stream):
             return self._group.waited_ns()
 
     def _add(self, stream: torch.cuda.Stream | None, counts: torch.Tensor | None) -> None:
-        with on(stream):
+        with expertd.on_stream(stream):
             if self._waits is not None and self._before is not None:
                 add_to(self._waits, self._group.waited_ns() - self._before)
             if self._rows is not None and counts is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Iterable
 
@@ -62,11 +61,6 @@ class Gpus(dict[torch.device, Gpu | None]):
 def engine_sms(gpu: Gpu | None, sms: int) -> int:
     """What to join with for calls of `sms`. Only the daemon placement uses it."""
     return 0 if gpu is None else min(sms, gpu.most_engine_sms)
-
-
-def on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
-    """Makes `stream` the current one, unless it is None."""
-    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
 class Turn:

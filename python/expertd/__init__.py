@@ -3,7 +3,7 @@
 Importing loads no native code and starts nothing. See `Group`.
 """
 
-from expertd.devices import StreamOrder, resolve_device
+from expertd.devices import StreamOrder, on_stream, resolve_device
 from expertd.errors import ArgumentError, Disagreement, Error, OperationError
 from expertd.group import Group
 from expertd.handle import Handle, PackedHandle
@@ -27,6 +27,7 @@ __all__ = [
     "StreamOrder",
     "Tally",
     "TokenRows",
+    "on_stream",
     "resolve_device",
     "slot_bytes",
     "staging_bytes",

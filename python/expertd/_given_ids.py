@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from expertd.devices import on
+from expertd.devices import on_stream
 from expertd.errors import ArgumentError, OperationError
 from expertd.handle import Handle
 from expertd.results import Combined
@@ -33,7 +33,7 @@ def combine(
     """`run` is the caller's Group.combine, which lacks only the options that are given here."""
     tokens, hidden = handle.tokens, x.shape[-1]
     result = x.new_empty(len(ids), hidden) if out is None else out
-    with on(stream):
+    with on_stream(stream):
         fitted = _fit(ids, weights, tokens, handle.topk)
         sums = result[:tokens] if len(ids) >= tokens else x.new_empty(tokens, hidden)
     if isinstance(fitted, str):
@@ -46,7 +46,7 @@ def combine(
     def finish(stream: torch.cuda.Stream | None = None) -> None:
         if got.receive is not None:
             got.receive(stream)
-        with on(stream), torch.inference_mode():
+        with on_stream(stream), torch.inference_mode():
             if len(result) < tokens:
                 result.copy_(sums[: len(result)])
             else:

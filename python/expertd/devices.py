@@ -27,7 +27,7 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
-def on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
+def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
     """As torch.cuda.stream, but for None it does not touch CUDA, which a CPU program may lack."""
     return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 

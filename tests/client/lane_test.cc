@@ -181,7 +181,8 @@ TEST_F(ClientLane, AFailureThatTheWatcherHasYetToTellIsNotHidden) {
   bad.ids[0] = 9;
   ASSERT_OK(ToStatus(expertd_count(group.get(), &bad.args)));
   ASSERT_TRUE(Eventually([] { return called.load(); }));
-  EXPECT_FALSE(group.Check().ok());
+  EXPECT_EQ(expertd_check_lane(group.get(), 1), EXPERTD_OK);
+  EXPECT_NE(expertd_check_lane(group.get(), 0), EXPERTD_OK);
   released = true;
   EXPECT_OK(group.Check());
 }

@@ -1,0 +1,23 @@
+// Sleeping on a word of memory that processes share. Only its low 32 bits count.
+#pragma once
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+#include <cstdint>
+#include <ctime>
+
+namespace expertd {
+
+inline void WakeSleepers(uint64_t& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+/// Returns at once unless the word is still `seen`, and may return early. A null `limit` is none.
+inline void SleepOn(uint64_t& word, uint64_t seen, const timespec* limit) {
+  syscall(SYS_futex, &word, FUTEX_WAIT, static_cast<uint32_t>(seen), limit, nullptr, 0);
+}
+
+}  // namespace expertd
