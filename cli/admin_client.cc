@@ -105,6 +105,20 @@ absl::Status AdminClient::Trace(const std::string& group,
   return stubs_->Explain(limit.Amend(reader->Finish()));
 }
 
+absl::Status AdminClient::Events(const v1::EventsRequest& request,
+                                 absl::FunctionRef<absl::Status(const v1::Event&)> take) const {
+  // The stream can have no deadline, so another call finds out whether the daemon answers.
+  EXPERTD_RETURN_IF_ERROR(Status().status());
+  EXPERTD_ASSIGN_OR_RETURN(const auto channel, stubs_->Connect());
+  Stub admin(channel);
+  grpc::ClientContext context;
+  const auto reader = admin.Events(&context, request);
+  for (v1::EventsResponse response; reader->Read(&response);) {
+    for (const v1::Event& event : response.events()) EXPERTD_RETURN_IF_ERROR(take(event));
+  }
+  return stubs_->Explain(reader->Finish());
+}
+
 absl::Status AdminClient::SetTimeout(const std::string& group, absl::Duration timeout) const {
   auto request = About<v1::SetTimeoutRequest>(group);
   request.set_timeout_ms(absl::ToInt64Milliseconds(timeout));

@@ -26,6 +26,9 @@ class AdminClient {
   absl::StatusOr<v1::ActivityResponse> Activity(const std::string& group) const;
   absl::Status Trace(const std::string& group,
                      absl::FunctionRef<absl::Status(const std::string& piece)> write) const;
+  /// Only the first answer has to come within `wait`. An error of `take` ends the call.
+  absl::Status Events(const v1::EventsRequest& request,
+                      absl::FunctionRef<absl::Status(const v1::Event&)> take) const;
   absl::Status SetTimeout(const std::string& group, absl::Duration timeout) const;
   absl::Status Mask(const std::string& group, int rank) const;
   absl::Status Unmask(const std::string& group, int rank) const;

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "absl/strings/numbers.h"
 #include "base/choice_flag.h"
 #include "cli/bench/options.h"
 #include "cli/commands.h"
@@ -70,7 +71,8 @@ class AdminFlags {
     health.add_flag("--groups", options_.groups, "A broken group or a lost rank is unhealthy");
 
     WithGroup(Add(app, "status", "Show a daemon's groups and ranks", RunStatus), false);
-    WithGroup(Add(app, "why", "Show who waits for whom, and who is at fault", RunWhy), true);
+    Add(app, "why", "Show who waits for whom, and who is at fault", RunWhy)
+        .add_option("group", options_.group, "A group's name [the only one]");
 
     CLI::App& top = WithGroup(Add(app, "top", "Show rates and latencies, live", RunTop), false);
     AddDuration(top, "--interval", options_.interval, "The time between two screens [1s]");
@@ -80,6 +82,18 @@ class AdminFlags {
     WithGroup(Add(app, "trace", "Save the last operations for Perfetto", RunTrace), false)
         .add_option("-o,--output", options_.output, "The file, or - [expertd-trace.json]")
         ->type_name("FILE");
+
+    CLI::App& events =
+        WithGroup(Add(app, "events", "Print what happens to groups and ranks", RunEvents), false);
+    const auto parse_after = [this](const std::string& text) {
+      if (!absl::SimpleAtoi(text, &options_.after.emplace()))
+        throw CLI::ValidationError("--after", Printable(text) + " is not a sequence number");
+    };
+    events
+        .add_option_function<std::string>("--after", parse_after,
+                                          "Start behind this event; 0 for all that are kept [now]")
+        ->type_name("SEQUENCE");
+    events.add_flag("--no-follow", options_.no_follow, "Print those that are kept, and exit");
   }
 
   void AddChanging(CLI::App& app) {

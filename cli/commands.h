@@ -1,6 +1,8 @@
 // The commands that talk to a daemon. docs/cli.md describes each.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -37,6 +39,9 @@ struct AdminOptions {
   int count = 0;
   // trace
   std::string output = "expertd-trace.json";
+  // events
+  std::optional<uint64_t> after;
+  bool no_follow = false;
 };
 
 Result RunHealth(const AdminClient& daemon, const AdminOptions& options);
@@ -44,6 +49,7 @@ Result RunStatus(const AdminClient& daemon, const AdminOptions& options);
 Result RunTop(const AdminClient& daemon, const AdminOptions& options);
 Result RunWhy(const AdminClient& daemon, const AdminOptions& options);
 Result RunTrace(const AdminClient& daemon, const AdminOptions& options);
+Result RunEvents(const AdminClient& daemon, const AdminOptions& options);
 Result RunGetTimeout(const AdminClient& daemon, const AdminOptions& options);
 Result RunSetTimeout(const AdminClient& daemon, const AdminOptions& options);
 Result RunMask(const AdminClient& daemon, const AdminOptions& options);

@@ -67,7 +67,7 @@ void Registry::AdoptEngines() {
         absl::StrFormat("adopted %d engines of group %s", members.size(), Quoted(name)),
         {{"group", name}, {"event", "adopted"}});
     groups_[name] = std::make_shared<Group>(saved.table(), saved.report().site(), peers_,
-                                            std::move(members[0].group_ledger));
+                                            std::move(members[0].group_ledger), events_);
     groups_[name]->Restore(saved, std::move(members));
   }
   changed_.SignalAll();

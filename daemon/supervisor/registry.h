@@ -49,6 +49,7 @@ class Registry : public Peers::Host {
   std::vector<std::shared_ptr<Member>> Members() const ABSL_LOCKS_EXCLUDED(mutex_);
   /// In order of name.
   std::vector<v1::GroupStatus> Describe() const ABSL_LOCKS_EXCLUDED(mutex_);
+  EventLog& events() { return events_; }
   const std::string& node_name() const { return site_.name(); }
   /// Empty without a peer service.
   const std::string& peer_address() const { return site_.address(); }
@@ -117,6 +118,7 @@ class Registry : public Peers::Host {
   Peers* const peers_;
   v1::Site site_;
   Rendezvous rendezvous_;
+  EventLog events_;
 
   mutable absl::Mutex mutex_;
   Condition changed_;

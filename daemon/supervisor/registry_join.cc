@@ -185,7 +185,7 @@ absl::Status Registry::Found(const v1::Table& table) {
   EXPERTD_ASSIGN_OR_RETURN(Ledger ledger, Ledger::Create());
   const std::string& name = table.terms().group();
   const auto group = groups_[name] =
-      std::make_shared<Group>(table, site, peers_, std::move(ledger));
+      std::make_shared<Group>(table, site, peers_, std::move(ledger), events_);
   Forming& forming = forming_.at(name);
   std::map<int, v1::Enrolment> claims;
   for (const auto& [rank, member] : forming.members) claims[rank] = *forming.roll.claim(rank);

@@ -255,6 +255,10 @@ typedef struct expertd_join_options {
   const int32_t* interrupt;
   /** A GPU's UUID, as in "GPU-8f6c0e1a-...". NULL means the calling thread's current device. */
   const char* device;
+  /** With EXPERTD_POLICY_MASK, for workers that stop after a loss and then all reset. Just after a
+   * loss, a rank that is in no operation is waited for only this long. It is then masked, and the
+   * next reset waits for it. 0 means the timeout. All ranks give the same. */
+  int64_t regroup_ms;
 } expertd_join_options;
 
 typedef struct expertd_group_info {

@@ -84,12 +84,10 @@ v1::GroupStatus DescribeGroup(const GroupState& state) {
     node.set_local(site == state.own_site());
     if (const auto& silence = state.contact(site).silence) node.set_unreachable(silence->why);
   }
-  for (int rank = 0; rank < state.ranks(); ++rank) *status.add_ranks() = DescribeRank(state, rank);
-  for (int site = 0; site < state.sites(); ++site) {
-    for (const int rank : state.contact(site).slow) {
-      if (InRange(rank, state.ranks()) && !state.gone(rank))
-        status.mutable_ranks(rank)->set_slow(true);
-    }
+  const RankSet slow = state.slow();
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    *status.add_ranks() = DescribeRank(state, rank);
+    status.mutable_ranks(rank)->set_slow(slow[rank]);
   }
   return status;
 }

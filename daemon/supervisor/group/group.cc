@@ -52,13 +52,14 @@ void FillRoster(const GroupState& state, Member& member, Response& response) {
 
 }  // namespace
 
-Group::Group(v1::Table table, int site, Peers* peers, Ledger ledger)
+Group::Group(v1::Table table, int site, Peers* peers, Ledger ledger, EventLog& events)
     : id_(table.id()),
       spans_(table.sites_size() > 1),
       peers_(peers),
       ledger_(std::move(ledger)),
       machine_(std::move(table), site, SteadyNow()),
-      seats_(machine_.state()) {}
+      seats_(machine_.state()),
+      chronicle_(machine_.state(), events) {}
 
 std::vector<int> Group::Found(const std::map<int, std::shared_ptr<Member>>& members,
                               const std::map<int, v1::Enrolment>& claims) {
@@ -73,6 +74,7 @@ std::vector<int> Group::Found(const std::map<int, std::shared_ptr<Member>>& memb
     seated.push_back(rank);
   }
   Perform(machine_.Seat(pids, /*newcomers=*/state().epoch().number() == 0, SteadyNow()));
+  chronicle_.Found();
   return seated;
 }
 
@@ -86,6 +88,7 @@ void Group::Restore(const wire::SavedGroup& saved, std::vector<Member::Adopted> 
   Perform(machine_.Restore(saved.report(), saved.events(), ranks,
                            peers_ == nullptr ? "" : peers_->address().ToString(), SteadyNow()));
   for (const int rank : ranks) Introduce(state(), *seats_.at(rank).member);
+  chronicle_.Adopt();
 }
 
 absl::Status Group::CheckNewcomer(const JoinPlan& plan, const v1::Enrolment& claim) const {
@@ -392,6 +395,7 @@ void Group::Perform(Actions actions) {
   for (auto& action : actions) {
     std::visit([this](auto& one) ABSL_NO_THREAD_SAFETY_ANALYSIS { Perform(one); }, action);
   }
+  chronicle_.Update();
   if (!actions.empty()) changed_.SignalAll();
 }
 

@@ -8,6 +8,7 @@
 #include "absl/synchronization/mutex.h"
 #include "base/clock.h"
 #include "daemon/peer/peers.h"
+#include "daemon/supervisor/group/chronicle.h"
 #include "daemon/supervisor/group/seats.h"
 
 namespace expertd {
@@ -18,7 +19,7 @@ namespace expertd {
 class Group : public std::enable_shared_from_this<Group> {
  public:
   /// `peers` may be null if the table has one site.
-  Group(v1::Table table, int site, Peers* peers, Ledger ledger);
+  Group(v1::Table table, int site, Peers* peers, Ledger ledger, EventLog& events);
 
   const std::string& id() const { return id_; }
   bool spans() const { return spans_; }
@@ -116,6 +117,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Condition changed_;
   GroupMachine machine_ ABSL_GUARDED_BY(mutex_);
   Seats seats_ ABSL_GUARDED_BY(mutex_);
+  Chronicle chronicle_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

@@ -274,6 +274,14 @@ void GroupState::SetComplaints(int site, std::vector<v1::Finding> complaints) {
   if (site == site_) owed_to_hub_ = Revise();
 }
 
+RankSet GroupState::slow() const {
+  RankSet slow;
+  for (const Contact& contact : contacts_) {
+    for (const int rank : contact.slow) slow[rank] = active(rank);
+  }
+  return slow;
+}
+
 uint64_t GroupState::owed(int site) const {
   const bool by_hub = hub() == site || hub() == site_;
   return std::max({owed_to_all_, owed_to_[site], by_hub ? owed_to_hub_ : 0});

@@ -163,6 +163,8 @@ class GroupState {
   void Hear(int site, uint64_t version, absl::Time now);
   void SetSilence(int site, std::optional<Silence> silence);
   void SetComplaints(int site, std::vector<v1::Finding> complaints);
+  /// The ranks that take part, and for which those of any site have lately waited long.
+  RankSet slow() const;
   void SetSlow(int site, std::vector<int> ranks) { contacts_[site].slow = std::move(ranks); }
 
   // Who must hear.

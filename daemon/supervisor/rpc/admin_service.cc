@@ -27,6 +27,44 @@ grpc::Status Answer(const absl::Status& status) {
   return ToGrpc(misleads ? absl::AbortedError(status.message()) : status);
 }
 
+absl::StatusOr<std::string> NameOfOnly(const std::vector<v1::GroupStatus>& groups) {
+  constexpr size_t kMostNamed = 8;
+  if (groups.empty()) return absl::NotFoundError("the daemon has no group");
+  if (groups.size() == 1) return groups[0].name();
+  std::string message = absl::StrCat("the daemon has ", groups.size(), " groups; name one");
+  for (size_t i = 0; i < std::min(groups.size(), kMostNamed); ++i)
+    absl::StrAppend(&message, i == 0 ? ": " : ", ", Quoted(groups[i].name()));
+  return absl::InvalidArgumentError(groups.size() > kMostNamed ? message + ", ..." : message);
+}
+
+/// Each follower has a thread, which looks this often whether its caller has gone.
+constexpr int kMostFollowers = 64;
+constexpr absl::Duration kFollowerLook = absl::Seconds(5);
+
+grpc::Status SendEvents(EventLog& log, const grpc::ServerContext& context,
+                        const v1::EventsRequest& request,
+                        grpc::ServerWriter<v1::EventsResponse>& writer) {
+  const bool follows = !request.no_follow();
+  uint64_t position = request.has_after() ? request.after() : log.last();
+  v1::EventsResponse response;
+  if (follows)
+    *response.add_events() = MarkPosition(v1::EVENT_KIND_FOLLOWING, position, "events follow");
+  while (!context.IsCancelled() && (response.events().empty() || writer.Write(response))) {
+    response.Clear();
+    const bool closed = log.closed();
+    std::vector<v1::Event> batch =
+        log.Read(position, follows ? kFollowerLook : absl::ZeroDuration());
+    if (batch.empty() && !follows) return grpc::Status::OK;
+    if (batch.empty() && closed) return {grpc::UNAVAILABLE, "the daemon has stopped"};
+    for (v1::Event& event : batch) {
+      position = event.sequence();
+      if (request.group().empty() || event.group().empty() || event.group() == request.group())
+        *response.add_events() = std::move(event);
+    }
+  }
+  return grpc::Status::CANCELLED;
+}
+
 }  // namespace
 
 absl::Status AdminService::Start() {
@@ -112,7 +150,9 @@ grpc::Status AdminService::Status(grpc::ServerContext* /*context*/,
 
 grpc::Status AdminService::Why(grpc::ServerContext* /*context*/, const v1::WhyRequest* request,
                                v1::WhyResponse* response) {
-  absl::StatusOr<v1::WhyResponse> why = registry_.Why(request->group());
+  const absl::StatusOr<std::string> name =
+      request->group().empty() ? NameOfOnly(registry_.Describe()) : request->group();
+  absl::StatusOr<v1::WhyResponse> why = name.ok() ? registry_.Why(*name) : name.status();
   if (why.ok()) response->Swap(&*why);
   return Answer(why.status());
 }
@@ -139,6 +179,26 @@ grpc::Status AdminService::Trace(grpc::ServerContext* /*context*/, const v1::Tra
     return writer->Write(response);
   });
   return grpc::Status::OK;
+}
+
+grpc::Status AdminService::Events(grpc::ServerContext* context, const v1::EventsRequest* request,
+                                  grpc::ServerWriter<v1::EventsResponse>* writer) {
+  const std::shared_ptr<const Connection> connection = connections_.Find(context->peer());
+  if (connection == nullptr) return grpc::Status::CANCELLED;
+  const uid_t uid = connection->peer.uid;
+  const grpc::Status status =
+      CountFollower(uid, 1) <= kMostFollowers
+          ? SendEvents(registry_.events(), *context, *request, *writer)
+          : grpc::Status(grpc::RESOURCE_EXHAUSTED,
+                         absl::StrFormat("uid %d follows this daemon's events %d times already",
+                                         uid, kMostFollowers));
+  CountFollower(uid, -1);
+  return status;
+}
+
+int AdminService::CountFollower(uid_t uid, int change) {
+  const absl::MutexLock lock(&mutex_);
+  return followers_[uid] += change;
 }
 
 grpc::Status AdminService::Change(grpc::ServerContext& context, const std::string& what,

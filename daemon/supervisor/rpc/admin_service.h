@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <memory>
 
 #include "daemon/admin/metrics.h"
@@ -40,6 +41,8 @@ class AdminService final : public v1::AdminService::Service {
                         v1::ActivityResponse* response) override;
   grpc::Status Trace(grpc::ServerContext* context, const v1::TraceRequest* request,
                      grpc::ServerWriter<v1::TraceResponse>* writer) override;
+  grpc::Status Events(grpc::ServerContext* context, const v1::EventsRequest* request,
+                      grpc::ServerWriter<v1::EventsResponse>* writer) override;
   grpc::Status SetTimeout(grpc::ServerContext* context, const v1::SetTimeoutRequest* request,
                           v1::SetTimeoutResponse* response) override;
   grpc::Status Mask(grpc::ServerContext* context, const v1::MaskRequest* request,
@@ -54,6 +57,9 @@ class AdminService final : public v1::AdminService::Service {
   absl::StatusOr<std::vector<v1::GroupStatus>> Groups(const std::string& name) const;
   absl::StatusOr<std::vector<RankBoard>> Ranks(const std::string& group) const;
 
+  /// Returns how many of the user's calls of Events are then under way.
+  int CountFollower(uid_t uid, int change) ABSL_LOCKS_EXCLUDED(mutex_);
+
   /// Makes a change if the caller may, and logs who has asked. `what` continues "asked to ...".
   grpc::Status Change(grpc::ServerContext& context, const std::string& what, LogFields fields,
                       absl::FunctionRef<absl::Status()> change);
@@ -67,6 +73,8 @@ class AdminService final : public v1::AdminService::Service {
   RefusalLog denials_;
   mutable absl::Mutex mutex_;
   std::string reload_error_ ABSL_GUARDED_BY(mutex_);
+  /// By user: the calls of Events that are under way.
+  std::map<uid_t, int> followers_ ABSL_GUARDED_BY(mutex_);
   const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   std::unique_ptr<MetricsServer> metrics_;
   std::unique_ptr<TraceFiles> trace_files_;

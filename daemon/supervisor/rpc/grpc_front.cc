@@ -60,6 +60,7 @@ GrpcFront::GrpcFront(const Settings& settings, EventLoop& loop, Registry& regist
       servers_(std::make_unique<Servers>(settings, registry, connections_, state_file)) {}
 
 GrpcFront::~GrpcFront() {
+  registry_.events().Close();
   servers_->server->Shutdown(GrpcDeadline(absl::Milliseconds(250)));
   for (const auto& [fd, watched] : watched_) loop_.Forget(fd);
 }
