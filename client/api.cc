@@ -247,7 +247,27 @@ expertd_code expertd_check_lane(expertd_group* group, int32_t lane) {
 
 expertd_code expertd_reset(expertd_group* group, int64_t wait_ms) {
   const ProfileRange range(__func__);
-  return CallMember(group, [&](Member& member) { return member.Reset(wait_ms); });
+  return CallMember(group, [&](Member& member) { return member.Reset(wait_ms, {}); });
+}
+
+expertd_code expertd_admit(expertd_group* group, const int32_t* ranks, int32_t count,
+                           int64_t wait_ms) {
+  const ProfileRange range(__func__);
+  return CallMember(group, [&](Member& member) {
+    const expertd_group_info info = member.info();
+    if (info.policy != EXPERTD_POLICY_MASK) {
+      return absl::FailedPreconditionError(
+          "the group has the policy fail, so every rank takes part in each reset");
+    }
+    EXPERTD_RETURN_IF_ERROR(CheckRange("count", count, 0, info.ranks));
+    if (count != 0) EXPERTD_RETURN_IF_ERROR(CheckNotNull(ranks, "ranks"));
+    // With the caller's own, the list is never empty, which would mean all.
+    std::vector<int32_t> wanted(ranks, ranks + count);
+    wanted.push_back(info.rank);
+    for (const int32_t rank : wanted)
+      EXPERTD_RETURN_IF_ERROR(CheckRange("ranks", rank, 0, info.ranks - 1));
+    return member.Reset(wait_ms, wanted);
+  });
 }
 
 expertd_code expertd_mask(expertd_group* group, int32_t rank) {

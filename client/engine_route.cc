@@ -150,9 +150,9 @@ absl::StatusOr<const EngineRoute::Room*> EngineRoute::RoomOf(Lane& lane, uint64_
   return &lane.rooms.emplace_back(Room{std::move(memory), bytes, region});
 }
 
-absl::Status EngineRoute::Reset(int64_t wait_ms) {
+absl::Status EngineRoute::AcrossReset(absl::FunctionRef<absl::Status()> reset) {
   for (Lane& lane : lanes_) lane.has_started = false;
-  return shared_.AcrossReset([&] { return session_.Reset(wait_ms); });
+  return shared_.AcrossReset(reset);
 }
 
 }  // namespace expertd::client

@@ -26,7 +26,7 @@ class EngineRoute {
   /// Takes a command that the host refuses since the rank is not served. If that is the receive
   /// half of one that has started, the stream still waits until the engine writes no more.
   void AwaitStarted(const Command& command, const expertd_launch& launch);
-  absl::Status Reset(int64_t wait_ms);
+  absl::Status AcrossReset(absl::FunctionRef<absl::Status()> reset);
 
  private:
   struct Room {

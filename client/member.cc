@@ -24,12 +24,12 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings,
   EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Session> session, Session::Join(settings, *backend));
 
   absl::Cleanup leave = [&session] { session->Leave().IgnoreError(); };
-  EXPERTD_ASSIGN_OR_RETURN(GroupFds fds, session->FetchFds());
+  EXPERTD_ASSIGN_OR_RETURN(NodeFiles files, session->FetchFds());
   EXPERTD_ASSIGN_OR_RETURN(GroupMemory memory,
-                           GroupMemory::Map(*backend, fds, session->terms(), options.rank));
+                           GroupMemory::Map(*backend, files, session->terms(), options.rank));
   std::move(leave).Cancel();
   std::unique_ptr<Member> member(new Member(options, std::move(backend), std::move(session),
-                                            std::move(memory), std::move(fds.board)));
+                                            std::move(memory), std::move(files.fds.board)));
   member->streams_ = std::move(streams);
   if (!member->route_) return member;
   if (absl::Status status = member->route_->Reserve(options.staging_bytes); !status.ok()) {
@@ -47,6 +47,7 @@ Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> bac
       backend_(std::move(backend)),
       max_sms_(backend_->max_sms()),
       memory_(std::move(memory)),
+      stands_by_(options.standby != 0),
       lifeline_(std::move(board), memory_.board(), session_->interruption()),
       failures_(memory_.board()),
       regions_(memory_.view()) {
@@ -196,11 +197,21 @@ absl::Status Member::CheckServed() const {
                                 "whole daemon is gone, leave and join again");
 }
 
-absl::Status Member::Reset(int64_t wait_ms) {
+absl::Status Member::Reset(int64_t wait_ms, std::span<const int32_t> wanted) {
   const Watcher::Pause pause(watcher_);
   for (Lane& lane : lanes_) lane.Forget();
   const absl::MutexLock lock(&lifeline_.pause());
-  EXPERTD_RETURN_IF_ERROR(route_ ? route_->Reset(wait_ms) : session_->Reset(wait_ms));
+  // Unmapping waits for the device. A rank may wait here for long, while its other threads start
+  // kernels that wait for the very ranks that admit it, so it maps what it can beforehand.
+  if (std::exchange(stands_by_, false)) EXPERTD_RETURN_IF_ERROR(memory_.Update(*session_));
+  const auto reset = [&] { return session_->Reset(wait_ms, wanted); };
+  EXPERTD_RETURN_IF_ERROR(route_ ? route_->AcrossReset(reset) : reset());
+  if (absl::Status mapped = memory_.Update(*session_); !mapped.ok()) {
+    // What this rank sends would not reach all of its node.
+    lifeline_.SetAbort(Abort::kMasked);
+    session_->Mask(view().rank).IgnoreError();
+    return mapped;
+  }
   failures_.Clear();
   watcher_.TakeUntold().IgnoreError();
   return absl::OkStatus();

@@ -51,7 +51,7 @@ class Member {
   /// The part of Check() that reports the failure of an operation.
   absl::Status TakeFailure(int lane);
 
-  absl::Status Reset(int64_t wait_ms);
+  absl::Status Reset(int64_t wait_ms, std::span<const int32_t> wanted);
   absl::Status Mask(int rank) { return session_->Mask(rank); }
   int Waiting() const;
 
@@ -78,7 +78,9 @@ class Member {
   const Terms terms_;
   const std::unique_ptr<Backend> backend_;
   const int max_sms_;
-  const GroupMemory memory_;
+  GroupMemory memory_;
+  /// Whether the rank has joined to stand by, and has not yet asked to come in.
+  bool stands_by_;
   LifelineKeeper lifeline_;
   FailureInbox failures_;
   RegionMap regions_;

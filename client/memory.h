@@ -1,7 +1,7 @@
 #pragma once
 
 #include "client/session.h"
-#include "kernels/host/backend.h"
+#include "kernels/host/window_map.h"
 #include "proto/fd_socket.h"
 
 namespace expertd::client {
@@ -10,8 +10,11 @@ namespace expertd::client {
 /// device, so that no kernel loses its memory.
 class GroupMemory {
  public:
-  static absl::StatusOr<GroupMemory> Map(Backend& backend, const GroupFds& fds, const Terms& terms,
-                                         int rank);
+  static absl::StatusOr<GroupMemory> Map(Backend& backend, const NodeFiles& files,
+                                         const Terms& terms, int rank);
+
+  /// Maps the windows that the node has gained. No operation may be under way.
+  absl::Status Update(Session& session);
 
   const View& view() const { return view_; }
   /// At the host's address; the view has the device's.
@@ -23,7 +26,7 @@ class GroupMemory {
   // The windows go first, which is what waits; then the board is unpinned, and then unmapped.
   std::shared_ptr<Board> board_;
   Mapping pinned_board_;
-  Mapping windows_;
+  WindowMap windows_;
   View view_{};
 };
 

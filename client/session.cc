@@ -51,6 +51,9 @@ absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings, const 
   request.set_pipe_bytes(options.pipe_bytes);
   request.set_pipe_depth(options.pipe_depth);
   request.set_high_throughput_only(options.high_throughput_only != 0);
+  request.set_initial_ranks(options.initial_ranks);
+  request.set_node_ranks(options.node_ranks);
+  request.set_standby(options.standby != 0);
   request.set_timeout_ms(options.timeout_ms);
   request.set_park_after_us(options.park_after_us);
   request.set_first_sequence(options.first_sequence);
@@ -86,6 +89,7 @@ class GrpcSession final : public Session {
     daemon_.set_timeout(absl::Milliseconds(response.timeout_ms()));
     secret_ = response.session();
     fd_token_ = response.fd_token();
+    window_ids_.assign(response.window_ids().begin(), response.window_ids().end());
     patience_ = Patience(response.timeout_ms());
     terms_ = {.layout = FromProto(response.layout()),
               .placement = static_cast<expertd_placement>(response.placement()),
@@ -108,8 +112,19 @@ class GrpcSession final : public Session {
     daemon_.set_engine_lives(std::move(lives));
   }
 
-  absl::StatusOr<GroupFds> FetchFds() override {
-    return FetchGroupFds(daemon_.socket(), fd_token_, daemon_.PatienceFromNow());
+  absl::StatusOr<NodeFiles> FetchFds() override { return Redeem(window_ids_, fd_token_); }
+
+  absl::StatusOr<std::optional<NodeFiles>> FetchNewWindows(
+      std::span<const uint64_t> mapped) override {
+    v1::GetWindowsRequest request;
+    request.set_session(secret_);
+    request.mutable_window_ids()->Add(mapped.begin(), mapped.end());
+    EXPERTD_ASSIGN_OR_RETURN(
+        const auto response,
+        daemon_.CallThroughRestarts(&Stub::AsyncGetWindows, request, {.limit = patience_}));
+    if (response.fd_token().empty()) return std::nullopt;
+    return Redeem({response.window_ids().begin(), response.window_ids().end()},
+                  response.fd_token());
   }
 
   absl::Status Leave() override {
@@ -125,10 +140,11 @@ class GrpcSession final : public Session {
     return absl::IsUnauthenticated(status) ? absl::OkStatus() : status;
   }
 
-  absl::Status Reset(int64_t wait_ms) override {
+  absl::Status Reset(int64_t wait_ms, std::span<const int32_t> wanted) override {
     v1::ResetRequest request;
     request.set_session(secret_);
     request.set_wait_ms(wait_ms);
+    request.mutable_wanted()->Add(wanted.begin(), wanted.end());
     // The group's timeout may have been raised since the join, so this call has no limit.
     EXPERTD_ASSIGN_OR_RETURN(const auto response,
                              daemon_.CallThroughRestarts(&Stub::AsyncReset, request, {}));
@@ -216,6 +232,12 @@ class GrpcSession final : public Session {
     return daemon_.CallOnce(method, request, {kind, patience_});
   }
 
+  absl::StatusOr<NodeFiles> Redeem(std::vector<uint64_t> window_ids, const std::string& token) {
+    EXPERTD_ASSIGN_OR_RETURN(GroupFds fds,
+                             FetchGroupFds(daemon_.socket(), token, daemon_.PatienceFromNow()));
+    return NodeFiles{std::move(window_ids), std::move(fds)};
+  }
+
   template <class Response>
   void NoteRanks(const Response& response) {
     const absl::MutexLock lock(&mutex_);
@@ -254,6 +276,7 @@ class GrpcSession final : public Session {
   DaemonCaller daemon_;
   std::string secret_;
   std::string fd_token_;
+  std::vector<uint64_t> window_ids_;
   absl::Duration patience_;
   Terms terms_{};
   absl::Mutex leaving_;

@@ -2,7 +2,9 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "client/interruption.h"
 #include "client/settings.h"
@@ -24,6 +26,13 @@ struct Terms {
   std::string warning;
 };
 
+/// The node's windows and the rank's board.
+struct NodeFiles {
+  /// As WindowMap takes them.
+  std::vector<uint64_t> window_ids;
+  GroupFds fds;
+};
+
 /// A membership as the daemon knows it, and the calls that go to the daemon. It has a connection of
 /// its own, whose closing the daemon takes as the worker's death. Any thread may call any method.
 /// The class is abstract so that its users need not include gRPC.
@@ -40,10 +49,13 @@ class Session : public Sharer {
   /// thread-safe.
   virtual void WatchEngine(std::function<bool()> lives) = 0;
   /// Works once.
-  virtual absl::StatusOr<GroupFds> FetchFds() = 0;
+  virtual absl::StatusOr<NodeFiles> FetchFds() = 0;
+  /// Returns nothing if the node has no windows but those that are `mapped`.
+  virtual absl::StatusOr<std::optional<NodeFiles>> FetchNewWindows(
+      std::span<const uint64_t> mapped) = 0;
   /// Only the first call goes to the daemon. This and Reset() outlast a change of supervisor.
   virtual absl::Status Leave() = 0;
-  virtual absl::Status Reset(int64_t wait_ms) = 0;
+  virtual absl::Status Reset(int64_t wait_ms, std::span<const int32_t> wanted) = 0;
   virtual absl::Status Mask(int rank) = 0;
   /// As in "node gpu-2, pid 811"; empty where the daemon does not know.
   virtual std::string DescribeRank(int rank) const = 0;

@@ -1,7 +1,7 @@
 add_library(expertd_kernels STATIC
   cpu/abandon_watch.cc cpu/backend.cc cpu/relay.cc cpu/rows.cc cpu/server.cc cpu/stage.cc
   cpu/tally.cc cpu/team.cc
-  host/backend.cc host/commands.cc host/failures.cc host/overlaps.cc)
+  host/backend.cc host/commands.cc host/failures.cc host/overlaps.cc host/window_map.cc)
 target_link_libraries(expertd_kernels PUBLIC expertd_base)
 set_source_files_properties(cpu/rows.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 

@@ -61,13 +61,15 @@ void Device::Settle(const wire::Settle& terms) {
   if (terms.serves()) serve_options_ = {.sms = sms_, .park_after = park_after_};
 }
 
-absl::Status Device::MapWindows(std::span<const Fd> windows) {
-  if (std::ssize(windows) != view_.locals()) {
+absl::Status Device::MapWindows(const wire::Windows& windows, std::span<const Fd> files) {
+  const std::vector<uint64_t> ids(windows.ids().begin(), windows.ids().end());
+  if (std::ssize(ids) != view_.locals()) {
     return absl::InternalError(
-        absl::StrFormat("%d windows came for %d ranks", windows.size(), view_.locals()));
+        absl::StrFormat("%d windows came for %d ranks", ids.size(), view_.locals()));
   }
-  EXPERTD_ASSIGN_OR_RETURN(windows_, backend_->MapShared(Numbers(windows), view_.window_bytes));
-  view_.SetWindows(windows_.get());
+  if (windows_) return windows_->Update(ids, files);
+  EXPERTD_ASSIGN_OR_RETURN(windows_, WindowMap::Create(*backend_, ids, files, view_.window_bytes));
+  view_.SetWindows(windows_->start());
   return absl::OkStatus();
 }
 

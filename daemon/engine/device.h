@@ -7,7 +7,7 @@
 
 #include "daemon/common/board_page.h"
 #include "daemon/engine.pb.h"
-#include "kernels/host/backend.h"
+#include "kernels/host/window_map.h"
 
 namespace expertd {
 
@@ -19,8 +19,8 @@ class Device {
   /// Takes the layout and the placement, which depend on the whole group.
   void Settle(const wire::Settle& terms);
   absl::StatusOr<Fd> CreateWindow() const { return backend_->CreateShared(view_.window_bytes); }
-  /// Completes view(), from the window of each rank of the node in order.
-  absl::Status MapWindows(std::span<const Fd> windows);
+  /// The first call completes view(), and later ones map the windows that are new.
+  absl::Status MapWindows(const wire::Windows& windows, std::span<const Fd> files);
   /// Makes the rank's window and rings ready for an epoch.
   absl::Status Initialize(const v1::Epoch& epoch) const;
 
@@ -41,7 +41,7 @@ class Device {
   const BoardPage page_;
   const std::unique_ptr<Backend> backend_;
   Mapping pinned_board_;
-  Mapping windows_;
+  std::optional<WindowMap> windows_;
   View view_{};
   int sms_ = 0;
   absl::Duration park_after_;

@@ -1,9 +1,12 @@
 #include "daemon/engine/run.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 
+#include <algorithm>
+#include <cerrno>
 #include <csignal>
 
 #include "base/clock.h"
@@ -42,6 +45,8 @@ class Life {
         if (!AwaitSuccessor()) return fds.status();
       } else if (request.has_adopt()) {
         HandOver(request.id());
+      } else if (request.has_map()) {
+        SendReply(link_, request.id(), MapWindows(request.map(), *std::move(fds)));
       } else {
         engine_->Handle(request, *std::move(fds));
       }
@@ -94,14 +99,24 @@ class Life {
     return absl::OkStatus();
   }
 
+  absl::Status MapWindows(const wire::Windows& windows, std::vector<Fd> fds) {
+    group_ledger_ = std::move(fds.at(0));
+    fds.erase(fds.begin());
+    EXPERTD_RETURN_IF_ERROR(device_->MapWindows(windows, fds));
+    window_ids_ = windows;
+    windows_ = std::move(fds);
+    return absl::OkStatus();
+  }
+
   absl::Status Map(Step& step) {
-    group_ledger_ = std::move(step.fds.at(0));
-    step.fds.erase(step.fds.begin());
-    windows_ = std::move(step.fds);
-    EXPERTD_RETURN_IF_ERROR(device_->MapWindows(windows_));
+    EXPERTD_RETURN_IF_ERROR(MapWindows(step.request.map(), std::move(step.fds)));
     const View& view = device_->view();
-    network_.emplace(*device_, link_, open_, terms_,
-                     windows_[view.rank - view.first_local()].get());
+    const int before = view.rank - view.first_local();
+    const auto ids = window_ids_.ids().begin();
+    const Fd& own = windows_.at(before - std::count(ids, ids + before, 0));
+    own_window_ = Fd(fcntl(own.get(), F_DUPFD_CLOEXEC, 0));
+    if (!own_window_.valid()) return absl::ErrnoToStatus(errno, "cannot keep the rank's window");
+    network_.emplace(*device_, link_, open_, terms_, own_window_.get());
     EXPERTD_ASSIGN_OR_RETURN(copier_,
                              RecordCopier::Start(device_->backend(), view, device_->page().board(),
                                                  EngineOptions::Inherited().record,
@@ -130,6 +145,7 @@ class Life {
     for (const Fd& window : windows_) fds.push_back(window.get());
     wire::Reply reply;
     reply.set_pid(getpid());
+    *reply.mutable_windows() = window_ids_;
     SendReply(link_, id, absl::OkStatus(), std::move(reply), fds);
   }
 
@@ -141,7 +157,10 @@ class Life {
   Fd board_;
   Fd member_ledger_;
   Fd group_ledger_;
+  wire::Windows window_ids_;
   std::vector<Fd> windows_;
+  /// For the transport, since `windows_` is replaced in each epoch.
+  Fd own_window_;
   std::unique_ptr<Device> device_;
   std::optional<Network> network_;
   std::unique_ptr<RecordCopier> copier_;

@@ -17,7 +17,7 @@ absl::StatusOr<int> CheckTable(const v1::Table& table, const std::string& daemon
   const auto own = std::ranges::find(table.sites(), daemon, &v1::Site::daemon);
   const auto is_site = [&](int site) { return InRange(site, table.sites_size()); };
   const auto reachable = [&](const v1::Site& site) {
-    return table.sites_size() == 1 || ParseAddress("", site.address(), 1).ok();
+    return table.sites_size() == 1 || site.unclaimed() || ParseAddress("", site.address(), 1).ok();
   };
   if (SettleJoin(table.terms()).ok() && own != table.sites().end() &&
       table.site_of_size() == ranks && table.pids_size() == ranks &&
@@ -223,6 +223,10 @@ absl::StatusOr<v1::Table> Registry::Enrol(const v1::Enrolment& claim, IsCancelle
         return TimedOut(Purpose::kJoin, plan.rank(), name, plan.timeout(),
                         table.status().message());
       }
+    } else if (elsewhere.empty() && plan.rank() >= InitialRanks(plan.request)) {
+      if (SteadyNow() < deadline) continue;
+      return TimedOut(Purpose::kJoin, plan.rank(), name, plan.timeout(),
+                      "the ranks with which the group starts have not all joined");
     } else if (elsewhere.empty()) {
       table = rendezvous_.Enrol(plan, claim, deadline, moot);
     } else {

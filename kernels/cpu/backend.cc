@@ -25,6 +25,18 @@ absl::Status NoIpc() {
       "the CPU backend has no CUDA IPC handles; register a memfd, or allocate in the window");
 }
 
+absl::Status MapFile(std::byte* at, int fd, uint64_t bytes) {
+  struct stat file {};
+  if (fstat(fd, &file) != 0) return absl::ErrnoToStatus(errno, "cannot inspect shared memory");
+  if (static_cast<uint64_t>(file.st_size) < bytes) {
+    return absl::InvalidArgumentError(absl::StrCat("the descriptor holds ", file.st_size,
+                                                   " bytes, fewer than the ", bytes, " asked"));
+  }
+  if (mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
+    return absl::ErrnoToStatus(errno, "cannot map shared memory");
+  return absl::OkStatus();
+}
+
 class CpuBackend : public Backend {
  public:
   std::string device() const override { return "cpu"; }
@@ -56,22 +68,17 @@ class CpuBackend : public Backend {
       return absl::ErrnoToStatus(errno, absl::StrCat("cannot reserve ", bytes, " bytes"));
     }
     Mapping mapping(static_cast<std::byte*>(base), [bytes](std::byte* at) { munmap(at, bytes); });
-    std::byte* at = mapping.get();
-    for (const int fd : fds) {
-      struct stat file {};
-      if (fstat(fd, &file) != 0) return absl::ErrnoToStatus(errno, "cannot inspect shared memory");
-      if (static_cast<uint64_t>(file.st_size) < bytes_each) {
-        return absl::InvalidArgumentError(absl::StrCat("the descriptor holds ", file.st_size,
-                                                       " bytes, fewer than the ", bytes_each,
-                                                       " asked"));
-      }
-      if (mmap(at, bytes_each, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
-          MAP_FAILED) {
-        return absl::ErrnoToStatus(errno, "cannot map shared memory");
-      }
-      at += bytes_each;
-    }
+    for (size_t i = 0; i < fds.size(); ++i)
+      EXPERTD_RETURN_IF_ERROR(Remap(mapping.get() + i * bytes_each, fds[i], bytes_each));
     return mapping;
+  }
+
+  absl::Status Remap(std::byte* at, int fd, uint64_t bytes) override {
+    if (fd != kStandIn) return MapFile(at, fd, bytes);
+    EXPERTD_ASSIGN_OR_RETURN(const Fd page, CreateShared(kWindowAlignment));
+    for (uint64_t done = 0; done < bytes; done += kWindowAlignment)
+      EXPERTD_RETURN_IF_ERROR(MapFile(at + done, page.get(), kWindowAlignment));
+    return absl::OkStatus();
   }
 
   absl::StatusOr<IpcHandle> ExportIpc(void*, uint64_t) override { return NoIpc(); }

@@ -29,6 +29,9 @@ class CudaBackend : public Backend {
   absl::StatusOr<Mapping> MapShared(std::span<const int> fds, uint64_t bytes_each) override {
     return gpu::MapShared(device_, fds, bytes_each);
   }
+  absl::Status Remap(std::byte* at, int fd, uint64_t bytes) override {
+    return gpu::Remap(device_, at, fd, bytes);
+  }
   absl::StatusOr<IpcHandle> ExportIpc(void* buffer, uint64_t bytes) override {
     return gpu::ExportIpc(device_, buffer, bytes);
   }

@@ -55,7 +55,37 @@ absl::Status CheckReach(const Device& device, CUmemGenericAllocationHandle handl
                    "; the GPUs of a node must be joined by NVLink"));
 }
 
+CUmemAllocationProp MemoryOn(const Device& device) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device.ordinal()};
+  return properties;
+}
+
+absl::Status MapStandIn(const Device& device, CUdeviceptr at, uint64_t bytes) {
+  const Driver& driver = device.driver();
+  const CUmemAllocationProp properties = MemoryOn(device);
+  CUmemGenericAllocationHandle page = 0;
+  EXPERTD_RETURN_IF_ERROR(device.Check(driver.cuMemCreate(&page, kWindowAlignment, &properties, 0),
+                                       "allocate a stand-in for a window"));
+  const absl::Cleanup release = [&] { driver.cuMemRelease(page); };
+  for (uint64_t done = 0; done < bytes; done += kWindowAlignment) {
+    const CUresult result = driver.cuMemMap(at + done, kWindowAlignment, 0, page, 0);
+    if (result == CUDA_SUCCESS) continue;
+    if (done != 0) driver.cuMemUnmap(at, done);
+    return device.Check(result, "map a stand-in for a window");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status GrantAccess(const Device& device, CUdeviceptr at, uint64_t bytes) {
+  const CUmemAccessDesc access{MemoryOn(device).location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  return device.Check(device.driver().cuMemSetAccess(at, bytes, &access, 1),
+                      "reach shared memory from this GPU");
+}
+
 absl::Status MapOne(const Device& device, int fd, CUdeviceptr at, uint64_t bytes) {
+  if (fd == Backend::kStandIn) return MapStandIn(device, at, bytes);
   const Driver& driver = device.driver();
   CUmemGenericAllocationHandle handle = 0;
   void* shareable = std::bit_cast<void*>(static_cast<intptr_t>(fd));
@@ -85,10 +115,8 @@ absl::StatusOr<Fd> CreateShared(const DevicePtr& device, uint64_t bytes) {
   const Device::Scope scope(*device);
   const Device::OutsideCapture outside(*device);
   const Driver& driver = device->driver();
-  CUmemAllocationProp properties{};
-  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  CUmemAllocationProp properties = MemoryOn(*device);
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device->ordinal()};
   properties.allocFlags.gpuDirectRDMACapable = NicAccessOf(*device).direct ? 1 : 0;
   CUmemGenericAllocationHandle handle = 0;
   EXPERTD_RETURN_IF_ERROR(
@@ -122,18 +150,30 @@ absl::StatusOr<Mapping> MapShared(const DevicePtr& device, std::span<const int> 
     if (!status.ok()) break;
     mapped += bytes_each;
   }
-  if (status.ok()) {
-    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device->ordinal()},
-                                 CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    status = device->Check(driver.cuMemSetAccess(base, bytes, &access, 1),
-                           "reach shared memory from this GPU");
-  }
+  if (status.ok()) status = GrantAccess(*device, base, bytes);
   const auto unmap = [&driver, base, bytes, bytes_each, mapped] {
     for (uint64_t at = 0; at < mapped; at += bytes_each) driver.cuMemUnmap(base + at, bytes_each);
     driver.cuMemAddressFree(base, bytes);
   };
   if (status.ok()) return Own(device, std::bit_cast<void*>(base), unmap);
   unmap();
+  return status;
+}
+
+absl::Status Remap(const DevicePtr& device, std::byte* at, int fd, uint64_t bytes) {
+  const Device::Scope scope(*device);
+  const Device::OutsideCapture outside(*device);
+  const Driver& driver = device->driver();
+  const auto place = std::bit_cast<CUdeviceptr>(at);
+  const auto map = [&](int file) {
+    EXPERTD_RETURN_IF_ERROR(MapOne(*device, file, place, bytes));
+    absl::Status reached = GrantAccess(*device, place, bytes);
+    if (!reached.ok()) driver.cuMemUnmap(place, bytes);
+    return reached;
+  };
+  EXPERTD_RETURN_IF_ERROR(device->Check(driver.cuMemUnmap(place, bytes), "unmap a window"));
+  absl::Status status = map(fd);
+  if (!status.ok()) map(Backend::kStandIn).IgnoreError();
   return status;
 }
 

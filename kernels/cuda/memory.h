@@ -10,6 +10,7 @@ absl::StatusOr<Mapping> Allocate(const DevicePtr& device, uint64_t bytes);
 absl::StatusOr<Fd> CreateShared(const DevicePtr& device, uint64_t bytes);
 absl::StatusOr<Mapping> MapShared(const DevicePtr& device, std::span<const int> fds,
                                   uint64_t bytes_each);
+absl::Status Remap(const DevicePtr& device, std::byte* at, int fd, uint64_t bytes);
 absl::StatusOr<IpcHandle> ExportIpc(const DevicePtr& device, void* buffer, uint64_t bytes);
 absl::StatusOr<Mapping> OpenIpc(const DevicePtr& device, const IpcHandle& handle);
 absl::StatusOr<Mapping> Pin(const DevicePtr& device, void* host, uint64_t bytes);

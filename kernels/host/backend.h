@@ -87,6 +87,10 @@ class Backend {
   static absl::StatusOr<std::unique_ptr<Backend>> Open(BackendKind kind,
                                                        std::string_view device = {});
 
+  /// In place of a descriptor: memory that takes writes and keeps nothing of use. It is one page of
+  /// kWindowAlignment bytes, mapped again and again.
+  static constexpr int kStandIn = -1;
+
   virtual ~Backend() = default;
 
   /// "cpu", or a UUID as in "GPU-8f6c0e1a-...".
@@ -103,6 +107,9 @@ class Backend {
   virtual absl::StatusOr<Fd> CreateShared(uint64_t bytes) = 0;
   /// Maps `bytes_each` of each descriptor, side by side. Fails if one is smaller.
   virtual absl::StatusOr<Mapping> MapShared(std::span<const int> fds, uint64_t bytes_each) = 0;
+  /// Maps `fd` in the place of one descriptor of MapShared(), which no kernel may be using. After
+  /// an error the place has its old memory or a stand-in.
+  virtual absl::Status Remap(std::byte* at, int fd, uint64_t bytes) = 0;
   virtual absl::StatusOr<IpcHandle> ExportIpc(void* buffer, uint64_t bytes) = 0;
   /// Maps the whole allocation, whose size Describe() tells, and returns its start.
   virtual absl::StatusOr<Mapping> OpenIpc(const IpcHandle& handle) = 0;

@@ -228,14 +228,14 @@ void Member::Quiet(void* stream, std::optional<int> lane) {
   Wait(quiet, Unfinished::kLeft);
 }
 
-void Member::Reset(int64_t wait_ms) {
+void Member::Reset(LibraryCall reset) {
   const Turn first(*this, 0);
   const Turn second(*this, 1);
   RequireOpen();
   ++resets;
   found_masked = false;
   AwaitDevice();
-  Wait([&] { return expertd_reset(group, wait_ms); });
+  Wait(std::move(reset));
   for (Lane& lane : lanes) lane.held = {};
 }
 

@@ -92,7 +92,8 @@ class Member : public std::enable_shared_from_this<Member> {
   void Synchronize(Arg stream, Arg lane);
   /// Waits for a cudaStream_t, and throws the first failure of `lane`, or of either.
   void Quiet(void* stream, std::optional<int> lane);
-  void Reset(int64_t wait_ms);
+  /// Runs expertd_reset() or expertd_admit().
+  void Reset(LibraryCall reset);
 
   /// `bytes` of the heap, which return to it when the last view of them is dropped.
   Object Allocate(int64_t bytes);

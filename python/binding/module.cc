@@ -13,7 +13,7 @@ namespace {
 Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placement, Arg policy,
             Arg sms, Arg timeout_ms, Arg rendezvous, Arg transport, Arg daemon, Arg order,
             Arg watch, Arg reword, Arg detach, Arg whole_weights, Arg hooks, Arg staging_bytes,
-            Arg owner) {
+            Arg initial_ranks, Arg node_ranks, Arg standby, Arg owner) {
   expertd_join_options options = ReadWindow(window);
   options.socket = PyBytes_AsString(socket);
   if (options.socket == nullptr) throw Raised();
@@ -27,6 +27,9 @@ Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placemen
   options.rendezvous = ReadText("rendezvous", rendezvous);
   options.transport = ReadText("transport", transport);
   options.staging_bytes = ReadBytes("staging_bytes", staging_bytes);
+  options.initial_ranks = ReadCount("initial_ranks", initial_ranks);
+  options.node_ranks = ReadCount("node_ranks", node_ranks);
+  options.standby = IsTrue(standby) ? 1 : 0;
   const auto member = std::make_shared<Member>(
       Device(device),
       Member::Options{Object::Own(PyWeakref_NewRef(owner, nullptr)), Object::Share(reword),
@@ -44,7 +47,20 @@ void Close(Member& member) { member.Close(); }
 void Check(Member& member, Arg lane) { member.Check(lane); }
 void Synchronize(Member& member, Arg stream, Arg lane) { member.Synchronize(stream, lane); }
 void Reset(Member& member, Arg wait_ms) {
-  member.Reset(ReadInteger("wait", wait_ms, 0, INT64_MAX));
+  const int64_t wait = ReadInteger("wait", wait_ms, 0, INT64_MAX);
+  member.Reset([&] { return expertd_reset(member.group, wait); });
+}
+
+/// `ranks` is a tuple.
+void Admit(Member& member, Arg ranks, Arg wait_ms) {
+  const int64_t wait = ReadInteger("wait", wait_ms, 0, INT64_MAX);
+  std::vector<int32_t> wanted;
+  for (Py_ssize_t i = 0; i < PyTuple_Size(ranks); ++i) {
+    wanted.push_back(
+        Narrow(ReadInteger("ranks", PyTuple_GetItem(ranks, i), 0, member.info.ranks - 1)));
+  }
+  member.Reset(
+      [&] { return expertd_admit(member.group, wanted.data(), Narrow(std::ssize(wanted)), wait); });
 }
 
 void Mask(Member& member, Arg rank) {
@@ -162,6 +178,7 @@ PyMethodDef functions[] = {Define<Join>("join"),
                            Define<Check>("check"),
                            Define<Synchronize>("synchronize"),
                            Define<Reset>("reset"),
+                           Define<Admit>("admit"),
                            Define<Mask>("mask"),
                            Define<Masked>("masked"),
                            Define<Waiting>("waiting"),

@@ -3,12 +3,13 @@
 Importing loads no native code and starts nothing. See `Group`.
 """
 
+from expertd._settings import timeout as resolve_timeout
 from expertd.devices import StreamOrder, resolve_device
 from expertd.errors import ArgumentError, Disagreement, Error, OperationError
 from expertd.group import Group
 from expertd.handle import Handle, PackedHandle
 from expertd.results import Combined, Counts, ExpandedRows, ExpertRows, Tally, TokenRows
-from expertd.roster import Roster
+from expertd.roster import Invitation, Roster
 from expertd.sizes import slot_bytes, staging_bytes, window_bytes
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "ExpertRows",
     "Group",
     "Handle",
+    "Invitation",
     "OperationError",
     "PackedHandle",
     "Roster",
@@ -28,6 +30,7 @@ __all__ = [
     "Tally",
     "TokenRows",
     "resolve_device",
+    "resolve_timeout",
     "slot_bytes",
     "staging_bytes",
     "window_bytes",

@@ -24,6 +24,11 @@ def file_identity(path: str) -> tuple[str, int, int]:
     return boot_id(), status.st_dev, status.st_ino
 
 
+def gpus() -> int:
+    """How many GPUs this host or container has, whichever of them this process is shown."""
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
 def peer_host(others_are_remote: bool) -> str:
     """$EXPERTD_PEER_HOST, or the address that gloo takes, which a job has already got right."""
     host = os.environ.get("EXPERTD_PEER_HOST")

@@ -23,6 +23,16 @@ def timeout(given: float | None) -> float | None:
     return float(value)
 
 
+def node_ranks(given: int) -> int:
+    """How many ranks a node is to hold. 0 leaves that to a guess."""
+    name, value = "`node_ranks`", given
+    if not given and (text := os.environ.get("EXPERTD_NODE_RANKS")):
+        name, value = "EXPERTD_NODE_RANKS", int(text) if text.isdecimal() else text  # type: ignore[assignment]
+    if not isinstance(value, int) or value < 0:
+        raise ArgumentError(f"{name} is {value!r}; it must be a number of ranks")
+    return value
+
+
 def watch(given: bool | None, default: bool) -> bool:
     if given is not None:
         return given

@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import torch
@@ -72,6 +72,9 @@ class Group:
         whole_weights: bool = False,
         hooks: bool = False,
         reword: Reword | None = None,
+        initial_ranks: int | None = None,
+        node_ranks: int | None = None,
+        standby: bool = False,
     ) -> None:
         """Joins, and waits for all ranks. `peers` as a name needs `rank` and `ranks`.
 
@@ -99,7 +102,10 @@ class Group:
             *(placement, policy, sms, math.ceil((timeout or 0) * 1000)),
             *(rendezvous or roster.rendezvous, transport, roster.daemon),
             *(stream_order and stream_order._order, watch, reword, detach, whole_weights),
-            *(hooks, staging_bytes, self),
+            *(hooks, staging_bytes),
+            roster.initial_ranks if initial_ranks is None else initial_ranks,
+            roster.node_ranks if node_ranks is None else node_ranks,
+            *(standby, self),
         )
         self._member, self.placement, self.placement_reason, self.sms = joined[:4]
         weakref.finalize(self, _close_and_report, self._member)
@@ -407,11 +413,23 @@ class Group:
         It waits for the device, and up to `wait` seconds for masked ranks to call it too. Graphs
         and tensors stay valid. Receive halves and failures not yet raised are forgotten.
         """
+        native.reset(self._member, self._before_reset(wait))
+
+    def admit(self, ranks: Iterable[int], wait: float = 0) -> None:
+        """A `reset` that, of the ranks that the group goes without, waits for and admits only
+        these. Any others that wait go on waiting."""
+        wanted = tuple(ranks) if isinstance(ranks, Iterable) else None
+        if wanted is None or any(rank not in range(self.ranks) for rank in wanted):
+            raise ArgumentError(f"`ranks` is {ranks!r}; it must hold ranks below {self.ranks}")
+        native.admit(self._member, tuple(set(wanted)), self._before_reset(wait))
+
+    def _before_reset(self, wait: float) -> int:
+        """Returns `wait` in milliseconds."""
         if not isinstance(wait, numbers.Real) or not 0 <= wait < 2**53:
             raise ArgumentError(f"`wait` is {wait!r}; it must be 0 or more seconds")
         if self._masked_on_host is not None:
             self._masked_on_host.zero_()
-        native.reset(self._member, math.ceil(wait * 1000))
+        return math.ceil(wait * 1000)
 
     def _note_masked(self, rank: int) -> None:
         """Kernels learn of a mask only in their next operation."""

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ranks
+from crew import Crew
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 CUDA = pytest.param("cuda", marks=NO_GPU)
@@ -28,6 +29,13 @@ def pool(tmp_path_factory):
     pool = ranks.Pool(tmp_path_factory.mktemp("ranks"))
     yield pool
     pool.stop()
+
+
+@pytest.fixture
+def crew(tmp_path):
+    crew = Crew(tmp_path)
+    yield crew
+    crew.stop()
 
 
 @pytest.fixture

@@ -47,6 +47,7 @@ class FakeGpu : public Backend {
   absl::StatusOr<Mapping> Allocate(uint64_t) override { return No(); }
   absl::StatusOr<Fd> CreateShared(uint64_t) override { return No(); }
   absl::StatusOr<Mapping> MapShared(std::span<const int>, uint64_t) override { return No(); }
+  absl::Status Remap(std::byte*, int, uint64_t) override { return No(); }
   absl::StatusOr<IpcHandle> ExportIpc(void*, uint64_t) override { return No(); }
   absl::StatusOr<Mapping> OpenIpc(const IpcHandle&) override { return No(); }
   absl::Status Fill(void*, uint8_t, uint64_t, Stream) override { return No(); }

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "expertd/expertd.h"
 
 namespace expertd {
@@ -109,6 +110,10 @@ class Group {
   absl::Status CheckLane(int lane) { return ToStatus(expertd_check_lane(get(), lane)); }
 
   absl::Status Reset(int64_t wait_ms = 0) { return ToStatus(expertd_reset(get(), wait_ms)); }
+  absl::Status Admit(absl::Span<const int32_t> ranks, int64_t wait_ms = 0) {
+    return ToStatus(
+        expertd_admit(get(), ranks.data(), static_cast<int32_t>(ranks.size()), wait_ms));
+  }
   absl::Status Mask(int rank) { return ToStatus(expertd_mask(get(), rank)); }
   int Waiting() const {
     int32_t ranks = 0;

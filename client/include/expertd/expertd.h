@@ -259,6 +259,18 @@ typedef struct expertd_join_options {
    * loss, a rank that is in no operation is waited for only this long. It is then masked, and the
    * next reset waits for it. 0 means the timeout. All ranks give the same. */
   int64_t regroup_ms;
+  /** With EXPERTD_POLICY_MASK: the group starts once this many ranks, from 0 on, have joined. The
+   * others start absent, and come in later as replacements do. 0 means all. The first ranks give
+   * the same, and so does a later one that may come before them. */
+  int32_t initial_ranks;
+  /** How many ranks a node is to hold, which places those that start absent: they fill the last
+   * node, and then further ones. 0 means all on one node if the first ranks lie on one, and else as
+   * many as the largest has. The first ranks give the same. */
+  int32_t node_ranks;
+  /** Nonzero, with EXPERTD_POLICY_MASK: in a group that runs, the join returns without waiting for
+   * the others' reset. The rank then runs its operations with all others masked, so it can warm up
+   * and capture graphs, until its own expertd_reset() brings it in. */
+  int64_t standby;
 } expertd_join_options;
 
 typedef struct expertd_group_info {
@@ -609,6 +621,11 @@ EXPERTD_API expertd_code expertd_check_lane(expertd_group* group, int32_t lane);
  * live. Under EXPERTD_POLICY_FAIL it needs every rank. After an error, only another reset is
  * accepted. */
 EXPERTD_API expertd_code expertd_reset(expertd_group* group, int64_t wait_ms);
+/** A reset of a group with EXPERTD_POLICY_MASK in which, of the ranks that it goes without, only
+ * the `count` in `ranks` are waited for and may take part. The lists of all callers count together.
+ */
+EXPERTD_API expertd_code expertd_admit(expertd_group* group, const int32_t* ranks, int32_t count,
+                                       int64_t wait_ms);
 /** Makes a group with EXPERTD_POLICY_MASK go on without `rank`, until that takes part in a reset.
  * One caller is enough. */
 EXPERTD_API expertd_code expertd_mask(expertd_group* group, int32_t rank);

@@ -43,8 +43,8 @@ absl::StatusOr<Fd> SettleEngine(auto& engine, const wire::Settle& terms) {
 
 absl::Status MapWindows(auto& engine, const NodeFiles& files) {
   wire::Request request;
-  request.mutable_map();
-  std::vector<int> fds = Numbers(files.windows);
+  request.mutable_map()->mutable_ids()->Add(files.windows.ids.begin(), files.windows.ids.end());
+  std::vector<int> fds = Numbers(files.windows.files);
   fds.insert(fds.begin(), files.ledger);
   return engine.Call(std::move(request), fds, kStartLimit).status();
 }
@@ -170,9 +170,11 @@ absl::StatusOr<Member::Adopted> Member::Adopt(Doors::Door door, const EngineHost
   member->memory_.Open(settled.layout.heap_bytes, std::move(buffers), std::move(regions));
   EXPERTD_RETURN_IF_ERROR(member->engine_.Adopt(client, pid, door.name, member->ExitHandler()));
   const auto& starts = saved.settle().node_starts();
-  return Adopted{member,
-                 Ledger(std::move(fds[2])),
-                 {std::make_move_iterator(fds.begin() + 3), std::make_move_iterator(fds.end())},
+  const auto& ids = answer.reply.windows().ids();
+  NodeWindows windows{{ids.begin(), ids.end()}};
+  for (Fd& file : std::span(fds).subspan(3))
+    windows.files.push_back(std::make_shared<Fd>(std::move(file)));
+  return Adopted{member, Ledger(std::move(fds[2])), std::move(windows),
                  *std::prev(std::ranges::upper_bound(starts, member->rank()))};
 }
 
@@ -254,13 +256,17 @@ absl::Status Member::Connect(std::vector<std::string> cards, absl::Duration limi
   return checkpoint_->SetTerms(terms_);
 }
 
-absl::Status Member::Enter(const SharedFds& windows, v1::JoinResponse& response) {
-  if (plan_.request.protocol_version() != 0) {
-    SharedFds fds = windows;
-    fds.push_back(board_file_);
-    EXPERTD_ASSIGN_OR_RETURN(*response.mutable_fd_token(), fd_tokens_.Offer(std::move(fds)));
-    maps_ = true;
-  }
+absl::StatusOr<std::string> Member::Offer(const NodeWindows& windows) {
+  if (plan_.request.protocol_version() == 0) return std::string();
+  SharedFds fds = windows.files;
+  fds.push_back(board_file_);
+  maps_ = true;
+  return fd_tokens_.Offer(std::move(fds));
+}
+
+absl::Status Member::Enter(const NodeWindows& windows, v1::JoinResponse& response) {
+  EXPERTD_ASSIGN_OR_RETURN(*response.mutable_fd_token(), Offer(windows));
+  response.mutable_window_ids()->Add(windows.ids.begin(), windows.ids.end());
   response.set_session(session_);
   response.set_timeout_ms(absl::ToInt64Milliseconds(page_.timeout()));
   const absl::MutexLock lock(&mutex_);

@@ -34,11 +34,18 @@ struct EngineHost {
   std::function<void(Member& member, pid_t engine, const std::string& how)> on_exit;
 };
 
+/// The windows of a node, in order of rank.
+struct NodeWindows {
+  /// 0 for a rank that has none.
+  std::vector<uint64_t> ids;
+  /// One for each other rank.
+  SharedFds files;
+};
+
 /// What an engine maps and holds of its group.
 struct NodeFiles {
   int ledger;
-  /// In order of rank.
-  SharedFds windows;
+  NodeWindows windows;
 };
 
 /// One worker's session on one rank: who the worker is, its board, and the terms of its join. Its
@@ -50,7 +57,7 @@ class Member : public std::enable_shared_from_this<Member> {
   struct Adopted {
     std::shared_ptr<Member> member;
     Ledger group_ledger;
-    std::vector<Fd> windows;
+    NodeWindows windows;
     int first_local_rank;
   };
 
@@ -72,8 +79,10 @@ class Member : public std::enable_shared_from_this<Member> {
   absl::Status Connect(std::vector<std::string> cards, absl::Duration limit)
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// Fills in all of the response that is this member's own.
-  absl::Status Enter(const SharedFds& windows, v1::JoinResponse& response)
+  absl::Status Enter(const NodeWindows& windows, v1::JoinResponse& response)
       ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Returns a token for which the fd socket gives the windows and the board.
+  absl::StatusOr<std::string> Offer(const NodeWindows& windows);
 
   /// Ends the engine's epoch.
   absl::Status Rest(absl::Duration limit);

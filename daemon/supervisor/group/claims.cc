@@ -6,6 +6,22 @@
 #include "daemon/supervisor/machines/names.h"
 
 namespace expertd {
+namespace {
+
+absl::Status Misplaced(const GroupState& state, int rank) {
+  if (!state.unused(rank)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("a replacement for rank ", rank,
+                     " must join on its node, or on one with no part in the group"));
+  }
+  const v1::Site& site = state.table().sites(state.site_of(rank));
+  return absl::FailedPreconditionError(
+      absl::StrCat(RankOfGroup(rank, state.name()), " must join on ",
+                   site.unclaimed() ? "a node with no part in the group" : "node " + site.name(),
+                   ", where `node_ranks` has placed it"));
+}
+
+}  // namespace
 
 absl::Status CheckTerms(const GroupState& state, const JoinPlan& plan, const v1::Enrolment& claim) {
   const v1::Table& table = state.table();
@@ -15,11 +31,24 @@ absl::Status CheckTerms(const GroupState& state, const JoinPlan& plan, const v1:
   // These have served to form the group.
   asked.set_rendezvous(table.terms().rendezvous());
   asked.set_transport(table.terms().transport());
+  asked.set_initial_ranks(table.terms().initial_ranks());
+  asked.set_node_ranks(table.terms().node_ranks());
   EXPERTD_ASSIGN_OR_RETURN(const JoinPlan ours,
                            SettleJoin(table.terms(), nodes, table.transport()));
   if (asked.ranks() != state.ranks()) return CheckAgreement(ours, plan);
+  if (plan.layout.policy != ours.layout.policy) return CheckAgreement(ours, plan);
   EXPERTD_ASSIGN_OR_RETURN(const JoinPlan theirs, SettleJoin(asked, nodes, table.transport()));
   return CheckAgreement(ours, theirs);
+}
+
+absl::Status CheckSuccessor(const GroupState& state, const JoinPlan& plan,
+                            const v1::Enrolment& claim) {
+  EXPERTD_RETURN_IF_ERROR(CheckTerms(state, plan, claim));
+  const int site = state.site_of(plan.rank());
+  const auto& sites = state.table().sites();
+  const auto own = std::ranges::find(sites, claim.site().daemon(), &v1::Site::daemon);
+  const bool elsewhere = own == sites.end() ? site == state.own_site() : own->index() != site;
+  return elsewhere && state.unused(plan.rank()) ? Misplaced(state, plan.rank()) : absl::OkStatus();
 }
 
 absl::Status Refusal(const GroupState& state, const Seats& seats, int rank,
@@ -30,6 +59,7 @@ absl::Status Refusal(const GroupState& state, const Seats& seats, int rank,
     const v1::RankReport& report = state.rank(other);
     const Member* member = seats.MemberOf(other);
     const bool vacant = report.stage() == v1::STAGE_VACANT;
+    if (state.unused(other)) continue;
     dissolving |= vacant || report.newcomer() || report.engine_lost() || report.closing() ||
                   state.silent(other) || (member != nullptr && member->Departing());
     if (!vacant || (member != nullptr && !member->Harmless())) remaining.push_back(other);
@@ -54,9 +84,7 @@ absl::Status CheckReplacement(const GroupState& state, const Seats& seats, const
   if (obstacle.ok() && !state.ended() && state.stage(rank) == v1::STAGE_VACANT) {
     const Member* earlier = seats.MemberOf(rank);
     if (!state.is_own(rank)) {
-      obstacle = absl::FailedPreconditionError(
-          absl::StrCat("a replacement for rank ", rank,
-                       " must join on its node, or on one with no part in the group"));
+      obstacle = Misplaced(state, rank);
     } else if (earlier == nullptr || earlier->Harmless()) {
       return absl::OkStatus();
     }

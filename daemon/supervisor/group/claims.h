@@ -10,6 +10,10 @@ namespace expertd {
 /// Fails unless the claim has the group's terms and user. `plan` is that of its join.
 absl::Status CheckTerms(const GroupState& state, const JoinPlan& plan, const v1::Enrolment& claim);
 
+/// The same for a claim that another daemon makes for the whole site of its rank.
+absl::Status CheckSuccessor(const GroupState& state, const JoinPlan& plan,
+                            const v1::Enrolment& claim);
+
 /// The answer to a claim that cannot be met now, for the reason `obstacle` if there is one. It is
 /// UNAVAILABLE if the claim may be met later, or if the group may end and leave it its name.
 absl::Status Refusal(const GroupState& state, const Seats& seats, int rank,

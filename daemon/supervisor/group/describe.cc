@@ -13,6 +13,7 @@ namespace {
 
 v1::RankState StateOf(const GroupState& state, int rank) {
   const v1::RankReport& report = state.rank(rank);
+  if (state.unused(rank)) return v1::RANK_STATE_MISSING;
   if (report.stage() == v1::STAGE_VACANT) return v1::RANK_STATE_LEFT;
   if (report.stage() == v1::STAGE_UNSPECIFIED || state.silent(rank)) return v1::RANK_STATE_REMOTE;
   if (report.engine_lost()) return v1::RANK_STATE_ENGINE_LOST;
@@ -100,7 +101,7 @@ v1::WhyResponse ExplainWaits(const GroupState& state) {
                                         ExplainFinding(state, *verdict)};
   }
   for (int rank = 0; rank < state.ranks(); ++rank) {
-    if (state.gone(rank)) {
+    if (state.gone(rank) && !state.unused(rank)) {
       const v1::Finding* accusation = state.accusation(rank);
       culprits.try_emplace(rank, accusation && FaultOf(*accusation).cause == Cause::kLinkDown,
                            ExplainAbsence(state, rank));

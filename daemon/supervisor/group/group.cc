@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/supervisor/group/claims.h"
 #include "daemon/supervisor/group/describe.h"
+#include "daemon/supervisor/machines/epochs.h"
 #include "daemon/supervisor/machines/succession.h"
 #include "proto/convert.h"
 
@@ -19,6 +20,8 @@ constexpr absl::Duration kNoticeLimit = absl::Seconds(2);
 /// breaks the group anyway, and one that has died under the policy `mask`.
 constexpr absl::Duration kFlushLimit = absl::Seconds(5);
 constexpr absl::Duration kHastyFlushLimit = absl::Milliseconds(30);
+/// For each step of an engine that waits for no peer.
+constexpr absl::Duration kStandByLimit = absl::Minutes(2);
 
 uint64_t WallStamp() { return absl::ToUnixMicros(WallNow()); }
 
@@ -69,6 +72,8 @@ std::vector<int> Group::Found(const std::map<int, std::shared_ptr<Member>>& memb
   for (const auto& [rank, member] : members) {
     if (!CheckTerms(state(), member->plan(), claims.at(rank)).ok() || !state().is_own(rank))
       continue;
+    // A rank that the group starts without must come back as a newcomer.
+    if (state().epoch().number() != 0 && state().left_out(rank)) continue;
     seats_.Take(member);
     pids[rank] = member->connection().peer.pid;
     seated.push_back(rank);
@@ -107,7 +112,7 @@ absl::StatusOr<v1::Table> Group::CedeSite(const JoinPlan& plan, const v1::Enrolm
                                           absl::Time since) {
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Observe();
-  const absl::Status obstacle = CheckTerms(state(), plan, claim);
+  const absl::Status obstacle = CheckSuccessor(state(), plan, claim);
   const int site = obstacle.ok() ? state().site_of(plan.rank()) : state().own_site();
   switch (JudgeClaim(state(), site, claim.site().daemon(), since, now)) {
     case Succession::kFree: Perform(machine_.Cede(site, claim.site(), WallStamp(), now)); break;
@@ -139,6 +144,7 @@ void Group::Retire(Member& member, v1::Absence absence, const std::string& reaso
 
   const absl::MutexLock lock(&mutex_);
   if (seats_.Holds(member)) Perform(machine_.Vacate(rank, absence, reason, Observe()));
+  if (seats_.Holds(member)) seats_.at(rank).mapped = {};
   // The daemon may end with this engine, and its peers must know by then.
   const uint64_t revision = state().owed_to_all();
   const absl::Time end = SteadyNow() + kNoticeLimit;
@@ -183,31 +189,43 @@ bool Group::Finished() const {
 absl::StatusOr<v1::JoinResponse> Group::Enter(Member& member, const std::string& device,
                                               absl::Time deadline, IsCancelled is_cancelled) {
   const Caller caller{member, {Purpose::kJoin, member.plan().timeout(), deadline}, is_cancelled};
-  EXPERTD_ASSIGN_OR_RETURN(const NodeFiles files, Furnish(caller, device));
-  EXPERTD_RETURN_IF_ERROR(member.Map(files));
-  EXPERTD_RETURN_IF_ERROR(Attend(caller));
+  absl::ReleasableMutexLock before(&mutex_);
+  const bool stands_by = member.plan().request.standby() && state().rank(member.rank()).newcomer();
+  before.Release();
+  EXPERTD_RETURN_IF_ERROR(Furnish(caller, device, stands_by));
+  EXPERTD_RETURN_IF_ERROR(MapWindows(member, /*alone=*/stands_by));
+  EXPERTD_RETURN_IF_ERROR(stands_by ? StandBy(member) : Attend(caller));
 
+  absl::ReleasableMutexLock after(&mutex_);
+  const NodeWindows windows = seats_.at(member.rank()).mapped;
+  after.Release();
   v1::JoinResponse response;
-  EXPERTD_RETURN_IF_ERROR(member.Enter(files.windows, response));
+  EXPERTD_RETURN_IF_ERROR(member.Enter(windows, response));
   const absl::MutexLock lock(&mutex_);
   FillRoster(state(), member, response);
+  if (stands_by) *response.mutable_masked() = EpochAlone(state(), member.rank()).absent();
   response.set_first_local_rank(state().node_starts()[state().node_of(member.rank())]);
-  response.set_local_ranks(static_cast<int32_t>(files.windows.size()));
+  response.set_local_ranks(static_cast<int32_t>(windows.ids.size()));
   response.set_transport(state().table().transport());
   response.set_transport_reason(state().table().transport_reason());
   if (seats_.Holds(member)) seats_.at(member.rank()).busy = false;
   return response;
 }
 
-absl::StatusOr<v1::ResetResponse> Group::Reset(Member& member, absl::Duration wait,
+absl::StatusOr<v1::ResetResponse> Group::Reset(Member& member, const v1::ResetRequest& request,
                                                IsCancelled is_cancelled) {
+  const absl::Duration wait = absl::Milliseconds(request.wait_ms());
   const absl::Duration timeout = member.page().timeout() + wait;
   const absl::Time now = SteadyNow();
-  const Caller caller{member, {Purpose::kReset, timeout, now + timeout, now + wait}, is_cancelled};
+  Caller caller{member, {Purpose::kReset, timeout, now + timeout, now + wait}, is_cancelled};
   const int rank = member.rank();
   {
     const absl::MutexLock lock(&mutex_);
     EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
+    for (const int other : request.wanted()) {
+      EXPERTD_RETURN_IF_ERROR(CheckMaskable(state(), other));
+      caller.terms.wanted[other] = true;
+    }
     if (std::exchange(seats_.at(rank).busy, true))
       return absl::FailedPreconditionError(member.name() + " is in a reset already");
   }
@@ -224,12 +242,16 @@ absl::StatusOr<v1::ResetResponse> Group::Reset(Member& member, absl::Duration wa
   return response;
 }
 
-absl::StatusOr<NodeFiles> Group::Furnish(const Caller& caller, const std::string& device) {
+NodeWindows Group::WindowsFor(const Member& member) const {
+  const absl::MutexLock lock(&mutex_);
+  if (!seats_.Holds(member)) return {};
+  const int rank = member.rank();
+  return state().stage(rank) == v1::STAGE_RUNNING ? seats_.at(rank).mapped
+                                                  : seats_.WindowsBeside(state(), rank);
+}
+
+absl::Status Group::Furnish(const Caller& caller, const std::string& device, bool stands_by) {
   const int rank = caller.member.rank();
-  const auto timed_out = [&](const std::string& why) {
-    return TimedOut(Purpose::kJoin, rank, caller.member.plan().request.group(),
-                    caller.terms.timeout, why);
-  };
   wire::Settle terms;
   {
     const absl::MutexLock lock(&mutex_);
@@ -241,40 +263,53 @@ absl::StatusOr<NodeFiles> Group::Furnish(const Caller& caller, const std::string
     terms.mutable_node_starts()->Add(starts.begin(), starts.end());
     terms.set_transport(transport);
     for (const v1::Site& site : state().table().sites()) {
-      if (site.index() != state().own_site()) terms.add_other_daemons(site.address());
+      if (state().is_peer(site.index())) terms.add_other_daemons(site.address());
     }
+    // Peers may yet read what an earlier worker has published in the old window, so a rank that
+    // runs before they have been reset needs a new one.
     const Seat& seat = seats_.at(rank);
-    terms.set_create(seat.window == nullptr);
-    // This may yet be the first rank of another group of the same name.
-    for (; !terms.create() && !seat.device.empty() && seat.device != device; AwaitChange()) {
-      EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
-      if (SteadyNow() < caller.terms.deadline) continue;
-      return timed_out(
-          absl::StrCat("the rank's window is on ", seat.device, ", and not on ", device));
-    }
+    terms.set_create(seat.window == nullptr || seat.device != device || stands_by);
   }
   EXPERTD_ASSIGN_OR_RETURN(Fd window, caller.member.Settle(terms));
 
   const absl::MutexLock lock(&mutex_);
   EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
   if (window.valid()) {
-    seats_.at(rank).window = std::make_shared<Fd>(std::move(window));
-    seats_.at(rank).device = device;
+    Seat& seat = seats_.at(rank);
+    seat.window = std::make_shared<Fd>(std::move(window));
+    seat.window_id = std::max(seat.window_id + 1, WallStamp());
+    seat.device = device;
     changed_.SignalAll();
   }
-  for (const int first = state().node_starts()[state().node_of(rank)];; AwaitChange()) {
-    EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
-    SharedFds windows = seats_.WindowsBeside(state(), rank);
-    const auto lacking = std::ranges::find(windows, nullptr);
-    if (lacking == windows.end()) return NodeFiles{ledger_.fd(), std::move(windows)};
+  // A newcomer maps what comes later when it connects. Founders wait, and so map each window once.
+  if (state().rank(rank).newcomer()) return absl::OkStatus();
+  const int node = state().node_of(rank);
+  for (int other = state().node_starts()[node]; other < state().node_starts()[node + 1]; ++other) {
     // An engine that is starting has a limit of its own.
-    const int other = first + static_cast<int>(lacking - windows.begin());
-    if (state().stage(other) != v1::STAGE_VACANT) continue;
-    if (!state().rank(rank).newcomer()) return FailedMeeting(state(), Purpose::kJoin, rank, other);
-    if (SteadyNow() < caller.terms.deadline) continue;
-    return timed_out(
-        absl::StrCat("a node comes back with all its ranks, and rank ", other, " has not joined"));
+    for (; seats_.at(other).window == nullptr && !state().left_out(other); AwaitChange()) {
+      EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
+      if (state().stage(other) == v1::STAGE_VACANT)
+        return FailedMeeting(state(), Purpose::kJoin, rank, other);
+    }
   }
+  return absl::OkStatus();
+}
+
+absl::Status Group::MapWindows(Member& member, bool alone) {
+  absl::ReleasableMutexLock lock(&mutex_);
+  const NodeFiles files{ledger_.fd(), seats_.WindowsBeside(state(), member.rank(), alone)};
+  if (seats_.Holds(member) && !member.cancelled()) seats_.at(member.rank()).mapped = files.windows;
+  lock.Release();
+  return member.Map(files);
+}
+
+absl::Status Group::StandBy(Member& member) {
+  absl::ReleasableMutexLock lock(&mutex_);
+  const v1::Epoch epoch = EpochAlone(state(), member.rank());
+  lock.Release();
+  std::vector<std::string> cards(member.plan().layout.ranks);
+  EXPERTD_ASSIGN_OR_RETURN(cards[member.rank()], member.Prepare(epoch, kStandByLimit));
+  return member.Connect(std::move(cards), kStandByLimit);
 }
 
 absl::Status Group::Attend(const Caller& caller) {
@@ -310,6 +345,8 @@ absl::StatusOr<std::string> Group::RunTask(Member& member, action::Task task) {
       break;
     case action::Task::Kind::kPrepare: return member.Prepare(task.epoch, task.limit);
     case action::Task::Kind::kConnect:
+      // All who take part have prepared their windows by now.
+      EXPERTD_RETURN_IF_ERROR(MapWindows(member));
       EXPERTD_RETURN_IF_ERROR(member.Connect(std::move(task.cards), task.limit));
   }
   return std::string();

@@ -58,8 +58,10 @@ class Group : public std::enable_shared_from_this<Group> {
   absl::StatusOr<v1::JoinResponse> Enter(Member& member, const std::string& device,
                                          absl::Time deadline, IsCancelled is_cancelled)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::StatusOr<v1::ResetResponse> Reset(Member& member, absl::Duration wait,
+  absl::StatusOr<v1::ResetResponse> Reset(Member& member, const v1::ResetRequest& request,
                                           IsCancelled is_cancelled) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Those of its epoch for a member that runs, and the newest for any other.
+  NodeWindows WindowsFor(const Member& member) const ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Time, peers and operators.
 
@@ -98,9 +100,14 @@ class Group : public std::enable_shared_from_this<Group> {
   /// Gives the daemon of a rank that has just been accused a while to confirm.
   void AwaitGone(int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  /// Has the engine create or take the rank's window, and returns those of its whole node.
-  absl::StatusOr<NodeFiles> Furnish(const Caller& caller, const std::string& device)
+  /// Has the engine create or take the rank's window, and waits for those of its node's other
+  /// workers.
+  absl::Status Furnish(const Caller& caller, const std::string& device, bool stands_by)
       ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Gives the engine the windows that its node has now. With `alone` it gets only its own.
+  absl::Status MapWindows(Member& member, bool alone = false) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Starts the engine in an epoch of its own, in which all other ranks are absent.
+  absl::Status StandBy(Member& member) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Runs the tasks of the member's meeting until that ends.
   absl::Status Attend(const Caller& caller) ABSL_LOCKS_EXCLUDED(mutex_);
   absl::StatusOr<std::string> RunTask(Member& member, action::Task task)

@@ -50,24 +50,36 @@ const Member* Seats::MemberOf(int rank) const {
 
 void Seats::Take(const std::shared_ptr<Member>& member) {
   Seat& seat = at(member->rank());
-  seat = {.member = member, .window = seat.window, .device = seat.device, .busy = true};
+  seat = {.member = member,
+          .window = seat.window,
+          .window_id = seat.window_id,
+          .device = seat.device,
+          .busy = true};
 }
 
 void Seats::Adopt(Member::Adopted adopted) {
-  for (int i = 0; i < std::ssize(adopted.windows); ++i)
-    at(adopted.first_local_rank + i).window = std::make_shared<Fd>(std::move(adopted.windows[i]));
+  auto file = adopted.windows.files.begin();
+  int rank = adopted.first_local_rank;
+  for (const uint64_t id : adopted.windows.ids) {
+    Seat& owner = at(rank++);
+    if (id > owner.window_id) std::tie(owner.window_id, owner.window) = std::pair(id, *file);
+    if (id != 0) ++file;
+  }
   v1::RankStatus described;
   adopted.member->Describe(described);
   Seat& seat = at(adopted.member->rank());
   seat.device = described.device();
+  seat.mapped = std::move(adopted.windows);
   seat.member = std::move(adopted.member);
 }
 
-SharedFds Seats::WindowsBeside(const GroupState& state, int rank) const {
-  SharedFds windows;
+NodeWindows Seats::WindowsBeside(const GroupState& state, int rank, bool alone) const {
+  NodeWindows windows;
   const int node = state.node_of(rank);
-  for (int other = state.node_starts()[node]; other < state.node_starts()[node + 1]; ++other)
-    windows.push_back(at(other).window);
+  for (int other = state.node_starts()[node]; other < state.node_starts()[node + 1]; ++other) {
+    windows.ids.push_back(alone && other != rank ? 0 : at(other).window_id);
+    if (windows.ids.back() != 0) windows.files.push_back(at(other).window);
+  }
   return windows;
 }
 

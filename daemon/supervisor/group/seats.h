@@ -14,9 +14,13 @@ namespace expertd {
 struct Seat {
   /// The most recent worker on this rank. It is kept after it leaves, until it can no longer write.
   std::shared_ptr<Member> member;
-  /// The window outlives the member, so that peers' addresses hold for a replacement.
+  /// The window outlives the member, since peers still map it and a replacement may take it.
   std::shared_ptr<const Fd> window;
+  /// Higher for each new window of the rank, and 0 without any.
+  uint64_t window_id = 0;
   std::string device;
+  /// Those with which the member's engine has begun its epoch. Its worker must have the same.
+  NodeWindows mapped;
 
   /// Whether a Join or a Reset has the member. That call's thread takes the next two.
   bool busy = false;
@@ -43,8 +47,8 @@ class Seats {
   /// Gives a rank to a member that is in its join.
   void Take(const std::shared_ptr<Member>& member);
   void Adopt(Member::Adopted adopted);
-  /// The windows of the rank's node, which are null where they do not exist yet.
-  SharedFds WindowsBeside(const GroupState& state, int rank) const;
+  /// The windows of the rank's node. With `alone`, only its own is among them.
+  NodeWindows WindowsBeside(const GroupState& state, int rank, bool alone = false) const;
 
   /// Tells the machine what boards and engines say now.
   void Sample(GroupMachine& machine, absl::Time now);

@@ -6,6 +6,7 @@
 #include "daemon/peer/address.h"
 #include "daemon/supervisor/joining/memory_limit.h"
 #include "daemon/supervisor/joining/transport_choice.h"
+#include "daemon/supervisor/machines/group_state.h"
 #include "kernels/host/commands.h"
 #include "proto/convert.h"
 
@@ -44,6 +45,21 @@ absl::Status CheckFields(const v1::JoinRequest& request) {
   EXPERTD_RETURN_IF_ERROR(CheckRange("`entry`", request.entry(), 0, v1::Entry_MAX));
   EXPERTD_RETURN_IF_ERROR(CheckRange("`policy`", request.policy(), 0, v1::Policy_MAX));
   EXPERTD_RETURN_IF_ERROR(CheckRange("`sms`", request.sms(), 0, kMaxSms));
+  EXPERTD_RETURN_IF_ERROR(
+      CheckRange("`initial_ranks`", request.initial_ranks(), 0, request.ranks()));
+  EXPERTD_RETURN_IF_ERROR(CheckRange("`node_ranks`", request.node_ranks(), 0, kMaxNodeRanks));
+  const bool partial = InitialRanks(request) < request.ranks();
+  if ((partial || request.standby()) && request.policy() != v1::POLICY_MASK) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        partial ? "`initial_ranks`" : "`standby`",
+        " needs the policy mask, since under fail a group runs only with all its ranks"));
+  }
+  if (partial && request.rendezvous().empty() &&
+      InRange(request.node_ranks() - 1, request.ranks() - 1)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "`node_ranks` is %d, but without a `rendezvous` all %d ranks lie on one node",
+        request.node_ranks(), request.ranks()));
+  }
   if (request.timeout_ms() < 0) {
     return absl::InvalidArgumentError(
         absl::StrFormat("`timeout_ms` is %d, but must not be negative", request.timeout_ms()));
@@ -192,6 +208,12 @@ absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer) {
   if (ours.high_throughput_only != theirs.high_throughput_only) {
     return disagree("high_throughput_only", int{ours.high_throughput_only},
                     int{theirs.high_throughput_only});
+  }
+  if (InitialRanks(present.request) != InitialRanks(newcomer.request)) {
+    return disagree("initial_ranks", InitialRanks(present.request), InitialRanks(newcomer.request));
+  }
+  if (present.request.node_ranks() != newcomer.request.node_ranks()) {
+    return disagree("node_ranks", present.request.node_ranks(), newcomer.request.node_ranks());
   }
   // One daemon may go by several addresses.
   const std::string& rendezvous = present.request.rendezvous();

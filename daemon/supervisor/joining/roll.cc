@@ -22,7 +22,30 @@ std::string Holder(const v1::Enrolment& claim) {
 /// Ranks that differ on how many they are, or on where they meet, may never all come.
 bool LeavesAgreementToSeal(const v1::JoinRequest& present, const v1::JoinRequest& newcomer) {
   return newcomer.fail_together() && present.ranks() == newcomer.ranks() &&
+         InitialRanks(present) == InitialRanks(newcomer) &&
          present.rendezvous().empty() == newcomer.rendezvous().empty();
+}
+
+/// Kernels and captured graphs hold which ranks share a node, so that is settled now for those that
+/// start absent too. They fill the last node, and then sites that wait for a daemon.
+void PlaceAbsentRanks(v1::Table& table) {
+  const std::vector<int> starts = NodeStarts(table);
+  const int ranks = table.terms().ranks();
+  int largest = 0;
+  for (size_t node = 1; node < starts.size(); ++node)
+    largest = std::max(largest, starts[node] - starts[node - 1]);
+  int each = table.terms().node_ranks();
+  if (each == 0) each = table.sites_size() == 1 && ranks <= kMaxNodeRanks ? ranks : largest;
+  int site = table.site_of(table.site_of_size() - 1);
+  for (int first = starts[starts.size() - 2]; table.site_of_size() < ranks;) {
+    if (table.site_of_size() - first >= each) {
+      first = table.site_of_size();
+      site = table.sites_size();
+      table.add_sites()->set_unclaimed(true);
+    }
+    table.add_site_of(site);
+    table.add_pids(0);
+  }
 }
 
 /// What can only be checked once the nodes and the transport are known.
@@ -33,8 +56,8 @@ absl::Status CheckSettled(const v1::Table& table, std::span<const v1::Enrolment>
     if (starts[node + 1] - starts[node] <= kMaxNodeRanks) continue;
     return absl::InvalidArgumentError(absl::StrFormat(
         "ranks %d to %d of group %s are all on node %s, but a node holds at most %d", starts[node],
-        starts[node + 1] - 1, Quoted(table.terms().group()), claims[starts[node]].site().name(),
-        kMaxNodeRanks));
+        starts[node + 1] - 1, Quoted(table.terms().group()),
+        table.sites(table.site_of(starts[node])).name(), kMaxNodeRanks));
   }
   EXPERTD_ASSIGN_OR_RETURN(const JoinPlan first,
                            SettleJoin(table.terms(), nodes, table.transport()));
@@ -86,17 +109,15 @@ absl::Status Roll::FindConflict(const JoinPlan& plan, const v1::Enrolment& claim
 void Roll::SetReady(const v1::Enrolment& claim) {
   Seat& seat = seats_[claim.join().rank()];
   seat.claim = claim;
-  if (!std::exchange(seat.ready, true)) ++ready_;
+  seat.ready = true;
 }
 
 void Roll::Remove(int rank, absl::string_view reason) {
   claims_ -= seats_[rank].plan ? 1 : 0;
-  ready_ -= seats_[rank].ready ? 1 : 0;
   seats_[rank] = {.withdrawal = std::string(reason)};
 }
 
 void Roll::RefuseAll(const absl::Status& reason) {
-  ready_ = 0;
   for (Seat& seat : seats_) {
     seat.ready = false;
     seat.refusal = reason;
@@ -107,11 +128,21 @@ const v1::Enrolment* Roll::claim(int rank) const {
   return InRange(rank, std::ssize(seats_)) && seats_[rank].plan ? &seats_[rank].claim : nullptr;
 }
 
+std::span<const Roll::Seat> Roll::founders() const {
+  return std::span(seats_).first(InitialRanks(terms_.request));
+}
+
+bool Roll::full() const {
+  return std::ranges::all_of(founders(), [](const Seat& seat) { return seat.plan.has_value(); });
+}
+
+bool Roll::complete() const { return std::ranges::all_of(founders(), &Seat::ready); }
+
 absl::StatusOr<v1::Table> Roll::Seal() const {
   v1::Table table;
   EXPERTD_ASSIGN_OR_RETURN(*table.mutable_id(), NewSecret());
   std::vector<v1::Enrolment> claims;
-  for (const Seat& seat : seats_) {
+  for (const Seat& seat : founders()) {
     const v1::Site& site = claims.emplace_back(seat.claim).site();
     const auto found = std::ranges::find(table.sites(), site.daemon(), &v1::Site::daemon);
     table.add_site_of(static_cast<int32_t>(found - table.sites().begin()));
@@ -126,6 +157,7 @@ absl::StatusOr<v1::Table> Roll::Seal() const {
     EXPERTD_ASSIGN_OR_RETURN(const JoinPlan plan, SettleJoin(claim.join()));
     EXPERTD_RETURN_IF_ERROR(CheckAgreement(first, plan));
   }
+  PlaceAbsentRanks(table);
   if (table.sites_size() > 1) EXPERTD_RETURN_IF_ERROR(ChooseTransport(claims, table));
   EXPERTD_RETURN_IF_ERROR(CheckSettled(table, claims));
   return table;
@@ -135,7 +167,7 @@ absl::Status Roll::TimeoutError(const JoinPlan& plan) const {
   constexpr size_t kMostReasons = 8;
   std::vector<int> absent;
   std::vector<std::string> reasons;
-  for (int rank = 0; rank < std::ssize(seats_); ++rank) {
+  for (int rank = 0; rank < std::ssize(founders()); ++rank) {
     const Seat& seat = seats_[rank];
     if (seat.plan) continue;
     if (seat.withdrawal.empty()) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -36,8 +37,9 @@ class Roll {
   /// What RefuseAll() has given the rank's present claim, if anything.
   const absl::Status& refusal(int rank) const { return seats_[rank].refusal; }
   int claims() const { return claims_; }
-  bool full() const { return claims_ == std::ssize(seats_); }
-  bool complete() const { return ready_ == std::ssize(seats_); }
+  /// These two count only the ranks with which the group starts.
+  bool full() const;
+  bool complete() const;
 
   /// Needs a complete roll. Fails if its ranks cannot be a group.
   absl::StatusOr<v1::Table> Seal() const;
@@ -54,10 +56,11 @@ class Roll {
     absl::Status refusal;
   };
 
+  std::span<const Seat> founders() const;
+
   const JoinPlan terms_;
   std::vector<Seat> seats_;
   int claims_ = 0;
-  int ready_ = 0;
   absl::Status last_refusal_;
 };
 

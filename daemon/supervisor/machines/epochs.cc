@@ -17,7 +17,27 @@ bool IsAwaited(const GroupState& state, int rank) {
   return !state.gone(rank);
 }
 
+/// The ranks that may come back in the next epoch, if the group goes without them now.
+RankSet Wanted(const GroupState& state) {
+  RankSet wanted;
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    if (!state.asks(rank) || state.rank(rank).returning()) continue;
+    for (const int other : state.rank(rank).wanted()) wanted[other] = true;
+  }
+  return wanted.none() ? ~wanted : wanted;
+}
+
 }  // namespace
+
+v1::Epoch EpochAlone(const GroupState& state, int rank) {
+  v1::Epoch epoch;
+  epoch.set_first_sequence(state.table().terms().first_sequence());
+  epoch.set_origin(OriginOf(state.table(), epoch.number()));
+  for (int other = 0; other < state.ranks(); ++other) {
+    if (other != rank) epoch.add_absent(other);
+  }
+  return epoch;
+}
 
 std::vector<int> RanksAwaited(const GroupState& state) {
   std::vector<int> ranks;
@@ -34,6 +54,7 @@ std::optional<v1::Epoch> DueEpoch(const GroupState& state) {
   v1::Epoch next;
   // The leader is the site of the best rank. One that must take part is the same for all who look.
   std::pair best(true, state.sites());
+  const RankSet wanted = Wanted(state);
   bool patient = false;
   bool straggler = false;
   uint64_t sequence = state.epoch().first_sequence();
@@ -43,11 +64,12 @@ std::optional<v1::Epoch> DueEpoch(const GroupState& state) {
     for (const v1::LaneReport& lane : report.lanes()) {
       sequence = std::max(sequence, ProgressSequence(lane.posted()) % kMaxFirstSequence);
     }
-    if (asks(rank)) {
+    if (asks(rank) && (wanted[rank] || !report.returning())) {
       patient |= report.patient();
       if (!report.newcomer()) best = std::min(best, {report.returning(), state.site_of(rank)});
     } else {
-      straggler |= report.stage() != v1::STAGE_VACANT && !state.silent(rank) && !state.barred(rank);
+      straggler |= wanted[rank] && report.stage() != v1::STAGE_VACANT && !state.silent(rank) &&
+                   !state.barred(rank);
       next.add_absent(rank);
     }
   }

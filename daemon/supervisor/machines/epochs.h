@@ -8,6 +8,9 @@
 
 namespace expertd {
 
+/// The epoch of a rank that stands by. It has the number 0, and all other ranks are absent.
+v1::Epoch EpochAlone(const GroupState& state, int rank);
+
 /// The ranks for which the next epoch has to wait.
 std::vector<int> RanksAwaited(const GroupState& state);
 

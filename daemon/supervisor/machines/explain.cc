@@ -58,6 +58,7 @@ std::string ExplainAbsence(const GroupState& state, int rank) {
   const v1::RankReport& report = state.rank(rank);
   if (report.newcomer() && report.stage() != v1::STAGE_VACANT)
     return "its replacement waits for a reset";
+  if (state.unused(rank)) return "no worker has come for it yet";
   if (report.stage() == v1::STAGE_VACANT) return "its worker " + report.reason();
   if (const v1::Finding* accusation = state.accusation(rank))
     return ExplainFinding(state, *accusation);

@@ -40,7 +40,7 @@ bool Gossip::AskAll(const GroupState& state, absl::Time start) {
   bool unheard = false;
   for (int site = 0; site < state.sites(); ++site) {
     const GroupState::Contact& contact = state.contact(site);
-    if (site == state.own_site() || contact.heard >= start || contact.silence) continue;
+    if (!state.is_peer(site) || contact.heard >= start || contact.silence) continue;
     if (lines_[site].last_call >= start && !lines_[site].busy_since) continue;
     unheard = true;
     Ask(site, absl::ZeroDuration());
@@ -50,7 +50,7 @@ bool Gossip::AskAll(const GroupState& state, absl::Time start) {
 
 bool Gossip::HasSpread(const GroupState& state, uint64_t revision) const {
   for (int site = 0; site < state.sites() && !state.superseded(); ++site) {
-    const bool listens = site != state.own_site() && !state.contact(site).silence;
+    const bool listens = state.is_peer(site) && !state.contact(site).silence;
     if (listens && lines_[site].acknowledged < revision) return false;
   }
   return true;
@@ -118,7 +118,7 @@ void Gossip::Flush(Turn& turn) {
   for (int site = 0; site < state.sites() && !state.superseded(); ++site) {
     Line& line = lines_[site];
     absl::Duration interval = std::exchange(line.asked, absl::InfiniteDuration());
-    if (site == state.own_site() || line.busy_since) continue;
+    if (!state.is_peer(site) || line.busy_since) continue;
     if (line.acknowledged < state.owed(site) && !state.contact(site).silence)
       interval = std::min(interval, line.failed ? kRetry : absl::ZeroDuration());
     if (interval == absl::InfiniteDuration() || turn.now - line.last_call < interval) continue;

@@ -56,7 +56,9 @@ Actions GroupMachine::Restore(const v1::Report& checkpoint, const v1::GroupEvent
       state_.SetAbsent(rank, v1::STAGE_VACANT, v1::ABSENCE_ENGINE_LOST, "was lost with its engine");
       continue;
     }
-    boards_.Attach(rank, state_.epoch().number());
+    // A rank that stands by has been in no epoch of the group's.
+    const bool stands_by = state_.rank(rank).absence() == v1::ABSENCE_JOINING;
+    boards_.Attach(rank, stands_by ? 0 : state_.epoch().number());
     watchdog_.Restart(rank, now);
     if (stage != v1::STAGE_OUT && (stage != v1::STAGE_RUNNING || state_.rank(rank).closing())) {
       state_.SetAbsent(rank, v1::STAGE_OUT, v1::ABSENCE_RESET_FAILED,
@@ -255,7 +257,8 @@ void GroupMachine::Publish(Turn& turn) {
 void GroupMachine::NoteMasks(Turn& turn) {
   for (int rank = 0; rank < state_.ranks(); ++rank) {
     const bool masked = state_.masked(rank);
-    if (masked && !noted_[rank]) {
+    // A newcomer's rank was lost before it came, or has never been there.
+    if (masked && !noted_[rank] && !state_.rank(rank).newcomer()) {
       // Every group ends by its ranks' leaving, which must raise no alert.
       const bool fault = state_.rank(rank).absence() != v1::ABSENCE_LEFT;
       if (fault) state_.events().set_masks(state_.events().masks() + 1);

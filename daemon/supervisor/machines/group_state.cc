@@ -57,6 +57,12 @@ GroupState::GroupState(v1::Table table, int site, absl::Time now)
     ranks_of_[site_of(rank)].push_back(rank);
     ranks_[rank].set_rank(rank);
     ranks_[rank].set_pid(table_.pids(rank));
+    if (rank >= InitialRanks(table_.terms()) && (founder || !is_peer(site_of(rank)))) {
+      SetAbsent(rank, v1::STAGE_VACANT, v1::ABSENCE_NOT_YET, "has not joined yet");
+      if (founder) epoch_.add_absent(rank);
+      left_out_[rank] = absent_[rank] = founder;
+      continue;
+    }
     if (!is_own(rank)) continue;
     SetAbsent(rank, v1::STAGE_VACANT, founder ? v1::ABSENCE_WITHDRAWN : v1::ABSENCE_NODE_LOST,
               founder ? "withdrew its join" : "was lost with its node");
@@ -103,7 +109,7 @@ void GroupState::End() {
 }
 
 bool GroupState::masked(int rank) const {
-  if (!masks_ || !gone(rank)) return false;
+  if (!masks_ || !gone(rank) || unused(rank)) return false;
   return stage(rank) != v1::STAGE_WAITING || excluded(rank) || ranks_[rank].newcomer();
 }
 
@@ -296,6 +302,12 @@ uint64_t GroupState::Revise() {
 void GroupState::Restore(const v1::Report& report, const v1::GroupEvents& events) {
   SetEpoch(report.epoch());
   highest_entered_ = latest_epoch_ = report.latest_epoch();
+  // Of the ranks that started absent, the checkpoint has those that still are.
+  for (v1::RankReport& rank : ranks_) {
+    rank.clear_stage();
+    rank.clear_absence();
+    rank.clear_returning();
+  }
   for (const v1::RankReport& rank : report.ranks()) ranks_[rank.rank()] = rank;
   for (const v1::Finding& finding : report.findings()) Add(finding);
   TakeOrders(report.orders());

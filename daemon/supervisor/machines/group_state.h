@@ -17,6 +17,11 @@ namespace expertd {
 
 using RankSet = std::bitset<kMaxRanks>;
 
+/// How many ranks a group with these terms starts with.
+inline int InitialRanks(const v1::JoinRequest& terms) {
+  return terms.initial_ranks() == 0 ? terms.ranks() : terms.initial_ranks();
+}
+
 /// Each node's first rank, and then the number of ranks.
 std::vector<int> NodeStarts(const v1::Table& table);
 
@@ -61,6 +66,8 @@ class GroupState {
   int sites() const { return table_.sites_size(); }
   int own_site() const { return site_; }
   int site_of(int rank) const { return table_.site_of(rank); }
+  /// Whether a site has another daemon. That of ranks which start absent may have none yet.
+  bool is_peer(int site) const { return site != site_ && !table_.sites(site).unclaimed(); }
   bool is_own(int rank) const { return site_of(rank) == site_; }
   const std::vector<int>& ranks_of(int site) const { return ranks_of_[site]; }
   const std::vector<int>& own_ranks() const { return ranks_of_[site_]; }
@@ -96,6 +103,8 @@ class GroupState {
   bool gone(int rank) const { return !active(rank); }
   /// Whether it is absent from the epoch, or is to be masked in it.
   bool excluded(int rank) const { return absent(rank) || (masks_ && accused_[rank]); }
+  /// Whether the group has started without it, and it has had no worker yet. That is no fault.
+  bool unused(int rank) const { return ranks_[rank].absence() == v1::ABSENCE_NOT_YET; }
   /// Whether the group goes on without it, other than while it waits for a reset it has asked for.
   bool masked(int rank) const;
   bool barred(int rank) const { return barred_[rank]; }

@@ -55,8 +55,14 @@ void Meeting::OnTaskDone(Turn& turn, absl::StatusOr<std::string> card) {
   if (phase_ == Phase::kResting) {
     // Its transport is closed, so a command that comes now must fail.
     turn.actions.emplace_back(action::Board{rank_, action::Board::Expel{}});
-    state.Edit(rank_,
-               [&](v1::RankReport& own) { own.set_patient(turn.now < terms_.patient_until); });
+    state.Edit(rank_, [&](v1::RankReport& own) {
+      // A rank that stands by only waits to be let in, and must not hold the others up.
+      own.set_patient(turn.now < terms_.patient_until && !own.newcomer());
+      own.clear_wanted();
+      for (int other = 0; other < state.ranks(); ++other) {
+        if (terms_.wanted[other]) own.add_wanted(other);
+      }
+    });
     state.SetStage(rank_, v1::STAGE_WAITING);
     return Begin(Phase::kWaiting, turn.now);
   }

@@ -25,6 +25,8 @@ class Meeting {
     absl::Time deadline;
     /// Until when it waits for masked ranks.
     absl::Time patient_until = absl::InfinitePast();
+    /// Unless it is empty: the only ones that may come back.
+    RankSet wanted;
   };
 
   Meeting(Turn& turn, int rank, Terms terms);

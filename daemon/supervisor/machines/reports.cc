@@ -12,7 +12,7 @@ bool IsWellFormed(const GroupState& state, const v1::Report& report) {
   const auto is_site = [&](int site) { return InRange(site, state.sites()); };
   const auto is_theirs = [&](const v1::RankReport& rank) {
     return is_rank(rank.rank()) && state.site_of(rank.rank()) == report.site() &&
-           rank.lanes_size() <= kLanes &&
+           rank.lanes_size() <= kLanes && std::ranges::all_of(rank.wanted(), is_rank) &&
            std::ranges::all_of(rank.lanes(), is_rank, &v1::LaneReport::waiting_for);
   };
   const auto is_finding = [&](const v1::Finding& finding) {

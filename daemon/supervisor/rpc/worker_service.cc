@@ -161,8 +161,8 @@ grpc::Status WorkerService::Reset(Context* context, const v1::ResetRequest* requ
           absl::StrFormat("`wait_ms` is %d, but must not be negative", request->wait_ms()));
     }
     EXPERTD_ASSIGN_OR_RETURN(const auto group, registry_.FindGroup(member.plan().request.group()));
-    EXPERTD_ASSIGN_OR_RETURN(*response, group->Reset(member, absl::Milliseconds(request->wait_ms()),
-                                                     [context] { return context->IsCancelled(); }));
+    EXPERTD_ASSIGN_OR_RETURN(
+        *response, group->Reset(member, *request, [context] { return context->IsCancelled(); }));
     return absl::OkStatus();
   });
 }
@@ -172,6 +172,18 @@ grpc::Status WorkerService::MaskRank(Context* /*context*/, const v1::MaskRankReq
   return WithMember(request->session(), [&](Member& member) {
     EXPERTD_ASSIGN_OR_RETURN(const auto group, registry_.FindGroup(member.plan().request.group()));
     return group->Mask(request->rank(), member.rank());
+  });
+}
+
+grpc::Status WorkerService::GetWindows(Context* /*context*/, const v1::GetWindowsRequest* request,
+                                       v1::GetWindowsResponse* response) {
+  return WithMember(request->session(), [&](Member& member) {
+    EXPERTD_ASSIGN_OR_RETURN(const auto group, registry_.FindGroup(member.plan().request.group()));
+    const NodeWindows windows = group->WindowsFor(member);
+    response->mutable_window_ids()->Add(windows.ids.begin(), windows.ids.end());
+    if (std::ranges::equal(windows.ids, request->window_ids())) return absl::OkStatus();
+    EXPERTD_ASSIGN_OR_RETURN(*response->mutable_fd_token(), member.Offer(windows));
+    return absl::OkStatus();
   });
 }
 

@@ -50,6 +50,8 @@ class WorkerService final : public v1::WorkerService::Service {
                      v1::ResetResponse* response) override;
   grpc::Status MaskRank(Context* context, const v1::MaskRankRequest* request,
                         v1::MaskRankResponse* response) override;
+  grpc::Status GetWindows(Context* context, const v1::GetWindowsRequest* request,
+                          v1::GetWindowsResponse* response) override;
 
  private:
   grpc::Status WithMember(const std::string& session,
