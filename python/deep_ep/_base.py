@@ -1,22 +1,94 @@
-"""What a Buffer's prefill and decode calls share."""
+"""What a Buffer's prefill and decode calls share, with each other and with nixl_ep's Buffer."""
 
 from __future__ import annotations
 
+import math
 import threading
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, TypeVar
 
+import torch
 import torch.distributed as dist
 
 import expertd
 from deep_ep import _peers, _settings
 from deep_ep._arguments import refuse_wrong_types
 from deep_ep._handles import DecodeHandle, PrefillHandle
-from deep_ep._windows import Windows
+from deep_ep._streams import Gpus
+from deep_ep._windows import Route, Windows
+from deep_ep.events import EventHandle, EventOverlap
 
 _Handle = TypeVar("_Handle", PrefillHandle, DecodeHandle)
 
 
-class BufferBase:
+class Calls:
+    """What the calls need of a Buffer, however its ranks have met."""
+
+    group_size: int
+    num_nvl_bytes: int
+    num_rdma_bytes: int
+    _processes: tuple[str, ...]
+    _order: Literal["round_once", "biases_last"]
+    _gpus: Gpus
+    _routes: dict[object, Route]
+    _lock: threading.RLock
+    """Held for a whole call, so that calls from several threads have one order."""
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        """Whether FP8 is supported."""
+        return True
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        """An event behind the work queued so far on the current stream."""
+        return EventOverlap(EventHandle())
+
+    def get_comm_stream(self) -> torch.cuda.Stream:
+        """The current GPU's stream for calls with `previous_event` or `async_finish`."""
+        with self._lock:
+            gpu = self._gpus[self._current_device()]
+            if gpu is None:
+                raise expertd.Error("there is no communication stream without a GPU")
+            return gpu.comm_stream
+
+    def get_local_buffer_tensor(
+        self,
+        dtype: torch.dtype,
+        size: Sequence[int] | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> torch.Tensor:
+        """A tensor of the raw buffer's shape that can be written to without effect.
+
+        Callers zero it to recover from a fault, which would break the window's counters. Without
+        `size` all its elements share one address, since a server has no memory to spare by then.
+        """
+        total = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
+        elements = (total - offset) // dtype.itemsize
+        if not 0 <= offset <= total or (size is not None and math.prod(size) > elements):
+            raise expertd.ArgumentError(f"`offset` and `size` must lie within {total} bytes")
+        device = self._current_device()
+        if size is None:
+            return torch.zeros(1, dtype=dtype, device=device).expand(elements)
+        return torch.zeros(tuple(size), dtype=dtype, device=device)
+
+    @staticmethod
+    def _current_device() -> torch.device:
+        if torch.cuda.is_available():
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+    def _own(self, handle: object, kind: type[_Handle], maker: str) -> _Handle:
+        if not isinstance(handle, kind) or handle.processes != self._processes:
+            raise expertd.ArgumentError(
+                f"`handle` must be the object that {maker} returned, on this Buffer or on another "
+                "of the same ranks"
+            )
+        return handle
+
+
+class BufferBase(Calls):
     num_sms: ClassVar[int] = 20
 
     def __init__(
@@ -55,9 +127,7 @@ class BufferBase:
         }
         roster, self._processes = _peers.meet(rank, all_gather, shared | settings)
         _settings.check(settings)
-        self._order: Literal["round_once", "biases_last"] = (
-            "round_once" if settings[_settings.ROUND_ONCE] == "1" else "biases_last"
-        )
+        self._order = _settings.order(settings)
         self.group = comm if group is None else group
         self.rank = roster.rank
         self.group_size = roster.ranks
@@ -75,7 +145,6 @@ class BufferBase:
         )
         self._node_sizes = roster.node_sizes
         self._gpus, self._routes = self._open.gpus, self._open.routes
-        # Held for a whole call, so that calls from several threads have one order.
         self._lock = threading.RLock()
 
     @property
@@ -83,11 +152,3 @@ class BufferBase:
         if self._open is None:
             raise expertd.Error("this Buffer has been destroyed")
         return self._open
-
-    def _own(self, handle: object, kind: type[_Handle], maker: str) -> _Handle:
-        if not isinstance(handle, kind) or handle.processes != self._processes:
-            raise expertd.ArgumentError(
-                f"`handle` must be the object that {maker} returned, on this Buffer or on another "
-                "of the same ranks"
-            )
-        return handle

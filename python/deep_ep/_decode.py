@@ -10,7 +10,7 @@ import torch
 import expertd
 from deep_ep import _nvfp4
 from deep_ep._arguments import Rows, refusal, refuse_wrong_types, require, require_even
-from deep_ep._base import BufferBase
+from deep_ep._base import Calls
 from deep_ep._handles import DecodeHandle, Shape
 from deep_ep._sizes import MOST_TOKENS, DecodeShape
 from deep_ep._statistics import Statistics
@@ -23,7 +23,7 @@ from expertd.results import Receive
 Hook = Callable[[], None]
 
 
-class DecodeCalls(BufferBase):
+class DecodeCalls(Calls):
     def low_latency_dispatch(
         self,
         x: torch.Tensor,
@@ -178,19 +178,11 @@ class DecodeCalls(BufferBase):
         # Another object, since callers empty the tensors that they are done with in place.
         return handle.combine_buffer.detach()
 
-    def clean_low_latency_buffer(
-        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
-    ) -> None:
-        """Queues nothing: expertd's flags only count up, so no call leaves a window dirty."""
-        self._require_low_latency()
-
-    def _require_low_latency(self) -> None:
-        if not self.low_latency_mode:
-            raise expertd.ArgumentError("low-latency calls need a Buffer with `low_latency_mode`")
-
     def _new_route(self, shape: Shape) -> Route:
-        self._require_low_latency()
-        device, windows = shape[0], self._windows
+        """Chooses for a shape that is not in `_routes`, or refuses it."""
+        raise NotImplementedError
+
+    def _checked(self, shape: Shape) -> DecodeShape:
         decode = DecodeShape(self.group_size, *map(operator.index, shape[1:]))
         require_even(decode.experts, self.group_size)
         if not 1 <= decode.max_tokens <= MOST_TOKENS:
@@ -198,8 +190,7 @@ class DecodeCalls(BufferBase):
                 f"`num_max_dispatch_tokens_per_rank` is {decode.max_tokens}; it must be from 1 to "
                 f"{MOST_TOKENS}"
             )
-        gpu = self._gpus[device]
-        return windows.for_decode(device, decode, gpu.decode_sms if gpu else 0)
+        return decode
 
     def _hook(self, gpu: Gpu | None, receive: Receive | None) -> Hook:
         """For a call whose receive half is not all of its hook. It runs on the stream that sent.

@@ -7,10 +7,26 @@ import torch
 import expertd
 from deep_ep._arguments import refusal
 from deep_ep._base import BufferBase
+from deep_ep._streams import Gpus
 
 # A caller cleans the mask both to readmit a slow rank and before it drops a hung one. Nothing tells
 # the two apart, so the wait for a masked rank is short of the timeout.
 READMISSION_SECONDS = 10.0
+
+
+def write_mask(
+    mask_status: torch.Tensor, ranks: int, groups: list[expertd.Group], gpus: Gpus
+) -> None:
+    """Writes 1 for each rank that any of `groups` goes without, in the current stream's order."""
+    if mask_status.dtype is not torch.int32 or mask_status.numel() != ranks:
+        raise refusal("mask_status", mask_status, f"torch.int32 [{ranks}]")
+    # A tensor that was made in inference mode can be written to only in that mode.
+    with torch.inference_mode(mask_status.is_inference()):
+        mask_status.zero_()
+        for group in groups:
+            if gpu := gpus[group.device]:
+                gpu.order.follow()
+            mask_status |= group.masked().to(mask_status.device).view_as(mask_status)
 
 
 class MaskCalls(BufferBase):
@@ -41,15 +57,8 @@ class MaskCalls(BufferBase):
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         """Writes 1 for each masked rank and 0 for the others, in the current stream's order."""
         self._require_shrink()
-        if mask_status.dtype is not torch.int32 or mask_status.numel() != self.group_size:
-            raise refusal("mask_status", mask_status, f"torch.int32 [{self.group_size}]")
-        # A tensor that was made in inference mode can be written to only in that mode.
-        with self._lock, torch.inference_mode(mask_status.is_inference()):
-            mask_status.zero_()
-            for group in self._windows.masking():
-                if gpu := self._gpus[group.device]:
-                    gpu.order.follow()
-                mask_status |= group.masked().to(mask_status.device).view_as(mask_status)
+        with self._lock:
+            write_mask(mask_status, self.group_size, self._windows.masking(), self._gpus)
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Collective among the living: starts afresh with all ranks that call it.

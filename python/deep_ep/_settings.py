@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Literal
 
 import expertd
 
@@ -14,6 +15,10 @@ _CHOICES = {ROUND_ONCE: ("0", "1")}
 
 def read() -> dict[str, str]:
     return {name: os.environ.get(name) or choices[0] for name, choices in _CHOICES.items()}
+
+
+def order(settings: dict[str, str]) -> Literal["round_once", "biases_last"]:
+    return "round_once" if settings[ROUND_ONCE] == "1" else "biases_last"
 
 
 def check(settings: dict[str, str]) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -123,7 +123,7 @@ class Windows:
         self._joined.clear()
         with contextlib.ExitStack() as closing:
             for group in self.groups:
-                closing.callback(_close, group)
+                closing.callback(leave, group)
 
     def _whole_slot(self) -> int:
         """All that decode may take. It follows from the constructor's arguments alone."""
@@ -167,24 +167,34 @@ class Windows:
         self, device: torch.device, slot: int, masks: bool, sms: int
     ) -> expertd.Group | None:
         """Returns None on all ranks if they ask for different windows."""
-        gpu = self.gpus[device]
+        roster, gpu = self._roster.renamed(next(self._names)), self.gpus[device]
         try:
-            return expertd.Group(
-                self._roster.renamed(next(self._names)),
-                device=device,
-                sms=engine_sms(gpu, sms),
+            return join(
+                *(roster, device, gpu, sms),
                 slot_bytes=slot,
                 policy="mask" if masks else "fail",
                 high_throughput_only=self._slots.high_throughput_only,
-                stream_order=None if gpu is None else gpu.order,
-                detach=True,
-                hooks=True,
-                reword=_wording.for_buffer,
             )
         except expertd.Error as error:
             if _wording.is_about_a_window(error):
                 return None
             raise
+
+
+def join(
+    roster: expertd.Roster, device: torch.device, gpu: Gpu | None, sms: int, **options: Any
+) -> expertd.Group:
+    """A group whose calls behave as a Buffer's, and mostly take `sms`."""
+    return expertd.Group(
+        roster,
+        device=device,
+        sms=engine_sms(gpu, sms),
+        stream_order=None if gpu is None else gpu.order,
+        detach=True,
+        hooks=True,
+        reword=_wording.for_buffer,
+        **options,
+    )
 
 
 def _show_to_peers(group: expertd.Group, shape: DecodeShape, sms: int) -> None:
@@ -201,7 +211,7 @@ def _show_to_peers(group: expertd.Group, shape: DecodeShape, sms: int) -> None:
     )
 
 
-def _close(group: expertd.Group) -> None:
+def leave(group: expertd.Group) -> None:
     try:
         group.close()
     except expertd.Error as error:

@@ -223,10 +223,10 @@ def _introduce(
     node = _daemon.private_identity() if shared is None else shared.identity()
     gpu, gpus = _current_gpu(), _hosts.gpus()
     outgrows = gpu and gpus < (ranks or 0) and (shared is None or shared.peer_address())
-    room = ranks, _settings.node_ranks(node_ranks), gpus if outgrows else 0
+    room = _settings.node_ranks(node_ranks), gpus if outgrows else 0
     name, secret = f"py-{secrets.token_hex(8)}", secrets.token_hex(32)
     host = _hosts.boot_id(), socket.gethostname()
-    return _Introduction(name, secret, gpu, *host, node, path, *room)
+    return _Introduction(name, secret, gpu, *host, node, path, ranks, *room)
 
 
 def _gather(rank: int, all_gather: AllGather, produce: Callable[[], _Value]) -> list[_Value]:

@@ -14,6 +14,7 @@ import typing_extensions
 from torch.nn.functional import linear, silu
 
 import deep_ep
+from stand_ins import CudaMeansCpu
 
 # This is all that Megatron's MoE layer needs of Python 3.12.
 typing.override = typing_extensions.override
@@ -32,14 +33,6 @@ INTERFACES = {
 }
 # The layer computes in BF16, and the plain computation in FP32.
 TOLERANCE = 0.015
-
-
-class CudaMeansCpu(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if kwargs.get("device") == "cuda":
-            kwargs = {**kwargs, "device": "cpu"}
-        return function(*args, **kwargs)
 
 
 class Problem:

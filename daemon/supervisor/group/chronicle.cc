@@ -113,7 +113,8 @@ void Chronicle::UpdatePart(int rank, bool slow) {
     log_.Add(AboutRank(v1::EVENT_KIND_RANK_TIMED_OUT, rank,
                        "is at fault: " + ExplainFinding(state_, finding->second)));
   }
-  if (state_.masked(rank) && report.absence() != v1::ABSENCE_LEFT && Rises(told.masked, true)) {
+  const bool lost = report.absence() != v1::ABSENCE_LEFT && !report.newcomer();
+  if (state_.masked(rank) && lost && Rises(told.masked, true)) {
     v1::Event event =
         AboutRank(v1::EVENT_KIND_RANK_MASKED, rank, "is masked: " + ExplainAbsence(state_, rank));
     event.set_bystander(bystander);

@@ -53,11 +53,12 @@ GroupState::GroupState(v1::Table table, int site, absl::Time now)
   epoch_.set_first_sequence(table_.terms().first_sequence());
   epoch_.set_origin(OriginOf(table_, epoch_.number()));
   for (int index = 0; index < sites(); ++index) table_.mutable_sites(index)->set_index(index);
+  const int initial = table_.terms().initial_ranks();
   for (int rank = 0; rank < ranks(); ++rank) {
     ranks_of_[site_of(rank)].push_back(rank);
     ranks_[rank].set_rank(rank);
     ranks_[rank].set_pid(table_.pids(rank));
-    if (rank >= InitialRanks(table_.terms()) && (founder || !is_peer(site_of(rank)))) {
+    if (initial != 0 && rank >= initial && (founder || !is_peer(site_of(rank)))) {
       SetAbsent(rank, v1::STAGE_VACANT, v1::ABSENCE_NOT_YET, "has not joined yet");
       if (founder) epoch_.add_absent(rank);
       left_out_[rank] = absent_[rank] = founder;
