@@ -19,7 +19,7 @@ find_package(Protobuf REQUIRED)
 add_library(expertd_client_core STATIC
   arguments.cc await_daemon.cc commands.cc copies.cc errors.cc failure_inbox.cc regions.cc
   landing.cc settings.cc shared_allocations.cc sizes.cc staging.cc stream_order.cc streams.cc
-  tally.cc ${proto}/trust.cc ${proto}/unix_socket.cc)
+  signals.cc tally.cc ${proto}/trust.cc ${proto}/unix_socket.cc)
 target_include_directories(expertd_client_core PUBLIC include)
 target_link_libraries(expertd_client_core PUBLIC expertd_kernels absl::cord)
 

@@ -57,10 +57,11 @@ expertd_code CallOnLane(expertd_group* group, int lane, Body body) {
   });
 }
 
-absl::Status Submit(Member& member, const Command& command, const expertd_launch& launch) {
+absl::Status Submit(Member& member, const Command& command, const expertd_launch& launch,
+                    const RowSignals& signals = {}) {
   // The member has the words for a lane that does not exist.
-  if (!InRange(launch.lane, kLanes)) return member.Submit(command, launch);
-  return member.lanes()[launch.lane].Submit(member, command, launch);
+  if (!InRange(launch.lane, kLanes)) return member.Submit(command, launch, signals);
+  return member.lanes()[launch.lane].Submit(member, command, launch, signals);
 }
 
 template <class Args>
@@ -69,7 +70,11 @@ expertd_code SubmitBatch(const char* name, expertd_group* group, const Args* the
   const ProfileRange range(name);
   return CallMember(group, [&](Member& member) {
     EXPERTD_ASSIGN_OR_RETURN(const Args args, ReadSized(theirs, "args"));
-    return Submit(member, make(args), args.launch);
+    RowSignals signals{};
+    if constexpr (std::is_same_v<Args, expertd_combine_args>) {
+      EXPERTD_ASSIGN_OR_RETURN(signals, member.SignalsOf(args));
+    }
+    return Submit(member, make(args), args.launch, signals);
   });
 }
 

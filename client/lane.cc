@@ -58,13 +58,20 @@ void Lane::Forget() {
   exact_ = Exact::kNone;
 }
 
-absl::Status Lane::Submit(Member& member, const Command& command, const expertd_launch& launch) {
+absl::Status Lane::Submit(Member& member, const Command& command, const expertd_launch& launch,
+                          const RowSignals& signals) {
   const bool is_operation = command.op != Op::kPing && !IsPipe(command.op);
-  if (order_ != nullptr && is_operation && awaits_receive_ && command.phase != Phase::kReceive) {
+  // The kernels that wait for signals pass no ringer, which would know of a command that has
+  // started.
+  const bool signalled = signals.words != nullptr;
+  if ((order_ != nullptr || signalled) && is_operation && awaits_receive_ &&
+      command.phase != Phase::kReceive) {
     return Held(command.lane);
   }
-  const auto submit = [&] { return member.Submit(command, launch); };
-  EXPERTD_RETURN_IF_ERROR(order_ == nullptr ? submit() : order_->Follow(launch.stream, submit));
+  const auto submit = [&] { return member.Submit(command, launch, signals); };
+  EXPERTD_RETURN_IF_ERROR(order_ == nullptr ? submit()
+                          : signalled       ? order_->Overtake(launch.stream, submit)
+                                            : order_->Follow(launch.stream, submit));
   if (HasShape(command.op)) {
     awaits_receive_ = command.phase != Phase::kBoth && command.phase != Phase::kReceive;
   }

@@ -6,6 +6,7 @@
 #include "client/landing.h"
 #include "client/stream_order.h"
 #include "expertd/expertd.h"
+#include "kernels/protocol/signals.h"
 
 namespace expertd::client {
 
@@ -23,7 +24,8 @@ class Lane {
   void Forget();
 
   /// Member::Submit(), in the lane's order.
-  absl::Status Submit(Member& member, const Command& command, const expertd_launch& launch);
+  absl::Status Submit(Member& member, const Command& command, const expertd_launch& launch,
+                      const RowSignals& signals = {});
 
   absl::Status BeginExact(Member& member, const expertd_dispatch_args& args);
   absl::StatusOr<expertd_counts> AwaitCounts(Member& member, absl::Duration limit,

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "client/arguments.h"
 #include "client/errors.h"
+#include "client/signals.h"
 #include "client/tally.h"
 #include "kernels/host/commands.h"
 #include "kernels/host/detail.h"
@@ -46,6 +47,7 @@ Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> bac
       terms_(session_->terms()),
       backend_(std::move(backend)),
       max_sms_(backend_->max_sms()),
+      by_doorbell_(options.entry != EXPERTD_ENTRY_GRPC),
       memory_(std::move(memory)),
       stands_by_(options.standby != 0),
       lifeline_(std::move(board), memory_.board(), session_->interruption()),
@@ -53,7 +55,7 @@ Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> bac
       regions_(memory_.view()) {
   session_->WatchEngine(
       [file = lifeline_.file()] { return IsHeld(file->get(), Lifeline::kEngine); });
-  if (options.entry == EXPERTD_ENTRY_GRPC || terms_.placement == EXPERTD_PLACEMENT_DAEMON) {
+  if (!by_doorbell_ || terms_.placement == EXPERTD_PLACEMENT_DAEMON) {
     route_.emplace(memory_.view(), memory_.board(), *backend_, *session_, regions_, options.entry);
   }
 }
@@ -132,7 +134,8 @@ absl::Status Member::Unregister(void* buffer) {
   return session_->Unregister(region);
 }
 
-absl::Status Member::Submit(Command command, const expertd_launch& launch) {
+absl::Status Member::Submit(Command command, const expertd_launch& launch,
+                            const RowSignals& signals) {
   const View& view = memory_.view();
   EXPERTD_RETURN_IF_ERROR(CheckRange("sms", launch.sms, 0, max_sms_));
   EXPERTD_RETURN_IF_ERROR(CheckCommand(view, command));
@@ -140,9 +143,20 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch) {
     if (route_) route_->AwaitStarted(command, launch);
     return served;
   }
+  if (signals.words != nullptr) {
+    EXPERTD_RETURN_IF_ERROR(CheckOverlaps(view, command));
+    if (by_doorbell_ && CanSendAsSignalled(view, command)) {
+      return SendAsSignalled(*backend_, view, command, signals, SmsOf(launch), launch.stream);
+    }
+    EXPERTD_RETURN_IF_ERROR(backend_->Gate(view, command, signals, launch.stream));
+  }
   if (route_) return route_->Submit(command, launch);
   EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view, command));
-  return backend_->Run(view, command, launch.sms == 0 ? terms_.sms : launch.sms, launch.stream);
+  return backend_->Run(view, command, SmsOf(launch), launch.stream);
+}
+
+absl::StatusOr<RowSignals> Member::SignalsOf(const expertd_combine_args& args) const {
+  return ReadSignals(args, terms_.layout.ranks, SmsOf(args.launch), max_sms_);
 }
 
 absl::Status Member::Tally(const expertd_tally_args& args) {

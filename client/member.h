@@ -43,7 +43,8 @@ class Member {
 
   /// Takes a command whose buffers are addresses. By doorbell it makes no RPC, system call or
   /// allocation unless it refuses, or the engine has yet to see a buffer.
-  absl::Status Submit(Command command, const expertd_launch& launch);
+  absl::Status Submit(Command command, const expertd_launch& launch, const RowSignals& signals);
+  absl::StatusOr<RowSignals> SignalsOf(const expertd_combine_args& args) const;
   absl::Status Tally(const expertd_tally_args& args);
   /// `lane` may be kAllLanes.
   absl::Status Quiet(Stream stream, int lane);
@@ -68,6 +69,9 @@ class Member {
 
   /// Fails once the board says that this rank can run nothing more.
   absl::Status CheckServed() const;
+  int SmsOf(const expertd_launch& launch) const {
+    return launch.sms == 0 ? terms_.sms : launch.sms;
+  }
 
   std::shared_ptr<Streams> streams_;
   /// Kernels write to a lane's memory, so it outlasts `memory_`, whose end waits for the device.
@@ -78,6 +82,7 @@ class Member {
   const Terms terms_;
   const std::unique_ptr<Backend> backend_;
   const int max_sms_;
+  const bool by_doorbell_;
   GroupMemory memory_;
   /// Whether the rank has joined to stand by, and has not yet asked to come in.
   bool stands_by_;

@@ -35,20 +35,25 @@ class CudaStreams final : public Streams {
     return Own<void>(event, cudaEventDestroy);
   }
 
-  absl::Status Wait(Stream stream, Stream other, const Event& event) override {
+  absl::Status Record(const Event& event, Stream stream) override {
     const Device::Scope scope(*device_);
-    const auto mark = static_cast<cudaEvent_t>(event.get());
-    EXPERTD_RETURN_IF_ERROR(Device::Check(cudaEventRecord(mark, Native(other)), "record an event"));
-    return Device::Check(cudaStreamWaitEvent(Native(stream), mark), "order two streams");
+    return Device::Check(cudaEventRecord(Native(event), Native(stream)), "record an event");
+  }
+
+  absl::Status Await(Stream stream, const Event& event) override {
+    const Device::Scope scope(*device_);
+    return Device::Check(cudaStreamWaitEvent(Native(stream), Native(event)), "order two streams");
   }
 
   // The default stream cannot be captured, and to ask about it would fail some other captures.
-  bool IsCaptured(Stream stream) override {
-    if (stream == nullptr) return false;
+  std::optional<uint64_t> CaptureOf(Stream stream) override {
+    if (stream == nullptr) return std::nullopt;
     const Device::Scope scope(*device_);
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    Device::Check(cudaStreamIsCapturing(Native(stream), &capture), "inspect").IgnoreError();
-    return capture != cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;  // NOLINT(google-runtime-int): CUDA's type
+    Device::Check(cudaStreamGetCaptureInfo(Native(stream), &capture, &id), "inspect").IgnoreError();
+    if (capture == cudaStreamCaptureStatusNone) return std::nullopt;
+    return id;
   }
 
   absl::StatusOr<bool> IsIdle(Stream stream) override {
@@ -87,6 +92,7 @@ class CudaStreams final : public Streams {
 
  private:
   static cudaStream_t Native(Stream stream) { return static_cast<cudaStream_t>(stream); }
+  static cudaEvent_t Native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
 
   template <class As, class Resource>
   std::shared_ptr<As> Own(Resource resource, cudaError_t (*release)(Resource)) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "absl/functional/function_ref.h"
@@ -20,11 +21,14 @@ class Streams {
   virtual ~Streams() = default;
 
   virtual absl::StatusOr<Event> CreateEvent() { return Event(); }
-  /// Makes `stream` wait for all that is queued on `other`, by way of `event`.
-  virtual absl::Status Wait(Stream /*stream*/, Stream /*other*/, const Event& /*event*/) {
+  virtual absl::Status Record(const Event& /*event*/, Stream /*stream*/) {
     return absl::OkStatus();
   }
-  virtual bool IsCaptured(Stream /*stream*/) { return false; }
+  /// Makes `stream` wait for what was in front of the event when it was last recorded.
+  virtual absl::Status Await(Stream /*stream*/, const Event& /*event*/) { return absl::OkStatus(); }
+  /// Names the capture that the stream is in, if it is in one.
+  virtual std::optional<uint64_t> CaptureOf(Stream /*stream*/) { return std::nullopt; }
+  bool IsCaptured(Stream stream) { return CaptureOf(stream).has_value(); }
   virtual absl::StatusOr<bool> IsIdle(Stream /*stream*/) { return true; }
   virtual absl::Status AwaitDevice() { return absl::OkStatus(); }
   virtual absl::Status Copy(void* to, const void* from, uint64_t bytes, Stream stream);

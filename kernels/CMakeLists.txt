@@ -10,7 +10,8 @@ if(EXPERTD_CUDA)
     cuda/allocations.cc cuda/backend.cc cuda/device.cc cuda/memory.cc cuda/server.cc
     cuda/inline_kernel.cu cuda/low_latency_kernels.cu cuda/persistent_kernel.cu cuda/ring_kernel.cu
     cuda/relay_inline_kernel.cu cuda/relay_persistent_kernel.cu
-    cuda/low_latency_persistent_kernel.cu cuda/stage_kernel.cu cuda/tally_kernel.cu)
+    cuda/low_latency_persistent_kernel.cu cuda/stage_kernel.cu cuda/tally_kernel.cu
+    cuda/signal_kernels.cu)
   target_compile_options(expertd_kernels PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-lineinfo>")
   set_target_properties(expertd_kernels PROPERTIES CUDA_RUNTIME_LIBRARY None)

@@ -14,7 +14,9 @@
 #include "kernels/cpu/stage.h"
 #include "kernels/cpu/tally.h"
 #include "kernels/cpu/thread_memory.h"
+#include "kernels/low_latency/signalled_send.h"
 #include "kernels/protocol/ringer.h"
+#include "kernels/protocol/signal_gate.h"
 #include "kernels/run.h"
 
 namespace expertd::cpu {
@@ -110,6 +112,25 @@ class CpuBackend : public Backend {
     auto& memory = ThreadMemory<BlockState>::Own();
     Team team(&memory.scratch);
     expertd::Run(team, view, command, GeometryToRun(view, command, 1), memory.block);
+    return absl::OkStatus();
+  }
+
+  absl::Status RunSignalled(const View& view, const Command& command, const RowSignals& signals,
+                            Stream) override {
+    auto& memory = ThreadMemory<low_latency::RowList>::Own();
+    Team team(&memory.scratch);
+    const Geometry geometry = GeometryToRun(view, command, 1);
+    const low_latency::Call call{view, command, geometry};
+    low_latency::Prepare(team, call, team.low_latency_memory());
+    low_latency::ExecuteSignalled(team, call, signals, team.low_latency_memory(), memory.block);
+    return absl::OkStatus();
+  }
+
+  absl::Status Gate(const View& view, const Command& command, const RowSignals& signals,
+                    Stream) override {
+    Team team(nullptr);
+    RunGate(team, view, command, Geometry::For(view, command), signals,
+            ThreadMemory<GateState>::Own().block);
     return absl::OkStatus();
   }
 

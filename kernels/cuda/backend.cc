@@ -5,6 +5,7 @@
 #include "kernels/cuda/allocations.h"
 #include "kernels/cuda/server.h"
 #include "kernels/host/tally.h"
+#include "kernels/protocol/signals.h"
 #include "kernels/staging/plan.h"
 
 namespace expertd::gpu {
@@ -99,6 +100,23 @@ class CudaBackend : public Backend {
     }
     return Device::Launch(view.layout.relayed() ? RelayInlineKernel() : InlineKernel(), blocks,
                           Native(stream), true, {&view, &command, &geometry});
+  }
+
+  absl::Status RunSignalled(const View& view, const Command& command, const RowSignals& signals,
+                            Stream stream) override {
+    const Device::Scope scope(*device_);
+    const Geometry geometry = GeometryToRun(view, command, signals.sms);
+    EXPERTD_RETURN_IF_ERROR(device_->CheckResident(signals.sms, Native(stream)));
+    return Device::Launch(SignalledSendKernel(), signals.sms, Native(stream), true,
+                          {&view, &command, &geometry, &signals});
+  }
+
+  absl::Status Gate(const View& view, const Command& command, const RowSignals& signals,
+                    Stream stream) override {
+    const Device::Scope scope(*device_);
+    const Geometry geometry = Geometry::For(view, command);
+    return Device::Launch(SignalGateKernel(), 1, Native(stream), true,
+                          {&view, &command, &geometry, &signals});
   }
 
   absl::Status Ring(const View& view, const Ringing& ringing, Stream stream) override {

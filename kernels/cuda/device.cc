@@ -96,7 +96,8 @@ absl::Status Device::LoadKernels() const {
   std::vector<Kernel> kernels = LowLatencyKernels();
   kernels.insert(kernels.end(),
                  {InlineKernel(), PersistentKernel(), RelayInlineKernel(), RelayPersistentKernel(),
-                  LowLatencyPersistentKernel(1), RingKernel(), StageKernel(), TallyKernel()});
+                  LowLatencyPersistentKernel(1), RingKernel(), StageKernel(), TallyKernel(),
+                  SignalledSendKernel(), SignalGateKernel()});
   for (const Kernel& kernel : kernels) EXPERTD_RETURN_IF_ERROR(Load(kernel));
   return absl::OkStatus();
 }

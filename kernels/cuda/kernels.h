@@ -25,6 +25,9 @@ Kernel InlineKernel();
 /// The same for a command of the low-latency protocol, and all the kernels that this can return.
 Kernel LowLatencyKernel(const View& view, const Command& command, const Geometry& geometry);
 std::vector<Kernel> LowLatencyKernels();
+/// These take the same, and then RowSignals. The gate runs as one block.
+Kernel SignalledSendKernel();
+Kernel SignalGateKernel();
 /// These take a View and a Service. The second is for the low-latency protocol, in a group of so
 /// many ranks.
 Kernel PersistentKernel();

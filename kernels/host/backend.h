@@ -18,6 +18,7 @@
 namespace expertd {
 
 struct Ringing;
+struct RowSignals;
 struct Service;
 struct StagePlan;
 struct TallyJob;
@@ -149,6 +150,12 @@ class Backend {
 
   /// Runs a command on the stream. Its buffers are addresses, and it has passed CheckCommand().
   virtual absl::Status Run(const View& view, const Command& command, int sms, Stream stream) = 0;
+  /// The same for the send half of a low-latency combine whose rows are signalled, on their `sms`.
+  virtual absl::Status RunSignalled(const View& view, const Command& command,
+                                    const RowSignals& signals, Stream stream) = 0;
+  /// Holds the stream until all rows of a combine are signalled, as signal_gate.h says.
+  virtual absl::Status Gate(const View& view, const Command& command, const RowSignals& signals,
+                            Stream stream) = 0;
   /// Hands a command to a persistent kernel, and holds the stream as ringer.h says. That kernel
   /// checks it, and puts a refusal on the board.
   virtual absl::Status Ring(const View& view, const Ringing& ringing, Stream stream) = 0;

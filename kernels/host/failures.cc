@@ -5,7 +5,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "kernels/protocol/atomics.h"
+#include "kernels/protocol/signals.h"
 
 namespace expertd {
 namespace {
@@ -184,6 +184,16 @@ std::string HandleText(const Fault& f, const std::string& culprit) {
                          ValueText(f.subject, f.wanted));
 }
 
+/// What a rank has noted if it was waiting for the signal of a row when it gave up.
+std::string SignalText(const Fault& f) {
+  if (f.wanted == 0) return "";
+  const auto missed = BitCast<MissedSignal>(f.wanted);
+  return absl::StrFormat(
+      "; signal %d of its rows has never come, and stands at %d. The kernel that raises it must be "
+      "able to run beside the combine",
+      missed.number - 1, missed.found);
+}
+
 absl::Status Explain(const Fault& f, const std::string& culprit, int own_rank) {
   constexpr const char* kBroken =
       ". The group takes no more operations: reset it, or leave and join again";
@@ -229,12 +239,13 @@ absl::Status Explain(const Fault& f, const std::string& culprit, int own_rank) {
                        "that its peers made next",
                        kBroken));
     case Cause::kMasked:
-      return absl::AbortedError(
-          absl::StrCat("failed: ", culprit, " is masked, and the others go on without it"));
+      return absl::AbortedError(absl::StrCat(
+          "failed: ", culprit, " is masked, and the others go on without it", SignalText(f)));
     case Cause::kTimeout:
-      return absl::DeadlineExceededError(
-          absl::StrFormat("timed out: rank %d waited %g s for %s, which has not posted its part%s",
-                          f.subject, seconds, culprit, kBroken));
+      return absl::DeadlineExceededError(absl::StrFormat(
+          "timed out: rank %d waited %g s for %s%s%s", f.subject, seconds,
+          f.subject == f.rank ? "its own rows" : culprit + ", which has not posted its part",
+          SignalText(f), kBroken));
     case Cause::kPeerLeft:
       return absl::UnavailableError(
           absl::StrCat("failed: ", culprit, " has left or died", kBroken));

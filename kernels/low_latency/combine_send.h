@@ -333,10 +333,11 @@ EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int f
   return true;
 }
 
-/// Sends a lane's units of a row of the token layout, from the unit `first` on.
+/// Sends a lane's units of a `row` of `x` as they are, from the unit `first` on, to a `place` among
+/// the owner's rows.
 template <class Context>
-EXPERTD_HD void PushUnits(Context& c, const Return<Context>& entry, int row, int first) {
-  const bool marked = (entry.form & Form::kMarked) != 0;
+EXPERTD_HD void PushUnits(Context& c, int owner, uint32_t form, int row, int place, int first) {
+  const bool marked = (form & Form::kMarked) != 0;
   const std::byte* from =
       Whole(c.buffer(kX) + int64_t{row} * c.geometry.x_stride + first * sizeof(Unit));
   Run<RunPieces::kPush> run{c.inbox().value_units - first};
@@ -344,8 +345,7 @@ EXPERTD_HD void PushUnits(Context& c, const Return<Context>& entry, int row, int
     run.units[i] =
         c.team.LoadOnceIf(i * kPieceUnits < run.left, from + i * kPieceUnits * sizeof(Unit));
   });
-  Unit* const to =
-      Whole(c.rows_to(entry.owner, marked) + (entry.token * c.inbox().row_stride + first));
+  Unit* const to = Whole(c.rows_to(owner, marked) + (place * c.inbox().row_stride + first));
   run.ForEach(
       [&](int offset, Unit& unit) { PutTerm(c, to + offset, unit, marked ? kMarkKey : 0); });
 }
@@ -377,7 +377,7 @@ EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Conte
   EXPERTD_ROLLED
   for (int run = begin; run < end && !done; run += step) {
     ForEachLane(team, [&](int lane) {
-      if (c.by_token()) return PushUnits(c, to, entry.number, run + lane);
+      if (c.by_token()) return PushUnits(c, to.owner, to.form, entry.number, to.token, run + lane);
       EXPERTD_ROLLED
       while (!done && EXPERTD_RARELY(!ReturnUnits(c, to, returns.sums_for(to.owner), run + lane))) {
         done = !AwaitWeightsSlowly(team, to.owner, to.token, to.used);

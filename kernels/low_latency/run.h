@@ -9,6 +9,7 @@
 //              move each unit to its places as it comes (dispatch_receive.h).
 //   combine    owners post a header and their weights, and each rank returns its rows or their sum
 //              (combine_send.h). The owner adds them up as they come (combine_receive.h).
+//              signalled_send.h has a send half for rows that are still being computed.
 //
 // Steps alternate between two sets of inboxes. A rank posts its header for step n + 1 only after
 // its kernel of step n has ended, and so has emptied all that it has read. That header is the
@@ -219,6 +220,21 @@ EXPERTD_HD void Close(Context& c) {
   if (EXPERTD_RARELY(team.SyncAny(troubled))) ConcludeAfterTrouble<kOp>(team);
 }
 
+/// All that a combine does before it sends rows. Only the closing block gets the `handle`.
+template <class Context>
+EXPERTD_HD void OpenCombine(Context& c, Returns& returns, HandleHeader& handle) {
+  auto& team = c.team;
+  if (c.sends() && team.block() == Max(team.blocks() - 2, 0) && !c.by_token() && !RoundsOnce(c)) {
+    PostWeights(c);
+  }
+  if (c.closes()) {
+    OpenHandle(c, handle);
+    if (c.sends() && c.admitted()) OpenReturns(c, handle, returns);
+    LoadForClosing(c);
+    if (c.fused() && c.admitted()) CheckHeaders(c, handle);
+  }
+}
+
 // These two return false if the command `starts`, and has not gone on to receive.
 
 template <class Context>
@@ -235,18 +251,9 @@ EXPERTD_HD bool RunDispatch(Context& c) {
 
 template <class Context>
 EXPERTD_HD bool RunCombine(Context& c) {
-  auto& team = c.team;
   Returns returns = Returns::For(c);
-  if (c.sends() && team.block() == Max(team.blocks() - 2, 0) && !c.by_token() && !RoundsOnce(c)) {
-    PostWeights(c);
-  }
   HandleHeader handle;
-  if (c.closes()) {
-    OpenHandle(c, handle);
-    if (c.sends() && c.admitted()) OpenReturns(c, handle, returns);
-    LoadForClosing(c);
-    if (c.fused() && c.admitted()) CheckHeaders(c, handle);
-  }
+  OpenCombine(c, returns, handle);
   if (c.sends()) SendCombine(c, returns);
   if (c.starts()) {
     if (!GoesOn(c)) return false;
@@ -281,18 +288,23 @@ EXPERTD_COLD void EndAsSendHalf(Team team) {
   End<kOp>(c);
 }
 
-/// The command has passed the checks, and its buffers are addresses. All blocks of the team must be
-/// able to run at the same time, and have called Prepare(). Returns false if the command
-/// `starts`, and has ended as a send half.
-template <Op kOp, class Team>
-EXPERTD_HD bool Execute(Team& team, const Call& call, Shared& shared) {
+template <class Team>
+EXPERTD_HD Context<Team> Begin(Team& team, const Call& call, Shared& shared) {
   PrefetchInputs(team, call);
   auto c = Context<Team>::For(team, call, shared);
   if (c.closes() && team.thread() == 0) {
     shared.record.began_ns = team.Now();
     if (c.sends() && c.admitted()) PostProgress(c);
   }
+  return c;
+}
 
+/// The command has passed the checks, and its buffers are addresses. All blocks of the team must be
+/// able to run at the same time, and have called Prepare(). Returns false if the command
+/// `starts`, and has ended as a send half.
+template <Op kOp, class Team>
+EXPERTD_HD bool Execute(Team& team, const Call& call, Shared& shared) {
+  auto c = Begin(team, call, shared);
   bool whole = true;
   if constexpr (kOp == Op::kDispatch) {
     whole = RunDispatch(c);

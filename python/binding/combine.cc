@@ -65,11 +65,36 @@ Output ReadRowWeights(const Call& call, Arg given, const HandleForm& form,
   return sums;
 }
 
+/// Takes None or an expertd.Signals.
+void ReadSignals(const Call& call, Arg given, const HandleForm& form, expertd_combine_args& args) {
+  if (given == Py_None) return;
+  if (!PyTuple_Check(given) || PyTuple_Size(given) != 4) {
+    Refuse("signals", given, "an expertd.Signals");
+  }
+  if (form.layout != EXPERTD_LAYOUT_EXPERT) {
+    Refuse("signals", "given", "left out unless the handle is of the expert layout");
+  }
+  const Tensor words = call.device.Read("signals.words", PyTuple_GetItem(given, 0));
+  args.signal_value = Narrow(ReadInteger("signals.value", PyTuple_GetItem(given, 1), 1, INT32_MAX));
+  args.signal_rows = ReadCount("signals.rows", PyTuple_GetItem(given, 2));
+  args.signal_sms = ReadCount("signals.sms", PyTuple_GetItem(given, 3));
+  const int64_t rows = args.signal_rows;
+  const int64_t least = form.local_experts * (rows == 0 ? 1 : RoundUp(form.capacity, rows) / rows);
+  if (!words.here || !words.contiguous || words.type != Type::kInt32 || words.elements < least) {
+    words.Refuse(
+        call.device.On("at least " + std::to_string(least) + " contiguous elements of int32"));
+  }
+  args.signals = reinterpret_cast<const int32_t*>(words.data);
+  // A rank without experts has no words, and an empty tensor has no address.
+  if (least == 0 && words.data == nullptr)
+    args.signal_value = args.signal_rows = args.signal_sms = 0;
+}
+
 }  // namespace
 
 Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weights,
-               Arg biases_given, Arg row_weights, Arg out_given, Arg order, Arg split, Arg lane,
-               Arg sms, Arg stream) {
+               Arg biases_given, Arg row_weights, Arg out_given, Arg order, Arg signals, Arg split,
+               Arg lane, Arg sms, Arg stream) {
   Call call(member, lane, sms, stream);
   const Device& device = call.device;
   const Handle handle = Handle::Read(call, handle_given);
@@ -85,6 +110,7 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
                             .sum = ReadOrder(order),
                             .whole_weights = member.options.whole_weights};
   ReadRows(call, x, form, args);
+  ReadSignals(call, signals, form, args);
   // Ids of another shape than the dispatch's set that of the weights and of the result.
   const Tensor ids = ids_given == Py_None ? Tensor{"ids", ids_given} : device.ReadIds(ids_given);
   const int64_t tokens = ids.absent() ? form.tokens : ids.shape[0];
@@ -114,7 +140,7 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
   Object receive;
   if (splits) {
     const Object held =
-        Tuple(x, handle.memory, ids_given, weights, biases, out.tensor, missing.tensor);
+        Tuple(x, handle.memory, ids_given, weights, biases, signals, out.tensor, missing.tensor);
     receive = call.Split(expertd_combine, args, held,
                          given_out.absent() && PyTuple_Size(biases.get()) == 0);
   } else {

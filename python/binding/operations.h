@@ -18,6 +18,6 @@ Object Count(Member& member, Arg layout, Arg ids, Arg experts, Arg max_tokens, A
 Object Tally(Member& member, Arg ids, Arg experts, Arg stream);
 
 Object Combine(Member& member, Arg x, Arg handle, Arg ids, Arg weights, Arg biases, Arg row_weights,
-               Arg out, Arg order, Arg split, Arg lane, Arg sms, Arg stream);
+               Arg out, Arg order, Arg signals, Arg split, Arg lane, Arg sms, Arg stream);
 
 }  // namespace expertd::binding

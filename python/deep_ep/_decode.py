@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 import expertd
-from deep_ep import _nvfp4
+from deep_ep import _nvfp4, _overlap
 from deep_ep._arguments import Rows, refusal, refuse_wrong_types, require, require_even
 from deep_ep._base import Calls
 from deep_ep._handles import DecodeHandle, Shape
@@ -112,11 +112,20 @@ class DecodeCalls(Calls):
         return_recv_hook: bool = False,
         out: torch.Tensor | None = None,
         combine_wait_recv_cost_stats: torch.Tensor | None = None,
+        overlap: bool = False,
+        packed_recv_count: torch.Tensor | None = None,
+        comp_signal: torch.Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int | None = None,
+        src_signals: torch.Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
         """Returns each token's weighted sum, event and hook.
 
         `topk_idx` says which of the dispatched experts count, and in what order. The result has a
-        row for each of its rows.
+        row for each of its rows. With `overlap` the down product may still be writing `x` on
+        another stream, and the arguments that follow say how it signals its rows.
         """
         if use_logfmt:
             raise NotImplementedError("`use_logfmt` is not supported: rows return as BF16")
@@ -139,7 +148,20 @@ class DecodeCalls(Calls):
                 refuse_wrong_types(locals())
                 raise refusal("x", x, "[local experts, ranks * most tokens, hidden]") from None
             group, gpu, splits = self._routes.get(shape) or self._new_route(shape)
-            stream = _fork(gpu, return_recv_hook) if async_finish else None
+            signals = None
+            if overlap:
+                signals = _overlap.signals_for(
+                    handle.routing,
+                    gpu,
+                    packed_recv_count=packed_recv_count,
+                    comp_signal=comp_signal,
+                    block_m=block_m,
+                    threshold=threshold,
+                    num_sms=num_sms,
+                    src_signals=src_signals,
+                    src_signal_expect_value=src_signal_expect_value,
+                )
+            stream = _fork(gpu, return_recv_hook, overlap) if async_finish else None
             if waits is not None:
                 refuse_wrong_types(locals())
                 ranks = (group.ranks,)
@@ -152,21 +174,22 @@ class DecodeCalls(Calls):
                 weights=topk_weights,
                 out=out,
                 order=self._order,
+                signals=signals,
                 split=splits and return_recv_hook,
                 sms=gpu.decode_sms if gpu else 0,
                 stream=stream,
             )
             if statistics:
                 receive = statistics.after(receive)
+            inputs = x, topk_idx, topk_weights, handle.routing, signals
             if async_finish:
-                inputs = x, topk_idx, topk_weights, handle.routing
                 event = _event_holding(stream, *inputs, got, statistics)
             else:
                 event = EventOverlap()
             # Callers keep a handle for each layer, which must not keep this much memory each.
             handle.combine_buffer = None
             if return_recv_hook and (statistics or not splits):
-                receive = self._hook(gpu, receive)
+                receive = self._hook(gpu, receive, *inputs)
         return out, event, receive
 
     def get_next_low_latency_combine_buffer(self, handle: DecodeHandle) -> torch.Tensor:
@@ -192,11 +215,13 @@ class DecodeCalls(Calls):
             )
         return decode
 
-    def _hook(self, gpu: Gpu | None, receive: Receive | None) -> Hook:
+    def _hook(self, gpu: Gpu | None, receive: Receive | None, *inputs: object) -> Hook:
         """For a call whose receive half is not all of its hook. It runs on the stream that sent.
 
-        A call that went in rounds has no such half, and leaves its hook only the wait.
+        A call that went in rounds has no such half, and leaves its hook only the wait. Until
+        then the hook keeps its `inputs`, whose memory the stream that made them would reuse.
         """
+        held = list(inputs)
         sender = None if gpu is None else gpu.order.current_stream()
 
         def hook() -> None:
@@ -207,15 +232,21 @@ class DecodeCalls(Calls):
                     receive(sender)
                 if gpu is not None:
                     gpu.order.follow()
+                held.clear()
 
         return hook
 
 
-def _fork(gpu: Gpu | None, return_recv_hook: bool) -> torch.cuda.Stream | None:
+def _fork(
+    gpu: Gpu | None, return_recv_hook: bool, overlap: bool = False
+) -> torch.cuda.Stream | None:
     """The stream of a call with `async_finish`."""
     if return_recv_hook:
         raise expertd.ArgumentError("give `async_finish` or `return_recv_hook`, not both")
-    return None if gpu is None else gpu.fork()
+    if gpu is None:
+        return None
+    # The stream of the Buffer's last call has the down product by now, which a fork would wait for.
+    return gpu.branch() if overlap else gpu.fork()
 
 
 def _event_holding(stream: torch.cuda.Stream | None, *held: object) -> EventOverlap:

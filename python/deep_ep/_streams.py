@@ -42,6 +42,11 @@ class Gpu:
         self.order.fork(self.comm_stream)
         return self.comm_stream
 
+    def branch(self) -> torch.cuda.Stream:
+        """The same behind the current stream alone, for a call that finds its own place."""
+        self.comm_stream.wait_stream(torch.cuda.current_stream(self.device))
+        return self.comm_stream
+
     def join(self, stream: torch.cuda.Stream) -> None:
         """Makes `stream` wait for the communication stream."""
         self._joining.record(self.comm_stream)

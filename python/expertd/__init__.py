@@ -10,6 +10,7 @@ from expertd.group import Group
 from expertd.handle import Handle, PackedHandle
 from expertd.results import Combined, Counts, ExpandedRows, ExpertRows, Tally, TokenRows
 from expertd.roster import Invitation, Roster
+from expertd.signals import Signals
 from expertd.sizes import slot_bytes, staging_bytes, window_bytes
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "OperationError",
     "PackedHandle",
     "Roster",
+    "Signals",
     "StreamOrder",
     "Tally",
     "TokenRows",

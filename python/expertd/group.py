@@ -25,6 +25,7 @@ from expertd.errors import ArgumentError, Error
 from expertd.handle import Handle, PackedHandle
 from expertd.results import Combined, Counts, ExpandedRows, ExpertRows, Tally, TokenRows
 from expertd.roster import Roster
+from expertd.signals import Signals
 from expertd.sizes import Layout, Order
 
 if TYPE_CHECKING:
@@ -335,6 +336,7 @@ class Group:
         row_weights: Tensor | None = None,
         out: Tensor | None = None,
         order: Order = "biases_last",
+        signals: Signals | None = None,
         split: bool = False,
         lane: int | None = None,
         sms: int = 0,
@@ -348,15 +350,18 @@ class Group:
 
         In the expert layout, `ids` name the experts that `weights` belong to: any of those that
         the token was dispatched to, in any order, or -1. The result has a row for each of theirs.
+        With `signals` a kernel on another stream may still be writing `x`.
         """
         got = native.combine(
-            self._member, x, handle, ids, weights, biases, row_weights, out, order, split, lane,
-            sms, stream,
+            self._member, x, handle, ids, weights, biases, row_weights, out, order, signals, split,
+            lane, sms, stream,
         )  # fmt: skip
         if not isinstance(got, int):
             return got
         assert ids is not None
-        run = functools.partial(self.combine, x, handle, order=order, lane=lane, sms=sms)
+        run = functools.partial(
+            self.combine, x, handle, order=order, signals=signals, lane=lane, sms=sms
+        )
         return _given_ids.combine(
             self, run, got, x, handle, ids, weights, biases, out, split, stream
         )

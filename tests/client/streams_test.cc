@@ -18,11 +18,19 @@ using testing::ElementsAre;
 
 class ScriptedStreams : public Streams {
  public:
-  absl::Status Wait(Stream stream, Stream other, const Event& /*event*/) override {
-    waits.push_back({*static_cast<char*>(stream), *static_cast<char*>(other)});
+  absl::StatusOr<Event> CreateEvent() override { return std::make_shared<std::string>(); }
+  absl::Status Record(const Event& event, Stream stream) override {
+    *static_cast<std::string*>(event.get()) = *static_cast<char*>(stream) + queued[stream];
+    ++records;
     return absl::OkStatus();
   }
-  bool IsCaptured(Stream stream) override { return captured.contains(stream); }
+  absl::Status Await(Stream stream, const Event& event) override {
+    waits.push_back(*static_cast<char*>(stream) + *static_cast<std::string*>(event.get()));
+    return absl::OkStatus();
+  }
+  std::optional<uint64_t> CaptureOf(Stream stream) override {
+    return captured.contains(stream) ? std::optional(capture) : std::nullopt;
+  }
 
   /// Each question lets the count write its next words. The stream is idle one question later.
   absl::StatusOr<bool> IsIdle(Stream /*stream*/) override {
@@ -32,7 +40,11 @@ class ScriptedStreams : public Streams {
     return false;
   }
 
-  /// "ab" says that the stream a has waited for b.
+  /// Each character is a piece of work.
+  std::map<Stream, std::string> queued;
+  int records = 0;
+  uint64_t capture = 0;
+  /// "ab12" says that the stream a has waited for b, which had the work 1 and 2 by then.
   std::vector<std::string> waits;
   std::set<Stream> captured;
   int32_t* words = nullptr;
@@ -44,6 +56,12 @@ class ScriptedStreams : public Streams {
 class OrderOfStreams : public testing::Test {
  protected:
   std::vector<std::string> TakeWaits() { return std::exchange(streams_->waits, {}); }
+  auto Queue(char& stream, char work) {
+    return [this, &stream, work] {
+      streams_->queued[&stream] += work;
+      return absl::OkStatus();
+    };
+  }
 
   char a_ = 'a', b_ = 'b', c_ = 'c';
   const std::shared_ptr<ScriptedStreams> streams_ = std::make_shared<ScriptedStreams>();
@@ -73,6 +91,32 @@ TEST_F(OrderOfStreams, NoWaitCrossesTheEdgeOfACapture) {
   ASSERT_OK(order_->Follow(&c_));
   ASSERT_OK(order_->Follow(&a_));
   EXPECT_THAT(TakeWaits(), ElementsAre("cb"));
+}
+
+TEST_F(OrderOfStreams, AnOvertakingCallWaitsForEarlierCallsButNotForWhatFollowsThem) {
+  ASSERT_OK(order_->Follow(&a_, Queue(a_, '1')));
+  EXPECT_EQ(streams_->records, 0);
+  ASSERT_OK(order_->Overtake(&b_, Queue(b_, '2')));
+  EXPECT_THAT(TakeWaits(), ElementsAre("ba1"));
+  ASSERT_OK(order_->Follow(&a_, Queue(a_, '3')));
+  EXPECT_THAT(TakeWaits(), ElementsAre("ab2"));
+  streams_->queued[&a_] += 'x';
+  ASSERT_OK(order_->Overtake(&b_, [&] {
+    EXPECT_THAT(TakeWaits(), ElementsAre("ba13"));
+    return Queue(b_, '4')();
+  }));
+  EXPECT_THAT(TakeWaits(), ElementsAre("ba13x"));
+}
+
+TEST_F(OrderOfStreams, ACallOvertakesOnlyWithinTheCaptureOfTheCallBeforeIt) {
+  streams_->captured = {&a_, &b_};
+  ASSERT_OK(order_->Overtake(&a_, Queue(a_, '1')));
+  ++streams_->capture;
+  streams_->queued[&a_] += 'x';
+  ASSERT_OK(order_->Overtake(&b_, Queue(b_, '2')));
+  EXPECT_THAT(TakeWaits(), ElementsAre("ba1x"));
+  ASSERT_OK(order_->Overtake(&c_, Queue(c_, '3')));
+  EXPECT_TRUE(TakeWaits().empty());
 }
 
 class WaitForCounts : public testing::Test {

@@ -8,7 +8,8 @@ add_dependencies(expertd_test_operations expertd)
 add_executable(operations_test suite.cc
   counters_test.cc expanded_test.cc failures_test.cc faults_test.cc formats_test.cc large_test.cc
   nodes_test.cc ordering_test.cc overlaps_test.cc pipe_test.cc random_test.cc refusals_test.cc
-  replay_test.cc rounds_test.cc routing_test.cc shapes_test.cc tally_test.cc weights_test.cc)
+  replay_test.cc rounds_test.cc routing_test.cc shapes_test.cc tally_test.cc weights_test.cc
+  signals_test.cc)
 target_link_libraries(operations_test PRIVATE expertd_test_operations GTest::gtest_main)
 
 foreach(backend cpu cuda)

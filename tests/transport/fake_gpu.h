@@ -52,6 +52,12 @@ class FakeGpu : public Backend {
   absl::StatusOr<Mapping> OpenIpc(const IpcHandle&) override { return No(); }
   absl::Status Fill(void*, uint8_t, uint64_t, Stream) override { return No(); }
   absl::Status Run(const View&, const Command&, int, Stream) override { return No(); }
+  absl::Status RunSignalled(const View&, const Command&, const RowSignals&, Stream) override {
+    return No();
+  }
+  absl::Status Gate(const View&, const Command&, const RowSignals&, Stream) override {
+    return No();
+  }
   absl::Status Ring(const View&, const Ringing&, Stream) override { return No(); }
   absl::Status Stage(const StagePlan&, Stream) override { return No(); }
   absl::Status Tally(const TallyJob&, Stream) override { return No(); }

@@ -444,6 +444,24 @@ typedef struct expertd_combine_args {
   /** Token layout, nonzero: each of `out_weights` is not a sum, but comes from the rank that holds
    * its id, and is 0 for -1. All ranks give the same. */
   int32_t whole_weights;
+  /** Optional, expert layout: [local experts][ceil(ranks * max_tokens / signal_rows)]. With these a
+   * kernel on another stream, or on the CPU another thread, may still be writing `x`. It raises a
+   * word with release order once that word's rows are complete, and no row is read before its word
+   * has reached `signal_value`. Only words with used rows are awaited, and none is written. If they
+   * have not all come within the group's timeout, the combine fails and breaks the group.
+   *
+   * In a group with a stream order, such a call waits for the order's earlier operations, but not
+   * for what has been queued behind those on their streams. Ranks need not agree on any of this. */
+  const int32_t* signals;
+  /** The consecutive rows of an expert that one word stands for; 0 means all. */
+  int32_t signal_rows;
+  /** Above 0. */
+  int32_t signal_value;
+  /** The most SMs that the call takes until all its signals have come, in either placement. It
+   * must leave the writer some. 0 means the call's SMs, but at most a quarter of the device's. */
+  int32_t signal_sms;
+  /** 0. */
+  int32_t reserved2;
 } expertd_combine_args;
 
 /** One message of a pipeline. Only its two ends take part, and it has no sequence number on the
