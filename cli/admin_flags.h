@@ -18,6 +18,7 @@ class AdminFlags {
   using Run = std::function<Result(const AdminClient&, const AdminOptions&)>;
 
   explicit AdminFlags(CLI::App& app) {
+    AddSocket(app);
     AddLooking(app);
     AddChanging(app);
     const Run doctor = [this](const AdminClient& daemon, const AdminOptions& options) {
@@ -33,6 +34,8 @@ class AdminFlags {
   const AdminOptions& options() const { return options_; }
   /// Empty unless the command line names one of these commands.
   const Run& chosen() const { return chosen_; }
+  /// Whether that command is about the node's daemon, for which no private one may stand in.
+  bool is_about_node() const { return name_ == "drain" || name_ == "doctor"; }
 
  private:
   static CLI::Option* AddDuration(CLI::App& command, const std::string& name, absl::Duration& value,
@@ -47,13 +50,20 @@ class AdminFlags {
     return command.add_option_function<std::string>(name, parse, help)->type_name("DURATION");
   }
 
-  CLI::App& Add(CLI::App& parent, const std::string& name, const std::string& help, Run run) {
-    CLI::App& command = *parent.add_subcommand(name, help);
-    command.callback([this, run = std::move(run)] { chosen_ = run; });
+  void AddSocket(CLI::App& command) {
     // AdminClient reads the variable. With envname(), every other command would store it here too,
     // over the flag.
     command.add_option("--socket", options_.socket, "The daemon's socket [$EXPERTD_SOCKET]")
         ->type_name("PATH");
+  }
+
+  CLI::App& Add(CLI::App& parent, const std::string& name, const std::string& help, Run run) {
+    CLI::App& command = *parent.add_subcommand(name, help);
+    command.callback([this, name, run = std::move(run)] {
+      chosen_ = run;
+      name_ = name;
+    });
+    AddSocket(command);
     AddDuration(command, "--wait", options_.wait, "How long to wait for its answer [5s]");
     command.add_flag("--json", options_.json, "Print JSON");
     return command;
@@ -99,6 +109,7 @@ class AdminFlags {
   void AddChanging(CLI::App& app) {
     CLI::App& timeout = *app.add_subcommand("timeout", "Show or change how long ranks wait");
     timeout.require_subcommand(1);
+    AddSocket(timeout);
     WithGroup(Add(timeout, "get", "Show it", RunGetTimeout), false);
     CLI::App& set = Add(timeout, "set", "Change it, also for waits in progress", RunSetTimeout);
     AddDuration(WithGroup(set, true), "duration", options_.timeout, "As in 30s")->required();
@@ -120,6 +131,7 @@ class AdminFlags {
   AdminOptions options_;
   DoctorOptions doctor_;
   Run chosen_;
+  std::string name_;
 };
 
 }  // namespace expertd::cli

@@ -3,11 +3,13 @@
 #include <iostream>
 
 #include "absl/strings/str_split.h"
+#include "base/status.h"
 #include "cli/admin_client.h"
 #include "cli/admin_flags.h"
 #include "cli/bench/bench.h"
 #include "cli/bench/flags.h"
 #include "cli/completion.h"
+#include "cli/find_daemon.h"
 
 namespace expertd::cli {
 namespace {
@@ -35,8 +37,18 @@ ExitCode Report(const absl::Status& status) {
   }
 }
 
+absl::StatusOr<AdminClient> OpenDaemon(const AdminFlags& flags) {
+  std::string socket = flags.options().socket;
+  if (socket.empty() && !flags.is_about_node()) {
+    EXPERTD_ASSIGN_OR_RETURN(socket, ChoosePrivateDaemon(flags.options().group));
+    if (!socket.empty())
+      std::cerr << "expertctl: asking the private daemon at " << Printable(socket) << '\n';
+  }
+  return AdminClient::Open(socket, flags.options().wait);
+}
+
 ExitCode RunChosen(const AdminFlags& flags) {
-  const auto daemon = AdminClient::Open(flags.options().socket, flags.options().wait);
+  const auto daemon = OpenDaemon(flags);
   const Result result = daemon.ok() ? flags.chosen()(*daemon, flags.options()) : daemon.status();
   if (!result.ok()) return Report(result.status());
   return *result == Outcome::kWell ? kSuccess : kUnwell;
@@ -68,12 +80,10 @@ Syntax SyntaxOf(const CLI::App& command) {
 }
 
 std::vector<std::string> GroupNames(const std::string& socket) {
-  const auto daemon = AdminClient::Open(socket, absl::Seconds(1));
-  const auto status = daemon.ok() ? daemon->Status() : daemon.status();
-  std::vector<std::string> names;
-  if (status.ok()) {
-    for (const v1::GroupStatus& group : status->groups()) names.push_back(group.name());
-  }
+  std::vector<std::string> names = GroupNamesAt(socket);
+  if (!socket.empty()) return names;
+  for (const std::string& own : FindPrivateDaemons())
+    std::ranges::move(GroupNamesAt(own), std::back_inserter(names));
   return names;
 }
 
@@ -103,6 +113,7 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? kSuccess : kBadUsage;
   }
   if (admin.chosen()) return RunChosen(admin);
+  if (bench_options.socket.empty()) bench_options.socket = admin.options().socket;
   if (bench->parsed()) return Report(RunBench(bench_options));
   std::cout << CompletionScript(shell);
   return kSuccess;

@@ -125,7 +125,8 @@ class BufferBase(Calls):
             "`num_nvl_bytes`": num_nvl_bytes,
             "`num_rdma_bytes`": num_rdma_bytes,
         }
-        roster, self._processes = _peers.meet(rank, all_gather, shared | settings)
+        purpose = "decode" if low_latency_mode else "prefill"
+        roster, self._processes = _peers.meet(rank, all_gather, shared | settings, purpose)
         _settings.check(settings)
         self._order = _settings.order(settings)
         self.group = comm if group is None else group

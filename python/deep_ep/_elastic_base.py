@@ -85,7 +85,7 @@ class ElasticBase:
             "`allow_multiple_reduction`": bool(allow_multiple_reduction),
         }
         all_gather = _peers.all_gather_over(group)
-        self._roster, self._processes = _peers.meet(group.rank(), all_gather, shared)
+        self._roster, self._processes = _peers.meet(group.rank(), all_gather, shared, "elastic")
         slots = Slots(group.size(), len(self._roster.node_sizes) > 1)
         if num_bytes is None:
             slot = _slot_for_one_round(slots.ranks, *sized, allow_multiple_reduction)

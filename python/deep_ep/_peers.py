@@ -47,7 +47,7 @@ def agree(all_gather: AllGather, shared: Mapping[str, object]) -> tuple[str, ...
     return tuple(process for process, _ in everyone)
 
 
-def meet(rank: int, all_gather: AllGather, shared: Mapping[str, object]) -> Peers:
+def meet(rank: int, all_gather: AllGather, shared: Mapping[str, object], purpose: str) -> Peers:
     """Collective. The ranks agree before any of them starts a daemon."""
     processes = agree(all_gather, shared)
-    return Peers(expertd.Roster.gathered(rank, all_gather), processes)
+    return Peers(expertd.Roster.gathered(rank, all_gather, purpose=purpose), processes)

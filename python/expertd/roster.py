@@ -78,14 +78,19 @@ class Roster:
         timeout: float | None = None,
         ranks: int | None = None,
         node_ranks: int = 0,
+        purpose: str = "",
     ) -> Roster:
         """Collective over any all-gather of Python objects, such as mpi4py's.
+
+        The name is rank 0's program, its `purpose` and a random part, as in "vllm-decode-3fa2c1d0".
 
         With more `ranks` than take part in that, the others start absent, and come in later by an
         `invitation`. `node_ranks` says how many a node is to hold then.
         """
         timeout = _settings.timeout(timeout)
-        everyone = _gather(rank, all_gather, lambda: _introduce(socket, timeout, ranks, node_ranks))
+        everyone = _gather(
+            rank, all_gather, lambda: _introduce(socket, timeout, ranks, node_ranks, purpose)
+        )
         mine, first = everyone[rank], everyone[0]
         sizes = tuple(len(list(run)) for _, run in itertools.groupby(p.node for p in everyone))
         present, ranks = len(everyone), first.ranks or len(everyone)
@@ -216,7 +221,11 @@ def _with_absent(sizes: tuple[int, ...], absent: int, each: int) -> tuple[int, .
 
 
 def _introduce(
-    given_socket: str | None, timeout: float | None, ranks: int | None, node_ranks: int
+    given_socket: str | None,
+    timeout: float | None,
+    ranks: int | None,
+    node_ranks: int,
+    purpose: str,
 ) -> _Introduction:
     path = _daemon.shared_socket(given_socket)
     shared = None if path is None else Daemon(path, "", timeout)
@@ -224,7 +233,8 @@ def _introduce(
     gpu, gpus = _current_gpu(), _hosts.gpus()
     outgrows = gpu and gpus < (ranks or 0) and (shared is None or shared.peer_address())
     room = _settings.node_ranks(node_ranks), gpus if outgrows else 0
-    name, secret = f"py-{secrets.token_hex(8)}", secrets.token_hex(32)
+    name = "-".join(filter(None, [_settings.group_name(), purpose, secrets.token_hex(4)]))
+    secret = secrets.token_hex(32)
     host = _hosts.boot_id(), socket.gethostname()
     return _Introduction(name, secret, gpu, *host, node, path, ranks, *room)
 
