@@ -19,10 +19,15 @@ void AddProblems(const v1::GroupStatus& group, Health& health) {
     if (!node.unreachable().empty()) add(" cannot reach node ", Printable(node.name()));
   }
   for (const v1::RankStatus& rank : group.ranks()) {
-    if (!rank.masked().empty()) {
+    // The group's other problems name the cause.
+    if (rank.bystander()) continue;
+    if (rank.has_stopped_ms()) {
+      add(": rank ", rank.rank(), " is stopped or frozen",
+          rank.masked().empty() ? "" : ", and masked");
+    } else if (!rank.masked().empty()) {
       add(": rank ", rank.rank(), " is masked: ", PrintableMessage(rank.masked()));
     } else if (rank.state() == v1::RANK_STATE_LEFT) {
-      add(": rank ", rank.rank(), " has left");
+      add(": rank ", rank.rank(), " has left or died");
     } else if (rank.state() == v1::RANK_STATE_ENGINE_LOST) {
       add(": rank ", rank.rank(), " has lost its engine");
     }

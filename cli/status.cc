@@ -33,6 +33,7 @@ std::string Progress(const v1::RankStatus& rank) {
 std::vector<std::string> Row(const v1::RankStatus& rank) {
   const std::string state =
       absl::StrCat(Word(v1::RankState_Name(rank.state()), "RANK_STATE_"),
+                   rank.has_stopped_ms() ? ", stopped" : "",
                    rank.masked().empty() ? "" : ", masked", rank.slow() ? ", slow" : "");
   // Of a rank on another node, the daemon knows only the worker and its progress.
   if (rank.device().empty()) {

@@ -47,6 +47,10 @@ Result RunWhy(const AdminClient& daemon, const AdminOptions& options) {
                     RankAndNode(group, culprit.rank()), "\n  ", PrintableMessage(culprit.reason()),
                     "\n");
   }
+  for (const v1::Culprit& bystander : why.bystanders()) {
+    absl::StrAppend(&causes, "held up: rank ", RankAndNode(group, bystander.rank()), "\n  ",
+                    PrintableMessage(bystander.reason()), "\n");
+  }
   for (const v1::NodeStatus& node : group.nodes()) {
     if (node.unreachable().empty()) continue;
     absl::StrAppendFormat(&causes, "node %s did not answer: %s\n", Printable(node.name()),

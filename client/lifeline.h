@@ -13,9 +13,9 @@
 
 namespace expertd::client {
 
-/// Shows the daemon that the worker lives and has the windows mapped. It ends the rank's waits once
-/// the program interrupts them, or the engine has died. A supervisor sees that death sooner, but it
-/// may have died too.
+/// Shows the daemon that the worker lives, runs and has the windows mapped. It ends the rank's
+/// waits once the program interrupts them, or the engine has died. A supervisor sees that death
+/// sooner, but it may have died too.
 class LifelineKeeper {
  public:
   /// `file` is the process's only descriptor of `board`.
@@ -40,12 +40,16 @@ class LifelineKeeper {
 
  private:
   void Watch() {
-    while (!stopping_.WaitFor(absl::Milliseconds(250))) {
+    uint64_t beats = 1;
+    StoreRelaxed(PulseOf(board_), beats);
+    while (!stopping_.WaitFor(kPulseInterval)) {
+      StoreRelaxed(PulseOf(board_), ++beats);
       if (interruption_.raised()) SetAbort(Abort::kCancelled);
       if (!pause_.TryLock()) continue;
       if (!IsHeld(file_->get(), Lifeline::kEngine)) SetAbort(Abort::kEngineLost);
       pause_.Unlock();
     }
+    StoreRelaxed(PulseOf(board_), 0);
   }
 
   const std::shared_ptr<const Fd> file_;

@@ -55,6 +55,7 @@ absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings, const 
   request.set_node_ranks(options.node_ranks);
   request.set_standby(options.standby != 0);
   request.set_timeout_ms(options.timeout_ms);
+  request.set_regroup_ms(options.regroup_ms);
   request.set_park_after_us(options.park_after_us);
   request.set_first_sequence(options.first_sequence);
   request.set_fail_together(true);

@@ -25,7 +25,7 @@ add_executable(expertd
   engine/region_table.cc engine/run.cc engine/work_queue.cc
   supervisor/event_loop.cc supervisor/registry.cc supervisor/registry_join.cc supervisor/run.cc
   supervisor/group/chronicle.cc supervisor/group/claims.cc supervisor/group/describe.cc
-  supervisor/group/group.cc supervisor/group/seats.cc
+  supervisor/group/group.cc supervisor/group/pulse_watch.cc supervisor/group/seats.cc
   supervisor/joining/rendezvous.cc supervisor/joining/roll.cc
   supervisor/rpc/admin_service.cc supervisor/rpc/denial_server.cc supervisor/rpc/fd_front.cc
   supervisor/rpc/fd_request.cc supervisor/rpc/grpc_front.cc supervisor/rpc/listener.cc

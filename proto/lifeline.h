@@ -1,8 +1,12 @@
 // Locks on a board's file, by which worker and engine show that they live. The kernel drops a
-// process's lock when that ends, and any process can see it, from any PID namespace.
+// process's lock when that ends, and any process can see it, from any PID namespace. A worker also
+// shows that it runs, by a pulse.
 #pragma once
 
 #include <fcntl.h>
+
+#include "absl/time/time.h"
+#include "kernels/protocol/board.h"
 
 namespace expertd {
 
@@ -22,6 +26,15 @@ inline bool IsHeld(int board, Lifeline line) {
     .l_type = F_WRLCK, .l_start = static_cast<off_t>(line), .l_len = 1
   };
   return fcntl(board, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+/// A thread of the worker counts up this often. The count is 0 where there is no such thread.
+constexpr absl::Duration kPulseInterval = absl::Milliseconds(250);
+
+/// The count is the last word of the board's file, on a cache line that no kernel reads.
+inline uint64_t& PulseOf(Board& board) {
+  static_assert(sizeof(Board) + 64 <= kBoardBytes);
+  return reinterpret_cast<uint64_t*>(&board)[kBoardBytes / sizeof(uint64_t) - 1];
 }
 
 }  // namespace expertd

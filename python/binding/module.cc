@@ -11,9 +11,9 @@ namespace expertd::binding {
 namespace {
 
 Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placement, Arg policy,
-            Arg sms, Arg timeout_ms, Arg rendezvous, Arg transport, Arg daemon, Arg order,
-            Arg watch, Arg reword, Arg detach, Arg whole_weights, Arg hooks, Arg staging_bytes,
-            Arg initial_ranks, Arg node_ranks, Arg standby, Arg owner) {
+            Arg sms, Arg timeout_ms, Arg regroup_ms, Arg rendezvous, Arg transport, Arg daemon,
+            Arg order, Arg watch, Arg reword, Arg detach, Arg whole_weights, Arg hooks,
+            Arg staging_bytes, Arg initial_ranks, Arg node_ranks, Arg standby, Arg owner) {
   expertd_join_options options = ReadWindow(window);
   options.socket = PyBytes_AsString(socket);
   if (options.socket == nullptr) throw Raised();
@@ -24,6 +24,7 @@ Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placemen
   options.policy = static_cast<expertd_policy>(ReadChoice("policy", policy, {"fail", "mask"}));
   options.sms = ReadCount("sms", sms);
   options.timeout_ms = ReadInteger("timeout", timeout_ms, 0, INT64_MAX);
+  options.regroup_ms = ReadInteger("regroup", regroup_ms, 0, INT64_MAX);
   options.rendezvous = ReadText("rendezvous", rendezvous);
   options.transport = ReadText("transport", transport);
   options.staging_bytes = ReadBytes("staging_bytes", staging_bytes);

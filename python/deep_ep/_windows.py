@@ -27,6 +27,9 @@ from deep_ep._streams import Gpu, Gpus, engine_sms
 # A window that is sized by a model's first layer leaves room for layers with this top-k.
 ROOM_FOR_TOPK = 8
 
+# After a loss vLLM's ranks stop until they are told to clean the mask, but not all in one step.
+REGROUP_SECONDS = 1.0
+
 
 class Route(NamedTuple):
     """How the calls of one shape go."""
@@ -173,6 +176,7 @@ class Windows:
                 *(roster, device, gpu, sms),
                 slot_bytes=slot,
                 policy="mask" if masks else "fail",
+                regroup=REGROUP_SECONDS if masks else None,
                 high_throughput_only=self._slots.high_throughput_only,
             )
         except expertd.Error as error:

@@ -65,6 +65,7 @@ class Group:
         pipe_bytes: int = 0,
         pipe_depth: int = 0,
         policy: Policy = "fail",
+        regroup: float | None = None,
         rendezvous: str | None = None,
         transport: str | None = None,
         high_throughput_only: bool = False,
@@ -79,8 +80,8 @@ class Group:
     ) -> None:
         """Joins, and waits for all ranks. `peers` as a name needs `rank` and `ranks`.
 
-        The options are those of expertd_join_options, but `timeout` is in seconds. With
-        `watch`, a failure on the GPU that no call raises within a second ends the process.
+        The options are those of expertd_join_options, but `timeout` and `regroup` are in seconds.
+        With `watch`, a failure on the GPU that no call raises within a second ends the process.
         """
         self.device = resolve_device(device)
         if stream_order is not None and getattr(stream_order, "device", None) != self.device:
@@ -88,6 +89,7 @@ class Group:
         if hooks and stream_order is None and self.device.type == "cuda":
             raise ArgumentError("on a GPU, `hooks` needs a `stream_order`")
         timeout, watch = _settings.timeout(timeout), _settings.watch(watch, policy == "fail")
+        regroup = _settings.regroup(regroup)
         roster = _roster_of(peers, rank, ranks, timeout)
         self.name, self.rank, self.ranks = roster.name, roster.rank, roster.ranks
         window = {
@@ -101,6 +103,7 @@ class Group:
         joined = native.join(
             *(self.device, os.fsencode(roster.daemon.socket), roster.name, roster.rank, window),
             *(placement, policy, sms, math.ceil((timeout or 0) * 1000)),
+            math.ceil(regroup * 1000),
             *(rendezvous or roster.rendezvous, transport, roster.daemon),
             *(stream_order and stream_order._order, watch, reword, detach, whole_weights),
             *(hooks, staging_bytes),

@@ -60,6 +60,11 @@ class BlameTest : public testing::Test {
     return lane(waiter, index);
   }
 
+  void Stop(int number, int64_t since_ms) {
+    rank(number).set_stopped_ms(since_ms);
+    state_.NoteSetbacks(now_);
+  }
+
   void Finish(int number, uint64_t operation) {
     lane(number).set_finished(operation);
     lane(number).set_finished_ms(kTimeoutMs);
@@ -224,6 +229,62 @@ TEST_F(BlameTest, ASilentDaemonsRankIsBlamedWhateverItWasLastDoing) {
   EXPECT_EQ(Verdicts(), "0 blames rank 2");
   EXPECT_EQ(Judge(state_, 0, 0, now_).value_or(v1::Finding()).detail(),
             "the daemon of rank 2 (node n1, pid 102) does not answer: it is out");
+}
+
+TEST_F(BlameTest, RanksThatHaveNotPostedAreLateFromTheOperationsFirstWait) {
+  rank(1).set_idle_ms(kTimeoutMs);
+  Wait(0, 1, kCombine).set_waited_ms(1);
+  lane(0).set_held_ms(kTimeoutMs);
+  lane(1).set_posted(kDispatch);
+  EXPECT_EQ(Verdicts(), "0 blames rank 1");
+  lane(1).set_posted(kCombine);
+  EXPECT_EQ(Verdicts(), "");
+}
+
+TEST_F(BlameTest, AStoppedRankGoesBeforeOneThatItMayHoldUp) {
+  rank(1).set_idle_ms(kTimeoutMs);
+  Wait(0, 1, kDispatch);
+  Stop(4, kTimeoutMs / 2);
+  EXPECT_EQ(Verdicts(), "");
+  Stop(4, kTimeoutMs);
+  EXPECT_EQ(Verdicts(), "0 blames rank 4");
+
+  ASSERT_TRUE(state_.Add(Judge(state_, 0, 0, now_).value_or(v1::Finding())));
+  EXPECT_EQ(Verdicts(), "");
+  now_ += absl::Milliseconds(kTimeoutMs / 2);
+  lane(0).set_waited_ms(kTimeoutMs * 3 / 2);
+  EXPECT_EQ(Verdicts(), "0 blames rank 1");
+  EXPECT_TRUE(Judge(state_, 0, 0, now_).value_or(v1::Finding()).bystander());
+}
+
+TEST_F(BlameTest, AStopExcusesNoRankThatWasLateLongBefore) {
+  rank(0).set_timeout_ms(10 * kTimeoutMs);
+  rank(1).set_idle_ms(10 * kTimeoutMs);
+  Wait(0, 1, kDispatch).set_waited_ms(10 * kTimeoutMs);
+  Stop(4, kTimeoutMs);
+  EXPECT_EQ(Verdicts(), "0 blames rank 1");
+  EXPECT_FALSE(Judge(state_, 0, 0, now_).value_or(v1::Finding()).bystander());
+}
+
+TEST_F(BlameTest, AGroupThatRegroupsIsImpatientOnlyJustAfterALoss) {
+  v1::Table table = TwoRanksOnEachNode();
+  table.mutable_terms()->set_regroup_ms(100);
+  GroupState state(table, 0, now_);
+  for (int number = 0; number < kRanks; ++number) state.SetStage(number, v1::STAGE_RUNNING);
+  Wait(0, 1, kDispatch).set_waited_ms(100);
+  state.readings(0) = rank(0);
+  state.readings(1).set_idle_ms(kTimeoutMs);
+  const auto sets_aside = [&](absl::Duration later) {
+    return Judge(state, 0, 0, now_ + later).value_or(v1::Finding()).bystander();
+  };
+  state.SetAbsent(5, v1::STAGE_VACANT, v1::ABSENCE_LEFT, "left");
+  state.NoteSetbacks(now_);
+  EXPECT_FALSE(sets_aside(absl::Seconds(1)));
+  state.SetAbsent(4, v1::STAGE_VACANT, v1::ABSENCE_WORKER_LOST, "died");
+  state.NoteSetbacks(now_);
+  EXPECT_FALSE(sets_aside(absl::Milliseconds(99)));
+  EXPECT_TRUE(sets_aside(absl::Milliseconds(100)));
+  EXPECT_FALSE(sets_aside(absl::Seconds(11)));
 }
 
 TEST_F(BlameTest, OfAFailedLinkTheEndThatHasLostMorePeersIsMasked) {

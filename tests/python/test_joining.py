@@ -100,7 +100,11 @@ def test_private_and_shared_daemons_do_not_mix(rank, socket):
 
 @cpu_only
 def test_bad_settings_are_refused(rank):
-    for name, value in [("EXPERTD_TIMEOUT", "soon"), ("EXPERTD_WATCH", "no")]:
+    for name, value in [
+        ("EXPERTD_TIMEOUT", "soon"),
+        ("EXPERTD_WATCH", "no"),
+        ("EXPERTD_GROUP_NAME", "x" * 65),
+    ]:
         with environment(**{name: value}), pytest.raises(expertd.ArgumentError, match=name):
             rank.join()
     for name, value in [
@@ -109,6 +113,8 @@ def test_bad_settings_are_refused(rank):
         ("heap_bytes", -1),
         ("rank", 0),
         ("policy", "hope"),
+        ("regroup", -1),
+        ("regroup", 1),
     ]:
         with pytest.raises(expertd.ArgumentError, match=name):
             rank.join(**{name: value})

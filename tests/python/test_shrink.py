@@ -109,12 +109,16 @@ sys.stdin.read()
 
 
 @cpu_only
-def test_the_others_scale_down_past_a_killed_worker(rank, tmp_path):
+@pytest.mark.parametrize("parks", [False, True])
+def test_the_others_scale_down_past_a_killed_worker(rank, tmp_path, parks):
+    """If rank 1 `parks`, it has heard of the death in another way, and stops a step early."""
     pair = dist.new_group([0, 1])
     if rank.index == 2:
         return
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    mortal = start_python(MORTAL_RANK, tmp_path, **pipes) if rank.index == 0 else None
+    settings = {"EXPERTD_TIMEOUT": "600", "EXPERTD_REGROUP": "" if parks else "600"}
+    source = f"import os; os.environ.update({settings}){MORTAL_RANK}"
+    mortal = start_python(source, tmp_path, **pipes) if rank.index == 0 else None
 
     def allgather(mine):
         values = [None, None]
@@ -130,13 +134,18 @@ def test_the_others_scale_down_past_a_killed_worker(rank, tmp_path):
         deep_ep.Buffer(None, 0, 16 << 20, True, enable_shrink=True, comm=comm),
         Batch(rank),
     )
-    assert_layer(buffer, batch)
+    with environment(**settings):
+        assert_layer(buffer, batch)
     dist.barrier(pair)
     if mortal:
         with mortal:
             mortal.kill()
         assert mortal.returncode == -signal.SIGKILL
-    assert_layer(buffer, batch, 2)
+    if not parks:
+        assert_layer(buffer, batch, 2)
+    elif rank.index == 0:
+        assert_layer(buffer, batch, 1, 2)
+    dist.barrier(pair)
     clean(buffer)
     buffer.low_latency_update_mask_buffer(2, True)
     assert_layer(buffer, Batch(rank, 1), 2)

@@ -15,7 +15,10 @@ foreach(target recovery_worker expertd_test_stage recovery_times)
   target_compile_options(${target} PRIVATE -O0)
 endforeach()
 
-add_executable(recovery_test chaos_test.cc daemons_test.cc gpu_test.cc recovery_test.cc)
-target_link_libraries(recovery_test PRIVATE expertd_kernels expertd_test_stage GTest::gtest_main)
+add_executable(recovery_test
+  bystanders_test.cc chaos_test.cc daemons_test.cc events_test.cc gpu_test.cc recovery_test.cc)
+target_link_libraries(recovery_test PRIVATE
+  expertd_admin expertd_kernels expertd_test_stage GTest::gtest_main)
+add_dependencies(recovery_test expertctl)
 gtest_discover_tests(recovery_test TEST_PREFIX recovery. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
   PROPERTIES TIMEOUT 600 LABELS recovery RESOURCE_LOCK cpu)

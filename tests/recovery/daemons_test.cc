@@ -114,6 +114,10 @@ TEST_F(Daemons, WorkersMayLiveInOtherNamespaces) {
   }
   ASSERT_OK(Begin({.cluster = {.flags = {"--init"}, .prefix = [&](int) { return prefix; }}}));
   EXPECT_EQ(stage().Group(0).ranks(0).worker_pid(), 0);
+  rank(1).Signal(SIGSTOP);
+  EXPECT_TRUE(Soon([&] { return stage().Group(0).ranks(1).has_stopped_ms(); }));
+  rank(1).Signal(SIGCONT);
+  EXPECT_TRUE(Soon([&] { return !stage().Group(0).ranks(1).has_stopped_ms(); }));
   rank(2).Signal(SIGKILL);
   ASSERT_OK(stage().AwaitSteps(Bit(2)));
   stage().Cast(2);

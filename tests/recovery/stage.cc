@@ -110,7 +110,8 @@ void Stage::Cast(int rank) {
                       .heap_bytes = 1 << 20,
                       .timeout_ms = 60'000,
                       .policy = options_.policy,
-                      .pipe_bytes = 256};
+                      .pipe_bytes = 256,
+                      .regroup_ms = absl::ToInt64Milliseconds(options_.regroup)};
     script.recovers = options_.recovers;
     script.step_limit = options_.steps ? INT64_MAX : 0;
     script.pause_ms = 5;

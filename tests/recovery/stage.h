@@ -49,6 +49,7 @@ struct StageOptions {
   expertd_backend backend = EXPERTD_BACKEND_CPU;
   /// In force once all have joined. By default no test lasts as long.
   absl::Duration timeout = absl::Hours(1);
+  absl::Duration regroup;
   bool recovers = true;
   /// Whether workers take steps from the start.
   bool steps = true;

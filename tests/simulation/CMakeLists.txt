@@ -30,7 +30,8 @@ endfunction()
 
 set(fails "seed [0-9]+, after [0-9]+ faults")
 add_mutant(without_weighing partition.cc "!rift.by_them && !rift.by_us" true "${fails}")
-add_mutant(without_chains blame.cc "LongestWait(state, peer) != nullptr ||" "false &&" "${fails}")
+add_mutant(without_chains blame.cc "LongestWait(state, peer) == nullptr &&" "true ||" "${fails}")
+add_mutant(without_bystanders blame.cc "stop->rank != peer" false "${fails}")
 add_mutant(without_own_numbers epochs.cc "- 1 - state.own_site()" "- 1" "${fails}")
 add_mutant(without_write_offs group_machine.cc "state_.WriteOff(rank)" "(void)0" "${fails}")
 add_mutant(without_meeting meeting.cc "HasCard(state.stage(other))"

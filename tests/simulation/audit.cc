@@ -14,6 +14,7 @@ constexpr absl::Duration kLongestMeeting = Seconds(120);
 
 void Audit::Acquit() {
   suspects_.reset();
+  parked_.reset();
   sides_ = false;
   epochs_.erase(epochs_.begin(), epochs_.lower_bound(std::ranges::min(last_epochs_)));
 }
@@ -27,6 +28,7 @@ void Audit::OnWrite(const GroupState& state, const action::Board& order) {
   if (std::holds_alternative<action::Board::Expel>(order.write) && !suspects_[rank]) {
     const v1::Absence absence = state.rank(rank).absence();
     if (absence != v1::ABSENCE_ACCUSED && absence != v1::ABSENCE_LEFT_BEHIND) return;
+    if (parked_[rank] && state.bystander(rank)) return;
     // Innocent ranks that have gone on without the majority give way when that comes back.
     const bool outnumbered =
         sides_ && std::cmp_greater_equal(2 * suspects_.count(), world_.ranks());
@@ -53,6 +55,10 @@ void Audit::OnPrepare(int rank, const v1::Epoch& epoch) {
   if (!std::ranges::equal(first.absent(), epoch.absent()) ||
       first.first_sequence() != epoch.first_sequence() || first.origin() != epoch.origin()) {
     world_.Violate(absl::StrFormat("two histories: two epochs have the number %d", epoch.number()));
+  }
+  for (const int absent : epoch.absent()) {
+    if (!parked_[absent]) continue;
+    world_.Violate(absl::StrFormat("wrong blame: a reset has not waited for rank %d", absent));
   }
   if (std::exchange(last_epochs_[rank], epoch.number()) < epoch.number()) return;
   world_.Violate(

@@ -15,6 +15,8 @@ class Audit {
   explicit Audit(World& world) : world_(world), last_epochs_(world.ranks()) {}
 
   void Suspect(const RankSet& ranks) { suspects_ |= ranks; }
+  /// The rank may be masked as a bystander, but no epoch may begin without it.
+  void Park(int rank) { parked_[rank] = true; }
   /// From now on, sides may run apart.
   void AllowSides() { sides_ = true; }
   void Acquit();
@@ -35,6 +37,7 @@ class Audit {
 
   World& world_;
   RankSet suspects_;
+  RankSet parked_;
   bool sides_ = false;
   std::map<uint64_t, v1::Epoch> epochs_;
   std::vector<uint64_t> last_epochs_;

@@ -22,6 +22,7 @@ v1::Table MakeTable(const World& world) {
   terms.set_group("g");
   terms.set_policy(world.scenario().masks ? v1::POLICY_MASK : v1::POLICY_FAIL);
   terms.set_timeout_ms(absl::ToInt64Milliseconds(world.scenario().timeout));
+  terms.set_regroup_ms(absl::ToInt64Milliseconds(world.scenario().regroup));
   for (int site = 0; site < world.sites(); ++site)
     table.add_sites()->set_name(absl::StrCat("n", site));
   for (int rank = 0; rank < world.ranks(); ++rank) {

@@ -15,6 +15,13 @@ constexpr absl::Duration kCallLimit = Seconds(2);
 /// What it takes a daemon to send a report. It sends one after another.
 constexpr absl::Duration kSendTime = absl::Microseconds(50);
 
+/// As in daemon/supervisor/group/pulse_watch.cc, for a worker in another PID namespace.
+std::optional<absl::Duration> SeenStopped(const Rank& rank, absl::Time now) {
+  if (!rank.stopped_since || rank.hung_until <= now) return absl::ZeroDuration();
+  if (now - *rank.stopped_since < Seconds(1)) return std::nullopt;
+  return now - *rank.stopped_since;
+}
+
 }  // namespace
 
 struct Daemon::Trade {
@@ -236,7 +243,8 @@ void Daemon::Observe() {
                       {.lanes = {rank.lane},
                        .failure = rank.failure,
                        .timeout = world_.scenario().timeout,
-                       .engine_stopped = rank.engine_stopped_until > world_.now()},
+                       .engine_stopped = rank.engine_stopped_until > world_.now(),
+                       .worker_stopped = SeenStopped(rank, world_.now())},
                       world_.now());
   }
 }

@@ -34,13 +34,20 @@ bool Faults::Strike() {
   if ((kind >= 9 && world_.sites() == 1) || ((kind == 5 || kind == 6) && !world_.scenario().masks))
     return false;
   switch (kind) {
-    case 0: KillWorker(rank, SomeTime(), halfway); break;
+    case 0:
+      alone_&& world_.scenario().regroup != absl::ZeroDuration()
+          ? KillAndPark(rank, SomeTime())
+          : KillWorker(rank, SomeTime(), halfway);
+      break;
     case 1:
       world_.Note(absl::StrCat("FAULT: rank ", rank, " leaves"));
       Suspect(rank);
       cluster_.daemon(site).EndWorker(rank, /*orderly=*/true);
       break;
-    case 2: HangWorker(rank, SomeTime(), halfway); break;
+    case 2:
+      world_.OneIn(2) ? HangWorker(rank, SomeTime(), halfway)
+                      : StopWorker(rank, SomeTime(), halfway);
+      break;
     case 3: KillEngine(rank); break;
     case 4: StopEngine(rank, SomeTime()); break;
     case 5:
@@ -85,8 +92,30 @@ void Faults::HangWorker(int rank, absl::Duration duration, bool halfway) {
   Suspect(rank);
   if (halfway) cluster_.kernels().BeginHalfway(rank);
   absl::Time& until = world_.rank(rank).hung_until;
+  if (until <= world_.now()) world_.rank(rank).stopped_since.reset();
   until = std::max(until, world_.now() + duration);
   Lasts(duration);
+}
+
+void Faults::StopWorker(int rank, absl::Duration duration, bool halfway) {
+  HangWorker(rank, duration, halfway);
+  std::optional<absl::Time>& since = world_.rank(rank).stopped_since;
+  since = since.value_or(world_.now());
+  if (!alone_) return;
+  // It stays innocent. Its own collective gives up a little after the group's timeout.
+  const int bystander = OtherThan(rank);
+  world_.Note(absl::StrCat("it is stopped, and holds up rank ", bystander));
+  cluster_.Hold(bystander, std::min(duration, world_.scenario().timeout + Milliseconds(400)));
+}
+
+void Faults::KillAndPark(int rank, absl::Duration downtime) {
+  KillWorker(rank, downtime, /*halfway=*/false);
+  const int survivor = OtherThan(rank);
+  const absl::Duration pause = world_.Between({}, world_.scenario().timeout - Milliseconds(300));
+  world_.Note(absl::StrCat("rank ", survivor, " pauses for ", absl::FormatDuration(pause)));
+  cluster_.audit().Park(survivor);
+  cluster_.Hold(survivor, pause);
+  Lasts(pause);
 }
 
 void Faults::KillEngine(int rank) {
@@ -198,6 +227,10 @@ void Faults::ReportLinks(const RankSet& finders, const RankSet& lost, absl::Dura
 }
 
 void Faults::Suspect(int rank) { cluster_.audit().Suspect(Only(rank)); }
+
+int Faults::OtherThan(int rank) {
+  return (rank + 1 + world_.Below(world_.ranks() - 1)) % world_.ranks();
+}
 
 void Faults::Silence(const RankSet& ranks) {
   cluster_.audit().AllowSides();

@@ -23,6 +23,10 @@ class Faults {
  private:
   /// Returns false if the group is not of a kind that the chosen fault can strike.
   bool Strike();
+  /// Stops a worker's process. Another may then wait for it outside the group's operations.
+  void StopWorker(int rank, absl::Duration duration, bool halfway);
+  /// Kills a worker, after which another pauses for recovery.
+  void KillAndPark(int rank, absl::Duration downtime);
   void KillEngine(int rank);
   void StopEngine(int rank, absl::Duration duration);
   void Mask(int rank, bool by_operator);
@@ -32,6 +36,7 @@ class Faults {
   /// Has the transports of some `finders` report that they no longer reach some of `lost`.
   void ReportLinks(const RankSet& finders, const RankSet& lost, absl::Duration within);
   void Suspect(int rank);
+  int OtherThan(int rank);
   /// For a fault that stops a daemon's word. That alone masks nobody.
   void Silence(const RankSet& ranks);
   /// Mostly short, and otherwise up to well beyond the timeout.

@@ -42,6 +42,7 @@ Scenario ScenarioOf(uint64_t seed) {
   scenario.timeout = Milliseconds(1500 + dice() % 1000);
   scenario.eager = dice() % 2 == 0;
   scenario.restless = scenario.eager && dice() % 2 == 0;
+  if (scenario.masks && dice() % 3 == 0) scenario.regroup = Seconds(1);
   return scenario;
 }
 

@@ -25,6 +25,8 @@ struct Scenario {
   bool eager = false;
   /// Whether they also reset now and then while any rank is masked.
   bool restless = false;
+  /// As JoinRequest's `regroup_ms`.
+  absl::Duration regroup;
 };
 
 /// A rank's worker, its engine and its board.
@@ -37,6 +39,8 @@ struct Rank {
   bool seated = false;
   /// Until then the worker does nothing, and its wait stands still.
   absl::Time hung_until = absl::InfinitePast();
+  /// If it hangs because its process is stopped: since when.
+  std::optional<absl::Time> stopped_since;
   /// When it begins its next operation or reset, or is replaced.
   absl::Time acts_at;
   /// Since when it is in its operation or its meeting.

@@ -11,11 +11,6 @@ namespace {
 /// Notes the present value, and returns whether it has just become true.
 bool Rises(bool& told, bool now) { return !std::exchange(told, now) && now; }
 
-bool IsDeath(v1::Absence absence) {
-  return absence == v1::ABSENCE_WORKER_LOST || absence == v1::ABSENCE_ENGINE_LOST ||
-         absence == v1::ABSENCE_NODE_LOST;
-}
-
 }  // namespace
 
 void Chronicle::Found() {
@@ -107,9 +102,8 @@ void Chronicle::UpdatePart(int rank, bool slow) {
     log_.Add(AboutRank(v1::EVENT_KIND_RANK_SLOW, rank, "keeps others waiting"));
   const auto finding = state_.findings().find(rank);
   const bool accused = finding != state_.findings().end();
-  const bool bystander = accused && finding->second.bystander();
-  if (Rises(told.timed_out,
-            accused && !bystander && FaultOf(finding->second).cause == Cause::kTimeout)) {
+  if (Rises(told.timed_out, accused && !finding->second.bystander() &&
+                                FaultOf(finding->second).cause == Cause::kTimeout)) {
     log_.Add(AboutRank(v1::EVENT_KIND_RANK_TIMED_OUT, rank,
                        "is at fault: " + ExplainFinding(state_, finding->second)));
   }
@@ -117,7 +111,7 @@ void Chronicle::UpdatePart(int rank, bool slow) {
   if (state_.masked(rank) && lost && Rises(told.masked, true)) {
     v1::Event event =
         AboutRank(v1::EVENT_KIND_RANK_MASKED, rank, "is masked: " + ExplainAbsence(state_, rank));
-    event.set_bystander(bystander);
+    event.set_bystander(state_.bystander(rank));
     log_.Add(std::move(event));
   }
   if (Rises(told.resetting, report.stage() == v1::STAGE_WAITING && !report.newcomer()))

@@ -1,5 +1,6 @@
 #include "daemon/supervisor/group/describe.h"
 
+#include <algorithm>
 #include <map>
 
 #include "absl/strings/str_format.h"
@@ -29,6 +30,8 @@ v1::RankStatus DescribeRank(const GroupState& state, int rank) {
   status.set_timeout_ms(report.timeout_ms());
   status.set_node(state.node_of(rank));
   if (state.masked(rank)) status.set_masked(ExplainAbsence(state, rank));
+  status.set_bystander(state.masked(rank) && state.bystander(rank));
+  if (state.stopped(rank)) status.set_stopped_ms(report.stopped_ms());
   for (int lane = 0; lane < kLanes; ++lane) {
     v1::LaneStatus& out = *status.add_lanes();
     if (lane >= report.lanes_size()) continue;
@@ -56,6 +59,49 @@ std::string ExplainDelay(const GroupState& state, int rank, bool waits) {
   if (state.rank(rank).engine_stopped()) return "its engine is stopped";
   if (waits) return "it waits, by way of others, for itself";
   return "it has not posted its part, and waits for nobody";
+}
+
+enum class Guilt { kRank, kLink, kBystander };
+/// By rank, with the reason.
+using Suspects = std::map<int, std::pair<Guilt, std::string>>;
+
+Guilt GuiltOf(const v1::Finding* finding) {
+  return finding != nullptr && FaultOf(*finding).cause == Cause::kLinkDown ? Guilt::kLink
+                                                                           : Guilt::kRank;
+}
+
+/// Those that are known whether or not anybody waits.
+Suspects SuspectsByState(const GroupState& state) {
+  Suspects suspects;
+  if (const v1::Finding* verdict = state.verdict())
+    suspects[FaultOf(*verdict).rank] = {GuiltOf(verdict), ExplainFinding(state, *verdict)};
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    const v1::RankReport& report = state.rank(rank);
+    if (state.stopped(rank) && !state.silent(rank)) {
+      suspects.try_emplace(rank, Guilt::kRank,
+                           "its worker has been stopped or frozen for " +
+                               absl::FormatDuration(absl::Milliseconds(report.stopped_ms())));
+    }
+    if (!state.gone(rank) || state.unused(rank)) continue;
+    const bool resets = state.asks(rank) && !report.returning();
+    suspects.try_emplace(
+        rank, resets || state.bystander(rank) ? Guilt::kBystander : GuiltOf(state.accusation(rank)),
+        ExplainAbsence(state, rank));
+  }
+  return suspects;
+}
+
+v1::Wait DescribeWait(const GroupState& state, int rank, int lane) {
+  const v1::LaneReport& found = *WaitOf(state, rank, lane);
+  v1::Wait wait;
+  wait.set_rank(rank);
+  wait.set_lane(lane);
+  wait.set_operation(static_cast<v1::Operation>(ProgressOp(found.posted())));
+  wait.set_sequence(ProgressSequence(found.posted()));
+  wait.set_peer(found.waiting_for());
+  wait.set_waited_ms(absl::ToInt64Milliseconds(LatenessOf(state, rank, lane)));
+  wait.set_link(NameLink(state, found.waiting_for(), rank));
+  return wait;
 }
 
 }  // namespace
@@ -93,47 +139,38 @@ v1::GroupStatus DescribeGroup(const GroupState& state) {
   return status;
 }
 
-v1::WhyResponse ExplainWaits(const GroupState& state) {
+v1::WhyResponse ExplainWaits(const GroupState& state, absl::Time now) {
   v1::WhyResponse response;
-  std::map<int, std::pair<bool, std::string>> culprits;
-  if (const v1::Finding* verdict = state.verdict()) {
-    culprits[FaultOf(*verdict).rank] = {FaultOf(*verdict).cause == Cause::kLinkDown,
-                                        ExplainFinding(state, *verdict)};
-  }
+  Suspects suspects = SuspectsByState(state);
   for (int rank = 0; rank < state.ranks(); ++rank) {
-    if (state.gone(rank) && !state.unused(rank)) {
-      const v1::Finding* accusation = state.accusation(rank);
-      culprits.try_emplace(rank, accusation && FaultOf(*accusation).cause == Cause::kLinkDown,
-                           ExplainAbsence(state, rank));
-    }
     for (int lane = 0; lane < kLanes && !state.silent(rank); ++lane) {
-      const v1::LaneReport* found = WaitOf(state, rank, lane);
-      if (found == nullptr) continue;
-      const int peer = found->waiting_for();
-      v1::Wait& wait = *response.add_waits();
-      wait.set_rank(rank);
-      wait.set_lane(lane);
-      wait.set_operation(static_cast<v1::Operation>(ProgressOp(found->posted())));
-      wait.set_sequence(ProgressSequence(found->posted()));
-      wait.set_peer(peer);
-      wait.set_waited_ms(found->waited_ms());
-      wait.set_link(NameLink(state, peer, rank));
+      if (WaitOf(state, rank, lane) == nullptr) continue;
+      const v1::Wait& wait = *response.add_waits() = DescribeWait(state, rank, lane);
+      const int peer = wait.peer();
       const std::vector<int> chain = ChainOf(state, rank, lane);
       if (!state.silent(peer) && IsUndelivered(state, rank, lane)) {
-        culprits[peer] = {
-            true, absl::StrFormat("it has sent its part, which has not reached rank %d over %s",
-                                  rank, wait.link())};
+        suspects[peer] = {
+            Guilt::kLink,
+            absl::StrFormat("it has sent its part, which has not reached rank %d over %s", rank,
+                            wait.link())};
+      } else if (const std::optional<int> culprit = HinderedBy(state, rank, lane, now);
+                 culprit && chain.size() == 1) {
+        suspects.try_emplace(peer, Guilt::kBystander, ExplainHoldUp(state, *culprit));
       } else if (chain.size() == 1 || chain.back() == rank) {
-        culprits.try_emplace(chain.back(), false,
+        suspects.try_emplace(chain.back(), Guilt::kRank,
                              ExplainDelay(state, chain.back(), chain.size() > 1));
       }
     }
   }
-  for (const auto& [rank, why] : culprits) {
-    v1::Culprit& culprit = *response.add_culprits();
-    culprit.set_rank(rank);
-    culprit.set_link(why.first);
-    culprit.set_reason(why.second);
+  // A rank that calls reset while nothing else is wrong is what holds the others up.
+  const bool explained = std::ranges::any_of(
+      suspects, [](const auto& suspect) { return suspect.second.first < Guilt::kBystander; });
+  for (const auto& [rank, why] : suspects) {
+    v1::Culprit& entry = why.first == Guilt::kBystander && explained ? *response.add_bystanders()
+                                                                     : *response.add_culprits();
+    entry.set_rank(rank);
+    entry.set_link(why.first == Guilt::kLink);
+    entry.set_reason(why.second);
   }
   return response;
 }

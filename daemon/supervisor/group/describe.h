@@ -8,6 +8,6 @@ namespace expertd {
 /// All but what only a rank's own daemon knows.
 v1::GroupStatus DescribeGroup(const GroupState& state);
 /// All but the group.
-v1::WhyResponse ExplainWaits(const GroupState& state);
+v1::WhyResponse ExplainWaits(const GroupState& state, absl::Time now);
 
 }  // namespace expertd

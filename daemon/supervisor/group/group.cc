@@ -405,7 +405,7 @@ v1::WhyResponse Group::Why() {
     if (!unheard) break;
   }
   v1::GroupStatus status = DescribeLocked();
-  v1::WhyResponse response = ExplainWaits(state());
+  v1::WhyResponse response = ExplainWaits(state(), SteadyNow());
   *response.mutable_group() = std::move(status);
   return response;
 }

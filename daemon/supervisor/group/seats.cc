@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "daemon/common/process.h"
+#include "proto/lifeline.h"
 
 namespace expertd {
 namespace {
@@ -96,6 +97,10 @@ void Seats::Sample(GroupMachine& machine, absl::Time now) {
     sample.timeout = member.page().timeout();
     sample.engine_stopped = engines_matter && seat.engine_stopped;
     sample.cancelled = member.cancelled();
+    if (!sample.cancelled) {
+      sample.worker_stopped = seat.pulse.Look(LoadRelaxed(PulseOf(member.page().board())),
+                                              member.connection().peer.pid, now);
+    }
     machine.Observe(rank, sample, now);
     for (const wire::LinkError& error : member.TakeLinkErrors()) {
       if (sample.cancelled) break;

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "daemon/supervisor/engines/member.h"
+#include "daemon/supervisor/group/pulse_watch.h"
 #include "daemon/supervisor/machines/group_machine.h"
 
 namespace expertd {
@@ -29,6 +30,7 @@ struct Seat {
 
   absl::Time engine_looked_at = absl::InfinitePast();
   bool engine_stopped = false;
+  PulseWatch pulse;
 };
 
 /// This site's ranks of a group. It reads and writes their boards, and is not thread-safe.

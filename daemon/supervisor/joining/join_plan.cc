@@ -64,6 +64,12 @@ absl::Status CheckFields(const v1::JoinRequest& request) {
     return absl::InvalidArgumentError(
         absl::StrFormat("`timeout_ms` is %d, but must not be negative", request.timeout_ms()));
   }
+  if (request.regroup_ms() < 0 ||
+      (request.regroup_ms() > 0 && request.policy() != v1::POLICY_MASK)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("`regroup_ms` is %d, but must be 0, or positive with the policy mask",
+                        request.regroup_ms()));
+  }
   if (request.first_sequence() > kMaxFirstSequence) {
     return absl::InvalidArgumentError(
         absl::StrFormat("`first_sequence` is %d, but must be at most %d", request.first_sequence(),
@@ -198,6 +204,9 @@ absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer) {
   }
   if (ours.policy != theirs.policy) {
     return disagree("policy", PolicyName(present), PolicyName(newcomer));
+  }
+  if (present.request.regroup_ms() != newcomer.request.regroup_ms()) {
+    return disagree("regroup_ms", present.request.regroup_ms(), newcomer.request.regroup_ms());
   }
   if (ours.pipe_bytes != theirs.pipe_bytes) {
     return disagree("pipe_bytes", ours.pipe_bytes, theirs.pipe_bytes);

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "daemon/supervisor/machines/explain.h"
 #include "kernels/host/failures.h"
 
 namespace expertd {
@@ -14,6 +15,11 @@ namespace {
 
 /// A report that is older than this is no evidence against a rank.
 constexpr absl::Duration kFresh = absl::Milliseconds(200);
+
+/// A wait that began longer than this before a stop or a loss is not of its making.
+constexpr absl::Duration kLead = absl::Seconds(1);
+/// Nor is one that began later than this after a loss: the group has then gone on.
+constexpr absl::Duration kAftermath = absl::Seconds(10);
 
 bool IsPipe(uint64_t progress) {
   return ProgressOp(progress) == Op::kSend || ProgressOp(progress) == Op::kReceive;
@@ -51,39 +57,53 @@ bool IsDeadlock(const GroupState& state, int rank, const std::vector<int>& chain
          });
 }
 
-}  // namespace
-
-const v1::LaneReport* WaitOf(const GroupState& state, int rank, int lane) {
-  const v1::LaneReport& report = LaneOf(state, rank, lane);
-  return report.has_waiting_for() && state.active(rank) ? &report : nullptr;
+/// Whether the rank has waited for nobody for so long.
+bool IsIdle(const GroupState& state, int peer, absl::Duration time) {
+  return LongestWait(state, peer) == nullptr &&
+         absl::Milliseconds(state.rank(peer).idle_ms()) + kIdleTick >= time;
 }
 
-std::vector<int> ChainOf(const GroupState& state, int rank, int lane) {
-  std::vector<int> chain;
-  std::set<int> seen = {rank};
-  for (const v1::LaneReport* wait = WaitOf(state, rank, lane); wait != nullptr;
-       wait = LongestWait(state, chain.back())) {
-    chain.push_back(wait->waiting_for());
-    if (!seen.insert(chain.back()).second || state.silent(chain.back())) break;
+/// Whether the rank still takes part, though it has been stopped for so long.
+bool IsStoppedFor(const GroupState& state, int rank, absl::Duration time) {
+  return state.stopped(rank) && state.active(rank) && state.accusation(rank) == nullptr &&
+         absl::Milliseconds(state.rank(rank).stopped_ms()) + kIdleTick >= time;
+}
+
+/// Whether `other` has not posted the operation in which `rank` waits.
+bool IsBehind(const GroupState& state, int other, int rank, int lane) {
+  const uint64_t ours = LaneOf(state, rank, lane).posted();
+  const uint64_t theirs = LaneOf(state, other, lane).posted();
+  if (ours == 0 || IsPipe(ours) || IsPipe(theirs) || state.silent(other)) return false;
+  return theirs == 0 || ProgressSequence(theirs) < ProgressSequence(ours);
+}
+
+absl::Time StartOf(const GroupState& state, int rank, int lane, absl::Time now) {
+  return now - LatenessOf(state, rank, lane);
+}
+
+/// The longest of all waits, none of which may last until its kernel gives up by itself.
+absl::Duration LongestLateness(const GroupState& state) {
+  int64_t longest_ms = 0;
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    if (const v1::LaneReport* wait = LongestWait(state, rank))
+      longest_ms = std::max(longest_ms, wait->waited_ms());
   }
-  return chain;
+  return absl::Milliseconds(longest_ms);
 }
 
-bool IsUndelivered(const GroupState& state, int rank, int lane) {
-  const v1::LaneReport& wait = LaneOf(state, rank, lane);
-  const v1::LaneReport& theirs = LaneOf(state, wait.waiting_for(), lane);
-  return state.node_of(wait.waiting_for()) != state.node_of(rank) && !IsPipe(wait.posted()) &&
-         theirs.finished() != 0 && !IsPipe(theirs.finished()) &&
-         ProgressSequence(theirs.finished()) >= ProgressSequence(wait.posted()) &&
-         theirs.finished_ms() >= wait.waited_ms() / 2;
+bool Regroups(const GroupState& state, int rank, int lane, absl::Time now) {
+  return state.masks() && state.table().terms().regroup_ms() > 0 && state.last_loss() &&
+         !IsPipe(LaneOf(state, rank, lane).posted()) &&
+         StartOf(state, rank, lane, now) < state.last_loss()->until + kAftermath;
 }
 
-std::optional<v1::Finding> Judge(const GroupState& state, int rank, int lane, absl::Time now) {
+std::optional<v1::Finding> JudgeTimeout(const GroupState& state, int rank, int lane,
+                                        absl::Time now) {
   const v1::LaneReport* wait = WaitOf(state, rank, lane);
   const int64_t timeout_ms = state.rank(rank).timeout_ms();
-  if (wait == nullptr || wait->waited_ms() < timeout_ms) return std::nullopt;
+  const absl::Duration timeout = absl::Milliseconds(timeout_ms);
+  if (LatenessOf(state, rank, lane) < timeout) return std::nullopt;
   const int peer = wait->waiting_for();
-  if (state.gone(peer) || state.accusation(peer) != nullptr) return std::nullopt;
   const auto blame = [&](Cause cause, int culprit, const std::string& detail) {
     return MakeFinding(Revocation::For(cause, culprit, rank, timeout_ms * 1'000'000), detail);
   };
@@ -124,13 +144,120 @@ std::optional<v1::Finding> Judge(const GroupState& state, int rank, int lane, ab
         last +
             ", and it waits in turn: the ranks have issued their operations in different orders");
   }
-  const int64_t idle_ms = state.rank(peer).idle_ms();
-  if (LongestWait(state, peer) != nullptr ||
-      idle_ms + absl::ToInt64Milliseconds(kIdleTick) < timeout_ms) {
+  if (!IsIdle(state, peer, timeout)) return std::nullopt;
+  if (state.stopped(peer))
+    return blame(Cause::kTimeout, peer, last + ", and its worker is stopped");
+  if (state.rank(peer).engine_stopped())
+    return blame(Cause::kTimeout, peer, last + ", and its engine is stopped");
+
+  // A stopped rank goes first, and one that it may have held up gets time to come after that.
+  if (const auto& stop = state.last_stop();
+      stop && stop->rank != peer && StartOf(state, rank, lane, now) >= stop->since - kLead) {
+    if (IsStoppedFor(state, stop->rank, timeout) && IsFresh(state, stop->rank, now)) {
+      return blame(Cause::kTimeout, stop->rank,
+                   absl::StrCat("its worker is stopped, and so may hold up rank ", peer));
+    }
+    if (now - stop->until < timeout / 2 && LongestLateness(state) < 2 * timeout)
+      return std::nullopt;
+  }
+  v1::Finding finding = blame(Cause::kTimeout, peer, last);
+  if (const std::optional<int> culprit = HinderedBy(state, rank, lane, now);
+      culprit && state.masks())
+    MarkBystander(state, *culprit, finding);
+  return finding;
+}
+
+/// What follows from a loss before the timeout has run out.
+std::optional<v1::Finding> JudgeAftermath(const GroupState& state, int rank, int lane,
+                                          absl::Time now) {
+  if (!state.last_loss()) return std::nullopt;
+  const int lost = state.last_loss()->rank;
+  if (!state.masks()) {
+    // The operation cannot end, and a kernel that waits for its peers in turn has yet to notice.
+    if (state.rank(lost).absence() != v1::ABSENCE_WORKER_LOST || !IsBehind(state, lost, rank, lane))
+      return std::nullopt;
+    return MakeFinding(Revocation::For(Cause::kPeerLeft, lost, rank),
+                       absl::StrCat("rank ", lost, ": ", ExplainAbsence(state, lost)));
+  }
+  const int peer = WaitOf(state, rank, lane)->waiting_for();
+  const absl::Duration regroup = absl::Milliseconds(state.table().terms().regroup_ms());
+  if (!Regroups(state, rank, lane, now) || !IsFresh(state, peer, now) || state.silent(peer) ||
+      std::min(LatenessOf(state, rank, lane), now - state.last_loss()->until) < regroup ||
+      !IsIdle(state, peer, regroup) || IsUndelivered(state, rank, lane)) {
     return std::nullopt;
   }
-  return blame(Cause::kTimeout, peer,
-               last + (state.rank(peer).engine_stopped() ? ", and its engine is stopped" : ""));
+  v1::Finding finding = MakeFinding(
+      Revocation::For(Cause::kMasked, peer, rank),
+      absl::StrFormat("it is set aside until the next reset, as rank %d has waited %s for it", rank,
+                      absl::FormatDuration(regroup)));
+  MarkBystander(state, lost, finding);
+  return finding;
+}
+
+}  // namespace
+
+const v1::LaneReport* WaitOf(const GroupState& state, int rank, int lane) {
+  const v1::LaneReport& report = LaneOf(state, rank, lane);
+  return report.has_waiting_for() && state.active(rank) ? &report : nullptr;
+}
+
+std::vector<int> ChainOf(const GroupState& state, int rank, int lane) {
+  std::vector<int> chain;
+  std::set<int> seen = {rank};
+  for (const v1::LaneReport* wait = WaitOf(state, rank, lane); wait != nullptr;
+       wait = LongestWait(state, chain.back())) {
+    chain.push_back(wait->waiting_for());
+    if (!seen.insert(chain.back()).second || state.silent(chain.back())) break;
+  }
+  return chain;
+}
+
+bool IsUndelivered(const GroupState& state, int rank, int lane) {
+  const v1::LaneReport& wait = LaneOf(state, rank, lane);
+  const v1::LaneReport& theirs = LaneOf(state, wait.waiting_for(), lane);
+  return state.node_of(wait.waiting_for()) != state.node_of(rank) && !IsPipe(wait.posted()) &&
+         theirs.finished() != 0 && !IsPipe(theirs.finished()) &&
+         ProgressSequence(theirs.finished()) >= ProgressSequence(wait.posted()) &&
+         theirs.finished_ms() >= wait.waited_ms() / 2;
+}
+
+absl::Duration LatenessOf(const GroupState& state, int rank, int lane) {
+  const v1::LaneReport& wait = LaneOf(state, rank, lane);
+  const bool behind = IsBehind(state, wait.waiting_for(), rank, lane);
+  return absl::Milliseconds(std::max(wait.waited_ms(), behind ? wait.held_ms() : 0));
+}
+
+std::optional<int> HinderedBy(const GroupState& state, int rank, int lane, absl::Time now) {
+  const int peer = LaneOf(state, rank, lane).waiting_for();
+  if (state.stopped(peer) || state.rank(peer).engine_stopped() || state.silent(peer) ||
+      state.gone(peer)) {
+    return std::nullopt;
+  }
+  const absl::Time start = StartOf(state, rank, lane, now);
+  for (const auto& setback : {state.last_stop(), state.last_loss()}) {
+    if (!setback || start < setback->since - kLead || start >= setback->until + kAftermath)
+      continue;
+    // Of a rank that is merely late too, nobody can tell which holds up which.
+    if (state.stopped(setback->rank) || IsDeath(state.rank(setback->rank).absence()))
+      return setback->rank;
+  }
+  return std::nullopt;
+}
+
+absl::Duration PatienceOf(const GroupState& state, int rank, int lane, absl::Time now) {
+  const int64_t timeout_ms = state.rank(rank).timeout_ms();
+  return absl::Milliseconds(Regroups(state, rank, lane, now)
+                                ? std::min(timeout_ms, state.table().terms().regroup_ms())
+                                : timeout_ms);
+}
+
+std::optional<v1::Finding> Judge(const GroupState& state, int rank, int lane, absl::Time now) {
+  const v1::LaneReport* wait = WaitOf(state, rank, lane);
+  if (wait == nullptr) return std::nullopt;
+  const int peer = wait->waiting_for();
+  if (state.gone(peer) || state.accusation(peer) != nullptr) return std::nullopt;
+  std::optional<v1::Finding> finding = JudgeTimeout(state, rank, lane, now);
+  return finding ? finding : JudgeAftermath(state, rank, lane, now);
 }
 
 Resolution ResolveComplaints(const GroupState& state) {

@@ -21,7 +21,18 @@ std::vector<int> ChainOf(const GroupState& state, int rank, int lane);
 /// Whether the awaited rank has long since sent what a wait is for, over the network.
 bool IsUndelivered(const GroupState& state, int rank, int lane);
 
-/// What is wrong, once a wait of one of this site's ranks has lasted for its timeout. A rank is to
+/// For how long the awaited rank has kept a wait's operation waiting. A kernel may wait for its
+/// peers in turn, but all that have not posted the operation have been late from its first wait on.
+absl::Duration LatenessOf(const GroupState& state, int rank, int lane);
+
+/// A stopped or dead rank that may hold up the awaited one, as in an all-reduce of the workers'
+/// own.
+std::optional<int> HinderedBy(const GroupState& state, int rank, int lane, absl::Time now);
+
+/// How late the awaited rank may be: the timeout, or less in a group that regroups after a loss.
+absl::Duration PatienceOf(const GroupState& state, int rank, int lane, absl::Time now);
+
+/// What is wrong, once a wait of one of this site's ranks has outlasted its patience. A rank is to
 /// blame only if it has itself waited for nobody for as long, so one fault never looks like two.
 std::optional<v1::Finding> Judge(const GroupState& state, int rank, int lane, absl::Time now);
 

@@ -1,5 +1,6 @@
 #include "daemon/supervisor/machines/board_watch.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "kernels/protocol/atomics.h"
@@ -48,6 +49,7 @@ void BoardWatch::Take(const BoardSample& sample, int ranks, absl::Time now,
     v1::LaneReport& out = *report.add_lanes();
     if (seen.waited.Update(lane.waited_ns, now)) last_wait_ = now;
     seen.finished.Update(lane.finished, now);
+    if (seen.posted.Update(lane.posted, now)) seen.held_since = absl::InfiniteFuture();
     out.set_posted(lane.posted);
     out.set_finished(lane.finished);
     if (lane.finished != 0)
@@ -56,6 +58,10 @@ void BoardWatch::Take(const BoardSample& sample, int ranks, absl::Time now,
     if (InRange(awaited, ranks) && now - seen.waited.changed < kStill) {
       out.set_waiting_for(static_cast<int32_t>(awaited));
       out.set_waited_ms(static_cast<int64_t>(lane.waited_ns / 1'000'000));
+      // A wait that is read just as its operation ends must not count for the next.
+      if (seen.posted.changed == now) continue;
+      seen.held_since = std::min(seen.held_since, now - absl::Milliseconds(out.waited_ms()));
+      out.set_held_ms(absl::ToInt64Milliseconds(now - seen.held_since));
     }
   }
   report.set_idle_ms(absl::ToInt64Milliseconds(now - last_wait_));

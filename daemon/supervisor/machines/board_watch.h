@@ -19,6 +19,8 @@ struct BoardSample {
   std::optional<Fault> failure;
   absl::Duration timeout;
   bool engine_stopped = false;
+  /// For how long its worker has been stopped, which is 0 if that runs. Empty if nothing is new.
+  std::optional<absl::Duration> worker_stopped;
   /// Whether its operations have been cancelled, as its membership is ending.
   bool cancelled = false;
 };
@@ -43,6 +45,9 @@ class BoardWatch {
   struct Lane {
     Seen waited;
     Seen finished;
+    Seen posted;
+    /// When the first long wait began that has been seen since `posted` changed.
+    absl::Time held_since = absl::InfiniteFuture();
   };
 
   std::array<Lane, kLanes> lanes_;

@@ -7,11 +7,16 @@ namespace {
 
 constexpr uint64_t kMostSkipped = 1 << 20;
 
+/// A bystander has as long to call reset as if it still ran.
+bool IsSetAside(const GroupState& state, int rank) {
+  return state.bystander(rank) && state.rank(rank).absence() == v1::ABSENCE_ACCUSED;
+}
+
 bool IsAwaited(const GroupState& state, int rank) {
   if (state.asks(rank)) return false;
   if (!state.masks()) return true;
   // A rank that runs holds the epoch up even if it is absent, since it may be on a larger side.
-  if (!state.silent(rank)) return state.stage(rank) <= v1::STAGE_RUNNING;
+  if (!state.silent(rank)) return state.stage(rank) <= v1::STAGE_RUNNING || IsSetAside(state, rank);
   // A lost supervisor masks nobody.
   if (state.stage(rank) == v1::STAGE_WAITING) return !state.excluded(rank) && !state.barred(rank);
   return !state.gone(rank);

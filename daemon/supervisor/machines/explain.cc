@@ -54,6 +54,16 @@ std::string ExplainFinding(const GroupState& state, const v1::Finding& finding) 
   return finding.detail().empty() ? text : absl::StrCat(text, "; ", finding.detail());
 }
 
+std::string ExplainHoldUp(const GroupState& state, int culprit) {
+  return absl::StrCat("it may be held up by ", state.Name(culprit),
+                      state.stopped(culprit) ? ", whose worker is stopped" : ", which is lost");
+}
+
+void MarkBystander(const GroupState& state, int culprit, v1::Finding& finding) {
+  finding.set_bystander(true);
+  finding.set_detail(absl::StrCat(finding.detail(), "; ", ExplainHoldUp(state, culprit)));
+}
+
 std::string ExplainAbsence(const GroupState& state, int rank) {
   const v1::RankReport& report = state.rank(rank);
   if (report.newcomer() && report.stage() != v1::STAGE_VACANT)

@@ -37,6 +37,7 @@ Actions GroupMachine::Seat(const std::map<int, int>& workers, bool newcomers, ab
       own.set_newcomer(newcomers);
       own.set_returning(newcomers);
       own.set_engine_lost(false);
+      own.clear_stopped_ms();
     });
   }
   return React({state_, now});
@@ -76,10 +77,12 @@ Actions GroupMachine::Close(int rank, absl::Time now) {
 
 Actions GroupMachine::Vacate(int rank, v1::Absence absence, const std::string& reason,
                              absl::Time now) {
+  Turn turn{state_, now};
+  watchdog_.TakeLastFailure(turn, rank);
   meetings_.erase(rank);
   boards_.Detach(rank);
   state_.SetAbsent(rank, v1::STAGE_VACANT, absence, reason);
-  return React({state_, now});
+  return React(std::move(turn));
 }
 
 Actions GroupMachine::LoseEngine(int rank, absl::Time now) {
@@ -94,6 +97,7 @@ void GroupMachine::CountEngineRestart() {
 
 Actions GroupMachine::Meet(int rank, const Meeting::Terms& terms, absl::Time now) {
   Turn turn{state_, now};
+  watchdog_.TakeLastFailure(turn, rank);
   meetings_.try_emplace(rank, turn, rank, terms);
   return React(std::move(turn));
 }
@@ -113,6 +117,12 @@ Actions GroupMachine::Withdraw(int rank, const absl::Status& status, absl::Time 
 }
 
 void GroupMachine::Observe(int rank, const BoardSample& sample, absl::Time now) {
+  if (const std::optional<absl::Duration> stopped = sample.worker_stopped) {
+    v1::RankReport& own = state_.readings(rank);
+    const bool runs = *stopped == absl::ZeroDuration();
+    if (runs == own.has_stopped_ms()) state_.Announce();
+    runs ? own.clear_stopped_ms() : own.set_stopped_ms(absl::ToInt64Milliseconds(*stopped));
+  }
   if (boards_.IsCurrent(state_, rank)) watchdog_.Observe(state_, rank, sample, now);
 }
 
@@ -123,6 +133,7 @@ void GroupMachine::OnLinkError(LinkError error, absl::Time now) {
 Actions GroupMachine::Tick(absl::Time now) {
   Turn turn{state_, now};
   gossip_.Tick(turn);
+  state_.NoteSetbacks(now);
   busy_ = watchdog_.Tick(turn, gossip_);
   return React(std::move(turn), /*tick=*/true);
 }
@@ -240,6 +251,7 @@ void GroupMachine::UpdateMembership(Turn& turn) {
                        "is masked: " + ExplainFinding(state_, *accusation));
     }
   }
+  state_.NoteSetbacks(turn.now);
   if (state_.ended()) return;
   if (const std::optional<v1::Epoch> next = DueEpoch(state_)) state_.Enter(*next);
 }

@@ -14,7 +14,7 @@ constexpr uint64_t kVersionsOfARun = uint64_t{1} << 40;
 /// All of a rank's report from which something follows.
 auto Standing(const v1::RankReport& rank) {
   return std::tuple(rank.stage(), rank.pid(), rank.met(), rank.patient(), rank.newcomer(),
-                    rank.returning(), rank.closing());
+                    rank.returning(), rank.closing(), rank.absence(), rank.has_stopped_ms());
 }
 
 }  // namespace
@@ -114,6 +114,12 @@ bool GroupState::masked(int rank) const {
   return stage(rank) != v1::STAGE_WAITING || excluded(rank) || ranks_[rank].newcomer();
 }
 
+bool GroupState::bystander(int rank) const {
+  const v1::Finding* finding = accusation(rank);
+  return finding != nullptr && finding->bystander() && stage(rank) != v1::STAGE_VACANT &&
+         !ranks_[rank].newcomer() && !ranks_[rank].engine_lost() && !stopped(rank) && !barred(rank);
+}
+
 const RankSet& GroupState::side() const {
   if (std::exchange(side_changes_, changes_) == changes_) return side_;
   side_.reset();
@@ -182,6 +188,8 @@ void GroupState::SetEpoch(const v1::Epoch& epoch) {
   absent_.reset();
   for (const int rank : epoch_.absent()) absent_[rank] = true;
   left_out_ = absent_;
+  lost_.reset();
+  last_loss_ = last_stop_ = std::nullopt;
   for (Contact& contact : contacts_) contact.complaints.clear();
   for (v1::RankReport& rank : ranks_) rank.clear_lanes();
   Announce();
@@ -225,7 +233,9 @@ const v1::Finding* GroupState::verdict() const {
 bool GroupState::Add(const v1::Finding& finding) {
   const Fault fault = FaultOf(finding);
   if (!InRange(fault.rank, ranks()) || !InRange(fault.subject, ranks())) return false;
-  if (verdict() != nullptr || accused_[fault.rank]) return false;
+  if (verdict() != nullptr) return false;
+  if (accused_[fault.rank] && (finding.bystander() || !findings_.at(fault.rank).bystander()))
+    return false;
   findings_[fault.rank] = finding;
   accused_[fault.rank] = true;
   if (fault.cause == Cause::kTimeout) events_.set_timeouts(events_.timeouts() + 1);
@@ -239,6 +249,31 @@ void GroupState::WriteOff(int rank) {
   absent_[rank] = true;
   ++changes_;
   unsaved_ = true;
+}
+
+bool GroupState::IsLost(int rank) const {
+  if (active(rank) || left_out(rank) || bystander(rank)) return false;
+  if (IsDeath(ranks_[rank].absence()) || stopped(rank)) return true;
+  // Whoever masks a rank that is well expects the others to go on.
+  const v1::Finding* finding = accusation(rank);
+  return finding != nullptr && FaultOf(*finding).cause != Cause::kMasked;
+}
+
+void GroupState::NoteSetbacks(absl::Time now) {
+  std::optional<Setback> longest_stop;
+  for (int rank = 0; rank < ranks(); ++rank) {
+    Setback setback{rank, now, now};
+    if (stopped(rank)) {
+      const absl::Time known = is_own(rank) ? now : contacts_[site_of(rank)].heard;
+      setback.since = known - absl::Milliseconds(ranks_[rank].stopped_ms());
+      if (active(rank) && !accused_[rank] && (!longest_stop || setback.since < longest_stop->since))
+        longest_stop = setback;
+    }
+    if (lost_[rank] || !IsLost(rank)) continue;
+    lost_[rank] = true;
+    last_loss_ = setback;
+  }
+  if (longest_stop) last_stop_ = longest_stop;
 }
 
 void GroupState::TakeOrders(const v1::Orders& orders) {
@@ -312,6 +347,7 @@ void GroupState::Restore(const v1::Report& report, const v1::GroupEvents& events
   for (const v1::RankReport& rank : report.ranks()) ranks_[rank.rank()] = rank;
   for (const v1::Finding& finding : report.findings()) Add(finding);
   TakeOrders(report.orders());
+  for (int rank = 0; rank < ranks(); ++rank) lost_[rank] = IsLost(rank);
   version_ = report.version() + kVersionsOfARun;
   events_ = events;
 }

@@ -55,6 +55,15 @@ class GroupState {
     std::vector<int> slow;
   };
 
+  /// The stop or the loss of a rank, which may hold others up outside our operations.
+  struct Setback {
+    int rank;
+    /// When its worker was last seen to run.
+    absl::Time since;
+    /// When it was lost, or else last seen stopped while it took part.
+    absl::Time until;
+  };
+
   /// `site` is this daemon's.
   GroupState(v1::Table table, int site, absl::Time now);
 
@@ -107,6 +116,12 @@ class GroupState {
   bool unused(int rank) const { return ranks_[rank].absence() == v1::ABSENCE_NOT_YET; }
   /// Whether the group goes on without it, other than while it waits for a reset it has asked for.
   bool masked(int rank) const;
+  /// Whether its worker's process is stopped.
+  bool stopped(int rank) const {
+    return ranks_[rank].has_stopped_ms() && stage(rank) != v1::STAGE_VACANT;
+  }
+  /// Whether it is to be masked only because another has held it up, and is well itself.
+  bool bystander(int rank) const;
   bool barred(int rank) const { return barred_[rank]; }
   bool silent(int rank) const { return contacts_[site_of(rank)].silence.has_value(); }
   /// Whether the rank waits for the next epoch, and may take part in it.
@@ -151,10 +166,16 @@ class GroupState {
   const v1::Finding* accusation(int rank) const;
   /// Under the policy `fail`: what has broken the group, or null.
   const v1::Finding* verdict() const;
-  /// Returns whether it is news.
+  /// Returns whether it is news. A finding against a bystander gives way to any other.
   bool Add(const v1::Finding& finding);
   /// Goes without a rank whose daemon has not confirmed that it has told it.
   void WriteOff(int rank);
+
+  /// The epoch's newest loss of a rank by a fault, and its newest stop of one that took part.
+  const std::optional<Setback>& last_loss() const { return last_loss_; }
+  const std::optional<Setback>& last_stop() const { return last_stop_; }
+  /// Called after each change, and at each tick.
+  void NoteSetbacks(absl::Time now);
 
   const v1::Orders& orders() const { return orders_; }
   /// Does nothing unless they are the later ones.
@@ -200,6 +221,7 @@ class GroupState {
  private:
   uint64_t Revise();
   void SetEpoch(const v1::Epoch& epoch);
+  bool IsLost(int rank) const;
 
   v1::Table table_;
   const int site_;
@@ -217,6 +239,10 @@ class GroupState {
   RankSet absent_;
   std::map<int, v1::Finding> findings_;
   RankSet accused_;
+  /// The ranks whose loss has been noted.
+  RankSet lost_;
+  std::optional<Setback> last_loss_;
+  std::optional<Setback> last_stop_;
   v1::Orders orders_;
   RankSet barred_;
   v1::GroupEvents events_;
@@ -243,6 +269,11 @@ uint32_t OriginOf(const v1::Table& table, uint64_t epoch);
 
 inline bool HasCard(v1::Stage stage) {
   return stage == v1::STAGE_PREPARED || stage == v1::STAGE_CONNECTED;
+}
+
+inline bool IsDeath(v1::Absence absence) {
+  return absence == v1::ABSENCE_WORKER_LOST || absence == v1::ABSENCE_ENGINE_LOST ||
+         absence == v1::ABSENCE_NODE_LOST;
 }
 
 inline Fault FaultOf(const v1::Finding& finding) {

@@ -114,13 +114,36 @@ void Meeting::AwaitCall(Turn& turn, Gossip& gossip, bool tick) {
     if (!IsHeldUp(state, other, half / 2)) continue;
     terms_.deadline = std::max(terms_.deadline, std::min(turn.now + half, last_deadline_));
   }
+  if (!late.empty()) last_late_ = turn.now;
   if (turn.now < terms_.deadline) return;
 
+  if (GiveUpOnBystanders(turn, late)) return;
+  // The epoch's leader has yet to hear that nobody is left to wait for.
+  if (late.empty() && turn.now - last_late_ < kSilence) return;
   const bool patience_left = turn.now < terms_.deadline + StepLimit();
   const auto settling = [&](int other) { return patience_left && IsSettling(state, other); };
   if (std::erase_if(late, settling) != 0 && late.empty()) return;
   if (const absl::Status status = Overdue(turn, late, "called reset"); !status.ok())
     Finish(turn, status);
+}
+
+bool Meeting::GiveUpOnBystanders(Turn& turn, const std::vector<int>& late) const {
+  const auto bystander = [&](int other) { return turn.state.bystander(other); };
+  // A rank that is out itself does not start their time while others still run.
+  if (terms_.purpose != Purpose::kReset || std::ranges::none_of(late, bystander) ||
+      (turn.state.rank(rank_).returning() && !std::ranges::all_of(late, bystander))) {
+    return false;
+  }
+  for (const int other : late) {
+    if (bystander(other)) Accuse(turn, LateFinding(other, "called reset"));
+  }
+  return true;
+}
+
+v1::Finding Meeting::LateFinding(int other, const char* what) const {
+  return MakeFinding(
+      Revocation::For(Cause::kMasked, other, rank_),
+      absl::StrCat("it has not ", what, " in ", absl::FormatDuration(terms_.timeout)));
 }
 
 void Meeting::Prepare(Turn& turn) {
@@ -201,10 +224,13 @@ absl::Status Meeting::Overdue(Turn& turn, const std::vector<int>& late, const ch
   // One rank that calls reset by mistake must not mask all the others.
   if (!may_mask || late.empty() || 2 * std::ssize(late) > living)
     return LateForMeeting(state, terms_.purpose, rank_, terms_.timeout, late, what);
-  const std::string detail =
-      absl::StrCat("it has not ", what, " in ", absl::FormatDuration(terms_.timeout));
-  for (const int other : late)
-    Accuse(turn, MakeFinding(Revocation::For(Cause::kMasked, other, rank_), detail));
+  const auto stopped = std::ranges::find_if(late, [&](int other) { return state.stopped(other); });
+  for (const int other : late) {
+    v1::Finding finding = LateFinding(other, what);
+    if (stopped != late.end() && !state.stopped(other) && !state.silent(other))
+      MarkBystander(state, *stopped, finding);
+    Accuse(turn, std::move(finding));
+  }
   has_masked_ = true;
   terms_.deadline = turn.now + std::max(terms_.timeout, kLeastSilence);
   return absl::OkStatus();

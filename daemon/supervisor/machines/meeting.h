@@ -53,6 +53,10 @@ class Meeting {
 
   void Rest(Turn& turn);
   void AwaitCall(Turn& turn, Gossip& gossip, bool tick);
+  /// Ends the wait for those of `late` that are masked already. Returns whether there were any.
+  bool GiveUpOnBystanders(Turn& turn, const std::vector<int>& late) const;
+  /// `what` continues "has not ...".
+  v1::Finding LateFinding(int other, const char* what) const;
   void Prepare(Turn& turn);
   /// Returns whether all who take part have come as far as this rank.
   bool AwaitOthers(Turn& turn, bool tick);
@@ -81,6 +85,8 @@ class Meeting {
   uint64_t epoch_ = 0;
   /// A rank that was late when last looked at.
   int laggard_ = 0;
+  /// When a rank was last seen to keep the epoch waiting.
+  absl::Time last_late_ = absl::InfinitePast();
   bool has_masked_ = false;
   int failed_connections_ = 0;
   int failed_meetings_ = 0;

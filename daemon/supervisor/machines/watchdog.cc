@@ -60,6 +60,14 @@ void Watchdog::OnLinkError(const GroupState& state, LinkError error, absl::Time 
   doubts_.push_back({std::move(error), now});
 }
 
+void Watchdog::TakeLastFailure(Turn& turn, int rank) const {
+  const GroupState& state = turn.state;
+  if (state.masks() || state.stage(rank) != v1::STAGE_RUNNING) return;
+  const std::optional<Fault>& failure = ranks_.at(rank).failure;
+  if (failure && failure->rank != rank && failure->cause != Cause::kCancelled)
+    Accuse(turn, FindingOfFailure(state, rank, *failure));
+}
+
 bool Watchdog::Tick(Turn& turn, Gossip& gossip) {
   const GroupState& state = turn.state;
   bool waits = false;
@@ -82,21 +90,24 @@ bool Watchdog::Tick(Turn& turn, Gossip& gossip) {
 void Watchdog::WatchWait(Turn& turn, Gossip& gossip, int rank, int lane) {
   GroupState& state = turn.state;
   const int peer = WaitOf(state, rank, lane)->waiting_for();
-  const absl::Duration waited = absl::Milliseconds(WaitOf(state, rank, lane)->waited_ms());
-  const absl::Duration timeout = absl::Milliseconds(state.rank(rank).timeout_ms());
-  if (4 * waited < std::min(2 * kSlow, timeout)) return;
-  const absl::Duration slow = std::min(kSlow, timeout / 2);
-  const absl::Duration interval = waited + kLastStretch >= timeout ? kBusyTick / 2 : slow / 4;
+  const absl::Duration waited = LatenessOf(state, rank, lane);
+  const absl::Duration patience = PatienceOf(state, rank, lane, turn.now);
+  if (4 * waited < std::min(2 * kSlow, patience)) return;
+  const absl::Duration slow =
+      std::min(kSlow, absl::Milliseconds(state.rank(rank).timeout_ms()) / 2);
+  const absl::Duration interval = waited + kLastStretch >= patience ? kBusyTick / 2 : slow / 4;
+  const std::optional<int> hindrance = HinderedBy(state, rank, lane, turn.now);
   const std::vector<int> chain = ChainOf(state, rank, lane);
   // The board may name another peer at each look, and all those sites must not be asked as often.
   if (absl::Time& asked = ranks_.at(rank).asked[lane]; turn.now - asked >= interval) {
     asked = turn.now;
     for (const int other : chain) gossip.Ask(state.site_of(other), interval / 2);
+    if (hindrance && state.active(*hindrance)) gossip.Ask(state.site_of(*hindrance), interval / 2);
   }
 
   const bool current =
       state.is_own(peer) || turn.now - state.contact(state.site_of(peer)).heard < slow / 2;
-  if (waited >= slow && chain.size() == 1 && current && !state.gone(peer) &&
+  if (waited >= slow && chain.size() == 1 && current && !state.gone(peer) && !hindrance &&
       absl::Milliseconds(state.rank(peer).idle_ms()) >= slow / 2 &&
       !IsUndelivered(state, rank, lane) &&
       slow_until_.insert_or_assign(peer, turn.now + kSlowMemory).second) {

@@ -28,6 +28,10 @@ class Watchdog {
   void Observe(GroupState& state, int rank, const BoardSample& sample, absl::Time now);
   void OnLinkError(const GroupState& state, LinkError error, absl::Time now);
 
+  /// Called before the rank resets or goes. Under the policy `fail`, what has failed it becomes the
+  /// verdict, or ranks of other nodes would blame this one for being gone.
+  void TakeLastFailure(Turn& turn, int rank) const;
+
   /// Returns whether to tick again soon.
   bool Tick(Turn& turn, Gossip& gossip);
 
