@@ -220,21 +220,6 @@ EXPERTD_HD void Close(Context& c) {
   if (EXPERTD_RARELY(team.SyncAny(troubled))) ConcludeAfterTrouble<kOp>(team);
 }
 
-/// All that a combine does before it sends rows. Only the closing block gets the `handle`.
-template <class Context>
-EXPERTD_HD void OpenCombine(Context& c, Returns& returns, HandleHeader& handle) {
-  auto& team = c.team;
-  if (c.sends() && team.block() == Max(team.blocks() - 2, 0) && !c.by_token() && !RoundsOnce(c)) {
-    PostWeights(c);
-  }
-  if (c.closes()) {
-    OpenHandle(c, handle);
-    if (c.sends() && c.admitted()) OpenReturns(c, handle, returns);
-    LoadForClosing(c);
-    if (c.fused() && c.admitted()) CheckHeaders(c, handle);
-  }
-}
-
 // These two return false if the command `starts`, and has not gone on to receive.
 
 template <class Context>
@@ -251,9 +236,18 @@ EXPERTD_HD bool RunDispatch(Context& c) {
 
 template <class Context>
 EXPERTD_HD bool RunCombine(Context& c) {
+  auto& team = c.team;
   Returns returns = Returns::For(c);
+  if (c.sends() && team.block() == Max(team.blocks() - 2, 0) && !c.by_token() && !RoundsOnce(c)) {
+    PostWeights(c);
+  }
   HandleHeader handle;
-  OpenCombine(c, returns, handle);
+  if (c.closes()) {
+    OpenHandle(c, handle);
+    if (c.sends() && c.admitted()) OpenReturns(c, handle, returns);
+    LoadForClosing(c);
+    if (c.fused() && c.admitted()) CheckHeaders(c, handle);
+  }
   if (c.sends()) SendCombine(c, returns);
   if (c.starts()) {
     if (!GoesOn(c)) return false;
@@ -288,15 +282,13 @@ EXPERTD_COLD void EndAsSendHalf(Team team) {
   End<kOp>(c);
 }
 
+/// Begins the record, and tells the board.
 template <class Team>
-EXPERTD_HD Context<Team> Begin(Team& team, const Call& call, Shared& shared) {
-  PrefetchInputs(team, call);
-  auto c = Context<Team>::For(team, call, shared);
+EXPERTD_HD void Begin(Team& team, Context<Team>& c, Shared& shared) {
   if (c.closes() && team.thread() == 0) {
     shared.record.began_ns = team.Now();
     if (c.sends() && c.admitted()) PostProgress(c);
   }
-  return c;
 }
 
 /// The command has passed the checks, and its buffers are addresses. All blocks of the team must be
@@ -304,7 +296,9 @@ EXPERTD_HD Context<Team> Begin(Team& team, const Call& call, Shared& shared) {
 /// `starts`, and has ended as a send half.
 template <Op kOp, class Team>
 EXPERTD_HD bool Execute(Team& team, const Call& call, Shared& shared) {
-  auto c = Begin(team, call, shared);
+  PrefetchInputs(team, call);
+  auto c = Context<Team>::For(team, call, shared);
+  Begin(team, c, shared);
   bool whole = true;
   if constexpr (kOp == Op::kDispatch) {
     whole = RunDispatch(c);

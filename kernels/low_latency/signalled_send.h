@@ -138,12 +138,17 @@ EXPERTD_HD void SendSignalledRows(Context& c, const Returns& returns, const RowS
 template <class Team>
 EXPERTD_HD void ExecuteSignalled(Team& team, const Call& call, const RowSignals& signals,
                                  Shared& shared, RowList& list) {
-  auto c = Begin(team, call, shared);
+  auto c = Context<Team>::For(team, call, shared);
+  Begin(team, c, shared);
   Returns returns = Returns::For(c);
   returns.decides = false;
+  if (team.block() == 0 && !RoundsOnce(c)) PostWeights(c);
   HandleHeader handle;
-  OpenCombine(c, returns, handle);
-  if (!c.closes()) OpenHandle(c, handle);
+  OpenHandle(c, handle);
+  if (c.closes()) {
+    if (c.admitted()) OpenReturns(c, handle, returns);
+    LoadForClosing(c);
+  }
   if (c.admitted()) {
     // No signal may ever come for the rows of a bad handle. The closing block fails that step.
     if (c.dispatch >= 0) SendSignalledRows(c, returns, signals, list);
