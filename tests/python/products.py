@@ -10,14 +10,14 @@ import time
 import torch
 
 TILES = 4
-"""Each signal reaches this, since its rows are written in so many groups of columns."""
+"""A signal's rows are written in so many groups of columns, which share out its value."""
 
 
 class Product:
     """`block_m` is None for one signal an expert. Make it on the stream that will run it."""
 
-    def __init__(self, rows, counts, first_expert, block_m=None, signals=None):
-        self.rows, self.counts, self.first_expert = rows, counts, first_expert
+    def __init__(self, rows, counts, first_expert, block_m=None, signals=None, value=TILES):
+        self.rows, self.counts, self.first_expert, self.value = rows, counts, first_expert, value
         experts, capacity, _ = rows.shape
         self.block_m = block_m or capacity
         self.blocks = -(-capacity // self.block_m)
@@ -54,4 +54,6 @@ class Product:
             time.sleep(pause)
             part = expert, slice(first, end), slice(tile * width, (tile + 1) * width)
             self.out[part] = self.rows[part].float() * (self.first_expert + expert + 1)
-            self.signals[expert * self.blocks + first // self.block_m] += 1
+            self.signals[expert * self.blocks + first // self.block_m] += (
+                self.value + tile
+            ) // TILES

@@ -22,6 +22,7 @@ from stand_ins import CudaMeansCpu, PartialPackage
 
 DISPATCHERS = "sglang.srt.layers.moe.token_dispatcher"
 REAL = {
+    "sglang.srt.batch_overlap.single_batch_overlap",
     "sglang.srt.environ",
     "sglang.srt.layers.moe.utils",
     *(f"{DISPATCHERS}.{name}" for name in ("base", "deepep", "nixl")),

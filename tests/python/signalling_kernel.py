@@ -9,9 +9,9 @@ PROGRAMS = 8
 
 # Triton would compile and load a variant for each kind of value. A load can wait for a combine
 # that is already running, and that in turn for this kernel.
-@triton.jit(do_not_specialize=["first_expert", "seed", "tiles", "pause_ns"])
+@triton.jit(do_not_specialize=["first_expert", "value", "seed", "tiles", "pause_ns"])
 def product(
-    rows, counts, out, signals, first_expert, seed, tiles, pause_ns,
+    rows, counts, out, signals, first_expert, value, seed, tiles, pause_ns,
     EXPERTS: tl.constexpr, CAPACITY: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCKS: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
@@ -29,13 +29,16 @@ def product(
                 values = tl.load(rows + at, lanes < WIDTH).to(tl.float32)
                 tl.store(out + at, values * (first_expert + expert + 1), lanes < WIDTH)
             tl.debug_barrier()
-            tl.atomic_add(signals + signal, 1, sem="release")
+            tl.atomic_add(
+                signals + signal, (value + turn % tiles) // (HIDDEN // WIDTH), sem="release"
+            )
 
 
 def launch(job, seed, tiles, of_row, pause):
     experts, capacity, hidden = job.rows.shape
     width = hidden // of_row
     product[(PROGRAMS,)](
-        job.rows, job.counts, job.out, job.signals, job.first_expert, seed, tiles, int(pause * 1e9),
-        experts, capacity, hidden, job.block_m, job.blocks, width, triton.next_power_of_2(width),
+        job.rows, job.counts, job.out, job.signals, job.first_expert, job.value, seed, tiles,
+        int(pause * 1e9), experts, capacity, hidden, job.block_m, job.blocks, width,
+        triton.next_power_of_2(width),
     )  # fmt: skip
