@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "absl/strings/numbers.h"
 #include "base/choice_flag.h"
 #include "cli/bench/options.h"
 #include "cli/commands.h"
@@ -17,6 +18,7 @@ class AdminFlags {
   using Run = std::function<Result(const AdminClient&, const AdminOptions&)>;
 
   explicit AdminFlags(CLI::App& app) {
+    AddSocket(app);
     AddLooking(app);
     AddChanging(app);
     const Run doctor = [this](const AdminClient& daemon, const AdminOptions& options) {
@@ -32,6 +34,8 @@ class AdminFlags {
   const AdminOptions& options() const { return options_; }
   /// Empty unless the command line names one of these commands.
   const Run& chosen() const { return chosen_; }
+  /// Whether that command is about the node's daemon, for which no private one may stand in.
+  bool is_about_node() const { return name_ == "drain" || name_ == "doctor"; }
 
  private:
   static CLI::Option* AddDuration(CLI::App& command, const std::string& name, absl::Duration& value,
@@ -46,13 +50,20 @@ class AdminFlags {
     return command.add_option_function<std::string>(name, parse, help)->type_name("DURATION");
   }
 
-  CLI::App& Add(CLI::App& parent, const std::string& name, const std::string& help, Run run) {
-    CLI::App& command = *parent.add_subcommand(name, help);
-    command.callback([this, run = std::move(run)] { chosen_ = run; });
+  void AddSocket(CLI::App& command) {
     // AdminClient reads the variable. With envname(), every other command would store it here too,
     // over the flag.
     command.add_option("--socket", options_.socket, "The daemon's socket [$EXPERTD_SOCKET]")
         ->type_name("PATH");
+  }
+
+  CLI::App& Add(CLI::App& parent, const std::string& name, const std::string& help, Run run) {
+    CLI::App& command = *parent.add_subcommand(name, help);
+    command.callback([this, name, run = std::move(run)] {
+      chosen_ = run;
+      name_ = name;
+    });
+    AddSocket(command);
     AddDuration(command, "--wait", options_.wait, "How long to wait for its answer [5s]");
     command.add_flag("--json", options_.json, "Print JSON");
     return command;
@@ -70,7 +81,8 @@ class AdminFlags {
     health.add_flag("--groups", options_.groups, "A broken group or a lost rank is unhealthy");
 
     WithGroup(Add(app, "status", "Show a daemon's groups and ranks", RunStatus), false);
-    WithGroup(Add(app, "why", "Show who waits for whom, and who is at fault", RunWhy), true);
+    Add(app, "why", "Show who waits for whom, and who is at fault", RunWhy)
+        .add_option("group", options_.group, "A group's name [the only one]");
 
     CLI::App& top = WithGroup(Add(app, "top", "Show rates and latencies, live", RunTop), false);
     AddDuration(top, "--interval", options_.interval, "The time between two screens [1s]");
@@ -80,11 +92,24 @@ class AdminFlags {
     WithGroup(Add(app, "trace", "Save the last operations for Perfetto", RunTrace), false)
         .add_option("-o,--output", options_.output, "The file, or - [expertd-trace.json]")
         ->type_name("FILE");
+
+    CLI::App& events =
+        WithGroup(Add(app, "events", "Print what happens to groups and ranks", RunEvents), false);
+    const auto parse_after = [this](const std::string& text) {
+      if (!absl::SimpleAtoi(text, &options_.after.emplace()))
+        throw CLI::ValidationError("--after", Printable(text) + " is not a sequence number");
+    };
+    events
+        .add_option_function<std::string>("--after", parse_after,
+                                          "Start behind this event; 0 for all that are kept [now]")
+        ->type_name("SEQUENCE");
+    events.add_flag("--no-follow", options_.no_follow, "Print those that are kept, and exit");
   }
 
   void AddChanging(CLI::App& app) {
     CLI::App& timeout = *app.add_subcommand("timeout", "Show or change how long ranks wait");
     timeout.require_subcommand(1);
+    AddSocket(timeout);
     WithGroup(Add(timeout, "get", "Show it", RunGetTimeout), false);
     CLI::App& set = Add(timeout, "set", "Change it, also for waits in progress", RunSetTimeout);
     AddDuration(WithGroup(set, true), "duration", options_.timeout, "As in 30s")->required();
@@ -106,6 +131,7 @@ class AdminFlags {
   AdminOptions options_;
   DoctorOptions doctor_;
   Run chosen_;
+  std::string name_;
 };
 
 }  // namespace expertd::cli

@@ -57,10 +57,11 @@ expertd_code CallOnLane(expertd_group* group, int lane, Body body) {
   });
 }
 
-absl::Status Submit(Member& member, const Command& command, const expertd_launch& launch) {
+absl::Status Submit(Member& member, const Command& command, const expertd_launch& launch,
+                    const RowSignals& signals = {}) {
   // The member has the words for a lane that does not exist.
-  if (!InRange(launch.lane, kLanes)) return member.Submit(command, launch);
-  return member.lanes()[launch.lane].Submit(member, command, launch);
+  if (!InRange(launch.lane, kLanes)) return member.Submit(command, launch, signals);
+  return member.lanes()[launch.lane].Submit(member, command, launch, signals);
 }
 
 template <class Args>
@@ -69,7 +70,11 @@ expertd_code SubmitBatch(const char* name, expertd_group* group, const Args* the
   const ProfileRange range(name);
   return CallMember(group, [&](Member& member) {
     EXPERTD_ASSIGN_OR_RETURN(const Args args, ReadSized(theirs, "args"));
-    return Submit(member, make(args), args.launch);
+    RowSignals signals{};
+    if constexpr (std::is_same_v<Args, expertd_combine_args>) {
+      EXPERTD_ASSIGN_OR_RETURN(signals, member.SignalsOf(args));
+    }
+    return Submit(member, make(args), args.launch, signals);
   });
 }
 
@@ -247,7 +252,27 @@ expertd_code expertd_check_lane(expertd_group* group, int32_t lane) {
 
 expertd_code expertd_reset(expertd_group* group, int64_t wait_ms) {
   const ProfileRange range(__func__);
-  return CallMember(group, [&](Member& member) { return member.Reset(wait_ms); });
+  return CallMember(group, [&](Member& member) { return member.Reset(wait_ms, {}); });
+}
+
+expertd_code expertd_admit(expertd_group* group, const int32_t* ranks, int32_t count,
+                           int64_t wait_ms) {
+  const ProfileRange range(__func__);
+  return CallMember(group, [&](Member& member) {
+    const expertd_group_info info = member.info();
+    if (info.policy != EXPERTD_POLICY_MASK) {
+      return absl::FailedPreconditionError(
+          "the group has the policy fail, so every rank takes part in each reset");
+    }
+    EXPERTD_RETURN_IF_ERROR(CheckRange("count", count, 0, info.ranks));
+    if (count != 0) EXPERTD_RETURN_IF_ERROR(CheckNotNull(ranks, "ranks"));
+    // With the caller's own, the list is never empty, which would mean all.
+    std::vector<int32_t> wanted(ranks, ranks + count);
+    wanted.push_back(info.rank);
+    for (const int32_t rank : wanted)
+      EXPERTD_RETURN_IF_ERROR(CheckRange("ranks", rank, 0, info.ranks - 1));
+    return member.Reset(wait_ms, wanted);
+  });
 }
 
 expertd_code expertd_mask(expertd_group* group, int32_t rank) {

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "client/arguments.h"
 #include "client/errors.h"
+#include "client/signals.h"
 #include "client/tally.h"
 #include "kernels/host/commands.h"
 #include "kernels/host/detail.h"
@@ -24,12 +25,12 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings,
   EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Session> session, Session::Join(settings, *backend));
 
   absl::Cleanup leave = [&session] { session->Leave().IgnoreError(); };
-  EXPERTD_ASSIGN_OR_RETURN(GroupFds fds, session->FetchFds());
+  EXPERTD_ASSIGN_OR_RETURN(NodeFiles files, session->FetchFds());
   EXPERTD_ASSIGN_OR_RETURN(GroupMemory memory,
-                           GroupMemory::Map(*backend, fds, session->terms(), options.rank));
+                           GroupMemory::Map(*backend, files, session->terms(), options.rank));
   std::move(leave).Cancel();
   std::unique_ptr<Member> member(new Member(options, std::move(backend), std::move(session),
-                                            std::move(memory), std::move(fds.board)));
+                                            std::move(memory), std::move(files.fds.board)));
   member->streams_ = std::move(streams);
   if (!member->route_) return member;
   if (absl::Status status = member->route_->Reserve(options.staging_bytes); !status.ok()) {
@@ -46,13 +47,15 @@ Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> bac
       terms_(session_->terms()),
       backend_(std::move(backend)),
       max_sms_(backend_->max_sms()),
+      by_doorbell_(options.entry != EXPERTD_ENTRY_GRPC),
       memory_(std::move(memory)),
+      stands_by_(options.standby != 0),
       lifeline_(std::move(board), memory_.board(), session_->interruption()),
       failures_(memory_.board()),
       regions_(memory_.view()) {
   session_->WatchEngine(
       [file = lifeline_.file()] { return IsHeld(file->get(), Lifeline::kEngine); });
-  if (options.entry == EXPERTD_ENTRY_GRPC || terms_.placement == EXPERTD_PLACEMENT_DAEMON) {
+  if (!by_doorbell_ || terms_.placement == EXPERTD_PLACEMENT_DAEMON) {
     route_.emplace(memory_.view(), memory_.board(), *backend_, *session_, regions_, options.entry);
   }
 }
@@ -131,7 +134,8 @@ absl::Status Member::Unregister(void* buffer) {
   return session_->Unregister(region);
 }
 
-absl::Status Member::Submit(Command command, const expertd_launch& launch) {
+absl::Status Member::Submit(Command command, const expertd_launch& launch,
+                            const RowSignals& signals) {
   const View& view = memory_.view();
   EXPERTD_RETURN_IF_ERROR(CheckRange("sms", launch.sms, 0, max_sms_));
   EXPERTD_RETURN_IF_ERROR(CheckCommand(view, command));
@@ -139,9 +143,20 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch) {
     if (route_) route_->AwaitStarted(command, launch);
     return served;
   }
+  if (signals.words != nullptr) {
+    EXPERTD_RETURN_IF_ERROR(CheckOverlaps(view, command));
+    if (by_doorbell_ && CanSendAsSignalled(view, command)) {
+      return SendAsSignalled(*backend_, view, command, signals, SmsOf(launch), launch.stream);
+    }
+    EXPERTD_RETURN_IF_ERROR(backend_->Gate(view, command, signals, launch.stream));
+  }
   if (route_) return route_->Submit(command, launch);
   EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view, command));
-  return backend_->Run(view, command, launch.sms == 0 ? terms_.sms : launch.sms, launch.stream);
+  return backend_->Run(view, command, SmsOf(launch), launch.stream);
+}
+
+absl::StatusOr<RowSignals> Member::SignalsOf(const expertd_combine_args& args) const {
+  return ReadSignals(args, terms_.layout.ranks, SmsOf(args.launch), max_sms_);
 }
 
 absl::Status Member::Tally(const expertd_tally_args& args) {
@@ -196,11 +211,21 @@ absl::Status Member::CheckServed() const {
                                 "whole daemon is gone, leave and join again");
 }
 
-absl::Status Member::Reset(int64_t wait_ms) {
+absl::Status Member::Reset(int64_t wait_ms, std::span<const int32_t> wanted) {
   const Watcher::Pause pause(watcher_);
   for (Lane& lane : lanes_) lane.Forget();
   const absl::MutexLock lock(&lifeline_.pause());
-  EXPERTD_RETURN_IF_ERROR(route_ ? route_->Reset(wait_ms) : session_->Reset(wait_ms));
+  // Unmapping waits for the device. A rank may wait here for long, while its other threads start
+  // kernels that wait for the very ranks that admit it, so it maps what it can beforehand.
+  if (std::exchange(stands_by_, false)) EXPERTD_RETURN_IF_ERROR(memory_.Update(*session_));
+  const auto reset = [&] { return session_->Reset(wait_ms, wanted); };
+  EXPERTD_RETURN_IF_ERROR(route_ ? route_->AcrossReset(reset) : reset());
+  if (absl::Status mapped = memory_.Update(*session_); !mapped.ok()) {
+    // What this rank sends would not reach all of its node.
+    lifeline_.SetAbort(Abort::kMasked);
+    session_->Mask(view().rank).IgnoreError();
+    return mapped;
+  }
   failures_.Clear();
   watcher_.TakeUntold(kAllLanes).IgnoreError();
   return absl::OkStatus();

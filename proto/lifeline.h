@@ -1,8 +1,12 @@
 // Locks on a board's file, by which worker and engine show that they live. The kernel drops a
-// process's lock when that ends, and any process can see it, from any PID namespace.
+// process's lock when that ends, and any process can see it, from any PID namespace. A worker also
+// shows that it runs, by a pulse.
 #pragma once
 
 #include <fcntl.h>
+
+#include "absl/time/time.h"
+#include "kernels/protocol/board.h"
 
 namespace expertd {
 
@@ -23,5 +27,8 @@ inline bool IsHeld(int board, Lifeline line) {
   };
   return fcntl(board, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
+
+/// A thread of the worker counts Board::pulse up this often.
+constexpr absl::Duration kPulseInterval = absl::Milliseconds(250);
 
 }  // namespace expertd

@@ -14,7 +14,9 @@
 #include "kernels/cpu/stage.h"
 #include "kernels/cpu/tally.h"
 #include "kernels/cpu/thread_memory.h"
+#include "kernels/low_latency/signalled_send.h"
 #include "kernels/protocol/ringer.h"
+#include "kernels/protocol/signal_gate.h"
 #include "kernels/run.h"
 
 namespace expertd::cpu {
@@ -23,6 +25,18 @@ namespace {
 absl::Status NoIpc() {
   return absl::InvalidArgumentError(
       "the CPU backend has no CUDA IPC handles; register a memfd, or allocate in the window");
+}
+
+absl::Status MapFile(std::byte* at, int fd, uint64_t bytes) {
+  struct stat file {};
+  if (fstat(fd, &file) != 0) return absl::ErrnoToStatus(errno, "cannot inspect shared memory");
+  if (static_cast<uint64_t>(file.st_size) < bytes) {
+    return absl::InvalidArgumentError(absl::StrCat("the descriptor holds ", file.st_size,
+                                                   " bytes, fewer than the ", bytes, " asked"));
+  }
+  if (mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
+    return absl::ErrnoToStatus(errno, "cannot map shared memory");
+  return absl::OkStatus();
 }
 
 class CpuBackend : public Backend {
@@ -56,22 +70,17 @@ class CpuBackend : public Backend {
       return absl::ErrnoToStatus(errno, absl::StrCat("cannot reserve ", bytes, " bytes"));
     }
     Mapping mapping(static_cast<std::byte*>(base), [bytes](std::byte* at) { munmap(at, bytes); });
-    std::byte* at = mapping.get();
-    for (const int fd : fds) {
-      struct stat file {};
-      if (fstat(fd, &file) != 0) return absl::ErrnoToStatus(errno, "cannot inspect shared memory");
-      if (static_cast<uint64_t>(file.st_size) < bytes_each) {
-        return absl::InvalidArgumentError(absl::StrCat("the descriptor holds ", file.st_size,
-                                                       " bytes, fewer than the ", bytes_each,
-                                                       " asked"));
-      }
-      if (mmap(at, bytes_each, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
-          MAP_FAILED) {
-        return absl::ErrnoToStatus(errno, "cannot map shared memory");
-      }
-      at += bytes_each;
-    }
+    for (size_t i = 0; i < fds.size(); ++i)
+      EXPERTD_RETURN_IF_ERROR(Remap(mapping.get() + i * bytes_each, fds[i], bytes_each));
     return mapping;
+  }
+
+  absl::Status Remap(std::byte* at, int fd, uint64_t bytes) override {
+    if (fd != kStandIn) return MapFile(at, fd, bytes);
+    EXPERTD_ASSIGN_OR_RETURN(const Fd page, CreateShared(kWindowAlignment));
+    for (uint64_t done = 0; done < bytes; done += kWindowAlignment)
+      EXPERTD_RETURN_IF_ERROR(MapFile(at + done, page.get(), kWindowAlignment));
+    return absl::OkStatus();
   }
 
   absl::StatusOr<IpcHandle> ExportIpc(void*, uint64_t) override { return NoIpc(); }
@@ -103,6 +112,25 @@ class CpuBackend : public Backend {
     auto& memory = ThreadMemory<BlockState>::Own();
     Team team(&memory.scratch);
     expertd::Run(team, view, command, GeometryToRun(view, command, 1), memory.block);
+    return absl::OkStatus();
+  }
+
+  absl::Status RunSignalled(const View& view, const Command& command, const RowSignals& signals,
+                            Stream) override {
+    auto& memory = ThreadMemory<low_latency::RowList>::Own();
+    Team team(&memory.scratch);
+    const Geometry geometry = GeometryToRun(view, command, 1);
+    const low_latency::Call call{view, command, geometry};
+    low_latency::Prepare(team, call, team.low_latency_memory());
+    low_latency::ExecuteSignalled(team, call, signals, team.low_latency_memory(), memory.block);
+    return absl::OkStatus();
+  }
+
+  absl::Status Gate(const View& view, const Command& command, const RowSignals& signals,
+                    Stream) override {
+    Team team(nullptr);
+    RunGate(team, view, command, Geometry::For(view, command), signals,
+            ThreadMemory<GateState>::Own().block);
     return absl::OkStatus();
   }
 

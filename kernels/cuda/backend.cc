@@ -5,6 +5,7 @@
 #include "kernels/cuda/allocations.h"
 #include "kernels/cuda/server.h"
 #include "kernels/host/tally.h"
+#include "kernels/protocol/signals.h"
 #include "kernels/staging/plan.h"
 
 namespace expertd::gpu {
@@ -28,6 +29,9 @@ class CudaBackend : public Backend {
   }
   absl::StatusOr<Mapping> MapShared(std::span<const int> fds, uint64_t bytes_each) override {
     return gpu::MapShared(device_, fds, bytes_each);
+  }
+  absl::Status Remap(std::byte* at, int fd, uint64_t bytes) override {
+    return gpu::Remap(device_, at, fd, bytes);
   }
   absl::StatusOr<IpcHandle> ExportIpc(void* buffer, uint64_t bytes) override {
     return gpu::ExportIpc(device_, buffer, bytes);
@@ -96,6 +100,23 @@ class CudaBackend : public Backend {
     }
     return Device::Launch(view.layout.relayed() ? RelayInlineKernel() : InlineKernel(), blocks,
                           Native(stream), true, {&view, &command, &geometry});
+  }
+
+  absl::Status RunSignalled(const View& view, const Command& command, const RowSignals& signals,
+                            Stream stream) override {
+    const Device::Scope scope(*device_);
+    const Geometry geometry = GeometryToRun(view, command, signals.sms);
+    EXPERTD_RETURN_IF_ERROR(device_->CheckResident(signals.sms, Native(stream)));
+    return Device::Launch(SignalledSendKernel(), signals.sms, Native(stream), true,
+                          {&view, &command, &geometry, &signals});
+  }
+
+  absl::Status Gate(const View& view, const Command& command, const RowSignals& signals,
+                    Stream stream) override {
+    const Device::Scope scope(*device_);
+    const Geometry geometry = Geometry::For(view, command);
+    return Device::Launch(SignalGateKernel(), 1, Native(stream), true,
+                          {&view, &command, &geometry, &signals});
   }
 
   absl::Status Ring(const View& view, const Ringing& ringing, Stream stream) override {

@@ -9,6 +9,7 @@
 //              move each unit to its places as it comes (dispatch_receive.h).
 //   combine    owners post a header and their weights, and each rank returns its rows or their sum
 //              (combine_send.h). The owner adds them up as they come (combine_receive.h).
+//              signalled_send.h has a send half for rows that are still being computed.
 //
 // Steps alternate between two sets of inboxes. A rank posts its header for step n + 1 only after
 // its kernel of step n has ended, and so has emptied all that it has read. That header is the
@@ -281,6 +282,15 @@ EXPERTD_COLD void EndAsSendHalf(Team team) {
   End<kOp>(c);
 }
 
+/// Begins the record, and tells the board.
+template <class Team>
+EXPERTD_HD void Begin(Team& team, Context<Team>& c, Shared& shared) {
+  if (c.closes() && team.thread() == 0) {
+    shared.record.began_ns = team.Now();
+    if (c.sends() && c.admitted()) PostProgress(c);
+  }
+}
+
 /// The command has passed the checks, and its buffers are addresses. All blocks of the team must be
 /// able to run at the same time, and have called Prepare(). Returns false if the command
 /// `starts`, and has ended as a send half.
@@ -288,11 +298,7 @@ template <Op kOp, class Team>
 EXPERTD_HD bool Execute(Team& team, const Call& call, Shared& shared) {
   PrefetchInputs(team, call);
   auto c = Context<Team>::For(team, call, shared);
-  if (c.closes() && team.thread() == 0) {
-    shared.record.began_ns = team.Now();
-    if (c.sends() && c.admitted()) PostProgress(c);
-  }
-
+  Begin(team, c, shared);
   bool whole = true;
   if constexpr (kOp == Op::kDispatch) {
     whole = RunDispatch(c);

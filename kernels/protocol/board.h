@@ -62,6 +62,9 @@ struct Board {
   /// Text that explains `verdict`, written before it. It need not end in a zero.
   char detail[256];
 
+  /// A thread of the worker counts it up, and it is 0 where there is none. No kernel reads its line.
+  alignas(64) uint64_t pulse;
+
   // Written by kernels.
   alignas(64) Lane lanes[kLanes];
   /// By lane: the Ringing::ticket of the last command that has ended.

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 
 import expertd
-from deep_ep import _nvfp4
+from deep_ep import _nvfp4, _overlap
 from deep_ep._arguments import Rows, refusal, refuse_wrong_types, require, require_even
-from deep_ep._base import BufferBase
+from deep_ep._base import Calls
 from deep_ep._handles import DecodeHandle, Shape
 from deep_ep._sizes import MOST_TOKENS, DecodeShape
 from deep_ep._statistics import Statistics
@@ -23,7 +23,7 @@ from expertd.results import Receive
 Hook = Callable[[], None]
 
 
-class DecodeCalls(BufferBase):
+class DecodeCalls(Calls):
     def low_latency_dispatch(
         self,
         x: torch.Tensor,
@@ -112,11 +112,20 @@ class DecodeCalls(BufferBase):
         return_recv_hook: bool = False,
         out: torch.Tensor | None = None,
         combine_wait_recv_cost_stats: torch.Tensor | None = None,
+        overlap: bool = False,
+        packed_recv_count: torch.Tensor | None = None,
+        comp_signal: torch.Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int | None = None,
+        src_signals: torch.Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
         """Returns each token's weighted sum, event and hook.
 
         `topk_idx` says which of the dispatched experts count, and in what order. The result has a
-        row for each of its rows.
+        row for each of its rows. With `overlap` the down product may still be writing `x` on
+        another stream, and the arguments that follow say how it signals its rows.
         """
         if use_logfmt:
             raise NotImplementedError("`use_logfmt` is not supported: rows return as BF16")
@@ -139,7 +148,20 @@ class DecodeCalls(BufferBase):
                 refuse_wrong_types(locals())
                 raise refusal("x", x, "[local experts, ranks * most tokens, hidden]") from None
             group, gpu, splits = self._routes.get(shape) or self._new_route(shape)
-            stream = _fork(gpu, return_recv_hook) if async_finish else None
+            signals = None
+            if overlap:
+                signals = _overlap.signals_for(
+                    handle.routing,
+                    gpu,
+                    packed_recv_count=packed_recv_count,
+                    comp_signal=comp_signal,
+                    block_m=block_m,
+                    threshold=threshold,
+                    num_sms=num_sms,
+                    src_signals=src_signals,
+                    src_signal_expect_value=src_signal_expect_value,
+                )
+            stream = _fork(gpu, return_recv_hook, overlap) if async_finish else None
             if waits is not None:
                 refuse_wrong_types(locals())
                 ranks = (group.ranks,)
@@ -152,21 +174,22 @@ class DecodeCalls(BufferBase):
                 weights=topk_weights,
                 out=out,
                 order=self._order,
+                signals=signals,
                 split=splits and return_recv_hook,
                 sms=gpu.decode_sms if gpu else 0,
                 stream=stream,
             )
             if statistics:
                 receive = statistics.after(receive)
+            inputs = x, topk_idx, topk_weights, handle.routing, signals
             if async_finish:
-                inputs = x, topk_idx, topk_weights, handle.routing
                 event = _event_holding(stream, *inputs, got, statistics)
             else:
                 event = EventOverlap()
             # Callers keep a handle for each layer, which must not keep this much memory each.
             handle.combine_buffer = None
             if return_recv_hook and (statistics or not splits):
-                receive = self._hook(gpu, receive)
+                receive = self._hook(gpu, receive, *inputs)
         return out, event, receive
 
     def get_next_low_latency_combine_buffer(self, handle: DecodeHandle) -> torch.Tensor:
@@ -178,19 +201,11 @@ class DecodeCalls(BufferBase):
         # Another object, since callers empty the tensors that they are done with in place.
         return handle.combine_buffer.detach()
 
-    def clean_low_latency_buffer(
-        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
-    ) -> None:
-        """Queues nothing: expertd's flags only count up, so no call leaves a window dirty."""
-        self._require_low_latency()
-
-    def _require_low_latency(self) -> None:
-        if not self.low_latency_mode:
-            raise expertd.ArgumentError("low-latency calls need a Buffer with `low_latency_mode`")
-
     def _new_route(self, shape: Shape) -> Route:
-        self._require_low_latency()
-        device, windows = shape[0], self._windows
+        """Chooses for a shape that is not in `_routes`, or refuses it."""
+        raise NotImplementedError
+
+    def _checked(self, shape: Shape) -> DecodeShape:
         decode = DecodeShape(self.group_size, *map(operator.index, shape[1:]))
         require_even(decode.experts, self.group_size)
         if not 1 <= decode.max_tokens <= MOST_TOKENS:
@@ -198,14 +213,15 @@ class DecodeCalls(BufferBase):
                 f"`num_max_dispatch_tokens_per_rank` is {decode.max_tokens}; it must be from 1 to "
                 f"{MOST_TOKENS}"
             )
-        gpu = self._gpus[device]
-        return windows.for_decode(device, decode, gpu.decode_sms if gpu else 0)
+        return decode
 
-    def _hook(self, gpu: Gpu | None, receive: Receive | None) -> Hook:
+    def _hook(self, gpu: Gpu | None, receive: Receive | None, *inputs: object) -> Hook:
         """For a call whose receive half is not all of its hook. It runs on the stream that sent.
 
-        A call that went in rounds has no such half, and leaves its hook only the wait.
+        A call that went in rounds has no such half, and leaves its hook only the wait. Until
+        then the hook keeps its `inputs`, whose memory the stream that made them would reuse.
         """
+        held = list(inputs)
         sender = None if gpu is None else gpu.order.current_stream()
 
         def hook() -> None:
@@ -216,15 +232,21 @@ class DecodeCalls(BufferBase):
                     receive(sender)
                 if gpu is not None:
                     gpu.order.follow()
+                held.clear()
 
         return hook
 
 
-def _fork(gpu: Gpu | None, return_recv_hook: bool) -> torch.cuda.Stream | None:
+def _fork(
+    gpu: Gpu | None, return_recv_hook: bool, overlap: bool = False
+) -> torch.cuda.Stream | None:
     """The stream of a call with `async_finish`."""
     if return_recv_hook:
         raise expertd.ArgumentError("give `async_finish` or `return_recv_hook`, not both")
-    return None if gpu is None else gpu.fork()
+    if gpu is None:
+        return None
+    # The stream of the Buffer's last call has the down product by now, which a fork would wait for.
+    return gpu.branch() if overlap else gpu.fork()
 
 
 def _event_holding(stream: torch.cuda.Stream | None, *held: object) -> EventOverlap:

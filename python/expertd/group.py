@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import torch
@@ -25,6 +25,7 @@ from expertd.errors import ArgumentError, Error
 from expertd.handle import Handle, PackedHandle
 from expertd.results import Combined, Counts, ExpandedRows, ExpertRows, Tally, TokenRows
 from expertd.roster import Roster
+from expertd.signals import Signals
 from expertd.sizes import Layout, Order
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ class Group:
         pipe_bytes: int = 0,
         pipe_depth: int = 0,
         policy: Policy = "fail",
+        regroup: float | None = None,
         rendezvous: str | None = None,
         transport: str | None = None,
         high_throughput_only: bool = False,
@@ -72,11 +74,14 @@ class Group:
         whole_weights: bool = False,
         hooks: bool = False,
         reword: Reword | None = None,
+        initial_ranks: int | None = None,
+        node_ranks: int | None = None,
+        standby: bool = False,
     ) -> None:
         """Joins, and waits for all ranks. `peers` as a name needs `rank` and `ranks`.
 
-        The options are those of expertd_join_options, but `timeout` is in seconds. With
-        `watch`, a failure on the GPU that no call raises within a second ends the process.
+        The options are those of expertd_join_options, but `timeout` and `regroup` are in seconds.
+        With `watch`, a failure on the GPU that no call raises within a second ends the process.
         """
         self.device = resolve_device(device)
         if stream_order is not None and getattr(stream_order, "device", None) != self.device:
@@ -84,6 +89,7 @@ class Group:
         if hooks and stream_order is None and self.device.type == "cuda":
             raise ArgumentError("on a GPU, `hooks` needs a `stream_order`")
         timeout, watch = _settings.timeout(timeout), _settings.watch(watch, policy == "fail")
+        regroup = _settings.regroup(regroup)
         roster = _roster_of(peers, rank, ranks, timeout)
         self.name, self.rank, self.ranks = roster.name, roster.rank, roster.ranks
         window = {
@@ -97,9 +103,13 @@ class Group:
         joined = native.join(
             *(self.device, os.fsencode(roster.daemon.socket), roster.name, roster.rank, window),
             *(placement, policy, sms, math.ceil((timeout or 0) * 1000)),
+            math.ceil(regroup * 1000),
             *(rendezvous or roster.rendezvous, transport, roster.daemon),
             *(stream_order and stream_order._order, watch, reword, detach, whole_weights),
-            *(hooks, staging_bytes, self),
+            *(hooks, staging_bytes),
+            roster.initial_ranks if initial_ranks is None else initial_ranks,
+            roster.node_ranks if node_ranks is None else node_ranks,
+            *(standby, self),
         )
         self._member, self.placement, self.placement_reason, self.sms = joined[:4]
         weakref.finalize(self, _close_and_report, self._member)
@@ -329,6 +339,7 @@ class Group:
         row_weights: Tensor | None = None,
         out: Tensor | None = None,
         order: Order = "biases_last",
+        signals: Signals | None = None,
         split: bool = False,
         lane: int | None = None,
         sms: int = 0,
@@ -342,15 +353,18 @@ class Group:
 
         In the expert layout, `ids` name the experts that `weights` belong to: any of those that
         the token was dispatched to, in any order, or -1. The result has a row for each of theirs.
+        With `signals` a kernel on another stream may still be writing `x`.
         """
         got = native.combine(
-            self._member, x, handle, ids, weights, biases, row_weights, out, order, split, lane,
-            sms, stream,
+            self._member, x, handle, ids, weights, biases, row_weights, out, order, signals, split,
+            lane, sms, stream,
         )  # fmt: skip
         if not isinstance(got, int):
             return got
         assert ids is not None
-        run = functools.partial(self.combine, x, handle, order=order, lane=lane, sms=sms)
+        run = functools.partial(
+            self.combine, x, handle, order=order, signals=signals, lane=lane, sms=sms
+        )
         return _given_ids.combine(
             self, run, got, x, handle, ids, weights, biases, out, split, stream
         )
@@ -407,11 +421,23 @@ class Group:
         It waits for the device, and up to `wait` seconds for masked ranks to call it too. Graphs
         and tensors stay valid. Receive halves and failures not yet raised are forgotten.
         """
+        native.reset(self._member, self._before_reset(wait))
+
+    def admit(self, ranks: Iterable[int], wait: float = 0) -> None:
+        """A `reset` that, of the ranks that the group goes without, waits for and admits only
+        these. Any others that wait go on waiting."""
+        wanted = tuple(ranks) if isinstance(ranks, Iterable) else None
+        if wanted is None or any(rank not in range(self.ranks) for rank in wanted):
+            raise ArgumentError(f"`ranks` is {ranks!r}; it must hold ranks below {self.ranks}")
+        native.admit(self._member, tuple(set(wanted)), self._before_reset(wait))
+
+    def _before_reset(self, wait: float) -> int:
+        """Returns `wait` in milliseconds."""
         if not isinstance(wait, numbers.Real) or not 0 <= wait < 2**53:
             raise ArgumentError(f"`wait` is {wait!r}; it must be 0 or more seconds")
         if self._masked_on_host is not None:
             self._masked_on_host.zero_()
-        native.reset(self._member, math.ceil(wait * 1000))
+        return math.ceil(wait * 1000)
 
     def _note_masked(self, rank: int) -> None:
         """Kernels learn of a mask only in their next operation."""

@@ -255,6 +255,22 @@ typedef struct expertd_join_options {
   const int32_t* interrupt;
   /** A GPU's UUID, as in "GPU-8f6c0e1a-...". NULL means the calling thread's current device. */
   const char* device;
+  /** With EXPERTD_POLICY_MASK, for workers that stop after a loss and then all reset. Just after a
+   * loss, a rank that is in no operation is waited for only this long. It is then masked, and the
+   * next reset waits for it. 0 means the timeout. All ranks give the same. */
+  int64_t regroup_ms;
+  /** With EXPERTD_POLICY_MASK: the group starts once this many ranks, from 0 on, have joined. The
+   * others start absent, and come in later as replacements do. 0 means all. The first ranks give
+   * the same, and so does a later one that may come before them. */
+  int32_t initial_ranks;
+  /** How many ranks a node is to hold, which places those that start absent: they fill the last
+   * node, and then further ones. 0 means all on one node if the first ranks lie on one, and else as
+   * many as the largest has. The first ranks give the same. */
+  int32_t node_ranks;
+  /** Nonzero, with EXPERTD_POLICY_MASK: in a group that runs, the join returns without waiting for
+   * the others' reset. The rank then runs its operations with all others masked, so it can warm up
+   * and capture graphs, until its own expertd_reset() brings it in. */
+  int64_t standby;
 } expertd_join_options;
 
 typedef struct expertd_group_info {
@@ -428,6 +444,24 @@ typedef struct expertd_combine_args {
   /** Token layout, nonzero: each of `out_weights` is not a sum, but comes from the rank that holds
    * its id, and is 0 for -1. All ranks give the same. */
   int32_t whole_weights;
+  /** Optional, expert layout: [local experts][ceil(ranks * max_tokens / signal_rows)]. With these a
+   * kernel on another stream, or on the CPU another thread, may still be writing `x`. It raises a
+   * word with release order once that word's rows are complete, and no row is read before its word
+   * has reached `signal_value`. Only words with used rows are awaited, and none is written. If they
+   * have not all come within the group's timeout, the combine fails and breaks the group.
+   *
+   * In a group with a stream order, such a call waits for the order's earlier operations, but not
+   * for what has been queued behind those on their streams. Ranks need not agree on any of this. */
+  const int32_t* signals;
+  /** The consecutive rows of an expert that one word stands for; 0 means all. */
+  int32_t signal_rows;
+  /** Above 0. */
+  int32_t signal_value;
+  /** The most SMs that the call takes until all its signals have come, in either placement. It
+   * must leave the writer some. 0 means the call's SMs, but at most a quarter of the device's. */
+  int32_t signal_sms;
+  /** 0. */
+  int32_t reserved2;
 } expertd_combine_args;
 
 /** One message of a pipeline. Only its two ends take part, and it has no sequence number on the
@@ -605,6 +639,11 @@ EXPERTD_API expertd_code expertd_check_lane(expertd_group* group, int32_t lane);
  * live. Under EXPERTD_POLICY_FAIL it needs every rank. After an error, only another reset is
  * accepted. */
 EXPERTD_API expertd_code expertd_reset(expertd_group* group, int64_t wait_ms);
+/** A reset of a group with EXPERTD_POLICY_MASK in which, of the ranks that it goes without, only
+ * the `count` in `ranks` are waited for and may take part. The lists of all callers count together.
+ */
+EXPERTD_API expertd_code expertd_admit(expertd_group* group, const int32_t* ranks, int32_t count,
+                                       int64_t wait_ms);
 /** Makes a group with EXPERTD_POLICY_MASK go on without `rank`, until that takes part in a reset.
  * One caller is enough. */
 EXPERTD_API expertd_code expertd_mask(expertd_group* group, int32_t rank);

@@ -8,6 +8,7 @@
 #include "absl/synchronization/mutex.h"
 #include "base/clock.h"
 #include "daemon/peer/peers.h"
+#include "daemon/supervisor/group/chronicle.h"
 #include "daemon/supervisor/group/seats.h"
 
 namespace expertd {
@@ -18,7 +19,7 @@ namespace expertd {
 class Group : public std::enable_shared_from_this<Group> {
  public:
   /// `peers` may be null if the table has one site.
-  Group(v1::Table table, int site, Peers* peers, Ledger ledger);
+  Group(v1::Table table, int site, Peers* peers, Ledger ledger, EventLog& events);
 
   const std::string& id() const { return id_; }
   bool spans() const { return spans_; }
@@ -57,8 +58,10 @@ class Group : public std::enable_shared_from_this<Group> {
   absl::StatusOr<v1::JoinResponse> Enter(Member& member, const std::string& device,
                                          absl::Time deadline, IsCancelled is_cancelled)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::StatusOr<v1::ResetResponse> Reset(Member& member, absl::Duration wait,
+  absl::StatusOr<v1::ResetResponse> Reset(Member& member, const v1::ResetRequest& request,
                                           IsCancelled is_cancelled) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Those of its epoch for a member that runs, and the newest for any other.
+  NodeWindows WindowsFor(const Member& member) const ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Time, peers and operators.
 
@@ -97,9 +100,14 @@ class Group : public std::enable_shared_from_this<Group> {
   /// Gives the daemon of a rank that has just been accused a while to confirm.
   void AwaitGone(int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  /// Has the engine create or take the rank's window, and returns those of its whole node.
-  absl::StatusOr<NodeFiles> Furnish(const Caller& caller, const std::string& device)
+  /// Has the engine create or take the rank's window, and waits for those of its node's other
+  /// workers.
+  absl::Status Furnish(const Caller& caller, const std::string& device, bool stands_by)
       ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Gives the engine the windows that its node has now. With `alone` it gets only its own.
+  absl::Status MapWindows(Member& member, bool alone = false) ABSL_LOCKS_EXCLUDED(mutex_);
+  /// Starts the engine in an epoch of its own, in which all other ranks are absent.
+  absl::Status StandBy(Member& member) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Runs the tasks of the member's meeting until that ends.
   absl::Status Attend(const Caller& caller) ABSL_LOCKS_EXCLUDED(mutex_);
   absl::StatusOr<std::string> RunTask(Member& member, action::Task task)
@@ -116,6 +124,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Condition changed_;
   GroupMachine machine_ ABSL_GUARDED_BY(mutex_);
   Seats seats_ ABSL_GUARDED_BY(mutex_);
+  Chronicle chronicle_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

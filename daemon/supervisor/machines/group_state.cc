@@ -14,7 +14,7 @@ constexpr uint64_t kVersionsOfARun = uint64_t{1} << 40;
 /// All of a rank's report from which something follows.
 auto Standing(const v1::RankReport& rank) {
   return std::tuple(rank.stage(), rank.pid(), rank.met(), rank.patient(), rank.newcomer(),
-                    rank.returning(), rank.closing());
+                    rank.returning(), rank.closing(), rank.absence(), rank.has_stopped_ms());
 }
 
 }  // namespace
@@ -53,10 +53,17 @@ GroupState::GroupState(v1::Table table, int site, absl::Time now)
   epoch_.set_first_sequence(table_.terms().first_sequence());
   epoch_.set_origin(OriginOf(table_, epoch_.number()));
   for (int index = 0; index < sites(); ++index) table_.mutable_sites(index)->set_index(index);
+  const int initial = table_.terms().initial_ranks();
   for (int rank = 0; rank < ranks(); ++rank) {
     ranks_of_[site_of(rank)].push_back(rank);
     ranks_[rank].set_rank(rank);
     ranks_[rank].set_pid(table_.pids(rank));
+    if (initial != 0 && rank >= initial && (founder || !is_peer(site_of(rank)))) {
+      SetAbsent(rank, v1::STAGE_VACANT, v1::ABSENCE_NOT_YET, "has not joined yet");
+      if (founder) epoch_.add_absent(rank);
+      left_out_[rank] = absent_[rank] = founder;
+      continue;
+    }
     if (!is_own(rank)) continue;
     SetAbsent(rank, v1::STAGE_VACANT, founder ? v1::ABSENCE_WITHDRAWN : v1::ABSENCE_NODE_LOST,
               founder ? "withdrew its join" : "was lost with its node");
@@ -103,8 +110,14 @@ void GroupState::End() {
 }
 
 bool GroupState::masked(int rank) const {
-  if (!masks_ || !gone(rank)) return false;
+  if (!masks_ || !gone(rank) || unused(rank)) return false;
   return stage(rank) != v1::STAGE_WAITING || excluded(rank) || ranks_[rank].newcomer();
+}
+
+bool GroupState::bystander(int rank) const {
+  const v1::Finding* finding = accusation(rank);
+  return finding != nullptr && finding->bystander() && stage(rank) != v1::STAGE_VACANT &&
+         !ranks_[rank].newcomer() && !ranks_[rank].engine_lost() && !stopped(rank) && !barred(rank);
 }
 
 const RankSet& GroupState::side() const {
@@ -175,6 +188,8 @@ void GroupState::SetEpoch(const v1::Epoch& epoch) {
   absent_.reset();
   for (const int rank : epoch_.absent()) absent_[rank] = true;
   left_out_ = absent_;
+  lost_.reset();
+  last_loss_ = last_stop_ = std::nullopt;
   for (Contact& contact : contacts_) contact.complaints.clear();
   for (v1::RankReport& rank : ranks_) rank.clear_lanes();
   Announce();
@@ -218,7 +233,9 @@ const v1::Finding* GroupState::verdict() const {
 bool GroupState::Add(const v1::Finding& finding) {
   const Fault fault = FaultOf(finding);
   if (!InRange(fault.rank, ranks()) || !InRange(fault.subject, ranks())) return false;
-  if (verdict() != nullptr || accused_[fault.rank]) return false;
+  if (verdict() != nullptr) return false;
+  if (accused_[fault.rank] && (finding.bystander() || !findings_.at(fault.rank).bystander()))
+    return false;
   findings_[fault.rank] = finding;
   accused_[fault.rank] = true;
   if (fault.cause == Cause::kTimeout) events_.set_timeouts(events_.timeouts() + 1);
@@ -232,6 +249,31 @@ void GroupState::WriteOff(int rank) {
   absent_[rank] = true;
   ++changes_;
   unsaved_ = true;
+}
+
+bool GroupState::IsLost(int rank) const {
+  if (active(rank) || left_out(rank) || bystander(rank)) return false;
+  if (IsDeath(ranks_[rank].absence()) || stopped(rank)) return true;
+  // Whoever masks a rank that is well expects the others to go on.
+  const v1::Finding* finding = accusation(rank);
+  return finding != nullptr && FaultOf(*finding).cause != Cause::kMasked;
+}
+
+void GroupState::NoteSetbacks(absl::Time now) {
+  std::optional<Setback> longest_stop;
+  for (int rank = 0; rank < ranks(); ++rank) {
+    Setback setback{rank, now, now};
+    if (stopped(rank)) {
+      const absl::Time known = is_own(rank) ? now : contacts_[site_of(rank)].heard;
+      setback.since = known - absl::Milliseconds(ranks_[rank].stopped_ms());
+      if (active(rank) && !accused_[rank] && (!longest_stop || setback.since < longest_stop->since))
+        longest_stop = setback;
+    }
+    if (lost_[rank] || !IsLost(rank)) continue;
+    lost_[rank] = true;
+    last_loss_ = setback;
+  }
+  if (longest_stop) last_stop_ = longest_stop;
 }
 
 void GroupState::TakeOrders(const v1::Orders& orders) {
@@ -274,6 +316,14 @@ void GroupState::SetComplaints(int site, std::vector<v1::Finding> complaints) {
   if (site == site_) owed_to_hub_ = Revise();
 }
 
+RankSet GroupState::slow() const {
+  RankSet slow;
+  for (const Contact& contact : contacts_) {
+    for (const int rank : contact.slow) slow[rank] = active(rank);
+  }
+  return slow;
+}
+
 uint64_t GroupState::owed(int site) const {
   const bool by_hub = hub() == site || hub() == site_;
   return std::max({owed_to_all_, owed_to_[site], by_hub ? owed_to_hub_ : 0});
@@ -288,9 +338,16 @@ uint64_t GroupState::Revise() {
 void GroupState::Restore(const v1::Report& report, const v1::GroupEvents& events) {
   SetEpoch(report.epoch());
   highest_entered_ = latest_epoch_ = report.latest_epoch();
+  // Of the ranks that started absent, the checkpoint has those that still are.
+  for (v1::RankReport& rank : ranks_) {
+    rank.clear_stage();
+    rank.clear_absence();
+    rank.clear_returning();
+  }
   for (const v1::RankReport& rank : report.ranks()) ranks_[rank.rank()] = rank;
   for (const v1::Finding& finding : report.findings()) Add(finding);
   TakeOrders(report.orders());
+  for (int rank = 0; rank < ranks(); ++rank) lost_[rank] = IsLost(rank);
   version_ = report.version() + kVersionsOfARun;
   events_ = events;
 }
