@@ -62,7 +62,8 @@ struct Board {
   /// Text that explains `verdict`, written before it. It need not end in a zero.
   char detail[256];
 
-  /// A thread of the worker counts it up, and it is 0 where there is none. No kernel reads its line.
+  /// A thread of the worker counts it up, and it is 0 where there is none. No kernel reads its
+  /// line.
   alignas(64) uint64_t pulse;
 
   // Written by kernels.
