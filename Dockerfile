@@ -32,6 +32,7 @@ RUN --mount=type=cache,target=/var/cache/ccache scripts/wheel
 
 FROM $SERVER AS server
 COPY --from=build-wheel /src/build-wheel/dist/*.whl /tmp/
+# With DeepEP gone, a command runs on expertd even without `expertctl run`.
 RUN python3 -m pip uninstall --yes deep_ep sgl-deep-ep && \
     python3 -m pip install --no-cache-dir --no-deps /tmp/*.whl && rm /tmp/*.whl
 

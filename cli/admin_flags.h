@@ -37,7 +37,6 @@ class AdminFlags {
   /// Whether that command is about the node's daemon, for which no private one may stand in.
   bool is_about_node() const { return name_ == "drain" || name_ == "doctor"; }
 
- private:
   static CLI::Option* AddDuration(CLI::App& command, const std::string& name, absl::Duration& value,
                                   const std::string& help) {
     const auto parse = [name, &value](const std::string& text) {
@@ -50,6 +49,7 @@ class AdminFlags {
     return command.add_option_function<std::string>(name, parse, help)->type_name("DURATION");
   }
 
+ private:
   void AddSocket(CLI::App& command) {
     // AdminClient reads the variable. With envname(), every other command would store it here too,
     // over the flag.

@@ -10,6 +10,7 @@
 #include "cli/bench/flags.h"
 #include "cli/completion.h"
 #include "cli/find_daemon.h"
+#include "cli/serving_flags.h"
 
 namespace expertd::cli {
 namespace {
@@ -91,6 +92,8 @@ int Main(int argc, char** argv) {
   CLI::App app("Inspects, steers and measures expertd.", "expertctl");
   app.set_version_flag("--version", "expertctl " EXPERTD_VERSION);
   app.require_subcommand(1);
+  ServingOptions serving;
+  AddServing(app, serving);
   AdminFlags admin(app);
   BenchOptions bench_options;
   const CLI::App* bench = AddBench(app, bench_options);
@@ -100,21 +103,23 @@ int Main(int argc, char** argv) {
       ->required()
       ->check(CLI::IsMember(std::vector<std::string>(kShellNames.begin(), kShellNames.end())));
 
-  if (const std::vector<std::string> words(argv + 1, argv + argc);
-      !words.empty() && words[0] == "complete") {
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (!words.empty() && words[0] == "complete") {
     for (const auto& word : Complete(SyntaxOf(app), std::span(words).subspan(1), GroupNames)) {
       std::cout << word << '\n';
     }
     return kSuccess;
   }
   try {
-    app.parse(argc, argv);
+    app.parse(static_cast<int>(1 + TakeCommandToRun(words, serving)), argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? kSuccess : kBadUsage;
   }
   if (admin.chosen()) return RunChosen(admin);
   if (bench_options.socket.empty()) bench_options.socket = admin.options().socket;
   if (bench->parsed()) return Report(RunBench(bench_options));
+  if (serving.socket.empty()) serving.socket = admin.options().socket;
+  if (!serving.command.empty()) return Report(RunServing(serving));
   std::cout << CompletionScript(shell);
   return kSuccess;
 }

@@ -45,6 +45,7 @@ install(CODE "
     LIBRARY [[$<TARGET_FILE:expertd_wheel>]] REPLACES $<TARGET_SONAME_FILE_NAME:expertd_client>
     PATCHELF [[${patchelf}]] STRIP [[${CMAKE_STRIP}]])"
   COMPONENT wheel)
+install(FILES deep_ep_unless_installed.py DESTINATION . RENAME deep_ep.py COMPONENT wheel)
 foreach(program expertd expertctl)
   install(PROGRAMS launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME ${program} COMPONENT wheel)
 endforeach()

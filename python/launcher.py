@@ -19,6 +19,8 @@ def main() -> None:
     # Python ignores these, and a program inherits that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+    # `expertctl run` goes on in Python, and needs the one that has this package.
+    os.environ["EXPERTD_PYTHON"] = sys.executable
     os.execv(program, [str(program), *sys.argv[1:]])
 
 

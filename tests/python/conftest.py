@@ -1,10 +1,16 @@
 """Runs each test that takes `rank` on all processes of one gloo group, for each device."""
 
+import sys
+
 import pytest
 import torch
 
 import ranks
 from crew import Crew
+from expertd.serving import DROPINS
+
+# Of an installed wheel, only `expertctl run` offers nixl_ep.
+sys.path.append(str(DROPINS))
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 CUDA = pytest.param("cuda", marks=NO_GPU)

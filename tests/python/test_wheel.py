@@ -91,6 +91,27 @@ def test_works_beside_torch_and_grpcio(first: str, tmp_path: Path) -> None:
     assert output_of(sys.executable, "-c", program, cwd=tmp_path).split() == 2 * [first, second]
 
 
+def test_an_installed_deepep_keeps_its_files_and_its_name(
+    wheel: importlib.metadata.Distribution, tmp_path: Path
+) -> None:
+    assert not {file.parts[0] for file in wheel.files} & {"deep_ep", "nixl_ep", "nixl_ep.py"}
+    for name in ("expertd", "deep_ep.py"):
+        (tmp_path / name).symlink_to(NATIVE.parents[1] / name)
+    ask = [sys.executable, "-c", "import deep_ep.utils; print(hasattr(deep_ep, 'Buffer'))"]
+    assert output_of(*ask, cwd=tmp_path) == "True\n"
+    (tmp_path / "deep_ep").mkdir()
+    for name in ("__init__.py", "utils.py"):
+        (tmp_path / "deep_ep" / name).touch()
+    assert output_of(*ask, cwd=tmp_path) == "False\n"
+    beside = ["env", f"PYTHONPATH={tmp_path}", script(wheel, "expertctl"), "run", "--"]
+    assert output_of(*beside, *ask) == "True\n"
+
+
+def test_vllm_finds_the_plugin(wheel: importlib.metadata.Distribution) -> None:
+    (plugin,) = wheel.entry_points.select(group="vllm.general_plugins", name="expertd")
+    assert callable(plugin.load())
+
+
 def test_the_daemon_is_a_script(wheel: importlib.metadata.Distribution) -> None:
     assert "--socket" in output_of(script(wheel, "expertd"), "--help")
 
