@@ -8,6 +8,7 @@ build=$root/build
 # shellcheck disable=SC2034  # The scripts that source this one use it.
 test_venv=$(realpath --canonicalize-missing "${EXPERTD_VENV:-$root/build-tools/python}")
 newest_venv=$test_venv-newest
+vllm_venv=$test_venv-vllm
 
 build_packages=(ccache cmake g++ libabsl-dev libcli11-dev libfabric-dev libgrpc++-dev libibverbs-dev
   libprotobuf-dev libspdlog-dev libssl-dev libtomlplusplus-dev ninja-build pkg-config
@@ -76,6 +77,15 @@ provide_venv() {
 # Few of its modules are ever imported, so compiling them all would cost more than it saves.
 provide_newest_torch() {
   provide_venv "$newest_venv" "$root/scripts/newest-torch-requirements.txt" --no-compile
+}
+
+# An environment with vLLM, which also sees all that the tests' environment has: PyTorch and the wheel.
+provide_vllm() {
+  local site=(-c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  [[ -d $vllm_venv ]] || /usr/bin/python3 -m venv "$vllm_venv"
+  "$test_venv/bin/python" "${site[@]}" >"$("$vllm_venv/bin/python" "${site[@]}")/tests.pth"
+  provide_venv "$vllm_venv" "$root/scripts/vllm-requirements.txt" --no-compile --no-warn-conflicts
+  "$vllm_venv/bin/pip" install --quiet --no-compile --no-deps vllm==0.36.0
 }
 
 # usage: provide_programs "PROGRAM..." CONDA_PACKAGE...

@@ -133,6 +133,9 @@ spec:
           image: "expertd:0.2.0-vllm"
           imagePullPolicy: IfNotPresent
           command:
+            - expertctl
+            - run
+            - --
             - vllm
             - serve
             - Qwen/Qwen3-30B-A3B

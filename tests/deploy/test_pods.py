@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from chart import render
+from chart import containers, render
 from pods import Pod
 from waiting import eventually
 
@@ -94,6 +94,23 @@ def test_termination_drains(pod):
     server.signal(signal.SIGINT)
     server.output(status=130)
     daemon.output()
+
+
+def test_the_recovery_example_can_run_and_hears_of_a_death(image, tmp_path):
+    """The image has no Python, so echo shows what that would be given. tests/vllm runs the rest."""
+    with Pod(render("recovery"), image, tmp_path) as pod:
+        daemon = pod.start_daemon()
+        command = containers(pod.template)["server"]["command"]
+        given = pod.start("server", "env", "EXPERTD_PYTHON=echo", *command).output()
+        assert "--survive=2" in given
+        assert given.endswith(" run vllm serve Qwen/Qwen3-30B-A3B --data-parallel-size=8\n")
+
+        events = pod.start("server", "expertctl", "events", "--json")
+        eventually(lambda: "FOLLOWING" in events.log.read_text(), "the stream")
+        workers = pod.start("server", *BENCH, "--seconds=600", "--iterations=1000000")
+        eventually(lambda: "dispatch" in daemon.exec("expertctl", "status").stdout, "traffic")
+        workers.signal(signal.SIGKILL)
+        eventually(lambda: "RANK_DIED" in events.log.read_text(), "word of the death")
 
 
 def test_a_group_spans_two_pods(image, tmp_path):

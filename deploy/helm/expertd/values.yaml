@@ -37,6 +37,9 @@ server:
   # These may use $(GPUS) for the GPUs of one pod; with several nodes also $(NODES), $(NODE_RANK) and
   # $(LEADER), the name of the first pod.
   command:
+    - expertctl
+    - run
+    - --
     - vllm
     - serve
     - Qwen/Qwen3-30B-A3B
