@@ -34,6 +34,9 @@ struct TransportContext {
   std::function<void(int peer, const absl::Status&)> on_link_error;
   /// Other daemons of the group, as far as they are known. Each is HOST:PORT.
   std::vector<std::string> other_daemons;
+  /// Any thread calls this with what an operator should know: that rows take a slow way, or that a
+  /// NIC has reported trouble.
+  std::function<void(const std::string&)> warn = [](const std::string&) {};
 };
 
 struct LinkCounters {

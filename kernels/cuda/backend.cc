@@ -60,6 +60,7 @@ class CudaBackend : public Backend {
     return device_->attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == 0;
   }
   NicAccess nic_access() const override { return NicAccessOf(*device_); }
+  std::shared_ptr<void> BindThread() override { return std::make_shared<Device::Scope>(*device_); }
   absl::StatusOr<Fd> ExportDmaBuf(void* start, uint64_t bytes) override {
     return gpu::ExportDmaBuf(*device_, start, bytes);
   }

@@ -132,6 +132,9 @@ class Backend {
   virtual bool is_time_sliced() const { return false; }
 
   virtual NicAccess nic_access() const { return {}; }
+  /// Makes the GPU current on this thread, for libraries that call CUDA themselves. The same thread
+  /// drops the result to undo that, the last one first.
+  [[nodiscard]] virtual std::shared_ptr<void> BindThread() { return nullptr; }
   /// A dma-buf of mapped shared memory, where nic_access() offers that. Both ends of the range are
   /// multiples of kWindowAlignment.
   virtual absl::StatusOr<Fd> ExportDmaBuf(void* /*start*/, uint64_t /*bytes*/) {
