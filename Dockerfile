@@ -58,6 +58,8 @@ USER 65532:65532
 FROM runtime AS cuda
 # The transport gin loads the release of NCCL that it was compiled against.
 COPY --from=toolchain-cuda /src/build-tools/cuda/nvidia/nccl/lib/libnccl.so.2 /usr/lib/
+# A vendor's libfabric reaches a GPU's memory only if it finds the runtime under this name.
+COPY --from=toolchain-cuda /src/build-tools/cuda/nvidia/cu13/lib/libcudart.so.13 /usr/lib/libcudart.so
 COPY --from=build-cuda /src/build/deb/*.deb /tmp/
 RUN apt-get update && apt-get install --yes --no-install-recommends /tmp/*.deb && \
     rm -rf /tmp/*.deb /var/lib/apt/lists/*

@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "daemon/common/log.h"
 #include "daemon/engine/reply.h"
+#include "daemon/transport/gpu_memory.h"
 
 namespace expertd {
 namespace {
@@ -47,7 +48,8 @@ Network::Network(const Device& device, Link& link, const wire::Open& request,
                .window_fd = window,
                .options = OptionsOf(request),
                .host = request.host(),
-               .other_daemons = {terms.other_daemons().begin(), terms.other_daemons().end()}} {
+               .other_daemons = {terms.other_daemons().begin(), terms.other_daemons().end()},
+               .warn = [](const std::string& warning) { Log(LogLevel::kWarning, warning); }} {
   context_.other_daemons.push_back(request.join().rendezvous());
 }
 
@@ -57,6 +59,11 @@ absl::StatusOr<std::string> Network::Open(uint64_t epoch) {
   if (kind == nullptr) {
     return absl::FailedPreconditionError(
         absl::StrCat("this build of expertd has no transport ", Quoted(kind_)));
+  }
+  if (kind->needs_daemon_placement) {
+    EXPERTD_ASSIGN_OR_RETURN(const std::string warning,
+                             VisibilityWithoutHost(context_.backend.nic_access(), context_.view));
+    if (!warning.empty()) context_.warn(absl::StrCat(kind_, ": ", warning));
   }
   context_.on_link_error = [&link = link_, epoch](int peer, const absl::Status& status) {
     wire::Reply news;

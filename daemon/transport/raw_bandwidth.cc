@@ -5,7 +5,9 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/clock.h"
+#include "daemon/transport/card.h"
 #include "daemon/transport/fabric/fabric.h"
+#include "daemon/transport/proxy/proxy.h"
 #include "daemon/transport/verbs/verbs.h"
 
 namespace expertd {
@@ -35,45 +37,67 @@ absl::StatusOr<absl::Duration> Time(std::span<std::unique_ptr<RawLink>> links, u
 
 absl::StatusOr<std::unique_ptr<RawLink>> RawLink::Open(std::string_view transport,
                                                        const TransportOptions& options,
-                                                       const std::string& host, int side) {
+                                                       const std::string& host, int side,
+                                                       Backend* backend) {
   if (transport != "fabric" && transport != "verbs") {
     return absl::InvalidArgumentError(absl::StrCat(
         "only fabric and verbs have a raw bandwidth, not ", absl::CEscape(std::string(transport))));
   }
-  EXPERTD_ASSIGN_OR_RETURN(const auto backend, Backend::Open(BackendKind::kCpu));
+  EXPERTD_ASSIGN_OR_RETURN(const auto cpu, Backend::Open(BackendKind::kCpu));
   const auto board = std::make_unique<Board>();
   const View view{
       .layout = {.ranks = 2}, .rank = side, .ranks_before = side, .ranks_behind = 1 - side};
-  const TransportContext context{*backend, view, *board, -1, options, host};
+  const TransportContext context{
+      backend != nullptr ? *backend : *cpu, view, *board, -1, options, host};
   std::unique_ptr<RawLink> link(new RawLink);
   link->peer_ = 1 - side;
   link->buffer_.resize(2 * kBufferBytes);
-  EXPERTD_ASSIGN_OR_RETURN(link->nic_,
-                           (transport == "fabric" ? fabric::OpenNic : verbs::OpenNic)(context, 1));
-  EXPERTD_RETURN_IF_ERROR(link->nic_->RegisterMail(link->buffer_));
+  EXPERTD_ASSIGN_OR_RETURN(
+      link->nics_, (transport == "fabric" ? fabric::OpenNics : verbs::OpenNics)(context, 1));
+  const auto binding = context.backend.BindThread();
+  for (const auto& nic : link->nics_) EXPERTD_RETURN_IF_ERROR(nic->RegisterMail(link->buffer_));
   return link;
 }
 
+std::string RawLink::card() const {
+  CardWriter writer;
+  writer.Put<uint8_t>(nics_.size());
+  for (const auto& nic : nics_) writer.PutText(nic->card());
+  return writer.card();
+}
+
+absl::Status RawLink::Connect(std::string_view card) {
+  CardReader reader(card);
+  nics_.resize(std::clamp<size_t>(reader.Take<uint8_t>(), 1, nics_.size()));
+  for (const auto& nic : nics_) EXPERTD_RETURN_IF_ERROR(nic->Connect(peer_, reader.TakeText()));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<double> RawLink::Measure(uint64_t bytes, absl::Time deadline) {
-  proxy::Channel& channel = nic_->channel(0);
   const uint64_t writes = CeilDiv<uint64_t>(bytes, kWriteBytes);
   const absl::Time start = SteadyNow();
+  const auto sending = [&](const auto& nic) { return nic->channel(0).sending(peer_); };
   proxy::Events events;
-  for (uint64_t sent = 0; sent < writes || arrived_ < writes || channel.sending(peer_);) {
+  for (uint64_t sent = 0;
+       sent < writes || arrived_ < writes || std::ranges::any_of(nics_, sending);) {
     const uint64_t from = sent * kWriteBytes % kBufferBytes;
     const proxy::Write write{proxy::kMail, proxy::kMail, kWriteBytes, 0, from, kBufferBytes + from};
-    const size_t posted = sent < writes ? channel.Post(peer_, {&write, 1}) : 0;
+    proxy::Channel& next = nics_[sent % nics_.size()]->channel(0);
+    const size_t posted = sent < writes ? next.Post(peer_, {&write, 1}) : 0;
     sent += posted;
-    events.tags.clear();
-    channel.Poll(events);
-    arrived_ += events.tags.size();
-    if (!events.failures.empty()) {
-      return absl::UnavailableError(absl::StrCat(nic_->name(), ": ", events.failures[0].cause));
+    const uint64_t before = arrived_;
+    for (const auto& nic : nics_) {
+      events.tags.clear();
+      nic->channel(0).Poll(events);
+      arrived_ += events.tags.size();
+      if (!events.failures.empty()) {
+        return absl::UnavailableError(absl::StrCat(nic->name(), ": ", events.failures[0].cause));
+      }
     }
     if (SteadyNow() > deadline) {
-      return absl::DeadlineExceededError(absl::StrCat(nic_->name(), ": the other end is silent"));
+      return absl::DeadlineExceededError(proxy::NamesOf(nics_) + ": the other end is silent");
     }
-    if (posted == 0 && events.tags.empty()) std::this_thread::yield();
+    if (posted == 0 && arrived_ == before) std::this_thread::yield();
   }
   arrived_ -= writes;
   return static_cast<double>(writes * kWriteBytes) / absl::ToDoubleSeconds(SteadyNow() - start);

@@ -10,13 +10,15 @@ namespace expertd {
 class RawLink {
  public:
   /// `transport` is "fabric" or "verbs", and `side` 0 at one end and 1 at the other. `options` and
-  /// `host` are as in a TransportContext.
+  /// `host` are as in a TransportContext. It takes the NICs of a rank on `backend`, which outlives
+  /// it, if there is one.
   static absl::StatusOr<std::unique_ptr<RawLink>> Open(std::string_view transport,
                                                        const TransportOptions& options,
-                                                       const std::string& host, int side);
+                                                       const std::string& host, int side,
+                                                       Backend* backend = nullptr);
 
-  std::string card() const { return nic_->card(); }
-  absl::Status Connect(std::string_view card) { return nic_->Connect(peer_, card); }
+  std::string card() const;
+  absl::Status Connect(std::string_view card);
 
   /// Sends `bytes` and receives as many, and returns the bytes a second that went one way. Both
   /// ends call it alike, once both have connected. The first call includes setting up.
@@ -29,7 +31,7 @@ class RawLink {
   /// Writes that have arrived and that no measurement has counted.
   uint64_t arrived_ = 0;
   std::vector<std::byte> buffer_;
-  std::unique_ptr<proxy::Nic> nic_;
+  proxy::Nics nics_;
 };
 
 /// The bytes a second that `pairs` such streams on this host move in all. It takes about a second.

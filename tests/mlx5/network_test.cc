@@ -59,6 +59,8 @@ class Mlx5Network : public testing::Test {
   void TearDown() override {
     unsetenv("EXPERTD_MLX5_MODEL_FAIL");
     unsetenv("EXPERTD_MLX5_MODEL_INFINIBAND");
+    unsetenv("EXPERTD_MLX5_MODEL_PARTITION");
+    unsetenv("NCCL_IB_PKEY");
   }
 
   void Open() {
@@ -119,6 +121,14 @@ TEST_F(Mlx5Network, DeliversOverInfiniBand) {
   setenv("EXPERTD_MLX5_MODEL_INFINIBAND", "1", 1);
   Connect();
   EXPECT_THAT(nodes_[0]->network->description(), HasSubstr("InfiniBand"));
+  CheckDelivery();
+}
+
+TEST_F(Mlx5Network, DeliversInAPartitionOfAPortThatDemandsTheGrh) {
+  setenv("EXPERTD_MLX5_MODEL_INFINIBAND", "1", 1);
+  setenv("EXPERTD_MLX5_MODEL_PARTITION", "2", 1);
+  setenv("NCCL_IB_PKEY", "2", 1);
+  Connect();
   CheckDelivery();
 }
 

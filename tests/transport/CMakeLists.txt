@@ -4,21 +4,38 @@ target_link_libraries(transport_rig PUBLIC expertd_transport)
 add_executable(transport_bench bench.cc)
 target_link_libraries(transport_bench PRIVATE transport_rig)
 
-add_executable(transport_test choice_test.cc contract_test.cc proxy_test.cc)
+add_executable(transport_test
+  choice_test.cc contract_test.cc fabric_test.cc gpu_test.cc links_test.cc proxy_test.cc)
 target_link_libraries(transport_test PRIVATE transport_rig GTest::gmock_main)
 target_compile_options(transport_test PRIVATE -Og)
 
+# The stand-in for EFA and CXI, in a folder of its own under libfabric's name.
+find_library(FABRIC_LIBRARY fabric REQUIRED)
+set(model_folder ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/fabric_model)
+add_library(expertd_fabric_stand_in MODULE fabric_model/model.cc)
+target_include_directories(expertd_fabric_stand_in PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(expertd_fabric_stand_in PRIVATE EXPERTD_REAL_LIBFABRIC="${FABRIC_LIBRARY}")
+target_link_libraries(expertd_fabric_stand_in PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(expertd_fabric_stand_in PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${model_folder} OUTPUT_NAME fabric SUFFIX .so.1)
+add_dependencies(transport_test expertd_fabric_stand_in)
+
 set(soft_roce ${PROJECT_SOURCE_DIR}/scripts/soft-roce)
-add_test(NAME transport.tcp COMMAND transport_test --gtest_filter=-*rdma*)
+add_test(NAME transport.tcp COMMAND transport_test --gtest_filter=-*rdma*:*odelled*:Gpu.*)
+add_test(NAME transport.stand_in COMMAND transport_test --gtest_filter=*odelled*)
+add_test(NAME transport.cuda COMMAND transport_test --gtest_filter=Gpu.*)
+set_tests_properties(transport.cuda PROPERTIES
+  LABELS "transport;cuda" RESOURCE_LOCK cuda SKIP_REGULAR_EXPRESSION "skipped: no GPU")
 # The way rdma_fabric is left to be run by hand. On Soft-RoCE it needs FI_UNIVERSE_SIZE=16.
 add_test(NAME transport.soft_roce
   COMMAND ${soft_roce} $<TARGET_FILE:transport_test> --gtest_filter=*rdma*-*rdma_fabric)
-set_tests_properties(transport.tcp transport.soft_roce PROPERTIES
+set_tests_properties(transport.tcp transport.stand_in transport.soft_roce PROPERTIES
   LABELS transport SKIP_RETURN_CODE 77)
 # COST has CTest start it first.
 set_tests_properties(transport.tcp PROPERTIES COST 60)
 # The machine must have what those tests look for.
-set_tests_properties(transport.soft_roce PROPERTIES FAIL_REGULAR_EXPRESSION "skipped: not under")
+set_tests_properties(transport.soft_roce transport.stand_in PROPERTIES
+  FAIL_REGULAR_EXPRESSION "skipped: not under")
 
 # The operations suite on two daemons, with a network between them.
 set(suite Operations.*/cpu_inline_doorbell:Faults.*/cpu_inline_doorbell)
@@ -27,6 +44,17 @@ add_test(NAME operations.namespaces
     --gtest_filter=${suite})
 set_tests_properties(operations.namespaces PROPERTIES
   ENVIRONMENT "EXPERTD_TEST_DAEMON_FLAGS=--transport fabric")
+
+# The same over the stand-in, with both of a provider's NICs.
+add_dependencies(operations_test expertd_fabric_stand_in)
+foreach(provider efa cxi)
+  add_test(NAME operations.${provider}_stand_in COMMAND operations_test --gtest_filter=${suite})
+  set_tests_properties(operations.${provider}_stand_in PROPERTIES
+    LABELS "operations;cluster" ENVIRONMENT
+    "EXPERTD_TEST_NODES=2;EXPERTD_TEST_DAEMON_FLAGS=--transport fabric --fabric-provider ${provider} --fabric-nics 2")
+endforeach()
+set_tests_properties(transport.stand_in operations.efa_stand_in operations.cxi_stand_in PROPERTIES
+  ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${model_folder})
 
 # An emulated machine takes one core, so two share the suite. These tests are half of its time.
 set(heavy ExpandedLayout Formats Rounds Shapes)

@@ -31,7 +31,9 @@ absl::Status Drain(const Way&) {
   constexpr uint64_t kRounds = 300'000;
   Rig rig({.nodes = {1, kPeers}});
   EXPERTD_RETURN_IF_ERROR(rig.Start([](const TransportContext& context) {
-    return proxy::Open(context, {}, std::make_unique<NullNic>());
+    proxy::Nics nics;
+    nics.push_back(std::make_unique<NullNic>());
+    return proxy::Open(context, {}, std::move(nics));
   }));
   for (int peer = 1; peer <= kPeers; ++peer) rig.Close(peer);
   const auto proxy_seconds = [] {

@@ -13,6 +13,10 @@
   do {                                                                          \
     if (!HasSoftRoce()) GTEST_SKIP() << "skipped: not under scripts/soft-roce"; \
   } while (false)
+#define SKIP_WITHOUT_STAND_IN()                                                              \
+  do {                                                                                       \
+    if (FabricModel() == nullptr) GTEST_SKIP() << "skipped: not under libfabric's stand-in"; \
+  } while (false)
 
 namespace expertd::test {
 

@@ -14,6 +14,7 @@ class Contract : public testing::TestWithParam<Way> {
  protected:
   void SetUp() override {
     if (GetParam().needs_rdma()) SKIP_WITHOUT_SOFT_ROCE();
+    if (GetParam().needs_stand_in()) SKIP_WITHOUT_STAND_IN();
   }
 
   Network network_{GetParam()};

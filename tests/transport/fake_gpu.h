@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <cstring>
 #include <vector>
@@ -17,8 +19,17 @@ class FakeGpu : public Backend {
   /// Runs in each Synchronize() and FlushNicWrites(), before they take effect.
   std::function<absl::Status()> on_wait = absl::OkStatus;
   std::atomic<int> flushes = 0;
+  /// Whether the calling thread has a fake GPU's context.
+  static bool IsCurrent() { return bindings_ != 0; }
 
   NicAccess nic_access() const override { return access_; }
+  std::shared_ptr<void> BindThread() override {
+    ++bindings_;
+    return {nullptr, [](void*) { --bindings_; }};
+  }
+  absl::StatusOr<Fd> ExportDmaBuf(void*, uint64_t) override {
+    return Fd(memfd_create("dma-buf", MFD_CLOEXEC));
+  }
   absl::Status FlushNicWrites() override {
     ++flushes;
     return on_wait();
@@ -71,6 +82,7 @@ class FakeGpu : public Backend {
 
   static absl::Status No() { return absl::UnimplementedError("a fake GPU only copies"); }
 
+  static inline thread_local int bindings_ = 0;
   const NicAccess access_;
 };
 

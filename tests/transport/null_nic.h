@@ -10,7 +10,7 @@ class NullNic final : public proxy::Nic, proxy::Channel {
  public:
   std::string name() const override { return "null"; }
   std::string device() const override { return ""; }
-  bool connects_on_demand() const override { return false; }
+  bool is_rdma() const override { return false; }
   absl::StatusOr<std::string> RegisterWindow(Backend&, std::byte*, uint64_t, uint64_t) override {
     return "nothing";
   }

@@ -5,10 +5,12 @@
 #include <ctime>
 
 #include "base/clock.h"
-#include "daemon/transport/proxy/mail.h"
+#include "daemon/transport/gpu_memory.h"
+#include "daemon/transport/proxy/receiver.h"
 #include "daemon/transport/raw_bandwidth.h"
 #include "kernels/net/ring_port.h"
 #include "tests/transport/checks.h"
+#include "tests/transport/null_nic.h"
 
 namespace {
 std::atomic<int> environment_lookups = 0;
@@ -146,7 +148,9 @@ TEST(Proxy, AnUnusedWindowTakesNoMemory) {
 void ExpectSignalToWait(Network& network, const char* registration) {
   std::atomic<bool> busy = true;
   std::atomic<int> waits = 0;
+  std::atomic<bool> started = false;
   network.gpu.on_wait = [&] {
+    if (!started) return absl::OkStatus();
     for (++waits; busy;) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     return absl::OkStatus();
   };
@@ -156,6 +160,7 @@ void ExpectSignalToWait(Network& network, const char* registration) {
     return (context.view.rank == 0 ? plain : network).opener()(context);
   });
   EXPECT_THAT(rig.transport(1).description(), HasSubstr(registration));
+  started = true;
   Send(rig, 0, 1, 4096, 7);
   EXPECT_TRUE(rig.Raise(0, 1, 1) && Eventually([&] { return waits != 0; }));
   std::this_thread::sleep_for(kAWhile);
@@ -182,20 +187,81 @@ TEST(Proxy, ASignalWaitsUntilAllGpusOfTheNodeSeeItsData) {
   EXPECT_EQ(alone.gpu.flushes, 0);
 }
 
+TEST(Proxy, ItFlushesOnlyForASignalOrAQuiet) {
+  for (const bool ordered : {false, true}) {
+    Network network({"", "fabric", {{}}, false, true, {1}, ordered},
+                    {.ordering = NicAccess::Ordering::kNobody, .can_flush = true});
+    Rig rig({.slot_bytes = kMinSlotBytes});
+    ASSERT_STARTS(rig, network.unruly_opener());
+    const auto put = [&](uint64_t seed) {
+      Send(rig, 0, 1, 4096, seed);
+      ASSERT_TRUE(rig.Put(0, {0, 1, rig.inbox(0) + 4096, rig.outbox(1), 16}));
+    };
+    network.gpu.flushes = 0;
+    put(1);
+    ASSERT_TRUE(rig.Quiet(0));
+    const int quieted = network.gpu.flushes;
+    EXPECT_GE(quieted, 1);
+    put(2);
+    ASSERT_TRUE(rig.Raise(0, 1, 1) && rig.AwaitSignal(1, 0, 1));
+    // On a slow machine the proxy may have asked for an acknowledgement before the signal.
+    const int flushes = network.gpu.flushes;
+    EXPECT_GT(flushes, quieted);
+    ASSERT_TRUE(rig.Raise(0, 1, 2) && rig.Quiet(0));
+    EXPECT_EQ(network.gpu.flushes, flushes);
+  }
+}
+
+TEST(Proxy, PayloadAloneIsNeitherFlushedNorAcknowledged) {
+  FakeGpu gpu({});
+  const auto board = std::make_unique<Board>();
+  proxy::WindowAccess access(gpu, {.layout = {.ranks = 2}}, *board, nullptr, proxy::Path::kFlushed,
+                             {});
+  NullNic nic;
+  proxy::Sender sender(access, 1, false, std::array{&nic.channel(0)});
+  proxy::Receiver receiver(access, 1, sender);
+  for (uint64_t count = 1; count <= 10; ++count) {
+    const bool asks = count == 10;
+    ASSERT_EQ(receiver.OnTag(
+                  proxy::Tag::For(proxy::Tag::kPayload, 1, proxy::kFirstNumber + count - 1, asks)),
+              nullptr);
+    ASSERT_TRUE(access.Settle().ok());
+    EXPECT_EQ(gpu.flushes, asks ? 1 : 0);
+    EXPECT_EQ(receiver.Visible() - proxy::kFirstNumber, asks ? count : 0);
+  }
+}
+
+TEST(Visibility, KernelsAloneCannotFlush) {
+  using enum NicAccess::Ordering;
+  const View alone{.layout = {.ranks = 2}, .ranks_behind = 1};
+  const View neighboured{.layout = {.ranks = 3}, .ranks_behind = 1};
+  EXPECT_EQ(VisibilityWithoutHost({.ordering = kAllDevices}, neighboured).value(), "");
+  EXPECT_EQ(VisibilityWithoutHost({.ordering = kOwner}, alone).value(), "");
+  EXPECT_THAT(VisibilityWithoutHost(kDirectGpu, neighboured).value(), HasSubstr("cannot flush"));
+  EXPECT_FALSE(VisibilityWithoutHost({.ordering = kNobody, .can_flush = true}, alone).ok());
+}
+
 TEST(Proxy, AFailedCopyRaisesNoSignal) {
   Network network(WayNamed("fabric_gpu"));
-  network.gpu.on_wait = [] { return absl::InternalError("the GPU fell off the bus"); };
+  std::atomic<bool> fallen = false;
+  network.gpu.on_wait = [&] {
+    return fallen ? absl::InternalError("the GPU fell off the bus") : absl::OkStatus();
+  };
   Rig rig({.slot_bytes = kMinSlotBytes});
   ASSERT_STARTS(rig, network.opener());
+  fallen = true;
   Send(rig, 0, 1, 4096, 1);
   ASSERT_TRUE(rig.Raise(0, 1, 1) && rig.Quiet(0));
   EXPECT_THAT(rig.link_errors(0), ElementsAre(Pair(0, HasSubstr("fell off the bus"))));
   EXPECT_EQ(rig.ReadSignal(1, 0), 0);
+
+  rig.CloseAll();
+  EXPECT_THAT(rig.Start(network.opener()).ToString(), HasSubstr("fell off the bus"));
 }
 
 /// Rank 1 goes without a word, as when its engine is killed.
-void ExpectDeathToBeReported(const char* way, absl::Duration timeout, const char* report) {
-  Network network(WayNamed(way));
+void ExpectDeathToBeReported(const Way& way, absl::Duration timeout, const char* report) {
+  Network network(way);
   Rig rig({.nodes = {1, 2}, .slot_bytes = kMinSlotBytes});
   ASSERT_STARTS(rig, network.unruly_opener());
   network.mischief.stalled_source = 1;
@@ -212,13 +278,14 @@ void ExpectDeathToBeReported(const char* way, absl::Duration timeout, const char
 }
 
 TEST(Proxy, ADeadPeerIsReportedOnce) {
-  ExpectDeathToBeReported("fabric", absl::Seconds(1),
+  ExpectDeathToBeReported(WayNamed("fabric"), absl::Seconds(1),
                           "rank 0 cannot reach rank 1 through tcp on lo");
 }
 
 TEST(Proxy, ACompletionErrorNamesNicAndPeer_rdma) {
   SKIP_WITHOUT_SOFT_ROCE();
-  ExpectDeathToBeReported("rdma_verbs", absl::Minutes(2),
+  const TransportOptions hasty = {{"verbs-device", "rxe1"}, {"verbs-timeout", "16"}};
+  ExpectDeathToBeReported({"", "verbs", {hasty, {{"verbs-device", "rxe2"}}}}, absl::Minutes(2),
                           "cannot reach rank 1 through rxe1 port 1 .*retry counter exceeded");
 }
 

@@ -69,23 +69,28 @@ absl::Status Rig::Start(const Opener& open, absl::Duration limit) {
       const std::scoped_lock lock(mutex_);
       rank.errors.emplace_back(peer, status.message());
     };
+    const auto warn = [this, &rank](const std::string& warning) {
+      const std::scoped_lock lock(mutex_);
+      rank.warnings.push_back(warning);
+    };
     EXPERTD_ASSIGN_OR_RETURN(rank.transport, open({*backend_,
                                                    rank.view,
                                                    *rank.board,
                                                    rank.window.get(),
                                                    {},
                                                    "127.0.0.1",
-                                                   on_link_error}));
+                                                   on_link_error,
+                                                   {},
+                                                   warn}));
     cards[index] = rank.transport->card();
   }
-  absl::Status status;
+  std::vector<absl::Status> results(ranks());
   InParallel(ranks(), [&](int index) {
     if (ranks_[index].transport == nullptr) return;
-    const absl::Status connected = transport(index).Connect(cards, SteadyNow() + limit);
-    const std::scoped_lock lock(mutex_);
-    status.Update(connected);
+    results[index] = transport(index).Connect(cards, SteadyNow() + limit);
   });
-  return status;
+  for (const absl::Status& result : results) EXPERTD_RETURN_IF_ERROR(result);
+  return absl::OkStatus();
 }
 
 void Rig::CloseAll() {
@@ -95,6 +100,11 @@ void Rig::CloseAll() {
 Rig::LinkErrors Rig::link_errors(int rank) const {
   const std::scoped_lock lock(mutex_);
   return ranks_[rank].errors;
+}
+
+std::vector<std::string> Rig::warnings(int rank) const {
+  const std::scoped_lock lock(mutex_);
+  return ranks_[rank].warnings;
 }
 
 bool Rig::Put(int rank, const expertd::Put& put) const {

@@ -27,7 +27,8 @@ class Rig {
   explicit Rig(RigShape shape);
   ~Rig() { CloseAll(); }
 
-  /// Opens and connects all ranks that are not masked, on fresh windows and boards.
+  /// Opens and connects all ranks that are not masked, on fresh windows and boards. An error is
+  /// that of the lowest rank that has one.
   absl::Status Start(const Opener& open, absl::Duration limit = absl::Seconds(60));
   void Close(int rank) { ranks_[rank].transport.reset(); }
   void CloseAll();
@@ -36,6 +37,7 @@ class Rig {
   const View& view(int rank) const { return ranks_[rank].view; }
   Transport& transport(int rank) const { return *ranks_[rank].transport; }
   LinkErrors link_errors(int rank) const;
+  std::vector<std::string> warnings(int rank) const;
 
   /// Where `source` writes in other windows, and where it keeps what goes to `peer`.
   uint64_t inbox(int source, int lane = 0) const { return layout_.slot_offset(lane, 0, source); }
@@ -61,6 +63,7 @@ class Rig {
     std::unique_ptr<Board> board = std::make_unique<Board>();
     View view{};
     LinkErrors errors;
+    std::vector<std::string> warnings;
     std::unique_ptr<Transport> transport;
   };
 

@@ -6,7 +6,10 @@
 
 #include <cerrno>
 
+#include "absl/strings/str_cat.h"
 #include "daemon/transport/card.h"
+#include "daemon/transport/fabric/later.h"
+#include "daemon/transport/proxy/mail.h"
 
 namespace expertd::fabric {
 namespace {
@@ -26,14 +29,14 @@ int Make(Owned<Object>& owner, Open open) {
 
 }  // namespace
 
-Endpoint::Endpoint(Provider provider, int ranks, bool tags_by_message)
+Endpoint::Endpoint(Provider provider, const Shape& shape)
     : provider_(std::move(provider)),
       library_(*provider_.library),
-      tags_by_message_(tags_by_message),
-      peers_(ranks),
+      shape_(shape),
+      peers_(shape.ranks),
       operations_(kOperations) {
   for (Operation& operation : operations_) {
-    const bool receives = tags_by_message && messages_.size() < kReceives;
+    const bool receives = shape.tags_by_message && messages_.size() < kReceives;
     if (receives) operation = {.stage = Operation::kReceive, .peer = -1};
     (receives ? messages_ : unused_).push_back(&operation);
   }
@@ -43,12 +46,11 @@ Endpoint::~Endpoint() {
   // Registrations that are bound to the endpoint must go before it, and others after its writes.
   if ((provider_.info->domain_attr->mr_mode & FI_MR_ENDPOINT) == 0) return;
   for (Region& region : regions_) region.registration.reset();
-  operations_region_.registration.reset();
 }
 
-absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Open(const Provider& provider, int ranks,
-                                                         bool tags_by_message) {
-  std::unique_ptr<Endpoint> endpoint(new Endpoint(provider, ranks, tags_by_message));
+absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Open(const Provider& provider,
+                                                         const Shape& shape) {
+  std::unique_ptr<Endpoint> endpoint(new Endpoint(provider, shape));
   EXPERTD_RETURN_IF_ERROR(endpoint->Enable());
   return endpoint;
 }
@@ -61,31 +63,26 @@ absl::Status Endpoint::Enable() {
   EXPERTD_RETURN_IF_ERROR(library_.Check(
       Make(domain_, [&](auto made) { return fi_domain(fabric_.get(), info, made, nullptr); }),
       "open the NIC"));
-  fi_av_attr table{.type = FI_AV_UNSPEC, .count = peers_.size()};
+  if (provider_.is("cxi")) {
+    // Otherwise it ignores descriptors, and looks for each write's memory in a cache or pins it.
+    void* extensions = nullptr;
+    EXPERTD_RETURN_IF_ERROR(
+        library_.Check(fi_open_ops(&domain_->fid, kCxiExtensionsName, 0, &extensions, nullptr),
+                       "find CXI's extensions"));
+    EXPERTD_RETURN_IF_ERROR(library_.Check(
+        static_cast<CxiExtensions*>(extensions)->use_descriptors(&domain_->fid, true),
+        "have CXI use descriptors"));
+  }
+  fi_av_attr table{.type = FI_AV_UNSPEC, .count = shape_.peers};
   EXPERTD_RETURN_IF_ERROR(library_.Check(
       Make(addresses_, [&](auto made) { return fi_av_open(domain_.get(), &table, made, nullptr); }),
       "make an address table"));
-
-  fi_cq_attr queue{.size = 2 * kOperations, .format = FI_CQ_FORMAT_DATA, .wait_obj = FI_WAIT_FD};
-  const auto open_queue = [&](auto made) {
-    return fi_cq_open(domain_.get(), &queue, made, nullptr);
-  };
-  if (Make(completions_, open_queue) != 0 ||
-      fi_control(&completions_->fid, FI_GETWAIT, &fd_) != 0) {
-    fd_ = -1;
-    queue.wait_obj = FI_WAIT_NONE;
-    EXPERTD_RETURN_IF_ERROR(
-        library_.Check(Make(completions_, open_queue), "make a completion queue"));
-  }
+  EXPERTD_RETURN_IF_ERROR(OpenCompletions());
 
   EXPERTD_RETURN_IF_ERROR(library_.Check(
       Make(endpoint_, [&](auto made) { return fi_endpoint(domain_.get(), info, made, nullptr); }),
       "open an endpoint"));
-  if ((info->caps & FI_HMEM) != 0) {
-    // A provider that knows this option would otherwise fall back on copies that wait for kernels.
-    const int direct = FI_HMEM_P2P_REQUIRED;
-    fi_setopt(&endpoint_->fid, FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, &direct, sizeof direct);
-  }
+  ForbidCopies();
   EXPERTD_RETURN_IF_ERROR(
       library_.Check(fi_ep_bind(endpoint_.get(), &addresses_->fid, 0), "bind the address table"));
   EXPERTD_RETURN_IF_ERROR(
@@ -98,21 +95,71 @@ absl::Status Endpoint::Enable() {
   EXPERTD_RETURN_IF_ERROR(
       library_.Check(fi_getname(&endpoint_->fid, address, &length), "name the endpoint"));
   address_.assign(address, length);
-  if (!tags_by_message_) return absl::OkStatus();
-  return RegisterIn(operations_region_, reinterpret_cast<std::byte*>(operations_.data()), 0,
-                    kOperations * sizeof(Operation), -1, FI_SEND | FI_RECV);
+  return absl::OkStatus();
 }
 
-absl::Status Endpoint::Register(proxy::Area area, std::byte* base, uint64_t begin, uint64_t end,
-                                int gpu) {
-  return RegisterIn(regions_[area], base, begin, end, gpu, FI_WRITE | FI_REMOTE_WRITE);
+absl::Status Endpoint::OpenCompletions() {
+  // A peer's tag needs no receive, so nothing but its room bounds them. Each write in flight, in
+  // either direction, can stand for one. The queues of sockets grow by themselves.
+  constexpr size_t kLeast = 2 * kOperations;
+  const size_t tags = shape_.peers * 2 * proxy::kInFlight;
+  const bool bounded = provider_.uses_sockets() || shape_.tags_by_message;
+  const size_t wanted = bounded ? kLeast : Max(kLeast, kOperations + tags);
+  fi_cq_attr queue{.size = wanted, .format = FI_CQ_FORMAT_DATA, .wait_obj = FI_WAIT_FD};
+  const auto open = [&](auto made) { return fi_cq_open(domain_.get(), &queue, made, nullptr); };
+  if (!shape_.polled && Make(completions_, open) == 0 &&
+      fi_control(&completions_->fid, FI_GETWAIT, &fd_) == 0) {
+    return absl::OkStatus();
+  }
+  fd_ = -1;
+  queue.wait_obj = FI_WAIT_NONE;
+  // libfabric does not tell the NIC's limit.
+  int result = 0;
+  while ((result = Make(completions_, open)) != 0 && queue.size > kLeast) queue.size /= 2;
+  if (queue.size < wanted) {
+    news_.push_back(absl::StrCat("a completion queue has ", queue.size, " entries, and ",
+                                 shape_.peers, " peers could fill ", wanted,
+                                 "; more --fabric-threads would share them"));
+  }
+  return library_.Check(result, "make a completion queue");
 }
 
-absl::Status Endpoint::RegisterIn(Region& region, std::byte* base, uint64_t begin, uint64_t end,
-                                  int gpu, uint64_t access) {
+/// A provider that lacks one of these options does nothing that it would forbid.
+void Endpoint::ForbidCopies() {
+  const auto set = [&](int option, auto value) {
+    return fi_setopt(&endpoint_->fid, FI_OPT_ENDPOINT, option, &value, sizeof value);
+  };
+  // Two nodes on one host would bypass the NIC.
+  set(kSharedMemoryPermitted, false);
+  if (!provider_.reaches_gpus()) {
+    gpu_refusal_ = absl::FailedPreconditionError(
+        absl::StrCat("the provider cannot reach GPU memory",
+                     provider_.uses_sockets()
+                         ? ""
+                         : "; libfabric must be built with CUDA, and must find libcudart.so"));
+    return;
+  }
+  // Copies by CUDA would wait for kernels.
+  set(FI_OPT_FI_HMEM_P2P, int{FI_HMEM_P2P_REQUIRED});
+  const int refused = set(kCudaCallsPermitted, false);
+  // EFA would set an attribute before the first write, which a window's memory refuses. CXI has no
+  // such call, and refuses the option wherever it lacks GDRCopy.
+  if (provider_.is("efa") && refused != -FI_ENOPROTOOPT) {
+    gpu_refusal_ = library_.Check(refused, "reach GPU memory without calling CUDA");
+  }
+}
+
+absl::Status Endpoint::Register(proxy::Area area, const Memory& memory) {
+  const auto [base, begin, end, gpu, dma_buf] = memory;
   const fi_domain_attr& domain = *provider_.info->domain_attr;
   const iovec range{base + begin, end - begin};
-  fi_mr_attr attributes{.mr_iov = &range, .iov_count = 1, .access = access};
+  const DmaBufRange exported{dma_buf, begin, end - begin, base};
+  Grown<fi_mr_attr> grown;
+  fi_mr_attr& attributes = grown.known;
+  attributes.mr_iov = dma_buf >= 0 ? reinterpret_cast<const iovec*>(&exported) : &range;
+  attributes.iov_count = 1;
+  attributes.access = FI_WRITE | FI_REMOTE_WRITE;
+  const uint64_t flags = dma_buf >= 0 ? kRegistersDmaBuf : 0;
   // Over sockets the key is all that keeps strangers, and earlier groups, out of the window.
   if (getrandom(&attributes.requested_key, Min(domain.mr_key_size, sizeof(uint64_t)), 0) < 0) {
     return absl::ErrnoToStatus(errno, "cannot make a random key");
@@ -124,7 +171,7 @@ absl::Status Endpoint::RegisterIn(Region& region, std::byte* base, uint64_t begi
   Owned<fid_mr> registration;
   EXPERTD_RETURN_IF_ERROR(library_.Check(
       Make(registration,
-           [&](auto made) { return fi_mr_regattr(domain_.get(), &attributes, 0, made); }),
+           [&](auto made) { return fi_mr_regattr(domain_.get(), &attributes, flags, made); }),
       "register memory"));
   if ((domain.mr_mode & FI_MR_ENDPOINT) != 0) {
     EXPERTD_RETURN_IF_ERROR(
@@ -133,6 +180,7 @@ absl::Status Endpoint::RegisterIn(Region& region, std::byte* base, uint64_t begi
   }
   // Peers count either from address 0 or from the first registered byte.
   const bool by_address = (domain.mr_mode & FI_MR_VIRT_ADDR) != 0;
+  Region& region = regions_[area];
   region.target = {by_address ? reinterpret_cast<uint64_t>(base) : -begin,
                    fi_mr_key(registration.get())};
   region.descriptor = fi_mr_desc(registration.get());

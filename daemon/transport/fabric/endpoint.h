@@ -9,21 +9,43 @@
 namespace expertd::fabric {
 
 /// A libfabric endpoint, in a domain of its own so that threads share no lock. A write's tag is its
-/// completion data. Where the provider has none, a message follows once the write is delivered.
+/// completion data. Where the provider's writes have none, an empty message with that data
+/// follows once the write is delivered.
 class Endpoint final : public proxy::Channel {
  public:
-  static absl::StatusOr<std::unique_ptr<Endpoint>> Open(const Provider& provider, int ranks,
-                                                        bool tags_by_message);
+  struct Shape {
+    int ranks;
+    /// How many of those it serves.
+    size_t peers;
+    bool tags_by_message;
+    /// Whether its thread has no use for fd().
+    bool polled;
+  };
+  /// The bytes from `begin` to `end` behind `base`.
+  struct Memory {
+    std::byte* base;
+    uint64_t begin;
+    uint64_t end;
+    /// -1 for host memory.
+    int gpu = -1;
+    /// One that starts at `base`, or -1.
+    int dma_buf = -1;
+  };
+
+  static absl::StatusOr<std::unique_ptr<Endpoint>> Open(const Provider& provider,
+                                                        const Shape& shape);
   ~Endpoint() override;
 
-  /// Registers the bytes from `begin` to `end` behind `base`. `gpu` is -1 for host memory.
-  absl::Status Register(proxy::Area area, std::byte* base, uint64_t begin, uint64_t end, int gpu);
+  /// Why it cannot use a GPU's memory, if it cannot.
+  const absl::Status& gpu_refusal() const { return gpu_refusal_; }
+  absl::Status Register(proxy::Area area, const Memory& memory);
   std::string card() const;
   absl::Status Connect(int peer, std::string_view card);
 
   size_t Post(int peer, std::span<const proxy::Write> writes) override;
   void Poll(proxy::Events& events) override;
   bool sending(int peer) const override { return peers_[peer].in_flight != 0; }
+  std::vector<std::string> TakeNews() override { return std::exchange(news_, {}); }
   bool PrepareToSleep() override;
   int fd() const override { return fd_; }
 
@@ -54,10 +76,10 @@ class Endpoint final : public proxy::Channel {
     uint32_t tag;
   };
 
-  Endpoint(Provider provider, int ranks, bool tags_by_message);
+  Endpoint(Provider provider, const Shape& shape);
   absl::Status Enable();
-  absl::Status RegisterIn(Region& region, std::byte* base, uint64_t begin, uint64_t end, int gpu,
-                          uint64_t access);
+  absl::Status OpenCompletions();
+  void ForbidCopies();
   void OnCompletion(const fi_cq_data_entry& entry, proxy::Events& events);
   void OnError();
   void Fail(Operation* operation, const std::string& cause);
@@ -66,13 +88,17 @@ class Endpoint final : public proxy::Channel {
 
   const Provider provider_;
   const Library& library_;
-  const bool tags_by_message_;
+  const Shape shape_;
+  absl::Status gpu_refusal_;
   std::vector<Peer> peers_;
   std::vector<Operation> operations_;
   std::vector<Operation*> unused_;
   /// Messages to send or receive, which the provider has yet to take.
   std::vector<Operation*> messages_;
   std::vector<proxy::Events::Failure> failures_;
+  std::vector<std::string> news_;
+  /// Of the last error that named no operation, so that a flood of them is told once.
+  int stray_error_ = 0;
   std::string address_;
   int fd_ = -1;
 
@@ -82,7 +108,6 @@ class Endpoint final : public proxy::Channel {
   Owned<fid_av> addresses_;
   Owned<fid_cq> completions_;
   Region regions_[proxy::kAreas];
-  Region operations_region_;
   Owned<fid_ep> endpoint_;
 };
 

@@ -6,7 +6,7 @@
 
 namespace expertd::fabric {
 
-absl::StatusOr<std::unique_ptr<proxy::Nic>> OpenNic(const TransportContext& context, int channels);
+absl::StatusOr<proxy::Nics> OpenNics(const TransportContext& context, int channels);
 
 TransportKind Kind();
 

@@ -18,7 +18,8 @@ constexpr std::pair<const char*, const char*> kDefaults[] = {
     {"FI_OFI_RXM_COMP_PER_PROGRESS", "64"},
     // Microseconds for which a new connection may wait.
     {"FI_OFI_RXM_CM_PROGRESS_INTERVAL", "1000"},
-    // Memory is registered once, and the cache would hook the allocator.
+    // The cache would hook the allocator. Memory is registered once, and CXI needs no cache either,
+    // as it is given descriptors and the receives are empty.
     {"FI_MR_CACHE_MONITOR", "disabled"},
 };
 

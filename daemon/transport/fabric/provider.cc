@@ -3,20 +3,20 @@
 #include <cstring>
 
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "daemon/transport/fabric/later.h"
 #include "daemon/transport/options.h"
 #include "daemon/transport/own_address.h"
-#include "daemon/transport/topology.h"
 
 namespace expertd::fabric {
 namespace {
 
-/// The newest interface whose structs this code fills.
-constexpr uint32_t kInterface = FI_VERSION(1, 18);
+bool UsesSockets(const std::string& provider) {
+  return provider.starts_with("tcp") || provider.starts_with("net") || provider == "sockets";
+}
 
 Info Hints(const Library& library, const std::string& provider, bool gpu) {
   Info hints(library.dupinfo(nullptr), library.freeinfo);
@@ -32,9 +32,10 @@ Info Hints(const Library& library, const std::string& provider, bool gpu) {
   return hints;
 }
 
-/// One for each of the provider's NICs, or only for `domain`, or for that with the address `host`.
+/// One for each of the provider's NICs, or for those that are named, or for that with the address
+/// `host`.
 std::vector<Provider> List(const Library& library, const std::string& provider, bool gpu,
-                           const std::string& domain, const std::string& host) {
+                           const NamedNics& named, const std::string& host) {
   fi_info* first = nullptr;
   library.getinfo(Min(library.version(), kInterface), host.empty() ? nullptr : host.c_str(),
                   host.empty() ? nullptr : "0", host.empty() ? 0 : FI_SOURCE,
@@ -44,43 +45,62 @@ std::vector<Provider> List(const Library& library, const std::string& provider, 
   for (fi_info* info = first; info != nullptr; info = info->next) {
     const Provider next{&library, Info(list, info)};
     const auto same = [&](const Provider& other) { return other.name() == next.name(); };
-    if (!domain.empty() && domain != info->domain_attr->name) continue;
+    if (!named.Admits(std::string(absl::NullSafeStringView(info->domain_attr->name)))) continue;
     // Later entries are other layers over the same provider, or other addresses of a NIC.
-    if (!found.empty() &&
-        std::strcmp(info->fabric_attr->prov_name, found[0].info->fabric_attr->prov_name) != 0) {
-      continue;
-    }
+    if (!found.empty() && next.protocol() != found[0].protocol()) continue;
     if (std::ranges::none_of(found, same)) found.push_back(next);
   }
   return found;
 }
 
+std::vector<Provider> Nearest(std::vector<Provider> found, const NamedNics& named,
+                              const Whereabouts& whereabouts, int count) {
+  if (named.own) {
+    std::ranges::sort(found, {}, [&](const Provider& provider) {
+      return std::ranges::find(named.names, provider.info->domain_attr->name);
+    });
+    found.resize(Min<size_t>(found.size(), kMostStripes));
+    return found;
+  }
+  if (found[0].uses_sockets()) return {found[0]};
+  std::vector<NicPlace> places;
+  for (const Provider& provider : found) places.push_back({provider.device()});
+  std::vector<Provider> nearest;
+  for (const size_t index : NearestNics(places, whereabouts, count)) {
+    nearest.push_back(found[index]);
+  }
+  return nearest;
+}
+
 }  // namespace
 
-absl::StatusOr<Provider> Provider::Choose(const TransportOptions& options, const NicAccess& access,
-                                          const std::string& host, int turn,
-                                          std::span<const std::string> others) {
+absl::StatusOr<int> Provider::NicCount(const TransportOptions& options) {
+  return NumberOption(options, "fabric-nics", 0, 1, kMostStripes);
+}
+
+absl::StatusOr<std::vector<Provider>> Provider::Choose(const TransportOptions& options,
+                                                       const NicAccess& access,
+                                                       const Whereabouts& whereabouts,
+                                                       std::span<const std::string> others) {
+  EXPERTD_ASSIGN_OR_RETURN(const int count, NicCount(options));
   EXPERTD_ASSIGN_OR_RETURN(const Library* library, Library::Load());
   const std::string asked = TextOption(options, "fabric-provider");
   const std::string domain = TextOption(options, "fabric-domain");
+  const NamedNics named(domain, whereabouts);
   const std::vector<std::string> names =
       asked.empty() ? std::vector<std::string>{"efa", "cxi", "tcp"} : std::vector{asked};
   std::string address;
   for (const std::string& name : names) {
-    const bool sockets = absl::StartsWith(name, "tcp") || name == "net" || name == "sockets";
-    if (sockets && domain.empty()) {
-      address =
-          OwnAddress(std::string(absl::StripSuffix(absl::StripPrefix(host, "["), "]")), others);
+    if (UsesSockets(name) && domain.empty()) {
+      const absl::string_view host = absl::StripPrefix(whereabouts.host, "[");
+      address = OwnAddress(std::string(absl::StripSuffix(host, "]")), others);
     }
     std::vector<Provider> found;
-    if (access.gpu >= 0 && access.direct && !sockets)
-      found = List(*library, name, true, domain, "");
-    if (found.empty()) found = List(*library, name, false, domain, address);
-    if (found.empty()) continue;
-    if (sockets) return found[0];
-    std::vector<std::string> devices;
-    for (const Provider& provider : found) devices.push_back(provider.device());
-    return found[NearestNic(devices, PciDevice(access.pci_address), turn)];
+    if (access.gpu >= 0 && access.direct && !UsesSockets(name)) {
+      found = List(*library, name, true, named, "");
+    }
+    if (found.empty()) found = List(*library, name, false, named, address);
+    if (!found.empty()) return Nearest(std::move(found), named, whereabouts, count);
   }
   return absl::FailedPreconditionError(
       absl::StrCat("libfabric has no provider ", absl::CEscape(absl::StrJoin(names, " or ")),
@@ -89,8 +109,15 @@ absl::StatusOr<Provider> Provider::Choose(const TransportOptions& options, const
                    "; see fi_info, --fabric-provider and --fabric-domain"));
 }
 
+std::string Provider::protocol() const {
+  const fi_fabric_attr& fabric = *info->fabric_attr;
+  return absl::NullSafeStringView(fabric.name) == "efa-direct" ? fabric.name : fabric.prov_name;
+}
+
+bool Provider::uses_sockets() const { return UsesSockets(protocol()); }
+
 std::string Provider::name() const {
-  const std::string provider = info->fabric_attr->prov_name;
+  const std::string provider = protocol();
   const char* domain = info->domain_attr->name;
   return absl::StrCat(provider.substr(0, provider.find(';')), " on ", domain ? domain : "any NIC");
 }

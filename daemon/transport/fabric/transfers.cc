@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/transport/fabric/endpoint.h"
+#include "daemon/transport/fabric/later.h"
 
 namespace expertd::fabric {
 namespace {
@@ -19,7 +20,7 @@ size_t Endpoint::Post(int rank, std::span<const proxy::Write> writes) {
   for (size_t index = 0; index < count; ++index) {
     const proxy::Write& write = writes[index];
     Operation* operation = unused_.back();
-    operation->stage = tags_by_message_ ? Operation::kBeforeMessage : Operation::kLast;
+    operation->stage = shape_.tags_by_message ? Operation::kBeforeMessage : Operation::kLast;
     operation->peer = rank;
     operation->tag = write.tag;
 
@@ -30,7 +31,7 @@ size_t Endpoint::Post(int rank, std::span<const proxy::Write> writes) {
     const fi_msg_rma message{&from, &region.descriptor, 1,        peer.address, &to,
                              1,     operation,          write.tag};
     const uint64_t flags = FI_COMPLETION | (index + 1 < count ? FI_MORE : 0) |
-                           (tags_by_message_ ? FI_DELIVERY_COMPLETE : FI_REMOTE_CQ_DATA);
+                           (shape_.tags_by_message ? FI_DELIVERY_COMPLETE : FI_REMOTE_CQ_DATA);
     const ssize_t result = fi_writemsg(endpoint_.get(), &message, flags);
     if (result == -FI_EAGAIN) return index;
     unused_.pop_back();
@@ -66,15 +67,25 @@ void Endpoint::OnCompletion(const fi_cq_data_entry& entry, proxy::Events& events
   } else if (operation->stage == Operation::kLast) {
     Release(operation);
   } else {
-    if (operation->stage == Operation::kReceive) events.tags.push_back(operation->tag);
+    if (operation->stage == Operation::kReceive && (entry.flags & FI_REMOTE_CQ_DATA) != 0) {
+      events.tags.push_back(static_cast<uint32_t>(entry.data));
+    }
     messages_.push_back(operation);
   }
 }
 
 void Endpoint::OnError() {
-  fi_cq_err_entry error{};
-  // One without an operation is about a peer's write, and that peer hears of it.
-  if (fi_cq_readerr(completions_.get(), &error, 0) != 1 || error.op_context == nullptr) return;
+  Grown<fi_cq_err_entry> grown;
+  fi_cq_err_entry& error = grown.known;
+  if (fi_cq_readerr(completions_.get(), &error, 0) != 1) return;
+  if (error.op_context == nullptr) {
+    // It is about a peer's write, and names no peer. Over sockets one comes whenever a peer dies.
+    if (!provider_.uses_sockets() && std::exchange(stray_error_, error.err) != error.err) {
+      news_.push_back(
+          absl::StrCat("a peer's write failed: ", library_.strerror(std::abs(error.err))));
+    }
+    return;
+  }
   auto* operation = static_cast<Operation*>(error.op_context);
   if (operation->stage == Operation::kReceive) return messages_.push_back(operation);
   Fail(operation, absl::StrCat("a write failed: ", library_.strerror(std::abs(error.err))));
@@ -90,17 +101,17 @@ void Endpoint::Release(Operation* operation) {
   unused_.push_back(operation);
 }
 
+/// They are empty, as CXI pins the buffer of each receive.
 void Endpoint::PostMessages() {
   std::erase_if(messages_, [&](Operation* operation) {
-    void* descriptor = operations_region_.descriptor;
-    uint32_t& tag = operation->tag;
     ssize_t result = 0;
     if (operation->stage == Operation::kReceive) {
-      result = fi_recv(endpoint_.get(), &tag, sizeof tag, descriptor, FI_ADDR_UNSPEC, operation);
+      result = fi_recv(endpoint_.get(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, operation);
     } else {
       operation->stage = Operation::kLast;
       const fi_addr_t address = peers_[operation->peer].address;
-      result = fi_send(endpoint_.get(), &tag, sizeof tag, descriptor, address, operation);
+      result =
+          fi_senddata(endpoint_.get(), nullptr, 0, nullptr, operation->tag, address, operation);
     }
     if (result == -FI_EAGAIN) return false;
     if (result != 0) Fail(operation, library_.strerror(static_cast<int>(-result)));

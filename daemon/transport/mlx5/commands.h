@@ -77,6 +77,7 @@ constexpr Field kLogSqSize{0x111, 4};
 constexpr Field kTsFormat{0x118, 2};
 constexpr Field kUarPage{0x128, 24};
 constexpr Field kRemoteQpn{0x168, 24};
+constexpr Field kPkeyIndex{0x190, 16};
 constexpr Field kGrh{0x1a8, 1};
 constexpr Field kRlid{0x1b0, 16};
 constexpr Field kAckTimeout{0x1c0, 5};

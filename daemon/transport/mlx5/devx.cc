@@ -11,8 +11,6 @@
 namespace expertd::mlx5 {
 namespace {
 
-/// A packet is sent again after 4 µs × 2^16, and at most 7 times: a dead link shows in 2 s.
-constexpr int kTimeoutExponent = 16;
 constexpr int kRetries = 7;
 constexpr int kLogPacketsForAnAck = 8;
 /// Both ends must allow as many, so it is not taken from either NIC.
@@ -150,13 +148,14 @@ absl::StatusOr<QueuePair> Devx::Create(const QueueMemory::Places& places, uint32
   FirmwareCommand init;
   init.Set(qp::kPmState, qp::kMigrated)
       .Set(qp::kVhcaPortNum, adapter_->route.port.number)
+      .Set(qp::kPkeyIndex, adapter_->route.pkey_index)
       .Set(qp::kRwe, 1);
   EXPERTD_RETURN_IF_ERROR(Change(own, kResetToInit, init));
   return own;
 }
 
 absl::Status Devx::SetAddress(FirmwareCommand& command, const verbs::Address& there) const {
-  ibv_ah_attr address = verbs::PathTo(adapter_->route, there);
+  const ibv_ah_attr address = verbs::PathTo(adapter_->route, there);
   command.Set(qp::kVhcaPortNum, address.port_num);
   if (address.is_global != 0) {
     std::ranges::copy(address.grh.dgid.raw, &command.bytes[qp::kRgidRip.first / 8]);
@@ -169,9 +168,7 @@ absl::Status Devx::SetAddress(FirmwareCommand& command, const verbs::Address& th
     return absl::OkStatus();
   }
   // An address handle has the kernel find the next hop's MAC, and picks a UDP port for RoCE v2.
-  EXPERTD_ASSIGN_OR_RETURN(const auto handle,
-                           verbs::Own(library_->ibv_create_ah(adapter_->domain.get(), &address),
-                                      library_->ibv_destroy_ah, "find a route to the peer's NIC"));
+  EXPERTD_ASSIGN_OR_RETURN(const auto handle, verbs::HandleTo(*adapter_, there));
   mlx5dv_ah inside{};
   mlx5dv_obj objects{.ah = {handle.get(), &inside}};
   if (library_->mlx5dv_init_obj(&objects, MLX5DV_OBJ_AH) != 0) {
@@ -185,7 +182,8 @@ absl::Status Devx::SetAddress(FirmwareCommand& command, const verbs::Address& th
 }
 
 absl::Status Devx::Connect(const QueuePair& own, const verbs::Address& here,
-                           const verbs::Address& there, uint32_t remote) const {
+                           const verbs::Address& there, uint32_t remote,
+                           uint8_t timeout_exponent) const {
   if (here.ethernet != there.ethernet) {
     return absl::FailedPreconditionError(
         "one port is InfiniBand and the other RoCE; choose with --verbs-device");
@@ -206,7 +204,7 @@ absl::Status Devx::Connect(const QueuePair& own, const verbs::Address& here,
   FirmwareCommand send;
   send.Set(qp::kLogSraMax, Log2(kAdditionsInFlight))
       .Set(qp::kLogAckReqFreq, kLogPacketsForAnAck)
-      .Set(qp::kAckTimeout, kTimeoutExponent)
+      .Set(qp::kAckTimeout, timeout_exponent)
       .Set(qp::kNextSendPsn, here.first_packet)
       .Set(qp::kRetryCount, kRetries);
   return Change(own, kReadyToReceiveToReadyToSend, send);

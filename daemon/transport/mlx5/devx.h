@@ -33,7 +33,8 @@ class Devx {
 
   absl::StatusOr<QueuePair> Create(const QueueMemory::Places& places, uint32_t depth) const;
   absl::Status Connect(const QueuePair& own, const verbs::Address& here,
-                       const verbs::Address& there, uint32_t remote) const;
+                       const verbs::Address& there, uint32_t remote,
+                       uint8_t timeout_exponent) const;
 
  private:
   Devx(const Library* library, const verbs::Adapter& adapter)

@@ -7,10 +7,7 @@ namespace {
 
 absl::Status FindFunctions(Library& library) {
 #define EXPERTD_FIND(name) file.Find(#name, library.name);
-  SharedLibrary file("libibverbs.so.1", "libibverbs1");
-  EXPERTD_MLX5_VERBS(EXPERTD_FIND)
-  EXPERTD_RETURN_IF_ERROR(file.status());
-  file = SharedLibrary("libmlx5.so.1", "ibverbs-providers");
+  SharedLibrary file("libmlx5.so.1", "ibverbs-providers");
   EXPERTD_MLX5_FUNCTIONS(EXPERTD_FIND)
 #undef EXPERTD_FIND
   return file.status();

@@ -16,19 +16,14 @@
   F(mlx5dv_init_obj)              \
   F(mlx5dv_is_supported)
 
-#define EXPERTD_MLX5_VERBS(F) \
-  F(ibv_create_ah)            \
-  F(ibv_destroy_ah)
-
 namespace expertd::mlx5 {
 
-/// libmlx5, and what this transport needs of libibverbs beyond `verbs`.
+/// libmlx5, loaded at run time.
 struct Library {
   static absl::StatusOr<const Library*> Load();
 
 #define EXPERTD_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT
   EXPERTD_MLX5_FUNCTIONS(EXPERTD_DECLARE)
-  EXPERTD_MLX5_VERBS(EXPERTD_DECLARE)
 #undef EXPERTD_DECLARE
 };
 

@@ -32,12 +32,12 @@ absl::StatusOr<uint32_t> Depth(const TransportOptions& options) {
 
 absl::StatusOr<verbs::Adapter> OpenAdapter(Backend& backend, const TransportOptions& options,
                                            const std::string& host, int turn) {
-  const NicAccess access = backend.nic_access();
   EXPERTD_ASSIGN_OR_RETURN(
-      verbs::Adapter adapter,
-      verbs::Adapter::Open(options, {PciDevice(access.pci_address), host, turn}));
-  EXPERTD_RETURN_IF_ERROR(Devx::Check(adapter));
-  return adapter;
+      const auto adapters,
+      verbs::Adapter::Open(options, Whereabouts::Of(backend.nic_access().pci_address, host, turn)));
+  // A kernel's signal vouches only for the puts of its own queue, so there is no striping.
+  EXPERTD_RETURN_IF_ERROR(Devx::Check(adapters[0]));
+  return adapters[0];
 }
 
 }  // namespace
@@ -132,7 +132,8 @@ absl::StatusOr<Peer> Network::ConnectTo(int peer, std::string_view card) {
   for (int lane = 0; lane < kLanes; ++lane) {
     if (numbers[lane] == 0) return absl::InvalidArgumentError("it has no queue pair for this rank");
     const int queue = QueueOf(peer, lane);
-    EXPERTD_RETURN_IF_ERROR(devx_->Connect(pairs_[queue], address_, address, numbers[lane]));
+    EXPERTD_RETURN_IF_ERROR(devx_->Connect(pairs_[queue], address_, address, numbers[lane],
+                                           verbs::TimeoutExponent(adapter_.route, context_.board)));
     connected.queues[lane] = SendQueue(memory_->rings(queue, pairs_[queue].number, doorbell));
   }
   return connected;
@@ -161,9 +162,11 @@ void Network::ReportError(int queue, std::string_view cause) {
   const int peer = PeerOf(queue);
   if (reported_[peer]) return;
   reported_[peer] = true;
-  context_.on_link_error(
-      peer, absl::UnavailableError(absl::StrCat(adapter_.route.name(), " does not reach rank ",
-                                                peer, ": ", std::string(cause))));
+  std::string message =
+      absl::StrCat(adapter_.route.name(), " does not reach rank ", peer, ": ", std::string(cause));
+  const std::vector<std::string> events = adapter_.TakeEvents();
+  if (!events.empty()) absl::StrAppend(&message, "; the NIC last reported: ", events.back());
+  context_.on_link_error(peer, absl::UnavailableError(message));
 }
 
 absl::Status Network::Flush(absl::Time deadline) const {

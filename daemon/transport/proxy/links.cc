@@ -15,15 +15,23 @@ void Count(uint64_t& counter, uint64_t more) { StoreRelaxed(counter, LoadRelaxed
 
 }  // namespace
 
-Links::Links(Channel& channel, WindowAccess access, Report report)
-    : channel_(channel),
+Links::Links(std::vector<Channel*> channels, WindowAccess access, Listener& listener)
+    : channels_(std::move(channels)),
       access_(std::move(access)),
-      report_(std::move(report)),
-      links_(access_.view().ranks()) {}
+      listener_(listener),
+      links_(access_.view().ranks()),
+      events_(channels_.size()) {}
 
-void Links::Add(int peer, bool peer_bounces) {
-  links_[peer] = std::make_unique<Link>(access_, peer, peer_bounces);
+void Links::Add(int peer, bool peer_bounces, size_t stripes) {
+  links_[peer] = std::make_unique<Link>(access_, peer, peer_bounces, channels().first(stripes));
   peers_.push_back(peer);
+}
+
+void Links::Greet() {
+  for (const int peer : peers_) {
+    links_[peer]->sender.Greet();
+    Fence(peer);
+  }
 }
 
 void Links::Activate(Link& link) {
@@ -51,39 +59,46 @@ uint64_t Links::Fence(int peer) {
 }
 
 bool Links::Receive() {
-  events_.tags.clear();
-  events_.failures.clear();
-  channel_.Poll(events_);
-  for (const uint32_t word : events_.tags) {
-    const Tag tag = Tag::Of(word);
-    if (halted_ || tag.source >= links_.size() || links_[tag.source] == nullptr) continue;
-    Link& link = *links_[tag.source];
-    if (const char* flaw = link.receiver.OnTag(tag)) Lose(link, flaw);
-    Activate(link);
+  bool received = false;
+  for (size_t nic = 0; nic < channels_.size(); ++nic) {
+    Events& events = events_[nic];
+    events.tags.clear();
+    events.failures.clear();
+    channels_[nic]->Poll(events);
+    received = received || !events.tags.empty();
+    for (const uint32_t word : events.tags) {
+      const Tag tag = Tag::Of(word);
+      if (halted_ || tag.source >= links_.size() || links_[tag.source] == nullptr) continue;
+      Link& link = *links_[tag.source];
+      if (const char* flaw = link.receiver.OnTag(tag)) Lose(link, flaw, 1U << nic);
+      Activate(link);
+    }
   }
   // Before any acknowledgement of these writes is made.
   Settle();
-  for (const auto& [peer, cause] : events_.failures) {
-    if (peer < 0) {
-      Halt(cause);
-    } else if (links_[peer] != nullptr) {
-      Lose(*links_[peer], cause);
+  for (size_t nic = 0; nic < channels_.size(); ++nic) {
+    for (const auto& [peer, cause] : events_[nic].failures) {
+      if (peer < 0) {
+        Halt(cause, 1U << nic);
+      } else if (links_[peer] != nullptr) {
+        Lose(*links_[peer], cause, 1U << nic);
+      }
     }
   }
-  return !events_.tags.empty();
+  return received;
 }
 
 bool Links::Send() {
   if (active_.empty()) return false;
   for (Link* link : active_) {
-    const uint64_t arrived = link->receiver.arrived();
+    const uint64_t arrived = link->receiver.Visible();
     if (link->receiver.TakeAsked() && !link->lost) link->sender.Acknowledge(arrived);
     link->sender.Prepare(arrived);
   }
   Settle();
   bool posted = false;
   std::erase_if(active_, [&](Link* link) {
-    posted = link->sender.Post(channel_) || posted;
+    posted = link->sender.Post() || posted;
     link->active = link->sender.has_writes();
     return !link->active;
   });
@@ -95,7 +110,16 @@ void Links::Settle() {
   if (!status.ok()) Halt(std::string(status.message()));
 }
 
+void Links::PassOnNews() {
+  for (size_t nic = 0; nic < channels_.size(); ++nic) {
+    for (const std::string& news : channels_[nic]->TakeNews()) {
+      listener_.OnNews(static_cast<int>(nic), news);
+    }
+  }
+}
+
 void Links::Tick(std::chrono::nanoseconds patience) {
+  PassOnNews();
   for (const int peer : peers_) {
     Link& link = *links_[peer];
     Sender& sender = link.sender;
@@ -107,22 +131,35 @@ void Links::Tick(std::chrono::nanoseconds patience) {
     link.silence = due && !moved ? link.silence + 1 : 0;
     if (link.silence == kTicksBeforeAsking) Fence(peer);
     if (link.silence * kTick > patience) {
-      Lose(link, absl::StrCat("it has acknowledged nothing for ",
-                              absl::FormatDuration(absl::FromChrono(patience))));
+      Lose(link,
+           absl::StrCat("it has acknowledged nothing for ",
+                        absl::FormatDuration(absl::FromChrono(patience))),
+           sender.busy_stripes());
     }
   }
 }
 
-void Links::Lose(Link& link, const std::string& cause) {
+void Links::LoseUnfinished(const std::string& cause) {
+  for (const int peer : peers_) {
+    Link& link = *links_[peer];
+    if (link.sender.unfinished() != 0) Lose(link, cause, link.sender.busy_stripes());
+  }
+}
+
+void Links::Lose(Link& link, const std::string& cause, uint32_t nics) {
   // A peer that has left, or has said farewell, is not missed.
-  if (!link.sender.dropped()) report_(link.peer, cause);
+  if (!link.sender.dropped()) {
+    PassOnNews();
+    listener_.OnLost(link.peer, nics, cause);
+  }
   link.lost = true;
   link.sender.Drop();
 }
 
-void Links::Halt(const std::string& cause) {
+void Links::Halt(const std::string& cause, uint32_t nics) {
   if (std::exchange(halted_, true)) return;
-  report_(access_.view().rank, cause);
+  PassOnNews();
+  listener_.OnLost(access_.view().rank, nics, cause);
   for (const int peer : peers_) {
     links_[peer]->lost = true;
     links_[peer]->sender.Drop();
@@ -138,7 +175,7 @@ int Links::unfinished() const {
 
 bool Links::sending() const {
   return refused() || std::ranges::any_of(peers_, [&](int peer) {
-           return !links_[peer]->lost && channel_.sending(peer);
+           return !links_[peer]->lost && links_[peer]->sender.busy_stripes() != 0;
          });
 }
 

@@ -8,21 +8,34 @@
 
 namespace expertd::proxy {
 
-/// The links of one proxy thread: it moves their traffic through the channel, and judges when one
+/// The links of one proxy thread: it moves their traffic through the channels, and judges when one
 /// is dead. Only that thread calls it, unless a method says otherwise.
 class Links {
  public:
   /// A link's time runs in calls of Tick(), so that a pause of this process is nobody's fault.
   static constexpr std::chrono::milliseconds kTick{20};
-  /// Takes the peer, or the rank itself if nothing more can leave it, and the cause.
-  using Report = std::function<void(int peer, const std::string& cause)>;
 
-  Links(Channel& channel, WindowAccess access, Report report);
+  class Listener {
+   public:
+    /// `peer` is the rank itself if nothing more can leave it. `nics` has a bit for each NIC that
+    /// is to blame, or none if that is not known.
+    virtual void OnLost(int peer, uint32_t nics, const std::string& cause) = 0;
+    virtual void OnNews(int nic, const std::string& news) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  /// `channels` has one for each NIC.
+  Links(std::vector<Channel*> channels, WindowAccess access, Listener& listener);
   Links(const Links&) = delete;
 
-  void Add(int peer, bool peer_bounces);
+  void Add(int peer, bool peer_bounces, size_t stripes);
+  std::span<Channel* const> channels() const { return channels_; }
   const std::vector<int>& peers() const { return peers_; }
 
+  /// Has each peer acknowledge a greeting, which no counter counts.
+  void Greet();
   /// Returns false if the peer's queue is full. What goes to a masked or lost peer is dropped.
   bool Request(int peer, const Note& request);
   /// See Sender.
@@ -34,10 +47,12 @@ class Links {
   bool Send();
   /// Loses the links that have been silent for `patience`.
   void Tick(std::chrono::nanoseconds patience);
+  /// Loses the links that have yet to acknowledge something.
+  void LoseUnfinished(const std::string& cause);
   /// Stops all traffic of the rank.
-  void Halt(const std::string& cause);
+  void Halt(const std::string& cause, uint32_t nics = 0);
 
-  /// Whether the channel has refused writes, which Send() will offer again.
+  /// Whether a channel has refused writes, which Send() will offer again.
   bool refused() const { return !active_.empty(); }
   /// A peer that has yet to acknowledge something, or -1.
   int unfinished() const;
@@ -48,8 +63,10 @@ class Links {
 
  private:
   struct Link {
-    Link(WindowAccess& access, int peer, bool peer_bounces)
-        : peer(peer), sender(access, peer, peer_bounces), receiver(access, peer, sender) {}
+    Link(WindowAccess& access, int peer, bool peer_bounces, std::span<Channel* const> channels)
+        : peer(peer),
+          sender(access, peer, peer_bounces, channels),
+          receiver(access, peer, sender) {}
 
     const int peer;
     Sender sender;
@@ -63,18 +80,20 @@ class Links {
   };
 
   void Activate(Link& link);
-  void Lose(Link& link, const std::string& cause);
+  void Lose(Link& link, const std::string& cause, uint32_t nics);
   void Settle();
+  void PassOnNews();
 
-  Channel& channel_;
+  const std::vector<Channel*> channels_;
   WindowAccess access_;
-  const Report report_;
+  Listener& listener_;
   /// By rank, and null for those that are not this thread's.
   std::vector<std::unique_ptr<Link>> links_;
   std::vector<int> peers_;
   /// Those for which Send() may have work.
   std::vector<Link*> active_;
-  Events events_;
+  /// By NIC.
+  std::vector<Events> events_;
   bool halted_ = false;
 };
 

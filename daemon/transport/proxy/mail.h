@@ -1,5 +1,6 @@
 // What proxies tell one another. Each numbers its writes to a peer, and the peer acts on them in
-// that order, however they arrive. All that is not payload is a note, in host memory.
+// that order, however they arrive. All that is not payload is a note, in host memory. On an ordered
+// channel payload has no number: the next numbered write of its stripe vouches for it.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +19,7 @@ constexpr uint64_t kFirstNumber = (uint64_t{1} << 32) - kInFlight / 2;
 struct Tag {
   static constexpr int kNumberBits = 19;
   /// An acknowledgement has no number of its own, and carries that of the first write not yet done.
-  enum Kind : uint32_t { kPayload, kNote, kAcknowledgement };
+  enum Kind : uint32_t { kPayload, kNote, kAcknowledgement, kNoteBehindPayload };
 
   uint32_t number : kNumberBits;
   uint32_t source : 10;
@@ -68,7 +69,7 @@ struct MailLayout {
   uint64_t note(Way way, int peer, uint64_t number) const {
     return ((peer * 2 + way) * (kInFlight + 1) + number % kInFlight) * sizeof(Note);
   }
-  /// What an acknowledgement reads and writes, as some NICs refuse an empty write.
+  /// What a write that is only a tag reads and writes, as some NICs refuse an empty one.
   uint64_t blank(Way way, int peer) const { return note(way, peer, 0) + kInFlight * sizeof(Note); }
   uint64_t bounce(Way way, int peer) const {
     return AlignUp(note(kOut, ranks, 0), 4096) + (peer * 2 + way) * bounce_bytes();

@@ -2,11 +2,13 @@
 // that the peer gets once the write has landed.
 #pragma once
 
+#include <chrono>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "kernels/host/backend.h"
+#include "kernels/protocol/atomics.h"
 
 namespace expertd::proxy {
 
@@ -16,6 +18,13 @@ constexpr int kAreas = 2;
 
 constexpr uint32_t kMostWriteBytes = 1 << 20;
 
+/// How long a link may be silent before it is lost. So a dead link is known as such before the wait
+/// for it times out.
+constexpr std::chrono::nanoseconds kLeastPatience = std::chrono::milliseconds(1500);
+inline std::chrono::nanoseconds Patience(const Board& board) {
+  return Max(kLeastPatience, std::chrono::nanoseconds(LoadRelaxed(board.timeout_ns) / 2));
+}
+
 struct Write {
   Area from_area;
   Area to_area;
@@ -23,6 +32,8 @@ struct Write {
   uint32_t tag;
   uint64_t from;
   uint64_t to;
+  /// Only an ordered channel takes a write without a tag, of which the peer hears nothing.
+  bool tagged = true;
 };
 
 struct Events {
@@ -35,17 +46,21 @@ struct Events {
   std::vector<Failure> failures;
 };
 
-/// One thread's way to its peers. No method blocks.
+/// One thread's way to its peers through one NIC. No method blocks.
 class Channel {
  public:
   virtual ~Channel() = default;
 
+  /// Whether a tag also says that all earlier writes to that peer have landed.
+  virtual bool ordered() const { return false; }
   /// Starts the first few of `writes`, and says how many. Poll() reports those that fail.
   virtual size_t Post(int peer, std::span<const Write> writes) = 0;
   /// Makes progress, and appends what has happened.
   virtual void Poll(Events& events) = 0;
   /// Whether a write to `peer` has yet to leave.
   virtual bool sending(int peer) const = 0;
+  /// What the NIC has reported that concerns no one peer. It may make a system call.
+  virtual std::vector<std::string> TakeNews() { return {}; }
 
   /// Returns false if Poll() has work. Otherwise fd() becomes readable when it gets some.
   virtual bool PrepareToSleep() = 0;
@@ -62,8 +77,8 @@ class Nic {
   virtual std::string name() const = 0;
   /// Its folder in sysfs, or nothing.
   virtual std::string device() const = 0;
-  /// Whether the first write to a peer makes the connection, and waits until the peer is ready.
-  virtual bool connects_on_demand() const = 0;
+  /// Whether it could reach a GPU's memory, so that a bounce buffer is worth a warning.
+  virtual bool is_rdma() const = 0;
 
   /// Opens the bytes from `begin` to `end` of the window to the NIC, and says by what means.
   virtual absl::StatusOr<std::string> RegisterWindow(Backend& backend, std::byte* window,
@@ -75,5 +90,9 @@ class Nic {
   virtual absl::Status Connect(int peer, std::string_view card) = 0;
   virtual Channel& channel(int index) = 0;
 };
+
+/// A rank's NICs, of which one may come several times. A link has a *stripe* for each index that
+/// both its ranks have.
+using Nics = std::vector<std::unique_ptr<Nic>>;
 
 }  // namespace expertd::proxy

@@ -6,31 +6,49 @@
 #include <cerrno>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "daemon/transport/card.h"
+#include "daemon/transport/gpu_memory.h"
 #include "daemon/transport/options.h"
 #include "daemon/transport/proxy/proxy_thread.h"
 #include "daemon/transport/proxy/waker.h"
-#include "daemon/transport/topology.h"
 
 namespace expertd::proxy {
 namespace {
 
 /// Changes whenever mail.h or a card does.
-constexpr uint32_t kMailVersion = 1;
+constexpr uint32_t kMailVersion = 2;
+/// For a thread to notice that the deadline of its greetings has passed.
+constexpr absl::Duration kGrace = absl::Seconds(1);
 
-class Proxy final : public Transport {
+constexpr char kRailOnly[] =
+    ". The ranks of its own rail can be reached, so the fabric may be rail-only; expertd needs a "
+    "path from each rank's NICs to those of every rank of other nodes";
+
+struct Card {
+  int rank;
+  bool bounces;
+  /// The rank's place on its node.
+  int rail;
+  std::vector<std::string_view> nics;
+};
+
+class Proxy final : public Transport, Links::Listener {
  public:
-  Proxy(TransportContext context, std::unique_ptr<Nic> nic)
-      : context_(std::move(context)), nic_(std::move(nic)) {}
+  Proxy(TransportContext context, Nics nics)
+      : context_(std::move(context)), nics_(std::move(nics)) {}
 
   ~Proxy() override {
     Set(closing_, true);
     for (const auto& thread : threads_) thread->Close();
     waker_.reset();
     threads_.clear();
+    const auto binding = context_.backend.BindThread();
+    nics_.clear();
   }
 
   absl::Status Open(const Settings& settings) {
+    const auto binding = context_.backend.BindThread();
     EXPERTD_RETURN_IF_ERROR(ChoosePath(settings.memory));
     EXPERTD_RETURN_IF_ERROR(MapMail());
     for (int index = 0; index < settings.threads; ++index) {
@@ -40,47 +58,50 @@ class Proxy final : public Transport {
       }
       Fd wake(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
       if (!wake.valid()) return absl::ErrnoToStatus(errno, "cannot create an eventfd");
+      std::vector<Channel*> channels;
+      for (const auto& nic : nics_) channels.push_back(&nic->channel(index));
+      Links::Listener& listener = *this;
       threads_.push_back(std::make_unique<ProxyThread>(
-          index, settings.threads, access_.gpu >= 0, nic_->channel(index),
+          index, settings.threads, context_.backend, std::move(channels),
           WindowAccess(context_.backend, context_.view, context_.board, mail_.get(), path_, stream),
-          [this](int peer, const std::string& cause) { Report(peer, cause); }, std::move(wake)));
+          listener, std::move(wake)));
     }
     return absl::OkStatus();
   }
 
   std::string card() const override {
     CardWriter writer;
-    return writer.Put(kMailVersion)
-        .Put<uint8_t>(path_ == Path::kBounced)
-        .PutText(nic_->card())
-        .card();
+    writer.Put(kMailVersion).Put<uint8_t>(path_ == Path::kBounced).Put<uint8_t>(rail());
+    writer.Put<uint8_t>(nics_.size());
+    for (const auto& nic : nics_) writer.PutText(nic->card());
+    return writer.card();
   }
 
   absl::Status Connect(std::span<const std::string> cards, absl::Time deadline) override {
-    const View& view = context_.view;
-    if (std::ssize(cards) != view.ranks()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("there are ", cards.size(), " cards for ", view.ranks(), " ranks"));
+    EXPERTD_ASSIGN_OR_RETURN(std::vector<Card> peers, Read(cards));
+    // The rank's own rail comes first, so that a failure can tell whether only the others fail.
+    std::ranges::sort(peers, {},
+                      [&](const Card& peer) { return std::pair(peer.rail != rail(), peer.rank); });
+    const auto binding = context_.backend.BindThread();
+    for (const Card& peer : peers) {
+      const bool other_rail = peers[0].rail == rail() && peer.rail != rail();
+      EXPERTD_RETURN_IF_ERROR(ConnectTo(peer, other_rail ? kRailOnly : ""));
     }
-    for (int peer = 0; peer < view.ranks(); ++peer) {
-      if (view.is_local(peer) || cards[peer].empty()) continue;
-      if (const absl::Status status = ConnectTo(peer, cards[peer]); !status.ok()) {
-        return {status.code(), Unreachable(peer, std::string(status.message()))};
-      }
-    }
-    StartThreads();
+    StartThreads(deadline);
+    // The supervisor tries again after this kind of error, as the peer may have just died.
     for (const auto& thread : threads_) {
-      if (const int peer = thread->AwaitGreetings(deadline); peer >= 0) {
-        return absl::DeadlineExceededError(
-            Unreachable(peer, "it does not answer; check the route and the firewall"));
-      }
+      if (thread->AwaitGreetings(deadline + kGrace)) continue;
+      return absl::DeadlineExceededError(
+          Unreachable(context_.view.rank, 0, "the proxy is stuck in a call of the NIC or the GPU"));
     }
-    return absl::OkStatus();
+    const absl::MutexLock lock(&mutex_);
+    connected_ = ungreeted_.empty();
+    return connected_ ? absl::OkStatus() : absl::DeadlineExceededError(ExplainUngreeted(peers));
   }
 
   std::string description() const override {
     const absl::MutexLock lock(&mutex_);
-    return absl::StrCat(nic_->name(), "; ", registration_, "; ", threads_.size(), " proxy thread",
+    return absl::StrCat(NamesOf(nics_), "; ", registration_, "; ", threads_.size(), " proxy thread",
                         threads_.size() == 1 ? "" : "s", cpus_.empty() ? "" : " on CPUs ", cpus_);
   }
 
@@ -100,6 +121,8 @@ class Proxy final : public Transport {
     guarded = std::move(value);
   }
 
+  int rail() const { return context_.view.rank - context_.view.first_local(); }
+
   absl::Status ChoosePath(Settings::Memory memory) {
     const absl::StatusOr<std::string> direct = memory == Settings::Memory::kBounce
                                                    ? absl::CancelledError("it was asked for")
@@ -108,27 +131,34 @@ class Proxy final : public Transport {
       registration_ = *direct + (path_ == Path::kFlushed ? ", flushed before each signal" : "");
     } else if (memory == Settings::Memory::kDirect) {
       return absl::FailedPreconditionError(
-          absl::StrCat(nic_->name(), " cannot reach the window: ", direct.status().message()));
+          absl::StrCat(NamesOf(nics_), " cannot reach the window: ", direct.status().message()));
     } else {
       path_ = Path::kBounced;
       registration_ = absl::StrCat("host bounce buffer (", direct.status().message(), ")");
+      if (memory == Settings::Memory::kAuto && nics_[0]->is_rdma()) {
+        context_.warn(absl::StrCat("rows go through host memory, which is slow, as ",
+                                   NamesOf(nics_),
+                                   " cannot reach the window: ", direct.status().message()));
+      }
     }
     return absl::OkStatus();
   }
 
   absl::StatusOr<std::string> RegisterWindow() {
-    using enum NicAccess::Ordering;
     const View& view = context_.view;
     if (!access_.direct) return absl::FailedPreconditionError("the GPU has no GPUDirect RDMA");
-    // The node's other GPUs pull rows straight from a relay's window.
-    if (access_.ordering < (view.locals() > 1 ? kAllDevices : kOwner)) {
-      if (!access_.can_flush) {
-        return absl::FailedPreconditionError("the GPU neither orders nor flushes a NIC's writes");
-      }
-      path_ = Path::kFlushed;
+    const Visibility visibility = VisibilityOf(access_, view);
+    if (visibility == Visibility::kNever) {
+      return absl::FailedPreconditionError("the GPU neither orders nor flushes a NIC's writes");
     }
-    return nic_->RegisterWindow(context_.backend, view.window(view.rank), kControlBytes,
-                                view.layout.network_end());
+    if (visibility == Visibility::kAfterFlush) path_ = Path::kFlushed;
+    std::string means;
+    for (const auto& nic : nics_) {
+      EXPERTD_ASSIGN_OR_RETURN(
+          means, nic->RegisterWindow(context_.backend, view.window(view.rank), kControlBytes,
+                                     view.layout.network_end()));
+    }
+    return means;
   }
 
   absl::Status MapMail() {
@@ -141,45 +171,105 @@ class Proxy final : public Transport {
     if (path_ == Path::kBounced) {
       EXPERTD_ASSIGN_OR_RETURN(pinned_, context_.backend.Pin(start, bytes));
     }
-    return nic_->RegisterMail({mail_.get(), bytes});
-  }
-
-  absl::Status ConnectTo(int peer, std::string_view card) {
-    CardReader reader(card);
-    const bool same_version = reader.Take<uint32_t>() == kMailVersion;
-    const bool bounces = reader.Take<uint8_t>() != 0;
-    const std::string_view nic_card = reader.TakeText();
-    if (!reader.ok() || !same_version) {
-      return absl::FailedPreconditionError("it runs another transport, or another version of it");
-    }
-    EXPERTD_RETURN_IF_ERROR(nic_->Connect(peer, nic_card));
-    threads_[peer % threads_.size()]->links().Add(peer, bounces);
+    for (const auto& nic : nics_) EXPERTD_RETURN_IF_ERROR(nic->RegisterMail({mail_.get(), bytes}));
     return absl::OkStatus();
   }
 
-  void StartThreads() {
+  /// Those of the ranks of other nodes that are not masked.
+  absl::StatusOr<std::vector<Card>> Read(std::span<const std::string> cards) const {
+    const View& view = context_.view;
+    if (std::ssize(cards) != view.ranks()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("there are ", cards.size(), " cards for ", view.ranks(), " ranks"));
+    }
+    std::vector<Card> peers;
+    for (int peer = 0; peer < view.ranks(); ++peer) {
+      if (view.is_local(peer) || cards[peer].empty()) continue;
+      CardReader reader(cards[peer]);
+      const bool same_version = reader.Take<uint32_t>() == kMailVersion;
+      Card& card =
+          peers.emplace_back(Card{peer, reader.Take<uint8_t>() != 0, reader.Take<uint8_t>()});
+      card.nics.resize(reader.Take<uint8_t>());
+      for (std::string_view& nic : card.nics) nic = reader.TakeText();
+      if (!reader.ok() || !same_version || card.nics.empty()) {
+        return absl::FailedPreconditionError(
+            Unreachable(peer, 0, "it runs another transport, or another version of it"));
+      }
+    }
+    return peers;
+  }
+
+  absl::Status ConnectTo(const Card& peer, const char* hint) {
+    const size_t stripes = Min(nics_.size(), peer.nics.size());
+    for (size_t nic = 0; nic < stripes; ++nic) {
+      const absl::Status status = nics_[nic]->Connect(peer.rank, peer.nics[nic]);
+      if (status.ok()) continue;
+      return {status.code(),
+              Unreachable(peer.rank, 1U << nic, absl::StrCat(status.message(), hint))};
+    }
+    threads_[peer.rank % threads_.size()]->links().Add(peer.rank, peer.bounces, stripes);
+    return absl::OkStatus();
+  }
+
+  void StartThreads(absl::Time deadline) {
     std::vector<int> eventfds;
     for (const auto& thread : threads_) eventfds.push_back(thread->eventfd());
     if (access_.gpu < 0) waker_ = std::make_unique<Waker>(context_.board, eventfds);
     for (const auto& thread : threads_) {
-      thread->Start(nic_->connects_on_demand());
-      Set(cpus_, PinNear(thread->handle(), nic_->device()));
+      thread->Start(deadline);
+      Set(cpus_, PinNear(thread->handle(), nics_[0]->device()));
     }
     Set(started_, true);
   }
 
-  std::string Unreachable(int peer, const std::string& cause) const {
+  std::string Unreachable(int peer, uint32_t nics, const std::string& cause) const {
     const int rank = context_.view.rank;
     const std::string what = peer == rank ? "send" : absl::StrCat("reach rank ", peer);
-    return absl::StrCat("rank ", rank, " cannot ", what, " through ", nic_->name(), ": ", cause);
+    return absl::StrCat("rank ", rank, " cannot ", what, " through ", NamesOf(nics_, nics), ": ",
+                        cause);
   }
 
-  void Report(int peer, const std::string& cause) {
+  std::string ExplainUngreeted(std::span<const Card> peers) const {
+    std::string text = ungreeted_.begin()->second;
+    if (ungreeted_.size() > 1) {
+      absl::StrAppend(&text, ". It cannot reach ", ungreeted_.size(), " of its ", peers.size(),
+                      " peers");
+    }
+    // Ranks that share NICs reach one another's rails, so half of those are enough.
+    size_t others = 0;
+    size_t others_lost = 0;
+    for (const Card& peer : peers) {
+      others += peer.rail != rail() ? 1 : 0;
+      others_lost += peer.rail != rail() && ungreeted_.contains(peer.rank) ? 1 : 0;
+    }
+    const bool rail_only =
+        others < peers.size() && others_lost == ungreeted_.size() && 2 * others_lost >= others;
+    return rail_only ? text + kRailOnly : text;
+  }
+
+  void OnLost(int peer, uint32_t nics, const std::string& cause) override {
+    std::string message = Unreachable(peer, nics, cause);
     {
       const absl::MutexLock lock(&mutex_);
       if (closing_ || (peer == context_.view.rank && std::exchange(halted_, true))) return;
+      if (!news_.empty()) {
+        const absl::Duration age = absl::Trunc(SteadyNow() - news_time_, absl::Milliseconds(100));
+        absl::StrAppend(&message, "; ", absl::FormatDuration(age), " ago, ", news_);
+      }
+      if (!connected_) {
+        ungreeted_.emplace(peer, std::move(message));
+        return;
+      }
     }
-    context_.on_link_error(peer, absl::UnavailableError(Unreachable(peer, cause)));
+    context_.on_link_error(peer, absl::UnavailableError(message));
+  }
+
+  void OnNews(int nic, const std::string& news) override {
+    const std::string text = absl::StrCat(nics_[nic]->name(), " reported: ", news);
+    context_.warn(text);
+    const absl::MutexLock lock(&mutex_);
+    news_ = text;
+    news_time_ = SteadyNow();
   }
 
   const TransportContext context_;
@@ -190,13 +280,19 @@ class Proxy final : public Transport {
   mutable absl::Mutex mutex_;
   std::string cpus_;
   bool started_ = false;
+  /// Until then a lost link fails Connect(), with its error from `ungreeted_`.
+  bool connected_ = false;
+  std::map<int, std::string> ungreeted_;
+  /// The last that a NIC has reported.
+  std::string news_;
+  absl::Time news_time_;
   bool halted_ = false;
   bool closing_ = false;
 
   // Each uses those before it.
   Mapping mail_;
   Mapping pinned_;
-  std::unique_ptr<Nic> nic_;
+  Nics nics_;
   std::vector<std::unique_ptr<ProxyThread>> threads_;
   std::unique_ptr<Waker> waker_;
 };
@@ -215,10 +311,25 @@ absl::StatusOr<Settings> Settings::From(const TransportOptions& options,
                                                            : Memory::kBounce};
 }
 
+Whereabouts WhereaboutsOf(const TransportContext& context) {
+  return Whereabouts::Of(context.backend.nic_access().pci_address, context.host,
+                         context.view.rank - context.view.first_local());
+}
+
+std::string NamesOf(const Nics& nics, uint32_t which) {
+  std::vector<std::string> names;
+  for (size_t nic = 0; nic < nics.size(); ++nic) {
+    std::string name = nics[nic]->name();
+    if ((which == 0 || (which >> nic & 1) != 0) && std::ranges::count(names, name) == 0) {
+      names.push_back(std::move(name));
+    }
+  }
+  return absl::StrJoin(names, " and ");
+}
+
 absl::StatusOr<std::unique_ptr<Transport>> Open(const TransportContext& context,
-                                                const Settings& settings,
-                                                std::unique_ptr<Nic> nic) {
-  auto proxy = std::make_unique<Proxy>(context, std::move(nic));
+                                                const Settings& settings, Nics nics) {
+  auto proxy = std::make_unique<Proxy>(context, std::move(nics));
   EXPERTD_RETURN_IF_ERROR(proxy->Open(settings));
   return proxy;
 }

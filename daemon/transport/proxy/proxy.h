@@ -1,7 +1,8 @@
-// A transport that host threads drive: they drain the board's rings into any Nic.
+// A transport that host threads drive: they drain the board's rings into any Nics.
 #pragma once
 
 #include "daemon/transport/proxy/nic.h"
+#include "daemon/transport/topology.h"
 #include "daemon/transport/transport.h"
 
 namespace expertd::proxy {
@@ -21,8 +22,13 @@ constexpr std::string_view kThreadsHelp = "Proxy threads of each rank: 1 (defaul
 constexpr std::string_view kMemoryHelp =
     "How the NIC reaches a window: direct, bounce (through host memory) or auto (default)";
 
-/// `nic` has settings.threads channels.
+Whereabouts WhereaboutsOf(const TransportContext& context);
+
+/// "a and b": those of `nics` that have a bit in `which`, or all if none has.
+std::string NamesOf(const Nics& nics, uint32_t which = 0);
+
+/// Each NIC has settings.threads channels.
 absl::StatusOr<std::unique_ptr<Transport>> Open(const TransportContext& context,
-                                                const Settings& settings, std::unique_ptr<Nic> nic);
+                                                const Settings& settings, Nics nics);
 
 }  // namespace expertd::proxy

@@ -1,10 +1,8 @@
 #include "daemon/transport/proxy/proxy_thread.h"
 
-#include <poll.h>
 #include <sys/eventfd.h>
 
 #include "base/clock.h"
-#include "kernels/protocol/atomics.h"
 
 namespace expertd::proxy {
 namespace {
@@ -22,18 +20,16 @@ constexpr int kNapsInIdleTime = 256;
 constexpr nanoseconds kShortestNap = microseconds(100);
 constexpr nanoseconds kLongestNap = milliseconds(8);
 
-constexpr nanoseconds kLeastPatience = milliseconds(1500);
 constexpr seconds kLongestDrain{10};
 constexpr milliseconds kLongestFarewell{500};
 
 }  // namespace
 
-ProxyThread::ProxyThread(int index, int threads, bool polls, Channel& channel, WindowAccess access,
-                         Links::Report report, Fd eventfd)
-    : polls_(polls),
+ProxyThread::ProxyThread(int index, int threads, Backend& backend, std::vector<Channel*> channels,
+                         WindowAccess access, Links::Listener& listener, Fd eventfd)
+    : backend_(backend),
       board_(access.board()),
-      channel_(channel),
-      links_(channel, access, std::move(report)),
+      links_(std::move(channels), access, listener),
       eventfd_(std::move(eventfd)) {
   for (int ring = index; ring < kRings; ring += threads) {
     rings_.emplace_back(access.view(), board_, ring, links_);
@@ -45,20 +41,9 @@ ProxyThread::~ProxyThread() {
   if (thread_.joinable()) thread_.join();
 }
 
-void ProxyThread::Start(bool greet) {
-  for (const int peer : links_.peers()) {
-    if (!greet) break;
-    links_.Request(peer, {Note::kNothing});
-    links_.Fence(peer);
-  }
-  unanswered_ = links_.unfinished();
-  thread_ = std::thread(&ProxyThread::Run, this);
+void ProxyThread::Start(absl::Time deadline) {
+  thread_ = std::thread(&ProxyThread::Run, this, deadline);
   pthread_setname_np(handle(), "expertd-proxy");
-}
-
-int ProxyThread::AwaitGreetings(absl::Time deadline) {
-  greeted_.WaitUntil(deadline);
-  return unanswered_;
 }
 
 void ProxyThread::Close() {
@@ -66,22 +51,22 @@ void ProxyThread::Close() {
   eventfd_write(eventfd_.get(), 1);
 }
 
-void ProxyThread::Run() {
-  ServeUntil([&] { return (unanswered_ = links_.unfinished()) < 0 || closing_; },
+void ProxyThread::Run(absl::Time deadline) {
+  const auto binding = backend_.BindThread();
+  links_.Greet();
+  ServeUntil([&] { return links_.unfinished() < 0 || closing_ || SteadyNow() >= deadline; },
              [] { return nanoseconds::max(); });
+  links_.LoseUnfinished("it does not answer; check the route, the MTU and the firewall");
   greeted_.Notify();
-  if (unanswered_ >= 0) return;
 
-  // A dead link is known as such before the wait for it times out.
-  ServeUntil([&] { return closing_.load(); },
-             [&] { return Max(kLeastPatience, nanoseconds(LoadRelaxed(board_.timeout_ns) / 2)); });
+  ServeUntil([&] { return closing_.load(); }, [&] { return Patience(board_); });
 
   const auto finish_within = [&](Clock::duration limit, auto done) {
-    const Clock::time_point deadline = Clock::now() + limit;
+    const Clock::time_point until = Clock::now() + limit;
     ServeUntil(
         [&] {
           for (const int peer : links_.peers()) links_.Fence(peer);
-          return now_ > deadline || (links_.unfinished() < 0 && done());
+          return now_ > until || (links_.unfinished() < 0 && done());
         },
         [] { return kLeastPatience; });
   };
@@ -90,8 +75,8 @@ void ProxyThread::Run() {
   finish_within(kLongestFarewell, [&] { return !links_.sending(); });
 }
 
-template <class Done, class Patience>
-void ProxyThread::ServeUntil(Done done, Patience patience) {
+template <class Done, class Limit>
+void ProxyThread::ServeUntil(Done done, Limit patience) {
   const Clock::duration alert = polls_ ? kAlertIfPolling : kAlertIfWoken;
   now_ = Clock::now();
   Clock::time_point worked = now_;
@@ -129,15 +114,18 @@ void ProxyThread::Sleep(Clock::duration idle) {
       std::clamp<nanoseconds>(idle / kNapsInIdleTime, kShortestNap, kLongestNap);
   nanoseconds limit = links_.unfinished() >= 0 ? nanoseconds(Links::kTick) : milliseconds(500);
   for (RingReader& ring : rings_) ring.SetAsleep(true);
-  if (links_.refused() || channel_.fd() < 0 || closing_) limit = nap;
-  if (!has_entry() && channel_.PrepareToSleep()) {
-    pollfd wakers[] = {{eventfd_.get(), POLLIN}, {channel_.fd(), POLLIN}};
+  wakers_.assign({{eventfd_.get(), POLLIN}});
+  for (const Channel* channel : links_.channels()) wakers_.push_back({channel->fd(), POLLIN});
+  if (links_.refused() || std::ranges::count(wakers_, -1, &pollfd::fd) != 0 || closing_)
+    limit = nap;
+  if (!has_entry() && std::ranges::all_of(links_.channels(), &Channel::PrepareToSleep)) {
     const nanoseconds step = polls_ ? Min(nap, limit) : limit;
     const timespec timeout{.tv_nsec = step.count()};
     const Clock::time_point until = now_ + limit;
-    while (ppoll(wakers, 2, &timeout, nullptr) == 0 && !has_entry() && Clock::now() < until) {
+    while (ppoll(wakers_.data(), wakers_.size(), &timeout, nullptr) == 0 && !has_entry() &&
+           Clock::now() < until) {
     }
-    if (eventfd_t count = 0; wakers[0].revents != 0) eventfd_read(eventfd_.get(), &count);
+    if (eventfd_t count = 0; wakers_[0].revents != 0) eventfd_read(eventfd_.get(), &count);
   } else {
     std::this_thread::yield();
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <poll.h>
+
 #include <thread>
 
 #include "base/clock.h"
@@ -7,47 +9,47 @@
 
 namespace expertd::proxy {
 
-/// Drains several rings into one channel, and serves what that channel receives.
+/// Drains several rings into one channel of each NIC, and serves what those receive.
 class ProxyThread {
  public:
-  /// It takes the rings and peers whose number leaves `index` when divided by `threads`. `polls`
-  /// says that whoever fills the rings cannot wake it.
-  ProxyThread(int index, int threads, bool polls, Channel& channel, WindowAccess access,
-              Links::Report report, Fd eventfd);
+  /// It takes the rings and peers whose number leaves `index` when divided by `threads`.
+  ProxyThread(int index, int threads, Backend& backend, std::vector<Channel*> channels,
+              WindowAccess access, Links::Listener& listener, Fd eventfd);
   ~ProxyThread();
 
   /// Only counters() may be used once the thread runs.
   Links& links() { return links_; }
   int eventfd() const { return eventfd_.get(); }
 
-  /// With `greet`, it first exchanges a note with each peer.
-  void Start(bool greet);
+  /// It first greets each peer, and loses those that have not answered by the deadline.
+  void Start(absl::Time deadline);
   pthread_t handle() { return thread_.native_handle(); }
-  /// Returns a peer that has neither answered nor been lost by the deadline, or -1.
-  int AwaitGreetings(absl::Time deadline);
+  /// Returns whether each peer has answered or been lost by then.
+  bool AwaitGreetings(absl::Time deadline) { return greeted_.WaitUntil(deadline); }
   /// The thread ends once what is in the rings has arrived, or has stopped moving.
   void Close();
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  void Run();
+  void Run(absl::Time deadline);
   /// Takes turns until done(), and loses the links that are silent for patience().
-  template <class Done, class Patience>
-  void ServeUntil(Done done, Patience patience);
+  template <class Done, class Limit>
+  void ServeUntil(Done done, Limit patience);
   bool TakeTurn();
   void Sleep(Clock::duration idle);
   bool has_entry() const;
 
-  const bool polls_;
+  Backend& backend_;
+  /// Whoever fills the rings cannot wake it.
+  const bool polls_ = backend_.nic_access().gpu >= 0;
   Board& board_;
-  Channel& channel_;
   Links links_;
   std::vector<RingReader> rings_;
   const Fd eventfd_;
+  std::vector<pollfd> wakers_;
 
   Clock::time_point now_;
-  std::atomic<int> unanswered_ = -1;
   Notification greeted_;
   std::atomic<bool> closing_ = false;
   std::thread thread_;

@@ -16,13 +16,15 @@ const char* Receiver::OnTag(Tag tag) {
 
   const MailLayout mail{access_.view().ranks()};
   while (const std::optional<Tag> next = std::exchange(early_[arrived_ % kInFlight], {})) {
-    if (next->kind == Tag::kPayload) {
-      access_.Written();
-    } else {
+    if (next->kind != Tag::kNote) access_.Written();
+    if (next->kind != Tag::kPayload) {
       flaw_ = Obey(Note(access_.note(mail.note(MailLayout::kIn, peer_, arrived_))));
       if (flaw_ != nullptr) return flaw_;
     }
-    asked_ = asked_ || next->asks != 0;
+    if (next->asks != 0) {
+      asked_ = true;
+      access_.Reveal();
+    }
     ++arrived_;
   }
   return nullptr;

@@ -16,8 +16,9 @@ class Receiver {
   /// Returns what the peer has done wrong, or null. After that nothing more from it counts.
   const char* OnTag(Tag tag);
 
-  /// The number of the first write that is missing.
-  uint64_t arrived() const { return arrived_; }
+  /// What to acknowledge once the window access has settled: the number of the first write that is
+  /// missing, or that the GPUs may not see yet.
+  uint64_t Visible() { return visible_ = access_.unflushed() ? visible_ : arrived_; }
   /// Whether the peer has asked for an acknowledgement since the last call.
   bool TakeAsked() { return std::exchange(asked_, false); }
 
@@ -29,6 +30,7 @@ class Receiver {
   Sender& sender_;
 
   uint64_t arrived_ = kFirstNumber;
+  uint64_t visible_ = kFirstNumber;
   bool asked_ = false;
   const char* flaw_ = nullptr;
   /// By number: writes that have overtaken others.

@@ -12,7 +12,11 @@ namespace expertd::proxy {
 /// nothing holds up no other.
 class Sender {
  public:
-  Sender(WindowAccess& access, int peer, bool peer_bounces);
+  /// `channels` has one for each stripe.
+  Sender(WindowAccess& access, int peer, bool peer_bounces, std::span<Channel* const> channels);
+
+  /// Requests a write of a full packet from this window to the peer's, on each stripe.
+  void Greet();
 
   /// A put's `from` is its offset in the window.
   void Request(const Note& request) {
@@ -32,9 +36,12 @@ class Sender {
   /// that their notes carry. The window access must settle before Post().
   void Prepare(uint64_t arrived);
   void Acknowledge(uint64_t arrived);
-  /// Returns whether the channel took any.
-  bool Post(Channel& channel);
-  bool has_writes() const { return !writes_.empty(); }
+  /// Returns whether the channels took any.
+  bool Post();
+  /// Whether Prepare() and Post() have more to do, with no word from the peer.
+  bool has_writes() const { return queued_ != 0 || backlogged_; }
+  /// A bit for each stripe on which a write has yet to leave.
+  uint32_t busy_stripes() const;
 
   /// The peer has all writes below `number`. Stale and impossible numbers are ignored.
   void OnAcknowledged(uint64_t number);
@@ -48,9 +55,21 @@ class Sender {
     uint64_t bytes = 0;
   };
 
+  struct Stripe {
+    Channel* channel;
+    std::vector<Write> writes;
+    /// Whether payload has gone that no numbered write has followed.
+    bool open = false;
+  };
+
   bool PreparePiece(Note& put, uint64_t arrived);
+  void TakeTurns(uint32_t bytes);
+  void AddPayload(Write write);
   void AddNote(Note note, uint64_t arrived);
   void Add(Tag::Kind kind, Write write);
+  bool ShouldAsk() const;
+  Write Blank(Tag::Kind kind, uint64_t number) const;
+  void Queue(Stripe& stripe, const Write& write);
 
   WindowAccess& access_;
   const int peer_;
@@ -58,9 +77,19 @@ class Sender {
   /// The size of the bounce buffers, or 0 if neither side has them.
   const uint64_t bounce_bytes_;
   const MailLayout mail_;
+  const bool ordered_;
 
   std::deque<Note> waiting_;
-  std::vector<Write> writes_;
+  /// The size of the pieces of the first put that waits, or 0 until it has been cut.
+  uint32_t piece_bytes_ = 0;
+  std::vector<Stripe> stripes_;
+  /// The stripe whose turn it is, and what it has taken in that turn.
+  size_t current_ = 0;
+  uint64_t turn_bytes_ = 0;
+  size_t greetings_ = 0;
+  /// The writes of all stripes, and whether requests wait only because those are too many.
+  size_t queued_ = 0;
+  bool backlogged_ = false;
   uint64_t requests_ = 0;
   uint64_t fenced_ = 0;
   bool dropped_ = false;

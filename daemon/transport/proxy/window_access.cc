@@ -18,7 +18,8 @@ void WindowAccess::CopyIn(uint64_t to_window, uint64_t from_mail, uint64_t bytes
 
 const absl::Status& WindowAccess::Settle() {
   if (std::exchange(copying_, false)) status_.Update(backend_.Synchronize(stream_.get()));
-  if (std::exchange(unflushed_, false)) status_.Update(backend_.FlushNicWrites());
+  const bool awaited = std::exchange(revealing_, false) || !signals_.empty();
+  if (awaited && std::exchange(unflushed_, false)) status_.Update(backend_.FlushNicWrites());
   for (const auto& [index, value] : signals_) {
     uint64_t& signal = ProxySignal(board_, index);
     if (status_.ok() && value > LoadRelaxed(signal)) StoreRelease(signal, value);

@@ -38,8 +38,12 @@ class WindowAccess {
   void CopyOut(uint64_t to_mail, uint64_t from_window, uint64_t bytes);
   void CopyIn(uint64_t to_window, uint64_t from_mail, uint64_t bytes);
   void Raise(int index, uint64_t value) { signals_.emplace_back(index, value); }
+  /// Makes the NIC's writes visible although no signal follows them.
+  void Reveal() { revealing_ = true; }
+
   /// The NIC has written payload.
   void Written() { unflushed_ = path_ == Path::kFlushed; }
+  bool unflushed() const { return unflushed_; }
 
   /// Once it has failed it always fails, and raises no signal.
   const absl::Status& Settle();
@@ -54,6 +58,7 @@ class WindowAccess {
 
   bool copying_ = false;
   bool unflushed_ = false;
+  bool revealing_ = false;
   std::vector<std::pair<int, uint64_t>> signals_;
   absl::Status status_;
 };

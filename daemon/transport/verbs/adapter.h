@@ -7,9 +7,12 @@ namespace expertd::verbs {
 
 /// An open NIC with a protection domain. It outlives all that is made from it.
 struct Adapter {
-  /// On the route that ChooseRoute() takes among this machine's ports.
-  static absl::StatusOr<Adapter> Open(const TransportOptions& options,
-                                      const Whereabouts& whereabouts);
+  /// One for each route that ChooseRoutes() takes among this machine's ports.
+  static absl::StatusOr<std::vector<Adapter>> Open(const TransportOptions& options,
+                                                   const Whereabouts& whereabouts);
+
+  /// The troubles that the NIC has reported since the last call, and their ends. It never blocks.
+  std::vector<std::string> TakeEvents() const;
 
   const Library* library;
   Route route;

@@ -9,20 +9,25 @@
 
 // A member's name is the function's without `ibv_`.
 #define EXPERTD_VERBS_FUNCTIONS(F) \
+  F(ack_async_event)               \
   F(ack_cq_events)                 \
   F(alloc_pd)                      \
   F(close_device)                  \
+  F(create_ah)                     \
   F(create_comp_channel)           \
   F(create_cq)                     \
   F(create_qp)                     \
   F(create_srq)                    \
   F(dealloc_pd)                    \
   F(dereg_mr)                      \
+  F(destroy_ah)                    \
   F(destroy_comp_channel)          \
   F(destroy_cq)                    \
   F(destroy_qp)                    \
   F(destroy_srq)                   \
+  F(event_type_str)                \
   F(free_device_list)              \
+  F(get_async_event)               \
   F(get_cq_event)                  \
   F(get_device_list)               \
   F(modify_qp)                     \

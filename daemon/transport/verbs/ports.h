@@ -1,9 +1,11 @@
-// The choice of a NIC, a port and a GID.
+// The choice of NICs, their ports and their GIDs.
 #pragma once
 
 #include <array>
 
+#include "daemon/transport/topology.h"
 #include "daemon/transport/transport.h"
+#include "daemon/transport/verbs/nccl_settings.h"
 
 namespace expertd::verbs {
 
@@ -13,6 +15,9 @@ struct Gid {
   int index;
   GidBytes bytes;
   bool roce_v2;
+  /// Whether an interface of this network namespace has its address. A NIC that pods share also
+  /// lists those of the host and of other pods.
+  bool ours = false;
 };
 
 struct Port {
@@ -26,6 +31,10 @@ struct Port {
   /// An ibv_mtu.
   uint8_t mtu;
   std::vector<Gid> gids;
+  /// In Gb/s, or 0 if it is not known.
+  double rate = 0;
+  /// Whether its packets need a global routing header within a subnet too.
+  bool needs_grh = false;
 };
 
 /// A port, and how its packets are addressed and marked.
@@ -37,22 +46,18 @@ struct Route {
   Gid gid;
   int service_level;
   int traffic_class;
+  int pkey_index;
+  /// 0 unless the operator has set it.
+  int timeout_exponent;
 };
 
-/// Whom a route is for.
-struct Whereabouts {
-  /// The GPU's folder in sysfs, or nothing.
-  std::string gpu;
-  /// The daemon's address.
-  std::string host;
-  /// As for NearestNic().
-  int turn = 0;
-};
-
-/// The working port nearest the GPU, or without a GPU the one that has the daemon's address, and
-/// its best RoCE v2 GID. It reads the options of RouteOptions().
-absl::StatusOr<Route> ChooseRoute(std::span<const Port> ports, const TransportOptions& options,
-                                  const Whereabouts& whereabouts);
+/// The rank's share of the working ports nearest its GPU, or without a GPU the one that has the
+/// daemon's address, each with its best RoCE v2 GID. There is at least one. It reads the options of
+/// RouteOptions(), and takes from `nccl` what they leave open.
+absl::StatusOr<std::vector<Route>> ChooseRoutes(std::span<const Port> ports,
+                                                const TransportOptions& options,
+                                                const Whereabouts& whereabouts,
+                                                const NcclSettings& nccl = {});
 
 std::vector<std::pair<std::string_view, std::string_view>> RouteOptions();
 absl::Status CheckRouteOptions(const TransportOptions& options);

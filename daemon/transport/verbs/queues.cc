@@ -43,7 +43,7 @@ absl::Status Queues::Open() {
     errno = PostReceives(kBatch);
     if (errno != 0) return LastError("post receives");
   }
-  return absl::OkStatus();
+  return hailer_.Open();
 }
 
 absl::Status Queues::AddPair(int peer) {
@@ -56,6 +56,21 @@ absl::Status Queues::AddPair(int peer) {
   EXPERTD_ASSIGN_OR_RETURN(peers_[peer].pair, Own(library_.create_qp(adapter_.domain.get(), &shape),
                                                   library_.destroy_qp, "make a queue pair"));
   return absl::OkStatus();
+}
+
+PairNumbers Queues::numbers(int peer) const {
+  const Owned<ibv_qp>& pair = peers_[peer].pair;
+  return pair == nullptr ? PairNumbers{} : PairNumbers{pair->qp_num, hailer_.number()};
+}
+
+absl::Status Queues::Connect(int peer, const Address& own, const Address& there,
+                             PairNumbers numbers, const Keys& keys, uint8_t timeout_exponent) {
+  ibv_qp* pair = peers_[peer].pair.get();
+  peers_[peer].keys = keys;
+  unheard_.insert(pair->qp_num);
+  EXPERTD_RETURN_IF_ERROR(
+      verbs::Connect(adapter_, pair, own, there, numbers.reliable, timeout_exponent));
+  return hailer_.AddPeer(peer, there, numbers.hailer);
 }
 
 int Queues::PostReceives(int count) {
@@ -71,6 +86,10 @@ int Queues::PostReceives(int count) {
 size_t Queues::Post(int rank, std::span<const proxy::Write> writes) {
   Peer& peer = peers_[rank];
   if (peer.failed) return writes.size();
+  if (unheard_.contains(peer.pair->qp_num)) {
+    if (!hailer_.Exchange(rank)) return 0;
+    unheard_.erase(peer.pair->qp_num);
+  }
   const size_t count = std::min(
       {writes.size(), size_t{kBatch}, kSendDepth - peer.in_flight, kMostInFlight - in_flight_});
   if (count == 0) return 0;
@@ -87,7 +106,7 @@ size_t Queues::Post(int rank, std::span<const proxy::Write> writes) {
                .next = last ? nullptr : &request + 1,
                .sg_list = &sources[index],
                .num_sge = 1,
-               .opcode = IBV_WR_RDMA_WRITE_WITH_IMM};
+               .opcode = write.tagged ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE};
     request.send_flags = (last ? IBV_SEND_SIGNALED : 0) | (inlined ? IBV_SEND_INLINE : 0);
     request.imm_data = htobe32(write.tag);
     request.wr.rdma = {peer.keys.base[write.to_area] + write.to, peer.keys.key[write.to_area]};
@@ -112,6 +131,7 @@ int Queues::Harvest() {
     if (completion.wr_id == kReceiveId) {
       // The peer whose write has failed hears of it.
       if (ok) pending_.tags.push_back(be32toh(completion.imm_data));
+      unheard_.erase(completion.qp_num);
       ++receives;
       continue;
     }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <set>
+
 #include "daemon/transport/proxy/nic.h"
-#include "daemon/transport/verbs/adapter.h"
+#include "daemon/transport/verbs/hailer.h"
 
 namespace expertd::verbs {
 
@@ -11,20 +13,32 @@ struct Keys {
   uint32_t key[proxy::kAreas];
 };
 
-/// One thread's queue pairs, with one completion queue and one receive queue for all of them. A
-/// write's tag is its immediate data.
+/// The numbers of the queue pairs that one rank has for another, or zeros.
+struct PairNumbers {
+  uint32_t reliable;
+  uint32_t hailer;
+};
+
+/// One thread's queue pairs on one NIC, with one completion queue and one receive queue for all of
+/// them. A write's tag is its immediate data.
 class Queues final : public proxy::Channel {
  public:
   /// `local` may be filled in later. Both it and `adapter` outlive the queues.
-  Queues(const Adapter& adapter, const Keys& local, int ranks)
-      : adapter_(adapter), library_(*adapter.library), local_(local), peers_(ranks) {}
+  Queues(const Adapter& adapter, const Keys& local, int rank, int ranks)
+      : adapter_(adapter),
+        library_(*adapter.library),
+        local_(local),
+        hailer_(adapter, rank, ranks),
+        peers_(ranks) {}
   absl::Status Open();
 
   absl::Status AddPair(int peer);
-  /// Null if none was added.
-  ibv_qp* pair(int peer) const { return peers_[peer].pair.get(); }
-  void SetKeys(int peer, const Keys& keys) { peers_[peer].keys = keys; }
+  PairNumbers numbers(int peer) const;
+  absl::Status Connect(int peer, const Address& own, const Address& there, PairNumbers numbers,
+                       const Keys& keys, uint8_t timeout_exponent);
 
+  bool ordered() const override { return true; }
+  std::vector<std::string> TakeNews() override { return adapter_.TakeEvents(); }
   size_t Post(int peer, std::span<const proxy::Write> writes) override;
   void Poll(proxy::Events& events) override;
   bool sending(int peer) const override { return peers_[peer].in_flight != 0; }
@@ -49,6 +63,9 @@ class Queues final : public proxy::Channel {
   const Keys& local_;
   size_t in_flight_ = 0;
   proxy::Events pending_;
+  Hailer hailer_;
+  /// The numbers of the queue pairs whose other end is not known to be connected yet.
+  std::set<uint32_t> unheard_;
 
   // Destroyed from the last to the first.
   Owned<ibv_comp_channel> notices_;

@@ -1,6 +1,7 @@
 #include "daemon/transport/verbs/registration.h"
 
 #include "absl/strings/str_cat.h"
+#include "daemon/transport/gpu_memory.h"
 
 namespace expertd::verbs {
 namespace {
@@ -17,9 +18,7 @@ absl::StatusOr<Owned<ibv_mr>> ByAddress(const Adapter& adapter, std::span<std::b
 
 absl::StatusOr<Owned<ibv_mr>> ByDmaBuf(const Adapter& adapter, Backend& backend, std::byte* window,
                                        uint64_t begin, uint64_t end, int access) {
-  if (!backend.nic_access().dma_buf) return absl::UnimplementedError("the GPU's driver has none");
-  EXPERTD_ASSIGN_OR_RETURN(const Fd buffer,
-                           backend.ExportDmaBuf(window, AlignUp(end, kWindowAlignment)));
+  EXPERTD_ASSIGN_OR_RETURN(const Fd buffer, ExportWindow(backend, window, end));
   const Library& library = *adapter.library;
   return Own(library.reg_dmabuf_mr(adapter.domain.get(), begin, end - begin,
                                    reinterpret_cast<uint64_t>(window + begin), buffer.get(),

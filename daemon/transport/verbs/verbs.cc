@@ -2,9 +2,10 @@
 
 #include <deque>
 
+#include "absl/strings/str_join.h"
 #include "daemon/transport/card.h"
+#include "daemon/transport/options.h"
 #include "daemon/transport/proxy/proxy.h"
-#include "daemon/transport/topology.h"
 #include "daemon/transport/verbs/queue_pair.h"
 #include "daemon/transport/verbs/queues.h"
 #include "daemon/transport/verbs/registration.h"
@@ -14,11 +15,15 @@ namespace {
 
 class VerbsNic final : public proxy::Nic {
  public:
-  VerbsNic(Adapter adapter, const View& view) : adapter_(std::move(adapter)), view_(view) {}
+  VerbsNic(Adapter adapter, const TransportContext& context)
+      : adapter_(std::move(adapter)),
+        view_(context.view),
+        timeout_exponent_(TimeoutExponent(adapter_.route, context.board)) {}
 
   absl::Status Open(int channels) {
     for (int index = 0; index < channels; ++index) {
-      EXPERTD_RETURN_IF_ERROR(queues_.emplace_back(adapter_, local_, view_.ranks()).Open());
+      EXPERTD_RETURN_IF_ERROR(
+          queues_.emplace_back(adapter_, local_, view_.rank, view_.ranks()).Open());
     }
     for (int peer = 0; peer < view_.ranks(); ++peer) {
       if (!view_.is_local(peer)) EXPERTD_RETURN_IF_ERROR(queues_[peer % channels].AddPair(peer));
@@ -28,12 +33,12 @@ class VerbsNic final : public proxy::Nic {
 
   std::string name() const override { return adapter_.route.name(); }
   std::string device() const override { return adapter_.route.port.device; }
-  bool connects_on_demand() const override { return false; }
+  bool is_rdma() const override { return true; }
   proxy::Channel& channel(int index) override { return queues_[index]; }
 
   absl::StatusOr<std::string> RegisterWindow(Backend& backend, std::byte* window, uint64_t begin,
                                              uint64_t end) override {
-    // Nobody reads payload before its completion, so PCIe may carry it in any order.
+    // Nobody reads payload before a later completion, so PCIe may carry it in any order.
     EXPERTD_ASSIGN_OR_RETURN(
         const Registration registration,
         Registration::OfWindow(adapter_, backend, window, begin, end, IBV_ACCESS_RELAXED_ORDERING));
@@ -51,8 +56,7 @@ class VerbsNic final : public proxy::Nic {
     CardWriter writer;
     writer.Put(address_).Put(remote_);
     for (int peer = 0; peer < view_.ranks(); ++peer) {
-      const ibv_qp* pair = queues_[peer % queues_.size()].pair(peer);
-      writer.Put<uint32_t>(pair != nullptr ? pair->qp_num : 0);
+      writer.Put(queues_[peer % queues_.size()].numbers(peer));
     }
     return writer.card();
   }
@@ -60,12 +64,14 @@ class VerbsNic final : public proxy::Nic {
   absl::Status Connect(int peer, std::string_view card) override {
     CardReader reader(card);
     const auto address = reader.Take<Address>();
-    Queues& queues = queues_[peer % queues_.size()];
-    queues.SetKeys(peer, reader.Take<Keys>());
-    uint32_t number = 0;
-    for (int rank = 0; rank <= view_.rank; ++rank) number = reader.Take<uint32_t>();
-    if (number == 0) return absl::FailedPreconditionError("it has no queue pair for this rank");
-    return verbs::Connect(adapter_, queues.pair(peer), address_, address, number);
+    const auto keys = reader.Take<Keys>();
+    PairNumbers numbers{};
+    for (int rank = 0; rank <= view_.rank; ++rank) numbers = reader.Take<PairNumbers>();
+    if (numbers.reliable == 0) {
+      return absl::FailedPreconditionError("it has no queue pair for this rank");
+    }
+    return queues_[peer % queues_.size()].Connect(peer, address_, address, numbers, keys,
+                                                  timeout_exponent_);
   }
 
  private:
@@ -78,6 +84,7 @@ class VerbsNic final : public proxy::Nic {
 
   const Adapter adapter_;
   const View view_;
+  const uint8_t timeout_exponent_;
   const Address address_ = Address::Of(adapter_.route);
   Owned<ibv_mr> regions_[proxy::kAreas];
   Keys local_{};
@@ -85,40 +92,52 @@ class VerbsNic final : public proxy::Nic {
   std::deque<Queues> queues_;
 };
 
+absl::StatusOr<int> PairsOfNic(const TransportOptions& options) {
+  return NumberOption(options, "verbs-queue-pairs", 1, 1, kMostStripes);
+}
+
 absl::Status Check(const TransportOptions& options) {
+  EXPERTD_RETURN_IF_ERROR(PairsOfNic(options).status());
   EXPERTD_RETURN_IF_ERROR(proxy::Settings::From(options, "verbs").status());
   return CheckRouteOptions(options);
 }
 
 absl::StatusOr<std::string> Probe(Backend& backend, const TransportOptions& options) {
   EXPERTD_RETURN_IF_ERROR(Check(options));
-  EXPERTD_ASSIGN_OR_RETURN(const Adapter adapter,
-                           Adapter::Open(options, {PciDevice(backend.nic_access().pci_address)}));
-  return adapter.route.name();
+  EXPERTD_ASSIGN_OR_RETURN(
+      const auto adapters,
+      Adapter::Open(options, Whereabouts::Of(backend.nic_access().pci_address)));
+  return absl::StrJoin(adapters, " and ",
+                       [](std::string* text, const Adapter& one) { *text += one.route.name(); });
 }
 
 absl::StatusOr<std::unique_ptr<Transport>> Open(const TransportContext& context) {
   EXPERTD_ASSIGN_OR_RETURN(const auto settings, proxy::Settings::From(context.options, "verbs"));
-  EXPERTD_ASSIGN_OR_RETURN(auto nic, OpenNic(context, settings.threads));
-  return proxy::Open(context, settings, std::move(nic));
+  EXPERTD_ASSIGN_OR_RETURN(auto nics, OpenNics(context, settings.threads));
+  return proxy::Open(context, settings, std::move(nics));
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<proxy::Nic>> OpenNic(const TransportContext& context, int channels) {
-  const View& view = context.view;
-  const Whereabouts whereabouts{PciDevice(context.backend.nic_access().pci_address), context.host,
-                                view.rank - view.first_local()};
-  EXPERTD_ASSIGN_OR_RETURN(Adapter adapter, Adapter::Open(context.options, whereabouts));
-  auto nic = std::make_unique<VerbsNic>(std::move(adapter), view);
-  EXPERTD_RETURN_IF_ERROR(nic->Open(channels));
-  return nic;
+absl::StatusOr<proxy::Nics> OpenNics(const TransportContext& context, int channels) {
+  EXPERTD_ASSIGN_OR_RETURN(const size_t pairs, PairsOfNic(context.options));
+  EXPERTD_ASSIGN_OR_RETURN(const auto adapters,
+                           Adapter::Open(context.options, proxy::WhereaboutsOf(context)));
+  proxy::Nics nics;
+  while (nics.size() < Min<size_t>(pairs * adapters.size(), kMostStripes)) {
+    auto nic = std::make_unique<VerbsNic>(adapters[nics.size() % adapters.size()], context);
+    EXPERTD_RETURN_IF_ERROR(nic->Open(channels));
+    nics.push_back(std::move(nic));
+  }
+  return nics;
 }
 
 TransportKind Kind() {
   auto options = RouteOptions();
   options.insert(options.end(),
-                 {{"verbs-memory", proxy::kMemoryHelp}, {"verbs-threads", proxy::kThreadsHelp}});
+                 {{"verbs-queue-pairs", "Queue pairs for each peer on each NIC, 1 (default) to 8"},
+                  {"verbs-memory", proxy::kMemoryHelp},
+                  {"verbs-threads", proxy::kThreadsHelp}});
   return {.name = "verbs",
           .preference = 20,
           .needs_daemon_placement = false,

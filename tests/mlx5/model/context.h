@@ -2,14 +2,17 @@
 // every context is a model NIC. The environment, read when a context is opened, sets it up:
 //
 //   EXPERTD_MLX5_MODEL_SEED=N             work in bursts, with random pauses
-//   EXPERTD_MLX5_MODEL_FAIL=REQUEST,CODE  fail each queue's request of that number with the
-//   syndrome EXPERTD_MLX5_MODEL_INFINIBAND=1       be an InfiniBand port, not a RoCE one
+//   EXPERTD_MLX5_MODEL_FAIL=REQUEST,CODE  fail that request of each queue with that syndrome
+//   EXPERTD_MLX5_MODEL_INFINIBAND=1       be an InfiniBand port, not a RoCE one
+//   EXPERTD_MLX5_MODEL_PARTITION=N        be a virtual function: demand a GRH and that partition
 #pragma once
 
 #include <infiniband/mlx5dv.h>
+#include <sys/eventfd.h>
 
 #include <array>
 
+#include "base/fd.h"
 #include "tests/mlx5/model/nic.h"
 
 namespace expertd::test::mlx5 {
@@ -32,6 +35,9 @@ struct Context : ibv_context {
 
   Nic nic;
   const bool ethernet;
+  uint32_t partition = 0;
+  /// It never has an event.
+  const Fd events{eventfd(0, EFD_CLOEXEC)};
   /// By number.
   std::map<uint32_t, std::span<std::byte>> memories;
   std::map<uint32_t, std::byte*> completion_queues;

@@ -68,6 +68,7 @@ Endpoint Destination(const Context& context, const FirmwareCommand& in) {
   Require(in.Get(qp::kRwe) == 1 && in.Get(qp::kRae) == 1 && in.Get(qp::kAtomicMode) != 0,
           "a queue pair takes no writes or no additions");
   Require(in.Get(qp::kVhcaPortNum) == 1 && in.Get(qp::kMtu) == IBV_MTU_4096, "a path is wrong");
+  Require(context.partition == 0 || in.Get(qp::kGrh) == 1, "a path lacks the GRH");
   const auto pair = static_cast<uint32_t>(in.Get(qp::kRemoteQpn));
   if (!context.ethernet) return {static_cast<uint16_t>(in.Get(qp::kRlid)), pair};
   const uint8_t* gid = &in.bytes[qp::kRgidRip.first / 8];
@@ -148,6 +149,8 @@ int mlx5dv_devx_obj_modify(mlx5dv_devx_obj* pair, const void* in, size_t bytes, 
           "a queue pair skips a state");
   pair->state = next;
   Context& context = Context::Of(pair->context);
+  Require(next != kResetToInit || command.Get(qp::kPkeyIndex) == context.partition,
+          "a queue pair is in another partition");
   if (next == kInitToReadyToReceive)
     context.nic.Connect(pair->number, Destination(context, command));
   return 0;

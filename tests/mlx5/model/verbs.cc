@@ -47,6 +47,8 @@ ibv_context* ibv_open_device(ibv_device* device) {
               &behaviour.syndrome);
   auto* context = new Context(behaviour, *Setting("EXPERTD_MLX5_MODEL_INFINIBAND") == '\0');
   context->device = device;
+  context->async_fd = context->events.get();
+  std::sscanf(Setting("EXPERTD_MLX5_MODEL_PARTITION"), "%u", &context->partition);
   return context;
 }
 
@@ -55,6 +57,8 @@ int ibv_close_device(ibv_context* context) {
   delete &Context::Of(context);
   return 0;
 }
+
+int ibv_get_async_event(ibv_context*, ibv_async_event*) { return -1; }
 
 int ibv_query_device(ibv_context*, ibv_device_attr* limits) {
   *limits = {.max_qp_rd_atom = 16,
@@ -71,6 +75,7 @@ int(ibv_query_port)(ibv_context* context, uint8_t, _compat_ibv_port_attr* attrib
   port.state = IBV_PORT_ACTIVE;
   port.active_mtu = IBV_MTU_4096;
   port.gid_tbl_len = 2;
+  port.flags = self.partition != 0 ? IBV_QPF_GRH_REQUIRED : 0;
   port.lid = self.ethernet ? 0 : self.nic.address();
   port.link_layer = self.ethernet ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
   return 0;
