@@ -11,7 +11,7 @@ target_link_libraries(expertd_cli_core PUBLIC expertd_messages expertd_reference
 add_executable(expertctl
   admin_client.cc control.cc health.cc main.cc process.cc status.cc top.cc trace.cc why.cc
   events.cc find_daemon.cc serving.cc
-  doctor/doctor.cc doctor/gpus.cc
+  doctor/doctor.cc doctor/gpus.cc doctor/links.cc
   bench/bench.cc bench/empty.cc bench/gpu.cc bench/hosts.cc bench/input_set.cc bench/member.cc
   bench/network.cc bench/options.cc bench/plain_copy.cc bench/print.cc bench/private_daemon.cc
   bench/sampling.cc bench/team.cc bench/transfers.cc bench/worker.cc)

@@ -29,6 +29,7 @@ class AdminFlags {
     AddChoice<expertd_backend>(command, "--backend", doctor_.backend, kBackendNames,
                                "What must work [a GPU, if there is one]");
     command.add_option("--config", doctor_.config, "The daemon's settings file")->type_name("FILE");
+    AddHosts(command);
   }
 
   const AdminOptions& options() const { return options_; }
@@ -50,6 +51,26 @@ class AdminFlags {
   }
 
  private:
+  void AddHosts(CLI::App& doctor) {
+    auto* node = doctor
+                     .add_option("--node", doctor_.node,
+                                 "Check the links to other hosts too; which host this is, from 0")
+                     ->check(CLI::Range(0, kMaxRanks - 1));
+    for (CLI::Option* option :
+         {doctor.add_option("--nodes", doctor_.nodes, "How many hosts take part [2]")
+              ->check(CLI::Range(2, kMaxRanks)),
+          doctor.add_option("--ranks", doctor_.ranks, "Ranks in all [one for each GPU]")
+              ->check(CLI::Range(2, kMaxRanks)),
+          doctor.add_option("--rendezvous", doctor_.rendezvous, "Where node 0's daemon listens")
+              ->type_name("HOST:PORT"),
+          doctor
+              .add_option("--peer-secret-file", doctor_.peer_secret_file,
+                          "Use private daemons, with a secret that all hosts have")
+              ->type_name("FILE")}) {
+      option->needs(node);
+    }
+  }
+
   void AddSocket(CLI::App& command) {
     // AdminClient reads the variable. With envname(), every other command would store it here too,
     // over the flag.

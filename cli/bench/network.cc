@@ -65,8 +65,8 @@ absl::StatusOr<double> TradeWithCounterpart(Member& member, const std::string& t
   EXPERTD_ASSIGN_OR_RETURN(const v1::StatusResponse daemon, member.daemon().Status());
   std::string host = daemon.peer_address().substr(0, daemon.peer_address().rfind(':'));
   if (host.starts_with('[')) host = host.substr(1, host.size() - 2);
-  EXPERTD_ASSIGN_OR_RETURN(const auto link,
-                           RawLink::Open(transport, Overrides(plan.options), host, other % 2));
+  EXPERTD_ASSIGN_OR_RETURN(const auto link, RawLink::Open(transport, Overrides(plan.options), host,
+                                                          other % 2, &member.backend()));
   const std::array ends = {member.rank(), peer};
   EXPERTD_ASSIGN_OR_RETURN(const auto cards, member.hosts().Gather(ends, link->card()));
   EXPERTD_RETURN_IF_ERROR(link->Connect(cards[1]));
@@ -79,7 +79,7 @@ absl::StatusOr<double> TradeWithCounterpart(Member& member, const std::string& t
 }
 
 /// In bytes a second, for all ranks; 0 for a transport that has no provider.
-absl::StatusOr<double> ProviderBandwidth(Member& member) {
+absl::StatusOr<double> ProviderBandwidth(Member& member, Report& report) {
   const Plan& plan = member.plan();
   const std::string transport = member.group().info().transport;
   if (transport != "fabric" && transport != "verbs") return 0;
@@ -94,12 +94,34 @@ absl::StatusOr<double> ProviderBandwidth(Member& member) {
   EXPERTD_ASSIGN_OR_RETURN(own, TradeWithCounterpart(member, transport));
   EXPERTD_ASSIGN_OR_RETURN(const double all, member.Sum(own));
   EXPERTD_ASSIGN_OR_RETURN(const double traders, member.Sum(own > 0 ? 1 : 0));
+  EXPERTD_ASSIGN_OR_RETURN(const double fastest, member.Max(own));
+  EXPERTD_ASSIGN_OR_RETURN(const double gap, member.Max(own > 0 ? fastest - own : 0));
+  const bool is_slowest = own > 0 && fastest - own == gap;
+  EXPERTD_ASSIGN_OR_RETURN(const double slowest, member.Max(is_slowest ? member.rank() : 0));
+  report.set_provider_slowest_rank(static_cast<int>(slowest));
+  report.set_provider_slowest_gb_per_s((fastest - gap) / 1e9);
   return all / traders * plan.ranks;
+}
+
+absl::Status DescribeLinks(const Member& member, Report& report) {
+  if (!member.leads()) return absl::OkStatus();
+  EXPERTD_ASSIGN_OR_RETURN(const v1::StatusResponse status, member.daemon().Status());
+  for (const v1::GroupStatus& group : status.groups()) {
+    if (group.name() != member.plan().group) continue;
+    for (const v1::RankStatus& rank : group.ranks()) {
+      if (rank.link().empty()) continue;
+      Report::Link& link = *report.add_links();
+      link.set_rank(rank.rank());
+      link.set_description(rank.link());
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::Status CountNetworkBytes(Member& member, std::span<InputSet> sets, Report& report) {
+  EXPERTD_RETURN_IF_ERROR(DescribeLinks(member, report));
   EXPERTD_ASSIGN_OR_RETURN(const double at_first, BytesPut(member));
   for (InputSet& set : sets) EXPERTD_RETURN_IF_ERROR(set.Dispatch());
   EXPERTD_ASSIGN_OR_RETURN(const double dispatched, BytesPut(member));
@@ -128,7 +150,7 @@ absl::Status CompareWithProvider(Member& member, Report& report) {
                                        1e3);
   report.set_combine_network_gb_per_s(report.combine_network_bytes() / report.combine_us() / 1e3);
   if (member.plan().shape.layout != EXPERTD_LAYOUT_TOKEN) return absl::OkStatus();
-  EXPERTD_ASSIGN_OR_RETURN(const double bytes_per_second, ProviderBandwidth(member));
+  EXPERTD_ASSIGN_OR_RETURN(const double bytes_per_second, ProviderBandwidth(member, report));
   if (bytes_per_second == 0) return absl::OkStatus();
   report.set_provider_gb_per_s(bytes_per_second / 1e9);
   report.set_dispatch_over_provider(report.dispatch_network_gb_per_s() /

@@ -8,7 +8,8 @@
 namespace expertd::cli {
 
 /// Runs each set's dispatch and then its combine, and reports the mean of what the transports say
-/// that they have put, against one packed row for each token and other node that it goes to.
+/// that they have put, against one packed row for each token and other node that it goes to. It
+/// also reports the NICs of this node's ranks.
 absl::Status CountNetworkBytes(Member& member, std::span<InputSet> sets, Report& report);
 
 /// Turns those bytes and the report's times into rates. In the token layout it also measures what

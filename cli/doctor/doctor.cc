@@ -16,6 +16,7 @@
 #include "cli/admin_client.h"
 #include "cli/bench/options.h"
 #include "cli/doctor/gpus.h"
+#include "cli/doctor/links.h"
 #include "cli/doctor/nics.h"
 #include "cli/json.h"
 #include "cli/process.h"
@@ -80,7 +81,7 @@ Findings CheckTransports(const std::string& backend, const DoctorOptions& option
   Findings findings;
   for (const absl::string_view line : absl::StrSplit(*lines, '\n')) {
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits('\t', 2));
-    if (fields.size() != 3) continue;
+    if (fields.size() != 3 || fields[1] == "warns") continue;
     const std::string& name = fields[0];
     const bool expected = name == "fabric" || (has_nic && (name != "gin" || backend == "cuda"));
     const Grade lacking = expected ? Grade::kWarning : Grade::kSkipped;
@@ -88,6 +89,7 @@ Findings CheckTransports(const std::string& backend, const DoctorOptions& option
     findings.push_back({name == "gin" ? "nccl and gin" : "transport " + name, grade, fields[2],
                         grade == Grade::kOk ? "" : RemedyFor(name)});
   }
+  std::ranges::move(FindSlowPaths(*lines), std::back_inserter(findings));
   return findings;
 }
 
@@ -122,11 +124,16 @@ Result RunDoctor(const AdminClient& daemon, const AdminOptions& admin,
   };
   const Findings nics = CheckNics({.lockable_bytes = LockableBytes()});
   add(nics);
+  if (has_gpu) add(CheckNvlinkDomain());
   add(CheckTransports(backend, options, nics[0].grade != Grade::kSkipped));
   findings.push_back(CheckDaemon(daemon));
   const std::string socket = findings.back().grade == Grade::kOk ? daemon.socket() : "";
   findings.push_back(needs_gpu && !has_gpu ? Finding{"round trip", Grade::kSkipped, "no GPU"}
                                            : CheckRoundTrip(backend, socket));
+  if (options.node) {
+    const auto gpus = std::ranges::count(findings, "gpu", &Finding::check);
+    add(CheckLinks(options, static_cast<int>(gpus), daemon.socket()));
+  }
 
   Diagnosis diagnosis;
   diagnosis.set_healthy(std::ranges::count(findings, Grade::kFailed, &Finding::grade) == 0);

@@ -7,6 +7,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "cli/text.h"
 
 namespace expertd::cli {
@@ -97,6 +99,28 @@ Findings CheckNics(const NicFacts& facts) {
                         "capability IPC_LOCK"});
   }
   return findings;
+}
+
+Findings FindSlowPaths(const std::string& probe_lines) {
+  const std::vector<absl::string_view> lines = absl::StrSplit(probe_lines, '\n');
+  const bool has_verbs = std::ranges::any_of(
+      lines, [](absl::string_view line) { return absl::StartsWith(line, "verbs\tworks\t"); });
+  Findings findings;
+  for (absl::string_view line : lines) {
+    if (!absl::ConsumePrefix(&line, has_verbs ? "verbs\twarns\t" : "fabric\twarns\t")) continue;
+    findings.push_back(
+        {"slow path", Grade::kWarning, std::string(line),
+         "InfiniBand and RoCE need `transport verbs` to work, and dma-buf or nvidia-peermem; EFA "
+         "and Slingshot need the vendor's libfabric, and libcudart.so where it finds it"});
+  }
+  return findings;
+}
+
+Findings CheckNvlinkDomain(const fs::path& channels) {
+  if (List(channels).empty()) return {};
+  return {{"nvlink between hosts", Grade::kWarning,
+           "the GPUs seem to have NVLink to other hosts, which expertd does not use",
+           "expect rows between hosts at the NICs' speed, or keep each group on one host"}};
 }
 
 }  // namespace expertd::cli

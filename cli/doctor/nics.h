@@ -18,4 +18,12 @@ struct NicFacts {
 /// The RDMA ports, their GIDs, and the limit on locked memory.
 Findings CheckNics(const NicFacts& facts);
 
+/// The warnings, among the lines of `expertd --probe`, of the transport that `auto` would take.
+Findings FindSlowPaths(const std::string& probe_lines);
+
+/// A warning if the GPUs have NVLink to those of other hosts, which the driver's IMEX channels
+/// show.
+Findings CheckNvlinkDomain(
+    const std::filesystem::path& channels = "/dev/nvidia-caps-imex-channels");
+
 }  // namespace expertd::cli

@@ -110,6 +110,7 @@ class BufferBase(Calls):
 
         The byte sizes bound the memory that the first call takes. The queue-pair
         count, `use_fabric` and the `allow_` options choose among transports, and have no effect.
+        Across nodes, `allow_mnnvl` and `use_fabric` draw a warning.
         """
         if group is not None:
             rank, all_gather = group.rank(), _peers.all_gather_over(group)
@@ -135,6 +136,8 @@ class BufferBase(Calls):
         self.num_nvl_bytes = num_nvl_bytes
         self.num_rdma_bytes = num_rdma_bytes
         self.low_latency_mode = low_latency_mode
+        if allow_mnnvl or use_fabric:
+            _peers.warn_of_nvlink_between_nodes(roster)
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
         self._open: Windows | None = Windows(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -51,3 +52,14 @@ def meet(rank: int, all_gather: AllGather, shared: Mapping[str, object], purpose
     """Collective. The ranks agree before any of them starts a daemon."""
     processes = agree(all_gather, shared)
     return Peers(expertd.Roster.gathered(rank, all_gather, purpose=purpose), processes)
+
+
+def warn_of_nvlink_between_nodes(roster: expertd.Roster) -> None:
+    """For a caller that has asked for it. One rank tells, so that a log has it once."""
+    if roster.rank == 0 and len(roster.node_sizes) > 1:
+        warnings.warn(
+            "`allow_mnnvl` or `use_fabric` asks for NVLink between hosts, which expertd does not "
+            f"use: rows between these {len(roster.node_sizes)} nodes go through their NICs",
+            RuntimeWarning,
+            stacklevel=3,
+        )

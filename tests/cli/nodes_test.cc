@@ -57,6 +57,24 @@ TEST(BenchOnNodes, JoinsDaemonsThatRunWithOneCommandOnEach) {
   }
 }
 
+TEST(DoctorOnNodes, ChecksTheLinksWithOneCommandOnEach) {
+  ASSERT_OK_AND_ASSIGN(const auto cluster, Cluster::Start(2));
+  const auto command = [&](int node) {
+    return absl::StrCat("doctor --backend cpu --nodes 2 --node ", node, " --socket ",
+                        cluster->node(node).socket());
+  };
+  Expertctl other(command(1));
+  const Outcome first = Expertctl(command(0)).Wait();
+  EXPECT_THAT(first.out,
+              testing::AllOf(testing::ContainsRegex("ok +links +2 ranks on 2 nodes have joined"),
+                             HasSubstr("rank 0: tcp on "), HasSubstr("the bare provider sends")));
+  EXPECT_THAT(other.Wait().out, HasSubstr("rank 1: tcp on "));
+
+  const Outcome lost = Expertctl("doctor --backend cpu --nodes 2 --node 2").Wait();
+  EXPECT_EQ(lost.exit_code, 5);
+  EXPECT_THAT(lost.out, testing::ContainsRegex("failed +links .*--node 2 needs"));
+}
+
 TEST(BenchOnNodes, RefusesWhatCannotRun) {
   for (const auto& [flags, cause] : std::vector<std::pair<std::string, std::string>>{
            {"--nodes 3 --ranks 2", "must be 3 to 216"},

@@ -202,5 +202,26 @@ TEST(Doctor, NamesThePortThatIsDownAndTheGidThatWorks) {
                                  StartsWith("warning the limit is 64.0 KiB")));
 }
 
+TEST(Doctor, FindsTheSlowPathsOfTheTransportThatAutoTakes) {
+  const std::string fabric = "fabric\twarns\tover TCP\nfabric\tworks\ttcp\n";
+  const auto warning = [](const char* detail) {
+    return ElementsAre(testing::AllOf(testing::Field(&Finding::grade, Grade::kWarning),
+                                      testing::Field(&Finding::detail, detail)));
+  };
+  EXPECT_THAT(FindSlowPaths(fabric + "verbs\tfails\tdown\n"), warning("over TCP"));
+  EXPECT_THAT(FindSlowPaths(fabric + "verbs\twarns\tbounced\nverbs\tworks\tmlx5_0\n"),
+              warning("bounced"));
+  EXPECT_TRUE(FindSlowPaths(fabric + "verbs\tworks\tmlx5_0\n").empty());
+}
+
+TEST(Doctor, WarnsOfNvlinkBetweenHosts) {
+  const std::filesystem::path channels = testing::TempDir() + "imex-" + std::to_string(getpid());
+  std::filesystem::create_directories(channels / "channel0");
+  EXPECT_THAT(CheckNvlinkDomain(channels),
+              ElementsAre(testing::Field(&Finding::grade, Grade::kWarning)));
+  std::filesystem::remove_all(channels);
+  EXPECT_TRUE(CheckNvlinkDomain(channels).empty());
+}
+
 }  // namespace
 }  // namespace expertd::cli

@@ -1,9 +1,12 @@
 """deep_ep's promises across nodes, where the kernels run another protocol."""
 
 import gc
+import warnings
 
 import pytest
+import torch.distributed as dist
 
+import deep_ep
 import test_decode
 import test_disagreements
 import test_elastic
@@ -12,7 +15,17 @@ import test_windows
 from ranks import RANKS, Rank
 from test_hosts import private_daemons
 
+
+def ask_for_nvlink_between_hosts(rank):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        deep_ep.Buffer(dist.group.WORLD, 4 << 20, allow_mnnvl=True).destroy()
+    told = [warning for warning in caught if "NVLink between hosts" in str(warning.message)]
+    assert len(told) == (1 if rank.index == 0 else 0)
+
+
 CASES = {
+    "nvlink between hosts": (ask_for_nvlink_between_hosts,),
     "layout": (
         test_layout.test_the_layout_decides_the_rows_and_the_counts,
         test_layout.drop_a_column_on_one_rank,
