@@ -1,12 +1,8 @@
 #include "daemon/transport/proxy/waker.h"
 
-#include <linux/futex.h>
 #include <sys/eventfd.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
-#include <climits>
-
+#include "base/futex.h"
 #include "kernels/protocol/atomics.h"
 
 namespace expertd::proxy {
@@ -19,7 +15,7 @@ Waker::Waker(Board& board, std::vector<int> eventfds)
 Waker::~Waker() {
   stopping_ = true;
   AddRelease(bell_, 1);
-  syscall(SYS_futex, &bell_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  WakeSleepers(bell_);
   thread_.join();
 }
 
@@ -27,7 +23,7 @@ void Waker::Run(uint64_t seen) {
   // The worker can write the bell, and so could hide the destructor's ring.
   const timespec limit{.tv_sec = 1};
   while (!stopping_) {
-    syscall(SYS_futex, &bell_, FUTEX_WAIT, static_cast<uint32_t>(seen), &limit, nullptr, 0);
+    SleepOn(bell_, seen, &limit);
     seen = LoadAcquire(bell_);
     for (const int fd : eventfds_) eventfd_write(fd, 1);
   }
