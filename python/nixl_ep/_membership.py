@@ -17,8 +17,9 @@ from nixl_ep import _store
 from nixl_ep._standby import Standby
 from nixl_ep._store import Founding, Step, Store, Welcome
 
-# A join starts an engine, which takes longer than a short timeout allows.
-LEAST_JOIN_SECONDS = 20.0
+# For a step of a rank that is in connect_ranks, such as the start of its engine. It is what the
+# members lose if that rank is killed there.
+JOIN_SECONDS = 30.0
 
 Join = Callable[[expertd.Roster], expertd.Group]
 
@@ -49,14 +50,14 @@ class Membership:
 
         welcome = store.say_hello(ranks)
         if isinstance(welcome, Founding):
-            all_gather = store.all_gather_among(welcome, self._join_seconds)
+            all_gather = store.all_gather_among(welcome, JOIN_SECONDS)
             _peers.agree(all_gather, {**terms, "`remote_ranks`": ranks, "`activate`": activate})
             if ranks != list(range(len(ranks))) or not (activate or ranks == [0]):
                 raise expertd.ArgumentError(
                     f"`remote_ranks` is {ranks} and `activate` is {activate}, but a group starts "
                     "with active ranks that are numbered from 0 without a gap"
                 )
-            self._roster = expertd.Roster.gathered(rank, all_gather, ranks=capacity)
+            self._roster = expertd.Roster.gathered(rank, all_gather, ranks=capacity, purpose="nixl")
             self.group = join(self._roster)
             return
 
@@ -95,7 +96,7 @@ class Membership:
                 raise expertd.Error("a rank that masks its peers to run alone cannot connect more")
             self._round += 1
             welcome = Welcome(self._roster.invitation(), self._terms, self._round, activate)
-            for rank, why in store.welcome(new, welcome, self._join_seconds).items():
+            for rank, why in store.welcome(new, welcome, JOIN_SECONDS).items():
                 # The members must serve on, and their masks tell the server of the loss.
                 warnings.warn(f"rank {rank} stays masked: {why}", RuntimeWarning, stacklevel=3)
             self._store = store
@@ -144,10 +145,6 @@ class Membership:
             self.standby.close()
         leave(self.group)
 
-    @property
-    def _join_seconds(self) -> float:
-        return max(self._timeout, LEAST_JOIN_SECONDS)
-
     def _stands_by(self) -> Standby | None:
         if self.standby is not None and self.standby.admitted:
             self.standby = None
@@ -166,4 +163,4 @@ class Membership:
         # A new rank may replay a graph as soon as this one goes on, so its reset must have ended.
         masked = self.group.masked().tolist()
         admitted = {rank: round for rank, round in staged.items() if not masked[rank]}
-        self._store.await_step(admitted, Step.ADMITTED, self._timeout)
+        self._store.await_step(admitted, Step.ADMITTED, JOIN_SECONDS)

@@ -26,7 +26,9 @@ from deep_ep.events import EventOverlap
 from nixl_ep._membership import Membership
 from nixl_ep._store import Store
 
-DEFAULT_TIMEOUT = 30.0
+# NIXL's is 30 s, since only a timeout tells it of a death. Here only a rank that lives can be late,
+# as one is that compiles its kernels.
+DEFAULT_TIMEOUT = 100.0
 MOST_RANKS = 1024
 
 
@@ -53,7 +55,7 @@ class Buffer(DecodeCalls):
         """It involves no peer. Ranks meet in `tcp_store_group`, or else in the store of `group`.
 
         A rank is masked once it is later than `timeout_ms`, whose default is $EXPERTD_TIMEOUT or
-        30 s. `disable_ll_nvlink` chooses among NIXL's transports, and has no effect.
+        100 s. `disable_ll_nvlink` chooses among NIXL's transports, and has no effect.
         """
         if not low_latency_mode:
             raise NotImplementedError(
@@ -268,6 +270,8 @@ class Buffer(DecodeCalls):
             slot_bytes=slot,
             policy="mask",
             timeout=self._timeout,
+            # SGLang's survivors go on, so only $EXPERTD_REGROUP shortens their wait for each other.
+            regroup=self._timeout,
             standby=True,
         )
 

@@ -95,6 +95,7 @@ def test_it_serves_on_past_a_killed_worker_and_then_replaces_it(crew, device):
         ("aab", 2, "2", [(2, 2), (2, 2), (2, 1)]),
         ("aab", 1, "2", [(2, 2), (2, 2), (2, 1)]),
         ("abb", 2, "2", [(2, 1), (2, 2), (2, 2)]),
+        ("abc", 1, "1", [(3, 1), (3, 1), (3, 1)]),
         ("aba", 2, "", [(3, 1), (3, 1), (3, 1)]),
     ],
 )
@@ -163,11 +164,12 @@ def test_a_retry_readmits_a_rank_that_was_only_slow(crew, device):
 @cpu_only
 @pytest.mark.parametrize("moment", ["expertd.Roster.invited", "expertd.Group.reset"])
 def test_members_serve_on_when_a_rank_is_killed_while_it_joins(crew, device, moment):
-    fleet = Fleet(crew, device, timeout_ms=3000)
+    fleet = Fleet(crew, device)
     fleet.found(2)
     fleet.launch([2], fleet.port)
     crew.call([2], "die_in", moment)
-    crew.call([0, 1], "patch", "nixl_ep._membership.LEAST_JOIN_SECONDS", 0)
+    if moment.endswith("invited"):
+        crew.call([0, 1], "patch", "nixl_ep._membership.JOIN_SECONDS", 0.5)
     crew.begin([2], "connect", range(3))
     for warned in crew.call([0, 1], "connect", [2]):
         assert ("rank 2 stays masked" in "".join(warned)) == moment.endswith("invited")
@@ -175,7 +177,7 @@ def test_members_serve_on_when_a_rank_is_killed_while_it_joins(crew, device, mom
     fleet.step(0, 1)
     # The store still has what the dead rank wrote.
     crew.call([0, 1], "do", "disconnect_ranks", [2])
-    crew.call([0, 1], "patch", "nixl_ep._membership.LEAST_JOIN_SECONDS", 20)
+    crew.call([0, 1], "patch", "nixl_ep._membership.JOIN_SECONDS", 30)
     crew.begin([0, 1], "connect", [2])
     fleet.launch([2], fleet.port)
     crew.begin([2], "connect", range(3))
