@@ -23,7 +23,8 @@ class Platform(CpuPlatform):
         vllm_config.parallel_config.assigned_physical_gpu_ids = None
         # The CPU platform turns it off, and on a GPU it decides in which step a fault shows.
         overlapped = vllm_config.scheduler_config.async_scheduling
+        method = os.environ["VLLM_WORKER_MULTIPROC_METHOD"]
         super().check_and_update_config(vllm_config)
         vllm_config.scheduler_config.async_scheduling = overlapped
         # It also asks for spawn, with which each process would import vLLM again.
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = method

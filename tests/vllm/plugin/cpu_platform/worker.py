@@ -10,7 +10,7 @@ from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.router import base_router
 
-from cpu_platform import attention, experts
+from cpu_platform import attention, elastic, experts
 
 
 def _replace_kernels():
@@ -48,8 +48,10 @@ def _mend_the_interpreter():
 
 
 class Worker(CPUWorker):
-    def __init__(self, *arguments, **keywords):
+    def __init__(self, vllm_config, *arguments, **keywords):
         _replace_kernels()
         _replace_cuda()
         _mend_the_interpreter()
-        super().__init__(*arguments, **keywords)
+        if vllm_config.parallel_config.enable_elastic_ep:
+            elastic.install()
+        super().__init__(vllm_config, *arguments, **keywords)
