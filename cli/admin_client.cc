@@ -116,7 +116,10 @@ absl::Status AdminClient::Events(const v1::EventsRequest& request,
   for (v1::EventsResponse response; reader->Read(&response);) {
     for (const v1::Event& event : response.events()) EXPERTD_RETURN_IF_ERROR(take(event));
   }
-  return stubs_->Explain(reader->Finish());
+  // Only a daemon that is stopping cancels the call.
+  const grpc::Status status = reader->Finish();
+  if (status.error_code() != grpc::CANCELLED) return stubs_->Explain(status);
+  return stubs_->Explain({grpc::UNAVAILABLE, "the daemon has stopped"});
 }
 
 absl::Status AdminClient::SetTimeout(const std::string& group, absl::Duration timeout) const {

@@ -29,12 +29,11 @@ Result RunEvents(const AdminClient& daemon, const AdminOptions& options) {
   // Once it has followed, it gives a new supervisor time to take the place of one that has ended.
   for (absl::Time deadline = absl::InfinitePast();; absl::SleepFor(kCancelCheck)) {
     bool answered = false;
-    const absl::Status status =
-        daemon.Events(v1::EventsRequest(request), [&](const v1::Event& event) {
-          answered = true;
-          request.set_after(event.sequence());
-          return Show(options.json, event, Format(event));
-        });
+    absl::Status status = daemon.Events(v1::EventsRequest(request), [&](const v1::Event& event) {
+      answered = true;
+      request.set_after(event.sequence());
+      return Show(options.json, event, Format(event));
+    });
     if (status.ok()) return Outcome::kWell;
     if (answered) deadline = SteadyNow() + options.wait;
     if (!absl::IsUnavailable(status) || SteadyNow() >= deadline) return status;

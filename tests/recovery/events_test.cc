@@ -74,14 +74,17 @@ TEST_F(Events, AFollowerOutlastsASupervisorAndHearsWhatItHasMissed) {
 }
 
 TEST_F(Events, AReaderThatStandsStillHoldsUpNeitherTheGroupNorTheDaemonsEnd) {
-  ASSERT_OK(Begin({.recovers = false}));
-  Follower follower(stage().cluster().node(0), {"--wait", "1s"});
+  ASSERT_OK(Begin({.ranks_each = 1, .recovers = false}));
+  Follower follower(stage().cluster().node(0), {"--wait", "100ms"});
   kill(follower.program().pid(), SIGSTOP);
-  rank(2).Signal(SIGKILL);
-  ASSERT_OK(stage().AwaitSteps(Bit(2)));
+  // Their events fill the socket.
+  constexpr int kResets = 400;
+  rank(0)->pause_ms = 0;
+  for (int count = 0; count < kResets; ++count) ASSERT_OK(stage().Reset());
+  ASSERT_OK(stage().AwaitSteps());
   EXPECT_OK(stage().cluster().Stop());
   kill(follower.program().pid(), SIGCONT);
-  EXPECT_TRUE(Fails(follower.program().Wait(), {"RANK_DIED", "no daemon answers"}));
+  EXPECT_TRUE(Fails(follower.program().Wait(), {"GROUP_RESET", "no daemon answers"}));
 }
 
 TEST(EventLog, TellsAReaderThatFallsBehindOfTheGap) {

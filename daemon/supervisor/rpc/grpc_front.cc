@@ -8,6 +8,8 @@
 #include <grpcpp/server_posix.h>
 #include <sys/epoll.h>
 
+#include <thread>
+
 #include "absl/strings/str_format.h"
 #include "daemon/common/descriptor_share.h"
 #include "daemon/common/log.h"
@@ -24,6 +26,8 @@ namespace {
 constexpr size_t kMaxDeniedConnections = 64;
 /// Idle threads that gRPC keeps. With fewer than there are busy ranks, it starts one for each call.
 constexpr int kIdleThreads = 16;
+/// How long calls have to end when the daemon does.
+constexpr absl::Duration kShutdownGrace = absl::Milliseconds(250);
 
 }  // namespace
 
@@ -61,7 +65,15 @@ GrpcFront::GrpcFront(const Settings& settings, EventLoop& loop, Registry& regist
 
 GrpcFront::~GrpcFront() {
   registry_.events().Close();
-  servers_->server->Shutdown(GrpcDeadline(absl::Milliseconds(250)));
+  // gRPC cannot cancel a call that writes to a full socket, as to a reader that is stopped.
+  Notification ended;
+  std::thread cutter([&] {
+    if (ended.WaitFor(2 * kShutdownGrace)) return;
+    for (const auto& [fd, watched] : watched_) shutdown(fd, SHUT_RDWR);
+  });
+  servers_->server->Shutdown(GrpcDeadline(kShutdownGrace));
+  ended.Notify();
+  cutter.join();
   for (const auto& [fd, watched] : watched_) loop_.Forget(fd);
 }
 
