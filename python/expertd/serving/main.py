@@ -73,8 +73,8 @@ def _run(options: argparse.Namespace, timeout: float) -> int:
     _prepare_environment(options)
     command = VllmCommand.recognise(options.words)
     if command and (options.survive or command.tolerates_faults):
-        # Its survivors all stop and reset after a death, which nixl_ep cannot assume of a caller.
-        os.environ.setdefault("EXPERTD_REGROUP", "1")
+        # After a death vLLM discards the step and resets, so waiting for a survivor gains nothing.
+        os.environ.setdefault("EXPERTD_REGROUP", "0.2")
     try:
         if not options.survive:
             _become(command.with_backend() if command else options.words)
