@@ -99,6 +99,20 @@ def test_a_worker_that_hangs_for_good_is_left_out(model, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_rank_of_two_workers_is_lost_with_either(model, tmp_path):
+    with Deployment(model, tmp_path, 2) as deployment:
+        deployment.serve("--tensor-parallel-size=2", run=["--survive=1", "--timeout=30s"])
+        deployment.await_ready()
+        deployment.check_answers(deployment.rank_ports)
+        load = Load(deployment.rank_ports[0], model.examples[0])
+        until(lambda: load.tokens > 1)
+        os.kill(deployment.workers()[3], signal.SIGKILL)
+        load.end()
+        load.check()
+        assert "scaling down by rank 1\n" in deployment.log()
+
+
+@pytest.mark.slow
 def test_servers_that_were_started_one_by_one_recover_while_idle(model, tmp_path):
     flags = ["--enable-expert-parallel", "--enable-fault-tolerance", "--enable-eplb"]
     flags += ['--eplb-config={"num_redundant_experts": 2, "rebalance": false}']
