@@ -1,7 +1,7 @@
 """vLLM's CPU worker, with the stand-ins in place before it loads the model."""
 
 # It must come first, since it replaces PyTorch's streams and events.
-from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
+from vllm.v1.worker import cpu_worker  # isort: skip
 
 import torch
 from triton.runtime import interpreter
@@ -14,6 +14,8 @@ from cpu_platform import attention, elastic, experts
 
 
 def _replace_kernels():
+    # vLLM would take a worker's GPU for a NUMA node.
+    cpu_worker.get_worker_memory_nodes = lambda gpus: [0]
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     utils.check_cpu_sgl_kernel = lambda *_: False
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
@@ -47,7 +49,7 @@ def _mend_the_interpreter():
     interpreter._patch_lang_tensor = patch_further
 
 
-class Worker(CPUWorker):
+class Worker(cpu_worker.CPUWorker):
     def __init__(self, vllm_config, *arguments, **keywords):
         _replace_kernels()
         _replace_cuda()
