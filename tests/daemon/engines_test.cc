@@ -186,7 +186,7 @@ TEST_F(MemberTest, OfTwoRevivalsOneStartsAnEngineAndBothWaitForIt) {
   *terms.mutable_layout() = ToProto(member->plan().layout);
   ASSERT_OK_AND_ASSIGN(Fd window, member->Settle(terms));
   ASSERT_OK_AND_ASSIGN(const Ledger ledger, Ledger::Create());
-  const NodeFiles files{ledger.fd(), {std::make_shared<Fd>(std::move(window))}};
+  const NodeFiles files{ledger.fd(), {{1}, {std::make_shared<Fd>(std::move(window))}}};
   ASSERT_OK(member->Map(files));
   ASSERT_OK(member->Allocate(256));
   ASSERT_EQ(kill(member->engine_pid(), SIGKILL), 0);

@@ -124,9 +124,9 @@ TEST_F(GinHost, CallThatBlocksIsLeftBehindWithTheWindow) {
     EXPECT_EQ(Create(call == FakeNccl::kInit ? kShort : kLong, kShort).ok(),
               call == FakeNccl::kAbort);
     EXPECT_EQ(window_.use_count(), 2);
-    EXPECT_TRUE(Fails(Create(), {"stuck"}));
+    EXPECT_TRUE(Fails(Create(kShort), {"stuck"}));
     fake_.blocks = FakeNccl::kNone;
-    EXPECT_TRUE(Eventually([&] { return Create().ok(); }));
+    EXPECT_OK(Create());
   }
 }
 

@@ -146,6 +146,8 @@ class Communicator::Session {
 
 absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Create(const Library& library,
                                                                    Plan plan, absl::Time deadline) {
+  // On a busy GPU the last one may outlast its `close_limit`, and still close.
+  while (closing_sessions != 0 && SteadyNow() < deadline) absl::SleepFor(kSetupPoll);
   if (closing_sessions != 0) {
     return absl::FailedPreconditionError(
         "NCCL is stuck in closing this rank's last communicator; leave the group and join again");
