@@ -17,7 +17,9 @@ from reference import EXPERTS, MAX_TOKENS, Batch, assert_close, assert_same
 
 
 def trees_of(package):
-    paths = sorted(Path(package.__file__).parent.rglob("*.py"))
+    """Leaves out the packages that an installed expertd carries for `expertctl run`."""
+    folder = Path(package.__file__).parent
+    paths = sorted(set(folder.rglob("*.py")) - set((folder / "dropins").rglob("*.py")))
     return [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
 
 

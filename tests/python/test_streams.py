@@ -101,7 +101,8 @@ def test_an_asynchronous_call_runs_on_the_comm_stream(rank):
 
 
 def test_a_green_context_that_cannot_hold_the_grid_is_refused(rank):
-    batch, context = Batch(rank), torch.cuda.GreenContext.create(8)
+    # Under MPS the ranks' contexts may have the same SMs, which must hold all of their grids.
+    batch, context = Batch(rank), torch.cuda.GreenContext.create(32)
     arguments = batch.x, batch.ids, EXPERTS, MAX_TOKENS
     torch.cuda.synchronize()
     with torch.cuda.stream(context.Stream()):
