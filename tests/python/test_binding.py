@@ -46,11 +46,12 @@ def test_deep_ep_uses_only_the_public_interface():
     assert private_names_from("expertd", deep_ep) == set()
 
     def attributes(package):
-        return {node.attr for _, node in trees_of(package) if isinstance(node, ast.Attribute)}
+        return [node for _, node in trees_of(package) if isinstance(node, ast.Attribute)]
 
-    private = {name for name in attributes(expertd) if name[0] == "_" and name[1] != "_"}
+    private = {node.attr for node in attributes(expertd) if node.attr[0] == "_" != node.attr[1]}
+    of_others = {node.attr for node in attributes(deep_ep) if ast.unparse(node.value) != "self"}
     # Both use named tuples, and each has an attribute `_order` of its own.
-    assert private & attributes(deep_ep) <= {"_replace", "_order"}
+    assert private & of_others <= {"_replace", "_order"}
 
 
 def test_outputs_are_ordinary_tensors(rank):
