@@ -18,7 +18,7 @@ class AdminFlags {
   using Run = std::function<Result(const AdminClient&, const AdminOptions&)>;
 
   explicit AdminFlags(CLI::App& app) {
-    AddSocket(app);
+    AddSocket(app, options_.socket);
     AddLooking(app);
     AddChanging(app);
     const Run doctor = [this](const AdminClient& daemon, const AdminOptions& options) {
@@ -50,6 +50,13 @@ class AdminFlags {
     return command.add_option_function<std::string>(name, parse, help)->type_name("DURATION");
   }
 
+  static void AddSocket(CLI::App& command, std::string& socket) {
+    // AdminClient reads the variable. With envname(), every other command would store it here too,
+    // over the flag.
+    command.add_option("--socket", socket, "The daemon's socket [$EXPERTD_SOCKET]")
+        ->type_name("PATH");
+  }
+
  private:
   void AddHosts(CLI::App& doctor) {
     auto* node = doctor
@@ -71,20 +78,13 @@ class AdminFlags {
     }
   }
 
-  void AddSocket(CLI::App& command) {
-    // AdminClient reads the variable. With envname(), every other command would store it here too,
-    // over the flag.
-    command.add_option("--socket", options_.socket, "The daemon's socket [$EXPERTD_SOCKET]")
-        ->type_name("PATH");
-  }
-
   CLI::App& Add(CLI::App& parent, const std::string& name, const std::string& help, Run run) {
     CLI::App& command = *parent.add_subcommand(name, help);
     command.callback([this, name, run = std::move(run)] {
       chosen_ = run;
       name_ = name;
     });
-    AddSocket(command);
+    AddSocket(command, options_.socket);
     AddDuration(command, "--wait", options_.wait, "How long to wait for its answer [5s]");
     command.add_flag("--json", options_.json, "Print JSON");
     return command;
@@ -130,7 +130,7 @@ class AdminFlags {
   void AddChanging(CLI::App& app) {
     CLI::App& timeout = *app.add_subcommand("timeout", "Show or change how long ranks wait");
     timeout.require_subcommand(1);
-    AddSocket(timeout);
+    AddSocket(timeout, options_.socket);
     WithGroup(Add(timeout, "get", "Show it", RunGetTimeout), false);
     CLI::App& set = Add(timeout, "set", "Change it, also for waits in progress", RunSetTimeout);
     AddDuration(WithGroup(set, true), "duration", options_.timeout, "As in 30s")->required();

@@ -29,8 +29,7 @@ inline void AddServing(CLI::App& app, ServingOptions& options) {
       if (options.words.empty()) throw CLI::RequiredError("-- COMMAND");
       options.command = name;
     });
-    command.add_option("--socket", options.socket, "The daemon's socket [$EXPERTD_SOCKET]")
-        ->type_name("PATH");
+    AdminFlags::AddSocket(command, options.socket);
     AdminFlags::AddDuration(command, "--timeout", options.timeout,
                             "How long a rank waits for another [$EXPERTD_TIMEOUT, or 100s]");
     return command;

@@ -47,7 +47,7 @@ class Calls:
     def get_comm_stream(self) -> torch.cuda.Stream:
         """The current GPU's stream for calls with `previous_event` or `async_finish`."""
         with self._lock:
-            gpu = self._gpus[self._current_device()]
+            gpu = self._gpus[expertd.resolve_device(None)]
             if gpu is None:
                 raise expertd.Error("there is no communication stream without a GPU")
             return gpu.comm_stream
@@ -68,16 +68,10 @@ class Calls:
         elements = (total - offset) // dtype.itemsize
         if not 0 <= offset <= total or (size is not None and math.prod(size) > elements):
             raise expertd.ArgumentError(f"`offset` and `size` must lie within {total} bytes")
-        device = self._current_device()
+        device = expertd.resolve_device(None)
         if size is None:
             return torch.zeros(1, dtype=dtype, device=device).expand(elements)
         return torch.zeros(tuple(size), dtype=dtype, device=device)
-
-    @staticmethod
-    def _current_device() -> torch.device:
-        if torch.cuda.is_available():
-            return torch.device("cuda", torch.cuda.current_device())
-        return torch.device("cpu")
 
     def _own(self, handle: object, kind: type[_Handle], maker: str) -> _Handle:
         if not isinstance(handle, kind) or handle.processes != self._processes:

@@ -73,7 +73,7 @@ class Buffer(DecodeCalls):
         self.group, self.comm, self.tcp_store_group = group, comm, tcp_store_group
         self.group_size = self.num_nvl_bytes = self.num_rdma_bytes = 0
         self._experts_per_rank = self._experts = 0
-        self._device = self._current_device()
+        self._device = expertd.resolve_device(None)
         self._processes = (f"nixl_ep {id(self)}",)
         self._gpus, self._routes = Gpus(1), {}
         self._lock = threading.RLock()
