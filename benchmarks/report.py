@@ -12,7 +12,7 @@ from comparison import Comparison
 from ratio_chart import chart
 from tables import PAGES
 
-CHART = "docs/deep_ep_ratio.svg"
+CHART = "docs/using/deep_ep_ratio.svg"
 END = "<!-- end generated -->"
 
 

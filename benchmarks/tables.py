@@ -122,7 +122,7 @@ def setting(comparison: Comparison) -> str:
 # For each page, the blocks that it has.
 PAGES: dict[str, dict[str, Callable[[Comparison], str]]] = {
     "README.md": {"headline": headline},
-    "docs/performance.md": {
+    "docs/using/performance.md": {
         "setting": setting,
         "decode": by_batch_size(DECODE + OTHER_DECODE),
         "elastic": by_batch_size(ELASTIC),

@@ -1,4 +1,4 @@
-// The commands that talk to a daemon. docs/cli.md describes each.
+// The commands that talk to a daemon. docs/operating/expertctl.md describes each.
 #pragma once
 
 #include <cstdint>

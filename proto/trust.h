@@ -1,5 +1,5 @@
 // Whether a client may hand its memory and its commands to whoever listens at a socket.
-// docs/client.md states the rules for users.
+// docs/operating/daemon.md states the rules for users.
 #pragma once
 
 #include <sys/types.h>

@@ -8,7 +8,7 @@
 namespace expertd {
 
 /// The operator's choices for groups that span nodes, and for the supervisor's own end.
-/// docs/network.md and docs/recovery.md describe each.
+/// docs/operating/network.md and docs/operating/daemon.md describe each.
 struct PeerSettings {
   /// Empty means no peer service.
   std::string peer_listen;

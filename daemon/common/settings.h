@@ -13,7 +13,7 @@
 
 namespace expertd {
 
-/// What the operator chose. docs/daemon.md describes each.
+/// What the operator chose. docs/operating/daemon.md describes each.
 struct Settings : PeerSettings {
   /// Empty means the default.
   std::string socket;

@@ -1,4 +1,4 @@
-// The table "Who is blamed" of docs/recovery.md, row by row, on states that are made up.
+// The table "Who is blamed" of docs/operating/recovery.md, row by row, on states that are made up.
 
 #include "daemon/supervisor/machines/blame.h"
 

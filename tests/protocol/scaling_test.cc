@@ -1,4 +1,4 @@
-// The table of docs/relays.md is what the layout code gives.
+// The table of docs/developing/protocols.md is what the layout code gives.
 
 #include <gmock/gmock.h>
 
@@ -39,7 +39,7 @@ TEST(Scaling, TheDocsHaveTheLayoutsFigures) {
   std::string table;
   for (int ranks = 16; ranks <= kMaxRanks; ranks *= 2) table += RowFor(ranks);
   std::stringstream page;
-  page << std::ifstream(EXPERTD_DOCS "/relays.md").rdbuf();
+  page << std::ifstream(EXPERTD_DOCS "/developing/protocols.md").rdbuf();
   EXPECT_NE(page.str().find(table), std::string::npos) << "the table should read:\n" << table;
 }
 

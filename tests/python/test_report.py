@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 SUITE = runpy.run_path(str(ROOT / "benchmarks" / "case.py"))["SUITE"]
 TIMES = """hooked hooked_cold hooked_late hooked_eager fused plain expanded dispatch combine
 layout_vllm layout_sglang dispatch_vllm dispatch_sglang"""
-PAGES = ("README.md", "docs/performance.md", "docs/deep_ep_ratio.svg")
+PAGES = ("README.md", "docs/using/performance.md", "docs/using/deep_ep_ratio.svg")
 
 
 def report(root, *options):
@@ -34,7 +34,7 @@ def write_results(root, name, module, time, cases=SUITE, gpu="a GPU"):
 @pytest.fixture
 def copy(tmp_path):
     """The pages, with results in which DeepEP always takes 7.7 times as long."""
-    for folder in ("docs", "benchmarks/results"):
+    for folder in ("docs/using", "benchmarks/results"):
         (tmp_path / folder).mkdir(parents=True)
     for page in PAGES:
         shutil.copy(ROOT / page, tmp_path / page)

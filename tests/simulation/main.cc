@@ -1,5 +1,5 @@
-// Runs the supervisor's state machines under faults, in one thread. docs/recovery.md has the
-// method.
+// Runs the supervisor's state machines under faults, in one thread. docs/developing/testing.md has
+// the method.
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-// How the environment shapes the soak test. docs/testing.md lists the variables.
+// How the environment shapes the soak test. docs/developing/testing.md lists the variables.
 #pragma once
 
 #include <cstdint>

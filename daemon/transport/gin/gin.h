@@ -1,4 +1,5 @@
-// The transport in which the engine's kernel sends through NCCL's device API. See docs/gin.md.
+// The transport in which the engine's kernel sends through NCCL's device API.
+// See docs/developing/transports.md.
 #pragma once
 
 #include "daemon/transport/transport.h"
