@@ -58,8 +58,8 @@ add_subdirectory(kernels)
 add_subdirectory(proto)
 add_subdirectory(daemon)
 add_subdirectory(client)
-# The bench checks its results against the same reference as the tests.
-add_subdirectory(tests/reference)
+# `expertctl bench` checks its results against the same reference as the tests.
+add_subdirectory(reference)
 add_subdirectory(cli)
 add_subdirectory(examples)
 include(cmake/Install.cmake)

@@ -3,13 +3,13 @@ find_package(Protobuf REQUIRED)
 
 # All that needs neither a daemon nor a device, which the tests link directly.
 add_library(expertd_cli_core STATIC
-  completion.cc json.cc rates.cc text.cc doctor/nics.cc
+  completion.cc common/json.cc rates.cc common/text.cc doctor/nics.cc
   bench/batches.cc bench/routing_log.cc bench/statistics.cc)
 expertd_generate_protos(expertd_cli_core ROOT ${CMAKE_CURRENT_SOURCE_DIR} NAMES bench/report reports)
 target_link_libraries(expertd_cli_core PUBLIC expertd_messages expertd_reference)
 
 add_executable(expertctl
-  admin_client.cc control.cc health.cc main.cc process.cc status.cc top.cc trace.cc why.cc
+  common/admin_client.cc control.cc health.cc main.cc common/process.cc status.cc top.cc trace.cc why.cc
   events.cc find_daemon.cc serving.cc
   doctor/doctor.cc doctor/gpus.cc doctor/links.cc
   bench/bench.cc bench/empty.cc bench/gpu.cc bench/hosts.cc bench/input_set.cc bench/member.cc

@@ -6,10 +6,10 @@
 #include "absl/strings/numbers.h"
 #include "base/choice_flag.h"
 #include "cli/bench/options.h"
-#include "cli/commands.h"
+#include "cli/common/commands.h"
+#include "cli/common/text.h"
 #include "cli/doctor/doctor.h"
-#include "cli/text.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 
 namespace expertd::cli {
 

@@ -1,10 +1,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/clock.h"
-#include "cli/admin_client.h"
-#include "cli/commands.h"
-#include "cli/json.h"
-#include "cli/text.h"
+#include "cli/common/admin_client.h"
+#include "cli/common/commands.h"
+#include "cli/common/json.h"
+#include "cli/common/text.h"
 
 namespace expertd::cli {
 namespace {

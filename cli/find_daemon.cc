@@ -9,8 +9,8 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
-#include "cli/admin_client.h"
-#include "cli/text.h"
+#include "cli/common/admin_client.h"
+#include "cli/common/text.h"
 #include "proto/unix_socket.h"
 
 namespace expertd::cli {

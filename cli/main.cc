@@ -4,10 +4,10 @@
 
 #include "absl/strings/str_split.h"
 #include "base/status.h"
-#include "cli/admin_client.h"
 #include "cli/admin_flags.h"
 #include "cli/bench/bench.h"
 #include "cli/bench/flags.h"
+#include "cli/common/admin_client.h"
 #include "cli/completion.h"
 #include "cli/find_daemon.h"
 #include "cli/serving_flags.h"

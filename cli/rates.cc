@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "cli/text.h"
+#include "cli/common/text.h"
 
 namespace expertd::cli {
 namespace {

@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "cli/text.h"
+#include "cli/common/text.h"
 
 namespace expertd::cli {
 namespace {

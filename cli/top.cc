@@ -4,11 +4,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
-#include "cli/admin_client.h"
-#include "cli/commands.h"
-#include "cli/json.h"
+#include "cli/common/admin_client.h"
+#include "cli/common/commands.h"
+#include "cli/common/json.h"
+#include "cli/common/text.h"
 #include "cli/rates.h"
-#include "cli/text.h"
 
 namespace expertd::cli {
 namespace {

@@ -4,10 +4,10 @@
 
 #include "absl/strings/str_format.h"
 #include "base/status.h"
-#include "cli/admin_client.h"
-#include "cli/commands.h"
-#include "cli/json.h"
-#include "cli/text.h"
+#include "cli/common/admin_client.h"
+#include "cli/common/commands.h"
+#include "cli/common/json.h"
+#include "cli/common/text.h"
 #include "reports.pb.h"
 
 namespace expertd::cli {

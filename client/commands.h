@@ -3,7 +3,7 @@
 #pragma once
 
 #include "expertd/expertd.h"
-#include "kernels/protocol/command.h"
+#include "kernels/abi/command.h"
 
 namespace expertd::client {
 

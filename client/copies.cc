@@ -1,6 +1,6 @@
 #include "client/copies.h"
 
-#include "kernels/protocol/geometry.h"
+#include "kernels/abi/geometry.h"
 
 namespace expertd::client {
 namespace {
@@ -94,7 +94,7 @@ class CopyPlanner {
   void CountEntries(StagePlan& plan, std::byte* handle) const {
     plan.entry_counts = At<int32_t>(handle, HandleLayout::kStarts) + ranks_;
     plan.terms = 1;
-    plan.most_entries = g_.entries;
+    plan.max_entries = g_.entries;
   }
 
   void PlanDispatchSend() {
@@ -140,7 +140,7 @@ class CopyPlanner {
     }
     Add(kBack, kOutIds, {Rows::kAll, g_.rows, topk() * id_bytes()});
     if (!NeedsRowCounts(given_, unseen_)) return;
-    after_.most_entries = g_.capacity;
+    after_.max_entries = g_.capacity;
     if (by_token()) {
       after_.entry_counts = placed_.buffer<int32_t>(kSourceCounts);
       after_.terms = ranks_;
@@ -212,10 +212,10 @@ class CopyPlanner {
 
   /// Peers probably send as many tokens as this rank. One with few must still cope with full peers.
   int64_t LikelyRows() const {
-    constexpr int kMostImbalance = 64;
+    constexpr int kMaxImbalance = 64;
     if (!by_expert()) return g_.capacity;
     const int most = given_.shape.max_tokens;
-    return topk() * (given_.tokens == 0 ? most : Max(given_.tokens, most / kMostImbalance));
+    return topk() * (given_.tokens == 0 ? most : Max(given_.tokens, most / kMaxImbalance));
   }
 
   const Command& given_;

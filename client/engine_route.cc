@@ -7,7 +7,7 @@
 #include "kernels/host/commands.h"
 #include "kernels/host/failures.h"
 #include "kernels/host/overlaps.h"
-#include "kernels/protocol/ringer.h"
+#include "kernels/protocol/doorbell_kernel.h"
 
 namespace expertd::client {
 namespace {
@@ -56,7 +56,7 @@ absl::Status EngineRoute::Submit(Command command, const expertd_launch& launch) 
 
 void EngineRoute::AwaitStarted(const Command& command, const expertd_launch& launch) {
   if (command.phase != Phase::kReceive || !lanes_[command.lane].has_started) return;
-  // Its ringer finds what the host has found, and gives up once the engine has let go.
+  // Its doorbell kernel finds what the host has found, and gives up once the engine has let go.
   Submit(command, launch).IgnoreError();
 }
 

@@ -3,7 +3,7 @@
 
 #include "base/status.h"
 #include "expertd/expertd.h"
-#include "kernels/protocol/fault.h"
+#include "kernels/abi/fault.h"
 
 namespace expertd::client {
 

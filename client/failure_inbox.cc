@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "kernels/abi/atomics.h"
 #include "kernels/host/failures.h"
-#include "kernels/protocol/atomics.h"
 
 namespace expertd::client {
 

@@ -19,7 +19,7 @@ uintptr_t NumberOf(const expertd_group* group) { return reinterpret_cast<uintptr
 
 }  // namespace
 
-std::array<GroupTable::Entry, GroupTable::kMostGroups> GroupTable::entries_{};
+std::array<GroupTable::Entry, GroupTable::kMaxGroups> GroupTable::entries_{};
 
 GroupTable::Use::Use(const expertd_group* group) {
   // The first look keeps late callers from holding up Remove(), and the second decides.
@@ -49,13 +49,13 @@ absl::StatusOr<expertd_group*> GroupTable::Add(
   });
   if (entry == entries_.end()) {
     return absl::ResourceExhaustedError(absl::StrFormat(
-        "this process is in %d groups, which is the most; leave one first", kMostGroups));
+        "this process is in %d groups, which is the most; leave one first", kMaxGroups));
   }
   uintptr_t number = kFree;
   const absl::Cleanup publish = [&] { entry->number = number; };
   EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Member> member, join());
   entry->member = member.release();
-  number = serial * kMostGroups + (entry - entries_.begin());
+  number = serial * kMaxGroups + (entry - entries_.begin());
   return reinterpret_cast<expertd_group*>(number);
 }
 
@@ -78,7 +78,7 @@ absl::Status GroupTable::Gone() {
 }
 
 GroupTable::Entry* GroupTable::EntryOf(const expertd_group* group) {
-  return NumberOf(group) < kMostGroups ? nullptr : &entries_[NumberOf(group) % kMostGroups];
+  return NumberOf(group) < kMaxGroups ? nullptr : &entries_[NumberOf(group) % kMaxGroups];
 }
 
 // The members are not destroyed: their threads are not in the child, and their boards are shared

@@ -24,7 +24,7 @@ class GroupTable {
   };
 
  public:
-  static constexpr int kMostGroups = 1024;
+  static constexpr int kMaxGroups = 1024;
 
   /// Keeps a group's member from being destroyed. It takes no lock.
   class Use {
@@ -58,7 +58,7 @@ class GroupTable {
   static Entry* EntryOf(const expertd_group* group);
   static void ForgetParentsGroups();
 
-  static std::array<Entry, kMostGroups> entries_;
+  static std::array<Entry, kMaxGroups> entries_;
 };
 
 }  // namespace expertd::client

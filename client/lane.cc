@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "client/commands.h"
 #include "client/member.h"
-#include "kernels/protocol/geometry.h"
+#include "kernels/abi/geometry.h"
 
 namespace expertd::client {
 namespace {
@@ -61,8 +61,8 @@ void Lane::Forget() {
 absl::Status Lane::Submit(Member& member, const Command& command, const expertd_launch& launch,
                           const RowSignals& signals) {
   const bool is_operation = command.op != Op::kPing && !IsPipe(command.op);
-  // The kernels that wait for signals pass no ringer, which would know of a command that has
-  // started.
+  // The kernels that wait for signals pass no doorbell kernel, which would know of a command that
+  // has started.
   const bool signalled = signals.words != nullptr;
   if ((order_ != nullptr || signalled) && is_operation && awaits_receive_ &&
       command.phase != Phase::kReceive) {

@@ -7,8 +7,8 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "client/interruption.h"
-#include "kernels/protocol/atomics.h"
-#include "kernels/protocol/board.h"
+#include "kernels/abi/atomics.h"
+#include "kernels/abi/board.h"
 #include "proto/lifeline.h"
 
 namespace expertd::client {

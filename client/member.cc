@@ -8,11 +8,11 @@
 #include "client/errors.h"
 #include "client/signals.h"
 #include "client/tally.h"
+#include "kernels/abi/atomics.h"
 #include "kernels/host/commands.h"
 #include "kernels/host/detail.h"
 #include "kernels/host/failures.h"
 #include "kernels/host/overlaps.h"
-#include "kernels/protocol/atomics.h"
 
 namespace expertd::client {
 

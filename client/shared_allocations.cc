@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "absl/strings/str_format.h"
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
 
 namespace expertd::client {
 namespace {
@@ -119,7 +119,7 @@ absl::StatusOr<bool> SharedAllocations::Add(Entry entry) {
   }
   if (free_.size() <= kSpareNumbers) SweepNow();
   if (free_.size() <= kSpareNumbers) return false;
-  if (std::ssize(entries_) >= limits_.most_shared && !EvictOne()) return false;
+  if (std::ssize(entries_) >= limits_.max_shared && !EvictOne()) return false;
   const auto open = [&](uint32_t region) { return Open(region, entry); };
   absl::StatusOr<uint32_t> region = WithNumber(open);
   if (!region.ok() && IsAboutMemory(region.status())) {

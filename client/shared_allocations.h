@@ -43,7 +43,7 @@ class SharedAllocations {
   };
 
   struct Limits {
-    int most_shared = kMaxSharedAllocations;
+    int max_shared = kMaxSharedAllocations;
     absl::Duration sweep_every = absl::Milliseconds(100);
   };
 

@@ -4,7 +4,7 @@
 
 #include "client/arguments.h"
 #include "client/commands.h"
-#include "kernels/protocol/geometry.h"
+#include "kernels/abi/geometry.h"
 
 namespace expertd::client {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "client/arguments.h"
 #include "client/commands.h"
+#include "kernels/abi/geometry.h"
 #include "kernels/host/commands.h"
-#include "kernels/protocol/geometry.h"
 
 namespace expertd::client {
 namespace {
@@ -73,10 +73,10 @@ absl::StatusOr<uint64_t> PackedSlotBytes(Shape shape, int ranks, bool rounds_onc
   shape.layout = Layout::kToken;
   EXPERTD_ASSIGN_OR_RETURN(uint64_t slot, SlotBytesFor(shape, ranks));
   // A sum that is rounded once sends every row as it is, and one of few tokens is faster if it can.
-  const int unsummed = rounds_once ? shape.max_tokens : Min(shape.max_tokens, kMostUnsummedTokens);
+  const int unsummed = rounds_once ? shape.max_tokens : Min(shape.max_tokens, kMaxUnsummedTokens);
   const uint64_t row = SlotLayout::ForCombine(shape).row_stride + 2 * kRowAlignment;
   slot = Max(slot, (static_cast<uint64_t>(unsummed) * shape.topk + 1) * row);
-  if (shape.max_tokens <= kMostLowLatencyPackedTokens) {
+  if (shape.max_tokens <= kMaxLowLatencyPackedTokens) {
     // Beside its header an inbox has a packet for each local expert, and two for each id.
     const int packets = 4 * InboxLayout::kHeaderPackets + CeilDiv(shape.experts, ranks) +
                         2 * shape.max_tokens * shape.topk;

@@ -3,7 +3,7 @@
 
 #include "base/status.h"
 #include "expertd/expertd.h"
-#include "kernels/protocol/command.h"
+#include "kernels/abi/command.h"
 
 namespace expertd::client {
 

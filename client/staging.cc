@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "client/copies.h"
+#include "kernels/abi/check.h"
 #include "kernels/host/commands.h"
-#include "kernels/protocol/check.h"
 
 namespace expertd::client {
 namespace {

@@ -6,11 +6,11 @@ set(left_out "\\.pb\\.cc$" "^cli/" "^examples/" "^daemon/flags\\.cc$"
   "^daemon/transport/(mlx5|verbs)/" "^tests/(fuzz|sanitizers)/" "_preload\\.cc$")
 if(EXPERTD_SANITIZE STREQUAL thread)
   # Pure functions.
-  list(APPEND left_out "^tests/reference/")
+  list(APPEND left_out "^reference/")
 endif()
 list(JOIN left_out "|" left_out)
 # These folders move the rows, and get -O1. All else gets -Og, which compiles as quickly as -O0.
-set(optimised "^(kernels|tests/(mlx5|protocol|reference))$")
+set(optimised "^(kernels|reference|tests/(mlx5|protocol))$")
 
 # A precompiled header serves only code with the same addressing and macros; gRPC brings NOMINMAX.
 # Instrumented code draws false warnings, and the ordinary build has judged the same files.

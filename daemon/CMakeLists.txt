@@ -13,7 +13,7 @@ add_subdirectory(transport)
 # The parts that have unit tests.
 add_library(expertd_daemon_parts STATIC
   common/board_page.cc common/log.cc common/log_queue.cc common/secret.cc common/setting_files.cc
-  common/tcp_port.cc supervisor/engines/heap.cc supervisor/rpc/fd_tokens.cc)
+  common/tcp_port.cc supervisor/engines/heap.cc supervisor/callers/fd_tokens.cc)
 target_link_libraries(expertd_daemon_parts
   PUBLIC expertd_kernels expertd_messages PRIVATE spdlog::spdlog)
 
@@ -23,12 +23,12 @@ add_executable(expertd
   supervisor/handover/state_file.cc
   engine/device.cc engine/engine.cc engine/job.cc engine/network.cc engine/record_copier.cc
   engine/region_table.cc engine/run.cc engine/work_queue.cc
-  supervisor/event_loop.cc supervisor/registry.cc supervisor/registry_join.cc supervisor/run.cc
+  supervisor/event_loop.cc supervisor/registry.cc supervisor/registry_join.cc run_supervisor.cc
   supervisor/group/chronicle.cc supervisor/group/claims.cc supervisor/group/describe.cc
-  supervisor/group/group.cc supervisor/group/pulse_watch.cc supervisor/group/seats.cc
-  supervisor/joining/rendezvous.cc supervisor/joining/roll.cc
+  supervisor/group/group.cc supervisor/group/pulse_watch.cc supervisor/group/local_ranks.cc
+  supervisor/joining/rendezvous.cc supervisor/joining/pending_group.cc
   supervisor/rpc/admin_service.cc supervisor/rpc/denial_server.cc supervisor/rpc/fd_front.cc
-  supervisor/rpc/fd_request.cc supervisor/rpc/grpc_front.cc supervisor/rpc/listener.cc
+  supervisor/rpc/fd_request.cc supervisor/rpc/grpc_front.cc supervisor/callers/listener.cc
   supervisor/rpc/worker_service.cc)
 target_link_libraries(expertd PRIVATE
   expertd_admin expertd_engines expertd_peer expertd_transport ${GRPC_REFLECTION}

@@ -13,6 +13,7 @@
 #include "daemon/peer_flags.h"
 #include "daemon/probe.h"
 #include "daemon/settings_file.h"
+#include "daemon/transport/kinds.h"
 #include "proto/unix_socket.h"
 
 namespace expertd {

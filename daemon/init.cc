@@ -18,7 +18,7 @@
 #include "base/fd.h"
 #include "daemon/common/log.h"
 #include "daemon/common/process.h"
-#include "daemon/supervisor/run.h"
+#include "daemon/run_supervisor.h"
 
 namespace expertd {
 namespace {
@@ -35,7 +35,7 @@ constexpr char kReloadErrorVariable[] = "EXPERTD_INIT_RELOAD_ERROR";
 /// Keeps a supervisor that dies at once from taking a core.
 constexpr absl::Duration kLeastLife = absl::Milliseconds(200);
 /// So many supervisors in a row may refuse to start, which takes at least 10 s.
-constexpr int kMostFailures = 50;
+constexpr int kMaxFailures = 50;
 /// The exit status of a child that cannot run the program, as in a shell.
 constexpr int kCannotRun = 127;
 
@@ -120,7 +120,7 @@ class Init {
       recall_ = false;
       return true;
     }
-    if (exited && (has_run || !good_ || ++failures_ == kMostFailures)) return false;
+    if (exited && (has_run || !good_ || ++failures_ == kMaxFailures)) return false;
 
     const std::string how =
         exited && WEXITSTATUS(status) == kCannotRun ? "could not be run" : DescribeExit(status);

@@ -10,10 +10,10 @@
 #include "daemon/engine/run.h"
 #include "daemon/flags.h"
 #include "daemon/init.h"
+#include "daemon/run_supervisor.h"
 #include "daemon/supervisor/handover/rehearsal.h"
 #include "daemon/supervisor/library_logs.h"
-#include "daemon/supervisor/run.h"
-#include "daemon/transport/transport.h"
+#include "daemon/transport/kinds.h"
 
 namespace expertd {
 namespace {

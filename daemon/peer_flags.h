@@ -10,6 +10,7 @@
 #include "daemon/common/peer_settings.h"
 #include "daemon/peer/address.h"
 #include "daemon/supervisor/joining/transport_choice.h"
+#include "daemon/transport/kinds.h"
 
 namespace expertd {
 

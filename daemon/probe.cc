@@ -1,4 +1,5 @@
 #include "daemon/probe.h"
+#include "daemon/transport/kinds.h"
 
 #include <algorithm>
 #include <array>

@@ -9,3 +9,7 @@ lint:
 breaking:
   use: [FILE, FIELD_NO_DELETE_UNLESS_NUMBER_RESERVED, FIELD_NO_DELETE_UNLESS_NAME_RESERVED]
   except: [FIELD_NO_DELETE]
+  # Only daemons speak this one, and they send no names.
+  ignore_only:
+    FIELD_SAME_NAME: [expertd/v1/peer.proto]
+    FIELD_SAME_JSON_NAME: [expertd/v1/peer.proto]

@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 #include "expertd/v1/command.pb.h"
-#include "kernels/protocol/window.h"
+#include "kernels/abi/window.h"
 
 namespace expertd {
 

@@ -6,7 +6,7 @@
 #include <fcntl.h>
 
 #include "absl/time/time.h"
-#include "kernels/protocol/board.h"
+#include "kernels/abi/board.h"
 
 namespace expertd {
 

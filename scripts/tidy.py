@@ -23,7 +23,7 @@ from itertools import accumulate
 from pathlib import Path
 
 CONFIG = Path(__file__).resolve().parent.parent / ".clang-tidy"
-MOST_FILES = 16
+MAX_FILES = 16
 
 
 @dataclass(frozen=True)
@@ -107,9 +107,9 @@ def main(program: str, build: str, *names: str) -> int:
             # Only a build with CUDA has every file.
             status |= any(target.suffix == ".cu" for target in targets.values())
     batches = [
-        (target, files[first : first + MOST_FILES])
+        (target, files[first : first + MAX_FILES])
         for target, files in groups.items()
-        for first in range(0, len(files), MOST_FILES)
+        for first in range(0, len(files), MAX_FILES)
     ]
     jobs = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0)))
     with ThreadPoolExecutor(jobs) as pool:

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tests/reference/hash.h"
+#include "reference/hash.h"
 
 namespace expertd::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "cli/bench/options.h"
-#include "tests/reference/batch.h"
+#include "reference/batch.h"
 
 namespace expertd::cli {
 

@@ -23,7 +23,7 @@
 #include "cli/bench/private_daemon.h"
 #include "cli/bench/team.h"
 #include "cli/bench/worker.h"
-#include "cli/process.h"
+#include "cli/common/process.h"
 
 namespace expertd::cli {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "base/choice_flag.h"
 #include "cli/bench/options.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 
 namespace expertd::cli {
 

@@ -1,6 +1,6 @@
 #include "cli/bench/input_set.h"
 
-#include "tests/reference/combine.h"
+#include "reference/combine.h"
 
 namespace expertd::cli {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "cli/bench/batches.h"
 #include "cli/bench/member.h"
-#include "tests/reference/dispatch.h"
+#include "reference/dispatch.h"
 
 namespace expertd::cli {
 

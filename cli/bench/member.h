@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "bench/report.pb.h"
-#include "cli/admin_client.h"
 #include "cli/bench/gpu.h"
 #include "cli/bench/hosts.h"
 #include "cli/bench/options.h"
 #include "cli/bench/team.h"
+#include "cli/common/admin_client.h"
 #include "expertd/client.h"
 #include "kernels/host/backend.h"
 

@@ -68,8 +68,9 @@ absl::StatusOr<double> TradeWithCounterpart(Member& member, const std::string& t
   EXPERTD_ASSIGN_OR_RETURN(const auto link, RawLink::Open(transport, Overrides(plan.options), host,
                                                           other % 2, &member.backend()));
   const std::array ends = {member.rank(), peer};
-  EXPERTD_ASSIGN_OR_RETURN(const auto cards, member.hosts().Gather(ends, link->card()));
-  EXPERTD_RETURN_IF_ERROR(link->Connect(cards[1]));
+  EXPERTD_ASSIGN_OR_RETURN(const auto endpoint_addresses,
+                           member.hosts().Gather(ends, link->endpoint_address()));
+  EXPERTD_RETURN_IF_ERROR(link->Connect(endpoint_addresses[1]));
   EXPERTD_RETURN_IF_ERROR(member.hosts().Gather(ends, "connected").status());
   const absl::Time deadline = SteadyNow() + absl::Milliseconds(plan.options.timeout_ms);
   EXPERTD_RETURN_IF_ERROR(link->Measure(kBytes / 8, deadline).status());

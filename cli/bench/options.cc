@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "expertd/client.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 
 namespace expertd::cli {
 namespace {
@@ -37,9 +37,9 @@ absl::Status SettleRouting(Plan& plan) {
 
 absl::Status SettleSlots(Plan& plan) {
   constexpr int kSlotsPerSource = 4;
-  constexpr uint64_t kMostBytesOfSlots = uint64_t{2} << 30;
+  constexpr uint64_t kMaxBytesOfSlots = uint64_t{2} << 30;
   EXPERTD_ASSIGN_OR_RETURN(const uint64_t one_round, Group::SlotBytes(plan.shape, plan.ranks));
-  const bool affordable = one_round * kSlotsPerSource * plan.ranks <= kMostBytesOfSlots;
+  const bool affordable = one_round * kSlotsPerSource * plan.ranks <= kMaxBytesOfSlots;
   const bool no_rounds = plan.options.split || plan.options.policy == EXPERTD_POLICY_MASK;
   plan.slot_bytes = plan.options.slot_bytes.value_or(affordable || no_rounds ? one_round : 0);
   return absl::OkStatus();

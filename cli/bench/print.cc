@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "cli/json.h"
-#include "cli/text.h"
+#include "cli/common/json.h"
+#include "cli/common/text.h"
 
 namespace expertd::cli {
 namespace {

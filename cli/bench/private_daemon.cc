@@ -16,7 +16,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/status.h"
-#include "cli/process.h"
+#include "cli/common/process.h"
 #include "proto/unix_socket.h"
 
 namespace expertd::cli {

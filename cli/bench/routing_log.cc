@@ -9,10 +9,10 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
-#include "cli/text.h"
+#include "cli/common/text.h"
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/util/json_util.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 
 namespace expertd::cli {
 namespace {

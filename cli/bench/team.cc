@@ -13,7 +13,7 @@
 #include <numeric>
 
 #include "base/status.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 
 namespace expertd::cli {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "cli/commands.h"
+#include "cli/common/commands.h"
 #include "expertd/expertd.h"
 
 namespace expertd::cli {

@@ -7,7 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "bench/report.pb.h"
-#include "cli/process.h"
+#include "cli/common/process.h"
 #include "google/protobuf/util/json_util.h"
 
 namespace expertd::cli {

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "cli/text.h"
+#include "cli/common/text.h"
 
 namespace expertd::cli {
 namespace {

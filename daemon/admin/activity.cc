@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/protocol/geometry.h"
+#include "kernels/abi/geometry.h"
 
 namespace expertd {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "daemon/common/records_copy.h"
-#include "kernels/protocol/board.h"
+#include "kernels/abi/board.h"
 
 namespace expertd {
 

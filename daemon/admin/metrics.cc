@@ -211,10 +211,10 @@ absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Bind(const std::st
 
 void MetricsServer::Serve(NodeView node) {
   // Each slow reader may keep a page of its own in memory.
-  constexpr size_t kMostScrapes = 64;
+  constexpr size_t kMaxScrapes = 64;
   const auto collector = std::make_shared<Collector>(std::move(node));
   port_->Serve(ScrapeVisit([collector](absl::Time asked) { return collector->Page(asked); }),
-               kMostScrapes);
+               kMaxScrapes);
 }
 
 }  // namespace expertd

@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "daemon/common/json_text.h"
+#include "kernels/abi/atomics.h"
 #include "kernels/host/failures.h"
-#include "kernels/protocol/atomics.h"
 
 namespace expertd {
 namespace {

@@ -14,7 +14,7 @@
 #include "base/status.h"
 #include "daemon/admin/trace.h"
 #include "daemon/common/log.h"
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
 
 namespace expertd {
 namespace {
@@ -30,9 +30,9 @@ constexpr absl::Duration kRest = absl::Seconds(10);
 /// Sorts by time. Of the group's name it holds only characters that mean nothing to a path or
 /// shell.
 std::string FileName(const std::string& group) {
-  constexpr size_t kMostBytes = 100;
+  constexpr size_t kMaxBytes = 100;
   std::string safe;
-  for (size_t i = 0; i < group.size() && safe.size() < kMostBytes; ++i) {
+  for (size_t i = 0; i < group.size() && safe.size() < kMaxBytes; ++i) {
     const auto byte = static_cast<unsigned char>(group[i]);
     const bool plain = absl::ascii_isalnum(byte) || byte == '-' || byte == '_';
     safe += plain ? std::string(1, group[i]) : absl::StrFormat("%%%02X", byte);

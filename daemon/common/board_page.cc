@@ -7,7 +7,7 @@
 #include <atomic>
 #include <cerrno>
 
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
 
 namespace expertd {
 namespace {

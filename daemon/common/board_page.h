@@ -6,7 +6,7 @@
 #include "absl/time/time.h"
 #include "base/fd.h"
 #include "base/status.h"
-#include "kernels/protocol/board.h"
+#include "kernels/abi/board.h"
 
 namespace expertd {
 

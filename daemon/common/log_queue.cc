@@ -9,8 +9,8 @@
 
 namespace expertd {
 
-LogQueue::LogQueue(int fd, size_t most_bytes, DescribeGap describe_gap)
-    : fd_(fd), most_bytes_(most_bytes), describe_gap_(std::move(describe_gap)) {
+LogQueue::LogQueue(int fd, size_t max_bytes, DescribeGap describe_gap)
+    : fd_(fd), max_bytes_(max_bytes), describe_gap_(std::move(describe_gap)) {
   // The thread inherits this mask. Otherwise it would take the signals that the others block later.
   sigset_t all;
   sigset_t before;
@@ -32,7 +32,7 @@ LogQueue::~LogQueue() {
 void LogQueue::Add(std::string line) {
   const absl::MutexLock lock(&mutex_);
   // Once one line is dropped, so are all until the thread comes back. The gap then has one place.
-  if (gap_ != 0 || bytes_ + line.size() > most_bytes_) {
+  if (gap_ != 0 || bytes_ + line.size() > max_bytes_) {
     ++gap_;
     ++dropped_;
   } else {

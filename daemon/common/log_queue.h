@@ -19,8 +19,8 @@ class LogQueue {
   /// Makes the line that takes the place of so many dropped ones.
   using DescribeGap = std::function<std::string(uint64_t lines)>;
 
-  /// Up to `most_bytes` wait, beside as many that are being written.
-  LogQueue(int fd, size_t most_bytes, DescribeGap describe_gap);
+  /// Up to `max_bytes` wait, beside as many that are being written.
+  LogQueue(int fd, size_t max_bytes, DescribeGap describe_gap);
   /// Waits until all lines have been written, so a process that must end does not destroy it.
   ~LogQueue();
 
@@ -35,7 +35,7 @@ class LogQueue {
   bool Write(absl::string_view line) ABSL_LOCKS_EXCLUDED(mutex_);
 
   const int fd_;
-  const size_t most_bytes_;
+  const size_t max_bytes_;
   const DescribeGap describe_gap_;
   std::atomic<uint64_t> dropped_ = 0;
 

@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/futex.h"
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
 
 namespace expertd {
 

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "absl/time/time.h"
-#include "kernels/protocol/records.h"
+#include "kernels/abi/records.h"
 
 namespace expertd {
 

@@ -85,9 +85,9 @@ absl::StatusOr<std::unique_ptr<TcpPort>> TcpPort::Bind(const std::string& host, 
 
 TcpPort::~TcpPort() { StopServing(); }
 
-void TcpPort::Serve(Visit visit, size_t most_strangers) {
+void TcpPort::Serve(Visit visit, size_t max_strangers) {
   visit_ = std::move(visit);
-  most_strangers_ = most_strangers;
+  max_strangers_ = max_strangers;
   thread_ = std::thread([this] {
     while (Turn()) {
     }
@@ -212,7 +212,7 @@ void TcpPort::Close(Clients::iterator client) {
 size_t TcpPort::Room(Standing standing) const {
   switch (standing) {
     case Standing::kSilent: return DescriptorShare(16, 1024);
-    case Standing::kStranger: return DescriptorShare(32, most_strangers_);
+    case Standing::kStranger: return DescriptorShare(32, max_strangers_);
     case Standing::kTrusted: break;
   }
   return DescriptorShare(8, 8192);

@@ -33,8 +33,8 @@ class TcpPort {
   int port() const { return port_; }
 
   /// Starts the thread, which gives each connection its own copy of `visit`. At most
-  /// `most_strangers` are served at once that are not trusted.
-  void Serve(Visit visit, size_t most_strangers);
+  /// `max_strangers` are served at once that are not trusted.
+  void Serve(Visit visit, size_t max_strangers);
   /// Ends the thread. Connections stay open until the destructor.
   void StopServing();
 
@@ -74,7 +74,7 @@ class TcpPort {
   const int port_;
   const Fd stop_;
   Visit visit_;
-  size_t most_strangers_ = 0;
+  size_t max_strangers_ = 0;
   /// Until then new connections stay in the kernel's queue, for want of descriptors or memory.
   absl::Time paused_until_ = absl::InfinitePast();
   RefusalLog refusals_;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "daemon/common/board_page.h"
-#include "daemon/engine.pb.h"
+#include "daemon/common/engine.pb.h"
 #include "kernels/host/window_map.h"
 
 namespace expertd {

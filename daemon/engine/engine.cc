@@ -71,7 +71,7 @@ void Engine::Change(const wire::Request& request, std::vector<Fd>& fds) {
   switch (request.kind_case()) {
     case wire::Request::kPrepare: status = Prepare(request.prepare().epoch(), reply); break;
     case wire::Request::kConnect: status = Connect(request.connect(), reply); break;
-    case wire::Request::kRest: status = Rest(); break;
+    case wire::Request::kQuiesce: status = Quiesce(); break;
     case wire::Request::kAddRegion: status = Register(request.add_region(), fds, reply); break;
     case wire::Request::kRemoveRegion: status = Unregister(request.remove_region()); break;
     case wire::Request::kShare: status = Share(request.share(), fds); break;
@@ -89,9 +89,9 @@ void Engine::Change(const wire::Request& request, std::vector<Fd>& fds) {
 }
 
 absl::Status Engine::Prepare(const v1::Epoch& epoch, wire::Reply& reply) {
-  EXPERTD_RETURN_IF_ERROR(Rest());
+  EXPERTD_RETURN_IF_ERROR(Quiesce());
   EXPERTD_RETURN_IF_ERROR(EndOnError(device_.Initialize(epoch)));
-  EXPERTD_ASSIGN_OR_RETURN(*reply.mutable_card(), network_.Open(epoch.number()));
+  EXPERTD_ASSIGN_OR_RETURN(*reply.mutable_endpoint_address(), network_.Open(epoch.number()));
   return absl::OkStatus();
 }
 
@@ -104,7 +104,7 @@ absl::Status Engine::Connect(const wire::Connect& request, wire::Reply& reply) {
   return absl::OkStatus();
 }
 
-absl::Status Engine::Rest() {
+absl::Status Engine::Quiesce() {
   {
     const absl::MutexLock lock(&mutex_);
     running_ = false;

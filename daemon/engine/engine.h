@@ -50,7 +50,7 @@ class Engine {
   absl::Status Prepare(const v1::Epoch& epoch, wire::Reply& reply);
   absl::Status Connect(const wire::Connect& request, wire::Reply& reply)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::Status Rest() ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status Quiesce() ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status Register(const wire::Region& request, std::vector<Fd>& fds, wire::Reply& reply)
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status Unregister(uint32_t region) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -83,7 +83,7 @@ class Engine {
   /// all its jobs in the queues.
   absl::Mutex mutex_;
   RegionTable table_ ABSL_GUARDED_BY(mutex_);
-  /// From `connect` to `rest`.
+  /// From `connect` to `quiesce`.
   bool running_ ABSL_GUARDED_BY(mutex_) = false;
   /// By region, for a new supervisor. Only `changes_` uses it.
   std::map<uint32_t, Fd> region_files_;

@@ -6,7 +6,7 @@
 
 #include "daemon/engine/device.h"
 #include "daemon/engine/region_table.h"
-#include "kernels/protocol/ringer.h"
+#include "kernels/protocol/doorbell_kernel.h"
 
 namespace expertd {
 

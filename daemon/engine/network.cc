@@ -8,7 +8,8 @@
 #include "base/clock.h"
 #include "daemon/common/log.h"
 #include "daemon/engine/reply.h"
-#include "daemon/transport/gpu_memory.h"
+#include "daemon/transport/common/gpu_memory.h"
+#include "daemon/transport/kinds.h"
 
 namespace expertd {
 namespace {
@@ -73,14 +74,15 @@ absl::StatusOr<std::string> Network::Open(uint64_t epoch) {
     SendReply(link, 0, absl::OkStatus(), std::move(news));
   };
   EXPERTD_ASSIGN_OR_RETURN(transport_, kind->open(context_));
-  return transport_->card();
+  return transport_->endpoint_address();
 }
 
 absl::Status Network::Connect(const wire::Connect& request) {
   if (transport_ == nullptr) return absl::OkStatus();
-  const std::vector<std::string> cards(request.cards().begin(), request.cards().end());
-  EXPERTD_RETURN_IF_ERROR(
-      transport_->Connect(cards, SteadyNow() + absl::Milliseconds(request.patience_ms())));
+  const std::vector<std::string> endpoint_addresses(request.endpoint_addresses().begin(),
+                                                    request.endpoint_addresses().end());
+  EXPERTD_RETURN_IF_ERROR(transport_->Connect(
+      endpoint_addresses, SteadyNow() + absl::Milliseconds(request.patience_ms())));
   connected_ = true;
   const absl::MutexLock lock(&mutex_);
   counted_ = transport_.get();

@@ -7,7 +7,7 @@
 #include "absl/synchronization/mutex.h"
 #include "daemon/common/link.h"
 #include "daemon/engine/device.h"
-#include "daemon/transport/transport.h"
+#include "daemon/transport/common/transport.h"
 
 namespace expertd {
 
@@ -23,7 +23,7 @@ class Network {
           int window);
   ~Network() { Close(); }
 
-  /// Returns the rank's card.
+  /// Returns the rank's endpoint address.
   absl::StatusOr<std::string> Open(uint64_t epoch);
   absl::Status Connect(const wire::Connect& request);
   /// Lets what has been sent arrive first. No kernel may run.

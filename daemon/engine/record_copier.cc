@@ -5,7 +5,7 @@
 
 #include "absl/base/dynamic_annotations.h"
 #include "daemon/common/records_copy.h"
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
 
 namespace expertd {
 

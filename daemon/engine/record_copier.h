@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "daemon/transport/transport.h"
+#include "daemon/transport/common/transport.h"
 #include "kernels/host/backend.h"
 
 namespace expertd {

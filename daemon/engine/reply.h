@@ -3,8 +3,8 @@
 #include <span>
 #include <string>
 
+#include "daemon/common/engine.pb.h"
 #include "daemon/common/link.h"
-#include "daemon/engine.pb.h"
 
 namespace expertd {
 

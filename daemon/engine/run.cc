@@ -78,8 +78,8 @@ class Life {
     open_ = step.request.open();
     AddToLog({{"group", open_.join().group()}, {"rank", open_.join().rank()}});
     board_ = std::move(step.fds.at(0));
-    member_ledger_ = std::move(step.fds.at(1));
-    if (step.fds.size() > 2) door_ = std::move(step.fds[2]);
+    member_file_ = std::move(step.fds.at(1));
+    if (step.fds.size() > 2) adoption_socket_ = std::move(step.fds[2]);
     HoldLifeline(board_.get(), Lifeline::kEngine);
     EXPERTD_ASSIGN_OR_RETURN(device_, Device::Open(open_, board_.get()));
     wire::Opened& opened = *step.reply.mutable_opened();
@@ -100,7 +100,7 @@ class Life {
   }
 
   absl::Status MapWindows(const wire::Windows& windows, std::vector<Fd> fds) {
-    group_ledger_ = std::move(fds.at(0));
+    group_file_ = std::move(fds.at(0));
     fds.erase(fds.begin());
     EXPERTD_RETURN_IF_ERROR(device_->MapWindows(windows, fds));
     window_ids_ = windows;
@@ -127,13 +127,14 @@ class Life {
   /// Returns whether the link, which has ended, now leads to a new supervisor.
   bool AwaitSuccessor() {
     // A supervisor that has only stopped sending still takes news, and wants the engine to end.
-    if (!door_.valid() || engine_->broken() || link_.Send(wire::Reply()).ok()) return false;
+    if (!adoption_socket_.valid() || engine_->broken() || link_.Send(wire::Reply()).ok())
+      return false;
     Log(LogLevel::kWarning, "the supervisor is gone; waiting for a new one");
     const absl::Time deadline = SteadyNow() + absl::Milliseconds(open_.adopt_within_ms());
     while (SteadyNow() < deadline && !engine_->broken()) {
-      pollfd door{.fd = door_.get(), .events = POLLIN};
-      if (poll(&door, 1, /*timeout=*/100) != 1) continue;
-      const Fd socket(accept4(door_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+      pollfd adoption_socket{.fd = adoption_socket_.get(), .events = POLLIN};
+      if (poll(&adoption_socket, 1, /*timeout=*/100) != 1) continue;
+      const Fd socket(accept4(adoption_socket_.get(), nullptr, nullptr, SOCK_CLOEXEC));
       if (socket.valid() && link_.Replace(socket.get())) return true;
     }
     Log(LogLevel::kError, "no supervisor has come; ending");
@@ -141,7 +142,7 @@ class Life {
   }
 
   void HandOver(uint64_t id) {
-    std::vector<int> fds = {board_.get(), member_ledger_.get(), group_ledger_.get()};
+    std::vector<int> fds = {board_.get(), member_file_.get(), group_file_.get()};
     for (const Fd& window : windows_) fds.push_back(window.get());
     wire::Reply reply;
     reply.set_pid(getpid());
@@ -153,10 +154,10 @@ class Life {
   wire::Open open_;
   wire::Settle terms_;
   /// Where a successor connects.
-  Fd door_;
+  Fd adoption_socket_;
   Fd board_;
-  Fd member_ledger_;
-  Fd group_ledger_;
+  Fd member_file_;
+  Fd group_file_;
   wire::Windows window_ids_;
   std::vector<Fd> windows_;
   /// For the transport, since `windows_` is replaced in each epoch.

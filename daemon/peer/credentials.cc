@@ -14,13 +14,13 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "daemon/common/log.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 
 namespace expertd {
 namespace {
 
 /// Bounds how long a recorded request can be sent again.
-constexpr absl::Duration kMostSkew = absl::Minutes(5);
+constexpr absl::Duration kMaxSkew = absl::Minutes(5);
 constexpr char kTimePurpose[] = "time";
 constexpr size_t kShortSecretBytes = 16;
 
@@ -144,7 +144,7 @@ absl::Status Credentials::Unseal(std::string_view purpose, const v1::Envelope& e
 
 bool Credentials::IsFresh(const v1::Envelope& request) const {
   const absl::Duration age = SteadyNow() + origin - absl::FromUnixMillis(request.sent_ms());
-  return secret.empty() || absl::AbsDuration(age) <= kMostSkew;
+  return secret.empty() || absl::AbsDuration(age) <= kMaxSkew;
 }
 
 std::string Credentials::TellTime(const v1::Envelope& request) const {

@@ -39,7 +39,7 @@ constexpr absl::Duration kChannelIdleLimit = absl::Minutes(1);
 constexpr absl::Duration kFailedChannelLife = absl::Seconds(1);
 constexpr int kMaxMessageBytes = 16 << 20;
 /// Connections that have not proved themselves yet.
-constexpr size_t kMostStrangers = 256;
+constexpr size_t kMaxStrangers = 256;
 
 /// Takes a call's peer(), such as "ipv4:10.0.0.2:4711" or "ipv6:%5Bfe80::2%25eth0%5D:4711".
 void Trust(TcpPort& port, const std::string& peer) {
@@ -153,7 +153,7 @@ class GrpcPeers final : public Peers {
       acceptor_->HandleNewConnection(&connection);
       return POLLRDHUP;
     };
-    port_->Serve(visit, kMostStrangers);
+    port_->Serve(visit, kMaxStrangers);
     return absl::OkStatus();
   }
 

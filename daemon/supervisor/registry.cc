@@ -14,9 +14,9 @@ constexpr char kLostWorker[] = "ended or closed its connection without leaving";
 
 }  // namespace
 
-Registry::Registry(const Settings& settings, Children& children, const Doors& doors, Peers* peers,
-                   std::string id)
-    : host_{settings, children, doors, peers == nullptr ? "" : peers->address().host,
+Registry::Registry(const Settings& settings, Children& children,
+                   const AdoptionSockets& adoption_sockets, Peers* peers, std::string id)
+    : host_{settings, children, adoption_sockets, peers == nullptr ? "" : peers->address().host,
             [this](Member& member, pid_t pid, const std::string& how) {
               OnEngineExit(member, pid, how);
             }},
@@ -39,10 +39,10 @@ Registry::~Registry() {
 
 void Registry::AdoptEngines() {
   std::map<std::string, std::pair<wire::SavedGroup, std::vector<Member::Adopted>>> by_table;
-  for (Doors::Door& door : host_.doors.Knock()) {
-    absl::StatusOr<Member::Adopted> adopted = Member::Adopt(std::move(door), host_);
+  for (AdoptionSockets::AdoptionSocket& adoption_socket : host_.adoption_sockets.ConnectAll()) {
+    absl::StatusOr<Member::Adopted> adopted = Member::Adopt(std::move(adoption_socket), host_);
     wire::SavedGroup saved;
-    const absl::Status status = adopted.ok() ? adopted->group_ledger.Read(saved) : adopted.status();
+    const absl::Status status = adopted.ok() ? adopted->group_file.Read(saved) : adopted.status();
     if (status.ok()) {
       auto& [group, members] = by_table[saved.table().id()];
       group = std::move(saved);
@@ -67,7 +67,7 @@ void Registry::AdoptEngines() {
         absl::StrFormat("adopted %d engines of group %s", members.size(), Quoted(name)),
         {{"group", name}, {"event", "adopted"}});
     groups_[name] = std::make_shared<Group>(saved.table(), saved.report().site(), peers_,
-                                            std::move(members[0].group_ledger), events_);
+                                            std::move(members[0].group_file), events_);
     groups_[name]->Restore(saved, std::move(members));
   }
   changed_.SignalAll();
@@ -150,7 +150,7 @@ std::vector<v1::GroupStatus> Registry::Describe() const {
   const absl::MutexLock lock(&mutex_);
   std::map<std::string, v1::GroupStatus> by_name;
   for (const auto& [name, forming] : forming_) {
-    const JoinPlan& terms = forming.roll.terms();
+    const JoinPlan& terms = forming.pending.terms();
     v1::GroupStatus& status = by_name[name];
     status.set_name(name);
     status.set_backend(terms.request.backend());
@@ -226,12 +226,12 @@ void Registry::End(Member& member, v1::Absence absence, const std::string& reaso
     const auto retire = [group, leaver = held.mapped(), absence, reason] {
       group->Retire(*leaver, absence, reason);
     };
-    group->spans() ? chores_.Start(retire) : retire();
+    group->spans() ? background_.Start(retire) : retire();
   } else {
     member.Dismiss();
     if (const auto forming = forming_.find(member.plan().request.group());
         forming != forming_.end()) {
-      forming->second.roll.Remove(member.rank(), reason);
+      forming->second.pending.Remove(member.rank(), reason);
       forming->second.members.erase(member.rank());
       if (forming->second.members.empty()) forming_.erase(forming);
     }
@@ -251,7 +251,7 @@ void Registry::OnEngineExit(Member& member, pid_t pid, const std::string& how) {
   const bool revive = group != nullptr && group->LoseEngine(member);
   member.MarkEngineExited();
   if (revive) {
-    chores_.Start([group, lost = member.shared_from_this()] {
+    background_.Start([group, lost = member.shared_from_this()] {
       const absl::Status status = group->Revive(*lost);
       if (status.ok() || lost->cancelled()) return;
       Log(LogLevel::kError,
@@ -276,8 +276,8 @@ void Registry::Watch() {
 std::optional<std::vector<std::shared_ptr<Group>>> Registry::AwaitTick(absl::Duration pause) {
   const absl::MutexLock lock(&mutex_);
   RemoveFinished();
-  chores_.Tidy();
-  const bool idle = groups_.empty() && forming_.empty() && chores_.empty();
+  background_.Tidy();
+  const bool idle = groups_.empty() && forming_.empty() && background_.empty();
   if (!destroyed_) changed_.WaitFor(mutex_, idle ? absl::InfiniteDuration() : pause);
   if (destroyed_) return std::nullopt;
   for (auto next = by_session_.begin(); next != by_session_.end();) {

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "daemon/supervisor/chores.h"
+#include "daemon/supervisor/background_tasks.h"
 #include "daemon/supervisor/group/group.h"
+#include "daemon/supervisor/joining/pending_group.h"
 #include "daemon/supervisor/joining/rendezvous.h"
-#include "daemon/supervisor/joining/roll.h"
 
 namespace expertd {
 
@@ -20,8 +20,8 @@ namespace expertd {
 class Registry : public Peers::Host {
  public:
   /// `peers` is null in a daemon without a peer service. `id` is random.
-  Registry(const Settings& settings, Children& children, const Doors& doors, Peers* peers,
-           std::string id);
+  Registry(const Settings& settings, Children& children, const AdoptionSockets& adoption_sockets,
+           Peers* peers, std::string id);
   ~Registry() override;
 
   /// Takes over the engines of an earlier supervisor, and their groups. It comes before all else.
@@ -66,7 +66,7 @@ class Registry : public Peers::Host {
  private:
   /// This daemon's members of a group that has no table yet.
   struct Forming {
-    Roll roll;
+    PendingGroup pending;
     std::map<int, std::shared_ptr<Member>> members;
   };
 
@@ -89,20 +89,20 @@ class Registry : public Peers::Host {
                                                     const v1::Enrolment& claim)
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// Waits for this daemon's own workers. Returns null if the claim is for the rendezvous.
-  absl::StatusOr<std::shared_ptr<Group>> AwaitRoll(const Joiner& joiner, Member& member,
-                                                   const v1::Enrolment& claim)
+  absl::StatusOr<std::shared_ptr<Group>> AwaitRanks(const Joiner& joiner, Member& member,
+                                                    const v1::Enrolment& claim)
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// Fails if the member's join has no reason to go on.
   absl::Status CheckAlive(const Joiner& joiner, const Member& member) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   /// Makes a group of the members that wait for a table.
-  absl::Status Found(const v1::Table& table) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Create(const v1::Table& table) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   v1::Enrolment ClaimOf(const Joiner& joiner) const;
   /// Fails if a join has no reason to go on.
   absl::Status CheckWanted(const Joiner& joiner) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  /// Null unless the member is seated in one.
+  /// Null unless the member is attached to one.
   std::shared_ptr<Group> GroupOf(const Member& member) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   /// Does nothing to a membership that has ended. `reason` continues "rank 2 ...".
   void End(Member& member, v1::Absence absence, const std::string& reason)
@@ -131,7 +131,7 @@ class Registry : public Peers::Host {
   /// Members that hold a rank.
   std::map<std::string, std::shared_ptr<Member>> by_session_ ABSL_GUARDED_BY(mutex_);
 
-  Chores chores_;
+  BackgroundTasks background_;
   std::thread watchdog_;
 };
 

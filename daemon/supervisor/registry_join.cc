@@ -69,7 +69,7 @@ absl::StatusOr<std::shared_ptr<Member>> Registry::TakeRank(const Joiner& joiner)
     if (status.ok()) {
       if (running == groups_.end()) break;
       EXPERTD_ASSIGN_OR_RETURN(auto member, Member::Create(plan, joiner.connection, host_));
-      running->second->SeatNewcomer(member);
+      running->second->AttachNewcomer(member);
       return by_session_[member->session()] = member;
     }
     if (!absl::IsUnavailable(status)) return status;
@@ -77,13 +77,13 @@ absl::StatusOr<std::shared_ptr<Member>> Registry::TakeRank(const Joiner& joiner)
       return TimedOut(Purpose::kJoin, plan.rank(), name, plan.timeout(), status.message());
   }
 
-  Forming& forming = forming_.try_emplace(name, Forming{Roll(plan)}).first->second;
+  Forming& forming = forming_.try_emplace(name, Forming{PendingGroup(plan)}).first->second;
   changed_.SignalAll();  // The watchdog sleeps while there is no group.
-  EXPERTD_RETURN_IF_ERROR(forming.roll.Add(plan, ClaimOf(joiner), /*ready=*/false));
+  EXPERTD_RETURN_IF_ERROR(forming.pending.Add(plan, ClaimOf(joiner), /*ready=*/false));
   absl::StatusOr<std::shared_ptr<Member>> member = Member::Create(plan, joiner.connection, host_);
   if (member.ok())
     return by_session_[(*member)->session()] = forming.members[plan.rank()] = *member;
-  forming.roll.Remove(plan.rank(), WithdrawalReason(member.status()));
+  forming.pending.Remove(plan.rank(), WithdrawalReason(member.status()));
   if (forming.members.empty()) forming_.erase(name);
   return member;
 }
@@ -91,8 +91,8 @@ absl::StatusOr<std::shared_ptr<Member>> Registry::TakeRank(const Joiner& joiner)
 absl::Status Registry::CheckForming(const Joiner& joiner) const {
   const auto found = forming_.find(joiner.plan.request.group());
   if (found == forming_.end()) return absl::OkStatus();
-  const auto& [roll, members] = found->second;
-  const absl::Status conflict = roll.FindConflict(joiner.plan, ClaimOf(joiner));
+  const auto& [pending, members] = found->second;
+  const absl::Status conflict = pending.FindConflict(joiner.plan, ClaimOf(joiner));
   const auto departing = [](const auto& member) { return member.second->Departing(); };
   if (conflict.ok() || std::ranges::none_of(members, departing)) return absl::OkStatus();
   return absl::UnavailableError(conflict.message());
@@ -116,10 +116,10 @@ absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitTable(const Joiner& joiner
   const std::string& rendezvous = joiner.plan.request.rendezvous();
   const auto moot = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return !CheckAlive(joiner, member).ok() || groups_.contains(name) ||
-           forming_.at(name).roll.full();
+           forming_.at(name).pending.full();
   };
   for (;;) {
-    EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Group> local, AwaitRoll(joiner, member, claim));
+    EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Group> local, AwaitRanks(joiner, member, claim));
     if (local != nullptr) return local;
     v1::Enrolment patient = claim;
     patient.set_patience_ms(absl::ToInt64Milliseconds(joiner.deadline - SteadyNow()));
@@ -131,7 +131,7 @@ absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitTable(const Joiner& joiner
     const absl::MutexLock lock(&mutex_);
     if (table.ok() && table->terms().group() == name && !member.cancelled() &&
         !groups_.contains(name)) {
-      EXPERTD_RETURN_IF_ERROR(Found(*table));
+      EXPERTD_RETURN_IF_ERROR(Create(*table));
     }
     if (auto group = GroupOf(member)) return group;
     if (moot()) continue;
@@ -142,8 +142,8 @@ absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitTable(const Joiner& joiner
   }
 }
 
-absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitRoll(const Joiner& joiner, Member& member,
-                                                           const v1::Enrolment& claim) {
+absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitRanks(const Joiner& joiner, Member& member,
+                                                            const v1::Enrolment& claim) {
   const JoinPlan& plan = joiner.plan;
   const std::string& name = plan.request.group();
   const absl::MutexLock lock(&mutex_);
@@ -152,23 +152,23 @@ absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitRoll(const Joiner& joiner,
     EXPERTD_RETURN_IF_ERROR(CheckAlive(joiner, member));
     // A table has come that has no place for this member, which must try for one as a newcomer.
     if (groups_.contains(name)) return absl::AbortedError("the group has formed without it");
-    Roll& roll = forming_.at(name).roll;
-    EXPERTD_RETURN_IF_ERROR(roll.refusal(plan.rank()));
-    roll.SetReady(claim);
-    if (roll.complete()) {
-      const absl::StatusOr<v1::Table> table = roll.Seal();
+    PendingGroup& pending = forming_.at(name).pending;
+    EXPERTD_RETURN_IF_ERROR(pending.refusal(plan.rank()));
+    pending.SetReady(claim);
+    if (pending.complete()) {
+      const absl::StatusOr<v1::Table> table = pending.Seal();
       if (!table.ok()) {
-        roll.RefuseAll(table.status());
+        pending.RefuseAll(table.status());
         changed_.SignalAll();
         return table.status();
       }
-      EXPERTD_RETURN_IF_ERROR(Found(*table));
+      EXPERTD_RETURN_IF_ERROR(Create(*table));
       return GroupOf(member);
     }
     // The deadline is for workers to come. An engine that is starting has a limit of its own.
-    if (roll.full()) continue;
+    if (pending.full()) continue;
     if (!plan.request.rendezvous().empty()) return nullptr;
-    if (SteadyNow() >= joiner.deadline) return roll.TimeoutError(plan);
+    if (SteadyNow() >= joiner.deadline) return pending.TimeoutError(plan);
   }
 }
 
@@ -180,18 +180,18 @@ absl::Status Registry::CheckAlive(const Joiner& joiner, const Member& member) co
   return CheckOpen();
 }
 
-absl::Status Registry::Found(const v1::Table& table) {
+absl::Status Registry::Create(const v1::Table& table) {
   EXPERTD_ASSIGN_OR_RETURN(const int site, CheckTable(table, site_.daemon()));
-  EXPERTD_ASSIGN_OR_RETURN(Ledger ledger, Ledger::Create());
+  EXPERTD_ASSIGN_OR_RETURN(CheckpointFile checkpoint_file, CheckpointFile::Create());
   const std::string& name = table.terms().group();
   const auto group = groups_[name] =
-      std::make_shared<Group>(table, site, peers_, std::move(ledger), events_);
+      std::make_shared<Group>(table, site, peers_, std::move(checkpoint_file), events_);
   Forming& forming = forming_.at(name);
   std::map<int, v1::Enrolment> claims;
-  for (const auto& [rank, member] : forming.members) claims[rank] = *forming.roll.claim(rank);
-  for (const int rank : group->Found(forming.members, claims)) {
+  for (const auto& [rank, member] : forming.members) claims[rank] = *forming.pending.claim(rank);
+  for (const int rank : group->Create(forming.members, claims)) {
     forming.members.erase(rank);
-    forming.roll.Remove(rank, "");
+    forming.pending.Remove(rank, "");
   }
   if (forming.members.empty()) forming_.erase(name);
   if (group->spans()) {

@@ -1,6 +1,6 @@
 add_library(expertd_transport STATIC
-  own_address.cc
-  kinds.cc options.cc raw_bandwidth.cc topology.cc
+  common/own_address.cc
+  kinds.cc common/options.cc raw_bandwidth.cc common/topology.cc
   fabric/endpoint.cc fabric/fabric.cc fabric/library.cc fabric/provider.cc fabric/transfers.cc
   proxy/links.cc proxy/proxy.cc proxy/proxy_thread.cc proxy/receiver.cc proxy/ring_reader.cc
   proxy/sender.cc proxy/waker.cc proxy/window_access.cc

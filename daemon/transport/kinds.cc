@@ -1,9 +1,10 @@
+#include "daemon/transport/kinds.h"
+
 #include <algorithm>
 
 #include "daemon/transport/fabric/fabric.h"
 #include "daemon/transport/gin/gin.h"
 #include "daemon/transport/mlx5/mlx5.h"
-#include "daemon/transport/transport.h"
 #include "daemon/transport/verbs/verbs.h"
 
 namespace expertd {

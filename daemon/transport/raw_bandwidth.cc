@@ -5,7 +5,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/clock.h"
-#include "daemon/transport/card.h"
+#include "daemon/transport/common/endpoint_address.h"
 #include "daemon/transport/fabric/fabric.h"
 #include "daemon/transport/proxy/proxy.h"
 #include "daemon/transport/verbs/verbs.h"
@@ -13,7 +13,7 @@
 namespace expertd {
 namespace {
 
-constexpr uint32_t kWriteBytes = proxy::kMostWriteBytes;
+constexpr uint32_t kWriteBytes = proxy::kMaxWriteBytes;
 /// Each way. Like a prefill batch, it is too large for a core's caches.
 constexpr uint64_t kBufferBytes = 16 * uint64_t{kWriteBytes};
 
@@ -59,15 +59,15 @@ absl::StatusOr<std::unique_ptr<RawLink>> RawLink::Open(std::string_view transpor
   return link;
 }
 
-std::string RawLink::card() const {
-  CardWriter writer;
+std::string RawLink::endpoint_address() const {
+  AddressWriter writer;
   writer.Put<uint8_t>(nics_.size());
-  for (const auto& nic : nics_) writer.PutText(nic->card());
-  return writer.card();
+  for (const auto& nic : nics_) writer.PutText(nic->endpoint_address());
+  return writer.endpoint_address();
 }
 
-absl::Status RawLink::Connect(std::string_view card) {
-  CardReader reader(card);
+absl::Status RawLink::Connect(std::string_view endpoint_address) {
+  AddressReader reader(endpoint_address);
   nics_.resize(std::clamp<size_t>(reader.Take<uint8_t>(), 1, nics_.size()));
   for (const auto& nic : nics_) EXPERTD_RETURN_IF_ERROR(nic->Connect(peer_, reader.TakeText()));
   return absl::OkStatus();
@@ -111,7 +111,7 @@ absl::StatusOr<double> MeasureRawBandwidth(std::string_view transport,
                              RawLink::Open(transport, options, "127.0.0.1", index % 2));
   }
   for (size_t index = 0; index < links.size(); ++index) {
-    EXPERTD_RETURN_IF_ERROR(links[index]->Connect(links[index ^ 1]->card()));
+    EXPERTD_RETURN_IF_ERROR(links[index]->Connect(links[index ^ 1]->endpoint_address()));
   }
   EXPERTD_RETURN_IF_ERROR(Time(links, kWriteBytes).status());
   for (uint64_t bytes = 2 * kWriteBytes;; bytes *= 2) {

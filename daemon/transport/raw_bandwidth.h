@@ -1,8 +1,8 @@
 // What a network moves with nothing of expertd's on top: the yardstick for prefill.
 #pragma once
 
+#include "daemon/transport/common/transport.h"
 #include "daemon/transport/proxy/nic.h"
-#include "daemon/transport/transport.h"
 
 namespace expertd {
 
@@ -17,8 +17,8 @@ class RawLink {
                                                        const std::string& host, int side,
                                                        Backend* backend = nullptr);
 
-  std::string card() const;
-  absl::Status Connect(std::string_view card);
+  std::string endpoint_address() const;
+  absl::Status Connect(std::string_view endpoint_address);
 
   /// Sends `bytes` and receives as many, and returns the bytes a second that went one way. Both
   /// ends call it alike, once both have connected. The first call includes setting up.

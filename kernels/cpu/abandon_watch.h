@@ -6,7 +6,7 @@
 
 namespace expertd::cpu {
 
-/// Takes an engine's thread out of a command that its ringer has abandoned.
+/// Takes an engine's thread out of a command that its doorbell kernel has abandoned.
 ///
 /// A process can be stopped between any two instructions, and continued when the caller's buffers
 /// hold something else. No check in the protocol could come in time. So a timer signals the thread

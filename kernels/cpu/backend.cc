@@ -10,14 +10,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/relay.h"
+#include "kernels/cpu/run.h"
 #include "kernels/cpu/server.h"
 #include "kernels/cpu/stage.h"
 #include "kernels/cpu/tally.h"
 #include "kernels/cpu/thread_memory.h"
 #include "kernels/low_latency/signalled_send.h"
-#include "kernels/protocol/ringer.h"
+#include "kernels/protocol/doorbell_kernel.h"
 #include "kernels/protocol/signal_gate.h"
-#include "kernels/run.h"
 
 namespace expertd::cpu {
 namespace {
@@ -137,7 +137,7 @@ class CpuBackend : public Backend {
   absl::Status Ring(const View& view, const Ringing& ringing, Stream) override {
     Team team(nullptr);
     RingState state{};
-    Ringer(team, view, ringing, state).Run();
+    DoorbellKernel(team, view, ringing, state).Run();
     return absl::OkStatus();
   }
 

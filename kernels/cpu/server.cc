@@ -8,8 +8,8 @@
 #include "base/clock.h"
 #include "kernels/cpu/abandon_watch.h"
 #include "kernels/cpu/relay.h"
+#include "kernels/cpu/run.h"
 #include "kernels/cpu/thread_memory.h"
-#include "kernels/run.h"
 
 namespace expertd::cpu {
 namespace {

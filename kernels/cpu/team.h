@@ -25,8 +25,8 @@ class Team {
   static int threads() { return 1; }
   static int warp() { return 0; }
   static int warps() { return 1; }
-  static int lane() { return 0; }
-  static int lanes() { return 1; }
+  static int lane_id() { return 0; }
+  static int warp_size() { return 1; }
 
   static void Sync() {}
   static bool SyncAny(bool value) { return value; }

@@ -19,8 +19,8 @@ struct Copiers {
   __device__ int blocks() const { return grid; }
   __device__ static int thread() { return threadIdx.x; }
   __device__ static int threads() { return kCopierThreads; }
-  __device__ static int warp() { return threadIdx.x / kLanesOfWarp; }
-  __device__ static int warps() { return kCopierThreads / kLanesOfWarp; }
+  __device__ static int warp() { return threadIdx.x / kWarpSize; }
+  __device__ static int warps() { return kCopierThreads / kWarpSize; }
   __device__ static void Sync() { __syncthreads(); }
 
   __device__ static void CopyPiece(Strided to, Strided from, int bytes) {
@@ -38,20 +38,20 @@ struct Copiers {
   template <class T>
   __device__ static void CopyAs(std::byte* to, int64_t to_pitch, const std::byte* from,
                                 int64_t from_pitch, int count) {
-    constexpr int kInFlight = kPieceBytes / sizeof(uint4) / kLanesOfWarp;
+    constexpr int kInFlight = kPieceBytes / sizeof(uint4) / kWarpSize;
 #pragma unroll 1
-    for (int first = threadIdx.x % kLanesOfWarp; first < count; first += kInFlight * kLanesOfWarp) {
+    for (int first = threadIdx.x % kWarpSize; first < count; first += kInFlight * kWarpSize) {
       T values[kInFlight] = {};
 #pragma unroll
       for (int n = 0; n < kInFlight; ++n) {
-        const int i = first + n * kLanesOfWarp;
+        const int i = first + n * kWarpSize;
         if (i < count && from != nullptr) {
           values[n] = __ldcg(reinterpret_cast<const T*>(from + i * from_pitch));
         }
       }
 #pragma unroll
       for (int n = 0; n < kInFlight; ++n) {
-        const int i = first + n * kLanesOfWarp;
+        const int i = first + n * kWarpSize;
         if (i < count) __stcg(reinterpret_cast<T*>(to + i * to_pitch), values[n]);
       }
     }

@@ -109,7 +109,7 @@ absl::Status Device::Load(const Kernel& kernel) {
             "load a kernel"));
   if (kernel.wants_cache) return absl::OkStatus();
   // An SM keeps one split of its memory while any kernel runs on it. With the usual split, a
-  // waiting ringer would keep the kernel that it waits for off its SM.
+  // waiting doorbell kernel would keep the kernel that it waits for off its SM.
   return Check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
                                     cudaSharedmemCarveoutMaxShared),
                "load a kernel");

@@ -7,7 +7,7 @@
 namespace expertd::gpu {
 namespace {
 
-constexpr int kThreads = kLowLatencyWarps * kLanesOfWarp;
+constexpr int kThreads = kLowLatencyWarps * kWarpSize;
 
 template <Op kOp, class Call>
 __device__ __forceinline__ void RunInline(const View& view, const Command& given,

@@ -1,7 +1,8 @@
 // The persistent kernel of the low-latency protocol, in the daemon placement.
 //
 // It needs no fence between commands to put its marks back in time. Its blocks release
-// Doorbell::done, the ringer acquires that, and the ringer's kernel ends before the next one rings.
+// Doorbell::done, the doorbell kernel acquires that, and it ends before
+// the next one rings.
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/low_latency_team.cuh"
 #include "kernels/cuda/usual_calls.cuh"
@@ -11,7 +12,7 @@
 namespace expertd::gpu {
 namespace {
 
-constexpr int kThreads = kLowLatencyWarps * kLanesOfWarp;
+constexpr int kThreads = kLowLatencyWarps * kWarpSize;
 
 /// The kernel's forms are functions of their own, which find their arguments here. Inlined, they
 /// would have their invariants hoisted out of the serving loop, and would all spill.
@@ -110,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 Kernel LowLatencyPersistentKernel(int ranks) {
   return {reinterpret_cast<const void*>(expertd_low_latency_persistent), kThreads,
-          low_latency::Shared::most_bytes(ranks), true};
+          low_latency::Shared::max_bytes(ranks), true};
 }
 
 }  // namespace expertd::gpu

@@ -13,7 +13,7 @@ struct LowLatencyTeam : ThreadsOf<kLowLatencyWarps> {
   static constexpr int kQuickPolls = 256;
 
   /// The shuffle tells the compiler that all lanes have the same, and so take the same branches.
-  __device__ static int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kLanesOfWarp, 0); }
+  __device__ static int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
   __device__ static low_latency::Shared& low_latency_memory() {
     extern __shared__ low_latency::Shared low_latency_shared[];
     return *low_latency_shared;
@@ -31,15 +31,15 @@ struct LowLatencyTeam : ThreadsOf<kLowLatencyWarps> {
 
   template <class Visit>
   __device__ __forceinline__ static void ForIds(int topk, Visit visit) {
-    if (lane() < topk) visit(lane());
+    if (lane_id() < topk) visit(lane_id());
   }
   template <class Test>
   __device__ __forceinline__ static bool AllIds(int topk, Test test) {
-    return __all_sync(kAllLanes, lane() >= topk || test(lane())) != 0;
+    return __all_sync(kAllLanes, lane_id() >= topk || test(lane_id())) != 0;
   }
   __device__ static bool OwnsId(int) { return true; }
   __device__ static PerId<uint32_t> IdsAlike(int topk, PerId<int> ids) {
-    return {__match_any_sync(kAllLanes, ids.own) & kAllLanes >> (kLanesOfWarp - topk)};
+    return {__match_any_sync(kAllLanes, ids.own) & kAllLanes >> (kWarpSize - topk)};
   }
 
   __device__ static void Put(Unit& to, Unit unit) { StoreUnit(to, unit); }
@@ -55,7 +55,7 @@ struct LowLatencyTeam : ThreadsOf<kLowLatencyWarps> {
 
   __device__ static void ZeroRow(std::byte* to, int bytes, bool) {
 #pragma unroll 1
-    for (int i = lane(); i < bytes / 8; i += kLanesOfWarp) reinterpret_cast<uint2*>(to)[i] = {};
+    for (int i = lane_id(); i < bytes / 8; i += kWarpSize) reinterpret_cast<uint2*>(to)[i] = {};
   }
 
   struct Sixteen {

@@ -10,7 +10,7 @@ struct PersistentMemory {
   ServeState serve;
 };
 
-static_assert(sizeof(PersistentMemory) <= kMostSharedBytes);
+static_assert(sizeof(PersistentMemory) <= kMaxSharedBytes);
 
 __global__ void __launch_bounds__(kThreads, 1)
     expertd_persistent(const __grid_constant__ View view, const __grid_constant__ Service service) {

@@ -8,7 +8,7 @@ namespace expertd::gpu {
 
 /// Fewer than other kernels have, which leaves shared memory for the tables of 1,024 ranks.
 constexpr int kRelayWarps = 12;
-constexpr int kRelayThreads = kRelayWarps * kLanesOfWarp;
+constexpr int kRelayThreads = kRelayWarps * kWarpSize;
 
 class RelayTeam : public TeamOf<kRelayWarps, RelayBlock> {
  public:
@@ -26,7 +26,7 @@ struct RelayServerMemory {
   ServeState serve;
 };
 
-static_assert(sizeof(RelayServerMemory) <= kMostSharedBytes);
+static_assert(sizeof(RelayServerMemory) <= kMaxSharedBytes);
 
 /// One generation of a lane's persistent kernel. It has kRelayThreads threads in each block, and a
 /// RelayServerMemory of dynamic shared memory.

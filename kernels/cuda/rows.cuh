@@ -13,7 +13,7 @@
 namespace expertd::gpu {
 
 /// What a warp takes at once, 16 bytes in each lane.
-constexpr int kStepBytes = 16 * kLanesOfWarp;
+constexpr int kStepBytes = 16 * kWarpSize;
 /// Lanes that cast one block of scales together.
 constexpr int kLanesOfBlock = 4;
 constexpr int kStageBytes = 11 * 1024;
@@ -22,14 +22,14 @@ class RowMovers {
  public:
   __device__ RowMovers(std::byte* stage, uint64_t* barrier)
       : stage_(stage), barrier_(ptx::SharedAddress(barrier)) {
-    if (lane() == 0) ptx::InitBarrier(barrier_);
+    if (lane_id() == 0) ptx::InitBarrier(barrier_);
     ptx::FenceProxyShared();
   }
 
   /// A chunk costs a warp a few microseconds, in which it moves nothing.
   static constexpr int kChunkBytesOfWarp = 14 << 10;
 
-  __device__ static int lane() { return threadIdx.x % kLanesOfWarp; }
+  __device__ static int lane_id() { return threadIdx.x % kWarpSize; }
 
   template <class Prepare>
   __device__ __forceinline__ void CopyRow(WarpState& warp, int count, const std::byte* from,
@@ -59,19 +59,19 @@ class RowMovers {
   __device__ __forceinline__ void FetchRow(int place, const SourceRow& from, int bytes, int words) {
     if (place == 0) FreeStage();
     const uint32_t to = ptx::SharedAddress(stage_) + place * PlaceBytes(bytes, words);
-    if (lane() == 0) {
+    if (lane_id() == 0) {
       ptx::Expect(barrier_, bytes);
       ptx::BulkLoad(to, from.row, bytes, barrier_);
     }
 #pragma unroll 1
-    for (int word = lane(); word < words; word += kLanesOfWarp) {
+    for (int word = lane_id(); word < words; word += kWarpSize) {
       ptx::LoadWordAsync(to + bytes + 4 * word,
                          from.scales + int64_t{word} * from.scale_word_stride);
     }
   }
 
   __device__ __forceinline__ void AwaitFetched() {
-    if (lane() == 0) ptx::ArriveExpecting(barrier_, 0);
+    if (lane_id() == 0) ptx::ArriveExpecting(barrier_, 0);
     ptx::AwaitWords();
     AwaitLoads();
     __syncwarp();
@@ -87,30 +87,31 @@ class RowMovers {
   __device__ __forceinline__ void CastRow(WarpState& warp, int count, const std::byte* from,
                                           int values, bool pow2, int64_t scales_offset,
                                           Prepare prepare) {
-    constexpr int kMostValues = 3584;
-    static_assert(kMostValues % kScaleBlock == 0 && 3 * kMostValues + 128 <= kStageBytes);
-    std::byte* cast = stage_ + 2 * kMostValues;
-    float* scales = reinterpret_cast<float*>(stage_ + 3 * kMostValues);
+    constexpr int kMaxValues = 3584;
+    static_assert(kMaxValues % kScaleBlock == 0 && 3 * kMaxValues + 128 <= kStageBytes);
+    std::byte* cast = stage_ + 2 * kMaxValues;
+    float* scales = reinterpret_cast<float*>(stage_ + 3 * kMaxValues);
 #pragma unroll 1
-    for (int done = 0; done < values; done += kMostValues) {
-      const int piece = Min(kMostValues, values - done);
+    for (int done = 0; done < values; done += kMaxValues) {
+      const int piece = Min(kMaxValues, values - done);
       FreeStage();
       Load(from + 2 * done, 2 * piece);
       if (done == 0) prepare();
       AwaitLoads();
 #pragma unroll 1
-      for (int block = 0; block * kScaleBlock < piece; block += kLanesOfWarp / kLanesOfBlock) {
-        CastBlock(block + lane() / kLanesOfBlock, piece, pow2, cast, scales);
+      for (int block = 0; block * kScaleBlock < piece; block += kWarpSize / kLanesOfBlock) {
+        CastBlock(block + lane_id() / kLanesOfBlock, piece, pow2, cast, scales);
       }
       ptx::FenceProxyShared();
       __syncwarp();
       // Slots pad their rows, so the last piece may be rounded up.
       const uint32_t places = StoreToAll(warp, count, done, cast, AlignUp(piece, 16));
-      if (lane() >= CeilDiv(piece, kScaleBlock)) continue;
+      if (lane_id() >= CeilDiv(piece, kScaleBlock)) continue;
 #pragma unroll 1
       for (uint32_t rest = places; rest != 0; rest &= rest - 1) {
         std::byte* row = warp.terms[LowestBit(rest)].row;
-        reinterpret_cast<float*>(row + scales_offset)[done / kScaleBlock + lane()] = scales[lane()];
+        reinterpret_cast<float*>(row + scales_offset)[done / kScaleBlock + lane_id()] =
+            scales[lane_id()];
       }
     }
   }
@@ -119,20 +120,20 @@ class RowMovers {
   __device__ __forceinline__ void CastRowToFp4(WarpState& warp, int count, const std::byte* from,
                                                int values, float global, int64_t scales_offset,
                                                Prepare prepare) {
-    constexpr int kMostValues = 4096;
-    auto* cast = reinterpret_cast<uint64_t*>(stage_ + 2 * kMostValues);
-    auto* scales = reinterpret_cast<uint8_t*>(cast + kMostValues / kFp4Block);
-    static_assert(2 * kMostValues + kMostValues / 2 + kMostValues / kFp4Block <= kStageBytes);
+    constexpr int kMaxValues = 4096;
+    auto* cast = reinterpret_cast<uint64_t*>(stage_ + 2 * kMaxValues);
+    auto* scales = reinterpret_cast<uint8_t*>(cast + kMaxValues / kFp4Block);
+    static_assert(2 * kMaxValues + kMaxValues / 2 + kMaxValues / kFp4Block <= kStageBytes);
 #pragma unroll 1
-    for (int done = 0; done < values; done += kMostValues) {
-      const int piece = Min(kMostValues, values - done);
+    for (int done = 0; done < values; done += kMaxValues) {
+      const int piece = Min(kMaxValues, values - done);
       const int words = CeilDiv(piece, kFp4WordValues);
       FreeStage();
       Load(from + 2 * done, 2 * piece);
       if (done == 0) prepare();
       AwaitLoads();
 #pragma unroll 1
-      for (int block = lane(); block < 4 * words; block += kLanesOfWarp) {
+      for (int block = lane_id(); block < 4 * words; block += kWarpSize) {
         const Fp4Block result = block * kFp4Block < piece ? Fp4OfStaged(block, global) : Fp4Block{};
         cast[block] = result.values;
         scales[block] = result.scale;
@@ -145,7 +146,7 @@ class RowMovers {
       for (uint32_t rest = places; rest != 0; rest &= rest - 1) {
         auto* to = reinterpret_cast<uint32_t*>(warp.terms[LowestBit(rest)].row + scales_offset);
 #pragma unroll 1
-        for (int word = lane(); word < words; word += kLanesOfWarp) {
+        for (int word = lane_id(); word < words; word += kWarpSize) {
           to[done / kFp4WordValues + word] = reinterpret_cast<uint32_t*>(scales)[word];
         }
       }
@@ -159,7 +160,7 @@ class RowMovers {
     for (int done = 0; done < bytes; done += kStageBytes) {
       const int piece = Min(kStageBytes, bytes - done);
       if (!bulk) CopyWords(to + done, stage_, piece);
-      if (bulk && lane() == 0) ptx::BulkStore(to + done, ptx::SharedAddress(stage_), piece);
+      if (bulk && lane_id() == 0) ptx::BulkStore(to + done, ptx::SharedAddress(stage_), piece);
     }
     ptx::CommitBulkStores();
   }
@@ -171,9 +172,9 @@ class RowMovers {
     for (int done = 0; done < bytes; done += most) {
       const int piece = Min(most, bytes - done);
       LoadTerms(warp, count, done, piece);
-      if (lane() < count) {
-        ptx::BulkStore(to + lane() * stride + done, ptx::SharedAddress(stage_ + lane() * piece),
-                       piece);
+      if (lane_id() < count) {
+        ptx::BulkStore(to + lane_id() * stride + done,
+                       ptx::SharedAddress(stage_ + lane_id() * piece), piece);
       }
       ptx::CommitBulkStores();
     }
@@ -192,11 +193,11 @@ class RowMovers {
     std::byte* to = sum.to + 2 * first;
     if (sum.plain) {
 #pragma unroll 1
-      for (int at = 16 * lane(); at < piece; at += 2 * kStepBytes)
+      for (int at = 16 * lane_id(); at < piece; at += 2 * kStepBytes)
         SumPlain(warp, sum.terms, piece, at, to);
     } else {
 #pragma unroll 1
-      for (int at = 16 * lane(); at < piece; at += kStepBytes)
+      for (int at = 16 * lane_id(); at < piece; at += kStepBytes)
         SumParts<kNodes>(warp, sum.terms, piece, at, to);
     }
   }
@@ -233,10 +234,10 @@ class RowMovers {
   __device__ __forceinline__ void ClearStage() {
     FreeStage();
 #if __CUDA_ARCH__ >= 1000
-    if (lane() == 0) ptx::BulkZero(ptx::SharedAddress(stage_), kStageBytes);
+    if (lane_id() == 0) ptx::BulkZero(ptx::SharedAddress(stage_), kStageBytes);
 #else
 #pragma unroll 1
-    for (int at = 16 * lane(); at < kStageBytes; at += kStepBytes) {
+    for (int at = 16 * lane_id(); at < kStageBytes; at += kStepBytes) {
       *reinterpret_cast<uint4*>(stage_ + at) = {};
     }
 #endif
@@ -245,7 +246,7 @@ class RowMovers {
   }
 
   __device__ __forceinline__ void Load(const std::byte* from, int bytes) {
-    if (lane() != 0) return;
+    if (lane_id() != 0) return;
     ptx::ArriveExpecting(barrier_, bytes);
     ptx::BulkLoad(ptx::SharedAddress(stage_), from, bytes, barrier_);
   }
@@ -259,10 +260,10 @@ class RowMovers {
   __device__ __forceinline__ void LoadTerms(const WarpState& warp, int count, int offset,
                                             int piece) {
     FreeStage();
-    if (lane() == 0) ptx::ArriveExpecting(barrier_, count * piece);
+    if (lane_id() == 0) ptx::ArriveExpecting(barrier_, count * piece);
     __syncwarp();
 #pragma unroll 1
-    for (int i = lane(); i < count; i += kLanesOfWarp) {
+    for (int i = lane_id(); i < count; i += kWarpSize) {
       ptx::BulkLoadOnce(ptx::SharedAddress(stage_ + i * piece), warp.terms[i].row + offset, piece,
                         barrier_);
     }
@@ -273,13 +274,13 @@ class RowMovers {
   __device__ __forceinline__ void ZeroLeftOut(const WarpState& warp, int count, int piece) {
     bool any = false;
 #pragma unroll 1
-    for (int i = lane(); i < count; i += kLanesOfWarp) any |= IsLeftOut(warp.terms[i].weight);
+    for (int i = lane_id(); i < count; i += kWarpSize) any |= IsLeftOut(warp.terms[i].weight);
     if (!EXPERTD_RARELY(__any_sync(kAllLanes, any))) return;
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
       if (!IsLeftOut(warp.terms[i].weight)) continue;
 #pragma unroll 1
-      for (int at = 16 * lane(); at < piece; at += kStepBytes) {
+      for (int at = 16 * lane_id(); at < piece; at += kStepBytes) {
         *reinterpret_cast<uint4*>(stage_ + i * piece + at) = {};
       }
     }
@@ -291,7 +292,7 @@ class RowMovers {
   __device__ __forceinline__ static void CopyWords(std::byte* to, const std::byte* from,
                                                    int bytes) {
 #pragma unroll 1
-    for (int i = lane(); i < bytes / 8; i += kLanesOfWarp) {
+    for (int i = lane_id(); i < bytes / 8; i += kWarpSize) {
       reinterpret_cast<uint2*>(to)[i] = reinterpret_cast<const uint2*>(from)[i];
     }
   }
@@ -300,7 +301,7 @@ class RowMovers {
   __device__ __forceinline__ static uint32_t StoreToAll(const WarpState& warp, int count,
                                                         int offset, const std::byte* from,
                                                         int bytes) {
-    std::byte* row = lane() < count ? warp.terms[lane()].row : nullptr;
+    std::byte* row = lane_id() < count ? warp.terms[lane_id()].row : nullptr;
     const bool odd = row != nullptr && ((reinterpret_cast<uint64_t>(row) | bytes) & 15) != 0;
     if (row != nullptr && !odd) ptx::BulkStore(row + offset, ptx::SharedAddress(from), bytes);
     ptx::CommitBulkStores();
@@ -315,7 +316,7 @@ class RowMovers {
   __device__ __forceinline__ void CastBlock(int block, int values, bool pow2, std::byte* cast,
                                             float* scales) const {
     constexpr int kVectors = kScaleBlock / 8 / kLanesOfBlock;
-    const int first = block * kScaleBlock + lane() % kLanesOfBlock * 8;
+    const int first = block * kScaleBlock + lane_id() % kLanesOfBlock * 8;
     uint4 vectors[kVectors];
     uint32_t largest = 0;
 #pragma unroll

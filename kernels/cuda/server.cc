@@ -80,7 +80,7 @@ class KernelServer : public Server {
     StoreRelaxed(board_.draining, 1);
     const auto busy = [](const Chain& chain) { return chain.stocked; };
     while (std::ranges::any_of(chains_, busy) && SteadyNow() < deadline) {
-      // A ringer may lower the word again, so once is not enough.
+      // A doorbell kernel may lower the word again, so once is not enough.
       for (const Chain& chain : chains_) {
         if (chain.stocked) WriteNow(doorbell(chain).wake, kEveryGeneration).IgnoreError();
       }
@@ -208,7 +208,7 @@ class KernelServer : public Server {
       mutex_.Lock();
       chain.stocked = false;
     }
-    // With no kernel to come, a ringer must not wait for one.
+    // With no kernel to come, a doorbell kernel must not wait for one.
     StoreRelaxed(board_.abort, static_cast<uint64_t>(Abort::kEngineLost));
   }
 

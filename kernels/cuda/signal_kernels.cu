@@ -7,9 +7,9 @@
 namespace expertd::gpu {
 namespace {
 
-constexpr int kSendThreads = kLowLatencyWarps * kLanesOfWarp;
+constexpr int kSendThreads = kLowLatencyWarps * kWarpSize;
 constexpr int kGateWarps = 8;
-constexpr int kGateThreads = kGateWarps * kLanesOfWarp;
+constexpr int kGateThreads = kGateWarps * kWarpSize;
 
 __global__ void __launch_bounds__(kSendThreads, 1)
     expertd_signalled_send(const __grid_constant__ View view, const __grid_constant__ Command given,

@@ -11,7 +11,7 @@ namespace expertd::gpu {
 namespace {
 
 constexpr int kTallyThreads = 1024;
-constexpr int kTallyWarps = kTallyThreads / kLanesOfWarp;
+constexpr int kTallyWarps = kTallyThreads / kWarpSize;
 constexpr int kLoadsInFlight = 8;
 
 /// Writes an element of an output, or only notes whether it `differs`.
@@ -29,12 +29,12 @@ __device__ void Settle(const TallyJob& job, T& element, int value, bool& differs
 template <class Id>
 __device__ int CountIds(const TallyJob& job, int rank, int first, int experts, int32_t* counts,
                         bool& differs) {
-  const int lane = threadIdx.x % kLanesOfWarp;
-  const int warp_tokens = kLanesOfWarp / job.topk;
+  const int lane = threadIdx.x % kWarpSize;
+  const int warp_tokens = kWarpSize / job.topk;
   const int block_tokens = kTallyWarps * warp_tokens;
   const int k = lane % job.topk;
-  const uint32_t token_lanes = k == 0 ? kAllLanes >> (kLanesOfWarp - job.topk) << lane : 0;
-  const int own = threadIdx.x / kLanesOfWarp * warp_tokens + lane / job.topk;
+  const uint32_t token_lanes = k == 0 ? kAllLanes >> (kWarpSize - job.topk) << lane : 0;
+  const int own = threadIdx.x / kWarpSize * warp_tokens + lane / job.topk;
   // The thread has a token in each tile that starts before this. Spare lanes have none.
   const int end = lane / job.topk < warp_tokens ? job.tokens - own : 0;
   const int stored_end = k == 0 && job.token_in_rank != nullptr ? end : 0;
@@ -80,7 +80,7 @@ __device__ void TallyOf(const TallyJob& job, const ExpertMap& map) {
 
     const int of_warp =
         __reduce_add_sync(kAllLanes, CountIds<Id>(job, rank, first, experts, counts, differs));
-    if (threadIdx.x % kLanesOfWarp == 0) atomicAdd(&tokens, of_warp);
+    if (threadIdx.x % kWarpSize == 0) atomicAdd(&tokens, of_warp);
     __syncthreads();
 
     if (job.rank_counts != nullptr && threadIdx.x == 0)

@@ -4,10 +4,10 @@
 
 namespace expertd::gpu {
 
-constexpr int kThreads = kMaxWarps * kLanesOfWarp;
+constexpr int kThreads = kMaxWarps * kWarpSize;
 
 /// What sm_90 and sm_100 give a block.
-constexpr size_t kMostSharedBytes = 227 << 10;
+constexpr size_t kMaxSharedBytes = 227 << 10;
 
 using Threads = ThreadsOf<kMaxWarps>;
 
@@ -26,7 +26,7 @@ template <int kWarps, class Block>
 class TeamOf : public ThreadsOf<kWarps>, public RowMovers {
  public:
   using Memory = SharedMemoryOf<kWarps, Block>;
-  using ThreadsOf<kWarps>::lane;
+  using ThreadsOf<kWarps>::lane_id;
 
   __device__ explicit TeamOf(Memory& shared)
       : RowMovers(shared.stages[ThreadsOf<kWarps>::warp()],

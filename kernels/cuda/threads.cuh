@@ -1,11 +1,11 @@
 #pragma once
 
+#include "kernels/abi/atomics.h"
 #include "kernels/cuda/ptx.cuh"
-#include "kernels/protocol/atomics.h"
 
 namespace expertd::gpu {
 
-constexpr int kLanesOfWarp = 32;
+constexpr int kWarpSize = 32;
 constexpr uint32_t kAllLanes = 0xffffffff;
 
 /// The threads of a kernel, with nothing of their own.
@@ -14,11 +14,11 @@ struct ThreadsOf {
   __device__ static int block() { return blockIdx.x; }
   __device__ static int blocks() { return gridDim.x; }
   __device__ static int thread() { return threadIdx.x; }
-  __device__ static int threads() { return kWarps * kLanesOfWarp; }
-  __device__ static int warp() { return threadIdx.x / kLanesOfWarp; }
+  __device__ static int threads() { return kWarps * kWarpSize; }
+  __device__ static int warp() { return threadIdx.x / kWarpSize; }
   __device__ static int warps() { return kWarps; }
-  __device__ static int lane() { return threadIdx.x % kLanesOfWarp; }
-  __device__ static int lanes() { return kLanesOfWarp; }
+  __device__ static int lane_id() { return threadIdx.x % kWarpSize; }
+  __device__ static int warp_size() { return kWarpSize; }
 
   __device__ static void Sync() { __syncthreads(); }
   __device__ static bool SyncAny(bool value) { return __syncthreads_or(value) != 0; }
@@ -29,15 +29,15 @@ struct ThreadsOf {
 
   template <class Test>
   __device__ static uint32_t IdsWhere(int topk, Test test) {
-    return __ballot_sync(kAllLanes, lane() < topk && test(lane()));
+    return __ballot_sync(kAllLanes, lane_id() < topk && test(lane_id()));
   }
   __device__ static uint32_t IdsLike(int topk, const int32_t* values, int k) {
-    return __match_any_sync(kAllLanes >> (kLanesOfWarp - topk), values[k]);
+    return __match_any_sync(kAllLanes >> (kWarpSize - topk), values[k]);
   }
 
   template <class Get>
   __device__ static int OnOneLane(Get get) {
-    return __shfl_sync(kAllLanes, lane() == 0 ? get() : 0, 0);
+    return __shfl_sync(kAllLanes, lane_id() == 0 ? get() : 0, 0);
   }
   __device__ static void Announce(uint64_t& word, uint64_t value) { RaiseRelease(word, value); }
   __device__ static void Prefetch(const std::byte* address) { ptx::Prefetch(address); }

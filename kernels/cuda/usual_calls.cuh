@@ -7,7 +7,7 @@
 
 #include <cstring>
 
-#include "kernels/protocol/window.h"
+#include "kernels/abi/window.h"
 
 namespace expertd::gpu {
 

@@ -2,22 +2,9 @@
 
 #include <algorithm>
 
-#include "kernels/cpu/backend.h"
-#include "kernels/cuda/backend.h"
 #include "kernels/protocol/doorbell.h"
 
 namespace expertd {
-
-absl::StatusOr<std::unique_ptr<Backend>> Backend::Open(BackendKind kind,
-                                                       [[maybe_unused]] std::string_view device) {
-  if (kind == BackendKind::kCpu) return cpu::OpenBackend();
-#if EXPERTD_CUDA
-  return gpu::OpenBackend(device);
-#else
-  return absl::FailedPreconditionError(
-      "this build of expertd has no CUDA backend; build it where CMake finds nvcc");
-#endif
-}
 
 absl::Status InitializeWindow(Backend& backend, const View& view, uint64_t first_sequence,
                               const WindowStart& start) {

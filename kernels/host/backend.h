@@ -12,8 +12,8 @@
 #include "absl/time/time.h"
 #include "base/fd.h"
 #include "base/status.h"
+#include "kernels/abi/window.h"
 #include "kernels/host/allocation.h"
-#include "kernels/protocol/window.h"
 
 namespace expertd {
 
@@ -159,8 +159,8 @@ class Backend {
   /// Holds the stream until all rows of a combine are signalled, as signal_gate.h says.
   virtual absl::Status Gate(const View& view, const Command& command, const RowSignals& signals,
                             Stream stream) = 0;
-  /// Hands a command to a persistent kernel, and holds the stream as ringer.h says. That kernel
-  /// checks it, and puts a refusal on the board.
+  /// Hands a command to a persistent kernel, and holds the stream as doorbell_kernel.h says. That
+  /// kernel checks it, and puts a refusal on the board.
   virtual absl::Status Ring(const View& view, const Ringing& ringing, Stream stream) = 0;
   virtual absl::Status Stage(const StagePlan& plan, Stream stream) = 0;
   virtual absl::Status Tally(const TallyJob& job, Stream stream) = 0;

@@ -8,7 +8,7 @@
 #include "absl/types/span.h"
 #include "base/futex.h"
 #include "kernels/host/failures.h"
-#include "kernels/protocol/ringer.h"
+#include "kernels/protocol/doorbell_kernel.h"
 
 namespace expertd {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/status.h"
-#include "kernels/protocol/window.h"
+#include "kernels/abi/window.h"
 
 namespace expertd {
 
@@ -31,15 +31,16 @@ absl::StatusOr<WindowLayout> MakeWindowLayout(int ranks, uint64_t slot_bytes, ui
 /// The same for its pipelines. A `depth` of 0 takes the default.
 absl::Status AddPipes(WindowLayout& layout, uint64_t bytes, int depth);
 
-/// What to ring for a checked command, given with its references and with the ringer's addresses.
+/// What to ring for a checked command, given with its references and with the doorbell kernel's
+/// addresses.
 Ringing RingingOf(const View& view, const Command& referenced, const Command& addressed);
 
 /// A doorbell's bit in Board::doorbells_used.
 constexpr uint64_t DoorbellBit(int lane, Protocol protocol) {
   return uint64_t{1} << (protocol * kLanes + lane);
 }
-/// Comes before a ringer is launched. An engine serves a doorbell only once it has been told of it
-/// so, which takes a system call the first time.
+/// Comes before a doorbell kernel is launched. An engine serves a doorbell only once it has been
+/// told of it so, which takes a system call the first time.
 void NoteRinging(Board& board, const Ringing& ringing);
 
 }  // namespace expertd

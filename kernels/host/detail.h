@@ -4,8 +4,8 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/protocol/atomics.h"
-#include "kernels/protocol/board.h"
+#include "kernels/abi/atomics.h"
+#include "kernels/abi/board.h"
 
 namespace expertd {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "base/status.h"
-#include "kernels/protocol/board.h"
+#include "kernels/abi/board.h"
 
 namespace expertd {
 

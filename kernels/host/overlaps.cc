@@ -2,8 +2,8 @@
 
 #include <array>
 
+#include "kernels/abi/check.h"
 #include "kernels/host/failures.h"
-#include "kernels/protocol/check.h"
 
 namespace expertd {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/status.h"
-#include "kernels/protocol/window.h"
+#include "kernels/abi/window.h"
 
 namespace expertd {
 

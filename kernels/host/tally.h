@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/protocol/geometry.h"
+#include "kernels/abi/geometry.h"
 
 namespace expertd {
 

@@ -174,7 +174,7 @@ EXPERTD_HD int ListBiases(Context& c, int token, bool alone, Term* terms) {
     const bool last = alone && (bias == kBias1 || c.command.buffers[kBias1] == 0);
     const uint16_t flags = !RoundsOnce(c) ? Term::kAdds : last ? Term::kCloses : 0;
     Unit* rows = c.template buffer<Unit>(static_cast<Buffer>(bias));
-    if (c.team.lane() == 0)
+    if (c.team.lane_id() == 0)
       terms[count] = {rows + int64_t{token} * c.inbox().value_units, 1.0F, flags};
     ++count;
   }

@@ -12,17 +12,17 @@
 namespace expertd::low_latency {
 
 /// With no more tokens than this on any rank, a send half does not ask whether it could sum.
-constexpr int kMostTokensSentAsRows = 4;
+constexpr int kMaxTokensSentAsRows = 4;
 
 /// How long a send half waits for weights: about half of what sending every row would cost.
-EXPERTD_HD uint64_t PatienceNs(int most_tokens, int hidden) {
+EXPERTD_HD uint64_t PatienceNs(int largest_batch, int hidden) {
   constexpr uint32_t kLeastNs = 3000;
-  return kLeastNs + static_cast<uint32_t>(most_tokens * hidden) / 128;
+  return kLeastNs + static_cast<uint32_t>(largest_batch * hidden) / 128;
 }
 
 /// How this rank returns rows. Every block works it out for itself, from the handle.
 struct Returns {
-  int most_tokens;
+  int largest_batch;
   /// The two Forms that it may take.
   uint32_t summed;
   uint32_t unsummed;
@@ -34,14 +34,15 @@ struct Returns {
 
   template <class Context>
   EXPERTD_HD static Returns For(const Context& c) {
-    const int most = Min<uint32_t>(InHandle<HandleHeader>(c, 0)->most_tokens, c.shape().max_tokens);
+    const int most =
+        Min<uint32_t>(InHandle<HandleHeader>(c, 0)->largest_batch, c.shape().max_tokens);
     const auto form = [&](int rows) {
       return Form::kPresent | (c.may_mark(most * rows) ? Form::kMarked : 0);
     };
     const bool has_parts = !c.by_token() && !RoundsOnce(c);
     return {most, form(1) | Form::kSummed, form(c.geometry.unsummed_rows),
             c.by_token() || (has_parts && c.fused()),
-            has_parts && !c.fused() && most > kMostTokensSentAsRows};
+            has_parts && !c.fused() && most > kMaxTokensSentAsRows};
   }
 
   EXPERTD_HD bool sums_for(int owner) const {
@@ -112,7 +113,7 @@ template <class Context>
 EXPERTD_HD void FindLateOwners(Context& c, const HandleHeader& handle, Returns& returns) {
   auto& team = c.team;
   uint32_t* late = c.block.late;
-  const uint64_t deadline = team.Now() + PatienceNs(returns.most_tokens, c.shape().hidden);
+  const uint64_t deadline = team.Now() + PatienceNs(returns.largest_batch, c.shape().hidden);
   ForEachHeaderPacket(c, [&](int owner, int packet) {
     const auto came = [&](const Packet& theirs) {
       return theirs.is_of(c.state.step) && AreEqual(theirs, {HeaderPacket(c, handle, packet)});
@@ -242,7 +243,7 @@ struct Return {
       used &= c.team.IdsWhere(topk, [&](int k) { return (alike[k] & BitsBelow(k)) == 0; });
       if (PopCount(used) > c.geometry.unsummed_rows) return false;
     }
-    return used != 0 && stray == 0 && InRange32(token, returns.most_tokens);
+    return used != 0 && stray == 0 && InRange32(token, returns.largest_batch);
   }
 };
 

@@ -56,7 +56,7 @@ struct Form {
 struct Opening {
   static constexpr int kCountBits = 13;
   static constexpr int kBits = Form::kBits + kCountBits;
-  static_assert(kMostLowLatencyTokens < 1 << kCountBits);
+  static_assert(kMaxLowLatencyTokens < 1 << kCountBits);
 
   /// 0 for a source that the step goes without.
   uint32_t bits;
@@ -120,7 +120,7 @@ struct Shared {
   /// 1 + a rank whose routing is out of range, or 0.
   int32_t unsound;
   /// The largest batch of any source.
-  uint32_t most_tokens;
+  uint32_t largest_batch;
   /// A bit for each answer that sources have given where this rank agrees with any.
   uint32_t answers;
   /// The complement of the index of the first id that is out of range, or 0.
@@ -166,7 +166,7 @@ struct Shared {
     int end;
 
     EXPERTD_HD static Tables For(const InboxLayout& inbox, int ranks) {
-      const int columns = inbox.most_columns;
+      const int columns = inbox.max_columns;
       return {kTileWords * columns, (kTileWords + 1) * columns, (kTileWords + 2) * columns,
               (kTileWords + 3) * columns, (kTileWords + 3) * columns + (ranks + 1) * inbox.columns};
     }
@@ -180,10 +180,10 @@ struct Shared {
   }
 
   /// What any command of a group of so many ranks needs.
-  static size_t most_bytes(int ranks) {
+  static size_t max_bytes(int ranks) {
     InboxLayout inbox{};
     inbox.columns = CeilDiv(kMaxExperts, ranks) + 1;
-    inbox.most_columns = static_cast<int32_t>(AlignUp(inbox.columns, 8));
+    inbox.max_columns = static_cast<int32_t>(AlignUp(inbox.columns, 8));
     const size_t used = Max(Tables::For(inbox, ranks).end * sizeof(uint32_t), sizeof terms);
     return offsetof(Shared, words) + AlignUp(used, sizeof(Unit));
   }
@@ -317,9 +317,9 @@ EXPERTD_HD Context<Team> ContextOf(Team& team) {
 template <class Team, class Visit>
 EXPERTD_HD void ForEachLane(Team& team, Visit visit) {
 #ifdef __CUDA_ARCH__
-  visit(team.lane());
+  visit(team.lane_id());
 #else
-  for (int lane = team.lane(); lane < kPieceUnits; lane += team.lanes()) visit(lane);
+  for (int lane = team.lane_id(); lane < kPieceUnits; lane += team.warp_size()) visit(lane);
 #endif
 }
 

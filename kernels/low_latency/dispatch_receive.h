@@ -70,7 +70,7 @@ EXPERTD_HD void AwaitTotals(Context& c, const Totals& totals, bool replays) {
       BlockAdd(totals.before(later, column), rows);
     }
     if (column != 0) return;
-    BlockMax(c.block.most_tokens, Min(opening.count(), c.shape().max_tokens));
+    BlockMax(c.block.largest_batch, Min(opening.count(), c.shape().max_tokens));
     NoteSource(c, source, opening, replays);
   });
   team.Sync();
@@ -90,7 +90,7 @@ EXPERTD_HD void PackTotals(Context& c, const Totals& totals) {
     for (int earlier = 0; earlier < expert; earlier += 8) {
       Unrolled<8>([&](int i) { first += earlier + i < expert ? totals.padded[earlier + i] : 0; });
     }
-    totals.firsts[expert] = Min(first, kMostPackedRows);
+    totals.firsts[expert] = Min(first, kMaxPackedRows);
   });
   c.team.Sync();
 }
@@ -278,7 +278,7 @@ EXPERTD_HD void DeliverSpan(Context& c, const Totals& totals, int source, int to
 /// Writes the counts and the handle's header at once. Recover() takes them back if any block fails.
 template <class Context>
 EXPERTD_HD void ReportCounts(Context& c, const Totals& totals) {
-  CloseDispatch(c, totals, true, static_cast<int>(c.block.most_tokens));
+  CloseDispatch(c, totals, true, static_cast<int>(c.block.largest_batch));
   if (EXPERTD_RARELY(c.command.buffers[kMissing] != 0)) WriteMissing(c);
   // The totals of a source that disagrees mean nothing.
   if (c.team.thread() == c.team.threads() / 2 &&
@@ -295,7 +295,7 @@ EXPERTD_HD void ReceiveDispatch(Context& c, bool replays) {
   AwaitTotals(c, totals, replays);
   // The token layout packs its experts only to report where they end.
   if (!ByExpert(c) && PacksExperts(c) && (IsExpanded(c) || c.closes())) PackTotals(c, totals);
-  const int rows = static_cast<int>(c.block.most_tokens) * c.ranks();
+  const int rows = static_cast<int>(c.block.largest_batch) * c.ranks();
   if (c.closes()) ReportCounts(c, totals);
   EXPERTD_ROLLED
   for (Turn turn = Turn::First(c.team, c.movers(1), spans); turn.row < rows;

@@ -128,7 +128,7 @@ EXPERTD_COLD void ClearTile(Team team, bool goes_on) {
   const auto c = ContextOf(team);
   const Tile tile = TileOf(c);
   team.Sync();
-  ForEach(team, c.inbox().most_columns, [&](int column) {
+  ForEach(team, c.inbox().max_columns, [&](int column) {
     tile.running[column] = goes_on ? tile.Before(kTileTokens, column) : 0;
     tile.bitmap[column] = {};
   });
@@ -237,7 +237,7 @@ EXPERTD_HD void CastAndSend(Context& c, uint32_t form, const Turn& turn) {
       Unrolled<kCount>([&](int i) {
         loaded[i] = team.LoadToCast(row, first + i * kPieceUnits, c.shape().hidden);
       });
-      if (run == begin && lane == team.lane()) readers.Find(c, form);
+      if (run == begin && lane == team.lane_id()) readers.Find(c, form);
       Unrolled<kCount>([&](int i) {
         casts[i] = team.CastUnit(loaded[i], c.shape().format == Format::kCastFp8Pow2);
       });
@@ -316,7 +316,7 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
                                      : c.team.Load(row + (first + offset) * sizeof(Unit));
         });
       }
-      if (run == span.begin && lane == c.team.lane()) readers.Find(c, form);
+      if (run == span.begin && lane == c.team.lane_id()) readers.Find(c, form);
       readers.ForEach(c, form, token, first, [&](Unit* to) {
         loaded.ForEach([&](int offset, Unit& unit) { PutOpaque(c, to + offset, unit, key); });
       });

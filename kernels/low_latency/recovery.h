@@ -61,7 +61,7 @@ EXPERTD_HD void FailStep(Context& c) {
   if (team.thread() == 0) FailAsHeadersSay(c);
   ForEach(team, c.ranks(), [&](int source) {
     const bool published = !c.lacks(source) && HasPublished(c, source);
-    if (published && At<Header>(c.slot_from(source), 0)->extent.where == Where::kLent) {
+    if (published && At<Header>(c.slot_from(source), 0)->extent.where == Where::kZeroCopy) {
       AddRelease(c.lane(source).credits[c.rank()], kWhole);
     }
   });
@@ -99,7 +99,7 @@ EXPERTD_HD bool Recover(Team grid, uint32_t trouble, bool failed) {
   }
   const bool broken = team.SyncAny(masked || LoadRevocation(view));
   if (team.thread() == 0)
-    shared.fault_claimed = shared.trouble = shared.most_tokens = shared.unsound = 0;
+    shared.fault_claimed = shared.trouble = shared.largest_batch = shared.unsound = 0;
   if (!broken && (trouble & Trouble::kDropped) != 0) {
     ForEach(team, c.ranks(), [&](int source) {
       if (LoadRelaxed(c.flag(source)) >= kMaskedFlag) MaskSource(view, lane, source);

@@ -137,7 +137,7 @@ EXPERTD_HD uint64_t AwaitBlocks(Context& c) {
 /// follows the posts that peers wait for, on a thread that has no header to check.
 template <class Context>
 EXPERTD_HD void LoadForClosing(Context& c) {
-  if (c.team.thread() != Max(c.team.threads() - 1 - 2 * c.team.lanes(), 0)) return;
+  if (c.team.thread() != Max(c.team.threads() - 1 - 2 * c.team.warp_size(), 0)) return;
   const bool reads_board = EXPERTD_RARELY(c.masks()) && c.receives();
   const uint64_t abort = reads_board ? LoadRelaxed(c.view.board->abort) : 0;
   const uint64_t revocation = LoadRelaxed(c.view.control(c.rank()).revocation);

@@ -18,7 +18,7 @@ struct RowList {
   /// A block that has more rows than this lists the next ones when these have gone.
   static constexpr int kEnough = 2048;
   /// Each warp learns that the list has enough by adding an entry's rows to it.
-  static constexpr int kMost = kEnough + (kLowLatencyWarps + 1) * kMaxTopk;
+  static constexpr int kMax = kEnough + (kLowLatencyWarps + 1) * kMaxTopk;
 
   struct Row {
     /// -1 once it has come.
@@ -31,9 +31,9 @@ struct RowList {
 
   uint32_t listed;
   uint32_t ready;
-  Row rows[kMost];
+  Row rows[kMax];
   /// The `ready` ones of `rows`, in the order in which they were found.
-  uint16_t order[kMost];
+  uint16_t order[kMax];
 };
 
 /// Lists the rows of a warp's entries from `number` on, and moves that on. Returns whether the warp

@@ -1,7 +1,7 @@
 // Keeps a GIN queue from filling up, since a put into a full one spins with no way out.
 #pragma once
 
-#include "kernels/protocol/portable.h"
+#include "kernels/abi/portable.h"
 
 namespace expertd {
 

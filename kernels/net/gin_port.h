@@ -13,7 +13,7 @@
 #pragma once
 
 #include "kernels/net/gin_credits.h"
-#include "kernels/net/port.h"
+#include "kernels/protocol/port.h"
 
 namespace expertd {
 

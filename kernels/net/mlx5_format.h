@@ -1,7 +1,7 @@
 // The bytes that an mlx5 NIC reads and writes, as 64-bit words. The NIC is big-endian.
 #pragma once
 
-#include "kernels/protocol/portable.h"
+#include "kernels/abi/portable.h"
 
 namespace expertd::mlx5 {
 

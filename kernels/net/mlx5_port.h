@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/net/mlx5_queue.h"
-#include "kernels/net/port.h"
+#include "kernels/protocol/port.h"
 
 namespace expertd::mlx5 {
 

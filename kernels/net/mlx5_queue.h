@@ -6,13 +6,13 @@
 // fills the slot and marks it. Whoever finds nobody ringing rings for all the marked slots.
 #pragma once
 
+#include "kernels/abi/atomics.h"
 #include "kernels/net/mlx5_format.h"
-#include "kernels/protocol/atomics.h"
 
 namespace expertd::mlx5 {
 
 constexpr uint32_t kFewestSlots = 64;
-constexpr uint32_t kMostSlots = 1024;
+constexpr uint32_t kMaxSlots = 1024;
 
 /// What a queue shares with the NIC.
 struct Rings {
@@ -116,7 +116,8 @@ class SendQueue {
     return raised && ended >= count ? Progress::kReached : Progress::kPending;
   }
 
-  /// The ringer may be another lane of this warp, and a loop that only polls would starve it.
+  /// The doorbell kernel may be another lane of this warp, and a loop that only polls would starve
+  /// it.
   EXPERTD_HD static void GiveWay() {
 #ifdef __CUDA_ARCH__
     __nanosleep(100);
@@ -171,7 +172,7 @@ class SendQueue {
   uint64_t abandoned_ = 0;
   /// The low half of how many requests were rung, and below it the callers of Publish() to serve.
   alignas(128) uint64_t turn_ = 0;
-  alignas(128) uint64_t marks_[kMostSlots / 64] = {};
+  alignas(128) uint64_t marks_[kMaxSlots / 64] = {};
 };
 
 }  // namespace expertd::mlx5

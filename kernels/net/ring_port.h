@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/futex.h"
-#include "kernels/net/port.h"
+#include "kernels/protocol/port.h"
 
 namespace expertd {
 

@@ -1,7 +1,7 @@
 // How a persistent kernel checks a command that a worker has rung.
 #pragma once
 
-#include "kernels/protocol/check.h"
+#include "kernels/abi/check.h"
 #include "kernels/protocol/run.h"
 
 namespace expertd {
@@ -16,7 +16,7 @@ struct Admitted {
   /// With addresses.
   Command command;
   Geometry geometry;
-  /// What that had before any rows were lent.
+  /// What that had before the call chose zero-copy.
   Where where;
   int32_t round_tokens;
   BufferNeed needs[kBuffers];
@@ -116,7 +116,7 @@ EXPERTD_HD Fault AdmitShape(Team& team, const View& view, const Service& service
     admitted.round_tokens = geometry.round_tokens;
   }
   // One lane of each warp, since each buffer takes a branch of its own.
-  for (int i = team.warp(); i < kBuffers && team.lane() == 0; i += team.warps()) {
+  for (int i = team.warp(); i < kBuffers && team.lane_id() == 0; i += team.warps()) {
     admitted.needs[i] = NeedOf(view, rung, geometry, static_cast<Buffer>(i));
   }
   return {};

@@ -2,7 +2,7 @@
 //
 // The protocol is written for a Team: a grid of blocks, each of warps, each of lanes. It offers
 //
-//   block() blocks() thread() threads() warp() warps() lane() lanes()
+//   block() blocks() thread() threads() warp() warps() lane_id() warp_size()
 //   Sync()  SyncAny(bool)  SyncWarp()      barriers; SyncAny returns the OR of all threads' values
 //   Now()  Pause(waited_ns)                a clock in nanoseconds, and what to do between polls
 //   IdsWhere(topk, test)                   for a whole warp: a bit for each id k with test(k)
@@ -36,9 +36,9 @@
 //   FenceRows()                              orders earlier accesses before later moves of rows
 #pragma once
 
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
+#include "kernels/abi/geometry.h"
 #include "kernels/protocol/fp8_scale.h"
-#include "kernels/protocol/geometry.h"
 
 namespace expertd {
 
@@ -94,7 +94,7 @@ struct SourceRow {
   int32_t scale_word_stride;
 };
 
-constexpr int kMostRowsInFlight = 4;
+constexpr int kMaxRowsInFlight = 4;
 
 /// The token that a warp works on. The arrays are indexed by the token's ids.
 struct WarpState {
@@ -112,7 +112,7 @@ struct WarpState {
   struct {
     int32_t source;
     int32_t index;
-  } waiting[kMostRowsInFlight];
+  } waiting[kMaxRowsInFlight];
 };
 
 struct PlanScratch {
@@ -173,7 +173,7 @@ struct ThreadContext {
   bool failed = false;
   /// Whether block.sources holds a publication of every rank.
   bool heard_all = false;
-  /// Whether any of them may be lent.
+  /// Whether any of them may be zero-copy.
   bool borrows = false;
   /// Where the addresses of the command's buffers are read from, each time that one is needed.
   const Command* whole = &command;

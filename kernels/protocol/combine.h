@@ -9,9 +9,9 @@ namespace expertd {
 template <class Context>
 EXPERTD_HD Fault LoadStarts(Context& c, const HandleHeader& handle) {
   const int32_t* starts = InHandle<int32_t>(c, HandleLayout::kStarts);
-  bool disordered = !InRange(handle.most_tokens, kMaxTokens + 1) ||
-                    handle.most_tokens < c.command.tokens ||
-                    (c.shape().max_tokens != 0 && handle.most_tokens > c.shape().max_tokens);
+  bool disordered = !InRange(handle.largest_batch, kMaxTokens + 1) ||
+                    handle.largest_batch < c.command.tokens ||
+                    (c.shape().max_tokens != 0 && handle.largest_batch > c.shape().max_tokens);
   ForEach(c.team, c.ranks() + 1, [&](int owner) {
     const int32_t start = starts[owner];
     disordered |= start < (owner == 0 ? 0 : starts[owner - 1]);
@@ -33,7 +33,7 @@ EXPERTD_HD Fault LoadStarts(Context& c, const HandleHeader& handle) {
 /// differ on the largest batch, so under the policy `mask` they take the largest that there can be.
 template <class Context>
 EXPERTD_HD int TokensToCover(const Context& c, const HandleHeader& handle) {
-  return c.masks() ? c.shape().max_tokens : handle.most_tokens;
+  return c.masks() ? c.shape().max_tokens : handle.largest_batch;
 }
 
 /// Reads the handle's header, or zeros in its place if the handle is bad, and notes whose it is.
@@ -55,7 +55,7 @@ template <class Context>
 EXPERTD_HD CombineRound PlanRound(const Context& c, const HandleHeader& handle, int first_token) {
   const Geometry& g = c.geometry;
   const int tokens = TokensToCover(c, handle);
-  const bool many = handle.most_tokens > kMostUnsummedTokens;
+  const bool many = handle.largest_batch > kMaxUnsummedTokens;
   const bool fused = c.command.phase == Phase::kBoth;
   // A peer that has seen more ranks may have seen a larger batch, and then needs the weights.
   const bool needed = handle.partial != 0;
@@ -86,7 +86,7 @@ EXPERTD_HD CombineChunks PlanChunks(const Context& c, const CombineRound& round)
     return one;
   }
   const int warps = c.team.blocks() * c.team.warps();
-  const int each = warps * Max(CeilDiv(round.tokens, kMostCombineChunks * warps),
+  const int each = warps * Max(CeilDiv(round.tokens, kMaxCombineChunks * warps),
                                CeilDiv(c.team.kChunkBytesOfWarp, c.geometry.row_bytes));
   return round.tokens >= 2 * each ? CombineChunks{CeilDiv(round.tokens, each), each} : one;
 }
@@ -139,7 +139,7 @@ EXPERTD_HD bool ReadCombineHeaders(Context& c, const CombineRound& round, const 
 /// Sends and sums a round, as far as the command's phase goes. Returns the tokens of each owner
 /// that it has covered, or -1 if the command ends here.
 template <class Context>
-EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int most_tokens,
+EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int largest_batch,
                         const Fault& fault) {
   auto& team = c.team;
   const bool sends = c.sends() && !fault;
@@ -170,7 +170,7 @@ EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int most_tokens,
     }
     // Warps take turns, so that half of them send while the others sum.
     if (!sound || !read || (chunk < chunks.count - 1 && (chunk + team.warp()) % 2 == 0)) continue;
-    if (c.by_token() && AllInPlace(c)) covered = most_tokens;
+    if (c.by_token() && AllInPlace(c)) covered = largest_batch;
     EXPERTD_ROLLED
     for (; summed < (last ? chunks.count : chunk) &&
            (last || ReturnSoon(c, (summed + 1) * chunks.tokens));
@@ -192,13 +192,13 @@ template <class Context>
 EXPERTD_HD void Combine(Context& c) {
   HandleHeader handle;
   const Fault fault = OpenHandle(c, handle);
-  const int most_tokens = TokensToCover(c, handle);
+  const int largest_batch = TokensToCover(c, handle);
   int first_token = 0;
   do {
-    const int covered = RunRound(c, PlanRound(c, handle, first_token), most_tokens, fault);
+    const int covered = RunRound(c, PlanRound(c, handle, first_token), largest_batch, fault);
     if (covered < 0) return;
     first_token += covered;
-  } while (first_token < most_tokens);
+  } while (first_token < largest_batch);
 }
 
 /// Fills the results with NaN. The last block to finish calls this. Right values of

@@ -153,7 +153,7 @@ EXPERTD_HD int ListBiases(Context& c, int64_t offset, int first) {
   for (int bias = kBias0; bias <= kBias1; ++bias) {
     if (c.command.buffers[bias] == 0) continue;
     std::byte* row = c.buffer(static_cast<Buffer>(bias)) + offset;
-    if (c.team.lane() == 0)
+    if (c.team.lane_id() == 0)
       c.warp().terms[first] = {row, 1.0F, RoundsOnce(c) ? Fold::kOpen : Fold::kAdd};
     ++first;
   }
@@ -174,7 +174,7 @@ EXPERTD_HD void OpenTokenSum(Context& c, int token, Part part, List list) {
     return listed[i].fold != Fold::kAdd;
   }) == 0;
   const int terms = biases_last ? ListBiases(c, offset, rows) : first + rows;
-  if (c.team.lane() != 0) return;
+  if (c.team.lane_id() != 0) return;
   if (RoundsOnce(c) && terms != 0) warp.terms[terms - 1].fold = Fold::kClose;
   warp.sum = {c.buffer(kOut) + offset, terms, part.values, plain};
 }

@@ -106,7 +106,7 @@ template <class Context>
 EXPERTD_HD Extent CombineExtent(const Context& c, const CombineRound& round, int owner) {
   Extent extent{WhereFor(c, owner), round.summed ? 1 : 0, round.first_token, round.tokens};
   extent.entries = EntriesFrom(c, owner);
-  const bool in_place = c.where() == Where::kLent || c.geometry.rows == 0;
+  const bool in_place = c.where() == Where::kZeroCopy || c.geometry.rows == 0;
   extent.rounds = in_place && c.command.buffers[kXWeights] == 0 ? 0 : 1;
   if (extent.where == Where::kPushed) {
     extent.row_stride = static_cast<int32_t>(c.geometry.slot.row_stride);
@@ -212,7 +212,7 @@ EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, ChunkTok
   std::byte* to = c.view.window(owner) + CombineRowsOffset(c, round) + 2 * part.first +
                   index * (round.summed ? 1 : g.unsummed_rows) * g.slot.row_stride;
   if (round.summed) {
-    if (c.team.lane() == 0) warp.sum = {to, count, part.values, true, 0, weights};
+    if (c.team.lane_id() == 0) warp.sum = {to, count, part.values, true, 0, weights};
   } else {
     c.team.GatherRows(warp, count, 2 * part.values, to, g.slot.row_stride);
   }
@@ -228,13 +228,13 @@ struct CombineChunks {
   /// [chunk, and one more][owner]: its first entry.
   template <class Context>
   EXPERTD_HD static int32_t* begins(const Context& c, int chunk) {
-    static_assert((2 * kMostCombineChunks + 1) * (kMaxNodeRanks + 1) <= kMaxExperts);
+    static_assert((2 * kMaxCombineChunks + 1) * (kMaxNodeRanks + 1) <= kMaxExperts);
     return reinterpret_cast<int32_t*>(c.block.counts) + chunk * (c.ranks() + 1);
   }
   /// [chunk][owner, and one more]: the entries to send for the owners before it.
   template <class Context>
   EXPERTD_HD static int32_t* starts(const Context& c, int chunk) {
-    return begins(c, kMostCombineChunks + 1 + chunk);
+    return begins(c, kMaxCombineChunks + 1 + chunk);
   }
 };
 

@@ -10,7 +10,7 @@ namespace expertd {
 /// What the first round tells of the whole operation.
 struct DispatchOutcome {
   int rounds = 1;
-  int most_tokens = 0;
+  int largest_batch = 0;
   bool delivers = false;
 };
 
@@ -34,7 +34,7 @@ EXPERTD_HD DispatchOutcome OpenDispatch(Context& c) {
   EXPERTD_ROLLED
   for (int source = 0; source < c.ranks(); ++source) {
     outcome.rounds = Max(outcome.rounds, c.block.sources[source].rounds);
-    outcome.most_tokens = Max(outcome.most_tokens, c.block.sources[source].batch_tokens);
+    outcome.largest_batch = Max(outcome.largest_batch, c.block.sources[source].batch_tokens);
   }
   // A rank that overflows still takes every round, since its peers need its rows.
   outcome.delivers = CheckCapacity(c, TotalsOf(c)) && CheckSameSources(c);
@@ -68,7 +68,7 @@ EXPERTD_HD int Dispatch(Context& c) {
   }
   PadOutIds(c, outcome.delivers ? c.block.starts[c.ranks()] : 0);
   if (outcome.delivers) ClearPadding(c, TotalsOf(c));
-  return outcome.most_tokens;
+  return outcome.largest_batch;
 }
 
 /// Whether the command is to run only after a good count, and the lane's last operation was a bad
@@ -82,7 +82,7 @@ EXPERTD_HD bool FollowsFailedCount(const Context& c) {
 /// Writes the counts and the handle's header, or zeros and poison unless the dispatch has
 /// `succeeded`. One block calls this, and each output has a warp of its own.
 template <class Context, class Totals>
-EXPERTD_HD void CloseDispatch(Context& c, const Totals& totals, bool succeeded, int most_tokens) {
+EXPERTD_HD void CloseDispatch(Context& c, const Totals& totals, bool succeeded, int largest_batch) {
   const Command& command = c.command;
   const int experts = LocalExperts(c);
   const int ranks = c.ranks();
@@ -113,7 +113,7 @@ EXPERTD_HD void CloseDispatch(Context& c, const Totals& totals, bool succeeded, 
            [&](int source) { return totals.start(source); });
   if (c.team.thread() != 0) return;
   HandleHeader handle = HandleFor(c);
-  handle.most_tokens = most_tokens;
+  handle.largest_batch = largest_batch;
   handle.dispatch = succeeded ? DispatchName(command.lane, c.state.sequence) : 0;
   handle.origin = c.view.control(c.rank()).origin;
   EXPERTD_ROLLED

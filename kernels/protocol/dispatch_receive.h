@@ -10,7 +10,7 @@ namespace expertd {
 /// Checks what an extent says of its source's whole batch. Under the policy `mask` that has one
 /// round.
 template <class Context>
-EXPERTD_HD bool SoundBatch(const Context& c, const Extent& e) {
+EXPERTD_HD bool IsInBounds(const Context& c, const Extent& e) {
   const int max_tokens = c.shape().max_tokens != 0 ? c.shape().max_tokens : kMaxTokens;
   return InRange(e.batch_tokens, max_tokens + 1) && InRange(e.batch_entries, e.batch_tokens + 1) &&
          InRange(e.rounds, c.masks() ? 2 : kMaxTokens + 1);
@@ -19,7 +19,7 @@ EXPERTD_HD bool SoundBatch(const Context& c, const Extent& e) {
 template <class Context>
 EXPERTD_HD bool SoundDispatchExtent(const Context& c, const Extent& e) {
   const Geometry& g = c.geometry;
-  if (!SoundBatch(c, e) || !InRange(e.tokens, e.batch_tokens + 1) ||
+  if (!IsInBounds(c, e) || !InRange(e.tokens, e.batch_tokens + 1) ||
       !InRange(e.first_token, e.batch_tokens - e.tokens + 1) || !InRange(e.entries, e.tokens + 1) ||
       !InRange(e.first_entry, e.batch_tokens + 1) ||
       g.slot.scales(e.entries) > c.view.layout.slot_bytes) {
@@ -169,8 +169,8 @@ EXPERTD_HD void DeliverScales(Context& c, const uint32_t* from, int word_stride,
   const int64_t column_step = out.word_step();
   const uint32_t placed = c.team.IdsWhere(places, [&](int k) { return warp.rows[k] >= 0; });
   EXPERTD_ROLLED
-  for (int column = c.team.lane(); column < packed; column += 2 * c.team.lanes()) {
-    const int second = column + c.team.lanes();
+  for (int column = c.team.lane_id(); column < packed; column += 2 * c.team.warp_size()) {
+    const int second = column + c.team.warp_size();
     const uint32_t values[2] = {load(column), second < packed ? load(second) : 0};
     EXPERTD_ROLLED
     for (uint32_t ids = placed; ids != 0; ids &= ids - 1) {
@@ -220,7 +220,7 @@ EXPERTD_HD SourceRow RowOfToken(const Context& c, int source, int token) {
 template <class Context>
 EXPERTD_HD int RowsInFlight(const Context& c) {
   const int rows =
-      Min(c.team.RowsAtOnce(c.geometry.row_bytes, c.geometry.scale_words), kMostRowsInFlight);
+      Min(c.team.RowsAtOnce(c.geometry.row_bytes, c.geometry.scale_words), kMaxRowsInFlight);
   uint32_t odd = c.geometry.row_bytes;
   EXPERTD_ROLLED
   for (int source = 0; source < c.ranks() && rows > 1; ++source) {
@@ -241,7 +241,7 @@ EXPERTD_HD void DeliverRows(Context& c) {
       c,
       [&](int source, int index, Part own) {
         part = own;
-        if (c.team.lane() == 0) warp.waiting[waiting] = {source, index};
+        if (c.team.lane_id() == 0) warp.waiting[waiting] = {source, index};
         if (fetches()) {
           const Choice* choices = At<Choice>(c.slot_from(source), g.slot.records);
           const SourceRow from =

@@ -18,7 +18,7 @@ EXPERTD_HD Extent DispatchExtent(const Context& c, int round) {
   if (tokens > g.round_tokens) extent.rounds = CeilDiv(tokens, g.round_tokens);
   extent.first_token = round < extent.rounds ? round * g.round_tokens : tokens;
   extent.tokens = Min(g.round_tokens, tokens - extent.first_token);
-  if (c.where() == Where::kLent) {
+  if (c.where() == Where::kZeroCopy) {
     const auto window = reinterpret_cast<uint64_t>(c.view.window(c.rank()));
     const uint64_t first = extent.first_token;
     extent.row_stride = g.x_stride;
@@ -74,7 +74,7 @@ template <class Context>
 EXPERTD_HD void ListDestinations(Context& c, int token, uint64_t offset) {
   WarpState& warp = c.warp();
   if (c.where() == Where::kOutbox) {
-    if (c.team.lane() == 0) warp.terms[0].row = c.view.window(c.rank()) + offset;
+    if (c.team.lane_id() == 0) warp.terms[0].row = c.view.window(c.rank()) + offset;
     c.team.SyncWarp();
     return;
   }
@@ -97,7 +97,7 @@ EXPERTD_HD void PublishScales(Context& c, int token, int destinations, int64_t d
   const uint32_t* from =
       c.template buffer<uint32_t>(kXScales) + int64_t{token} * g.x_scale_row_stride;
   EXPERTD_ROLLED
-  for (int word = c.team.lane(); word < g.scale_words; word += c.team.lanes()) {
+  for (int word = c.team.lane_id(); word < g.scale_words; word += c.team.warp_size()) {
     const uint32_t scale = from[int64_t{word} * g.x_scale_word_stride];
     EXPERTD_ROLLED
     for (int i = 0; i < destinations; ++i) {
@@ -155,12 +155,12 @@ EXPERTD_HD void SendDispatch(Context& c, int round, const Fault& fault) {
   constexpr int kFewestTokensOfShare = 256;
   const Extent extent = DispatchExtent(c, round);
   const int blocks = c.team.blocks();
-  const bool lent = extent.where == Where::kLent;
+  const bool zero_copy = extent.where == Where::kZeroCopy;
   if (round != 0) c.team.DrainRows();  // The planner's scratch may overlap rows on their way.
 
   // Blocks that have no rows to write share the planning.
   const int shares =
-      lent ? Max(Min(blocks / c.ranks(), extent.tokens / kFewestTokensOfShare), 1) : 1;
+      zero_copy ? Max(Min(blocks / c.ranks(), extent.tokens / kFewestTokensOfShare), 1) : 1;
   bool planned = false;
   ForEachOwnPeer(c, c.ranks() * shares, [&](int task) {
     if (!fault) {
@@ -173,7 +173,7 @@ EXPERTD_HD void SendDispatch(Context& c, int round, const Fault& fault) {
   });
   // Where there are blocks to spare, those that plan write no rows.
   const int writers = blocks >= 4 * c.ranks() ? blocks - c.ranks() : blocks;
-  if (!lent && !fault && c.team.block() < writers) {
+  if (!zero_copy && !fault && c.team.block() < writers) {
     if (EXPERTD_RARELY(planned)) {
       c.team.FenceRows();
       c.team.Sync();

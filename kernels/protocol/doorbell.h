@@ -1,11 +1,12 @@
-// The doorbell: how a persistent kernel takes commands from a worker's stream. ringer.h has the
-// other side.
+// The doorbell: how a persistent kernel takes commands from a worker's stream. doorbell_kernel.h
+// has the other side.
 //
 // Kernels come in generations. One word, the bell, holds the generation and the number of rings so
-// far. A ringer adds one ring. An idle leader parks by replacing the bell with the next generation,
-// which fails if a ring came first. So each ring belongs to exactly one generation, and the ringer
-// learns which: it tags the command's words with it and wakes that generation, in case it still
-// waits. A block that sees the right tag on every word has the whole command, with no second read.
+// far. A doorbell kernel adds one ring. An idle leader parks by replacing the bell with the next
+// generation, which fails if a ring came first. So each ring belongs to exactly one generation, and
+// the doorbell kernel learns which: it tags the command's words with it and wakes that generation,
+// in case it still waits. A block that sees the right tag on every word has the whole command, with
+// no second read.
 #pragma once
 
 #include <cstring>
@@ -74,10 +75,11 @@ class Parker {
     }
   }
 
-  /// Mends a bell that no ringer can have left, or whose command never comes, by parking. Any
-  /// thread of that block may call this.
+  /// Mends a bell that no doorbell kernel can have left, or whose command never comes, by parking.
+  /// Any thread of that block may call this.
   EXPERTD_HD void ParkIfBroken(uint64_t bell, uint64_t now) {
-    // A ringer writes its command within moments of its ring, but may lose the GPU in between.
+    // A doorbell kernel writes its command within moments of its ring, but may lose the GPU in
+    // between.
     constexpr uint64_t kCommandOverdueNs = 10'000'000'000;
     const uint64_t served = state_.served;
     if (bell == served || GenerationOf(bell) == GenerationOf(served) + 1) return;

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "kernels/protocol/portable.h"
+#include "kernels/abi/portable.h"
 
 namespace expertd {
 

@@ -1,7 +1,7 @@
 // The NVFP4 cast of one block of values, for both backends.
 #pragma once
 
-#include "kernels/protocol/command.h"
+#include "kernels/abi/command.h"
 #include "kernels/protocol/fp8_scale.h"
 
 namespace expertd {

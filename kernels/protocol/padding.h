@@ -11,11 +11,11 @@ EXPERTD_HD void ClearRow(Context& c, int64_t row, bool again) {
   c.team.ZeroRow(c.buffer(kOut) + row * c.geometry.row_bytes, c.geometry.row_bytes, again);
   if (const OutScales<Context> scales(c); scales.words() != 0) {
     EXPERTD_ROLLED
-    for (int word = c.team.lane(); word < scales.words(); word += c.team.lanes()) {
+    for (int word = c.team.lane_id(); word < scales.words(); word += c.team.warp_size()) {
       scales.row(0, row)[word * scales.word_step()] = 0;
     }
   }
-  if (c.team.lane() != 0) return;
+  if (c.team.lane_id() != 0) return;
   if (command.buffers[kOutWeights] != 0) c.template buffer<float>(kOutWeights)[row] = 0.0F;
   if (command.buffers[kOutTokens] != 0) c.template buffer<int32_t>(kOutTokens)[row] = -1;
 }

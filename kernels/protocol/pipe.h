@@ -3,8 +3,8 @@
 // read.
 #pragma once
 
-#include "kernels/net/mail.h"
 #include "kernels/protocol/finish.h"
+#include "kernels/protocol/mail.h"
 #include "kernels/protocol/record.h"
 
 namespace expertd {
@@ -22,7 +22,7 @@ EXPERTD_HD void CopyMessage(Context& c, std::byte* to, const std::byte* from, in
   for (int64_t at = (team.warp() * team.blocks() + team.block()) * kPiece; at < bulk;
        at += team.warps() * team.blocks() * kPiece) {
     team.CopyRow(c.warp(), 1, from + at, static_cast<int>(Min(kPiece, bulk - at)), [&] {
-      if (team.lane() == 0) c.warp().terms[0].row = to + at;
+      if (team.lane_id() == 0) c.warp().terms[0].row = to + at;
     });
     team.SyncWarp();
   }

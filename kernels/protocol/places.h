@@ -17,12 +17,12 @@ EXPERTD_HD bool PacksExperts(const Context& c) {
 }
 
 /// Sums of rows stop here, far beyond any capacity, so that they cannot wrap.
-constexpr uint32_t kMostPackedRows = uint32_t{1} << 30;
+constexpr uint32_t kMaxPackedRows = uint32_t{1} << 30;
 
 template <class Context>
 EXPERTD_HD uint32_t Padded(const Context& c, uint32_t rows) {
   const auto alignment = static_cast<uint32_t>(c.geometry.alignment);
-  return CeilDiv(Min(rows, kMostPackedRows), alignment) * alignment;
+  return CeilDiv(Min(rows, kMaxPackedRows), alignment) * alignment;
 }
 
 /// Where an expert's rows end, and where its padding does. Experts are packed.
@@ -84,7 +84,7 @@ EXPERTD_HD void PackExperts(Context& c) {
   for (int reach = 1; reach < experts; reach *= 2) {
     ForEach(c.team, experts, [&](int expert) {
       next[expert] =
-          Min(sums[expert] + (expert < reach ? 0 : sums[expert - reach]), kMostPackedRows);
+          Min(sums[expert] + (expert < reach ? 0 : sums[expert - reach]), kMaxPackedRows);
     });
     c.team.Sync();
     uint32_t* const done = next;
@@ -92,7 +92,7 @@ EXPERTD_HD void PackExperts(Context& c) {
     sums = done;
   }
   ForEach(c.team, c.ranks() * experts, [&](int i) {
-    c.block.counts[i] = Min(c.block.counts[i], kMostPackedRows) + sums[i % experts];
+    c.block.counts[i] = Min(c.block.counts[i], kMaxPackedRows) + sums[i % experts];
   });
   c.team.FenceRows();
 }

@@ -77,7 +77,8 @@ EXPERTD_HD void AnnounceIfLast(Context& c, uint64_t& published, int parts, Raise
   }) != 0;
   team.SyncWarp();
   EXPERTD_ROLLED
-  for (int reader = team.lane(); last && reader < c.ranks(); reader += team.lanes()) raise(reader);
+  for (int reader = team.lane_id(); last && reader < c.ranks(); reader += team.warp_size())
+    raise(reader);
 }
 
 /// The same for whole blocks, at the end of a step's stores.
@@ -142,7 +143,7 @@ EXPERTD_HD void FailCorrupt(Context& c, int rank) {
 EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& header) {
   if (header.fault) return header.fault;
   constexpr int kOp = static_cast<int>(Field::kOp);
-  constexpr int kMost = static_cast<int>(Field::kMaxTokens);
+  constexpr int kMax = static_cast<int>(Field::kMaxTokens);
   const int32_t* theirs = header.agreement.values;
   const auto op = static_cast<Op>(ours.values[kOp]);
   const auto their_op = static_cast<Op>(theirs[kOp]);
@@ -153,7 +154,7 @@ EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& h
       static_cast<Layout>(ours.values[static_cast<int>(Field::kLayout)]) == Layout::kExpert;
   int first = 0;
   EXPERTD_ROLLED
-  for (int i = kMost; counts_alone && i >= (by_expert ? static_cast<int>(Field::kHidden) : kMost);
+  for (int i = kMax; counts_alone && i >= (by_expert ? static_cast<int>(Field::kHidden) : kMax);
        --i) {
     if (theirs[i] != ours.values[i]) first = i;
   }
@@ -244,9 +245,10 @@ EXPERTD_HD bool ReadHeaders(Context& c, Meanwhile meanwhile, Sound sound) {
   // Two warps take the two kinds of check. A header with a fault has no extent to check.
   const int kinds = c.team.warps() >= 2 ? 2 : 1;
   const int kind = c.team.warps() - 1 - c.team.warp();
-  bool lent = false;
+  bool zero_copy = false;
   EXPERTD_ROLLED
-  for (int source = c.team.lane(); kind < kinds && source < c.ranks(); source += c.team.lanes()) {
+  for (int source = c.team.lane_id(); kind < kinds && source < c.ranks();
+       source += c.team.warp_size()) {
     const Header& header = *At<Header>(c.slot_from(source), 0);
     if (c.lacks(source)) {
       if (kind == kinds - 1) c.block.sources[source] = {};
@@ -264,11 +266,11 @@ EXPERTD_HD bool ReadHeaders(Context& c, Meanwhile meanwhile, Sound sound) {
       const Extent extent = header.extent;
       if (header.step != Stamp(c) || !sound(source, extent)) unsound = source;
       c.block.sources[source] = extent;
-      lent |= extent.where == Where::kLent;
+      zero_copy |= extent.where == Where::kZeroCopy;
     }
   }
   meanwhile();
-  if (!EXPERTD_RARELY(c.team.SyncAny(bad || lent || unsound >= 0))) return true;
+  if (!EXPERTD_RARELY(c.team.SyncAny(bad || zero_copy || unsound >= 0))) return true;
   c.borrows = true;
   if (c.team.SyncAny(bad)) {
     EXPERTD_ROLLED
@@ -287,14 +289,14 @@ EXPERTD_HD std::byte* WindowOf(const Context& c, int source, const Extent& exten
   return c.view.window(extent.where == Where::kPushed ? c.rank() : source);
 }
 
-/// After the block's last pull: credits the ranks that lent rows, and fails if one of them gave up
-/// waiting for that, since its rows may then have changed under the pull.
+/// After the block's last pull: credits the ranks with zero-copy rows, and fails if one of them
+/// gave up waiting for that, since its rows may then have changed under the pull.
 template <class Context>
-EXPERTD_HD void ReturnLoans(Context& c) {
+EXPERTD_HD void CreditZeroCopy(Context& c) {
   if (!EXPERTD_RARELY(c.heard_all && c.borrows)) return;
   c.team.Sync();
   ForEach(c.team, c.ranks(), [&](int source) {
-    if (source == c.rank() || c.block.sources[source].where != Where::kLent) return;
+    if (source == c.rank() || c.block.sources[source].where != Where::kZeroCopy) return;
     AddRelease(c.lane(source).credits[c.rank()], ShareOfWhole(c.team.block(), c.team.blocks()));
     if (const Revocation revoked = LoadRevocation(c.view)) c.Fail(revoked.fault());
   });
@@ -303,8 +305,8 @@ EXPERTD_HD void ReturnLoans(Context& c) {
 /// Holds the command until nobody reads its input any more.
 template <class Context>
 EXPERTD_HD void AwaitCredits(Context& c) {
-  if (c.where() != Where::kLent) return;
-  const uint64_t owed = ++c.state.loans * kWhole;
+  if (c.where() != Where::kZeroCopy) return;
+  const uint64_t owed = ++c.state.zero_copy_calls * kWhole;
   if (c.team.block() != 0 || !c.heard_all) return;
   AwaitRanks(c, [&](int reader) {
     return reader == c.rank() || LoadAcquire(c.lane(c.rank()).credits[reader]) >= owed;

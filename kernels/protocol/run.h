@@ -9,13 +9,13 @@ namespace expertd {
 
 EXPERTD_HD LaneState LoadLaneState(const LaneState& state) {
   return {LoadRelaxed<Scope::kGpu>(state.sequence), LoadRelaxed<Scope::kGpu>(state.step),
-          LoadRelaxed<Scope::kGpu>(state.loans), LoadRelaxed<Scope::kGpu>(state.awaits)};
+          LoadRelaxed<Scope::kGpu>(state.zero_copy_calls), LoadRelaxed<Scope::kGpu>(state.awaits)};
 }
 
 EXPERTD_HD void StoreLaneState(LaneState& to, const LaneState& state) {
   StoreRelaxed<Scope::kGpu>(to.sequence, state.sequence);
   StoreRelaxed<Scope::kGpu>(to.step, state.step);
-  StoreRelaxed<Scope::kGpu>(to.loans, state.loans);
+  StoreRelaxed<Scope::kGpu>(to.zero_copy_calls, state.zero_copy_calls);
   StoreRelaxed<Scope::kGpu>(to.awaits, state.awaits);
 }
 
@@ -44,9 +44,9 @@ EXPERTD_HD void RunCollective(Context& c, Operate operate) {
   if (refusal) c.Fail(refusal);
 
   const bool dispatches = c.op() == Op::kDispatch || c.op() == Op::kCount;
-  int most_tokens = 0;
+  int largest_batch = 0;
   if (!EXPERTD_RARELY(refused)) {
-    most_tokens = operate();
+    largest_batch = operate();
   } else if (dispatches && c.receives()) {
     PadOutIds(c, 0);
   }
@@ -61,7 +61,7 @@ EXPERTD_HD void RunCollective(Context& c, Operate operate) {
   if (verdict.last) {
     EndRecord(team, view, c.block.record, c.command.lane, c.state.sequence,
               {c.op(), c.command.phase, !verdict.succeeded, c.command.tokens});
-    if (dispatches && c.receives()) CloseDispatch(c, TotalsOf(c), verdict.succeeded, most_tokens);
+    if (dispatches && c.receives()) CloseDispatch(c, TotalsOf(c), verdict.succeeded, largest_batch);
     if (c.op() == Op::kCombine && c.receives() && EXPERTD_RARELY(!verdict.succeeded))
       PoisonCombine(c);
     c.state.awaits = c.receives() ? Awaits::kAnything : Awaits::kReceiveHalf;
@@ -83,12 +83,12 @@ EXPERTD_HD void RunHighThroughput(Team& team, const View& view, const Command& c
   if (EXPERTD_RARELY(IsPipe(command.op))) return RunPipe(c, NoPort());
   RunCollective(c, [&]() EXPERTD_INLINED {
     const bool dispatches = c.op() == Op::kDispatch || c.op() == Op::kCount;
-    const int most_tokens = dispatches ? Dispatch(c) : 0;
+    const int largest_batch = dispatches ? Dispatch(c) : 0;
     if (c.op() == Op::kCombine) Combine(c);
     if (c.op() == Op::kBarrier) Barrier(c);
-    ReturnLoans(c);
+    CreditZeroCopy(c);
     AwaitCredits(c);
-    return most_tokens;
+    return largest_batch;
   });
 }
 

@@ -1,8 +1,8 @@
 // The one way to wait, and what happens when a wait is given up.
 #pragma once
 
-#include "kernels/protocol/atomics.h"
-#include "kernels/protocol/window.h"
+#include "kernels/abi/atomics.h"
+#include "kernels/abi/window.h"
 
 namespace expertd {
 

@@ -23,7 +23,7 @@ EXPERTD_HD void ForEachOnLastThreads(Team& team, int count, Visit visit) {
 template <class Team, class Visit>
 EXPERTD_HD void ForEachFromWarp(Team& team, int first, int count, Visit visit) {
   const int threads = team.threads();
-  const int own = team.thread() - Min(first, team.warps() - 1) * team.lanes();
+  const int own = team.thread() - Min(first, team.warps() - 1) * team.warp_size();
   EXPERTD_ROLLED
   for (int i = own < 0 ? own + threads : own; i < count; i += threads) visit(i);
 }
@@ -89,7 +89,7 @@ EXPERTD_HD void WorkOffSums(Context& c, bool last) {
 /// Leaves the warp with nothing to add up. No other warp may be helping with its last Sum.
 template <class Context>
 EXPERTD_HD void ClearSum(Context& c) {
-  if (c.team.lane() == 0) c.warp().sum = {};
+  if (c.team.lane_id() == 0) c.warp().sum = {};
   c.team.SyncWarp();
 }
 
@@ -175,10 +175,10 @@ EXPERTD_HD void PrefetchRouting(Context& c) {
   auto& team = c.team;
   const Command& command = c.command;
   constexpr uint64_t kLineBytes = 128;
-  constexpr uint64_t kMostBytes = 8192;
+  constexpr uint64_t kMaxBytes = 8192;
   const auto prefetch = [&](Buffer buffer, uint64_t bytes) {
     const uint64_t at = team.thread() * kLineBytes;
-    if (command.buffers[buffer] == 0 || at >= Min(bytes, kMostBytes)) return;
+    if (command.buffers[buffer] == 0 || at >= Min(bytes, kMaxBytes)) return;
     team.Prefetch(command.buffer(buffer) + at);
   };
   const uint64_t ids = static_cast<uint64_t>(command.tokens) * command.shape.topk;
@@ -192,9 +192,9 @@ EXPERTD_HD void PrefetchRouting(Context& c) {
 /// Calls visit(k) for each of a token's ids, across the warp, and then synchronises the warp.
 template <class Context, class Visit>
 EXPERTD_HD void ForEachId(Context& c, Visit visit) {
-  for (int k = c.team.lane(); k < c.shape().topk; k += c.team.lanes()) {
+  for (int k = c.team.lane_id(); k < c.shape().topk; k += c.team.warp_size()) {
     visit(k);
-    if (c.team.lanes() >= kMaxTopk) break;
+    if (c.team.warp_size() >= kMaxTopk) break;
   }
   c.team.SyncWarp();
 }

@@ -1,4 +1,4 @@
-// What the leader waits for, and how every block then reads the parcels.
+// What the leader waits for, and how every block then reads the control messages.
 #pragma once
 
 #include "kernels/relay/post.h"
@@ -11,22 +11,22 @@ EXPERTD_HD Revocation AwaitStage(Context& c, Signal kind, int source, int stage)
                      c.at_stage(stage));
 }
 
-/// Waits until every stream has landed up to the chunk `last`. Only a relay reads a signal from the
-/// network. It passes those on before it waits for any other relay.
+/// Waits until every node batch has landed up to the chunk `last`. Only a relay reads a signal from
+/// the network. It passes those on before it waits for any other relay.
 template <class Context>
-EXPERTD_HD void AwaitStreams(Context& c, int last) {
+EXPERTD_HD void AwaitNodeBatches(Context& c, int last) {
   EXPERTD_ROLLED
   for (int pass = 0; pass < 2; ++pass) {
     ForEachPresent(c, [&](int source) -> Revocation {
-      const Parcel& parcel = c.parcel_from(source);
-      const int stage = parcel.chunks_through(last);
+      const ControlMessage& control_message = c.control_message_from(source);
+      const int stage = control_message.chunks_through(last);
       const bool local = c.view.is_local(source);
-      const bool here = local || parcel.relay == c.rank();
-      // ReadParcels() finds a relay of another node corrupt.
-      if (stage == 0 || here != (pass == 0) || !c.view.is_local(parcel.relay)) return {};
+      const bool here = local || control_message.relay == c.rank();
+      // ReadControlMessages() finds a relay of another node corrupt.
+      if (stage == 0 || here != (pass == 0) || !c.view.is_local(control_message.relay)) return {};
       const Revocation given_up =
-          AwaitSource(c.team, c.port, c.view, c.command.lane, Signal::kStream, source,
-                      here ? source : parcel.relay, c.at_stage(stage));
+          AwaitSource(c.team, c.port, c.view, c.command.lane, Signal::kNodeBatch, source,
+                      here ? source : control_message.relay, c.at_stage(stage));
       if (!given_up && here && !local && !c.masks()) {
         StoreRelease(c.relay_lane(c.rank()).landed[source], c.at_stage(stage));
       }
@@ -35,41 +35,41 @@ EXPERTD_HD void AwaitStreams(Context& c, int last) {
   }
 }
 
-/// Whether the stream that a parcel announces lies within a slot of this node.
+/// Whether the node batch that a control message announces lies within a slot of this node.
 template <class Context>
-EXPERTD_HD bool SoundStream(const Context& c, const Parcel& parcel) {
-  bool sound = c.view.is_local(parcel.relay);
+EXPERTD_HD bool NodeBatchIsInBounds(const Context& c, const ControlMessage& control_message) {
+  bool sound = c.view.is_local(control_message.relay);
   EXPERTD_ROLLED
-  for (int chunk = 0; chunk < kMostChunks; ++chunk)
-    sound &= parcel.ends[chunk] >= parcel.begin(chunk);
-  const int entries = parcel.ends[kMostChunks - 1];
-  return sound && entries <= parcel.header.extent.tokens &&
-         parcel.header.extent.tokens <= c.geometry.round_tokens;
+  for (int chunk = 0; chunk < kMaxChunks; ++chunk)
+    sound &= control_message.ends[chunk] >= control_message.begin(chunk);
+  const int entries = control_message.ends[kMaxChunks - 1];
+  return sound && entries <= control_message.header.extent.tokens &&
+         control_message.header.extent.tokens <= c.geometry.round_tokens;
 }
 
-/// Checks each parcel, with sound(extent) for what is the operation's own, and fills
+/// Checks each control message, with sound(extent) for what is the operation's own, and fills
 /// block.sources. Returns, alike for the whole grid, whether the step can go on.
 template <class Context, class Sound>
-EXPERTD_HD bool ReadParcels(Context& c, Sound sound) {
+EXPERTD_HD bool ReadControlMessages(Context& c, Sound sound) {
   bool bad = false;
   int unsound = -1;
   ForEach(c.team, c.ranks(), [&](int source) {
     c.block.sources[source] = {};
     if (c.lacks(source)) return;
-    const Parcel& parcel = c.parcel_from(source);
-    const Extent& extent = parcel.header.extent;
-    if (parcel.header.step != Stamp(c)) {
+    const ControlMessage& control_message = c.control_message_from(source);
+    const Extent& extent = control_message.header.extent;
+    if (control_message.header.step != Stamp(c)) {
       unsound = source;
-    } else if (const Fault fault = FaultInHeader(c, source, parcel.header)) {
+    } else if (const Fault fault = FaultInHeader(c, source, control_message.header)) {
       c.Fail(fault);
       bad = true;
-    } else if (!SoundStream(c, parcel) || !sound(extent)) {
+    } else if (!NodeBatchIsInBounds(c, control_message) || !sound(extent)) {
       unsound = source;
     }
     c.block.sources[source] = {extent.batch_tokens,
                                extent.batch_entries,
                                extent.rounds,
-                               static_cast<int16_t>(parcel.relay),
+                               static_cast<int16_t>(control_message.relay),
                                true,
                                extent.summed == 0};
   });
@@ -78,23 +78,25 @@ EXPERTD_HD bool ReadParcels(Context& c, Sound sound) {
   return false;
 }
 
-/// Starts the receive half of a step: waits for all parcels and for the first chunk of each stream.
-/// A source counts wholly or not at all, so under the policy `mask` it waits for every chunk.
+/// Starts the receive half of a step: waits for all control messages and for the first chunk of
+/// each node batch. A source counts wholly or not at all, so under the policy `mask` it waits for
+/// every chunk.
 template <class Context, class Sound>
 EXPERTD_HD bool OpenStep(Context& c, Sound sound) {
-  ForEachPresent(c,
-                 [&](int source) { return AwaitStage(c, Signal::kParcel, source, kParcelStage); });
-  AwaitStreams(c, c.masks() ? kMostChunks - 1 : 0);
+  ForEachPresent(c, [&](int source) {
+    return AwaitStage(c, Signal::kControlMessage, source, kControlMessageStage);
+  });
+  AwaitNodeBatches(c, c.masks() ? kMaxChunks - 1 : 0);
   ReportMissing(c);
-  if (!Release(c)) return false;
-  if (ReadParcels(c, sound)) return true;
+  if (!GridRelease(c)) return false;
+  if (ReadControlMessages(c, sound)) return true;
   // A put that nobody has waited for could land on top of a later one.
-  if (!c.masks()) AwaitStreams(c, kMostChunks - 1);
+  if (!c.masks()) AwaitNodeBatches(c, kMaxChunks - 1);
   return false;
 }
 
 /// Sets block.begins and block.round_starts to the entries of a chunk, for ForEachEntry(). It takes
-/// the sources for which wanted(source). Returns whether any stream goes on behind that chunk.
+/// the sources for which wanted(source). Returns whether any node batch goes on behind that chunk.
 template <class Context, class Wanted>
 EXPERTD_HD bool FindChunk(Context& c, int first, int last, Wanted wanted) {
   bool more = false;
@@ -102,11 +104,11 @@ EXPERTD_HD bool FindChunk(Context& c, int first, int last, Wanted wanted) {
   ForEach(c.team, c.ranks(), [&](int source) {
     c.block.begins[source] = c.block.ends[source] = 0;
     if (!c.block.sources[source].present) return;
-    const Parcel& parcel = c.parcel_from(source);
-    more |= parcel.ends[last] != parcel.ends[kMostChunks - 1];
+    const ControlMessage& control_message = c.control_message_from(source);
+    more |= control_message.ends[last] != control_message.ends[kMaxChunks - 1];
     if (!wanted(source)) return;
-    c.block.begins[source] = parcel.begin(first);
-    c.block.ends[source] = parcel.ends[last];
+    c.block.begins[source] = control_message.begin(first);
+    c.block.ends[source] = control_message.ends[last];
   });
   more = c.team.SyncAny(more);
   PrefixOverRanks(c, c.block.round_starts,

@@ -9,11 +9,11 @@ namespace expertd {
 
 /// `own` is how this rank cuts its tokens, and `direct` whether it sends its rows at once.
 template <class Context>
-EXPERTD_HD void SendCombineParcels(Context& c, const ReturnRound& round, Chunks own,
-                                   const Fault& fault) {
+EXPERTD_HD void SendCombineControlMessages(Context& c, const ReturnRound& round, Chunks own,
+                                           const Fault& fault) {
   Extent extent{Where::kPushed, round.direct ? 0 : 1, round.first_token, round.tokens};
   if (fault || round.direct) {
-    WriteBareParcels(c, fault, [&](int owner) {
+    WriteBareControlMessages(c, fault, [&](int owner) {
       if (!fault) extent.batch_entries = EntriesFrom(c, owner);
       return extent;
     });
@@ -23,7 +23,7 @@ EXPERTD_HD void SendCombineParcels(Context& c, const ReturnRound& round, Chunks 
   if (round.direct && !fault) {
     SendOwnRows(c, round);
   } else {
-    Gather(c);
+    GridArrive(c);
   }
   Post(c, kHeaderBytes);
 }
@@ -33,12 +33,14 @@ template <class Context>
 EXPERTD_HD void CatchUp(Context& c, const ReturnRound& round, bool sent) {
   if (!sent) {
     SendOwnRows(c, round);
-    ForEachPresent(
-        c, [&](int owner) { return RaiseStage(c, Signal::kParcel, owner, ReturnStage(0)); });
+    ForEachPresent(c, [&](int owner) {
+      return RaiseStage(c, Signal::kControlMessage, owner, ReturnStage(0));
+    });
   }
   ForEachPresent(c, [&](int source) {
-    return c.block.sources[source].direct ? Revocation{}
-                                          : AwaitStage(c, Signal::kParcel, source, ReturnStage(0));
+    return c.block.sources[source].direct
+               ? Revocation{}
+               : AwaitStage(c, Signal::kControlMessage, source, ReturnStage(0));
   });
 }
 
@@ -51,7 +53,8 @@ EXPERTD_HD void ReceiveReturns(Context& c, ReturnRound round, Chunks own, const 
     if (!c.block.sources[source].present) return;
     (c.block.sources[source].direct ? direct : fused) = true;
     carries |=
-        c.parcel_from(source).header.agreement.values[static_cast<int>(Field::kXWeights)] > 0;
+        c.control_message_from(source).header.agreement.values[static_cast<int>(Field::kXWeights)] >
+        0;
   });
   const bool sent = round.direct;
   round.direct = c.team.SyncAny(direct);
@@ -65,7 +68,7 @@ EXPERTD_HD void ReceiveReturns(Context& c, ReturnRound round, Chunks own, const 
   EXPERTD_ROLLED
   for (int chunk = 0; chunk < own.count(); ++chunk) {
     if (!round.direct) AwaitSums(c, chunk);
-    if ((mixed || !round.direct) && !Release(c)) return;
+    if ((mixed || !round.direct) && !GridRelease(c)) return;
     SumReturns(c, round, own.first(chunk), own.size(chunk));
   }
 }
@@ -74,14 +77,14 @@ template <class Context>
 EXPERTD_HD void RelayCombine(Context& c) {
   HandleHeader handle;
   const Fault fault = OpenHandle(c, handle);
-  const int most_tokens = fault ? 0 : TokensToCover(c, handle);
-  ReturnRound round{0, 0, most_tokens <= c.geometry.round_tokens,
+  const int largest_batch = fault ? 0 : TokensToCover(c, handle);
+  ReturnRound round{0, 0, largest_batch <= c.geometry.round_tokens,
                     c.masks() || c.command.phase != Phase::kBoth || RoundsOnce(c)};
   do {
-    round.tokens = Min(c.geometry.round_tokens, most_tokens - round.first_token);
+    round.tokens = Min(c.geometry.round_tokens, largest_batch - round.first_token);
     const int tokens = Max(Min(round.tokens, c.command.tokens - round.first_token), 0);
     const Chunks own = ChunksOf(c, tokens, c.geometry.slot.row_stride);
-    if (c.sends()) SendCombineParcels(c, round, own, fault);
+    if (c.sends()) SendCombineControlMessages(c, round, own, fault);
     if (!c.receives()) return;
     const bool arrived = OpenStep(c, [&](const Extent& e) {
       return fault ||
@@ -92,7 +95,7 @@ EXPERTD_HD void RelayCombine(Context& c) {
     ++c.state.step;
     if (!arrived || c.broken) return;
     round.first_token += round.tokens;
-  } while (round.first_token < most_tokens);
+  } while (round.first_token < largest_batch);
 }
 
 }  // namespace expertd

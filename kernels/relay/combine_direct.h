@@ -22,7 +22,7 @@ EXPERTD_HD void CarryWeights(Context& c, int entry, std::byte* row) {
 template <class Context>
 EXPERTD_HD int ListOwnRows(Context& c, int entry, Part part, bool summed) {
   if (!c.by_token()) return ListExpertRows(c, entry, part, summed, false);
-  if (c.team.lane() == 0) {
+  if (c.team.lane_id() == 0) {
     std::byte* row = c.buffer(kX) + int64_t{entry} * c.geometry.x_stride + 2 * part.first;
     c.warp().terms[0] = {row, 1.0F, Fold::kClose};
     c.warp().token = TokenOfEntry(c, entry);
@@ -75,7 +75,7 @@ EXPERTD_HD int RowsOfEntry(const Context& c, int entry) {
 template <class Context>
 EXPERTD_HD void SendOwnRows(Context& c, const ReturnRound& round) {
   PlaceOwnRows(c, round);
-  if (!Gather(c)) return;
+  if (!GridArrive(c)) return;
   Revocation given_up;
   int owner = 0;
   ForEach(c.team, c.block.round_starts[c.ranks()], [&](int index) {

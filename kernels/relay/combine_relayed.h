@@ -1,16 +1,17 @@
 // A fused combine that sums within each node. Owners have sent their routing and weights as
-// streams. Chunk by chunk, each rank forms its parts; a relay adds up its node's, in place of its
-// own, and puts the sums; the owner adds up its own node's parts alike, and then all those sums.
+// node batches. Chunk by chunk, each rank forms its parts; a relay adds up its node's, in place of
+// its own, and puts the sums; the owner adds up its own node's parts alike, and then all those
+// sums.
 #pragma once
 
 #include "kernels/relay/combine_direct.h"
 
 namespace expertd {
 
-/// The stage of Signal::kParcel at which a chunk's parts or sums are in place.
-EXPERTD_HD constexpr int ReturnStage(int chunk) { return kParcelStage + 1 + chunk; }
+/// The stage of Signal::kControlMessage at which a chunk's parts or sums are in place.
+EXPERTD_HD constexpr int ReturnStage(int chunk) { return kControlMessageStage + 1 + chunk; }
 
-/// Lists the sum of this rank's rows for the entry `index` of an owner's stream.
+/// Lists the sum of this rank's rows for the entry `index` of an owner's node batch.
 template <class Context>
 EXPERTD_HD void OpenPart(Context& c, const ReturnRound& round, int owner, int index, Part part) {
   WarpState& warp = c.warp();
@@ -29,10 +30,10 @@ EXPERTD_HD void OpenPart(Context& c, const ReturnRound& round, int owner, int in
   });
   std::byte* to = c.slot_to(owner) + ReturnOffset(c, round, index);
   if (part.first == 0) CarryWeights(c, entry, to);
-  if (c.team.lane() == 0) warp.sum = {to + 2 * part.first, terms, part.values, true};
+  if (c.team.lane_id() == 0) warp.sum = {to + 2 * part.first, terms, part.values, true};
 }
 
-/// Lists the sum of the node's parts for an entry of a stream that this rank relays.
+/// Lists the sum of the node's parts for an entry of a node batch that this rank relays.
 template <class Context>
 EXPERTD_HD void OpenNodeSum(Context& c, const ReturnRound& round, int owner, int index, Part part) {
   WarpState& warp = c.warp();
@@ -55,7 +56,7 @@ EXPERTD_HD void OpenNodeSum(Context& c, const ReturnRound& round, int owner, int
   if (round.carries && part.first == 0) {
     MergeCarriedWeights(c, warp.terms, terms, row_of, CarriedWeights(c, to));
   }
-  if (c.team.lane() == 0) warp.sum = {to + 2 * part.first, terms, part.values, true};
+  if (c.team.lane_id() == 0) warp.sum = {to + 2 * part.first, terms, part.values, true};
 }
 
 template <class Context>
@@ -64,7 +65,7 @@ EXPERTD_HD bool Relays(const Context& c, int owner) {
 }
 
 /// Forms this rank's parts of a chunk, or with `of_node` the sums that it relays. Returns whether
-/// any stream has a later chunk.
+/// any node batch has a later chunk.
 template <class Context>
 EXPERTD_HD bool SumChunk(Context& c, const ReturnRound& round, int chunk, bool of_node) {
   const bool more = FindChunk(c, chunk, chunk, [&](int owner) {
@@ -86,11 +87,11 @@ EXPERTD_HD bool SumChunk(Context& c, const ReturnRound& round, int chunk, bool o
 template <class Context>
 EXPERTD_HD void MeetNode(Context& c, int chunk) {
   ForEachPresent(c, [&](int rank) {
-    return c.view.is_local(rank) ? RaiseStage(c, Signal::kParcel, rank, ReturnStage(chunk))
+    return c.view.is_local(rank) ? RaiseStage(c, Signal::kControlMessage, rank, ReturnStage(chunk))
                                  : Revocation{};
   });
   ForEachPresent(c, [&](int rank) {
-    return c.view.is_local(rank) ? AwaitStage(c, Signal::kParcel, rank, ReturnStage(chunk))
+    return c.view.is_local(rank) ? AwaitStage(c, Signal::kControlMessage, rank, ReturnStage(chunk))
                                  : Revocation{};
   });
 }
@@ -99,12 +100,13 @@ template <class Context>
 EXPERTD_HD void PostSums(Context& c, const ReturnRound& round, int chunk) {
   ForEachPresent(c, [&](int owner) -> Revocation {
     if (!Relays(c, owner)) return {};
-    const Parcel& parcel = c.parcel_from(owner);
-    const int entries = parcel.ends[chunk] - parcel.begin(chunk);
+    const ControlMessage& control_message = c.control_message_from(owner);
+    const int entries = control_message.ends[chunk] - control_message.begin(chunk);
     if (entries == 0) return {};
-    const Put put = PutFromSlot(c, owner, owner, ReturnOffset(c, round, parcel.begin(chunk)),
-                                entries * c.geometry.slot.row_stride);
-    return DeliverStage(c, put, Signal::kParcel, ReturnStage(chunk));
+    const Put put =
+        PutFromSlot(c, owner, owner, ReturnOffset(c, round, control_message.begin(chunk)),
+                    entries * c.geometry.slot.row_stride);
+    return DeliverStage(c, put, Signal::kControlMessage, ReturnStage(chunk));
   });
 }
 
@@ -112,9 +114,9 @@ template <class Context>
 EXPERTD_HD void AwaitSums(Context& c, int chunk) {
   ForEachPresent(c, [&](int relay) -> Revocation {
     if (c.view.is_local(relay)) return {};
-    const Parcel& sent = c.parcel_to(relay);
+    const ControlMessage& sent = c.control_message_to(relay);
     if (sent.relay != relay || sent.ends[chunk] == sent.begin(chunk)) return {};
-    return AwaitStage(c, Signal::kParcel, relay, ReturnStage(chunk));
+    return AwaitStage(c, Signal::kControlMessage, relay, ReturnStage(chunk));
   });
 }
 
@@ -127,10 +129,10 @@ EXPERTD_HD void SumThroughRelays(Context& c, const ReturnRound& round) {
     EXPERTD_ROLLED
     for (int of_node = 0; of_node < 2; ++of_node) {
       more = SumChunk(c, round, chunk, of_node != 0);
-      Gather(c);
+      GridArrive(c);
       if (of_node != 0) break;
       MeetNode(c, chunk);
-      if (!Release(c)) return;
+      if (!GridRelease(c)) return;
     }
     PostSums(c, round, chunk);
   }

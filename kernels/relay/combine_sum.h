@@ -13,7 +13,7 @@ struct ReturnRound {
   /// Whether it is the only round.
   bool whole;
   /// Whether every rank sends its rows straight to their owners, as they are. A token then has
-  /// `unsummed_rows` places in each slot. Otherwise each entry of the owner's stream has one.
+  /// `unsummed_rows` places in each slot. Otherwise each entry of the owner's node batch has one.
   bool direct;
   /// Whether `x_weights` travel behind each row.
   bool carries;

@@ -1,31 +1,32 @@
 // The protocol of groups that span nodes: what its threads share.
 //
-// In each step a rank sends every rank a *parcel*: a header, and in a dispatch the totals of the
-// reader's experts. That signal is also the credit for the step before. Its tokens go to each node
-// once, as a *stream* of packed entries in the slot at one *relay* there, in chunks with a signal
-// behind each. On its own node a rank is its own relay.
+// In each step a rank sends every rank a *control message*: a header, and in a dispatch the totals
+// of the reader's experts. That signal is also the credit for the step before. Its tokens go to
+// each node once, as a *node batch* of packed entries in the slot at one *relay* there, in chunks
+// with a signal behind each. On its own node a rank is its own relay.
 //
 // Under the policy `mask` no rank's rows may depend on a third rank, which could be lost. Every
-// rank then counts as a node: it gets a stream of its own, and is its own relay.
+// rank then counts as a node: it gets a node batch of its own, and is its own relay.
 #pragma once
 
-#include "kernels/net/mail.h"
 #include "kernels/protocol/block.h"
+#include "kernels/protocol/mail.h"
 
 namespace expertd {
 
-constexpr int kMostChunks = 8;
+constexpr int kMaxChunks = 8;
 /// 40 microseconds at 400 Gb/s. A GPU's meetings for a chunk of a combine take about 20.
 constexpr uint64_t kGpuChunkBytes = 2 << 20;
 
-/// The start of every slot. The block that plans a node writes the parcels of all its ranks.
-struct alignas(16) Parcel {
-  /// In a combine, `extent.summed` is 0 if the rows have come with the parcel.
+/// The start of every slot. The block that plans a node writes the control messages of all its
+/// ranks.
+struct alignas(16) ControlMessage {
+  /// In a combine, `extent.summed` is 0 if the rows have come with the control message.
   Header header;
-  /// Which rank of the reader's node has the stream.
+  /// Which rank of the reader's node has the node batch.
   int32_t relay;
-  /// The stream's entries up to the end of each chunk.
-  int32_t ends[kMostChunks];
+  /// The node batch's entries up to the end of each chunk.
+  int32_t ends[kMaxChunks];
 
   EXPERTD_HD int begin(int chunk) const { return chunk == 0 ? 0 : ends[chunk - 1]; }
   /// The chunks up to `last` that must have landed: empty ones at the end have no signal.
@@ -36,16 +37,16 @@ struct alignas(16) Parcel {
     return count;
   }
 };
-static_assert(sizeof(Parcel) <= kHeaderBytes);
+static_assert(sizeof(ControlMessage) <= kHeaderBytes);
 
-/// What a block keeps of a source's parcel. All is 0 for one that is missing.
+/// What a block keeps of a source's control message. All is 0 for one that is missing.
 struct Source {
   int32_t batch_tokens;
   int32_t batch_entries;
   int32_t rounds;
   int16_t relay;
   bool present;
-  /// Combine: its rows have come with the parcel.
+  /// Combine: its rows have come with the control message.
   bool direct;
 };
 
@@ -102,16 +103,18 @@ struct RelayContext : ThreadContext<Team, RelayBlock> {
   }
   /// This rank's slot at `peer`, or where it waits to be shipped there.
   EXPERTD_HD std::byte* slot_to(int peer) const { return mailbox(peer).address(view); }
-  EXPERTD_HD Parcel& parcel_to(int peer) const { return *At<Parcel>(slot_to(peer), 0); }
-  EXPERTD_HD const Parcel& parcel_from(int source) const {
-    return *At<Parcel>(Base::slot_from(source), 0);
+  EXPERTD_HD ControlMessage& control_message_to(int peer) const {
+    return *At<ControlMessage>(slot_to(peer), 0);
   }
-  /// The rank in whose slot_to() the stream for a node is written, whichever relay it goes to.
-  EXPERTD_HD int stream_home(int node) const {
+  EXPERTD_HD const ControlMessage& control_message_from(int source) const {
+    return *At<ControlMessage>(Base::slot_from(source), 0);
+  }
+  /// The rank in whose slot_to() the node batch for a node is written, whichever relay it goes to.
+  EXPERTD_HD int node_batch_home(int node) const {
     return node == node_of(rank()) ? rank() : first_rank(node);
   }
 
-  /// A combine's stream has only routing.
+  /// A combine's node batch has only routing.
   EXPERTD_HD uint64_t entry_bytes() const {
     return Base::geometry.slot.token_bytes(Base::op() == Op::kCombine ? 0 : 1);
   }
@@ -130,13 +133,14 @@ struct RelayContext : ThreadContext<Team, RelayBlock> {
     return view.window(block.sources[source].relay) + Base::slot_offset(source) +
            entry_offset(index);
   }
-  /// [tokens of the round][topk]: for each valid id, its token's entry in the stream to its node.
+  /// [tokens of the round][topk]: for each valid id, its token's entry in the node batch to its
+  /// node.
   EXPERTD_HD int32_t* places() const {
     return At<int32_t>(view.window(rank()), view.layout.scratch_offset(command.lane, state.step));
   }
 
   /// The value of a signal at a stage of the current step. Stages start at 1.
-  EXPERTD_HD uint64_t at_stage(int stage) const { return state.step * 2 * kMostChunks + stage; }
+  EXPERTD_HD uint64_t at_stage(int stage) const { return state.step * 2 * kMaxChunks + stage; }
 
  private:
   EXPERTD_HD const NodeTable& table() const { return view.control(rank()).nodes; }
@@ -147,10 +151,11 @@ struct Chunks {
   int tokens;
   int each;
 
-  /// `fewest_bytes` is what a chunk must put on the network, over all `streams`.
-  EXPERTD_HD static Chunks For(int tokens, uint64_t row_bytes, int streams, uint64_t fewest_bytes) {
-    const auto fewest = CeilDiv<uint32_t>(fewest_bytes, row_bytes * streams);
-    return {tokens, Max(CeilDiv(tokens, int{kMostChunks}), static_cast<int>(fewest))};
+  /// `fewest_bytes` is what a chunk must put on the network, over all `node_batches`.
+  EXPERTD_HD static Chunks For(int tokens, uint64_t row_bytes, int node_batches,
+                               uint64_t fewest_bytes) {
+    const auto fewest = CeilDiv<uint32_t>(fewest_bytes, row_bytes * node_batches);
+    return {tokens, Max(CeilDiv(tokens, int{kMaxChunks}), static_cast<int>(fewest))};
   }
   /// No tokens make one empty chunk.
   EXPERTD_HD int count() const { return Max(CeilDiv(tokens, each), 1); }

@@ -7,8 +7,8 @@
 
 namespace expertd {
 
-/// Lists in warp.terms the token's entry in the stream of each node that it goes to, plus `offset`.
-/// `index` is its place in the round.
+/// Lists in warp.terms the token's entry in the node batch of each node that it goes to, plus
+/// `offset`. `index` is its place in the round.
 template <class Context>
 EXPERTD_HD void ListEntries(Context& c, int token, int index, uint64_t offset) {
   WarpState& warp = c.warp();
@@ -24,7 +24,8 @@ EXPERTD_HD void ListEntries(Context& c, int token, int index, uint64_t offset) {
     const bool first = LowestBit(c.team.IdsLike(topk, warp.ranks, k)) == k && node >= 0 &&
                        InRange(warp.rows[k], c.geometry.round_tokens);
     warp.terms[k].row =
-        first ? c.slot_to(c.stream_home(node)) + c.entry_offset(warp.rows[k]) + offset : nullptr;
+        first ? c.slot_to(c.node_batch_home(node)) + c.entry_offset(warp.rows[k]) + offset
+              : nullptr;
   });
 }
 
@@ -44,22 +45,22 @@ EXPERTD_HD void PackRows(Context& c, int first_token, int first_index, int token
 
 /// The network has each chunk while the next is packed.
 template <class Context>
-EXPERTD_HD void SendStreams(Context& c, int round, const Fault& fault) {
+EXPERTD_HD void SendNodeBatches(Context& c, int round, const Fault& fault) {
   const Extent extent = DispatchExtent(c, round);
   const Chunks chunks = ChunksOf(c, fault ? 0 : extent.tokens, c.entry_bytes());
   if (fault) {
-    WriteBareParcels(c, fault, [](int) { return Extent{}; });
+    WriteBareControlMessages(c, fault, [](int) { return Extent{}; });
   } else {
     PlanNodes(c, extent, chunks, round == 0, round == 0);
   }
   if (chunks.tokens != 0) {
-    Gather(c);
-    Release(c);
+    GridArrive(c);
+    GridRelease(c);
   }
   EXPERTD_ROLLED
   for (int chunk = 0; chunk < chunks.count() && !c.broken; ++chunk) {
     PackRows(c, extent.first_token, chunks.first(chunk), chunks.size(chunk));
-    if (Gather(c)) Post(c, round == 0 ? c.geometry.slot.records : kHeaderBytes, chunk, chunk);
+    if (GridArrive(c)) Post(c, round == 0 ? c.geometry.slot.records : kHeaderBytes, chunk, chunk);
   }
 }
 
@@ -85,10 +86,10 @@ EXPERTD_HD void Unpack(Context& c, int source, std::byte* packed, Part part) {
 
 /// Delivers each chunk while the next is on its way. A rank that delivers nothing still relays.
 template <class Context>
-EXPERTD_HD void ReceiveStreams(Context& c, bool delivers) {
+EXPERTD_HD void ReceiveNodeBatches(Context& c, bool delivers) {
   EXPERTD_ROLLED
   for (int chunk = 0;; ++chunk) {
-    const bool more = FindChunk(c, chunk, c.masks() ? kMostChunks - 1 : chunk, [&](int source) {
+    const bool more = FindChunk(c, chunk, c.masks() ? kMaxChunks - 1 : chunk, [&](int source) {
       return delivers && EntriesFrom(c, source) != 0;
     });
     ForEachEntry(
@@ -98,8 +99,8 @@ EXPERTD_HD void ReceiveStreams(Context& c, bool delivers) {
         },
         [](bool) {});
     if (!more) return;
-    AwaitStreams(c, chunk + 1);
-    if (!Release(c)) return;
+    AwaitNodeBatches(c, chunk + 1);
+    if (!GridRelease(c)) return;
   }
 }
 
@@ -110,9 +111,9 @@ EXPERTD_HD int RelayDispatch(Context& c) {
   DispatchOutcome outcome;
   EXPERTD_ROLLED
   for (int round = 0; round < outcome.rounds; ++round) {
-    if (c.sends()) SendStreams(c, round, fault);
+    if (c.sends()) SendNodeBatches(c, round, fault);
     if (!c.receives()) return 0;
-    const bool arrived = OpenStep(c, [&](const Extent& e) { return SoundBatch(c, e); });
+    const bool arrived = OpenStep(c, [&](const Extent& e) { return IsInBounds(c, e); });
     if (arrived && round == 0) {
       LoadTotals(c);
       c.team.Sync();
@@ -120,13 +121,13 @@ EXPERTD_HD int RelayDispatch(Context& c) {
       c.team.Sync();
       outcome = OpenDispatch(c);
     }
-    if (arrived) ReceiveStreams(c, outcome.delivers);
+    if (arrived) ReceiveNodeBatches(c, outcome.delivers);
     ++c.state.step;
     if (!arrived || c.broken) break;
   }
   PadOutIds(c, outcome.delivers ? c.block.starts[c.ranks()] : 0);
   if (outcome.delivers) ClearPadding(c, TotalsOf(c));
-  return outcome.most_tokens;
+  return outcome.largest_batch;
 }
 
 }  // namespace expertd

@@ -1,5 +1,5 @@
 // The routing plan for a node: which of the source's tokens go there, and which place each takes in
-// the stream, at each of its ranks and among the rows of each of its experts.
+// the node batch, at each of its ranks and among the rows of each of its experts.
 #pragma once
 
 #include "kernels/protocol/combine_send.h"
@@ -21,10 +21,10 @@ class NodePlanner {
         experts_(c.geometry.experts.first(first_rank_ + ranks_) - first_expert_),
         unplaced_(c.by_token() || c.op() == Op::kCombine ? experts_ : 0),
         columns_(experts_ + ranks_ + 1 - unplaced_),
-        stream_(c.slot_to(c.stream_home(node))) {}
+        node_batch_(c.slot_to(c.node_batch_home(node))) {}
 
-  /// Plans the round that `extent` describes, and writes the parcels of the node's ranks. With
-  /// `totals` it goes on to count the rest of the batch.
+  /// Plans the round that `extent` describes, and writes the control messages of the node's ranks.
+  /// With `totals` it goes on to count the rest of the batch.
   EXPERTD_HD void Plan(Extent extent, Chunks chunks, bool first_round, bool totals) {
     auto& sent = c_.lane(c_.rank()).sent;
     first_token_ = extent.first_token;
@@ -46,9 +46,9 @@ class NodePlanner {
         if (!totals) break;
       }
       Scan(first, rest ? extent.batch_tokens - first : chunks.size(chunk), !rest);
-      ForEachOnLastThreads(c_.team, rest ? 0 : ranks_ * kMostChunks, [&](int i) {
-        if (i % kMostChunks < chunk) return;
-        c_.parcel_to(first_rank_ + i / kMostChunks).ends[i % kMostChunks] =
+      ForEachOnLastThreads(c_.team, rest ? 0 : ranks_ * kMaxChunks, [&](int i) {
+        if (i % kMaxChunks < chunk) return;
+        c_.control_message_to(first_rank_ + i / kMaxChunks).ends[i % kMaxChunks] =
             static_cast<int32_t>(scratch_.running[experts_ + ranks_]);
       });
     }
@@ -127,7 +127,7 @@ class NodePlanner {
             if (fills_handle) sent[i] = {id, visit.entry};
             places[i] = place;
           }
-          std::byte* entry = stream_ + c_.entry_offset(place);
+          std::byte* entry = node_batch_ + c_.entry_offset(place);
           const uint32_t k = i - token * topk;
           c_.visits_of(entry)[k] = visit;
           if (k == 0) *c_.tag_of(entry) = {first + static_cast<int>(token), weights != nullptr};
@@ -143,7 +143,7 @@ class NodePlanner {
   /// The counts before this one have no column in the bitmap, as they need no positions.
   const int unplaced_;
   const int columns_;
-  std::byte* const stream_;
+  std::byte* const node_batch_;
   int first_token_ = 0;
 };
 

@@ -1,15 +1,15 @@
-// What the leader sends: parcels to every rank, and streams to every node.
+// What the leader sends: control messages to every rank, and node batches to every node.
 #pragma once
 
 #include "kernels/protocol/publication.h"
-#include "kernels/relay/meeting.h"
+#include "kernels/relay/grid_barrier.h"
 
 namespace expertd {
 
-/// The stage of Signal::kParcel at which the parcel has arrived.
-constexpr int kParcelStage = 1;
+/// The stage of Signal::kControlMessage at which the control message has arrived.
+constexpr int kControlMessageStage = 1;
 
-/// The rank of `node` that gets this rank's stream: the one on the same rail.
+/// The rank of `node` that gets this rank's node batch: the one on the same rail.
 template <class Context>
 EXPERTD_HD int RelayOn(const Context& c, int node) {
   const int first = c.first_rank(node);
@@ -33,19 +33,21 @@ EXPERTD_HD Revocation RaiseStage(Context& c, Signal kind, int peer, int stage) {
   return DeliverStage(c, {c.command.lane, peer}, kind, stage);
 }
 
-/// Writes parcels that announce no stream, across the grid. extent(reader) gives each one's.
+/// Writes control messages that announce no node batch, across the grid. extent(reader) gives each
+/// one's.
 template <class Context, class ExtentFor>
-EXPERTD_HD void WriteBareParcels(Context& c, const Fault& fault, ExtentFor extent) {
+EXPERTD_HD void WriteBareControlMessages(Context& c, const Fault& fault, ExtentFor extent) {
   if (c.team.block() != c.team.blocks() - 1) return;
   ForEach(c.team, c.ranks(), [&](int reader) {
-    c.parcel_to(reader) = {{Stamp(c), AgreementOf(c), extent(reader), fault}};
+    c.control_message_to(reader) = {{Stamp(c), AgreementOf(c), extent(reader), fault}};
   });
 }
 
 template <class Context>
-EXPERTD_HD Revocation PostParcel(Context& c, int reader, uint64_t bytes) {
-  c.parcel_to(reader).relay = RelayOn(c, c.node_of(reader));
-  return DeliverStage(c, PutFromSlot(c, reader, reader, 0, bytes), Signal::kParcel, kParcelStage);
+EXPERTD_HD Revocation PostControlMessage(Context& c, int reader, uint64_t bytes) {
+  c.control_message_to(reader).relay = RelayOn(c, c.node_of(reader));
+  return DeliverStage(c, PutFromSlot(c, reader, reader, 0, bytes), Signal::kControlMessage,
+                      kControlMessageStage);
 }
 
 /// Sends the chunks from `first` to `last` to a relay, or tells a rank of this node of them.
@@ -53,22 +55,25 @@ template <class Context>
 EXPERTD_HD Revocation PostChunks(Context& c, int reader, int first, int last) {
   const int node = c.node_of(reader);
   if (!c.view.is_local(reader) && RelayOn(c, node) != reader) return {};
-  const Parcel& parcel = c.parcel_to(reader);
-  const int entries = parcel.ends[last] - parcel.begin(first);
+  const ControlMessage& control_message = c.control_message_to(reader);
+  const int entries = control_message.ends[last] - control_message.begin(first);
   if (entries == 0) return {};
-  const Put put = PutFromSlot(c, c.stream_home(node), reader, c.entry_offset(parcel.begin(first)),
-                              entries * c.entry_bytes());
-  return DeliverStage(c, put, Signal::kStream, last + 1);
+  const Put put =
+      PutFromSlot(c, c.node_batch_home(node), reader, c.entry_offset(control_message.begin(first)),
+                  entries * c.entry_bytes());
+  return DeliverStage(c, put, Signal::kNodeBatch, last + 1);
 }
 
-/// Sends the chunks from `first` to `last` of each stream. With the first chunk, every rank gets
-/// its parcel: the first `parcel_bytes` of its slot. This follows a Gather(), so the parcel's
-/// signal also tells that the whole grid has done with the step before.
+/// Sends the chunks from `first` to `last` of each node batch. With the first chunk, every rank
+/// gets its control message: the first `control_message_bytes` of its slot. This follows a
+/// GridArrive(), so the control message's signal also tells that the whole grid has done with the
+/// step before.
 template <class Context>
-EXPERTD_HD void Post(Context& c, uint64_t parcel_bytes, int first = 0, int last = kMostChunks - 1) {
-  RunErrands<2>(c, [&](int errand, int reader) -> Revocation {
-    if (errand != 0) return PostChunks(c, reader, first, last);
-    return first == 0 ? PostParcel(c, reader, parcel_bytes) : Revocation{};
+EXPERTD_HD void Post(Context& c, uint64_t control_message_bytes, int first = 0,
+                     int last = kMaxChunks - 1) {
+  SendToRanks<2>(c, [&](int kind, int reader) -> Revocation {
+    if (kind != 0) return PostChunks(c, reader, first, last);
+    return first == 0 ? PostControlMessage(c, reader, control_message_bytes) : Revocation{};
   });
   if (first != 0 || !c.leads() || c.team.thread() != 0) return;
   StoreRelaxed(c.view.board->lanes[c.command.lane].posted, PackProgress(c.op(), c.state.sequence));

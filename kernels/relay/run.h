@@ -13,8 +13,8 @@ EXPERTD_HD void RelayBarrier(Context& c) {
   if (c.sends()) {
     const bool quiets = c.leads() && c.team.thread() == 0;
     Settle(c, quiets ? c.port.Quiet(c.team, c.view, c.command.lane) : Revocation{});
-    WriteBareParcels(c, {}, [](int) { return Extent{}; });
-    Gather(c);
+    WriteBareControlMessages(c, {}, [](int) { return Extent{}; });
+    GridArrive(c);
     Post(c, kHeaderBytes);
   }
   if (!c.receives()) return;
@@ -33,14 +33,14 @@ EXPERTD_HD void RunRelayed(Team& team, Port& port, const View& view, const Comma
   RunCollective(c, [&]() EXPERTD_INLINED {
     LoadMask(c);
     const bool dispatches = c.op() == Op::kDispatch || c.op() == Op::kCount;
-    const int most_tokens = dispatches ? RelayDispatch(c) : 0;
+    const int largest_batch = dispatches ? RelayDispatch(c) : 0;
     if (c.op() == Op::kCombine) RelayCombine(c);
     if (c.op() == Op::kBarrier) RelayBarrier(c);
     if (c.receives() && c.leads() && team.thread() == 0 && !c.broken) {
       StoreRelaxed(view.board->lanes[command.lane].finished,
                    PackProgress(c.op(), c.state.sequence));
     }
-    return most_tokens;
+    return largest_batch;
   });
 }
 

@@ -2,7 +2,7 @@
 // the command alone, so a graph can replay it; which rows are used is read when the plan runs.
 #pragma once
 
-#include "kernels/protocol/formats.h"
+#include "kernels/abi/formats.h"
 
 namespace expertd {
 
@@ -48,14 +48,14 @@ struct StagePlan {
   static constexpr int kMaxMoves = 13;
 
   int32_t move_count;
-  /// The entries are the sum of `terms` counts, but at most `most_entries`.
+  /// The entries are the sum of `terms` counts, but at most `max_entries`.
   int32_t terms;
   const int32_t* entry_counts;
-  int32_t most_entries;
+  int32_t max_entries;
   /// [entries][topk]
   int32_t topk;
   const Received* received;
-  /// [experts], each taken as at most `most_entries`. There are none unless a move needs them.
+  /// [experts], each taken as at most `max_entries`. There are none unless a move needs them.
   const int32_t* expert_counts;
   int32_t experts;
   /// For the size of the grid: the pieces that even routing yields.

@@ -42,7 +42,7 @@ class Stager {
   EXPERTD_HD int CountEntries() const {
     int64_t sum = 0;
     for (int i = 0; i < plan_.terms; ++i) sum += Max(plan_.entry_counts[i], 0);
-    return static_cast<int>(Min<int64_t>(sum, plan_.most_entries));
+    return static_cast<int>(Min<int64_t>(sum, plan_.max_entries));
   }
 
   /// Sets ends_[e] to the rows of the tile's experts up to and including e.
@@ -51,7 +51,7 @@ class Stager {
     if (first_expert_ != 0) team_.Sync();
     EXPERTD_ROLLED
     for (int e = team_.thread(); e < tile_experts_; e += team_.threads()) {
-      scratch_.sums[0][e] = Min(Max(plan_.expert_counts[first_expert_ + e], 0), plan_.most_entries);
+      scratch_.sums[0][e] = Min(Max(plan_.expert_counts[first_expert_ + e], 0), plan_.max_entries);
     }
     team_.Sync();
     int side = 0;
@@ -61,8 +61,8 @@ class Stager {
       EXPERTD_ROLLED
       for (int e = team_.thread(); e < tile_experts_; e += team_.threads()) {
         // No sound dispatch has so many rows, and the limit keeps unsound sums from wrapping.
-        constexpr int kMostRows = (1 << 30) - 1;
-        scratch_.sums[side ^ 1][e] = Min(from[e] + (e < reach ? 0 : from[e - reach]), kMostRows);
+        constexpr int kMaxRows = (1 << 30) - 1;
+        scratch_.sums[side ^ 1][e] = Min(from[e] + (e < reach ? 0 : from[e - reach]), kMaxRows);
       }
       team_.Sync();
     }

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import expertd
 from deep_ep._layout import Layout
-from deep_ep._sizes import MOST_TOPK, round_up
+from deep_ep._sizes import MAX_TOPK, round_up
 from deep_ep._wording import MISCOUNTED, TOO_MANY_RANKS, topk_as_max_tokens
 
 
@@ -33,7 +33,7 @@ def dispatch(
         len(layout.by_expert),
         weights=None
         if weights is None
-        else F.pad(weights.detach(), (0, MOST_TOPK - topk)).contiguous(),
+        else F.pad(weights.detach(), (0, MAX_TOPK - topk)).contiguous(),
         max_tokens=topk_as_max_tokens(topk),
         scales=scales,
         capacity=capacity or None,
@@ -45,7 +45,7 @@ def dispatch(
 
 
 def _routes(layout: Layout, ids: torch.Tensor | None) -> torch.Tensor:
-    """The ids, [tokens, MOST_TOPK], with which tokens go where `layout` says.
+    """The ids, [tokens, MAX_TOPK], with which tokens go where `layout` says.
 
     What is wrong with the layout becomes an id out of range, which fails the dispatch on all ranks.
     """
@@ -59,7 +59,7 @@ def _routes(layout: Layout, ids: torch.Tensor | None) -> torch.Tensor:
     kept = torch.where(goes.gather(1, owners), ids, -1)
     unnamed = goes.scatter(1, owners, False)[:, :ranks]
     firsts = torch.arange(0, experts, experts // ranks, dtype=ids.dtype, device=ids.device)
-    further, spare = torch.where(unnamed, firsts, -1), MOST_TOPK - ids.shape[1]
+    further, spare = torch.where(unnamed, firsts, -1), MAX_TOPK - ids.shape[1]
     if ranks > spare:
         further = further.topk(spare + 1).values
         routes = torch.cat([kept, further[:, :spare]], 1)

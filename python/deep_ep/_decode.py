@@ -12,7 +12,7 @@ from deep_ep import _nvfp4, _overlap
 from deep_ep._arguments import Rows, refusal, refuse_wrong_types, require, require_even
 from deep_ep._base import Calls
 from deep_ep._handles import DecodeHandle, Shape
-from deep_ep._sizes import MOST_TOKENS, DecodeShape
+from deep_ep._sizes import MAX_TOKENS, DecodeShape
 from deep_ep._statistics import Statistics
 from deep_ep._streams import Gpu
 from deep_ep._windows import Route
@@ -208,10 +208,10 @@ class DecodeCalls(Calls):
     def _checked(self, shape: Shape) -> DecodeShape:
         decode = DecodeShape(self.group_size, *map(operator.index, shape[1:]))
         require_even(decode.experts, self.group_size)
-        if not 1 <= decode.max_tokens <= MOST_TOKENS:
+        if not 1 <= decode.max_tokens <= MAX_TOKENS:
             raise expertd.ArgumentError(
                 f"`num_max_dispatch_tokens_per_rank` is {decode.max_tokens}; it must be from 1 to "
-                f"{MOST_TOKENS}"
+                f"{MAX_TOKENS}"
             )
         return decode
 

@@ -14,10 +14,10 @@ from deep_ep import _peers, _wording
 from deep_ep._arguments import naming_wrong_types
 from deep_ep._sizes import (
     LEAST_SLOT,
-    MOST_EXPERTS,
-    MOST_PREFILL_HINT,
-    MOST_PREFILL_SLOT,
-    MOST_TOPK,
+    MAX_EXPERTS,
+    MAX_PREFILL_HINT,
+    MAX_PREFILL_SLOT,
+    MAX_TOPK,
     USUAL_NODE_RANKS,
     Slots,
 )
@@ -107,7 +107,7 @@ class ElasticBase:
             self._roster,
             device=self._device,
             sms=engine_sms(self._gpu, self._sms(0)),
-            slot_bytes=min(slots.within(num_bytes), MOST_PREFILL_SLOT),
+            slot_bytes=min(slots.within(num_bytes), MAX_PREFILL_SLOT),
             timeout=self._timeout,
             stream_order=None if self._gpu is None else self._gpu.order,
             detach=True,
@@ -198,7 +198,7 @@ class ElasticBase:
             raise expertd.ArgumentError(f"`num_sms` is {wanted}; it cannot be negative")
         if self._gpu is None:
             return 0
-        return min(wanted or self.get_theoretical_num_sms(0, 0), self._gpu.most_sms)
+        return min(wanted or self.get_theoretical_num_sms(0, 0), self._gpu.max_sms)
 
     def _turn(self, previous: EventHandle | None, is_async: bool, allocates_there: bool) -> Turn:
         # Behind an event, memory from the caller's stream could still be in use.
@@ -215,8 +215,8 @@ def _slot_for_one_round(
         slot = expertd.slot_bytes(
             ranks=ranks,
             hidden=hidden,
-            experts=MOST_EXPERTS,
-            topk=topk or MOST_TOPK,
+            experts=MAX_EXPERTS,
+            topk=topk or MAX_TOPK,
             max_tokens=max_tokens,
             layout="token",
             order="biases_first" if sums_parts else "round_once",
@@ -224,11 +224,11 @@ def _slot_for_one_round(
     except expertd.ArgumentError as refusal:
         message = _wording.for_elastic(str(refusal)).replace("`topk`", "`num_topk`")
         raise expertd.ArgumentError(message) from None
-    return min(slot, MOST_PREFILL_SLOT)
+    return min(slot, MAX_PREFILL_SLOT)
 
 
 def _bytes_for(slots: Slots, slot: int) -> int:
-    return min(slots.window_for(slot), MOST_PREFILL_HINT)
+    return min(slots.window_for(slot), MAX_PREFILL_HINT)
 
 
 def _hint(ranks: int, slot: int) -> int:

@@ -18,7 +18,7 @@ from deep_ep._arguments import (
     require_even,
 )
 from deep_ep._elastic_base import ElasticBase, wait_on
-from deep_ep._sizes import MOST_TOKENS, round_up
+from deep_ep._sizes import MAX_TOKENS, round_up
 from deep_ep._statistics import add_to
 from deep_ep._streams import Turn
 from deep_ep.ep_handle import EPHandle
@@ -182,9 +182,9 @@ class ElasticRows(ElasticBase):
     ) -> tuple[_Delivery, EPHandle]:
         require_even(experts, self.num_ranks)
         max_tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
-        if not 0 < max_tokens <= MOST_TOKENS:
+        if not 0 < max_tokens <= MAX_TOKENS:
             raise expertd.ArgumentError(
-                f"`num_max_tokens_per_rank` is {max_tokens}; give one from 1 to {MOST_TOKENS}, "
+                f"`num_max_tokens_per_rank` is {max_tokens}; give one from 1 to {MAX_TOKENS}, "
                 "here or to the constructor"
             )
         group, local = self._joined, experts // self.num_ranks

@@ -22,7 +22,7 @@ from deep_ep._arguments import (
 from deep_ep._base import BufferBase
 from deep_ep._handles import PrefillHandle
 from deep_ep._layout import Layout
-from deep_ep._sizes import MOST_TOPK
+from deep_ep._sizes import MAX_TOPK
 from deep_ep._streams import Gpu, Turn
 from deep_ep._windows import Route
 from deep_ep.config import Config
@@ -260,7 +260,7 @@ class PrefillCalls(BufferBase):
         if gpu is None:
             return 0
         wanted = self.num_sms if config is None else config.num_sms
-        return (wanted or 1) if wanted < gpu.most_sms else gpu.most_sms
+        return (wanted or 1) if wanted < gpu.max_sms else gpu.max_sms
 
 
 def _checked(
@@ -273,10 +273,10 @@ def _checked(
     """Returns the layout and the top-k of a dispatch, and refuses what is wrong with them."""
     layout = Layout.given(*tensors, rows, ranks)
     if ids is None:
-        return layout, MOST_TOPK
+        return layout, MAX_TOPK
     topk = ids.shape[1] if ids.dim() == 2 else 0
-    if not 1 <= topk <= MOST_TOPK:
-        raise refusal("topk_idx", ids, f"[tokens, 1 to {MOST_TOPK}]")
+    if not 1 <= topk <= MAX_TOPK:
+        raise refusal("topk_idx", ids, f"[tokens, 1 to {MAX_TOPK}]")
     id_type = torch.int32 if ids.dtype is torch.int32 else torch.int64
     require("topk_idx", ids, id_type, (rows.shape[0], topk), rows.device)
     require("topk_weights", weights, torch.float32, ids.shape, rows.device)

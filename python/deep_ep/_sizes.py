@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import expertd
 
-MOST_EXPERTS = 4096
-MOST_TOPK = 32
-MOST_TOKENS = 1 << 19
+MAX_EXPERTS = 4096
+MAX_TOPK = 32
+MAX_TOKENS = 1 << 19
 LEAST_SLOT = 32 << 10
-MOST_SLOT = 16 << 30
+MAX_SLOT = 16 << 30
 SLOT_ALIGNMENT = 256
 WINDOW_ALIGNMENT = 2 << 20
 # A window's control words and its rounding take less than this.
 SPARE_BYTES = 3 << 20
 # A prefill batch beyond its slot goes in rounds of about 10 us each.
-MOST_PREFILL_SLOT = 64 << 20
+MAX_PREFILL_SLOT = 64 << 20
 ENOUGH_PREFILL_SLOT = 8 << 20
-MOST_PREFILL_HINT = 1 << 30
+MAX_PREFILL_HINT = 1 << 30
 HINTED_PREFILL_TOKENS = 4096
 # A size hint is not told of nodes. It takes more ranks than this to be on several.
 USUAL_NODE_RANKS = 8
@@ -42,13 +42,13 @@ class Slots(NamedTuple):
         return expertd.window_bytes(
             ranks=self.ranks,
             nodes=2 if self.spans_nodes else 1,
-            slot_bytes=min(slot, MOST_SLOT),
+            slot_bytes=min(slot, MAX_SLOT),
             high_throughput_only=self.high_throughput_only,
         )
 
     def within(self, size: int) -> int:
         """The largest slot with which the window takes at most `size`, if any window can."""
-        slots = range(LEAST_SLOT, MOST_SLOT + 1, SLOT_ALIGNMENT)
+        slots = range(LEAST_SLOT, MAX_SLOT + 1, SLOT_ALIGNMENT)
         return slots[max(bisect.bisect(slots, size, key=self.window_for) - 1, 0)]
 
 
@@ -69,7 +69,7 @@ class DecodeShape(NamedTuple):
 
     def hint(self) -> int:
         """It does not depend on `topk`, which the caller of a hint does not give."""
-        widest = self._replace(topk=MOST_TOPK).slot()
+        widest = self._replace(topk=MAX_TOPK).slot()
         spanning = widest
         if self.ranks <= USUAL_NODE_RANKS:
             spanning = self._replace(topk=USUAL_TOPK).slot()
@@ -88,10 +88,10 @@ class DecodeShape(NamedTuple):
 
     def tokens_within(self, size: int) -> int:
         """No larger `max_tokens` would fit a buffer of DeepEP's that has `size` bytes."""
-        return min(size // self._replace(max_tokens=1).deep_ep_bytes(), MOST_TOKENS)
+        return min(size // self._replace(max_tokens=1).deep_ep_bytes(), MAX_TOKENS)
 
 
 def prefill_hint(row_bytes: int, ranks: int) -> int:
     routing_and_scales = 1024
-    slot = min(HINTED_PREFILL_TOKENS * (row_bytes + routing_and_scales), MOST_PREFILL_SLOT)
-    return min(Slots(ranks, False).window_for(slot), MOST_PREFILL_HINT)
+    slot = min(HINTED_PREFILL_TOKENS * (row_bytes + routing_and_scales), MAX_PREFILL_SLOT)
+    return min(Slots(ranks, False).window_for(slot), MAX_PREFILL_HINT)

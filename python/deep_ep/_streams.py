@@ -26,10 +26,10 @@ class Gpu:
         self.order = expertd.StreamOrder(device)
         sms: int = torch.cuda.get_device_properties(device).multi_processor_count
         # The blocks of all ranks on a GPU must be resident at once.
-        self.most_sms = max(sms // sharers, 1)
+        self.max_sms = max(sms // sharers, 1)
         self.decode_sms = max((sms - SPARE_SMS) // sharers, 1)
-        # A persistent kernel has its SMs to itself, and each rank's ringer needs another.
-        self.most_engine_sms = max((sms - max(SPARE_SMS, sharers)) // sharers, 1)
+        # A persistent kernel has its SMs to itself, and each rank's doorbell kernel needs another.
+        self.max_engine_sms = max((sms - max(SPARE_SMS, sharers)) // sharers, 1)
         self._joining = torch.Event(device)
 
     @functools.cached_property
@@ -65,7 +65,7 @@ class Gpus(dict[torch.device, Gpu | None]):
 
 def engine_sms(gpu: Gpu | None, sms: int) -> int:
     """What to join with for calls of `sms`. Only the daemon placement uses it."""
-    return 0 if gpu is None else min(sms, gpu.most_engine_sms)
+    return 0 if gpu is None else min(sms, gpu.max_engine_sms)
 
 
 class Turn:

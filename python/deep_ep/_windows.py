@@ -17,7 +17,7 @@ import expertd
 from deep_ep import _wording
 from deep_ep._sizes import (
     ENOUGH_PREFILL_SLOT,
-    MOST_PREFILL_SLOT,
+    MAX_PREFILL_SLOT,
     SPARE_BYTES,
     DecodeShape,
     Slots,
@@ -88,7 +88,7 @@ class Windows:
                 f"`num_nvl_bytes` is {self._nvl_bytes}, which leaves no room for dispatch and "
                 "combine. See Config.get_nvl_buffer_size_hint"
             )
-        slot = anyones = min(self._slots.within(self._prefill_bytes), MOST_PREFILL_SLOT)
+        slot = anyones = min(self._slots.within(self._prefill_bytes), MAX_PREFILL_SLOT)
         takes_decode = self._decode_bytes > 0 and not self._masks
         if takes_decode:
             room = self._decode_slot(DecodeShape(self._slots.ranks, hidden, experts, topk, 1))

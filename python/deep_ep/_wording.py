@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 import expertd
-from deep_ep._sizes import MOST_TOKENS, MOST_TOPK
+from deep_ep._sizes import MAX_TOKENS, MAX_TOPK
 
 # Ids out of range, by which a rank fails a dispatch on all ranks without the host's knowledge.
 MISCOUNTED = -(1 << 30)
@@ -19,7 +19,7 @@ _SIGNALS = {
     MISCOUNTED: "`num_tokens_per_rank` of {} does not count its `is_token_in_rank`",
     TOO_MANY_RANKS: (
         "`is_token_in_rank` of {} sends a token to too many ranks that its `topk_idx` does not "
-        f"name; those ranks and the top-k may be {MOST_TOPK} together"
+        f"name; those ranks and the top-k may be {MAX_TOPK} together"
     ),
 }
 _BAD_ID = re.compile(r"token \d+ of (.*) has the expert id (-?\d+);.*")
@@ -33,7 +33,7 @@ _WINDOW = re.compile(r"disagree on `(slot_bytes|policy)`")
 
 def topk_as_max_tokens(topk: int) -> int:
     """A dispatch by layout pads its ids to one width, so this tells its peers their own width."""
-    return MOST_TOKENS - topk
+    return MAX_TOKENS - topk
 
 
 Meaning = Mapping[str, str]
@@ -56,10 +56,10 @@ _BUFFER: dict[tuple[str, str], Meaning] = {
     **{
         ("max_tokens", str(topk_as_max_tokens(topk))): _PREFILL
         | {"`num_worst_tokens`": "above 0", "`topk_idx`": f"{topk} wide"}
-        for topk in range(1, MOST_TOPK + 1)
+        for topk in range(1, MAX_TOPK + 1)
     },
     ("max_tokens", _OTHER): _DECODE,
-    ("topk", str(MOST_TOPK)): {"`topk_idx`": f"None, or {MOST_TOPK} wide"},
+    ("topk", str(MAX_TOPK)): {"`topk_idx`": f"None, or {MAX_TOPK} wide"},
     ("topk", _OTHER): {"`topk_idx`": "{} wide"},
 }
 _ELASTIC: dict[tuple[str, str], Meaning] = {

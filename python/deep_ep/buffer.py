@@ -7,7 +7,7 @@ from deep_ep._decode import DecodeCalls
 from deep_ep._handles import Shape
 from deep_ep._masks import MaskCalls
 from deep_ep._prefill import PrefillCalls
-from deep_ep._sizes import MOST_TOPK, DecodeShape
+from deep_ep._sizes import MAX_TOPK, DecodeShape
 from deep_ep._windows import Route
 from deep_ep.config import Config
 
@@ -41,7 +41,7 @@ class Buffer(PrefillCalls, DecodeCalls, MaskCalls):
     ) -> int:
         """The `num_rdma_bytes` that allows this shape. The window takes what its top-k needs."""
         max_tokens = num_max_dispatch_tokens_per_rank
-        return DecodeShape(num_ranks, hidden, num_experts, MOST_TOPK, max_tokens).hint()
+        return DecodeShape(num_ranks, hidden, num_experts, MAX_TOPK, max_tokens).hint()
 
     @staticmethod
     def get_dispatch_config(num_ranks: int) -> Config:

@@ -22,14 +22,14 @@ FLAGS = ["--log-level=warning", "--exit-with-parent", "--adopt-within=10s"]
 # A supervisor that ends at once must not take a core, nor fill standard error for ever.
 LEAST_LIFE_SECONDS = 0.2
 STARTING_SECONDS = 5.0
-MOST_FAILURES = 50
+MAX_FAILURES = 50
 
 
 def keep(command: list[str], folder: str, socket: str, ready: int) -> None:
     daemon = subprocess.Popen(command)
     while not os.path.exists(socket + ".fd") and daemon.poll() is None:
         time.sleep(0.005)
-    failures = 0 if daemon.returncode is None else MOST_FAILURES
+    failures = 0 if daemon.returncode is None else MAX_FAILURES
     if not failures:
         os.write(ready, b"1")
     os.close(ready)
@@ -46,7 +46,7 @@ def keep(command: list[str], folder: str, socket: str, ready: int) -> None:
     started = time.monotonic()
     while (status := news.get()) is not None:
         failures = failures + 1 if time.monotonic() - started < STARTING_SECONDS else 0
-        if failures >= MOST_FAILURES:
+        if failures >= MAX_FAILURES:
             continue
         # The reader of standard error may have gone with the rank that started this process.
         with contextlib.suppress(OSError):

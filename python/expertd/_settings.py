@@ -10,7 +10,7 @@ from pathlib import Path
 from expertd.errors import ArgumentError
 
 # A group's name has at most 128 bytes, and the rest of it needs room.
-_MOST_NAME_BYTES = 64
+_MAX_NAME_BYTES = 64
 
 
 def timeout(given: float | None) -> float | None:
@@ -65,11 +65,11 @@ def watch(given: bool | None, default: bool) -> bool:
 def group_name() -> str:
     """How the names of groups begin that the caller has not named: by default, as the program."""
     if not (name := os.environ.get("EXPERTD_GROUP_NAME")):
-        return re.sub(r"[^A-Za-z0-9_.]+", "-", _program())[:_MOST_NAME_BYTES].strip("-") or "python"
-    if not name.isprintable() or len(name.encode()) > _MOST_NAME_BYTES:
+        return re.sub(r"[^A-Za-z0-9_.]+", "-", _program())[:_MAX_NAME_BYTES].strip("-") or "python"
+    if not name.isprintable() or len(name.encode()) > _MAX_NAME_BYTES:
         raise ArgumentError(
             f"EXPERTD_GROUP_NAME is {name!r}; it must be printable, and have at most "
-            f"{_MOST_NAME_BYTES} bytes"
+            f"{_MAX_NAME_BYTES} bytes"
         )
     return name
 

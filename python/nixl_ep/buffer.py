@@ -18,7 +18,7 @@ from deep_ep._arguments import Rows
 from deep_ep._decode import DecodeCalls, Hook
 from deep_ep._handles import DecodeHandle, Shape
 from deep_ep._masks import write_mask
-from deep_ep._sizes import MOST_EXPERTS, Slots
+from deep_ep._sizes import MAX_EXPERTS, Slots
 from deep_ep._streams import Gpus
 from deep_ep._windows import Route
 from deep_ep.buffer import Buffer as DeepEpBuffer
@@ -29,7 +29,7 @@ from nixl_ep._store import Store
 # NIXL's is 30 s, since only a timeout tells it of a death. Here only a rank that lives can be late,
 # as one is that compiles its kernels.
 DEFAULT_TIMEOUT = 100.0
-MOST_RANKS = 1024
+MAX_RANKS = 1024
 
 
 class Buffer(DecodeCalls):
@@ -62,7 +62,7 @@ class Buffer(DecodeCalls):
                 "`low_latency_mode=False` is not supported: in NIXL it is not elastic either, and "
                 "deep_ep.Buffer has the same calls"
             )
-        self.rank = _integer("rank", rank, 0, MOST_RANKS - 1)
+        self.rank = _integer("rank", rank, 0, MAX_RANKS - 1)
         given = None if timeout_ms is None else _integer("timeout_ms", timeout_ms, 1, 2**53) / 1000
         self._timeout = expertd.resolve_timeout(given) or DEFAULT_TIMEOUT
         self.timeout_ms = round(self._timeout * 1000)
@@ -108,8 +108,8 @@ class Buffer(DecodeCalls):
         """Fixes how far the group can grow. The first `connect_ranks` takes `num_rdma_bytes`."""
         if self.group_size:
             raise expertd.Error("update_memory_buffers can be called only once")
-        ranks = _integer("num_ranks", num_ranks, self.rank + 1, MOST_RANKS)
-        each = _integer("num_experts_per_rank", num_experts_per_rank, 1, MOST_EXPERTS // ranks)
+        ranks = _integer("num_ranks", num_ranks, self.rank + 1, MAX_RANKS)
+        each = _integer("num_experts_per_rank", num_experts_per_rank, 1, MAX_EXPERTS // ranks)
         self.num_rdma_bytes = _integer("num_rdma_bytes", num_rdma_bytes, 1, 2**62)
         self.num_nvl_bytes = _integer("num_nvl_bytes", num_nvl_bytes, 0, 2**62)
         self.group_size, self._experts_per_rank, self._experts = ranks, each, ranks * each

@@ -8,9 +8,9 @@
 #include "cli/bench/batches.h"
 #include "cli/bench/routing_log.h"
 #include "cli/bench/statistics.h"
+#include "cli/common/text.h"
 #include "cli/doctor/nics.h"
 #include "cli/rates.h"
-#include "cli/text.h"
 #include "google/protobuf/text_format.h"
 #include "tests/support/status.h"
 

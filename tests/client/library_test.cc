@@ -12,7 +12,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "base/fd.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 #include "tests/client/allocations.h"
 #include "tests/client/library.h"
 #include "tests/support/eventually.h"

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/abi/geometry.h"
 #include "kernels/cpu/stage.h"
-#include "kernels/protocol/geometry.h"
 #include "tests/support/status.h"
 
 namespace expertd::client {

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/supervisor/engines/rank_memory.h"
-#include "kernels/protocol/command.h"
+#include "kernels/abi/command.h"
 #include "tests/daemon/fixture.h"
 
 namespace expertd::test {
@@ -29,10 +29,12 @@ class CheckpointTest : public testing::Test {
 
   /// What a successor would find now.
   wire::SavedMember Inherit() const {
-    return Checkpoint(Ledger(Fd(fcntl(checkpoint_.fd(), F_DUPFD_CLOEXEC, 0)))).Read().value();
+    return Checkpoint(CheckpointFile(Fd(fcntl(checkpoint_.fd(), F_DUPFD_CLOEXEC, 0))))
+        .Read()
+        .value();
   }
 
-  Checkpoint checkpoint_{Ledger::Create().value()};
+  Checkpoint checkpoint_{CheckpointFile::Create().value()};
   RankMemory memory_{checkpoint_};
 };
 
@@ -81,7 +83,7 @@ TEST_F(CheckpointTest, AChangeCostsTheSameHoweverManyBuffersLive) {
   }
 }
 
-TEST_F(CheckpointTest, BuffersThatComeAndGoDoNotGrowTheLedger) {
+TEST_F(CheckpointTest, BuffersThatComeAndGoDoNotGrowTheCheckpointFile) {
   for (int round = 0; round < 10'000; ++round) ASSERT_OK(memory_.Free(memory_.Allocate(1).value()));
   struct stat file {};
   ASSERT_EQ(fstat(checkpoint_.fd(), &file), 0);

@@ -3,7 +3,7 @@
 #include "daemon/peer/credentials.h"
 
 #include "absl/strings/str_cat.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 #include "tests/support/status.h"
 
 namespace expertd::test {

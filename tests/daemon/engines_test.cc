@@ -25,17 +25,18 @@ class LinkTest : public testing::Test {
 
   absl::Status Call(size_t bytes, char filler, absl::Duration limit) {
     wire::Request request;
-    request.mutable_connect()->add_cards(std::string(bytes, filler));
+    request.mutable_connect()->add_endpoint_addresses(std::string(bytes, filler));
     return client_->Call(request, {}, limit).status();
   }
-  /// Answers the next request, and returns its card.
+  /// Answers the next request, and returns its endpoint address.
   std::string Serve() {
     wire::Request request;
     EXPECT_OK(engine_->Receive(request));
     wire::Reply reply;
     reply.set_id(request.id());
     EXPECT_OK(engine_->Send(reply));
-    return request.connect().cards().empty() ? "" : request.connect().cards(0);
+    return request.connect().endpoint_addresses().empty() ? ""
+                                                          : request.connect().endpoint_addresses(0);
   }
 
   /// More than a socket's buffer holds.
@@ -69,8 +70,8 @@ TEST_F(LinkTest, LargeMessagesOfManyThreadsDoNotMix) {
                                [this, filler] { return Call(1 << 20, filler, absl::Minutes(1)); }));
   }
   for (size_t i = 0; i < calls.size(); ++i) {
-    const std::string card = Serve();
-    EXPECT_TRUE(card == std::string(1 << 20, card[0]));
+    const std::string endpoint_address = Serve();
+    EXPECT_TRUE(endpoint_address == std::string(1 << 20, endpoint_address[0]));
   }
   for (auto& call : calls) EXPECT_OK(call.get());
 }
@@ -80,10 +81,10 @@ class MemberTest : public testing::Test {
  protected:
   void Host(const std::string& program) {
     ASSERT_NE(mkdtemp(folder_.data()), nullptr);
-    ASSERT_OK_AND_ASSIGN(doors_, Doors::Open(folder_ + "/s"));
+    ASSERT_OK_AND_ASSIGN(adoption_sockets_, AdoptionSockets::Open(folder_ + "/s"));
     children_.emplace(Fd(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)),
                       Fd(epoll_create1(EPOLL_CLOEXEC)), LogLevel::kError, program);
-    host_.emplace(EngineHost{settings_, *children_, *doors_, "",
+    host_.emplace(EngineHost{settings_, *children_, *adoption_sockets_, "",
                              [this](Member& member, pid_t pid, const std::string&) {
                                EXPECT_GT(pid, 0);
                                ++exits_;
@@ -96,7 +97,7 @@ class MemberTest : public testing::Test {
 
   void TearDown() override {
     EXPECT_TRUE(Eventually([&] { return children_->empty(); }));
-    EXPECT_TRUE(doors_->Knock().empty());
+    EXPECT_TRUE(adoption_sockets_->ConnectAll().empty());
     std::filesystem::remove_all(folder_);
   }
 
@@ -114,7 +115,7 @@ class MemberTest : public testing::Test {
 
   std::string folder_ = "/tmp/expertd-XXXXXX";
   Settings settings_;
-  std::unique_ptr<Doors> doors_;
+  std::unique_ptr<AdoptionSockets> adoption_sockets_;
   std::optional<Children> children_;
   std::optional<EngineHost> host_;
   std::atomic<int> exits_ = 0;
@@ -129,7 +130,7 @@ TEST_F(MemberTest, OneWithoutAnEngineAnswersEveryCall) {
   EXPECT_EQ(member->engine_pid(), 0);
   EXPECT_TRUE(member->TakeLinkErrors().empty());
   EXPECT_TRUE(Fails(member->Quiet(), Code::kUnavailable));
-  EXPECT_TRUE(Fails(member->Rest(absl::Seconds(1)), Code::kUnavailable));
+  EXPECT_TRUE(Fails(member->Quiesce(absl::Seconds(1)), Code::kUnavailable));
   EXPECT_TRUE(Fails(member->Unregister(2), Code::kUnavailable));
   EXPECT_TRUE(Fails(member->Allocate(1), Code::kResourceExhausted));
   EXPECT_TRUE(Fails(member->Revive({}), Code::kFailedPrecondition));
@@ -138,7 +139,7 @@ TEST_F(MemberTest, OneWithoutAnEngineAnswersEveryCall) {
   EXPECT_EQ(status.engine_pid(), 0);
 
   End(*member);
-  EXPECT_TRUE(member->Harmless());
+  EXPECT_TRUE(member->CannotWriteWindows());
   EXPECT_TRUE(Fails(member->Open(), Code::kCancelled));
   EXPECT_EQ(exits_, 0);
 }
@@ -185,8 +186,8 @@ TEST_F(MemberTest, OfTwoRevivalsOneStartsAnEngineAndBothWaitForIt) {
   auto terms = With<wire::Settle>("node_starts: [0, 1] create: true");
   *terms.mutable_layout() = ToProto(member->plan().layout);
   ASSERT_OK_AND_ASSIGN(Fd window, member->Settle(terms));
-  ASSERT_OK_AND_ASSIGN(const Ledger ledger, Ledger::Create());
-  const NodeFiles files{ledger.fd(), {{1}, {std::make_shared<Fd>(std::move(window))}}};
+  ASSERT_OK_AND_ASSIGN(const CheckpointFile checkpoint_file, CheckpointFile::Create());
+  const NodeFiles files{checkpoint_file.fd(), {{1}, {std::make_shared<Fd>(std::move(window))}}};
   ASSERT_OK(member->Map(files));
   ASSERT_OK(member->Allocate(256));
   ASSERT_EQ(kill(member->engine_pid(), SIGKILL), 0);

@@ -4,7 +4,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/protocol/board.h"
+#include "kernels/abi/board.h"
 #include "proto/fd_socket.h"
 #include "tests/daemon/fixture.h"
 #include "tests/daemon/program.h"

@@ -1,6 +1,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 #include "proto/fd_socket.h"
 #include "tests/daemon/fixture.h"
 

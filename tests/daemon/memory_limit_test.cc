@@ -4,7 +4,7 @@
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 #include "tests/daemon/fixture.h"
 
 namespace expertd::test {
@@ -60,22 +60,22 @@ class WindowSizeTest : public DaemonTest {
   void SetUp() override {
     const uint64_t bytes = FindMemoryLimit().value().bytes / 3 * 2;
     if (bytes > kMaxHeapBytes) GTEST_SKIP() << "no heap is large enough for this machine";
-    most_ = absl::StrCat("heap_bytes: ", bytes);
+    max_ = absl::StrCat("heap_bytes: ", bytes);
     Restart({"--peer-listen", "127.0.0.1:0", "--peer-insecure"});
   }
 
   /// Asks for a window of two thirds of the memory.
-  std::string most_;
+  std::string max_;
 };
 
 TEST_F(WindowSizeTest, TheFirstRankIsRefusedIfAllTogetherCannotFit) {
-  EXPECT_TRUE(Fails(Join(JoinOf("g", 0, 2, most_)), Code::kResourceExhausted,
+  EXPECT_TRUE(Fails(Join(JoinOf("g", 0, 2, max_)), Code::kResourceExhausted,
                     {"\"g\"", "(2 of ", "MiB", "`heap_bytes`"}));
-  EXPECT_OK(Join(JoinOf("g", 0, 1, most_)));
+  EXPECT_OK(Join(JoinOf("g", 0, 1, max_)));
 }
 
 TEST_F(WindowSizeTest, WithARendezvousTheRanksOfTheNodeCount) {
-  const std::string text = most_ + " rendezvous: 'self'";
+  const std::string text = max_ + " rendezvous: 'self'";
   auto other = StartJoin(JoinOf("g", 1, 2, text));
   const absl::Status first = Join(JoinOf("g", 0, 2, text)).status();
   const absl::Status second = other.get().status();

@@ -6,7 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 #include "tests/daemon/fixture.h"
 #include "tests/daemon/program.h"
 #include "tests/daemon/tcp.h"

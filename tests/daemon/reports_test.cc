@@ -132,7 +132,7 @@ TEST_F(ReportsTest, ALoneRankGivesWayHoweverOftenItHasBeenReset) {
   EXPECT_EQ(Side(2), "01111");
 }
 
-TEST_F(ReportsTest, ItsCardForALaterEpochIsNotTakenForOneOfThisEpoch) {
+TEST_F(ReportsTest, ItsAddressForALaterEpochIsNotTakenForOneOfThisEpoch) {
   for (const int other : {0, 1}) WriteOff(2, other);
   ResetAlone(2);
   sites_[2].SetStage(4, v1::STAGE_PREPARED);

@@ -5,7 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "kernels/protocol/board.h"
+#include "kernels/abi/board.h"
 #include "proto/fd_socket.h"
 #include "tests/daemon/fixture.h"
 #include "tests/support/eventually.h"

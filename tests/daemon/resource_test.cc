@@ -4,7 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 #include "tests/daemon/fixture.h"
 #include "tests/daemon/program.h"
 

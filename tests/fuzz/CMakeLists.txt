@@ -14,5 +14,5 @@ endfunction()
 
 add_fuzzer(command_fuzzer kernels/host/commands.cc kernels/host/failures.cc proto/convert.cc)
 target_link_libraries(command_fuzzer PRIVATE expertd_messages)
-add_fuzzer(fd_socket_fuzzer daemon/supervisor/rpc/fd_request.cc daemon/supervisor/rpc/fd_tokens.cc
+add_fuzzer(fd_socket_fuzzer daemon/supervisor/rpc/fd_request.cc daemon/supervisor/callers/fd_tokens.cc
   daemon/common/secret.cc proto/fd_socket.cc proto/trust.cc proto/unix_socket.cc)

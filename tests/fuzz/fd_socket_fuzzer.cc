@@ -8,7 +8,7 @@
 #include <filesystem>
 
 #include "daemon/supervisor/rpc/fd_request.h"
-#include "kernels/protocol/limits.h"
+#include "kernels/abi/limits.h"
 #include "proto/fd_socket.h"
 #include "proto/unix_socket.h"
 #include "tests/fuzz/require.h"

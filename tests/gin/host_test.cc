@@ -70,15 +70,17 @@ TEST_F(GinHost, CpuBackendIsRefused) {
   EXPECT_TRUE(Fails(gin::Probe(*backend, {{gin::kLibraryOption, path_}}), {"CUDA backend"}));
 }
 
-TEST_F(GinHost, MembersAreTheRanksWithCards) {
-  const std::vector<std::string> cards{"", gin::CardFor({"one"}), "", gin::CardFor({"three"})};
-  ASSERT_OK_AND_ASSIGN(const gin::Members members, gin::Members::From(cards));
+TEST_F(GinHost, MembersAreTheRanksWithAddresses) {
+  const std::vector<std::string> endpoint_addresses{"", gin::AddressFor({"one"}), "",
+                                                    gin::AddressFor({"three"})};
+  ASSERT_OK_AND_ASSIGN(const gin::Members members, gin::Members::From(endpoint_addresses));
   EXPECT_EQ(members.ranks, (std::vector{1, 3}));
   EXPECT_STREQ(members.ids.at(1).internal, "three");
-  const std::string newer = "29901" + cards[1].substr(cards[1].find(' '));
-  EXPECT_TRUE(Fails(gin::Members::From(std::vector{cards[1], newer}),
+  const std::string newer = "29901" + endpoint_addresses[1].substr(endpoint_addresses[1].find(' '));
+  EXPECT_TRUE(Fails(gin::Members::From(std::vector{endpoint_addresses[1], newer}),
                     {"rank 1", "2.99.1", gin::VersionText(NCCL_VERSION_CODE)}));
-  EXPECT_TRUE(Fails(gin::Members::From(std::vector{cards[1].substr(0, 30)}), {"rank 0"}));
+  EXPECT_TRUE(
+      Fails(gin::Members::From(std::vector{endpoint_addresses[1].substr(0, 30)}), {"rank 0"}));
 }
 
 TEST_F(GinHost, QueueDepthIsTheLeastThatIsSet) {

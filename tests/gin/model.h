@@ -114,7 +114,7 @@ class GinModel {
   /// The offsets of the puts that have arrived at a rank.
   const std::vector<uint64_t>& arrived(int rank) const { return ranks_[rank].arrived; }
   /// Past kDepth, NCCL would have spun.
-  int most_entries() const { return most_entries_; }
+  int max_entries() const { return max_entries_; }
 
  private:
   using Key = std::array<int, 3>;
@@ -131,7 +131,7 @@ class GinModel {
     std::deque<Operation>& operations = queues_[route].operations;
     operations.push_back(operation);
     const auto held = operations.end() - std::ranges::find(operations, false, &Operation::finished);
-    most_entries_ = std::max(most_entries_, static_cast<int>(held) * kEntriesOfOperation);
+    max_entries_ = std::max(max_entries_, static_cast<int>(held) * kEntriesOfOperation);
   }
 
   /// A put finishes, and later arrives, in any order. A signal does both at once, behind all.
@@ -159,7 +159,7 @@ class GinModel {
   std::minstd_rand random_;
   std::function<void()> meanwhile_;
   uint64_t now_ = 0;
-  int most_entries_ = 0;
+  int max_entries_ = 0;
   std::map<Key, Queue> queues_;
   std::map<Key, uint64_t> signals_;
   std::map<Key, uint64_t> counters_;

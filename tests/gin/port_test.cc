@@ -20,13 +20,13 @@ Revocation PutMany(GinModel& model, int rank, int lane, int peer, int count = kM
   return given_up;
 }
 
-Revocation RaiseParcel(GinModel& model, int rank, int lane, int peer, uint64_t rise = 1) {
-  const Raise raise{lane, peer, SignalIndex(lane, Signal::kParcel, rank), rise, rise};
+Revocation RaiseControlMessage(GinModel& model, int rank, int lane, int peer, uint64_t rise = 1) {
+  const Raise raise{lane, peer, SignalIndex(lane, Signal::kControlMessage, rank), rise, rise};
   return model.port(rank).Raise(model, model.view(rank), raise);
 }
 
-uint64_t ReadParcel(GinModel& model, int rank, int lane, int source) {
-  const int index = SignalIndex(lane, Signal::kParcel, source);
+uint64_t ReadControlMessage(GinModel& model, int rank, int lane, int source) {
+  const int index = SignalIndex(lane, Signal::kControlMessage, source);
   return model.port(rank).ReadSignal(model.view(rank), lane, source, index);
 }
 
@@ -62,9 +62,9 @@ TEST(GinPort, SignalFollowsItsPutsOnEveryContext) {
     if (rank == peer) continue;
     const size_t before = model.arrived(peer).size();
     ASSERT_FALSE(PutMany(model, rank, lane, peer, 50));
-    ASSERT_FALSE(RaiseParcel(model, rank, lane, peer, 7));
+    ASSERT_FALSE(RaiseControlMessage(model, rank, lane, peer, 7));
     ASSERT_FALSE(Await(model, model.view(peer), lane, rank,
-                       [&] { return ReadParcel(model, peer, lane, rank) == 7; }))
+                       [&] { return ReadControlMessage(model, peer, lane, rank) == 7; }))
         << "from rank " << rank << " to rank " << peer << " on lane " << lane;
     EXPECT_EQ(model.arrived(peer).size(), before + 50);
     contexts.insert(model.port(rank).ContextFor(lane, rank, peer));
@@ -82,7 +82,7 @@ TEST(GinPort, QuietCoversBothLanesAndASlowContext) {
     ASSERT_FALSE(Quiet(model, 0));
     EXPECT_EQ(model.arrived(1).size(), 2 * (100 + seed));
     EXPECT_EQ(model.arrived(2).size(), 5);
-    EXPECT_LE(model.most_entries(), GinModel::kDepth);
+    EXPECT_LE(model.max_entries(), GinModel::kDepth);
   }
 }
 
@@ -110,7 +110,7 @@ TEST(GinPort, DeadPeerEndsAPutWithAFaultThatNamesIt) {
   const Fault fault = PutMany(model, 0, 0, 2).fault();
   EXPECT_EQ(fault.cause, Cause::kTimeout);
   EXPECT_EQ(fault.rank, 2);
-  EXPECT_LE(model.most_entries(), GinModel::kDepth);
+  EXPECT_LE(model.max_entries(), GinModel::kDepth);
 }
 
 TEST(GinPort, DeadPeerEndsAQuiet) {
@@ -124,7 +124,7 @@ TEST(GinPort, LaterCompletionsDoNotStandInForAStuckOne) {
   GinModel model(2);
   model.queue(0, 1, model.port(0).ContextFor(0, 0, 1)).first_is_stuck = true;
   EXPECT_EQ(PutMany(model, 0, 0, 1).fault().cause, Cause::kTimeout);
-  EXPECT_LE(model.most_entries(), GinModel::kDepth);
+  EXPECT_LE(model.max_entries(), GinModel::kDepth);
 }
 
 TEST(GinPort, NoSignalFollowsAPutThatWasGivenUp) {
@@ -132,12 +132,12 @@ TEST(GinPort, NoSignalFollowsAPutThatWasGivenUp) {
   model.Cut(0, 1);
   ASSERT_TRUE(PutMany(model, 0, 0, 1));
   model.queue(0, 1, model.port(0).ContextFor(0, 0, 1)).held_until = 0;
-  EXPECT_TRUE(RaiseParcel(model, 0, 0, 1));
+  EXPECT_TRUE(RaiseControlMessage(model, 0, 0, 1));
   for (int i = 0; i < 1000; ++i) model.Pause(0);
   EXPECT_EQ(model.arrived(1).size(), 32);
-  EXPECT_TRUE(RaiseParcel(model, 0, 0, 1));
+  EXPECT_TRUE(RaiseControlMessage(model, 0, 0, 1));
   for (int i = 0; i < 1000; ++i) model.Pause(0);
-  EXPECT_EQ(ReadParcel(model, 1, 0, 0), 0);
+  EXPECT_EQ(ReadControlMessage(model, 1, 0, 0), 0);
 }
 
 TEST(GinPort, PeerThatIsGoneHoldsUpNothing) {
@@ -146,22 +146,22 @@ TEST(GinPort, PeerThatIsGoneHoldsUpNothing) {
     model.Cut(0, 1);
     model.board(0).gone[0] = 1 << 1;
     EXPECT_FALSE(PutMany(model, 0, 0, 1));
-    EXPECT_FALSE(RaiseParcel(model, 0, 1, 1));
+    EXPECT_FALSE(RaiseControlMessage(model, 0, 1, 1));
     EXPECT_FALSE(PutMany(model, 0, 0, 2, 10));
     EXPECT_FALSE(Quiet(model, 0));
     EXPECT_EQ(model.arrived(2).size(), 10);
     EXPECT_LT(model.Now(), 10 * kBoardIntervalNs);
-    EXPECT_LE(model.most_entries(), GinModel::kDepth);
+    EXPECT_LE(model.max_entries(), GinModel::kDepth);
     EXPECT_FALSE(LoadRevocation(model.view(0)));
   }
 }
 
-TEST(GinPort, RankWithoutACardGetsNothing) {
+TEST(GinPort, RankWithoutAnAddressGetsNothing) {
   GinModel model(2, Policy::kMask);
   std::fill_n(model.links(0, 1), GinModel::kContexts, GinLink{});
   EXPECT_FALSE(PutMany(model, 0, 0, 1));
   EXPECT_FALSE(Quiet(model, 0));
-  EXPECT_EQ(model.most_entries(), 0);
+  EXPECT_EQ(model.max_entries(), 0);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ std::shared_ptr<void> SharedPages(size_t bytes) {
 }  // namespace
 
 void Rig::Run(int ranks, const std::function<void(Rig&)>& body) {
-  const std::shared_ptr<void> cards = SharedPages(sizeof(Cards));
+  const std::shared_ptr<void> endpoint_addresses = SharedPages(sizeof(EndpointAddresses));
   RunWorkers(ranks,
              [&](Worker& worker) {
                setenv("NCCL_NET_PLUGIN", ProgramPath("../lib/libnccl-net-loopback.so").c_str(), 1);
@@ -29,7 +29,8 @@ void Rig::Run(int ranks, const std::function<void(Rig&)>& body) {
                  GTEST_SKIP() << "skipped: no GPU: " << backend.status().message();
                }
                ASSERT_OK(backend);
-               Rig rig(worker, *static_cast<Cards*>(cards.get()), *std::move(backend));
+               Rig rig(worker, *static_cast<EndpointAddresses*>(endpoint_addresses.get()),
+                       *std::move(backend));
                ASSERT_OK(rig.Start());
                body(rig);
              },
@@ -71,16 +72,18 @@ absl::Status Rig::Connect(uint32_t members, uint32_t absent, absl::Duration limi
   EXPERTD_RETURN_IF_ERROR(InitializeWindow(*backend_, context_->view, 0));
   if ((members >> rank() & 1) != 0) {
     EXPERTD_ASSIGN_OR_RETURN(const ncclUniqueId id, library_.NewId());
-    gin::CardFor(id).copy(cards_[rank()].data(), cards_[rank()].size() - 1);
+    gin::AddressFor(id).copy(endpoint_addresses_[rank()].data(),
+                             endpoint_addresses_[rank()].size() - 1);
   }
   Meet();
-  std::vector<std::string> cards(worker_.ranks());
-  for (size_t peer = 0; peer < cards.size(); ++peer) {
-    if ((members >> peer & 1) != 0) cards[peer] = cards_[peer].data();
+  std::vector<std::string> endpoint_addresses(worker_.ranks());
+  for (size_t peer = 0; peer < endpoint_addresses.size(); ++peer) {
+    if ((members >> peer & 1) != 0) endpoint_addresses[peer] = endpoint_addresses_[peer].data();
   }
   if (((members & ~absent) >> rank() & 1) != 0) {
     EXPERTD_ASSIGN_OR_RETURN(
-        network_, gin::Network::Connect(*context_, library_, cards, SteadyNow() + limit));
+        network_,
+        gin::Network::Connect(*context_, library_, endpoint_addresses, SteadyNow() + limit));
   }
   Meet();
   return absl::OkStatus();
@@ -91,7 +94,7 @@ Fault Rig::Do(const Step& step) {
   const std::byte* address = result_.get();
   StepResult result{};
   EXPECT_OK(backend_->Fill(result_.get(), 0, sizeof result, stream));
-  EXPECT_OK(gpu::Device::Launch(StepKernel(), kMostStepRanks, static_cast<cudaStream_t>(stream),
+  EXPECT_OK(gpu::Device::Launch(StepKernel(), kMaxStepRanks, static_cast<cudaStream_t>(stream),
                                 false, {&context_->view, &network_->port(), &step, &address}));
   // A copy to pageable memory would wait for the kernel inside the driver, and hold up the plugin.
   EXPECT_OK(backend_->Synchronize(stream));

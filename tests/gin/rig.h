@@ -15,7 +15,7 @@ namespace expertd::test {
 /// One rank, which is a node. Methods add a failure to the test if the GPU or NCCL fails.
 class Rig {
  public:
-  using Cards = std::array<std::array<char, 256>, kMostStepRanks>;
+  using EndpointAddresses = std::array<std::array<char, 256>, kMaxStepRanks>;
 
   /// Runs `body` in each of `ranks` processes, or skips where there is no GPU.
   static void Run(int ranks, const std::function<void(Rig&)>& body);
@@ -28,8 +28,8 @@ class Rig {
   /// One bit for each peer that on_link_error has named.
   uint32_t lost() const { return lost_; }
 
-  /// All ranks call this, and those with a bit in `members` get a card. Of those, the ones that
-  /// also have one in `absent` do not connect.
+  /// All ranks call this, and those with a bit in `members` get an endpoint address. Of those, the
+  /// ones that also have one in `absent` do not connect.
   absl::Status Connect(uint32_t members = ~0U, uint32_t absent = 0,
                        absl::Duration limit = absl::Seconds(40));
   void Disconnect() { network_.reset(); }
@@ -40,13 +40,13 @@ class Rig {
   bool HasArrived(int lane, int source, int pieces);
 
  private:
-  Rig(Worker& worker, Cards& cards, std::unique_ptr<Backend> backend)
-      : worker_(worker), cards_(cards), backend_(std::move(backend)) {}
+  Rig(Worker& worker, EndpointAddresses& endpoint_addresses, std::unique_ptr<Backend> backend)
+      : worker_(worker), endpoint_addresses_(endpoint_addresses), backend_(std::move(backend)) {}
 
   absl::Status Start();
 
   Worker& worker_;
-  Cards& cards_;
+  EndpointAddresses& endpoint_addresses_;
   const std::unique_ptr<Backend> backend_;
   Fd window_fd_;
   Mapping window_;

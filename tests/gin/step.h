@@ -10,7 +10,7 @@ namespace expertd::test {
 constexpr int kPieces = 400;
 constexpr uint64_t kPieceBytes = 256;
 constexpr uint64_t kRangeBytes = kPieces * kPieceBytes;
-constexpr int kMostStepRanks = 4;
+constexpr int kMaxStepRanks = 4;
 
 /// In the window of `source` itself, this is what it sends.
 EXPERTD_HD uint64_t RangeOf(int lane, int source) {
@@ -46,7 +46,7 @@ struct StepResult {
 };
 
 /// Takes a View, a GinPort, a Step and the address of a zeroed StepResult. It runs as
-/// kMostStepRanks blocks.
+/// kMaxStepRanks blocks.
 gpu::Kernel StepKernel();
 
 }  // namespace expertd::test

@@ -1,5 +1,5 @@
 // It uses all of the port, so scripts/check-nccl compiles it against each release of NCCL.
-#include "kernels/net/gin_port.cuh"
+#include "kernels/cuda/gin_port.cuh"
 #include "tests/gin/step.h"
 
 namespace expertd::test {
@@ -23,7 +23,7 @@ __global__ void RunStep(const __grid_constant__ View view, const __grid_constant
   if ((step.peers >> peer & 1) == 0) return;
   const int lane = step.lane;
   const int source = step.kind == Step::Kind::kReceive ? peer : view.rank;
-  const int signal = SignalIndex(lane, Signal::kStream, source);
+  const int signal = SignalIndex(lane, Signal::kNodeBatch, source);
   const uint64_t range = RangeOf(lane, source);
   uint64_t* words = At<uint64_t>(view.window(view.rank), range);
   const uint64_t word_count = step.pieces * kPieceBytes / sizeof(uint64_t);

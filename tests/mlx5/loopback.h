@@ -23,7 +23,7 @@ class Loopback {
 
  private:
   struct Shared {
-    expertd::mlx5::Request slots[expertd::mlx5::kMostSlots];
+    expertd::mlx5::Request slots[expertd::mlx5::kMaxSlots];
     expertd::mlx5::Completion completion;
     uint64_t record;
     expertd::mlx5::SendQueue queue;

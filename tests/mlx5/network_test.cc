@@ -67,12 +67,13 @@ class Mlx5Network : public testing::Test {
     setenv("EXPERTD_MLX5_MODEL_SEED", "3", 1);
     for (int rank = 0; rank < kLayout.ranks; ++rank) {
       nodes_[rank] = std::make_unique<Node>(rank, TransportOptions{{"mlx5-depth", "64"}});
-      cards_[rank] = nodes_[rank]->network->card();
+      endpoint_addresses_[rank] = nodes_[rank]->network->endpoint_address();
     }
   }
   void Connect() {
     Open();
-    for (auto& node : nodes_) ASSERT_EQ(node->network->Connect(cards_), absl::OkStatus());
+    for (auto& node : nodes_)
+      ASSERT_EQ(node->network->Connect(endpoint_addresses_), absl::OkStatus());
   }
 
   /// Rank 1 sends to the ranks on both sides of it, on both lanes, more than a queue holds.
@@ -85,7 +86,7 @@ class Mlx5Network : public testing::Test {
     for (const int peer : {0, 2}) {
       for (int lane = 0; lane < kLanes; ++lane) {
         sender.Put(lane, peer, kLayout.slot_offset(lane, 0, 1), from, kBytes);
-        const int index = SignalIndex(lane, Signal::kStream, 1);
+        const int index = SignalIndex(lane, Signal::kNodeBatch, 1);
         for (uint64_t i = 1; i <= kSignals; ++i) {
           ASSERT_FALSE(sender.network->port().Raise(sender.team, sender.view,
                                                     {lane, peer, index, i << 32, 1UL << 32}));
@@ -96,7 +97,7 @@ class Mlx5Network : public testing::Test {
     for (const int peer : {0, 2}) {
       const Node& node = *nodes_[peer];
       for (int lane = 0; lane < kLanes; ++lane) {
-        const int index = SignalIndex(lane, Signal::kStream, 1);
+        const int index = SignalIndex(lane, Signal::kNodeBatch, 1);
         EXPECT_EQ(node.network->port().ReadSignal(node.view, lane, 1, index), kSignals << 32);
         const std::byte* arrived = node.window.get() + kLayout.slot_offset(lane, 0, 1);
         EXPECT_EQ(std::memcmp(arrived, sender.window.get() + from, kBytes), 0);
@@ -108,7 +109,7 @@ class Mlx5Network : public testing::Test {
   }
 
   std::array<std::unique_ptr<Node>, kLayout.ranks> nodes_;
-  std::array<std::string, kLayout.ranks> cards_;
+  std::array<std::string, kLayout.ranks> endpoint_addresses_;
 };
 
 TEST_F(Mlx5Network, DeliversOverRoce) {
@@ -161,21 +162,23 @@ TEST_F(Mlx5Network, PutsReachOnlyMailboxes) {
   EXPECT_THAT(nodes_[2]->AwaitError(1), HasSubstr("refuses access"));
 }
 
-TEST_F(Mlx5Network, DropsWhatIsForARankWithoutACard) {
+TEST_F(Mlx5Network, DropsWhatIsForARankWithoutAnAddress) {
   Open();
-  cards_[2].clear();
-  ASSERT_EQ(nodes_[0]->network->Connect(cards_), absl::OkStatus());
+  endpoint_addresses_[2].clear();
+  ASSERT_EQ(nodes_[0]->network->Connect(endpoint_addresses_), absl::OkStatus());
   for (int i = 0; i < 1000; ++i) nodes_[0]->Put(0, 2, kControlBytes, kControlBytes, 16);
   EXPECT_EQ(nodes_[0]->Flush(), absl::OkStatus());
 }
 
-TEST_F(Mlx5Network, RefusesCardsThatDoNotFit) {
+TEST_F(Mlx5Network, RefusesAddressesThatDoNotFit) {
   Open();
-  cards_[2].resize(20);
-  EXPECT_THAT(nodes_[0]->network->Connect(cards_).ToString(), HasSubstr("rank 2: it has no queue"));
+  endpoint_addresses_[2].resize(20);
+  EXPECT_THAT(nodes_[0]->network->Connect(endpoint_addresses_).ToString(),
+              HasSubstr("rank 2: it has no queue"));
   setenv("EXPERTD_MLX5_MODEL_INFINIBAND", "1", 1);
-  cards_[2] = Node(2, {}).network->card();
-  EXPECT_THAT(nodes_[1]->network->Connect(cards_).ToString(), HasSubstr("the other RoCE"));
+  endpoint_addresses_[2] = Node(2, {}).network->endpoint_address();
+  EXPECT_THAT(nodes_[1]->network->Connect(endpoint_addresses_).ToString(),
+              HasSubstr("the other RoCE"));
 }
 
 TEST(Mlx5Kind, IsNeverChosenByItselfAndSaysThatItIsUntried) {

@@ -51,7 +51,7 @@ TEST(Mlx5Format, RequestsEqualThoseOfRdmaCore) {
   const auto address = [&] { return Address{random(), static_cast<uint32_t>(random())}; };
   for (int i = 0; i < 100'000; ++i) {
     const Opcode opcode = std::array{Opcode::kNop, Opcode::kWrite, Opcode::kFetchAdd}[i % 3];
-    const uint64_t amount = opcode == Opcode::kWrite ? 1 + random() % kMostPutBytes : random();
+    const uint64_t amount = opcode == Opcode::kWrite ? 1 + random() % kMaxPutBytes : random();
     const Work work{opcode, address(), address(), amount};
     const uint32_t pair = random() % (1 << 24);
     const uint64_t ticket = random();

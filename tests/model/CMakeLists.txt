@@ -9,7 +9,7 @@ function(add_model model)
 endfunction()
 
 add_model(steps NO_CREDIT NO_MEMBER_CHECK GONE_BEFORE_ABORT)
-add_model(loans NO_CREDIT NO_REVOCATION)
+add_model(zero_copy NO_CREDIT NO_REVOCATION)
 add_model(marks EARLY_FLAG NO_MARK BLIND_MARK FIRST_BLOCK)
 add_model(going_on NO_CONSENSUS BLIND_WITHDRAWAL)
 add_model(low_latency NO_CREDIT NO_TAG NO_EMPTYING NO_FENCE BLIND_MASK NO_REPLAY NO_SETTLING

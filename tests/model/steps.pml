@@ -2,7 +2,7 @@
  * and slots are those of the high-throughput protocol, kernels/protocol/publication.h.
  *
  * Ranks 0 and 1 share a node, and write rows into each other's slots. Rank 2 sends rows to each of
- * them over a network. It takes no rows itself, so the parcels that it waits for are pure credits.
+ * them over a network. It takes no rows itself, so the control messages that it waits for are pure credits.
  * A host may mask any one rank at any moment, and that rank may stop for ever, or go on as if
  * nothing had happened.
  *
@@ -21,22 +21,22 @@
 /* Each of the ranks 0 and 1 has two slots for each purpose, which steps take in turn. */
 #define SLOT(rank) (step % 2 * 2 + (rank))
 
-/* The step whose rows or parcel a slot holds. */
+/* The step whose rows or control message a slot holds. */
 byte mate_rows[4];
 byte far_rows[4];
-byte far_parcel[4];
+byte far_control_message[4];
 /* The last step signalled: by each of the two to the other and to rank 2, and by rank 2 to each. */
 byte mate_flag[2];
 byte credit[2];
-byte parcel_flag[2];
-byte stream_flag[2];
+byte control_message_flag[2];
+byte node_batch_flag[2];
 
 byte victim = NOBODY;
 bool aborted;
 bool gone;
 
 /* What rank 2 has posted to each of the others: a put, and the signal behind it. */
-mtype = {PARCEL, STREAM};
+mtype = {CONTROL_MESSAGE, NODE_BATCH};
 chan wire[2] = [2 * STEPS] of {mtype, byte};
 
 active [2] proctype Network() {
@@ -47,8 +47,8 @@ end:
   :: d_step {
        wire[_pid] ? kind, step;
        if
-       :: kind == PARCEL -> far_parcel[SLOT(_pid)] = step; parcel_flag[_pid] = step
-       :: else -> far_rows[SLOT(_pid)] = step; stream_flag[_pid] = step
+       :: kind == CONTROL_MESSAGE -> far_control_message[SLOT(_pid)] = step; control_message_flag[_pid] = step
+       :: else -> far_rows[SLOT(_pid)] = step; node_batch_flag[_pid] = step
        fi;
        kind = 0; step = 0
      }
@@ -111,15 +111,15 @@ active [2] proctype Near() {
      atomic { credit[me] = (missing[FAR] -> credit[me] : step); MayStop() };
      atomic {
        Await(mate_flag[MATE] >= step, MATE);
-       Await(parcel_flag[me] >= step, FAR);
-       Await(stream_flag[me] >= step, FAR);
+       Await(control_message_flag[me] >= step, FAR);
+       Await(node_batch_flag[me] >= step, FAR);
        assert(!missing[MATE] || victim == MATE);
        assert(!missing[FAR] || victim == FAR)
      };
      /* A slot only ever goes on to later steps, so the last moment of the reads is the worst. */
      atomic {
        wrong = !missing[MATE] && mate_rows[SLOT(me)] != step ||
-               !missing[FAR] && (far_parcel[SLOT(me)] != step || far_rows[SLOT(me)] != step);
+               !missing[FAR] && (far_control_message[SLOT(me)] != step || far_rows[SLOT(me)] != step);
        EndStep()
      }
   :: step > STEPS -> break
@@ -137,13 +137,13 @@ active proctype Far() {
   do
   :: atomic {
        step <= STEPS;
-       Post(0, PARCEL);
+       Post(0, CONTROL_MESSAGE);
        MayStop();
-       Post(1, PARCEL);
+       Post(1, CONTROL_MESSAGE);
        MayStop();
-       Post(0, STREAM);
+       Post(0, NODE_BATCH);
        MayStop();
-       Post(1, STREAM)
+       Post(1, NODE_BATCH)
      };
      atomic {
 #ifndef NO_CREDIT

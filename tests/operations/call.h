@@ -3,10 +3,10 @@
 #include <optional>
 #include <string>
 
+#include "reference/batch.h"
 #include "tests/operations/block.h"
 #include "tests/operations/options.h"
 #include "tests/operations/sparse_rows.h"
-#include "tests/reference/batch.h"
 
 namespace expertd::test {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tests/reference/combine.h"
+#include "reference/combine.h"
 
 namespace expertd::test {
 

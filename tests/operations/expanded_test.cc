@@ -8,10 +8,10 @@ namespace {
 constexpr auto kExpanded = EXPERTD_LAYOUT_EXPANDED;
 constexpr std::array kAllLayouts = {EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT, kExpanded};
 
-Batch AlignedBatch(const Rank& rank, int alignment, int most_tokens = 20, uint64_t seed = 1,
+Batch AlignedBatch(const Rank& rank, int alignment, int largest_batch = 20, uint64_t seed = 1,
                    expertd_format format = EXPERTD_FORMAT_CAST_FP8) {
-  Batch batch = BatchOf({kExpanded, format, 272, 4 * rank.ranks() - 1, 4}, UpTo(rank, most_tokens),
-                        Routing::kRagged, seed);
+  Batch batch = BatchOf({kExpanded, format, 272, 4 * rank.ranks() - 1, 4},
+                        UpTo(rank, largest_batch), Routing::kRagged, seed);
   batch.alignment = alignment;
   return batch;
 }
@@ -19,9 +19,9 @@ Batch AlignedBatch(const Rank& rank, int alignment, int most_tokens = 20, uint64
 void EachAlignmentAndPadding(Rank& rank) {
   int turn = rank.id();
   for (const int alignment : {0, 1, 3, 128}) {
-    for (const int tokens : {kMostRawTokens, kMostRawTokens + 1, kMostPushedTokens + 1}) {
+    for (const int tokens : {kMaxRawTokens, kMaxRawTokens + 1, kMaxPushedTokens + 1}) {
       ++turn;
-      const auto format = tokens > kMostPushedTokens ? EXPERTD_FORMAT_FP8 : EXPERTD_FORMAT_CAST_FP8;
+      const auto format = tokens > kMaxPushedTokens ? EXPERTD_FORMAT_FP8 : EXPERTD_FORMAT_CAST_FP8;
       EXPECT_TRUE(RoundTrip(rank, AlignedBatch(rank, alignment, tokens, alignment, format),
                             {.memory = kMemories[turn % 2],
                              .split = turn % 5 == 0,
@@ -142,7 +142,7 @@ void TheNvfp4Cast(Rank& rank) {
 void EachOrderOfSums(Rank& rank) {
   for (const expertd_layout layout : kAllLayouts) {
     for (const expertd_sum sum : {EXPERTD_SUM_BIASES_FIRST, EXPERTD_SUM_ROUND_ONCE}) {
-      for (const int tokens : {kMostRawTokens, 60}) {
+      for (const int tokens : {kMaxRawTokens, 60}) {
         Batch batch = BatchOf({layout, EXPERTD_FORMAT_BF16, 1032, 10, 6}, UpTo(rank, tokens),
                               Routing::kRagged);
         batch.sum = sum;
@@ -204,7 +204,7 @@ TEST_P(Operations, ExpandedLayout) {
 TEST_P(Operations, ExpandedLayoutInRounds) {
   RunGroups(GetParam(), {{.slot_bytes = kMinSlotBytes}}, [](Rank& rank) {
     for (const expertd_sum sum : {EXPERTD_SUM_BIASES_LAST, EXPERTD_SUM_ROUND_ONCE}) {
-      for (const int tokens : {kMostRawTokens, 700}) {
+      for (const int tokens : {kMaxRawTokens, 700}) {
         Batch batch = AlignedBatch(rank, 128, tokens, sum, EXPERTD_FORMAT_BF16);
         batch.shape.max_tokens = 0;
         batch.sum = sum;

@@ -72,7 +72,7 @@ void EveryKindOfMemory(Rank& rank, expertd_layout layout) {
 
 /// One dispatch serves them all. Each rank takes the choices in another order.
 void WeightsAndBiases(Rank& rank, expertd_layout layout) {
-  for (const int tokens : {kMostRawTokens, 45}) {
+  for (const int tokens : {kMaxRawTokens, 45}) {
     Batch batch = BatchOf({.layout = layout, .hidden = 520, .experts = 9, .topk = 6},
                           UpTo(rank, tokens), Routing::kRagged);
     Dispatch dispatch(rank, batch);

@@ -15,7 +15,7 @@ namespace expertd::test {
 namespace {
 
 /// One worker's place in a group.
-struct Seat {
+struct LocalRank {
   int group;
   int rank;
   int node;
@@ -34,17 +34,17 @@ std::vector<int> NodeStarts(const GroupOptions& group) {
   return starts;
 }
 
-std::vector<Seat> SeatsOf(const std::vector<GroupOptions>& groups) {
-  std::vector<Seat> seats;
+std::vector<LocalRank> LocalRanksOf(const std::vector<GroupOptions>& groups) {
+  std::vector<LocalRank> local_ranks;
   for (int group = 0; group < std::ssize(groups); ++group) {
     const std::vector<int> starts = NodeStarts(groups[group]);
     for (int node = 0; node + 1 < std::ssize(starts); ++node) {
       for (int rank = starts[node]; rank < starts[node + 1]; ++rank) {
-        seats.push_back({group, rank, node});
+        local_ranks.push_back({group, rank, node});
       }
     }
   }
-  return seats;
+  return local_ranks;
 }
 
 void RunWorkersAt(Mode mode, const std::vector<std::string>& sockets, absl::Duration time_limit,
@@ -68,12 +68,12 @@ void Stop(Daemon& daemon) {
   EXPECT_OK(daemon.Stop());
 }
 
-void RunBesideDaemons(Mode mode, const std::vector<Seat>& seats, const WorkerBody& body,
+void RunBesideDaemons(Mode mode, const std::vector<LocalRank>& local_ranks, const WorkerBody& body,
                       absl::Duration time_limit = WorkerOptions().time_limit) {
-  const int nodes = std::ranges::max(seats, {}, &Seat::node).node + 1;
+  const int nodes = std::ranges::max(local_ranks, {}, &LocalRank::node).node + 1;
   if (nodes == 1) {
     ASSERT_OK_AND_ASSIGN(const std::unique_ptr<Daemon> daemon, Daemon::Start());
-    RunWorkersAt(mode, std::vector(seats.size(), daemon->socket()), time_limit, body);
+    RunWorkersAt(mode, std::vector(local_ranks.size(), daemon->socket()), time_limit, body);
     return Stop(*daemon);
   }
   ClusterOptions options{.flags = WordsFor(0, "EXPERTD_TEST_DAEMON_FLAGS")};
@@ -83,7 +83,7 @@ void RunBesideDaemons(Mode mode, const std::vector<Seat>& seats, const WorkerBod
   }
   ASSERT_OK_AND_ASSIGN(const auto cluster, Cluster::Start(nodes, options));
   std::vector<std::string> sockets;
-  for (const Seat& seat : seats) sockets.push_back(cluster->node(seat.node).socket());
+  for (const LocalRank& local : local_ranks) sockets.push_back(cluster->node(local.node).socket());
   RunWorkersAt(mode, sockets, time_limit, body);
   for (int node = 0; node < nodes; ++node) Stop(cluster->node(node));
 }
@@ -132,7 +132,7 @@ void TakePart(Worker& worker, Backend& device, const std::string& socket, Mode m
 }  // namespace
 
 void RunGroups(Mode mode, const std::vector<GroupOptions>& groups, const Body& body) {
-  RunBesideDaemons(mode, SeatsOf({groups.front()}),
+  RunBesideDaemons(mode, LocalRanksOf({groups.front()}),
                    [&](Worker& worker, Backend& device, const std::string& socket) {
                      for (int index = 0; index < std::ssize(groups); ++index) {
                        ASSERT_NO_FATAL_FAILURE(TakePart(worker, device, socket, mode, groups, index,
@@ -143,18 +143,18 @@ void RunGroups(Mode mode, const std::vector<GroupOptions>& groups, const Body& b
 
 void RunSideBySide(Mode mode, const std::vector<GroupOptions>& groups, absl::Duration time_limit,
                    const std::function<void(Rank&, int group)>& body) {
-  const std::vector<Seat> seats = SeatsOf(groups);
-  const auto take_seat = [&](Worker& worker, Backend& device, const std::string& socket) {
-    const Seat& seat = seats[worker.rank()];
-    TakePart(worker, device, socket, mode, groups, seat.group, seat.rank,
-             [&](Rank& rank) { body(rank, seat.group); });
+  const std::vector<LocalRank> local_ranks = LocalRanksOf(groups);
+  const auto attach = [&](Worker& worker, Backend& device, const std::string& socket) {
+    const LocalRank& local = local_ranks[worker.rank()];
+    TakePart(worker, device, socket, mode, groups, local.group, local.rank,
+             [&](Rank& rank) { body(rank, local.group); });
   };
-  RunBesideDaemons(mode, seats, take_seat, time_limit);
+  RunBesideDaemons(mode, local_ranks, attach, time_limit);
 }
 
 void RunUnjoined(Mode mode, const std::function<void(expertd_join_options)>& body) {
   const GroupOptions alone = {.ranks = 1};
-  RunBesideDaemons(mode, SeatsOf({alone}), [&](Worker&, Backend&, const std::string& socket) {
+  RunBesideDaemons(mode, LocalRanksOf({alone}), [&](Worker&, Backend&, const std::string& socket) {
     body(JoinOptions(mode, alone, 0, socket, "alone"));
   });
 }

@@ -11,7 +11,7 @@ namespace {
 constexpr absl::Duration kDelay = absl::Milliseconds(30);
 
 void SplitAndFusedCallsMix(Rank& rank, expertd_layout layout) {
-  for (const int tokens : {kMostRawTokens, 50}) {
+  for (const int tokens : {kMaxRawTokens, 50}) {
     for (const int splitters : {0b111, 0b010, 0b101}) {
       EXPECT_TRUE(RoundTrip(rank, SmallBatch(rank, layout, splitters, tokens),
                             {.memory = kMemories[splitters % 2],
@@ -102,7 +102,7 @@ std::vector<uint8_t> HandleOf(const Dispatch& dispatch) {
 }
 
 void AHandleIsReused(Rank& rank, expertd_layout layout) {
-  for (const int tokens : {12, kMostPushedTokens + 9}) {
+  for (const int tokens : {12, kMaxPushedTokens + 9}) {
     Batch batch = BatchOf({.layout = layout, .hidden = 72, .experts = 7, .topk = 4},
                           UpTo(rank, tokens), Routing::kRagged);
     Dispatch routed(rank, batch);

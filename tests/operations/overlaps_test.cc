@@ -42,7 +42,7 @@ void OneRoundGoesInPlace(Rank& rank) {
 }
 
 void SumsOverwriteTheExpertsRows(Rank& rank) {
-  for (const int tokens : {kMostRawTokens, kMostRawTokens + 1}) {
+  for (const int tokens : {kMaxRawTokens, kMaxRawTokens + 1}) {
     Dispatch dispatch(rank, SmallBatch(rank, EXPERTD_LAYOUT_EXPERT, 1, tokens));
     EXPECT_OK(dispatch.Run());
     Combine combine(dispatch);

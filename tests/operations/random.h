@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <random>
 
+#include "reference/batch.h"
 #include "tests/operations/options.h"
-#include "tests/reference/batch.h"
 
 namespace expertd::test {
 

@@ -1,7 +1,7 @@
 // Seeded random shapes, routings and options, on groups of several sizes.
 #include "tests/operations/random.h"
+#include "reference/hash.h"
 #include "tests/operations/suite.h"
-#include "tests/reference/hash.h"
 
 namespace expertd::test {
 namespace {

@@ -7,7 +7,7 @@ namespace expertd::test {
 namespace {
 
 /// Both sizes of batch, since the expert layout combines small ones in another way.
-constexpr std::array kBatchSizes = {kMostRawTokens, kMostRawTokens + 1};
+constexpr std::array kBatchSizes = {kMaxRawTokens, kMaxRawTokens + 1};
 
 void SetIds(Batch& batch, int rank, int token, const std::vector<int32_t>& ids) {
   std::ranges::copy(ids, batch.ids[rank].begin() + token * std::ssize(ids));
@@ -64,7 +64,7 @@ void AnExpertNamedTwice(Rank& rank, expertd_layout layout) {
 }
 
 void EveryTokenPicksTheSameExperts(Rank& rank, expertd_layout layout) {
-  for (const int tokens : {kMostRawTokens, 128, kMostPushedTokens + 44}) {
+  for (const int tokens : {kMaxRawTokens, 128, kMaxPushedTokens + 44}) {
     const Batch batch = BatchOf({layout, EXPERTD_FORMAT_CAST_FP8, 256, 32, 8},
                                 std::vector(rank.ranks(), tokens), Routing::kSame);
     EXPECT_TRUE(RoundTrip(rank, batch, {.split = tokens == 128, .spare_rows = 0}));
@@ -81,7 +81,7 @@ void UnevenAndTooFewExperts(Rank& rank, expertd_layout layout) {
 
 /// Ranks on either side of the threshold meet in one operation.
 void SomeRanksPushAndOthersPull(Rank& rank) {
-  const std::vector tokens = {kMostPushedTokens + 1, kMostPushedTokens, 1};
+  const std::vector tokens = {kMaxPushedTokens + 1, kMaxPushedTokens, 1};
   for (const expertd_format format : kFormats) {
     const Batch batch =
         BatchOf({EXPERTD_LAYOUT_EXPERT, format, 200, 12, 4}, tokens, Routing::kSkewed);

@@ -30,7 +30,7 @@ void BothWays(Rank& rank, expertd_layout layout, const Model& model) {
   expertd_shape shape = {layout, EXPERTD_FORMAT_BF16, model.hidden, model.experts, model.topk};
   EXPECT_TRUE(RoundTrip(rank, BatchOf(shape, UpTo(rank, 3))));
   shape.format = EXPERTD_FORMAT_CAST_FP8;
-  EXPECT_TRUE(RoundTrip(rank, BatchOf(shape, UpTo(rank, kMostRawTokens + 1), Routing::kSkewed),
+  EXPECT_TRUE(RoundTrip(rank, BatchOf(shape, UpTo(rank, kMaxRawTokens + 1), Routing::kSkewed),
                         {.memory = Memory::kHeap}));
 }
 

@@ -3,8 +3,8 @@
 #include <thread>
 
 #include "absl/time/clock.h"
+#include "reference/product.h"
 #include "tests/operations/suite.h"
-#include "tests/reference/product.h"
 
 namespace expertd::test {
 namespace {

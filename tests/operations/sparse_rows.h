@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "reference/dispatch.h"
 #include "tests/operations/rank.h"
-#include "tests/reference/dispatch.h"
 
 namespace expertd::test {
 

@@ -69,9 +69,9 @@ std::vector<int> UpTo(const Rank& rank, int most) {
   return tokens;
 }
 
-Batch SmallBatch(const Rank& rank, expertd_layout layout, uint64_t seed, int most_tokens) {
+Batch SmallBatch(const Rank& rank, expertd_layout layout, uint64_t seed, int largest_batch) {
   return BatchOf({.layout = layout, .hidden = 136, .experts = 4 * rank.ranks(), .topk = 4},
-                 UpTo(rank, most_tokens), Routing::kUniform, seed);
+                 UpTo(rank, largest_batch), Routing::kUniform, seed);
 }
 
 testing::AssertionResult RoundTrip(Rank& rank, const Batch& batch, const Options& options) {

@@ -22,9 +22,9 @@ inline constexpr std::array kFormats = {EXPERTD_FORMAT_BF16, EXPERTD_FORMAT_FP8,
                                         EXPERTD_FORMAT_CAST_FP8, EXPERTD_FORMAT_CAST_FP8_POW2};
 
 /// The most tokens with which a fused combine in the expert layout sends its rows unsummed.
-constexpr int kMostRawTokens = 16;
+constexpr int kMaxRawTokens = 16;
 /// The most tokens with which a dispatch in the expert layout pushes its rows.
-constexpr int kMostPushedTokens = 256;
+constexpr int kMaxPushedTokens = 256;
 
 /// A join takes seconds on a GPU, so a test runs several cases in one group, each a function.
 class Suite : public testing::TestWithParam<Mode> {
@@ -62,7 +62,8 @@ Batch BatchOf(expertd_shape shape, const std::vector<int>& tokens,
 /// Unequal counts for the group's ranks, the largest being `most`.
 std::vector<int> UpTo(const Rank& rank, int most);
 /// A batch that costs little, for tests that are not about shapes.
-Batch SmallBatch(const Rank& rank, expertd_layout layout, uint64_t seed = 1, int most_tokens = 20);
+Batch SmallBatch(const Rank& rank, expertd_layout layout, uint64_t seed = 1,
+                 int largest_batch = 20);
 
 /// Dispatches and combines, and checks every value. It issues both whatever the first one yields,
 /// which keeps the ranks in step.

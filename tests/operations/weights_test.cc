@@ -4,8 +4,8 @@
 namespace expertd::test {
 namespace {
 
-Batch WithoutSomeExperts(const Rank& rank, int most_tokens) {
-  Batch batch = SmallBatch(rank, EXPERTD_LAYOUT_EXPERT, 1, most_tokens);
+Batch WithoutSomeExperts(const Rank& rank, int largest_batch) {
+  Batch batch = SmallBatch(rank, EXPERTD_LAYOUT_EXPERT, 1, largest_batch);
   batch.left_out = {1, 4, 5, 6, 7};
   return batch;
 }
@@ -18,7 +18,7 @@ std::vector<T> Fetch(Rank& rank, const T* from, int count) {
 }
 
 void IdsThatAreLeftOutOrReordered(Rank& rank) {
-  for (const int tokens : {kMostRawTokens, kMostRawTokens + 1}) {
+  for (const int tokens : {kMaxRawTokens, kMaxRawTokens + 1}) {
     Batch batch = WithoutSomeExperts(rank, tokens);
     EXPECT_TRUE(RoundTrip(rank, batch, {.id_type = EXPERTD_IDS_INT64, .bias0 = true}));
     EXPECT_TRUE(RoundTrip(rank, batch, {.split = rank.id() == 0, .weighted = false}));

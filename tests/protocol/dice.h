@@ -26,7 +26,7 @@ class Dice {
   }
 
   /// Small batches have code of their own, so they are as likely as the rest.
-  int MaxTokens() { return Flip() ? Between(1, kMostUnsummedTokens) : Between(17, 48); }
+  int MaxTokens() { return Flip() ? Between(1, kMaxUnsummedTokens) : Between(17, 48); }
 
   reference::Batch Batch(const expertd_shape& shape, int ranks) {
     std::vector<int> tokens(ranks);

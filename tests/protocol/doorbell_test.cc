@@ -138,7 +138,7 @@ TEST(Doorbell, AnOverwrittenBellIsReportedAndMended) {
   ExpectGroupWorks(group);
 }
 
-TEST(Doorbell, ARingerGivesUpOnALostEngine) {
+TEST(Doorbell, ADoorbellKernelGivesUpOnALostEngine) {
   LocalGroup group({.ranks = 1});
   StoreRelaxed(group[0].board().abort, static_cast<uint64_t>(Abort::kEngineLost));
   group[0].Ring({Op::kBarrier});

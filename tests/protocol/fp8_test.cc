@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/cpu/rows.h"
-#include "tests/reference/numbers.h"
+#include "reference/numbers.h"
 
 namespace expertd::test {
 namespace {

@@ -8,9 +8,9 @@
 #include <thread>
 #include <vector>
 
+#include "kernels/cpu/run.h"
 #include "kernels/cpu/team.h"
 #include "kernels/relay/context.h"
-#include "kernels/run.h"
 #include "tests/protocol/store_buffer.h"
 
 namespace expertd::test {
@@ -29,7 +29,7 @@ struct Traffic {
   /// Writes to other ranks' flags.
   std::atomic<int64_t> announced = 0;
   /// The most remote rows that any warp has had on their way at once.
-  std::atomic<int> most_fetched = 0;
+  std::atomic<int> max_fetched = 0;
   /// Bytes of sums so far, and as they stood when the rank last wrote a row to a peer.
   std::atomic<int64_t> summed = 0;
   std::atomic<int64_t> summed_while_sending = 0;
@@ -84,8 +84,8 @@ class GridTeam : public cpu::Team {
   int threads() const { return shape_.warps * shape_.lanes; }
   int warp() const { return thread_ / shape_.lanes; }
   int warps() const { return shape_.warps; }
-  int lane() const { return thread_ % shape_.lanes; }
-  int lanes() const { return shape_.lanes; }
+  int lane_id() const { return thread_ % shape_.lanes; }
+  int warp_size() const { return shape_.lanes; }
   BlockMemory& memory() const { return memory_; }
 
   // A thread that sleeps at a barrier cannot let its stores out meanwhile, so it does that first.
@@ -95,7 +95,7 @@ class GridTeam : public cpu::Team {
     memory_.barrier.arrive_and_wait();
   }
   void SyncWarp() {
-    if (lanes() == 1) return;
+    if (warp_size() == 1) return;
     DrainRows();
     memory_.warp_barriers[warp()].arrive_and_wait();
   }
@@ -135,7 +135,7 @@ class GridTeam : public cpu::Team {
   }
   static int RowsAtOnce(int bytes, int) { return 4096 / bytes; }
   void FetchRow(int place, const SourceRow& from, int, int) {
-    if (IsRemote(from.row) && place >= traffic_.most_fetched) traffic_.most_fetched = place + 1;
+    if (IsRemote(from.row) && place >= traffic_.max_fetched) traffic_.max_fetched = place + 1;
   }
   void Announce(uint64_t& word, uint64_t value) {
     Count(traffic_.announced, reinterpret_cast<std::byte*>(&word), 1);
@@ -182,7 +182,7 @@ class GridTeam : public cpu::Team {
 
   static constexpr int kQuickPolls = 2;
   GridTeam& ForLowLatency() { return *this; }
-  bool OwnsId(int k) const { return k % lanes() == lane(); }
+  bool OwnsId(int k) const { return k % warp_size() == lane_id(); }
   void Put(Unit& to, Unit unit) {
     if (IsRow(to)) Count(traffic_.written, reinterpret_cast<std::byte*>(&to), sizeof unit);
     stores().Put(to, unit);
@@ -212,7 +212,7 @@ class GridTeam : public cpu::Team {
   template <class Move>
   void MoveOnOneLane(Move move) {
     SyncWarp();
-    if (lane() == lanes() - 1) move();
+    if (lane_id() == warp_size() - 1) move();
     SyncWarp();
   }
 

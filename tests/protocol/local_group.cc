@@ -54,7 +54,7 @@ void LocalRank::RingInWindow(const Command& command) {
 void LocalRank::Launch(const Ringing& ringing) {
   RingState state{};
   LaunchGrid({1, 1, grid_.lanes}, view_, traffic_,
-             [&](GridTeam& team) { Ringer(team, view_, ringing, state).Run(); });
+             [&](GridTeam& team) { DoorbellKernel(team, view_, ringing, state).Run(); });
 }
 
 std::string LocalRank::TakeError() {

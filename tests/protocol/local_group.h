@@ -5,7 +5,7 @@
 #include <string>
 
 #include "kernels/host/backend.h"
-#include "kernels/protocol/ringer.h"
+#include "kernels/protocol/doorbell_kernel.h"
 #include "tests/protocol/grid.h"
 #include "tests/protocol/network.h"
 
@@ -48,7 +48,7 @@ class LocalRank {
   /// Checks the command as a client does, and runs it: inline, or through the doorbell while a
   /// Serving lives, in which case its buffers must be in the window.
   void Run(Command command);
-  /// Rings with a command as it is, whose results the ringer cannot reach.
+  /// Rings with a command as it is, whose results the doorbell kernel cannot reach.
   void Ring(const Command& command, Protocol protocol = kHighThroughput);
   /// Rings with a checked command whose buffers are addresses in the window.
   void RingInWindow(const Command& command);

@@ -56,8 +56,7 @@ TEST(LowLatency, TheChoiceRestsOnWhatAllRanksGiveAlike) {
   EXPECT_TRUE(chooses([](Window& w, Command&) { w.policy = Policy::kMask; }));
   EXPECT_TRUE(chooses([](Window& w, Command&) { w.ranks = kMaxNodeRanks; }));
   for (const Layout layout : {Layout::kExpert, Layout::kToken, Layout::kExpanded}) {
-    const int most =
-        layout == Layout::kExpert ? kMostLowLatencyTokens : kMostLowLatencyPackedTokens;
+    const int most = layout == Layout::kExpert ? kMaxLowLatencyTokens : kMaxLowLatencyPackedTokens;
     for (const int tokens : {0, 1, most, most + 1}) {
       EXPECT_EQ(chooses([&](Window&, Command& c) {
                   c.shape.layout = layout;
@@ -160,7 +159,7 @@ TEST(LowLatency, RanksThatChooseDifferentProtocolsHearWhyAndStayInStep) {
   for (const bool split : {false, true}) {
     group.OnEachRank([&](LocalRank& rank) {
       Trip trip(rank, batch);
-      if (rank.rank() == 1) trip.dispatch.shape.max_tokens = kMostLowLatencyPackedTokens + 1;
+      if (rank.rank() == 1) trip.dispatch.shape.max_tokens = kMaxLowLatencyPackedTokens + 1;
       if (split) rank.Run(InPhase(trip.dispatch, Phase::kSend));
       rank.Run(InPhase(trip.dispatch, split ? Phase::kReceive : Phase::kBoth));
       EXPECT_THAT(rank.TakeError(), HasSubstr("ranks disagree: max_tokens"));

@@ -148,7 +148,7 @@ TEST_P(Masks, ARankThatWakesUpGetsAnErrorAndNoRows) {
     rank.Run(trip.dispatch);
     EXPECT_EQ(trip.CheckDispatch(), absl::OkStatus());
   });
-  // All its parcels and streams are there, so only the look at its board can stop it.
+  // All its control messages and node batches are there, so only the look at its board can stop it.
   Mask(4);
   group_[4].Run(InPhase(late.dispatch, Phase::kReceive));
   EXPECT_THAT(group_[4].TakeError(), HasSubstr("rank 4 is masked"));

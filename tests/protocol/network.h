@@ -1,4 +1,4 @@
-// A network that delays and reorders, by seed, all that kernels/net/port.h allows.
+// A network that delays and reorders, by seed, all that kernels/protocol/port.h allows.
 #pragma once
 
 #include <atomic>
@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/net/port.h"
+#include "kernels/protocol/port.h"
 
 namespace expertd::test {
 

@@ -24,15 +24,15 @@ std::string RowFor(int ranks) {
   const Shape decode{Layout::kExpert, Format::kCastFp8, 7168, std::max(256, ranks), 8, 128};
   const SlotLayout packed = SlotLayout::For(decode, ranks, false, true);
   const int remote = ranks - kRanksOfNode;
-  const int streams = remote / kRanksOfNode;
+  const int node_batches = remote / kRanksOfNode;
   const int chunks = Chunks::For(decode.max_tokens, packed.token_bytes(1),
-                                 std::min(streams, decode.topk), kGpuChunkBytes)
+                                 std::min(node_batches, decode.topk), kGpuChunkBytes)
                          .count();
   const uint64_t default_slot = MakeWindowLayout(ranks, 0, 0).value().slot_bytes;
   return absl::StrFormat("| %d | %d | %d | %d | %d | %d |\n", ranks, WindowMib(ranks, 0),
                          packed.tokens_in(default_slot, 1),
                          WindowMib(ranks, SlotBytesFor(decode, ranks).value()), remote,
-                         remote + streams * chunks);
+                         remote + node_batches * chunks);
 }
 
 TEST(Scaling, TheDocsHaveTheLayoutsFigures) {

@@ -5,8 +5,8 @@
 #include "kernels/host/commands.h"
 #include "kernels/low_latency/signalled_send.h"
 #include "kernels/protocol/signal_gate.h"
+#include "reference/product.h"
 #include "tests/protocol/dice.h"
-#include "tests/reference/product.h"
 #include "tests/support/eventually.h"
 
 namespace expertd::test {

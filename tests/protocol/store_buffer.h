@@ -4,7 +4,7 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/protocol/unit.h"
+#include "kernels/abi/unit.h"
 
 namespace expertd::test {
 
@@ -12,11 +12,11 @@ namespace expertd::test {
 class StoreBuffer {
  public:
   explicit StoreBuffer(uint64_t seed)
-      : random_(seed ^ seed >> 32), most_held_(size_t{1} << 3 * (random_() % 4)) {}
+      : random_(seed ^ seed >> 32), max_held_(size_t{1} << 3 * (random_() % 4)) {}
 
   void Put(Unit& to, Unit unit) {
     held_.push_back({&to, unit});
-    if (held_.size() > most_held_) LetOneOut();
+    if (held_.size() > max_held_) LetOneOut();
   }
 
   /// Returns whether any was held.
@@ -45,7 +45,7 @@ class StoreBuffer {
   }
 
   std::mt19937_64 random_;
-  const size_t most_held_;
+  const size_t max_held_;
   std::vector<Store> held_;
 };
 

@@ -1,4 +1,5 @@
-// One card hides what a remote access costs, so these tests count what crosses between ranks.
+// One GPU hides what a remote access costs, so these tests count what crosses between
+// ranks.
 
 #include <gtest/gtest.h>
 
@@ -99,7 +100,7 @@ TEST_F(Crossings, TheLastRankToSendSumsEarlyAndTheFirstDoesNotWait) {
 }
 
 TEST_F(BulkCrossings, ALargeExpertBatchIsPulledOnceByEachRank) {
-  const auto batch = BatchOf(EXPERTD_LAYOUT_EXPERT, kMostPushedTokens + 1);
+  const auto batch = BatchOf(EXPERTD_LAYOUT_EXPERT, kMaxPushedTokens + 1);
   Prepare(batch, {});
   EXPECT_EQ(Cost(&Trip::dispatch), std::pair(int64_t{0}, RemoteVisits(batch) * kHidden));
 }
@@ -124,7 +125,7 @@ TEST_F(BulkCrossings, ADispatchWritesEachFlagOnceAndHasSeveralShortRowsInFlight)
   Cost(&Trip::dispatch);
   for (int rank = 0; rank < kRanks; ++rank) {
     EXPECT_EQ(group_[rank].traffic().announced, kRanks - 1);
-    EXPECT_EQ(group_[rank].traffic().most_fetched, kMostRowsInFlight);
+    EXPECT_EQ(group_[rank].traffic().max_fetched, kMaxRowsInFlight);
     EXPECT_EQ(trips_[rank].CheckDispatch(), absl::OkStatus());
   }
 }

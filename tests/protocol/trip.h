@@ -1,8 +1,8 @@
 #pragma once
 
+#include "reference/combine.h"
+#include "reference/dispatch.h"
 #include "tests/protocol/local_group.h"
-#include "tests/reference/combine.h"
-#include "tests/reference/dispatch.h"
 
 namespace expertd::test {
 

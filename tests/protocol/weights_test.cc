@@ -12,7 +12,7 @@ using Nodes = std::vector<int>;
 
 class GivenIdsTest : public testing::TestWithParam<std::tuple<Nodes, Policy>> {
  protected:
-  /// The ranks sum early if any has more than kMostUnsummedTokens.
+  /// The ranks sum early if any has more than kMaxUnsummedTokens.
   Batch BatchOf(int most, expertd_sum sum = EXPERTD_SUM_BIASES_LAST) {
     Batch batch = reference::MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 16, 8, 4, 20},
                                        {most, 3, 0, 5}, reference::Routing::kUniform, most);

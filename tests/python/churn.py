@@ -3,8 +3,8 @@
     python churn.py [CALLS [SEED]]
 
 Two ranks allocate, free, empty the cache, and capture, replay and drop graphs between their calls.
-Every result is checked, and the card's free memory must return to where it began, so nothing else
-may use the card meanwhile. Without MPS a call takes milliseconds.
+Every result is checked, and the GPU's free memory must return to where it began, so nothing else
+may use the GPU meanwhile. Without MPS a call takes milliseconds.
 """
 
 import collections
@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import deep_ep
 
-RANKS, EXPERTS, TOPK, HIDDEN, MOST_TOKENS = 2, 32, 4, 2048, 384
+RANKS, EXPERTS, TOPK, HIDDEN, MAX_TOKENS = 2, 32, 4, 2048, 384
 # CUDA keeps a little of what destroyed graphs have used.
 SLACK_BYTES = 8 << 20
 
@@ -27,8 +27,8 @@ SLACK_BYTES = 8 << 20
 class Layer:
     """Inputs whose sums are exact. Expert e multiplies by e % 4 + 1."""
 
-    def __init__(self, buffer, tokens, most_tokens):
-        self.buffer, self.most_tokens = buffer, most_tokens
+    def __init__(self, buffer, tokens, largest_batch):
+        self.buffer, self.largest_batch = buffer, largest_batch
         self.x = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
         self.ids = torch.empty(tokens, TOPK, dtype=torch.int64, device="cuda")
         self.weights = torch.full((tokens, TOPK), 0.5, device="cuda")
@@ -40,7 +40,7 @@ class Layer:
 
     def decode(self, hooked):
         rows, _, handle, _, hook = self.buffer.low_latency_dispatch(
-            self.x, self.ids, self.most_tokens, EXPERTS, use_fp8=False, return_recv_hook=hooked
+            self.x, self.ids, self.largest_batch, EXPERTS, use_fp8=False, return_recv_hook=hooked
         )
         if hooked:
             hook()
@@ -77,8 +77,8 @@ class Churn:
         self.ballast, self.graphs = [], []
         self.done = collections.Counter()
 
-    def new_layer(self, most_tokens):
-        return Layer(self.buffer, self.own.randint(1, most_tokens), most_tokens)
+    def new_layer(self, largest_batch):
+        return Layer(self.buffer, self.own.randint(1, largest_batch), largest_batch)
 
     def disturb(self):
         if self.own.random() < 0.5:
@@ -90,11 +90,11 @@ class Churn:
             torch.cuda.empty_cache()
             self.done["emptied"] += 1
 
-    def step(self, kind, most_tokens):
+    def step(self, kind, largest_batch):
         """Makes two calls."""
         self.done[kind] += 1
         if kind == "capture":
-            layer, graph = self.new_layer(most_tokens), torch.cuda.CUDAGraph()
+            layer, graph = self.new_layer(largest_batch), torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 out = layer.decode(self.common.random() < 0.7)
             self.graphs.append((graph, layer, out))
@@ -105,12 +105,12 @@ class Churn:
             layer.renew()
             graph.replay()
         else:
-            layer = self.new_layer(most_tokens)
+            layer = self.new_layer(largest_batch)
             out = layer.prefill() if kind == "prefill" else layer.decode(kind == "hooked")
         layer.check(out)
 
     def free_bytes(self):
-        """What the card has free, a second after both ranks have given everything back."""
+        """What the GPU has free, a second after both ranks have given everything back."""
         self.ballast.clear()
         self.graphs.clear()
         torch.cuda.empty_cache()
@@ -125,7 +125,7 @@ def work(rank, store, calls, seed):
     dist.init_process_group("gloo", store, rank=rank, world_size=RANKS)
     torch.manual_seed(seed + rank)
     deep_ep.Buffer.set_num_sms(16)
-    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(MOST_TOKENS, HIDDEN, RANKS, EXPERTS)
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(MAX_TOKENS, HIDDEN, RANKS, EXPERTS)
     buffer = deep_ep.Buffer(dist.group.WORLD, 64 << 20, size, True, explicitly_destroy=True)
     shares = {"fused": 25, "hooked": 35, "prefill": 15, "replay": 24, "capture": 1}
     try:
@@ -135,11 +135,11 @@ def work(rank, store, calls, seed):
         for kind in shares:
             churn.disturb()
             churn.step(kind, 8)
-        Layer(buffer, MOST_TOKENS, MOST_TOKENS).ids.sum()
+        Layer(buffer, MAX_TOKENS, MAX_TOKENS).ids.sum()
         before = churn.free_bytes()
         for kind in churn.common.choices(list(shares), list(shares.values()), k=calls // 2):
             churn.disturb()
-            churn.step(kind, churn.common.choice([8, 64, MOST_TOKENS]))
+            churn.step(kind, churn.common.choice([8, 64, MAX_TOKENS]))
         lost = before - churn.free_bytes()
         print(f"rank {rank}: {dict(churn.done)}; {lost >> 20} MiB less are free", flush=True)
         assert lost <= SLACK_BYTES

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "tests/reference/combine.h"
-#include "tests/reference/dispatch.h"
+#include "reference/combine.h"
+#include "reference/dispatch.h"
 #include "tests/support/capture.h"
 
 namespace expertd::test {

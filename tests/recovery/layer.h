@@ -6,7 +6,7 @@
 
 #include "expertd/client.h"
 #include "kernels/host/backend.h"
-#include "tests/reference/batch.h"
+#include "reference/batch.h"
 
 namespace expertd::test {
 

@@ -34,7 +34,7 @@ add_mutant(without_chains blame.cc "LongestWait(state, peer) == nullptr &&" "tru
 add_mutant(without_bystanders blame.cc "stop->rank != peer" false "${fails}")
 add_mutant(without_own_numbers epochs.cc "- 1 - state.own_site()" "- 1" "${fails}")
 add_mutant(without_write_offs group_machine.cc "state_.WriteOff(rank)" "(void)0" "${fails}")
-add_mutant(without_meeting meeting.cc "HasCard(state.stage(other))"
-  "state.stage(other) <= v1::STAGE_PREPARED || HasCard(state.stage(other))" "${fails}")
+add_mutant(without_meeting meeting.cc "HasAddress(state.stage(other))"
+  "state.stage(other) <= v1::STAGE_PREPARED || HasAddress(state.stage(other))" "${fails}")
 add_mutant(without_hub group_state.cc "owed_to_hub_ = owed_to_[" "owed_to_all_ = owed_to_["
   "grows faster" --scale --daemons 128)

@@ -65,11 +65,11 @@ void Audit::OnPrepare(int rank, const v1::Epoch& epoch) {
       absl::StrFormat("two histories: rank %d goes back to epoch %d", rank, epoch.number()));
 }
 
-void Audit::OnConnect(int rank, const std::vector<std::string>& cards) {
+void Audit::OnConnect(int rank, const std::vector<std::string>& endpoint_addresses) {
   const uint64_t epoch = world_.rank(rank).epoch;
   std::vector<std::string> expected(world_.ranks(), std::to_string(epoch));
   for (const int absent : epochs_.at(epoch).absent()) expected[absent].clear();
-  if (cards == expected) return;
+  if (endpoint_addresses == expected) return;
   world_.Violate(absl::StrFormat(
       "two histories: rank %d connects to ranks that have not prepared epoch %d", rank, epoch));
 }

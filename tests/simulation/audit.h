@@ -26,7 +26,7 @@ class Audit {
   /// One history of epochs for each side.
   void OnJoin(int rank) { last_epochs_[rank] = 0; }
   void OnPrepare(int rank, const v1::Epoch& epoch);
-  void OnConnect(int rank, const std::vector<std::string>& cards);
+  void OnConnect(int rank, const std::vector<std::string>& endpoint_addresses);
   void OnRun(int rank);
   /// Every wait ends: a kernel's by a verdict or a mask, and not by its own last resort.
   void OnGiveUp(int rank, int peer);

@@ -40,12 +40,12 @@ Daemon::Daemon(Surroundings around, int site, const v1::Table& table)
   for (const int number : ranks_) {
     Rank& rank = world_.rank(number);
     rank.worker = Worker::kJoining;
-    rank.seated = rank.engine_lives = true;
+    rank.attached = rank.engine_lives = true;
     workers[number] = ++rank.pid;
   }
   // Every daemon must exist before the first call.
   After({}, [this, workers] {
-    Perform(machine_->Seat(workers, /*newcomers=*/false, world_.now()));
+    Perform(machine_->Attach(workers, /*newcomers=*/false, world_.now()));
     const absl::Duration timeout = world_.scenario().timeout;
     for (const int rank : ranks_)
       Perform(
@@ -78,17 +78,17 @@ void Daemon::Restart() {
   std::vector<int> adopted;
   for (const int number : ranks_) {
     Rank& rank = world_.rank(number);
-    rank.seated &= rank.engine_lives;
-    if (rank.seated) {
+    rank.attached &= rank.engine_lives;
+    if (rank.attached) {
       adopted.push_back(number);
     } else {
       rank.worker = Worker::kNone;
       rank.in_operation = false;
     }
   }
-  if (adopted.empty()) return ledger_.reset();
-  Start(ledger_->table);
-  Perform(machine_->Restore(ledger_->checkpoint, {}, adopted, "", world_.now()));
+  if (adopted.empty()) return file_.reset();
+  Start(file_->table);
+  Perform(machine_->Restore(file_->checkpoint, {}, adopted, "", world_.now()));
 }
 
 void Daemon::After(absl::Duration delay, std::function<void()> event) {
@@ -116,27 +116,27 @@ void Daemon::Tick() {
       around_.audit.OnMeeting(number);
   }
   if (run != run_) return;
-  const auto seated = [this](int rank) { return world_.rank(rank).seated; };
-  if (!state()->ended() || std::ranges::any_of(ranks_, seated))
+  const auto attached = [this](int rank) { return world_.rank(rank).attached; };
+  if (!state()->ended() || std::ranges::any_of(ranks_, attached))
     return After(machine_->tick_interval(), [this] { Tick(); });
   world_.Note(absl::StrCat("site ", site_, " forgets the group"));
-  ledger_.reset();
+  file_.reset();
   Stop();
 }
 
 void Daemon::Join(int number) {
   if (answers() && !machine_) ClaimSite();
   Rank& rank = world_.rank(number);
-  if (!answers() || !machine_ || state()->ended() || rank.seated) return;
+  if (!answers() || !machine_ || state()->ended() || rank.attached) return;
   around_.kernels.ClearBoard(number);
   around_.audit.OnJoin(number);
   rank.worker = Worker::kJoining;
-  rank.seated = rank.engine_lives = true;
+  rank.attached = rank.engine_lives = true;
   rank.hung_until = rank.engine_stopped_until = absl::InfinitePast();
   rank.since = world_.now();
   const absl::Duration timeout = world_.scenario().timeout;
   Handle([&](GroupMachine& machine) {
-    return machine.Seat({{number, ++rank.pid}}, /*newcomers=*/true, world_.now());
+    return machine.Attach({{number, ++rank.pid}}, /*newcomers=*/true, world_.now());
   });
   Handle([&](GroupMachine& machine) {
     return machine.Meet(number, {Purpose::kJoin, timeout, world_.now() + timeout}, world_.now());
@@ -189,7 +189,7 @@ void Daemon::EndWorker(int number, bool orderly) {
 
 void Daemon::Vacate(int number, v1::Absence absence) {
   Rank& rank = world_.rank(number);
-  if (!machine_ || !std::exchange(rank.seated, false)) return;
+  if (!machine_ || !std::exchange(rank.attached, false)) return;
   rank.engine_lives = false;
   Handle(
       [&](GroupMachine& machine) { return machine.Vacate(number, absence, "went", world_.now()); });
@@ -200,7 +200,7 @@ void Daemon::KillEngine(int number) {
   if (!std::exchange(rank.engine_lives, false) || !machine_) return;
   rank.engine_stopped_until = absl::InfinitePast();
   After({}, [=, this, pid = rank.pid] {
-    if (world_.rank(number).pid != pid || !world_.rank(number).seated) return;
+    if (world_.rank(number).pid != pid || !world_.rank(number).attached) return;
     Handle([&](GroupMachine& machine) { return machine.LoseEngine(number, world_.now()); });
   });
 }
@@ -227,18 +227,18 @@ void Daemon::Pause(absl::Duration duration) {
 void Daemon::LoseNode(absl::Duration downtime) {
   up_ = node_lost_ = true;
   Crash(0, downtime);
-  ledger_.reset();
+  file_.reset();
   for (const int number : ranks_) {
     Rank& rank = world_.rank(number);
     rank.worker = Worker::kNone;
-    rank.seated = rank.engine_lives = rank.in_operation = false;
+    rank.attached = rank.engine_lives = rank.in_operation = false;
   }
 }
 
 void Daemon::Observe() {
   for (const int number : ranks_) {
     const Rank& rank = world_.rank(number);
-    if (!rank.seated) continue;
+    if (!rank.attached) continue;
     machine_->Observe(number,
                       {.lanes = {rank.lane},
                        .failure = rank.failure,
@@ -263,11 +263,11 @@ void Daemon::Perform(action::Board& order) {
 
 void Daemon::Perform(action::Save& save) {
   const auto generation = &v1::Site::generation;
-  if (!ledger_ || !std::ranges::equal(ledger_->table.sites(), state()->table().sites(), {},
-                                      generation, generation)) {
-    ledger_ = {state()->table()};
+  if (!file_ || !std::ranges::equal(file_->table.sites(), state()->table().sites(), {}, generation,
+                                    generation)) {
+    file_ = {state()->table()};
   }
-  ledger_->checkpoint = std::move(save.checkpoint);
+  file_->checkpoint = std::move(save.checkpoint);
 }
 
 void Daemon::Perform(action::Call& call) {
@@ -334,7 +334,7 @@ void Daemon::Perform(action::Task& task) {
 
 absl::StatusOr<std::string> Daemon::RunTask(const action::Task& task) {
   Rank& rank = world_.rank(task.rank);
-  if (task.kind == action::Task::Kind::kRest) {
+  if (task.kind == action::Task::Kind::kQuiesce) {
     rank.engine_lives = true;
     return std::string();
   }
@@ -347,10 +347,11 @@ absl::StatusOr<std::string> Daemon::RunTask(const action::Task& task) {
     rank.half_posted.reset();
     return std::to_string(rank.epoch);
   }
-  around_.audit.OnConnect(task.rank, task.cards);
+  around_.audit.OnConnect(task.rank, task.endpoint_addresses);
   const RankSet& cut_off = around_.network.cut_off(site_);
   for (int other = 0; other < world_.ranks(); ++other) {
-    if (cut_off[other] && !task.cards[other].empty()) return absl::UnavailableError("no link");
+    if (cut_off[other] && !task.endpoint_addresses[other].empty())
+      return absl::UnavailableError("no link");
   }
   return std::string();
 }

@@ -27,7 +27,7 @@ class Daemon {
   const GroupState* state() const { return machine_ ? &machine_->state() : nullptr; }
   bool answers() const { return up_ && paused_until_ <= world_.now(); }
   /// Whether it has the group, or a successor would.
-  bool keeps_group() const { return state() != nullptr ? !state()->ended() : ledger_.has_value(); }
+  bool keeps_group() const { return state() != nullptr ? !state()->ended() : file_.has_value(); }
   int64_t calls() const { return calls_; }
 
   /// Workers' calls, which do nothing unless the daemon can take them.
@@ -45,7 +45,7 @@ class Daemon {
   void LoseNode(absl::Duration downtime);
 
  private:
-  struct Ledger {
+  struct CheckpointFile {
     v1::Table table;
     v1::Report checkpoint;
   };
@@ -80,7 +80,7 @@ class Daemon {
   const int site_;
   std::vector<int> ranks_;
   std::optional<GroupMachine> machine_;
-  std::optional<Ledger> ledger_;
+  std::optional<CheckpointFile> file_;
   /// Counts the machines that it has had, so that an earlier one's events are dropped.
   uint64_t run_ = 0;
   /// Counts its supervisors, each of which has an id of its own.

@@ -36,7 +36,7 @@ struct Rank {
   Worker worker = Worker::kNone;
   int pid = 0;
   /// Whether its daemon has given the worker the rank and not yet taken it back.
-  bool seated = false;
+  bool attached = false;
   /// Until then the worker does nothing, and its wait stands still.
   absl::Time hung_until = absl::InfinitePast();
   /// If it hangs because its process is stopped: since when.

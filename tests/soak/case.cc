@@ -8,9 +8,9 @@
 namespace expertd::test {
 namespace {
 
-constexpr int kMostTrips = 3;
-constexpr int kMostCallsOfATrip = 3;
-static_assert(kMostTrips * kMostCallsOfATrip <= kMostPieces);
+constexpr int kMaxTrips = 3;
+constexpr int kMaxCallsOfATrip = 3;
+static_assert(kMaxTrips * kMaxCallsOfATrip <= kMaxPieces);
 
 /// The largest buffer of expert rows on any rank, as a combine takes it.
 int64_t ExpertRowBytes(const reference::Batch& batch) {
@@ -58,7 +58,7 @@ Case::Case(Checker& checker, uint32_t number, uint64_t seed, int lane)
     : checker_(checker), rank_(checker.rank()), lane_(lane), comparison_{.number = number} {
   Dice shared(seed);
   Dice own(shared.Bits() + rank_.id());
-  for (int trips = 1 + shared.Below(kMostTrips); trips > 0; --trips) AddTrip(shared, own);
+  for (int trips = 1 + shared.Below(kMaxTrips); trips > 0; --trips) AddTrip(shared, own);
   for (const std::unique_ptr<Call>& call : calls_) {
     const auto add = [&](expertd_phase phase) {
       steps_.push_back({call.get(), phase, own.Below(4) == 0});

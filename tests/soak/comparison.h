@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "kernels/abi/portable.h"
 #include "kernels/cuda/kernels.h"
-#include "kernels/protocol/portable.h"
 
 namespace expertd::test {
 
@@ -27,13 +27,13 @@ struct Piece {
   uint32_t handle_end;
 };
 
-constexpr int kMostPieces = 9;
+constexpr int kMaxPieces = 9;
 
 /// Counts the words of `live` that are not as in `after`, and then sets all to `before`.
 struct Comparison {
   uint32_t number;
   int32_t count;
-  Piece pieces[kMostPieces];
+  Piece pieces[kMaxPieces];
 };
 
 /// What a rank's comparisons have found, in the device's memory.

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "tests/reference/hash.h"
+#include "reference/hash.h"
 
 namespace expertd::test {
 

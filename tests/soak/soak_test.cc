@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "tests/reference/hash.h"
+#include "reference/hash.h"
 #include "tests/soak/census.h"
 #include "tests/soak/footprint.h"
 #include "tests/soak/pool.h"

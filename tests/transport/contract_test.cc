@@ -1,8 +1,9 @@
-// What kernels/net/port.h and daemon/transport/transport.h promise, over each transport.
+// What kernels/protocol/port.h and daemon/transport/common/transport.h promise, over each
+// transport.
 #include <future>
 #include <random>
 
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
 #include "tests/transport/checks.h"
 
 namespace expertd::test {

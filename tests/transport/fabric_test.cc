@@ -1,4 +1,5 @@
 // `fabric` over the providers of real clusters, as far as fabric_model/ stands in for them.
+#include "daemon/transport/kinds.h"
 #include "tests/transport/checks.h"
 
 namespace expertd::test {

@@ -6,7 +6,7 @@
 #include <cstdio>
 
 #include "base/clock.h"
-#include "daemon/transport/gpu_memory.h"
+#include "daemon/transport/common/gpu_memory.h"
 #include "tests/transport/checks.h"
 
 namespace expertd::test {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "daemon/transport/fabric/fabric.h"
+#include "daemon/transport/kinds.h"
 #include "daemon/transport/proxy/proxy.h"
 #include "daemon/transport/verbs/verbs.h"
 

@@ -15,7 +15,7 @@ class NullNic final : public proxy::Nic, proxy::Channel {
     return "nothing";
   }
   absl::Status RegisterMail(std::span<std::byte>) override { return absl::OkStatus(); }
-  std::string card() const override { return ""; }
+  std::string endpoint_address() const override { return ""; }
   absl::Status Connect(int, std::string_view) override { return absl::OkStatus(); }
   proxy::Channel& channel(int) override { return *this; }
 

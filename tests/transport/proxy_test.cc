@@ -5,7 +5,7 @@
 #include <ctime>
 
 #include "base/clock.h"
-#include "daemon/transport/gpu_memory.h"
+#include "daemon/transport/common/gpu_memory.h"
 #include "daemon/transport/proxy/receiver.h"
 #include "daemon/transport/raw_bandwidth.h"
 #include "kernels/net/ring_port.h"
@@ -71,7 +71,8 @@ TEST(Proxy, ABadEntryStopsTheRankAndSaysWhy) {
   refuses("no rank of another node", 1, {to, from, 16, 1, kPut});
   refuses("no rank of another node", 2, {to, from, 16, 6, kPut});
   refuses("a peer of another ring", 0, {to, from, 16, 2, kPut});
-  refuses("not this rank's", 2, {SignalIndex(0, Signal::kParcel, 1), 1, 0, 2, RingOp::kSignal});
+  refuses("not this rank's", 2,
+          {SignalIndex(0, Signal::kControlMessage, 1), 1, 0, 2, RingOp::kSignal});
   refuses("unknown operation", 2, {to, from, 16, 2, RingOp{}});
   EXPECT_EQ(rig.link_errors(0).size(), 12);
 }
@@ -297,15 +298,16 @@ TEST(Proxy, ConnectNamesWhoDoesNotAnswer) {
               ContainsRegex("cannot reach rank . through tcp on lo: it does not answer"));
 }
 
-TEST(Proxy, ACardThatIsCutShortIsRefused) {
+TEST(Proxy, AnAddressThatIsCutShortIsRefused) {
   Network network(WayNamed("fabric"));
   Rig rig({.slot_bytes = kMinSlotBytes, .masked = {1}});
   ASSERT_STARTS(rig, [&](const TransportContext& context) {
     const auto spare = network.opener()(context);
-    const std::string card = (*spare)->card();
-    for (size_t size = 1; size < card.size(); ++size) {
-      const std::string cards[] = {card, card.substr(0, size)};
-      EXPECT_THAT((*spare)->Connect(cards, SteadyNow()).ToString(), HasSubstr("reach rank 1"));
+    const std::string endpoint_address = (*spare)->endpoint_address();
+    for (size_t size = 1; size < endpoint_address.size(); ++size) {
+      const std::string endpoint_addresses[] = {endpoint_address, endpoint_address.substr(0, size)};
+      EXPECT_THAT((*spare)->Connect(endpoint_addresses, SteadyNow()).ToString(),
+                  HasSubstr("reach rank 1"));
     }
     return network.opener()(context);
   });
@@ -314,7 +316,8 @@ TEST(Proxy, ACardThatIsCutShortIsRefused) {
 TEST(RawBandwidth, BothEndsMeasureIt) {
   std::unique_ptr<RawLink> links[2];
   for (const int side : {0, 1}) links[side] = *RawLink::Open("fabric", {}, "127.0.0.1", side);
-  for (const int side : {0, 1}) ASSERT_TRUE(links[side]->Connect(links[1 - side]->card()).ok());
+  for (const int side : {0, 1})
+    ASSERT_TRUE(links[side]->Connect(links[1 - side]->endpoint_address()).ok());
   InParallel(2, [&](int side) {
     EXPECT_GT(links[side]->Measure(20 << 20, SteadyNow() + absl::Minutes(1)).value_or(0), 0);
   });

@@ -60,7 +60,7 @@ absl::Status Rig::Reset(Rank& rank) {
 
 absl::Status Rig::Start(const Opener& open, absl::Duration limit) {
   if (ranks_[0].windows == nullptr) EXPERTD_RETURN_IF_ERROR(Map());
-  std::vector<std::string> cards(ranks());
+  std::vector<std::string> endpoint_addresses(ranks());
   for (int index = 0; index < ranks(); ++index) {
     if (std::ranges::count(shape_.masked, index) != 0) continue;
     Rank& rank = ranks_[index];
@@ -82,12 +82,12 @@ absl::Status Rig::Start(const Opener& open, absl::Duration limit) {
                                                    on_link_error,
                                                    {},
                                                    warn}));
-    cards[index] = rank.transport->card();
+    endpoint_addresses[index] = rank.transport->endpoint_address();
   }
   std::vector<absl::Status> results(ranks());
   InParallel(ranks(), [&](int index) {
     if (ranks_[index].transport == nullptr) return;
-    results[index] = transport(index).Connect(cards, SteadyNow() + limit);
+    results[index] = transport(index).Connect(endpoint_addresses, SteadyNow() + limit);
   });
   for (const absl::Status& result : results) EXPERTD_RETURN_IF_ERROR(result);
   return absl::OkStatus();

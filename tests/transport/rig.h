@@ -3,8 +3,8 @@
 
 #include <mutex>
 
-#include "daemon/transport/transport.h"
-#include "kernels/net/port.h"
+#include "daemon/transport/common/transport.h"
+#include "kernels/protocol/port.h"
 
 namespace expertd::test {
 
@@ -50,11 +50,13 @@ class Rig {
 
   // Each returns false if it gave up.
   bool Put(int rank, const expertd::Put& put) const;
-  bool Raise(int rank, int peer, uint64_t value, int lane = 0, Signal kind = Signal::kParcel) const;
+  bool Raise(int rank, int peer, uint64_t value, int lane = 0,
+             Signal kind = Signal::kControlMessage) const;
   bool Quiet(int rank) const;
   bool AwaitSignal(int rank, int source, uint64_t value, int lane = 0,
-                   Signal kind = Signal::kParcel) const;
-  uint64_t ReadSignal(int rank, int source, int lane = 0, Signal kind = Signal::kParcel) const;
+                   Signal kind = Signal::kControlMessage) const;
+  uint64_t ReadSignal(int rank, int source, int lane = 0,
+                      Signal kind = Signal::kControlMessage) const;
 
  private:
   struct Rank {

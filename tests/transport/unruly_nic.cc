@@ -82,7 +82,7 @@ class UnrulyNic final : public proxy::Nic {
       : real_(std::move(real)), stripe_(stripe) {
     for (int index = 0; index < channels; ++index) {
       channels_.emplace_back(real_->channel(index), mischief, rank, stripe,
-                             (rank * channels + index) * kMostStripes + stripe);
+                             (rank * channels + index) * kMaxStripes + stripe);
     }
   }
 
@@ -97,9 +97,9 @@ class UnrulyNic final : public proxy::Nic {
   absl::Status RegisterMail(std::span<std::byte> mail) override {
     return real_->RegisterMail(mail);
   }
-  std::string card() const override { return real_->card(); }
-  absl::Status Connect(int peer, std::string_view card) override {
-    return real_->Connect(peer, card);
+  std::string endpoint_address() const override { return real_->endpoint_address(); }
+  absl::Status Connect(int peer, std::string_view endpoint_address) override {
+    return real_->Connect(peer, endpoint_address);
   }
   proxy::Channel& channel(int index) override { return channels_[index]; }
 

@@ -4,8 +4,8 @@
 #include <atomic>
 #include <functional>
 
+#include "daemon/transport/common/topology.h"
 #include "daemon/transport/proxy/nic.h"
-#include "daemon/transport/topology.h"
 
 namespace expertd::test {
 
@@ -25,7 +25,7 @@ struct Mischief {
   /// those of other stripes could.
   std::atomic<uint64_t> overtakings = 0;
   std::atomic<uint64_t> tags = 0;
-  std::array<std::atomic<uint64_t>, kMostStripes> stripe_bytes{};
+  std::array<std::atomic<uint64_t>, kMaxStripes> stripe_bytes{};
 };
 
 /// A real NIC that takes all the liberties of nic.h.

@@ -5,7 +5,7 @@
 namespace expertd {
 namespace {
 
-/// Keeps a ledger with few buffers from being written anew at every other change.
+/// Keeps a checkpoint file with few buffers from being written anew at every other change.
 constexpr uint64_t kSlackBytes = 4096;
 
 }  // namespace
@@ -54,7 +54,7 @@ absl::Status Checkpoint::RemoveRegion(uint32_t number) {
 
 absl::StatusOr<wire::SavedMember> Checkpoint::Fold() const {
   wire::SavedMember saved;
-  if (ledger_.bytes() != 0) EXPERTD_RETURN_IF_ERROR(ledger_.Read(saved));
+  if (file_.bytes() != 0) EXPERTD_RETURN_IF_ERROR(file_.Read(saved));
   const Heap::Ranges buffers = BuffersOf(saved);
   std::map<uint32_t, wire::Region> regions;
   for (wire::Region& region : *saved.mutable_regions()) regions[region.number()].Swap(&region);
@@ -73,18 +73,18 @@ absl::StatusOr<wire::SavedMember> Checkpoint::Fold() const {
 }
 
 absl::Status Checkpoint::Rewrite(const wire::SavedMember& saved) {
-  if (!ledger_.Write(saved)) return absl::ResourceExhaustedError("cannot write a ledger");
-  folded_bytes_ = ledger_.bytes();
+  if (!file_.Write(saved)) return absl::ResourceExhaustedError("cannot write a checkpoint file");
+  folded_bytes_ = file_.bytes();
   return absl::OkStatus();
 }
 
 absl::Status Checkpoint::Append(const wire::SavedMember& change) {
   const absl::MutexLock lock(&mutex_);
-  if (ledger_.bytes() > 2 * folded_bytes_ + kSlackBytes) {
+  if (file_.bytes() > 2 * folded_bytes_ + kSlackBytes) {
     EXPERTD_ASSIGN_OR_RETURN(const wire::SavedMember saved, Fold());
     EXPERTD_RETURN_IF_ERROR(Rewrite(saved));
   }
-  if (!ledger_.Append(change)) return absl::ResourceExhaustedError("cannot write a ledger");
+  if (!file_.Append(change)) return absl::ResourceExhaustedError("cannot write a checkpoint file");
   return absl::OkStatus();
 }
 

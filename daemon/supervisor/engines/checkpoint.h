@@ -3,9 +3,9 @@
 #include <cstdint>
 
 #include "absl/synchronization/mutex.h"
-#include "daemon/engine.pb.h"
+#include "daemon/common/engine.pb.h"
+#include "daemon/supervisor/engines/checkpoint_file.h"
 #include "daemon/supervisor/engines/heap.h"
-#include "daemon/supervisor/engines/ledger.h"
 
 namespace expertd {
 
@@ -13,11 +13,12 @@ namespace expertd {
 Heap::Ranges BuffersOf(const wire::SavedMember& saved);
 
 /// What a new supervisor needs to adopt a member, kept complete at every moment. A change of the
-/// member's memory is appended to the ledger, which is written anew only once it has doubled. So a
-/// change costs the same on average however many buffers there are. It is thread-safe.
+/// member's memory is appended to the checkpoint file, which is written anew only once it has
+/// doubled. So a change costs the same on average however many buffers there are. It is
+/// thread-safe.
 class Checkpoint {
  public:
-  explicit Checkpoint(Ledger ledger) : ledger_(std::move(ledger)) {}
+  explicit Checkpoint(CheckpointFile checkpoint_file) : file_(std::move(checkpoint_file)) {}
 
   /// Has each buffer and region that lives, once.
   absl::StatusOr<wire::SavedMember> Read() const ABSL_LOCKS_EXCLUDED(mutex_);
@@ -30,7 +31,7 @@ class Checkpoint {
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status RemoveRegion(uint32_t number) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  int fd() const { return ledger_.fd(); }
+  int fd() const { return file_.fd(); }
 
  private:
   absl::StatusOr<wire::SavedMember> Fold() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -38,8 +39,8 @@ class Checkpoint {
   absl::Status Append(const wire::SavedMember& change) ABSL_LOCKS_EXCLUDED(mutex_);
 
   mutable absl::Mutex mutex_;
-  const Ledger ledger_;
-  /// The ledger's size when this supervisor last wrote it anew.
+  const CheckpointFile file_;
+  /// The checkpoint file's size when this supervisor last wrote it anew.
   uint64_t folded_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -8,8 +8,8 @@
 
 #include "absl/synchronization/mutex.h"
 #include "base/clock.h"
+#include "daemon/common/engine.pb.h"
 #include "daemon/common/link.h"
-#include "daemon/engine.pb.h"
 
 namespace expertd {
 

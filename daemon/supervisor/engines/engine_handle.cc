@@ -36,9 +36,10 @@ absl::StatusOr<bool> EngineHandle::Replace(Children::OnExit on_exit, Setup setup
 }
 
 absl::Status EngineHandle::Launch(Children::OnExit on_exit, Setup setup, bool replaces) {
-  Fd door;
-  const absl::StatusOr<Process> process = Spawn(std::move(on_exit), door);
-  absl::Status status = process.ok() ? setup(*process->client, std::move(door)) : process.status();
+  Fd adoption_socket;
+  const absl::StatusOr<Process> process = Spawn(std::move(on_exit), adoption_socket);
+  absl::Status status =
+      process.ok() ? setup(*process->client, std::move(adoption_socket)) : process.status();
   const absl::MutexLock lock(&mutex_);
   if (!process.ok()) stage_ = Stage::kExited;
   // A first process is left for its owner to dismiss, who would take its end for a crash.
@@ -48,7 +49,8 @@ absl::Status EngineHandle::Launch(Children::OnExit on_exit, Setup setup, bool re
   return status;
 }
 
-absl::StatusOr<EngineHandle::Process> EngineHandle::Spawn(Children::OnExit on_exit, Fd& door) {
+absl::StatusOr<EngineHandle::Process> EngineHandle::Spawn(Children::OnExit on_exit,
+                                                          Fd& adoption_socket) {
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
     return absl::ErrnoToStatus(errno, "cannot create a socket for an engine");
@@ -56,21 +58,21 @@ absl::StatusOr<EngineHandle::Process> EngineHandle::Spawn(Children::OnExit on_ex
   const Fd theirs(ends[1]);
   Process process{std::make_shared<EngineClient>(Fd(ends[0]), name_)};
   if (adoptable_) {
-    EXPERTD_ASSIGN_OR_RETURN(Doors::Door created, doors_.Create());
-    process.door = std::move(created.name);
-    door = std::move(created.socket);
+    EXPERTD_ASSIGN_OR_RETURN(AdoptionSockets::AdoptionSocket created, adoption_sockets_.Create());
+    process.adoption_socket = std::move(created.name);
+    adoption_socket = std::move(created.socket);
   }
-  // From here on Retire() and Dismiss() find the door and the link.
+  // From here on Retire() and Dismiss() find the adoption socket and the link.
   const auto admit = [&] {
     const absl::MutexLock lock(&mutex_);
     if (retired_) return absl::CancelledError(name_ + " is no longer wanted");
     process_ = process;
     return absl::OkStatus();
   };
-  const absl::StatusOr<pid_t> pid =
-      children_.Spawn(theirs.get(), RemovingDoor(process.door, std::move(on_exit)), admit);
+  const absl::StatusOr<pid_t> pid = children_.Spawn(
+      theirs.get(), RemovingSocket(process.adoption_socket, std::move(on_exit)), admit);
   if (!pid.ok()) {
-    doors_.Remove(process.door);
+    adoption_sockets_.Remove(process.adoption_socket);
     return pid.status();
   }
   const absl::MutexLock lock(&mutex_);
@@ -79,19 +81,21 @@ absl::StatusOr<EngineHandle::Process> EngineHandle::Spawn(Children::OnExit on_ex
   return process;
 }
 
-absl::Status EngineHandle::Adopt(std::shared_ptr<EngineClient> client, pid_t pid, std::string door,
-                                 Children::OnExit on_exit) {
+absl::Status EngineHandle::Adopt(std::shared_ptr<EngineClient> client, pid_t pid,
+                                 std::string adoption_socket, Children::OnExit on_exit) {
   const absl::MutexLock lock(&mutex_);
-  EXPERTD_RETURN_IF_ERROR(children_.Adopt(pid, RemovingDoor(door, std::move(on_exit))));
-  process_ = {std::move(client), std::move(door), pid};
+  EXPERTD_RETURN_IF_ERROR(
+      children_.Adopt(pid, RemovingSocket(adoption_socket, std::move(on_exit))));
+  process_ = {std::move(client), std::move(adoption_socket), pid};
   stage_ = Stage::kRunning;
   return absl::OkStatus();
 }
 
-Children::OnExit EngineHandle::RemovingDoor(std::string door, Children::OnExit on_exit) const {
-  return [this, door = std::move(door), on_exit = std::move(on_exit)](pid_t pid,
-                                                                      const std::string& how) {
-    doors_.Remove(door);
+Children::OnExit EngineHandle::RemovingSocket(std::string adoption_socket,
+                                              Children::OnExit on_exit) const {
+  return [this, adoption_socket = std::move(adoption_socket), on_exit = std::move(on_exit)](
+             pid_t pid, const std::string& how) {
+    adoption_sockets_.Remove(adoption_socket);
     on_exit(pid, how);
   };
 }
@@ -133,7 +137,7 @@ std::vector<wire::LinkError> EngineHandle::TakeLinkErrors() {
 void EngineHandle::Retire() {
   const absl::MutexLock lock(&mutex_);
   retired_ = true;
-  doors_.Remove(process_.door);
+  adoption_sockets_.Remove(process_.adoption_socket);
   if (stage_ == Stage::kUnstarted) stage_ = Stage::kExited;
   changed_.SignalAll();
 }

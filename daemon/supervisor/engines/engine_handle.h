@@ -7,8 +7,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "base/clock.h"
+#include "daemon/supervisor/engines/adoption_sockets.h"
 #include "daemon/supervisor/engines/children.h"
-#include "daemon/supervisor/engines/doors.h"
 #include "daemon/supervisor/engines/engine_client.h"
 
 namespace expertd {
@@ -18,14 +18,18 @@ namespace expertd {
 /// and no call.
 class EngineHandle {
  public:
-  /// Gives a new process its first requests. `door` is the socket at which it is to await a new
-  /// supervisor, if there is to be one.
-  using Setup = absl::FunctionRef<absl::Status(EngineClient& client, Fd door)>;
+  /// Gives a new process its first requests. `adoption_socket` is the socket at which it is to
+  /// await a new supervisor, if there is to be one.
+  using Setup = absl::FunctionRef<absl::Status(EngineClient& client, Fd adoption_socket)>;
 
   /// `name` is for errors, as in "the engine of rank 2". `adoptable` is whether processes get
-  /// doors.
-  EngineHandle(std::string name, Children& children, const Doors& doors, bool adoptable)
-      : name_(std::move(name)), children_(children), doors_(doors), adoptable_(adoptable) {}
+  /// adoption sockets.
+  EngineHandle(std::string name, Children& children, const AdoptionSockets& adoption_sockets,
+               bool adoptable)
+      : name_(std::move(name)),
+        children_(children),
+        adoption_sockets_(adoption_sockets),
+        adoptable_(adoptable) {}
 
   // Each of these three calls `on_exit` only for a process that it has started or adopted. That
   // must keep this object alive, and lead to MarkExited().
@@ -36,7 +40,7 @@ class EngineHandle {
   /// Returns whether it has. It first waits for a replacement that is under way.
   absl::StatusOr<bool> Replace(Children::OnExit on_exit, Setup setup) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Takes charge of an earlier supervisor's process.
-  absl::Status Adopt(std::shared_ptr<EngineClient> client, pid_t pid, std::string door,
+  absl::Status Adopt(std::shared_ptr<EngineClient> client, pid_t pid, std::string adoption_socket,
                      Children::OnExit on_exit) ABSL_LOCKS_EXCLUDED(mutex_);
 
   /// As EngineClient::Call(). UNAVAILABLE while no process is ready.
@@ -66,8 +70,8 @@ class EngineHandle {
 
   struct Process {
     std::shared_ptr<EngineClient> client;
-    /// The name of its door, if it has one.
-    std::string door;
+    /// The name of its adoption socket, if it has one.
+    std::string adoption_socket;
     /// 0 until the spawn has returned.
     pid_t pid = 0;
   };
@@ -75,13 +79,14 @@ class EngineHandle {
   /// The caller has set `launching_`, and so is the only one to start a process.
   absl::Status Launch(Children::OnExit on_exit, Setup setup, bool replaces)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::StatusOr<Process> Spawn(Children::OnExit on_exit, Fd& door) ABSL_LOCKS_EXCLUDED(mutex_);
-  Children::OnExit RemovingDoor(std::string door, Children::OnExit on_exit) const;
+  absl::StatusOr<Process> Spawn(Children::OnExit on_exit, Fd& adoption_socket)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  Children::OnExit RemovingSocket(std::string adoption_socket, Children::OnExit on_exit) const;
   void End(const Process& process) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;
   Children& children_;
-  const Doors& doors_;
+  const AdoptionSockets& adoption_sockets_;
   const bool adoptable_;
 
   mutable absl::Mutex mutex_;

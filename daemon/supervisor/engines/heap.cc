@@ -4,7 +4,7 @@
 #include <iterator>
 
 #include "absl/strings/str_format.h"
-#include "kernels/protocol/window.h"
+#include "kernels/abi/window.h"
 
 namespace expertd {
 

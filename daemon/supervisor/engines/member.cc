@@ -45,7 +45,7 @@ absl::Status MapWindows(auto& engine, const NodeFiles& files) {
   wire::Request request;
   request.mutable_map()->mutable_ids()->Add(files.windows.ids.begin(), files.windows.ids.end());
   std::vector<int> fds = Numbers(files.windows.files);
-  fds.insert(fds.begin(), files.ledger);
+  fds.insert(fds.begin(), files.checkpoint_file);
   return engine.Call(std::move(request), fds, kStartLimit).status();
 }
 
@@ -106,7 +106,7 @@ Member::Member(Parts parts, const EngineHost& host)
       maps_(adopted_ && plan_.request.protocol_version() != 0),
       checkpoint_(std::move(parts.checkpoint)),
       memory_(*checkpoint_),
-      engine_("the engine of " + name_, host.children, host.doors,
+      engine_("the engine of " + name_, host.children, host.adoption_sockets,
               host.settings.adopt_within > absl::ZeroDuration()),
       terms_(std::move(parts.terms)),
       settled_(plan_) {}
@@ -117,7 +117,7 @@ absl::StatusOr<std::shared_ptr<Member>> Member::Create(JoinPlan plan,
   EXPERTD_ASSIGN_OR_RETURN(std::string session, NewSecret());
   EXPERTD_ASSIGN_OR_RETURN(Fd board_file, BoardPage::CreateFile());
   EXPERTD_ASSIGN_OR_RETURN(BoardPage page, BoardPage::Map(board_file.get()));
-  EXPERTD_ASSIGN_OR_RETURN(Ledger ledger, Ledger::Create());
+  EXPERTD_ASSIGN_OR_RETURN(CheckpointFile checkpoint_file, CheckpointFile::Create());
   page.SetTimeout(plan.timeout());
   wire::SavedMember terms;
   terms.set_protocol_version(kProtocolVersion);
@@ -126,24 +126,25 @@ absl::StatusOr<std::shared_ptr<Member>> Member::Create(JoinPlan plan,
   terms.set_uid(connection->peer.uid);
   return std::shared_ptr<Member>(new Member(
       {std::move(plan), std::move(session), std::move(connection), std::move(board_file),
-       std::move(page), std::make_unique<Checkpoint>(std::move(ledger)), std::move(terms)},
+       std::move(page), std::make_unique<Checkpoint>(std::move(checkpoint_file)), std::move(terms)},
       host));
 }
 
-absl::StatusOr<Member::Adopted> Member::Adopt(Doors::Door door, const EngineHost& host) {
-  const auto client =
-      std::make_shared<EngineClient>(std::move(door.socket), "the engine of an adopted rank");
+absl::StatusOr<Member::Adopted> Member::Adopt(AdoptionSockets::AdoptionSocket adoption_socket,
+                                              const EngineHost& host) {
+  const auto client = std::make_shared<EngineClient>(std::move(adoption_socket.socket),
+                                                     "the engine of an adopted rank");
   wire::Request request;
   request.mutable_adopt();
   EXPERTD_ASSIGN_OR_RETURN(auto answer, client->Call(request, {}, kAdoptLimit));
   std::vector<Fd>& fds = answer.fds;
   if (fds.size() < 4) return absl::InternalError("an engine has sent too few descriptors");
   const pid_t pid = answer.reply.pid();
-  auto checkpoint = std::make_unique<Checkpoint>(Ledger(std::move(fds[1])));
+  auto checkpoint = std::make_unique<Checkpoint>(CheckpointFile(std::move(fds[1])));
   wire::SavedMember saved = checkpoint->Read().value_or(wire::SavedMember());
   if (saved.session().empty()) {
     client->Close();
-    host.doors.Remove(door.name);
+    host.adoption_sockets.Remove(adoption_socket.name);
     // The link stays open until the engine has ended, or it would wait for another supervisor.
     EXPERTD_RETURN_IF_ERROR(host.children.Adopt(pid, [client](pid_t, const std::string&) {}));
     host.children.Dismiss(pid);
@@ -168,13 +169,14 @@ absl::StatusOr<Member::Adopted> Member::Adopt(Doors::Door door, const EngineHost
                  host));
   EXPERTD_ASSIGN_OR_RETURN(const JoinPlan settled, member->TakeTerms(saved.settle()));
   member->memory_.Open(settled.layout.heap_bytes, std::move(buffers), std::move(regions));
-  EXPERTD_RETURN_IF_ERROR(member->engine_.Adopt(client, pid, door.name, member->ExitHandler()));
+  EXPERTD_RETURN_IF_ERROR(
+      member->engine_.Adopt(client, pid, adoption_socket.name, member->ExitHandler()));
   const auto& starts = saved.settle().node_starts();
   const auto& ids = answer.reply.windows().ids();
   NodeWindows windows{{ids.begin(), ids.end()}};
   for (Fd& file : std::span(fds).subspan(3))
     windows.files.push_back(std::make_shared<Fd>(std::move(file)));
-  return Adopted{member, Ledger(std::move(fds[2])), std::move(windows),
+  return Adopted{member, CheckpointFile(std::move(fds[2])), std::move(windows),
                  *std::prev(std::ranges::upper_bound(starts, member->rank()))};
 }
 
@@ -191,17 +193,18 @@ wire::SavedMember Member::terms() const {
 }
 
 absl::StatusOr<wire::Opened> Member::Open() {
-  EXPERTD_RETURN_IF_ERROR(engine_.Start(ExitHandler(), [this](EngineClient& client, Fd door) {
-    return OpenDevice(client, std::move(door));
-  }));
+  EXPERTD_RETURN_IF_ERROR(
+      engine_.Start(ExitHandler(), [this](EngineClient& client, Fd adoption_socket) {
+        return OpenDevice(client, std::move(adoption_socket));
+      }));
   return terms().opened();
 }
 
-absl::Status Member::OpenDevice(EngineClient& client, Fd door) {
+absl::Status Member::OpenDevice(EngineClient& client, Fd adoption_socket) {
   wire::Request request;
   *request.mutable_open() = terms().open();
   std::vector<int> fds = {board_file_->get(), checkpoint_->fd()};
-  if (door.valid()) fds.push_back(door.get());
+  if (adoption_socket.valid()) fds.push_back(adoption_socket.get());
   EXPERTD_ASSIGN_OR_RETURN(const auto answer, client.Call(std::move(request), fds, kStartLimit));
   const absl::MutexLock lock(&mutex_);
   // A later engine takes the same device, and the transport is chosen by then.
@@ -240,13 +243,14 @@ absl::StatusOr<std::string> Member::Prepare(const v1::Epoch& epoch, absl::Durati
   wire::Request request;
   *request.mutable_prepare()->mutable_epoch() = epoch;
   EXPERTD_ASSIGN_OR_RETURN(auto answer, engine_.Call(std::move(request), {}, limit));
-  return std::move(*answer.reply.mutable_card());
+  return std::move(*answer.reply.mutable_endpoint_address());
 }
 
-absl::Status Member::Connect(std::vector<std::string> cards, absl::Duration limit) {
+absl::Status Member::Connect(std::vector<std::string> endpoint_addresses, absl::Duration limit) {
   wire::Request request;
   wire::Connect& connect = *request.mutable_connect();
-  for (std::string& card : cards) connect.add_cards(std::move(card));
+  for (std::string& endpoint_address : endpoint_addresses)
+    connect.add_endpoint_addresses(std::move(endpoint_address));
   // The transport's own error says more than that the engine is late.
   connect.set_patience_ms(absl::ToInt64Milliseconds(limit / 2));
   EXPERTD_ASSIGN_OR_RETURN(const auto answer, engine_.Call(std::move(request), {}, limit));
@@ -283,9 +287,9 @@ absl::Status Member::Enter(const NodeWindows& windows, v1::JoinResponse& respons
   return checkpoint_->SetTerms(terms_);
 }
 
-absl::Status Member::Rest(absl::Duration limit) {
+absl::Status Member::Quiesce(absl::Duration limit) {
   wire::Request request;
-  request.mutable_rest();
+  request.mutable_quiesce();
   return engine_.Call(std::move(request), {}, limit).status();
 }
 
@@ -294,8 +298,8 @@ absl::StatusOr<bool> Member::Revive(const NodeFiles& files) {
   if (!saved.has_settle()) {
     return absl::FailedPreconditionError(name_ + " has no place in a group yet");
   }
-  return engine_.Replace(ExitHandler(), [&](EngineClient& client, Fd door) {
-    EXPERTD_RETURN_IF_ERROR(OpenDevice(client, std::move(door)));
+  return engine_.Replace(ExitHandler(), [&](EngineClient& client, Fd adoption_socket) {
+    EXPERTD_RETURN_IF_ERROR(OpenDevice(client, std::move(adoption_socket)));
     EXPERTD_RETURN_IF_ERROR(SettleEngine(client, saved.settle()).status());
     EXPERTD_RETURN_IF_ERROR(MapWindows(client, files));
     for (const auto& [number, region] : memory_.regions()) {
@@ -319,7 +323,7 @@ void Member::Cancel(bool by_worker) {
   engine_.Retire();
   const absl::MutexLock lock(&mutex_);
   terms_.clear_session();
-  // The ledger has logged any error, and the engine's door is gone.
+  // The checkpoint file has logged any error, and the engine's adoption socket is gone.
   checkpoint_->SetTerms(terms_).IgnoreError();
 }
 
@@ -340,7 +344,7 @@ bool Member::WorkerHasDied() {
 
 bool Member::Departing() const { return cancelled_ || connection_->closed || !WorkerLives(); }
 
-bool Member::Harmless() const {
+bool Member::CannotWriteWindows() const {
   return engine_exited() && !(maps_ && (left_ ? HoldsLifeline() : WorkerLives()));
 }
 

@@ -10,12 +10,12 @@
 #include "absl/synchronization/mutex.h"
 #include "daemon/common/board_page.h"
 #include "daemon/common/settings.h"
+#include "daemon/supervisor/callers/connections.h"
+#include "daemon/supervisor/callers/fd_tokens.h"
 #include "daemon/supervisor/engines/checkpoint.h"
 #include "daemon/supervisor/engines/engine_handle.h"
 #include "daemon/supervisor/engines/rank_memory.h"
 #include "daemon/supervisor/joining/join_plan.h"
-#include "daemon/supervisor/rpc/connections.h"
-#include "daemon/supervisor/rpc/fd_tokens.h"
 #include "expertd/v1/admin.pb.h"
 
 namespace expertd {
@@ -26,7 +26,7 @@ class Member;
 struct EngineHost {
   const Settings& settings;
   Children& children;
-  const Doors& doors;
+  const AdoptionSockets& adoption_sockets;
   /// Where other nodes reach this one.
   std::string address;
   /// Called with no lock held, for each process that was started or adopted. `how` is as in "was
@@ -44,7 +44,7 @@ struct NodeWindows {
 
 /// What an engine maps and holds of its group.
 struct NodeFiles {
-  int ledger;
+  int checkpoint_file;
   NodeWindows windows;
 };
 
@@ -56,7 +56,7 @@ class Member : public std::enable_shared_from_this<Member> {
   /// A member of an earlier supervisor's, and what its engine holds of its group.
   struct Adopted {
     std::shared_ptr<Member> member;
-    Ledger group_ledger;
+    CheckpointFile group_file;
     NodeWindows windows;
     int first_local_rank;
   };
@@ -64,19 +64,21 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Starts no process, and does not block.
   static absl::StatusOr<std::shared_ptr<Member>> Create(
       JoinPlan plan, std::shared_ptr<const Connection> connection, const EngineHost& host);
-  /// Takes over the engine behind a door. One whose worker was not a member is told to end.
-  static absl::StatusOr<Adopted> Adopt(Doors::Door door, const EngineHost& host);
+  /// Takes over the engine behind an adoption socket. One whose worker was not a member is told to
+  /// end.
+  static absl::StatusOr<Adopted> Adopt(AdoptionSockets::AdoptionSocket adoption_socket,
+                                       const EngineHost& host);
 
-  // The steps of a join, in order. daemon/engine.proto says what each asks of the engine.
+  // The steps of a join, in order. daemon/common/engine.proto says what each asks of the engine.
 
   /// Starts the engine's process, and waits until that has opened its device.
   absl::StatusOr<wire::Opened> Open() ABSL_LOCKS_EXCLUDED(mutex_);
   /// Returns the window, if the terms are to create one.
   absl::StatusOr<Fd> Settle(const wire::Settle& terms) ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status Map(const NodeFiles& files);
-  /// Returns the rank's card.
+  /// Returns the rank's endpoint address.
   absl::StatusOr<std::string> Prepare(const v1::Epoch& epoch, absl::Duration limit);
-  absl::Status Connect(std::vector<std::string> cards, absl::Duration limit)
+  absl::Status Connect(std::vector<std::string> endpoint_addresses, absl::Duration limit)
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// Fills in all of the response that is this member's own.
   absl::Status Enter(const NodeWindows& windows, v1::JoinResponse& response)
@@ -85,7 +87,7 @@ class Member : public std::enable_shared_from_this<Member> {
   absl::StatusOr<std::string> Offer(const NodeWindows& windows);
 
   /// Ends the engine's epoch.
-  absl::Status Rest(absl::Duration limit);
+  absl::Status Quiesce(absl::Duration limit);
   /// If the engine has ended, starts another on the same window and regions.
   absl::StatusOr<bool> Revive(const NodeFiles& files) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Sets the words with which errors describe each rank, such as "pid 811".
@@ -112,7 +114,7 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Whether the membership has ended, or will once the supervisor has noticed what has happened.
   bool Departing() const;
   /// Whether neither the worker nor the engine of a cancelled member can write to a window.
-  bool Harmless() const;
+  bool CannotWriteWindows() const;
 
   /// Returns an offset in the heap.
   absl::StatusOr<uint64_t> Allocate(uint64_t bytes) { return memory_.Allocate(bytes); }
@@ -153,7 +155,7 @@ class Member : public std::enable_shared_from_this<Member> {
 
   Children::OnExit ExitHandler();
   wire::SavedMember terms() const ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::Status OpenDevice(EngineClient& client, Fd door) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status OpenDevice(EngineClient& client, Fd adoption_socket) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Returns the plan that follows from the group's terms.
   absl::StatusOr<JoinPlan> TakeTerms(const wire::Settle& terms) ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status CloseRegion(uint32_t number);

@@ -13,7 +13,7 @@ bool Rises(bool& told, bool now) { return !std::exchange(told, now) && now; }
 
 }  // namespace
 
-void Chronicle::Found() {
+void Chronicle::Create() {
   epoch_ = state_.epoch().number();
   log_.Add(About(v1::EVENT_KIND_GROUP_FORMED,
                  absl::StrCat("it has ", state_.ranks(), " ranks, and the policy ",

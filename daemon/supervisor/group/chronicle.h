@@ -17,7 +17,7 @@ class Chronicle {
       : state_(state), log_(log), ranks_(state.ranks()), silent_(state.sites()) {}
 
   /// One of these two comes first.
-  void Found();
+  void Create();
   void Adopt();
   void Update();
 

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "daemon/supervisor/joining/roll.h"
+#include "daemon/supervisor/joining/pending_group.h"
 #include "daemon/supervisor/machines/names.h"
 
 namespace expertd {
@@ -51,18 +51,18 @@ absl::Status CheckSuccessor(const GroupState& state, const JoinPlan& plan,
   return elsewhere && state.unused(plan.rank()) ? Misplaced(state, plan.rank()) : absl::OkStatus();
 }
 
-absl::Status Refusal(const GroupState& state, const Seats& seats, int rank,
+absl::Status Refusal(const GroupState& state, const LocalRanks& local_ranks, int rank,
                      const std::string& claimant, const absl::Status& obstacle) {
   std::vector<int> remaining;
   bool dissolving = state.ended();
   for (int other = 0; other < state.ranks(); ++other) {
     const v1::RankReport& report = state.rank(other);
-    const Member* member = seats.MemberOf(other);
+    const Member* member = local_ranks.MemberOf(other);
     const bool vacant = report.stage() == v1::STAGE_VACANT;
     if (state.unused(other)) continue;
     dissolving |= vacant || report.newcomer() || report.engine_lost() || report.closing() ||
                   state.silent(other) || (member != nullptr && member->Departing());
-    if (!vacant || (member != nullptr && !member->Harmless())) remaining.push_back(other);
+    if (!vacant || (member != nullptr && !member->CannotWriteWindows())) remaining.push_back(other);
   }
   if (dissolving) {
     return absl::UnavailableError(
@@ -77,19 +77,19 @@ absl::Status Refusal(const GroupState& state, const Seats& seats, int rank,
                       holder.empty() ? "another worker" : holder, claimant));
 }
 
-absl::Status CheckReplacement(const GroupState& state, const Seats& seats, const JoinPlan& plan,
-                              const v1::Enrolment& claim) {
+absl::Status CheckReplacement(const GroupState& state, const LocalRanks& local_ranks,
+                              const JoinPlan& plan, const v1::Enrolment& claim) {
   const int rank = plan.rank();
   absl::Status obstacle = CheckTerms(state, plan, claim);
   if (obstacle.ok() && !state.ended() && state.stage(rank) == v1::STAGE_VACANT) {
-    const Member* earlier = seats.MemberOf(rank);
+    const Member* earlier = local_ranks.MemberOf(rank);
     if (!state.is_own(rank)) {
       obstacle = Misplaced(state, rank);
-    } else if (earlier == nullptr || earlier->Harmless()) {
+    } else if (earlier == nullptr || earlier->CannotWriteWindows()) {
       return absl::OkStatus();
     }
   }
-  return Refusal(state, seats, rank, absl::StrCat("pid ", claim.pid()), obstacle);
+  return Refusal(state, local_ranks, rank, absl::StrCat("pid ", claim.pid()), obstacle);
 }
 
 }  // namespace expertd

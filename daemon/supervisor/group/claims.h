@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "daemon/supervisor/group/seats.h"
+#include "daemon/supervisor/group/local_ranks.h"
 
 namespace expertd {
 
@@ -16,11 +16,11 @@ absl::Status CheckSuccessor(const GroupState& state, const JoinPlan& plan,
 
 /// The answer to a claim that cannot be met now, for the reason `obstacle` if there is one. It is
 /// UNAVAILABLE if the claim may be met later, or if the group may end and leave it its name.
-absl::Status Refusal(const GroupState& state, const Seats& seats, int rank,
+absl::Status Refusal(const GroupState& state, const LocalRanks& local_ranks, int rank,
                      const std::string& claimant, const absl::Status& obstacle);
 
 /// OK if a worker of this daemon may replace another now, or else its Refusal().
-absl::Status CheckReplacement(const GroupState& state, const Seats& seats, const JoinPlan& plan,
-                              const v1::Enrolment& claim);
+absl::Status CheckReplacement(const GroupState& state, const LocalRanks& local_ranks,
+                              const JoinPlan& plan, const v1::Enrolment& claim);
 
 }  // namespace expertd

@@ -55,32 +55,33 @@ void FillRoster(const GroupState& state, Member& member, Response& response) {
 
 }  // namespace
 
-Group::Group(v1::Table table, int site, Peers* peers, Ledger ledger, EventLog& events)
+Group::Group(v1::Table table, int site, Peers* peers, CheckpointFile checkpoint_file,
+             EventLog& events)
     : id_(table.id()),
       spans_(table.sites_size() > 1),
       peers_(peers),
-      ledger_(std::move(ledger)),
+      file_(std::move(checkpoint_file)),
       machine_(std::move(table), site, SteadyNow()),
-      seats_(machine_.state()),
+      local_ranks_(machine_.state()),
       chronicle_(machine_.state(), events) {}
 
-std::vector<int> Group::Found(const std::map<int, std::shared_ptr<Member>>& members,
-                              const std::map<int, v1::Enrolment>& claims) {
+std::vector<int> Group::Create(const std::map<int, std::shared_ptr<Member>>& members,
+                               const std::map<int, v1::Enrolment>& claims) {
   const absl::MutexLock lock(&mutex_);
-  std::vector<int> seated;
+  std::vector<int> attached;
   std::map<int, int> pids;
   for (const auto& [rank, member] : members) {
     if (!CheckTerms(state(), member->plan(), claims.at(rank)).ok() || !state().is_own(rank))
       continue;
     // A rank that the group starts without must come back as a newcomer.
     if (state().epoch().number() != 0 && state().left_out(rank)) continue;
-    seats_.Take(member);
+    local_ranks_.Take(member);
     pids[rank] = member->connection().peer.pid;
-    seated.push_back(rank);
+    attached.push_back(rank);
   }
-  Perform(machine_.Seat(pids, /*newcomers=*/state().epoch().number() == 0, SteadyNow()));
-  chronicle_.Found();
-  return seated;
+  Perform(machine_.Attach(pids, /*newcomers=*/state().epoch().number() == 0, SteadyNow()));
+  chronicle_.Create();
+  return attached;
 }
 
 void Group::Restore(const wire::SavedGroup& saved, std::vector<Member::Adopted> adopted) {
@@ -88,24 +89,24 @@ void Group::Restore(const wire::SavedGroup& saved, std::vector<Member::Adopted> 
   std::vector<int> ranks;
   for (Member::Adopted& one : adopted) {
     ranks.push_back(one.member->rank());
-    seats_.Adopt(std::move(one));
+    local_ranks_.Adopt(std::move(one));
   }
   Perform(machine_.Restore(saved.report(), saved.events(), ranks,
                            peers_ == nullptr ? "" : peers_->address().ToString(), SteadyNow()));
-  for (const int rank : ranks) Introduce(state(), *seats_.at(rank).member);
+  for (const int rank : ranks) Introduce(state(), *local_ranks_.at(rank).member);
   chronicle_.Adopt();
 }
 
 absl::Status Group::CheckNewcomer(const JoinPlan& plan, const v1::Enrolment& claim) const {
   const absl::MutexLock lock(&mutex_);
-  return CheckReplacement(state(), seats_, plan, claim);
+  return CheckReplacement(state(), local_ranks_, plan, claim);
 }
 
-void Group::SeatNewcomer(const std::shared_ptr<Member>& member) {
+void Group::AttachNewcomer(const std::shared_ptr<Member>& member) {
   const absl::MutexLock lock(&mutex_);
-  seats_.Take(member);
-  Perform(machine_.Seat({{member->rank(), member->connection().peer.pid}}, /*newcomers=*/true,
-                        Observe()));
+  local_ranks_.Take(member);
+  Perform(machine_.Attach({{member->rank(), member->connection().peer.pid}}, /*newcomers=*/true,
+                          Observe()));
 }
 
 absl::StatusOr<v1::Table> Group::CedeSite(const JoinPlan& plan, const v1::Enrolment& claim,
@@ -122,7 +123,7 @@ absl::StatusOr<v1::Table> Group::CedeSite(const JoinPlan& plan, const v1::Enrolm
       return absl::UnavailableError(absl::StrCat("the daemon of ", state().Name(plan.rank()),
                                                  " has not said whether that still runs"));
     case Succession::kHeld:
-      return Refusal(state(), seats_, plan.rank(),
+      return Refusal(state(), local_ranks_, plan.rank(),
                      absl::StrCat("pid ", claim.pid(), " of node ", claim.site().name()), obstacle);
   }
   return state().table();
@@ -130,21 +131,22 @@ absl::StatusOr<v1::Table> Group::CedeSite(const JoinPlan& plan, const v1::Enrolm
 
 bool Group::Holds(const Member& member) const {
   const absl::MutexLock lock(&mutex_);
-  return seats_.Holds(member);
+  return local_ranks_.Holds(member);
 }
 
 void Group::Retire(Member& member, v1::Absence absence, const std::string& reason) {
   const int rank = member.rank();
   absl::ReleasableMutexLock before(&mutex_);
-  const bool flush = spans_ && seats_.Holds(member) && state().stage(rank) == v1::STAGE_RUNNING;
+  const bool flush =
+      spans_ && local_ranks_.Holds(member) && state().stage(rank) == v1::STAGE_RUNNING;
   const bool hasty = state().masks() && absence == v1::ABSENCE_WORKER_LOST;
   if (flush) Perform(machine_.Close(rank, Observe()));
   before.Release();
-  if (flush) member.Rest(hasty ? kHastyFlushLimit : kFlushLimit).IgnoreError();
+  if (flush) member.Quiesce(hasty ? kHastyFlushLimit : kFlushLimit).IgnoreError();
 
   const absl::MutexLock lock(&mutex_);
-  if (seats_.Holds(member)) Perform(machine_.Vacate(rank, absence, reason, Observe()));
-  if (seats_.Holds(member)) seats_.at(rank).mapped = {};
+  if (local_ranks_.Holds(member)) Perform(machine_.Vacate(rank, absence, reason, Observe()));
+  if (local_ranks_.Holds(member)) local_ranks_.at(rank).mapped = {};
   // The daemon may end with this engine, and its peers must know by then.
   const uint64_t revision = state().owed_to_all();
   const absl::Time end = SteadyNow() + kNoticeLimit;
@@ -154,16 +156,17 @@ void Group::Retire(Member& member, v1::Absence absence, const std::string& reaso
 
 bool Group::LoseEngine(const Member& member) {
   const absl::MutexLock lock(&mutex_);
-  if (!seats_.Holds(member) || member.cancelled()) return false;
+  if (!local_ranks_.Holds(member) || member.cancelled()) return false;
   // An engine that ends again and again is started only by a reset.
-  const bool revive = !state().rank(member.rank()).engine_lost() && !seats_.at(member.rank()).busy;
+  const bool revive =
+      !state().rank(member.rank()).engine_lost() && !local_ranks_.at(member.rank()).busy;
   Perform(machine_.LoseEngine(member.rank(), Observe()));
   return revive;
 }
 
 absl::Status Group::Revive(Member& member) {
   absl::ReleasableMutexLock before(&mutex_);
-  const NodeFiles files{ledger_.fd(), seats_.WindowsBeside(state(), member.rank())};
+  const NodeFiles files{file_.fd(), local_ranks_.WindowsBeside(state(), member.rank())};
   before.Release();
   EXPERTD_ASSIGN_OR_RETURN(const bool revived, member.Revive(files));
   if (!revived) return absl::OkStatus();
@@ -179,9 +182,9 @@ absl::Status Group::Revive(Member& member) {
 
 bool Group::Finished() const {
   const absl::MutexLock lock(&mutex_);
-  for (const auto& [rank, seat] : seats_) {
-    if (seat.member == nullptr) continue;
-    if (state().stage(rank) != v1::STAGE_VACANT || !seat.member->engine_exited()) return false;
+  for (const auto& [rank, local] : local_ranks_) {
+    if (local.member == nullptr) continue;
+    if (state().stage(rank) != v1::STAGE_VACANT || !local.member->engine_exited()) return false;
   }
   return state().ended();
 }
@@ -192,12 +195,12 @@ absl::StatusOr<v1::JoinResponse> Group::Enter(Member& member, const std::string&
   absl::ReleasableMutexLock before(&mutex_);
   const bool stands_by = member.plan().request.standby() && state().rank(member.rank()).newcomer();
   before.Release();
-  EXPERTD_RETURN_IF_ERROR(Furnish(caller, device, stands_by));
+  EXPERTD_RETURN_IF_ERROR(CreateWindows(caller, device, stands_by));
   EXPERTD_RETURN_IF_ERROR(MapWindows(member, /*alone=*/stands_by));
   EXPERTD_RETURN_IF_ERROR(stands_by ? StandBy(member) : Attend(caller));
 
   absl::ReleasableMutexLock after(&mutex_);
-  const NodeWindows windows = seats_.at(member.rank()).mapped;
+  const NodeWindows windows = local_ranks_.at(member.rank()).mapped;
   after.Release();
   v1::JoinResponse response;
   EXPERTD_RETURN_IF_ERROR(member.Enter(windows, response));
@@ -208,7 +211,7 @@ absl::StatusOr<v1::JoinResponse> Group::Enter(Member& member, const std::string&
   response.set_local_ranks(static_cast<int32_t>(windows.ids.size()));
   response.set_transport(state().table().transport());
   response.set_transport_reason(state().table().transport_reason());
-  if (seats_.Holds(member)) seats_.at(member.rank()).busy = false;
+  if (local_ranks_.Holds(member)) local_ranks_.at(member.rank()).busy = false;
   return response;
 }
 
@@ -226,13 +229,13 @@ absl::StatusOr<v1::ResetResponse> Group::Reset(Member& member, const v1::ResetRe
       EXPERTD_RETURN_IF_ERROR(CheckMaskable(state(), other));
       caller.terms.wanted[other] = true;
     }
-    if (std::exchange(seats_.at(rank).busy, true))
+    if (std::exchange(local_ranks_.at(rank).busy, true))
       return absl::FailedPreconditionError(member.name() + " is in a reset already");
   }
   const absl::Status status = Attend(caller);
 
   const absl::MutexLock lock(&mutex_);
-  if (seats_.Holds(member)) seats_.at(rank).busy = false;
+  if (local_ranks_.Holds(member)) local_ranks_.at(rank).busy = false;
   EXPERTD_RETURN_IF_ERROR(status);
   Log(LogLevel::kInfo, member.name() + " has taken part in a reset",
       {{"group", state().name()}, {"rank", rank}, {"event", "reset"}});
@@ -244,13 +247,13 @@ absl::StatusOr<v1::ResetResponse> Group::Reset(Member& member, const v1::ResetRe
 
 NodeWindows Group::WindowsFor(const Member& member) const {
   const absl::MutexLock lock(&mutex_);
-  if (!seats_.Holds(member)) return {};
+  if (!local_ranks_.Holds(member)) return {};
   const int rank = member.rank();
-  return state().stage(rank) == v1::STAGE_RUNNING ? seats_.at(rank).mapped
-                                                  : seats_.WindowsBeside(state(), rank);
+  return state().stage(rank) == v1::STAGE_RUNNING ? local_ranks_.at(rank).mapped
+                                                  : local_ranks_.WindowsBeside(state(), rank);
 }
 
-absl::Status Group::Furnish(const Caller& caller, const std::string& device, bool stands_by) {
+absl::Status Group::CreateWindows(const Caller& caller, const std::string& device, bool stands_by) {
   const int rank = caller.member.rank();
   wire::Settle terms;
   {
@@ -267,18 +270,18 @@ absl::Status Group::Furnish(const Caller& caller, const std::string& device, boo
     }
     // Peers may yet read what an earlier worker has published in the old window, so a rank that
     // runs before they have been reset needs a new one.
-    const Seat& seat = seats_.at(rank);
-    terms.set_create(seat.window == nullptr || seat.device != device || stands_by);
+    const LocalRank& local = local_ranks_.at(rank);
+    terms.set_create(local.window == nullptr || local.device != device || stands_by);
   }
   EXPERTD_ASSIGN_OR_RETURN(Fd window, caller.member.Settle(terms));
 
   const absl::MutexLock lock(&mutex_);
   EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
   if (window.valid()) {
-    Seat& seat = seats_.at(rank);
-    seat.window = std::make_shared<Fd>(std::move(window));
-    seat.window_id = std::max(seat.window_id + 1, WallStamp());
-    seat.device = device;
+    LocalRank& local = local_ranks_.at(rank);
+    local.window = std::make_shared<Fd>(std::move(window));
+    local.window_id = std::max(local.window_id + 1, WallStamp());
+    local.device = device;
     changed_.SignalAll();
   }
   // A newcomer maps what comes later when it connects. Founders wait, and so map each window once.
@@ -286,7 +289,7 @@ absl::Status Group::Furnish(const Caller& caller, const std::string& device, boo
   const int node = state().node_of(rank);
   for (int other = state().node_starts()[node]; other < state().node_starts()[node + 1]; ++other) {
     // An engine that is starting has a limit of its own.
-    for (; seats_.at(other).window == nullptr && !state().left_out(other); AwaitChange()) {
+    for (; local_ranks_.at(other).window == nullptr && !state().left_out(other); AwaitChange()) {
       EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
       if (state().stage(other) == v1::STAGE_VACANT)
         return FailedMeeting(state(), Purpose::kJoin, rank, other);
@@ -297,8 +300,9 @@ absl::Status Group::Furnish(const Caller& caller, const std::string& device, boo
 
 absl::Status Group::MapWindows(Member& member, bool alone) {
   absl::ReleasableMutexLock lock(&mutex_);
-  const NodeFiles files{ledger_.fd(), seats_.WindowsBeside(state(), member.rank(), alone)};
-  if (seats_.Holds(member) && !member.cancelled()) seats_.at(member.rank()).mapped = files.windows;
+  const NodeFiles files{file_.fd(), local_ranks_.WindowsBeside(state(), member.rank(), alone)};
+  if (local_ranks_.Holds(member) && !member.cancelled())
+    local_ranks_.at(member.rank()).mapped = files.windows;
   lock.Release();
   return member.Map(files);
 }
@@ -307,9 +311,9 @@ absl::Status Group::StandBy(Member& member) {
   absl::ReleasableMutexLock lock(&mutex_);
   const v1::Epoch epoch = EpochAlone(state(), member.rank());
   lock.Release();
-  std::vector<std::string> cards(member.plan().layout.ranks);
-  EXPERTD_ASSIGN_OR_RETURN(cards[member.rank()], member.Prepare(epoch, kStandByLimit));
-  return member.Connect(std::move(cards), kStandByLimit);
+  std::vector<std::string> endpoint_addresses(member.plan().layout.ranks);
+  EXPERTD_ASSIGN_OR_RETURN(endpoint_addresses[member.rank()], member.Prepare(epoch, kStandByLimit));
+  return member.Connect(std::move(endpoint_addresses), kStandByLimit);
 }
 
 absl::Status Group::Attend(const Caller& caller) {
@@ -321,17 +325,17 @@ absl::Status Group::Attend(const Caller& caller) {
     if (member.cancelled()) return CheckWanted(caller);
     Perform(result ? machine_.OnTaskDone(rank, *std::move(result), Observe())
                    : machine_.Meet(rank, caller.terms, Observe()));
-    Seat& seat = seats_.at(rank);
-    for (; !seat.task || seat.outcome; AwaitChange()) {
+    LocalRank& local = local_ranks_.at(rank);
+    for (; !local.task || local.outcome; AwaitChange()) {
       if (member.cancelled()) return CheckWanted(caller);
-      if (!seat.outcome && caller.is_cancelled())
+      if (!local.outcome && caller.is_cancelled())
         Perform(machine_.Withdraw(rank, CheckWanted(caller), Observe()));
-      if (!seat.outcome) continue;
-      seat.task.reset();
-      return *std::exchange(seat.outcome, std::nullopt);
+      if (!local.outcome) continue;
+      local.task.reset();
+      return *std::exchange(local.outcome, std::nullopt);
     }
     if (member.cancelled()) return CheckWanted(caller);
-    action::Task task = *std::exchange(seat.task, std::nullopt);
+    action::Task task = *std::exchange(local.task, std::nullopt);
     lock.Release();
     result = RunTask(member, std::move(task));
   }
@@ -339,15 +343,15 @@ absl::Status Group::Attend(const Caller& caller) {
 
 absl::StatusOr<std::string> Group::RunTask(Member& member, action::Task task) {
   switch (task.kind) {
-    case action::Task::Kind::kRest:
+    case action::Task::Kind::kQuiesce:
       EXPERTD_RETURN_IF_ERROR(Revive(member));
-      EXPERTD_RETURN_IF_ERROR(member.Rest(task.limit));
+      EXPERTD_RETURN_IF_ERROR(member.Quiesce(task.limit));
       break;
     case action::Task::Kind::kPrepare: return member.Prepare(task.epoch, task.limit);
     case action::Task::Kind::kConnect:
       // All who take part have prepared their windows by now.
       EXPERTD_RETURN_IF_ERROR(MapWindows(member));
-      EXPERTD_RETURN_IF_ERROR(member.Connect(std::move(task.cards), task.limit));
+      EXPERTD_RETURN_IF_ERROR(member.Connect(std::move(task.endpoint_addresses), task.limit));
   }
   return std::string();
 }
@@ -413,18 +417,18 @@ v1::WhyResponse Group::Why() {
 v1::GroupStatus Group::DescribeLocked() {
   Observe();
   v1::GroupStatus status = DescribeGroup(state());
-  for (const auto& [rank, seat] : seats_) {
-    if (seat.member == nullptr) continue;
+  for (const auto& [rank, local] : local_ranks_) {
+    if (local.member == nullptr) continue;
     v1::RankStatus& own = *status.mutable_ranks(rank);
-    seat.member->Describe(own);
-    if (seat.member->cancelled()) own.set_state(v1::RANK_STATE_LEFT);
+    local.member->Describe(own);
+    if (local.member->cancelled()) own.set_state(v1::RANK_STATE_LEFT);
   }
   return status;
 }
 
 absl::Time Group::Observe() {
   const absl::Time now = SteadyNow();
-  seats_.Sample(machine_, now);
+  local_ranks_.Sample(machine_, now);
   return now;
 }
 
@@ -436,14 +440,14 @@ void Group::Perform(Actions actions) {
   if (!actions.empty()) changed_.SignalAll();
 }
 
-void Group::Perform(action::Board& order) { seats_.Write(order); }
+void Group::Perform(action::Board& order) { local_ranks_.Write(order); }
 
 void Group::Perform(action::Save& save) {
   wire::SavedGroup saved;
   *saved.mutable_table() = state().table();
   *saved.mutable_report() = std::move(save.checkpoint);
   *saved.mutable_events() = state().events();
-  ledger_.Write(saved);
+  file_.Write(saved);
 }
 
 void Group::Perform(action::Call& call) {
@@ -465,11 +469,13 @@ void Group::Perform(action::Notify& notify) {
 }
 
 void Group::Perform(action::Task& task) {
-  Seat& seat = seats_.at(task.rank);
-  seat.task = std::move(task);
+  LocalRank& local = local_ranks_.at(task.rank);
+  local.task = std::move(task);
 }
 
-void Group::Perform(action::Finish& finish) { seats_.at(finish.rank).outcome = finish.status; }
+void Group::Perform(action::Finish& finish) {
+  local_ranks_.at(finish.rank).outcome = finish.status;
+}
 
 void Group::Perform(action::Log& line) {
   LogFields fields = {{"group", state().name()}};

@@ -9,7 +9,7 @@
 #include "base/clock.h"
 #include "daemon/peer/peers.h"
 #include "daemon/supervisor/group/chronicle.h"
-#include "daemon/supervisor/group/seats.h"
+#include "daemon/supervisor/group/local_ranks.h"
 
 namespace expertd {
 
@@ -19,7 +19,7 @@ namespace expertd {
 class Group : public std::enable_shared_from_this<Group> {
  public:
   /// `peers` may be null if the table has one site.
-  Group(v1::Table table, int site, Peers* peers, Ledger ledger, EventLog& events);
+  Group(v1::Table table, int site, Peers* peers, CheckpointFile checkpoint_file, EventLog& events);
 
   const std::string& id() const { return id_; }
   bool spans() const { return spans_; }
@@ -27,15 +27,15 @@ class Group : public std::enable_shared_from_this<Group> {
   // Members come and go.
 
   /// Gives this site's ranks to the members whose claims fit the table. Returns those ranks.
-  std::vector<int> Found(const std::map<int, std::shared_ptr<Member>>& members,
-                         const std::map<int, v1::Enrolment>& claims) ABSL_LOCKS_EXCLUDED(mutex_);
+  std::vector<int> Create(const std::map<int, std::shared_ptr<Member>>& members,
+                          const std::map<int, v1::Enrolment>& claims) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Goes on where an earlier supervisor has stopped.
   void Restore(const wire::SavedGroup& saved, std::vector<Member::Adopted> adopted)
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// As CheckReplacement().
   absl::Status CheckNewcomer(const JoinPlan& plan, const v1::Enrolment& claim) const
       ABSL_LOCKS_EXCLUDED(mutex_);
-  void SeatNewcomer(const std::shared_ptr<Member>& member) ABSL_LOCKS_EXCLUDED(mutex_);
+  void AttachNewcomer(const std::shared_ptr<Member>& member) ABSL_LOCKS_EXCLUDED(mutex_);
   /// The same for a worker of a daemon that has no part in the group, which then takes that of a
   /// lost or deserted site. The claim came at `since`.
   absl::StatusOr<v1::Table> CedeSite(const JoinPlan& plan, const v1::Enrolment& claim,
@@ -53,7 +53,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Their joins and resets.
 
-  /// The rest of the join of a member that is seated. ABORTED if it has waited to replace another
+  /// The rest of the join of a member that is attached. ABORTED if it has waited to replace another
   /// in a group that has ended meanwhile.
   absl::StatusOr<v1::JoinResponse> Enter(Member& member, const std::string& device,
                                          absl::Time deadline, IsCancelled is_cancelled)
@@ -102,7 +102,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   /// Has the engine create or take the rank's window, and waits for those of its node's other
   /// workers.
-  absl::Status Furnish(const Caller& caller, const std::string& device, bool stands_by)
+  absl::Status CreateWindows(const Caller& caller, const std::string& device, bool stands_by)
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// Gives the engine the windows that its node has now. With `alone` it gets only its own.
   absl::Status MapWindows(Member& member, bool alone = false) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -118,12 +118,12 @@ class Group : public std::enable_shared_from_this<Group> {
   const std::string id_;
   const bool spans_;
   Peers* const peers_;
-  const Ledger ledger_;
+  const CheckpointFile file_;
 
   mutable absl::Mutex mutex_;
   Condition changed_;
   GroupMachine machine_ ABSL_GUARDED_BY(mutex_);
-  Seats seats_ ABSL_GUARDED_BY(mutex_);
+  LocalRanks local_ranks_ ABSL_GUARDED_BY(mutex_);
   Chronicle chronicle_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -10,9 +10,9 @@
 #include "daemon/admin/metrics.h"
 #include "daemon/admin/trace_files.h"
 #include "daemon/peer/peers.h"
-#include "daemon/supervisor/rpc/listener.h"
-#include "daemon/transport/transport.h"
-#include "kernels/protocol/limits.h"
+#include "daemon/supervisor/callers/listener.h"
+#include "daemon/transport/kinds.h"
+#include "kernels/abi/limits.h"
 #include "proto/unix_socket.h"
 
 namespace expertd {

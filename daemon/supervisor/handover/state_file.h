@@ -10,8 +10,8 @@
 
 namespace expertd {
 
-/// What a supervisor's successor must know, and finds neither in the settings nor in a ledger. It
-/// lies beside the socket, and is complete at every moment. It is thread-safe.
+/// What a supervisor's successor must know, and finds neither in the settings nor in a checkpoint
+/// file. It lies beside the socket, and is complete at every moment. It is thread-safe.
 class StateFile {
  public:
   struct State {

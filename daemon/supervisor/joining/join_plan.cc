@@ -7,6 +7,7 @@
 #include "daemon/supervisor/joining/memory_limit.h"
 #include "daemon/supervisor/joining/transport_choice.h"
 #include "daemon/supervisor/machines/group_state.h"
+#include "daemon/transport/kinds.h"
 #include "kernels/host/commands.h"
 #include "proto/convert.h"
 

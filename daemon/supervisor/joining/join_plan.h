@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "daemon/common/settings.h"
 #include "expertd/v1/worker.pb.h"
-#include "kernels/protocol/window.h"
+#include "kernels/abi/window.h"
 
 namespace expertd {
 

@@ -35,20 +35,20 @@ absl::StatusOr<v1::Table> Rendezvous::Enrol(const JoinPlan& plan, const v1::Enro
   const absl::MutexLock lock(&mutex_);
   if (!gatherings_.contains(name)) gatherings_[name] = std::make_shared<Gathering>(plan);
   const std::shared_ptr<Gathering> gathering = gatherings_[name];
-  Roll& roll = gathering->roll;
+  PendingGroup& pending = gathering->pending;
 
   // A daemon lets only one worker claim a rank, so its earlier claim is one that it has given up.
-  if (const v1::Enrolment* earlier = roll.claim(rank);
+  if (const v1::Enrolment* earlier = pending.claim(rank);
       earlier != nullptr && earlier->site().daemon() == claim.site().daemon()) {
-    roll.Remove(rank, "cancelled its join");
+    pending.Remove(rank, "cancelled its join");
     ++gathering->tickets[rank];
   }
-  absl::Status status = roll.Add(plan, claim, /*ready=*/true);
+  absl::Status status = pending.Add(plan, claim, /*ready=*/true);
   if (status.ok()) {
     Log(LogLevel::kDebug,
         absl::StrCat(RankOfGroup(rank, name), " is claimed by node ", claim.site().name()));
-    if (roll.complete()) {
-      gathering->outcome = roll.Seal();
+    if (pending.complete()) {
+      gathering->outcome = pending.Seal();
       gatherings_.erase(name);
       gathering->sealed.SignalAll();
     }
@@ -59,15 +59,15 @@ absl::StatusOr<v1::Table> Rendezvous::Enrol(const JoinPlan& plan, const v1::Enro
       if (is_cancelled()) {
         status = absl::CancelledError("the join was cancelled");
       } else if (SteadyNow() >= deadline) {
-        status = roll.TimeoutError(plan);
+        status = pending.TimeoutError(plan);
       } else {
         // A thousand claims may wait here.
         gathering->sealed.WaitFor(mutex_, std::min(4 * kCancelCheck, deadline - SteadyNow()));
       }
     }
-    roll.Remove(rank, WithdrawalReason(status));
+    pending.Remove(rank, WithdrawalReason(status));
   }
-  if (roll.claims() == 0) gatherings_.erase(name);
+  if (pending.claims() == 0) gatherings_.erase(name);
   return status;
 }
 

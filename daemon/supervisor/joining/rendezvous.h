@@ -8,7 +8,7 @@
 #include "absl/synchronization/mutex.h"
 #include "base/clock.h"
 #include "daemon/peer/peers.h"
-#include "daemon/supervisor/joining/roll.h"
+#include "daemon/supervisor/joining/pending_group.h"
 
 namespace expertd {
 
@@ -30,9 +30,9 @@ class Rendezvous {
 
  private:
   struct Gathering {
-    explicit Gathering(const JoinPlan& founder) : roll(founder), tickets(founder.layout.ranks) {}
+    explicit Gathering(const JoinPlan& founder) : pending(founder), tickets(founder.layout.ranks) {}
 
-    Roll roll;
+    PendingGroup pending;
     /// By rank: how many claims have held it.
     std::vector<int> tickets;
     std::optional<absl::StatusOr<v1::Table>> outcome;

@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "daemon/common/log.h"
+#include "daemon/transport/kinds.h"
 
 namespace expertd {
 namespace {

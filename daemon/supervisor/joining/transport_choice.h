@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "daemon/transport/transport.h"
+#include "daemon/transport/common/transport.h"
 #include "expertd/v1/peer.pb.h"
 
 namespace expertd {

@@ -61,7 +61,7 @@ struct Notify {
 
 /// A step of a rank's engine. GroupMachine::OnTaskDone() must get the outcome.
 struct Task {
-  enum class Kind { kRest, kPrepare, kConnect };
+  enum class Kind { kQuiesce, kPrepare, kConnect };
 
   int rank;
   Kind kind;
@@ -69,7 +69,7 @@ struct Task {
   /// For kPrepare.
   v1::Epoch epoch;
   /// For kConnect, by rank.
-  std::vector<std::string> cards;
+  std::vector<std::string> endpoint_addresses;
 };
 
 /// Ends a rank's join or reset.

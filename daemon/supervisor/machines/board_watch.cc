@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
 
 namespace expertd {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/time/time.h"
 #include "expertd/v1/peer.pb.h"
-#include "kernels/protocol/board.h"
+#include "kernels/abi/board.h"
 
 namespace expertd {
 

@@ -5,7 +5,7 @@
 namespace expertd {
 namespace {
 
-constexpr uint64_t kMostSkipped = 1 << 20;
+constexpr uint64_t kMaxSkipped = 1 << 20;
 
 /// A bystander has as long to call reset as if it still ran.
 bool IsSetAside(const GroupState& state, int rank) {
@@ -81,7 +81,7 @@ std::optional<v1::Epoch> DueEpoch(const GroupState& state) {
   if (best.second != state.own_site() || (patient && straggler)) return std::nullopt;
   constexpr uint64_t kStep = GroupState::kEpochStep;
   // A lost daemon may have begun epochs of which only some have heard. Its successor avoids those.
-  const uint64_t skipped = state.table().sites(state.own_site()).generation() % kMostSkipped;
+  const uint64_t skipped = state.table().sites(state.own_site()).generation() % kMaxSkipped;
   next.set_number((state.latest_epoch() / kStep + skipped + 2) * kStep - 1 - state.own_site());
   next.set_first_sequence((sequence + 1) % kMaxFirstSequence);
   next.set_origin(OriginOf(state.table(), next.number()));

@@ -25,7 +25,7 @@ bool IsDeserted(const GroupState& state) {
 GroupMachine::GroupMachine(v1::Table table, int site, absl::Time now)
     : state_(std::move(table), site, now), gossip_(state_.sites(), now) {}
 
-Actions GroupMachine::Seat(const std::map<int, int>& workers, bool newcomers, absl::Time now) {
+Actions GroupMachine::Attach(const std::map<int, int>& workers, bool newcomers, absl::Time now) {
   for (const auto& worker : workers) {
     const int rank = worker.first;
     boards_.Attach(rank);
@@ -102,10 +102,11 @@ Actions GroupMachine::Meet(int rank, const Meeting::Terms& terms, absl::Time now
   return React(std::move(turn));
 }
 
-Actions GroupMachine::OnTaskDone(int rank, absl::StatusOr<std::string> card, absl::Time now) {
+Actions GroupMachine::OnTaskDone(int rank, absl::StatusOr<std::string> endpoint_address,
+                                 absl::Time now) {
   Turn turn{state_, now};
   if (const auto meeting = meetings_.find(rank); meeting != meetings_.end())
-    meeting->second.OnTaskDone(turn, std::move(card));
+    meeting->second.OnTaskDone(turn, std::move(endpoint_address));
   return React(std::move(turn));
 }
 

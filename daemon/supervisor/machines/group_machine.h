@@ -25,7 +25,7 @@ class GroupMachine {
 
   /// Gives ranks to workers, whose pids are the values. They are `newcomers` unless they found the
   /// group.
-  Actions Seat(const std::map<int, int>& workers, bool newcomers, absl::Time now);
+  Actions Attach(const std::map<int, int>& workers, bool newcomers, absl::Time now);
   /// Goes on where an earlier supervisor has stopped, whose engines of `adopted` ranks live.
   Actions Restore(const v1::Report& checkpoint, const v1::GroupEvents& events,
                   std::span<const int> adopted, const std::string& address, absl::Time now);
@@ -40,7 +40,7 @@ class GroupMachine {
 
   /// Ends in an action::Finish, unless the rank is vacated first.
   Actions Meet(int rank, const Meeting::Terms& terms, absl::Time now);
-  Actions OnTaskDone(int rank, absl::StatusOr<std::string> card, absl::Time now);
+  Actions OnTaskDone(int rank, absl::StatusOr<std::string> endpoint_address, absl::Time now);
   /// Ends a meeting whose caller has gone. No task may be under way.
   Actions Withdraw(int rank, const absl::Status& status, absl::Time now);
 

@@ -146,7 +146,7 @@ void GroupState::SetStage(int rank, v1::Stage stage) {
   report.clear_reason();
   report.set_closing(false);
   if (stage == v1::STAGE_RUNNING) report.set_returning(false);
-  if (!HasCard(stage)) report.clear_card();
+  if (!HasAddress(stage)) report.clear_endpoint_address();
   Announce();
 }
 

@@ -267,7 +267,7 @@ class GroupState {
 /// What the handles of an epoch carry. It differs between groups, and between a group's epochs.
 uint32_t OriginOf(const v1::Table& table, uint64_t epoch);
 
-inline bool HasCard(v1::Stage stage) {
+inline bool HasAddress(v1::Stage stage) {
   return stage == v1::STAGE_PREPARED || stage == v1::STAGE_CONNECTED;
 }
 

@@ -43,16 +43,17 @@ Meeting::Meeting(Turn& turn, int rank, Terms terms)
       terms_(terms),
       founds_(terms.purpose == Purpose::kJoin && !turn.state.rank(rank).newcomer()),
       last_deadline_(terms.deadline + StepLimit()) {
-  founds_ ? Prepare(turn) : Rest(turn);
+  founds_ ? Prepare(turn) : Quiesce(turn);
 }
 
-void Meeting::OnTaskDone(Turn& turn, absl::StatusOr<std::string> card) {
+void Meeting::OnTaskDone(Turn& turn, absl::StatusOr<std::string> endpoint_address) {
   GroupState& state = turn.state;
   // A rank that was masked for its link must not keep the others from meeting.
-  if (!card.ok() && phase_ == Phase::kConnecting && state.masks() && state.rank(rank_).returning())
+  if (!endpoint_address.ok() && phase_ == Phase::kConnecting && state.masks() &&
+      state.rank(rank_).returning())
     ++failed_connections_;
-  if (!card.ok()) return Fail(turn, card.status());
-  if (phase_ == Phase::kResting) {
+  if (!endpoint_address.ok()) return Fail(turn, endpoint_address.status());
+  if (phase_ == Phase::kQuiescing) {
     // Its transport is closed, so a command that comes now must fail.
     turn.actions.emplace_back(action::Board{rank_, action::Board::Expel{}});
     state.Edit(rank_, [&](v1::RankReport& own) {
@@ -69,7 +70,7 @@ void Meeting::OnTaskDone(Turn& turn, absl::StatusOr<std::string> card) {
   if (!Holds(state)) return Fail(turn, FailedMeeting(state, terms_.purpose, rank_, rank_));
   const bool prepared = phase_ == Phase::kPreparing;
   state.Edit(rank_, [&](v1::RankReport& own) {
-    prepared ? own.set_card(*std::move(card)) : own.set_met(epoch_);
+    prepared ? own.set_endpoint_address(*std::move(endpoint_address)) : own.set_met(epoch_);
   });
   state.SetStage(rank_, prepared ? v1::STAGE_PREPARED : v1::STAGE_CONNECTED);
   Begin(prepared ? Phase::kPrepared : Phase::kConnected, turn.now);
@@ -81,7 +82,7 @@ void Meeting::Advance(Turn& turn, Gossip& gossip, bool tick) {
   if (phase_ == Phase::kWaiting) return AwaitCall(turn, gossip, tick);
   if (phase_ == Phase::kPrepared && AwaitOthers(turn, tick)) return Connect(turn);
   if (phase_ == Phase::kConnected && AwaitOthers(turn, tick)) return Run(turn);
-  if (phase_ == Phase::kPausing && turn.now - since_ >= kRetryPause) Rest(turn);
+  if (phase_ == Phase::kPausing && turn.now - since_ >= kRetryPause) Quiesce(turn);
 }
 
 void Meeting::Finish(Turn& turn, const absl::Status& status) {
@@ -93,10 +94,10 @@ void Meeting::Finish(Turn& turn, const absl::Status& status) {
   outcome_ = status;
 }
 
-void Meeting::Rest(Turn& turn) {
+void Meeting::Quiesce(Turn& turn) {
   turn.state.Edit(rank_, [](v1::RankReport& own) { own.set_closing(true); });
-  Begin(Phase::kResting, turn.now);
-  turn.actions.emplace_back(Task{rank_, Task::Kind::kRest, StepLimit()});
+  Begin(Phase::kQuiescing, turn.now);
+  turn.actions.emplace_back(Task{rank_, Task::Kind::kQuiesce, StepLimit()});
 }
 
 void Meeting::AwaitCall(Turn& turn, Gossip& gossip, bool tick) {
@@ -185,9 +186,10 @@ bool Meeting::AwaitOthers(Turn& turn, bool tick) {
 void Meeting::Connect(Turn& turn) {
   const GroupState& state = turn.state;
   Task task{rank_, Task::Kind::kConnect, StepLimit()};
-  task.cards.reserve(state.ranks());
+  task.endpoint_addresses.reserve(state.ranks());
   for (int other = 0; other < state.ranks(); ++other)
-    task.cards.push_back(state.left_out(other) ? "" : state.rank(other).card());
+    task.endpoint_addresses.push_back(state.left_out(other) ? ""
+                                                            : state.rank(other).endpoint_address());
   Begin(Phase::kConnecting, turn.now);
   turn.actions.emplace_back(std::move(task));
 }
@@ -249,7 +251,7 @@ bool Meeting::HasReached(const GroupState& state, int other) const {
   if (state.left_out(other)) return true;
   // A rank that has connected counts, whatever it has done since.
   if (phase_ == Phase::kConnected) return state.rank(other).met() == epoch_;
-  return HasCard(state.stage(other));
+  return HasAddress(state.stage(other));
 }
 
 absl::Duration Meeting::StepLimit() const {

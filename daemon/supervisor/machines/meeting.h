@@ -14,9 +14,9 @@ namespace expertd {
 constexpr absl::Duration kLeastSilence = absl::Seconds(3);
 
 /// One rank's way into an epoch, which is the same for a join, a replacement and a reset. Its
-/// engine rests, and it waits to be called. Each rank that takes part then prepares its window, all
-/// trade cards and connect, and none runs before all have. If one is lost meanwhile, the rest start
-/// again.
+/// engine quiesces, and it waits to be called. Each rank that takes part then prepares its window,
+/// all trade endpoint addresses and connect, and none runs before all have. If one is lost
+/// meanwhile, the rest start again.
 class Meeting {
  public:
   struct Terms {
@@ -31,8 +31,8 @@ class Meeting {
 
   Meeting(Turn& turn, int rank, Terms terms);
 
-  /// `card` is the result of Task::Kind::kPrepare, and otherwise empty.
-  void OnTaskDone(Turn& turn, absl::StatusOr<std::string> card);
+  /// `endpoint_address` is the result of Task::Kind::kPrepare, and otherwise empty.
+  void OnTaskDone(Turn& turn, absl::StatusOr<std::string> endpoint_address);
   /// Goes on as far as the state allows. Only a `tick` is sure to look at times and losses.
   void Advance(Turn& turn, Gossip& gossip, bool tick);
   void Finish(Turn& turn, const absl::Status& status);
@@ -41,7 +41,7 @@ class Meeting {
 
  private:
   enum class Phase {
-    kResting,
+    kQuiescing,
     kWaiting,
     kPreparing,
     kPrepared,
@@ -51,7 +51,7 @@ class Meeting {
     kFinished,
   };
 
-  void Rest(Turn& turn);
+  void Quiesce(Turn& turn);
   void AwaitCall(Turn& turn, Gossip& gossip, bool tick);
   /// Ends the wait for those of `late` that are masked already. Returns whether there were any.
   bool GiveUpOnBystanders(Turn& turn, const std::vector<int>& late) const;
@@ -79,7 +79,7 @@ class Meeting {
   const bool founds_;
   /// However much others excuse their lateness.
   const absl::Time last_deadline_;
-  Phase phase_ = Phase::kResting;
+  Phase phase_ = Phase::kQuiescing;
   absl::Time since_;
   std::optional<absl::Status> outcome_;
   uint64_t epoch_ = 0;

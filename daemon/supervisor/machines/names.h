@@ -24,10 +24,10 @@ inline std::string RankOfGroup(int rank, const std::string& group) {
 /// As in "rank 1, rank 3". A long list is cut, as gRPC limits the length of an error.
 template <class Name>
 std::string ListRanks(std::span<const int> ranks, Name name) {
-  constexpr size_t kMostNamed = 16;
+  constexpr size_t kMaxNamed = 16;
   std::string list;
   for (size_t i = 0; i < ranks.size(); ++i) {
-    if (i == kMostNamed) return absl::StrCat(list, " and ", ranks.size() - i, " more");
+    if (i == kMaxNamed) return absl::StrCat(list, " and ", ranks.size() - i, " more");
     absl::StrAppend(&list, i == 0 ? "" : ", ", name(ranks[i]));
   }
   return list;

@@ -132,8 +132,8 @@ void Merge(GroupState& state, const v1::Report& report, absl::Time now) {
   const bool behind = report.epoch().number() < state.epoch().number();
   const bool same_epoch = report.epoch().number() == state.epoch().number();
   for (const v1::RankReport& rank : report.ranks()) {
-    // A card that was made for another epoch must not pass for one of this.
-    if (HasCard(rank.stage()) && !same_epoch && !state.left_out(rank.rank())) continue;
+    // An endpoint address that was made for another epoch must not pass for one of this.
+    if (HasAddress(rank.stage()) && !same_epoch && !state.left_out(rank.rank())) continue;
     if (!behind || state.absent(rank.rank())) state.Learn(rank);
   }
   const bool follows = reaction == Reaction::kMerge || reaction == Reaction::kYield;

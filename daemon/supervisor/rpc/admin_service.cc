@@ -11,7 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/admin/activity.h"
 #include "daemon/admin/trace.h"
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
 #include "proto/channel.h"
 
 namespace expertd {
@@ -28,17 +28,17 @@ grpc::Status Answer(const absl::Status& status) {
 }
 
 absl::StatusOr<std::string> NameOfOnly(const std::vector<v1::GroupStatus>& groups) {
-  constexpr size_t kMostNamed = 8;
+  constexpr size_t kMaxNamed = 8;
   if (groups.empty()) return absl::NotFoundError("the daemon has no group");
   if (groups.size() == 1) return groups[0].name();
   std::string message = absl::StrCat("the daemon has ", groups.size(), " groups; name one");
-  for (size_t i = 0; i < std::min(groups.size(), kMostNamed); ++i)
+  for (size_t i = 0; i < std::min(groups.size(), kMaxNamed); ++i)
     absl::StrAppend(&message, i == 0 ? ": " : ", ", Quoted(groups[i].name()));
-  return absl::InvalidArgumentError(groups.size() > kMostNamed ? message + ", ..." : message);
+  return absl::InvalidArgumentError(groups.size() > kMaxNamed ? message + ", ..." : message);
 }
 
 /// Each follower has a thread, which looks this often whether its caller has gone.
-constexpr int kMostFollowers = 64;
+constexpr int kMaxFollowers = 64;
 constexpr absl::Duration kFollowerLook = absl::Seconds(5);
 
 grpc::Status SendEvents(EventLog& log, const grpc::ServerContext& context,
@@ -187,11 +187,11 @@ grpc::Status AdminService::Events(grpc::ServerContext* context, const v1::Events
   if (connection == nullptr) return grpc::Status::CANCELLED;
   const uid_t uid = connection->peer.uid;
   const grpc::Status status =
-      CountFollower(uid, 1) <= kMostFollowers
+      CountFollower(uid, 1) <= kMaxFollowers
           ? SendEvents(registry_.events(), *context, *request, *writer)
           : grpc::Status(grpc::RESOURCE_EXHAUSTED,
                          absl::StrFormat("uid %d follows this daemon's events %d times already",
-                                         uid, kMostFollowers));
+                                         uid, kMaxFollowers));
   CountFollower(uid, -1);
   return status;
 }

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
-#include "daemon/supervisor/rpc/connections.h"
+#include "daemon/supervisor/callers/connections.h"
 
 namespace expertd {
 

@@ -3,9 +3,9 @@
 #include <list>
 
 #include "daemon/common/settings.h"
+#include "daemon/supervisor/callers/listener.h"
 #include "daemon/supervisor/event_loop.h"
 #include "daemon/supervisor/registry.h"
-#include "daemon/supervisor/rpc/listener.h"
 
 namespace expertd {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/functional/function_ref.h"
-#include "daemon/supervisor/rpc/fd_tokens.h"
+#include "daemon/supervisor/callers/fd_tokens.h"
 
 namespace expertd {
 

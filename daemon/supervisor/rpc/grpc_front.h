@@ -6,11 +6,11 @@
 
 #include "daemon/common/refusal_log.h"
 #include "daemon/common/settings.h"
+#include "daemon/supervisor/callers/connections.h"
+#include "daemon/supervisor/callers/listener.h"
 #include "daemon/supervisor/event_loop.h"
 #include "daemon/supervisor/handover/state_file.h"
 #include "daemon/supervisor/registry.h"
-#include "daemon/supervisor/rpc/connections.h"
-#include "daemon/supervisor/rpc/listener.h"
 
 namespace expertd {
 

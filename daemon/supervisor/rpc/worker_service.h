@@ -3,8 +3,8 @@
 #include <functional>
 
 #include "daemon/common/refusal_log.h"
+#include "daemon/supervisor/callers/connections.h"
 #include "daemon/supervisor/registry.h"
-#include "daemon/supervisor/rpc/connections.h"
 #include "expertd/v1/worker.grpc.pb.h"
 
 namespace expertd {

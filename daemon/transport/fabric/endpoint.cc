@@ -7,7 +7,7 @@
 #include <cerrno>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/transport/card.h"
+#include "daemon/transport/common/endpoint_address.h"
 #include "daemon/transport/fabric/later.h"
 #include "daemon/transport/proxy/mail.h"
 
@@ -189,14 +189,14 @@ absl::Status Endpoint::Register(proxy::Area area, const Memory& memory) {
   return absl::OkStatus();
 }
 
-std::string Endpoint::card() const {
-  CardWriter writer;
+std::string Endpoint::endpoint_address() const {
+  AddressWriter writer;
   for (const Region& region : regions_) writer.Put(region.target);
-  return writer.Put(provider_.info->addr_format).PutText(address_).card();
+  return writer.Put(provider_.info->addr_format).PutText(address_).endpoint_address();
 }
 
-absl::Status Endpoint::Connect(int peer, std::string_view card) {
-  CardReader reader(card);
+absl::Status Endpoint::Connect(int peer, std::string_view endpoint_address) {
+  AddressReader reader(endpoint_address);
   for (Target& target : peers_[peer].targets) target = reader.Take<Target>();
   const auto format = reader.Take<uint32_t>();
   const std::string address(reader.TakeText());

@@ -39,8 +39,8 @@ class Endpoint final : public proxy::Channel {
   /// Why it cannot use a GPU's memory, if it cannot.
   const absl::Status& gpu_refusal() const { return gpu_refusal_; }
   absl::Status Register(proxy::Area area, const Memory& memory);
-  std::string card() const;
-  absl::Status Connect(int peer, std::string_view card);
+  std::string endpoint_address() const;
+  absl::Status Connect(int peer, std::string_view endpoint_address);
 
   size_t Post(int peer, std::span<const proxy::Write> writes) override;
   void Poll(proxy::Events& events) override;

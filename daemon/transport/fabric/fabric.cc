@@ -5,11 +5,11 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "daemon/transport/card.h"
+#include "daemon/transport/common/endpoint_address.h"
+#include "daemon/transport/common/gpu_memory.h"
+#include "daemon/transport/common/options.h"
 #include "daemon/transport/fabric/endpoint.h"
 #include "daemon/transport/fabric/later.h"
-#include "daemon/transport/gpu_memory.h"
-#include "daemon/transport/options.h"
 #include "daemon/transport/proxy/proxy.h"
 
 namespace expertd::fabric {
@@ -51,15 +51,15 @@ class FabricNic final : public proxy::Nic {
     return Register(proxy::kMail, {mail.data(), 0, mail.size()});
   }
 
-  std::string card() const override {
-    CardWriter writer;
+  std::string endpoint_address() const override {
+    AddressWriter writer;
     writer.PutText(dialect_).Put<uint8_t>(endpoints_.size());
-    for (const auto& endpoint : endpoints_) writer.PutText(endpoint->card());
-    return writer.card();
+    for (const auto& endpoint : endpoints_) writer.PutText(endpoint->endpoint_address());
+    return writer.endpoint_address();
   }
 
-  absl::Status Connect(int peer, std::string_view card) override {
-    CardReader reader(card);
+  absl::Status Connect(int peer, std::string_view endpoint_address) override {
+    AddressReader reader(endpoint_address);
     if (const std::string dialect(reader.TakeText()); dialect != dialect_) {
       return absl::FailedPreconditionError(absl::StrCat(
           "it uses the provider ", absl::CEscape(dialect), ", and this rank ", dialect_,

@@ -1,8 +1,8 @@
 // The transport `fabric`: the proxy over libfabric.
 #pragma once
 
+#include "daemon/transport/common/transport.h"
 #include "daemon/transport/proxy/nic.h"
-#include "daemon/transport/transport.h"
 
 namespace expertd::fabric {
 

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "daemon/transport/shared_library.h"
+#include "daemon/transport/common/shared_library.h"
 
 namespace expertd::fabric {
 namespace {

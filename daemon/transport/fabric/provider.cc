@@ -7,9 +7,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "daemon/transport/common/options.h"
+#include "daemon/transport/common/own_address.h"
 #include "daemon/transport/fabric/later.h"
-#include "daemon/transport/options.h"
-#include "daemon/transport/own_address.h"
 
 namespace expertd::fabric {
 namespace {
@@ -59,7 +59,7 @@ std::vector<Provider> Nearest(std::vector<Provider> found, const NamedNics& name
     std::ranges::sort(found, {}, [&](const Provider& provider) {
       return std::ranges::find(named.names, provider.info->domain_attr->name);
     });
-    found.resize(Min<size_t>(found.size(), kMostStripes));
+    found.resize(Min<size_t>(found.size(), kMaxStripes));
     return found;
   }
   if (found[0].uses_sockets()) return {found[0]};
@@ -75,7 +75,7 @@ std::vector<Provider> Nearest(std::vector<Provider> found, const NamedNics& name
 }  // namespace
 
 absl::StatusOr<int> Provider::NicCount(const TransportOptions& options) {
-  return NumberOption(options, "fabric-nics", 0, 1, kMostStripes);
+  return NumberOption(options, "fabric-nics", 0, 1, kMaxStripes);
 }
 
 absl::StatusOr<std::vector<Provider>> Provider::Choose(const TransportOptions& options,

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "daemon/transport/common/topology.h"
+#include "daemon/transport/common/transport.h"
 #include "daemon/transport/fabric/library.h"
-#include "daemon/transport/topology.h"
-#include "daemon/transport/transport.h"
 
 namespace expertd::fabric {
 

@@ -8,15 +8,15 @@
 namespace expertd::fabric {
 namespace {
 
-constexpr int kMostInFlight = 64;
+constexpr int kMaxInFlight = 64;
 constexpr size_t kCompletionBatch = 128;
 
 }  // namespace
 
 size_t Endpoint::Post(int rank, std::span<const proxy::Write> writes) {
   Peer& peer = peers_[rank];
-  const size_t count = std::min(
-      {writes.size(), unused_.size(), static_cast<size_t>(kMostInFlight - peer.in_flight)});
+  const size_t count =
+      std::min({writes.size(), unused_.size(), static_cast<size_t>(kMaxInFlight - peer.in_flight)});
   for (size_t index = 0; index < count; ++index) {
     const proxy::Write& write = writes[index];
     Operation* operation = unused_.back();

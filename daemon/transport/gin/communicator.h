@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "daemon/transport/gin/library.h"
+#include "kernels/cuda/gin_port.cuh"
 #include "kernels/host/backend.h"
-#include "kernels/net/gin_port.cuh"
 
 namespace expertd::gin {
 

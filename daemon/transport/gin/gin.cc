@@ -3,7 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/transport/gin/network.h"
 #include "daemon/transport/gin/probe.h"
-#include "kernels/net/gin_kernels.h"
+#include "kernels/cuda/gin_kernels.h"
 
 namespace expertd::gin {
 namespace {
@@ -11,12 +11,14 @@ namespace {
 class GinTransport : public Transport {
  public:
   GinTransport(TransportContext context, const Library& library, const ncclUniqueId& id)
-      : context_(std::move(context)), library_(library), card_(CardFor(id)) {}
+      : context_(std::move(context)), library_(library), endpoint_address_(AddressFor(id)) {}
 
-  std::string card() const override { return card_; }
+  std::string endpoint_address() const override { return endpoint_address_; }
 
-  absl::Status Connect(std::span<const std::string> cards, absl::Time deadline) override {
-    EXPERTD_ASSIGN_OR_RETURN(auto connected, Network::Connect(context_, library_, cards, deadline));
+  absl::Status Connect(std::span<const std::string> endpoint_addresses,
+                       absl::Time deadline) override {
+    EXPERTD_ASSIGN_OR_RETURN(auto connected,
+                             Network::Connect(context_, library_, endpoint_addresses, deadline));
     const absl::MutexLock lock(&mutex_);
     network_ = std::move(connected);
     return absl::OkStatus();
@@ -56,7 +58,7 @@ class GinTransport : public Transport {
 
   const TransportContext context_;
   const Library library_;
-  const std::string card_;
+  const std::string endpoint_address_;
   mutable absl::Mutex mutex_;
   std::unique_ptr<Network> network_ ABSL_GUARDED_BY(mutex_);
 };

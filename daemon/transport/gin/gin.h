@@ -2,7 +2,7 @@
 // See docs/developing/transports.md.
 #pragma once
 
-#include "daemon/transport/transport.h"
+#include "daemon/transport/common/transport.h"
 
 namespace expertd::gin {
 

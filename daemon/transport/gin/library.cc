@@ -6,7 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "daemon/transport/shared_library.h"
+#include "daemon/transport/common/shared_library.h"
 
 namespace expertd::gin {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/clock.h"
-#include "kernels/net/gin_kernels.h"
+#include "kernels/cuda/gin_kernels.h"
 
 namespace expertd::gin {
 

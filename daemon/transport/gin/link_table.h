@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "daemon/transport/transport.h"
+#include "daemon/transport/common/transport.h"
 #include "kernels/cuda/device.h"
-#include "kernels/net/gin_port.cuh"
+#include "kernels/cuda/gin_port.cuh"
 
 namespace expertd::gin {
 

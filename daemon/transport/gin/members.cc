@@ -9,15 +9,15 @@
 
 namespace expertd::gin {
 
-std::string CardFor(const ncclUniqueId& id) {
+std::string AddressFor(const ncclUniqueId& id) {
   return absl::StrCat(NCCL_VERSION_CODE, " ", absl::Base64Escape({id.internal, sizeof id}));
 }
 
-absl::StatusOr<Members> Members::From(std::span<const std::string> cards) {
+absl::StatusOr<Members> Members::From(std::span<const std::string> endpoint_addresses) {
   Members members;
-  for (int rank = 0; rank < std::ssize(cards); ++rank) {
-    if (cards[rank].empty()) continue;
-    const std::pair<std::string, std::string> parts = absl::StrSplit(cards[rank], ' ');
+  for (int rank = 0; rank < std::ssize(endpoint_addresses); ++rank) {
+    if (endpoint_addresses[rank].empty()) continue;
+    const std::pair<std::string, std::string> parts = absl::StrSplit(endpoint_addresses[rank], ' ');
     int version = 0;
     std::string id;
     if (!absl::SimpleAtoi(parts.first, &version) || !absl::Base64Unescape(parts.second, &id) ||

@@ -9,14 +9,14 @@
 
 namespace expertd::gin {
 
-std::string CardFor(const ncclUniqueId& id);
+std::string AddressFor(const ncclUniqueId& id);
 
-/// The ranks that have a card, which are the communicator's members.
+/// The ranks that have an endpoint address, which are the communicator's members.
 struct Members {
   std::vector<int> ranks;
   std::vector<ncclUniqueId> ids;
 
-  static absl::StatusOr<Members> From(std::span<const std::string> cards);
+  static absl::StatusOr<Members> From(std::span<const std::string> endpoint_addresses);
 };
 
 }  // namespace expertd::gin

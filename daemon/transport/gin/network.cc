@@ -28,17 +28,16 @@ absl::StatusOr<Communicator::Plan> PlanFor(Backend& backend, int window_fd, uint
                             }};
 }
 
-absl::StatusOr<std::unique_ptr<Network>> Network::Connect(const TransportContext& context,
-                                                          const Library& library,
-                                                          std::span<const std::string> cards,
-                                                          absl::Time deadline) {
+absl::StatusOr<std::unique_ptr<Network>> Network::Connect(
+    const TransportContext& context, const Library& library,
+    std::span<const std::string> endpoint_addresses, absl::Time deadline) {
   const View& view = context.view;
   EXPERTD_ASSIGN_OR_RETURN(const Settings settings, Settings::From(context.options));
-  EXPERTD_ASSIGN_OR_RETURN(const Members members, Members::From(cards));
+  EXPERTD_ASSIGN_OR_RETURN(const Members members, Members::From(endpoint_addresses));
   const auto self = std::ranges::find(members.ranks, view.rank);
-  if (std::ssize(cards) != view.ranks() || self == members.ranks.end()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("gin needs ", view.ranks(), " cards, with that of rank ", view.rank));
+  if (std::ssize(endpoint_addresses) != view.ranks() || self == members.ranks.end()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "gin needs ", view.ranks(), " endpoint addresses, with that of rank ", view.rank));
   }
   EXPERTD_ASSIGN_OR_RETURN(Communicator::Plan plan, PlanFor(context.backend, context.window_fd,
                                                             view.window_bytes, view.ranks()));

@@ -15,10 +15,9 @@ namespace expertd::gin {
 class Network {
  public:
   /// As Transport::Connect. `context` outlives the network.
-  static absl::StatusOr<std::unique_ptr<Network>> Connect(const TransportContext& context,
-                                                          const Library& library,
-                                                          std::span<const std::string> cards,
-                                                          absl::Time deadline);
+  static absl::StatusOr<std::unique_ptr<Network>> Connect(
+      const TransportContext& context, const Library& library,
+      std::span<const std::string> endpoint_addresses, absl::Time deadline);
 
   Network(const Network&) = delete;
   /// No kernel uses the port any more.

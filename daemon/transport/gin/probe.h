@@ -1,6 +1,6 @@
 #pragma once
 
-#include "daemon/transport/transport.h"
+#include "daemon/transport/common/transport.h"
 
 namespace expertd::gin {
 

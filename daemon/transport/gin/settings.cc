@@ -12,13 +12,13 @@ namespace expertd::gin {
 namespace {
 
 constexpr uint32_t kLeastDepth = GinCredits::kEntriesOfTicket;
-constexpr uint32_t kMostDepth = 1 << 16;
+constexpr uint32_t kMaxDepth = 1 << 16;
 
 absl::StatusOr<uint32_t> ParseDepth(const std::string& name, const std::string& text) {
   uint32_t depth = 0;
-  if (absl::SimpleAtoi(text, &depth) && depth >= kLeastDepth && depth <= kMostDepth) return depth;
-  return absl::InvalidArgumentError(absl::StrCat(
-      name, " is \"", absl::CEscape(text), "\"; gin needs ", kLeastDepth, " to ", kMostDepth));
+  if (absl::SimpleAtoi(text, &depth) && depth >= kLeastDepth && depth <= kMaxDepth) return depth;
+  return absl::InvalidArgumentError(absl::StrCat(name, " is \"", absl::CEscape(text),
+                                                 "\"; gin needs ", kLeastDepth, " to ", kMaxDepth));
 }
 
 }  // namespace

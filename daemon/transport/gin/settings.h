@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "daemon/transport/transport.h"
+#include "daemon/transport/common/transport.h"
 
 namespace expertd::gin {
 

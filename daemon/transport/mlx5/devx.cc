@@ -192,7 +192,7 @@ absl::Status Devx::Connect(const QueuePair& own, const verbs::Address& here,
   receive.Set(qp::kRemoteQpn, remote)
       .Set(qp::kMtu, Min(here.mtu, there.mtu))
       .Set(qp::kNextRcvPsn, there.first_packet)
-      .Set(qp::kLogMsgMax, Log2(kMostPutBytes))
+      .Set(qp::kLogMsgMax, Log2(kMaxPutBytes))
       .Set(qp::kLogRraMax, Log2(kAdditionsInFlight))
       .Set(qp::kAtomicMode, qp::kStandardAtomics)
       .Set(qp::kOptParamMask, qp::kSetsRwe | qp::kSetsRae)

@@ -1,6 +1,6 @@
 #include "daemon/transport/mlx5/poster.h"
 #include "kernels/cuda/device.h"
-#include "kernels/net/mlx5_kernels.h"
+#include "kernels/cuda/mlx5_kernels.h"
 
 namespace expertd::mlx5 {
 namespace {

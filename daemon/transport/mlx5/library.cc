@@ -1,6 +1,6 @@
 #include "daemon/transport/mlx5/library.h"
 
-#include "daemon/transport/shared_library.h"
+#include "daemon/transport/common/shared_library.h"
 
 namespace expertd::mlx5 {
 namespace {

@@ -10,10 +10,10 @@ class Mlx5Transport : public Transport {
   Mlx5Transport(std::unique_ptr<Poster> poster, std::unique_ptr<Network> network)
       : poster_(std::move(poster)), network_(std::move(network)) {}
 
-  std::string card() const override { return network_->card(); }
+  std::string endpoint_address() const override { return network_->endpoint_address(); }
   /// It waits for no peer.
-  absl::Status Connect(std::span<const std::string> cards, absl::Time) override {
-    return network_->Connect(cards);
+  absl::Status Connect(std::span<const std::string> endpoint_addresses, absl::Time) override {
+    return network_->Connect(endpoint_addresses);
   }
   void Configure(ServeOptions& options) override {
     options.launch = [this](const View& view, const Service& service, int sms, Stream stream) {

@@ -6,16 +6,16 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/clock.h"
-#include "daemon/transport/card.h"
-#include "daemon/transport/options.h"
-#include "daemon/transport/topology.h"
+#include "daemon/transport/common/endpoint_address.h"
+#include "daemon/transport/common/options.h"
+#include "daemon/transport/common/topology.h"
 
 namespace expertd::mlx5 {
 namespace {
 
 constexpr const char* kUntried = "this transport has not run on a NIC, only against a model of one";
 
-/// What a card says of a window.
+/// What an endpoint address says of a window.
 struct Keys {
   uint64_t window;
   uint32_t payload;
@@ -24,7 +24,7 @@ struct Keys {
 
 absl::StatusOr<uint32_t> Depth(const TransportOptions& options) {
   EXPERTD_ASSIGN_OR_RETURN(const uint32_t depth,
-                           NumberOption(options, kDepthOption, 256, kFewestSlots, kMostSlots));
+                           NumberOption(options, kDepthOption, 256, kFewestSlots, kMaxSlots));
   if (std::has_single_bit(depth)) return depth;
   return absl::InvalidArgumentError(
       absl::StrCat("--", kDepthOption, " takes a power of two, not ", depth));
@@ -107,8 +107,8 @@ absl::Status Network::CreateQueues(uint32_t depth) {
   return absl::OkStatus();
 }
 
-std::string Network::card() const {
-  CardWriter writer;
+std::string Network::endpoint_address() const {
+  AddressWriter writer;
   writer.Put(address_).Put(
       Keys{port_.window.address, payload_.region->rkey, signals_.region->rkey});
   for (int peer = 0; peer < view().ranks(); ++peer) {
@@ -116,11 +116,11 @@ std::string Network::card() const {
       writer.Put<uint32_t>(view().is_local(peer) ? 0 : pairs_[QueueOf(peer, lane)].number);
     }
   }
-  return writer.card();
+  return writer.endpoint_address();
 }
 
-absl::StatusOr<Peer> Network::ConnectTo(int peer, std::string_view card) {
-  CardReader reader(card);
+absl::StatusOr<Peer> Network::ConnectTo(int peer, std::string_view endpoint_address) {
+  AddressReader reader(endpoint_address);
   const auto address = reader.Take<verbs::Address>();
   const auto keys = reader.Take<Keys>();
   std::array<uint32_t, kLanes> numbers{};
@@ -139,11 +139,11 @@ absl::StatusOr<Peer> Network::ConnectTo(int peer, std::string_view card) {
   return connected;
 }
 
-absl::Status Network::Connect(std::span<const std::string> cards) {
+absl::Status Network::Connect(std::span<const std::string> endpoint_addresses) {
   std::vector<Peer> peers(view().ranks());
   for (int peer = 0; peer < view().ranks(); ++peer) {
-    if (view().is_local(peer) || cards[peer].empty()) continue;
-    const absl::StatusOr<Peer> connected = ConnectTo(peer, cards[peer]);
+    if (view().is_local(peer) || endpoint_addresses[peer].empty()) continue;
+    const absl::StatusOr<Peer> connected = ConnectTo(peer, endpoint_addresses[peer]);
     if (!connected.ok()) {
       return {connected.status().code(),
               absl::StrCat(adapter_.route.name(), " cannot connect to rank ", peer, ": ",

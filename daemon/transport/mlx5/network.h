@@ -20,8 +20,8 @@ class Network {
   static absl::StatusOr<std::unique_ptr<Network>> Open(const TransportContext& context,
                                                        Poster& poster);
 
-  std::string card() const;
-  absl::Status Connect(std::span<const std::string> cards);
+  std::string endpoint_address() const;
+  absl::Status Connect(std::span<const std::string> endpoint_addresses);
   absl::Status Flush(absl::Time deadline) const;
   std::string description() const;
   std::vector<LinkCounters> counters() const;
@@ -39,7 +39,7 @@ class Network {
 
   absl::Status RegisterMemory();
   absl::Status CreateQueues(uint32_t depth);
-  absl::StatusOr<Peer> ConnectTo(int peer, std::string_view card);
+  absl::StatusOr<Peer> ConnectTo(int peer, std::string_view endpoint_address);
   void ReportError(int queue, std::string_view cause);
 
   // Each member needs those above it while it lives.

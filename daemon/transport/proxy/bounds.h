@@ -1,7 +1,7 @@
 // What a rank may ask of the network. Sender and receiver both check.
 #pragma once
 
-#include "kernels/net/port.h"
+#include "kernels/protocol/port.h"
 
 namespace expertd::proxy {
 

@@ -1,13 +1,13 @@
 #include "daemon/transport/proxy/links.h"
 
 #include "absl/strings/str_cat.h"
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
 
 namespace expertd::proxy {
 namespace {
 
 /// Far more than the protocol's credits allow. It bounds the memory that a ring can claim.
-constexpr uint64_t kMostUnfinished = 1 << 18;
+constexpr uint64_t kMaxUnfinished = 1 << 18;
 /// Acknowledgements ride on the peer's notes. After this many ticks without one, it is asked.
 constexpr int64_t kTicksBeforeAsking = 3;
 
@@ -41,7 +41,7 @@ void Links::Activate(Link& link) {
 bool Links::Request(int peer, const Note& request) {
   Link* link = links_[peer].get();
   if (link == nullptr || link->sender.dropped()) return true;
-  if (link->sender.unfinished() >= kMostUnfinished) return false;
+  if (link->sender.unfinished() >= kMaxUnfinished) return false;
   link->sender.Request(request);
   Activate(*link);
   if (request.kind == Note::kSignal) Count(link->counters.signals, 1);

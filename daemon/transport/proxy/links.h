@@ -3,8 +3,8 @@
 #include <atomic>
 #include <chrono>
 
+#include "daemon/transport/common/transport.h"
 #include "daemon/transport/proxy/receiver.h"
-#include "daemon/transport/transport.h"
 
 namespace expertd::proxy {
 

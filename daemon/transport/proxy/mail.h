@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/protocol/limits.h"
-#include "kernels/protocol/portable.h"
+#include "kernels/abi/limits.h"
+#include "kernels/abi/portable.h"
 
 namespace expertd::proxy {
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "kernels/abi/atomics.h"
 #include "kernels/host/backend.h"
-#include "kernels/protocol/atomics.h"
 
 namespace expertd::proxy {
 
@@ -16,7 +16,7 @@ namespace expertd::proxy {
 enum Area : uint8_t { kWindow, kMail };
 constexpr int kAreas = 2;
 
-constexpr uint32_t kMostWriteBytes = 1 << 20;
+constexpr uint32_t kMaxWriteBytes = 1 << 20;
 
 /// How long a link may be silent before it is lost. So a dead link is known as such before the wait
 /// for it times out.
@@ -86,8 +86,8 @@ class Nic {
   virtual absl::Status RegisterMail(std::span<std::byte> mail) = 0;
 
   /// Valid once the memory is registered.
-  virtual std::string card() const = 0;
-  virtual absl::Status Connect(int peer, std::string_view card) = 0;
+  virtual std::string endpoint_address() const = 0;
+  virtual absl::Status Connect(int peer, std::string_view endpoint_address) = 0;
   virtual Channel& channel(int index) = 0;
 };
 

@@ -7,16 +7,16 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "daemon/transport/card.h"
-#include "daemon/transport/gpu_memory.h"
-#include "daemon/transport/options.h"
+#include "daemon/transport/common/endpoint_address.h"
+#include "daemon/transport/common/gpu_memory.h"
+#include "daemon/transport/common/options.h"
 #include "daemon/transport/proxy/proxy_thread.h"
 #include "daemon/transport/proxy/waker.h"
 
 namespace expertd::proxy {
 namespace {
 
-/// Changes whenever mail.h or a card does.
+/// Changes whenever mail.h or an endpoint address does.
 constexpr uint32_t kMailVersion = 2;
 /// For a thread to notice that the deadline of its greetings has passed.
 constexpr absl::Duration kGrace = absl::Seconds(1);
@@ -25,7 +25,7 @@ constexpr char kRailOnly[] =
     ". The ranks of its own rail can be reached, so the fabric may be rail-only; expertd needs a "
     "path from each rank's NICs to those of every rank of other nodes";
 
-struct Card {
+struct EndpointAddress {
   int rank;
   bool bounces;
   /// The rank's place on its node.
@@ -69,21 +69,23 @@ class Proxy final : public Transport, Links::Listener {
     return absl::OkStatus();
   }
 
-  std::string card() const override {
-    CardWriter writer;
+  std::string endpoint_address() const override {
+    AddressWriter writer;
     writer.Put(kMailVersion).Put<uint8_t>(path_ == Path::kBounced).Put<uint8_t>(rail());
     writer.Put<uint8_t>(nics_.size());
-    for (const auto& nic : nics_) writer.PutText(nic->card());
-    return writer.card();
+    for (const auto& nic : nics_) writer.PutText(nic->endpoint_address());
+    return writer.endpoint_address();
   }
 
-  absl::Status Connect(std::span<const std::string> cards, absl::Time deadline) override {
-    EXPERTD_ASSIGN_OR_RETURN(std::vector<Card> peers, Read(cards));
+  absl::Status Connect(std::span<const std::string> endpoint_addresses,
+                       absl::Time deadline) override {
+    EXPERTD_ASSIGN_OR_RETURN(std::vector<EndpointAddress> peers, Read(endpoint_addresses));
     // The rank's own rail comes first, so that a failure can tell whether only the others fail.
-    std::ranges::sort(peers, {},
-                      [&](const Card& peer) { return std::pair(peer.rail != rail(), peer.rank); });
+    std::ranges::sort(peers, {}, [&](const EndpointAddress& peer) {
+      return std::pair(peer.rail != rail(), peer.rank);
+    });
     const auto binding = context_.backend.BindThread();
-    for (const Card& peer : peers) {
+    for (const EndpointAddress& peer : peers) {
       const bool other_rail = peers[0].rail == rail() && peer.rail != rail();
       EXPERTD_RETURN_IF_ERROR(ConnectTo(peer, other_rail ? kRailOnly : ""));
     }
@@ -176,22 +178,24 @@ class Proxy final : public Transport, Links::Listener {
   }
 
   /// Those of the ranks of other nodes that are not masked.
-  absl::StatusOr<std::vector<Card>> Read(std::span<const std::string> cards) const {
+  absl::StatusOr<std::vector<EndpointAddress>> Read(
+      std::span<const std::string> endpoint_addresses) const {
     const View& view = context_.view;
-    if (std::ssize(cards) != view.ranks()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("there are ", cards.size(), " cards for ", view.ranks(), " ranks"));
+    if (std::ssize(endpoint_addresses) != view.ranks()) {
+      return absl::InvalidArgumentError(absl::StrCat("there are ", endpoint_addresses.size(),
+                                                     " endpoint addresses for ", view.ranks(),
+                                                     " ranks"));
     }
-    std::vector<Card> peers;
+    std::vector<EndpointAddress> peers;
     for (int peer = 0; peer < view.ranks(); ++peer) {
-      if (view.is_local(peer) || cards[peer].empty()) continue;
-      CardReader reader(cards[peer]);
+      if (view.is_local(peer) || endpoint_addresses[peer].empty()) continue;
+      AddressReader reader(endpoint_addresses[peer]);
       const bool same_version = reader.Take<uint32_t>() == kMailVersion;
-      Card& card =
-          peers.emplace_back(Card{peer, reader.Take<uint8_t>() != 0, reader.Take<uint8_t>()});
-      card.nics.resize(reader.Take<uint8_t>());
-      for (std::string_view& nic : card.nics) nic = reader.TakeText();
-      if (!reader.ok() || !same_version || card.nics.empty()) {
+      EndpointAddress& endpoint_address = peers.emplace_back(
+          EndpointAddress{peer, reader.Take<uint8_t>() != 0, reader.Take<uint8_t>()});
+      endpoint_address.nics.resize(reader.Take<uint8_t>());
+      for (std::string_view& nic : endpoint_address.nics) nic = reader.TakeText();
+      if (!reader.ok() || !same_version || endpoint_address.nics.empty()) {
         return absl::FailedPreconditionError(
             Unreachable(peer, 0, "it runs another transport, or another version of it"));
       }
@@ -199,7 +203,7 @@ class Proxy final : public Transport, Links::Listener {
     return peers;
   }
 
-  absl::Status ConnectTo(const Card& peer, const char* hint) {
+  absl::Status ConnectTo(const EndpointAddress& peer, const char* hint) {
     const size_t stripes = Min(nics_.size(), peer.nics.size());
     for (size_t nic = 0; nic < stripes; ++nic) {
       const absl::Status status = nics_[nic]->Connect(peer.rank, peer.nics[nic]);
@@ -229,7 +233,7 @@ class Proxy final : public Transport, Links::Listener {
                         cause);
   }
 
-  std::string ExplainUngreeted(std::span<const Card> peers) const {
+  std::string ExplainUngreeted(std::span<const EndpointAddress> peers) const {
     std::string text = ungreeted_.begin()->second;
     if (ungreeted_.size() > 1) {
       absl::StrAppend(&text, ". It cannot reach ", ungreeted_.size(), " of its ", peers.size(),
@@ -238,7 +242,7 @@ class Proxy final : public Transport, Links::Listener {
     // Ranks that share NICs reach one another's rails, so half of those are enough.
     size_t others = 0;
     size_t others_lost = 0;
-    for (const Card& peer : peers) {
+    for (const EndpointAddress& peer : peers) {
       others += peer.rail != rail() ? 1 : 0;
       others_lost += peer.rail != rail() && ungreeted_.contains(peer.rank) ? 1 : 0;
     }

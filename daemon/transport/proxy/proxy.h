@@ -1,9 +1,9 @@
 // A transport that host threads drive: they drain the board's rings into any Nics.
 #pragma once
 
+#include "daemon/transport/common/topology.h"
+#include "daemon/transport/common/transport.h"
 #include "daemon/transport/proxy/nic.h"
-#include "daemon/transport/topology.h"
-#include "daemon/transport/transport.h"
 
 namespace expertd::proxy {
 

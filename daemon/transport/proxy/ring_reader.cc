@@ -8,7 +8,7 @@ namespace {
 
 /// So many entries of one ring, and then the others have their turn.
 constexpr uint64_t kBatch = 64;
-constexpr size_t kMostQuiets = NetRing::kEntries;
+constexpr size_t kMaxQuiets = NetRing::kEntries;
 
 }  // namespace
 
@@ -53,7 +53,7 @@ bool RingReader::Obey(const RingEntry& entry) {
 }
 
 bool RingReader::StartQuiet() {
-  if (quiets_.size() == kMostQuiets) return false;
+  if (quiets_.size() == kMaxQuiets) return false;
   Quiet& quiet = quiets_.emplace_back(Quiet{next_});
   for (const int peer : links_.peers()) {
     if (RingFor(index_ / kRingsOfLane, peer) != index_) continue;

@@ -8,11 +8,11 @@ using enum MailLayout::Way;
 /// An acknowledgement is asked for each time this part of the peer's room is used.
 constexpr uint64_t kParts = 4;
 /// However much room there is, a slow link shows that it lives this often.
-constexpr uint64_t kMostUnaskedBytes = uint64_t{4} << 20;
+constexpr uint64_t kMaxUnaskedBytes = uint64_t{4} << 20;
 /// A stripe takes at least so much before the next does. Less would cost more than it gains.
 constexpr uint32_t kTurnBytes = 32 << 10;
 /// Writes without a number take none of the peer's room, so this bounds them.
-constexpr size_t kMostQueued = 256;
+constexpr size_t kMaxQueued = 256;
 /// The largest MTU of InfiniBand and RoCE.
 constexpr uint32_t kGreetingBytes = 4096;
 static_assert(kGreetingBytes <= kMinSlotBytes);
@@ -55,7 +55,7 @@ void Sender::Prepare(uint64_t arrived) {
   const auto has_room = [&] { return sent_.number + stripes_.size() < done_.number + kInFlight; };
   backlogged_ = false;
   while (!waiting_.empty() && has_room()) {
-    backlogged_ = queued_ >= kMostQueued;
+    backlogged_ = queued_ >= kMaxQueued;
     if (backlogged_) return;
     Note& request = waiting_.front();
     if (request.kind != Note::kPut) {
@@ -74,7 +74,7 @@ void Sender::Prepare(uint64_t arrived) {
 bool Sender::PreparePiece(Note& put, uint64_t arrived) {
   if (piece_bytes_ == 0) {
     const uint64_t share = AlignUp(CeilDiv<uint64_t>(put.bytes, stripes_.size()), kSlotAlignment);
-    piece_bytes_ = std::clamp<uint64_t>(share, kTurnBytes, kMostWriteBytes);
+    piece_bytes_ = std::clamp<uint64_t>(share, kTurnBytes, kMaxWriteBytes);
   }
   Write write{kWindow, kWindow, Min(put.bytes, piece_bytes_), 0, put.from, put.to};
   uint64_t place = 0;
@@ -156,7 +156,7 @@ void Sender::Add(Tag::Kind kind, Write write) {
 /// Whenever the peer's room is used up, a write in flight has asked, so room will come back.
 bool Sender::ShouldAsk() const {
   const Mark& known = asked_.number > done_.number ? asked_ : done_;
-  const uint64_t part = bounce_bytes_ != 0 ? bounce_bytes_ / kParts : kMostUnaskedBytes;
+  const uint64_t part = bounce_bytes_ != 0 ? bounce_bytes_ / kParts : kMaxUnaskedBytes;
   return sent_.number - known.number >= kInFlight / kParts || sent_.bytes - known.bytes >= part ||
          (known.requests < fenced_ && sent_.requests >= fenced_);
 }

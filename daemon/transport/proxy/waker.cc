@@ -3,7 +3,7 @@
 #include <sys/eventfd.h>
 
 #include "base/futex.h"
-#include "kernels/protocol/atomics.h"
+#include "kernels/abi/atomics.h"
 
 namespace expertd::proxy {
 

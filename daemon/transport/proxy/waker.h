@@ -4,7 +4,7 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/protocol/board.h"
+#include "kernels/abi/board.h"
 
 namespace expertd::proxy {
 

@@ -2,7 +2,7 @@
 
 #include <cerrno>
 
-#include "daemon/transport/shared_library.h"
+#include "daemon/transport/common/shared_library.h"
 
 namespace expertd::verbs {
 namespace {

@@ -8,7 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "daemon/transport/options.h"
+#include "daemon/transport/common/options.h"
 
 namespace expertd::verbs {
 namespace {
@@ -100,7 +100,7 @@ struct NumberSetting {
 };
 
 constexpr NumberSetting kNumberSettings[] = {
-    {&Numbers::nics, "verbs-nics", 1, kMostStripes},
+    {&Numbers::nics, "verbs-nics", 1, kMaxStripes},
     {&Numbers::port, "verbs-port", 1, 255},
     {&Numbers::gid_index, "verbs-gid-index", 0, 255, "NCCL_IB_GID_INDEX", true},
     {&Numbers::service_level, "verbs-service-level", 0, 15, "NCCL_IB_SL"},

@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "daemon/transport/topology.h"
-#include "daemon/transport/transport.h"
+#include "daemon/transport/common/topology.h"
+#include "daemon/transport/common/transport.h"
 #include "daemon/transport/verbs/nccl_settings.h"
 
 namespace expertd::verbs {

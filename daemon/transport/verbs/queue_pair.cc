@@ -13,7 +13,7 @@ namespace {
 /// Soft-RoCE takes 7 for no limit.
 constexpr uint8_t kRetries = 6;
 /// A longer wait would stall a link for too long over one lost packet. It is NCCL's default.
-constexpr uint8_t kMostExponent = 20;
+constexpr uint8_t kMaxExponent = 20;
 constexpr uint8_t kLeastExponent = 16;
 constexpr std::chrono::nanoseconds kTimeoutUnit{4096};
 /// A peer that is out of receives is tried again every 0.32 ms, until the proxy gives it up.
@@ -64,7 +64,7 @@ uint8_t TimeoutExponent(const Route& route, const Board& board) {
   if (route.timeout_exponent != 0) return static_cast<uint8_t>(route.timeout_exponent);
   const std::chrono::nanoseconds each_try = proxy::Patience(board) / (kRetries + 1);
   uint8_t exponent = kLeastExponent;
-  while (exponent < kMostExponent && kTimeoutUnit * (1 << exponent) < each_try) ++exponent;
+  while (exponent < kMaxExponent && kTimeoutUnit * (1 << exponent) < each_try) ++exponent;
   return exponent;
 }
 

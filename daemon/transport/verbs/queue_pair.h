@@ -5,7 +5,7 @@
 
 namespace expertd::verbs {
 
-/// What a card says of a port.
+/// What an endpoint address says of a port.
 struct Address {
   /// `first_packet` is random, so that no packet of an earlier connection is taken for a new one.
   static Address Of(const Route& route);

@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kSendDepth = 128;
 constexpr int kReceiveDepth = 2048;
 /// Over all peers. Each write can fail, and the completion queue must hold them all.
-constexpr size_t kMostInFlight = 8192;
+constexpr size_t kMaxInFlight = 8192;
 constexpr int kBatch = 64;
 /// Enough for a note.
 constexpr uint32_t kInlineBytes = 32;
@@ -34,7 +34,7 @@ absl::Status Queues::Open() {
   if (fcntl(fd(), F_SETFL, O_NONBLOCK) != 0) return LastError("set up a completion channel");
   EXPERTD_ASSIGN_OR_RETURN(
       completions_,
-      Own(library_.create_cq(context, kReceiveDepth + kMostInFlight, nullptr, notices_.get(), 0),
+      Own(library_.create_cq(context, kReceiveDepth + kMaxInFlight, nullptr, notices_.get(), 0),
           library_.destroy_cq, "make a completion queue"));
   ibv_srq_init_attr shape{.attr = {.max_wr = kReceiveDepth, .max_sge = 1}};
   EXPERTD_ASSIGN_OR_RETURN(receives_, Own(library_.create_srq(adapter_.domain.get(), &shape),
@@ -91,7 +91,7 @@ size_t Queues::Post(int rank, std::span<const proxy::Write> writes) {
     unheard_.erase(peer.pair->qp_num);
   }
   const size_t count = std::min(
-      {writes.size(), size_t{kBatch}, kSendDepth - peer.in_flight, kMostInFlight - in_flight_});
+      {writes.size(), size_t{kBatch}, kSendDepth - peer.in_flight, kMaxInFlight - in_flight_});
   if (count == 0) return 0;
   ibv_sge sources[kBatch];
   ibv_send_wr requests[kBatch];

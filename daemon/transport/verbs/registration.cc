@@ -1,7 +1,7 @@
 #include "daemon/transport/verbs/registration.h"
 
 #include "absl/strings/str_cat.h"
-#include "daemon/transport/gpu_memory.h"
+#include "daemon/transport/common/gpu_memory.h"
 
 namespace expertd::verbs {
 namespace {

@@ -3,8 +3,8 @@
 #include <deque>
 
 #include "absl/strings/str_join.h"
-#include "daemon/transport/card.h"
-#include "daemon/transport/options.h"
+#include "daemon/transport/common/endpoint_address.h"
+#include "daemon/transport/common/options.h"
 #include "daemon/transport/proxy/proxy.h"
 #include "daemon/transport/verbs/queue_pair.h"
 #include "daemon/transport/verbs/queues.h"
@@ -52,17 +52,17 @@ class VerbsNic final : public proxy::Nic {
     return absl::OkStatus();
   }
 
-  std::string card() const override {
-    CardWriter writer;
+  std::string endpoint_address() const override {
+    AddressWriter writer;
     writer.Put(address_).Put(remote_);
     for (int peer = 0; peer < view_.ranks(); ++peer) {
       writer.Put(queues_[peer % queues_.size()].numbers(peer));
     }
-    return writer.card();
+    return writer.endpoint_address();
   }
 
-  absl::Status Connect(int peer, std::string_view card) override {
-    CardReader reader(card);
+  absl::Status Connect(int peer, std::string_view endpoint_address) override {
+    AddressReader reader(endpoint_address);
     const auto address = reader.Take<Address>();
     const auto keys = reader.Take<Keys>();
     PairNumbers numbers{};
@@ -93,7 +93,7 @@ class VerbsNic final : public proxy::Nic {
 };
 
 absl::StatusOr<int> PairsOfNic(const TransportOptions& options) {
-  return NumberOption(options, "verbs-queue-pairs", 1, 1, kMostStripes);
+  return NumberOption(options, "verbs-queue-pairs", 1, 1, kMaxStripes);
 }
 
 absl::Status Check(const TransportOptions& options) {
@@ -124,7 +124,7 @@ absl::StatusOr<proxy::Nics> OpenNics(const TransportContext& context, int channe
   EXPERTD_ASSIGN_OR_RETURN(const auto adapters,
                            Adapter::Open(context.options, proxy::WhereaboutsOf(context)));
   proxy::Nics nics;
-  while (nics.size() < Min<size_t>(pairs * adapters.size(), kMostStripes)) {
+  while (nics.size() < Min<size_t>(pairs * adapters.size(), kMaxStripes)) {
     auto nic = std::make_unique<VerbsNic>(adapters[nics.size() % adapters.size()], context);
     EXPERTD_RETURN_IF_ERROR(nic->Open(channels));
     nics.push_back(std::move(nic));

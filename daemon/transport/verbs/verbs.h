@@ -1,8 +1,8 @@
 // The transport `verbs`: the proxy over reliable queue pairs of InfiniBand or RoCE.
 #pragma once
 
+#include "daemon/transport/common/transport.h"
 #include "daemon/transport/proxy/nic.h"
-#include "daemon/transport/transport.h"
 
 namespace expertd::verbs {
 

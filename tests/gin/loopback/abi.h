@@ -17,7 +17,7 @@ constexpr int kGpuMemory = 2;
 /// Kinds of device.
 constexpr int kPlainDevice = 0;
 constexpr int kGinProxyDevice = 2;
-/// NCCL's queue to a peer has this many entries for each of Properties::most_receives.
+/// NCCL's queue to a peer has this many entries for each of Properties::max_receives.
 constexpr int kEntriesOfReceive = 32;
 
 /// `kParts` is 4 in the plugin interfaces of version 11, and 8 in later ones.
@@ -32,15 +32,15 @@ struct Properties {
   int megabits;
   int port;
   float latency;
-  int most_connections;
-  int most_receives;
+  int max_connections;
+  int max_receives;
   int device_kind;
   int device_version;
   int part_count;
   int parts[kParts];
-  size_t most_message_bytes;
-  size_t most_collective_bytes;
-  int most_grouped_requests;
+  size_t max_message_bytes;
+  size_t max_collective_bytes;
+  int max_grouped_requests;
 };
 
 using Unused = void (*)();

@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kPieceBytes = 64 << 10;
 constexpr size_t kPackets = 128;
-constexpr size_t kMostUnsent = 64;
+constexpr size_t kMaxUnsent = 64;
 
 void Require(bool condition, const char* what) {
   if (condition) return;
@@ -192,7 +192,7 @@ void Nic::Receive(Connection& connection, Peer& peer) {
 }
 
 void Nic::Read(Connection& connection, Peer& peer) {
-  if (peer.unsent.size() > kMostUnsent) return;
+  if (peer.unsent.size() > kMaxUnsent) return;
   const std::lock_guard lock(peer.posted_mutex);
   for (auto& [context, queue] : peer.posted) {
     while (!queue.empty() && queue.front()->due <= Clock::now() && replies_.size() < kPackets) {

@@ -55,13 +55,13 @@ ncclResult_t DescribeDevice(int, Properties<kParts>* properties) {
   *properties = {.name = "loopback",
                  .memory_kinds = kHostMemory | (kDeviceKind == kGinProxyDevice ? kGpuMemory : 0),
                  .megabits = 10'000,
-                 .most_connections = 1 << 16,
-                 .most_receives = kQueueDepth / kEntriesOfReceive,
+                 .max_connections = 1 << 16,
+                 .max_receives = kQueueDepth / kEntriesOfReceive,
                  .device_kind = kDeviceKind,
                  .part_count = 1,
-                 .most_message_bytes = 1 << 30,
-                 .most_collective_bytes = 1 << 30,
-                 .most_grouped_requests = 1};
+                 .max_message_bytes = 1 << 30,
+                 .max_collective_bytes = 1 << 30,
+                 .max_grouped_requests = 1};
   return ncclSuccess;
 }
 

@@ -21,7 +21,7 @@ struct Endpoint {
 class Cable {
  public:
   using Packet = std::vector<std::byte>;
-  static constexpr size_t kMostPacketBytes = size_t{65} << 10;
+  static constexpr size_t kMaxPacketBytes = size_t{65} << 10;
 
   /// Nothing if the endpoint is taken.
   static std::optional<Cable> Open(Endpoint own);

@@ -23,7 +23,7 @@ Nic::Nic(const Behaviour& behaviour)
           mmap(nullptr, kPageBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))),
       events_(epoll_create1(EPOLL_CLOEXEC)),
       random_(behaviour.seed),
-      packet_(Cable::kMostPacketBytes),
+      packet_(Cable::kMaxPacketBytes),
       thread_([this] { Run(); }) {}
 
 Nic::~Nic() {

@@ -8,18 +8,18 @@ import torch.distributed as dist
 import deep_ep
 
 # These bound what the flows draw for `Buffer`.
-MOST_PREFILL_SMS = 20
-MOST_PREFILL_HIDDEN = 2048
-MOST_LOCAL_EXPERTS = 8
-MOST_DECODE_TOKENS = 16
-MOST_DECODE_HIDDEN = 7168
+MAX_PREFILL_SMS = 20
+MAX_PREFILL_HIDDEN = 2048
+MAX_LOCAL_EXPERTS = 8
+MAX_DECODE_TOKENS = 16
+MAX_DECODE_HIDDEN = 7168
 
 
 class Shape(NamedTuple):
     hidden: int
     local_experts: int
     topk: int
-    most_tokens: int
+    largest_batch: int
     alignment: int
     sms: int
     scale_words: int
@@ -44,8 +44,8 @@ class Buffers:
     def __init__(self, device, variant, announce=lambda call: None):
         self.group, self.announce = dist.group.WORLD, announce
         self.rank, self.ranks, self.device = self.group.rank(), self.group.size(), device
-        config = deep_ep.Config(MOST_PREFILL_SMS, 6, 256)
-        nvl_bytes = config.get_nvl_buffer_size_hint(2 * MOST_PREFILL_HIDDEN, self.ranks)
+        config = deep_ep.Config(MAX_PREFILL_SMS, 6, 256)
+        nvl_bytes = config.get_nvl_buffer_size_hint(2 * MAX_PREFILL_HIDDEN, self.ranks)
         # DeepEP allows a process only one Buffer in low-latency mode. It serves prefill too.
         self.decode = self._new_decode(nvl_bytes, variant)
         self.prefill = (
@@ -57,18 +57,18 @@ class Buffers:
         # Only `clean_low_latency_buffer` lets DeepEP change the number of experts. With
         # `enable_shrink`, that call hangs unless each rank polls between a peer's two barriers,
         # which ranks that take turns on a GPU do not.
-        self.decode_experts = (3,) if variant else (1, 2, 3, MOST_LOCAL_EXPERTS)
+        self.decode_experts = (3,) if variant else (1, 2, 3, MAX_LOCAL_EXPERTS)
 
     def _new_decode(self, nvl_bytes, variant):
         rdma_bytes = deep_ep.Buffer.get_low_latency_rdma_size_hint(
-            MOST_DECODE_TOKENS, MOST_DECODE_HIDDEN, self.ranks, MOST_LOCAL_EXPERTS * self.ranks
+            MAX_DECODE_TOKENS, MAX_DECODE_HIDDEN, self.ranks, MAX_LOCAL_EXPERTS * self.ranks
         )
         return deep_ep.Buffer(
             self.group,
             nvl_bytes,
             rdma_bytes,
             low_latency_mode=True,
-            num_qps_per_rank=MOST_LOCAL_EXPERTS * (1 + variant),
+            num_qps_per_rank=MAX_LOCAL_EXPERTS * (1 + variant),
             explicitly_destroy=True,
             enable_shrink=variant,
         )
@@ -81,7 +81,7 @@ class Buffers:
             "use_fp8_dispatch": variant,
         }
         options = {
-            "num_max_tokens_per_rank": shape.most_tokens,
+            "num_max_tokens_per_rank": shape.largest_batch,
             "allow_hybrid_mode": first,
             "allow_multiple_reduction": first != variant,
         }

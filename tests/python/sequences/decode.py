@@ -4,12 +4,12 @@ import torch
 from torch.nn.functional import pad
 
 from sequences import reference
-from sequences.buffers import MOST_DECODE_HIDDEN, MOST_DECODE_TOKENS
+from sequences.buffers import MAX_DECODE_HIDDEN, MAX_DECODE_TOKENS
 from sequences.flow import Flow
 from sequences.record import Order
 
 # DeepEP has its kernels for a few hidden sizes only, and for top-k up to 11.
-HIDDEN, MOST_TOPK = 2048, 11
+HIDDEN, MAX_TOPK = 2048, 11
 CHANGES = ("mask", "reorder", "repeat", "narrow", "widen", "trim", "lengthen")
 
 
@@ -23,11 +23,11 @@ class Decode(Flow):
 
     def draw_batch(self):
         draws, self.buffer = self.shared, self.buffers.decode
-        self.hidden = MOST_DECODE_HIDDEN if draws.chance(0.1) else HIDDEN
-        self.most = draws.pick(4, 8, MOST_DECODE_TOKENS) if self.hidden == HIDDEN else 4
+        self.hidden = MAX_DECODE_HIDDEN if draws.chance(0.1) else HIDDEN
+        self.most = draws.pick(4, 8, MAX_DECODE_TOKENS) if self.hidden == HIDDEN else 4
         self.local = draws.choice(self.buffers.decode_experts)
         self.experts = self.local * self.ranks
-        self.topk = min(self.experts, draws.pick(1, 2, 4, 8, MOST_TOPK))
+        self.topk = min(self.experts, draws.pick(1, 2, 4, 8, MAX_TOPK))
         self.counts = draws.token_counts(self.ranks, self.most)
         self.ids = draws.routing(self.counts, self.experts, self.topk)
         self.rows = draws.payload(self.counts, self.hidden)[0]
@@ -122,7 +122,7 @@ class Decode(Flow):
         if "narrow" in changes:
             ids = ids[:, : draws.randint(1, self.topk)]
         if "widen" in changes:
-            ids = pad(ids, (draws.randint(0, MOST_TOPK - ids.shape[1]), 0), value=-1)
+            ids = pad(ids, (draws.randint(0, MAX_TOPK - ids.shape[1]), 0), value=-1)
         if "trim" in changes:
             ids = ids[: draws.randint(0, len(ids))]
         if "lengthen" in changes:

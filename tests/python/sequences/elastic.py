@@ -30,7 +30,7 @@ class Elastic(Flow):
         self.experts = shape.local_experts * self.ranks
         self.topk = min(shape.topk, self.experts)
         self.expand, self.synced = draws.chance(), draws.chance()
-        self.counts = draws.token_counts(self.ranks, shape.most_tokens)
+        self.counts = draws.token_counts(self.ranks, shape.largest_batch)
         self.ids = torch.cat(draws.routing(self.counts, self.experts, self.topk))
         self.sources = torch.arange(self.ranks).repeat_interleave(torch.tensor(self.counts))
         reached = reference.reached_ranks(self.ids, shape.local_experts, self.ranks)
@@ -44,7 +44,7 @@ class Elastic(Flow):
     def plan_rows(self):
         """Works out the tokens that this rank's rows hold, and how many rows there are."""
         shape = self.shape
-        most = self.ranks * shape.most_tokens
+        most = self.ranks * shape.largest_batch
         if not self.expand:
             self.tokens, self.runs = self.coming, self.sources[self.coming]
             self.places, self.used = torch.arange(len(self.tokens)), len(self.tokens)
@@ -155,12 +155,12 @@ class Elastic(Flow):
         shape, copied = self.shape, self.own.chance(0.7)
         ids = self.place(self.mine(self.ids))
         totals = self.statistics(shape.local_experts, torch.int32)
-        stated = shape.most_tokens != self.buffer.num_max_tokens_per_rank or self.own.chance()
+        stated = shape.largest_batch != self.buffer.num_max_tokens_per_rank or self.own.chance()
         self.handle = self.send(
             "dispatch",
             topk_idx=ids,
             cumulative_local_expert_recv_stats=totals,
-            num_max_tokens_per_rank=shape.most_tokens if stated else None,
+            num_max_tokens_per_rank=shape.largest_batch if stated else None,
             expert_alignment=None if shape.alignment == 1 else shape.alignment,
             do_handle_copy=copied,
             do_cpu_sync=self.synced and self.own.pick(True, None),
@@ -177,12 +177,12 @@ class Elastic(Flow):
         by_source = torch.bincount(self.sources[self.coming], minlength=self.ranks)
         ends = self.starts + (self.unaligned if self.expand else self.aligned)
         fields = {
-            "num_recv_tokens": came if self.synced else self.ranks * shape.most_tokens,
+            "num_recv_tokens": came if self.synced else self.ranks * shape.largest_batch,
             "num_recv_tokens_per_expert_list": self.aligned.tolist() if self.synced else [],
             "do_expand": self.expand,
             "num_experts": self.experts,
             "expert_alignment": shape.alignment,
-            "num_max_tokens_per_rank": shape.most_tokens,
+            "num_max_tokens_per_rank": shape.largest_batch,
         }
         for name, want in fields.items():
             self.equal(name, getattr(handle, name), want)
@@ -195,7 +195,7 @@ class Elastic(Flow):
         for name, want in tensors.items():
             self.same(name, getattr(handle, name), want)
         within = torch.cat([torch.arange(count) for count in self.counts])
-        origins = (self.sources * shape.most_tokens + within)[self.coming].int()
+        origins = (self.sources * shape.largest_batch + within)[self.coming].int()
         got = handle.recv_src_metadata[:came, 0]
         if self.expand:
             self.same("recv_src_metadata", got.sort().values, origins)

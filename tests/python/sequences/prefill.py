@@ -4,10 +4,10 @@ import torch
 
 import deep_ep
 from sequences import reference
-from sequences.buffers import MOST_LOCAL_EXPERTS, MOST_PREFILL_HIDDEN, MOST_PREFILL_SMS
+from sequences.buffers import MAX_LOCAL_EXPERTS, MAX_PREFILL_HIDDEN, MAX_PREFILL_SMS
 from sequences.flow import Flow
 
-MOST_TOKENS = 40
+MAX_TOKENS = 40
 
 
 class Prefill(Flow):
@@ -26,11 +26,11 @@ class Prefill(Flow):
     def draw_batch(self):
         draws = self.shared
         self.buffer = draws.choice(self.buffers.prefill)
-        self.sms = draws.pick(2, 4, 10, MOST_PREFILL_SMS)
-        self.local = draws.pick(1, 2, 5, MOST_LOCAL_EXPERTS)
+        self.sms = draws.pick(2, 4, 10, MAX_PREFILL_SMS)
+        self.local = draws.pick(1, 2, 5, MAX_LOCAL_EXPERTS)
         self.experts = self.local * self.ranks
         self.topk = min(self.experts, draws.pick(1, 2, 4, 8, 13))
-        self.counts = draws.token_counts(self.ranks, MOST_TOKENS)
+        self.counts = draws.token_counts(self.ranks, MAX_TOKENS)
         ids = torch.cat(draws.routing(self.counts, self.experts, self.topk))
         if draws.chance(0.15):
             ids[:, -1] = ids[:, 0]
@@ -85,8 +85,8 @@ class Prefill(Flow):
     def draw_payload(self):
         draws = self.shared
         if draws.chance(0.6):
-            return draws.payload(self.counts, draws.pick(48, 128, 384, MOST_PREFILL_HIDDEN))
-        hidden = draws.pick(128, 512, MOST_PREFILL_HIDDEN)
+            return draws.payload(self.counts, draws.pick(48, 128, 384, MAX_PREFILL_HIDDEN))
+        hidden = draws.pick(128, 512, MAX_PREFILL_HIDDEN)
         words, dtype = draws.pick((hidden // 128, torch.float32), (-(-hidden // 512), torch.int32))
         return draws.payload(self.counts, hidden, words, dtype)
 
@@ -95,7 +95,7 @@ class Prefill(Flow):
         worst = 0
         if with_ids and self.shared.chance(0.3):
             worst = self.shared.pick(
-                MOST_TOKENS * self.ranks, max(1, *self.reached.sum(0).tolist())
+                MAX_TOKENS * self.ranks, max(1, *self.reached.sum(0).tolist())
             )
         self.begin("dispatch", change=self.change, ids=with_ids, alignment=alignment, worst=worst)
         self.size = worst or self.came

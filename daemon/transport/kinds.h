@@ -1,0 +1,17 @@
+// The transports that this build has.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "daemon/transport/common/transport.h"
+
+namespace expertd {
+
+std::span<const TransportKind> TransportKinds();
+/// Null if this build has none of that name.
+const TransportKind* FindTransport(std::string_view name);
+/// The first refusal of any of them.
+absl::Status CheckTransportOptions(const TransportOptions& options);
+
+}  // namespace expertd

@@ -1,0 +1,85 @@
+#pragma once
+
+#include "kernels/abi/fault.h"
+#include "kernels/abi/records.h"
+#include "kernels/abi/ring.h"
+
+namespace expertd {
+
+/// Makes every wait of a rank give up.
+enum class Abort : uint64_t { kNone, kCancelled, kEngineLost, kMasked };
+
+/// An operation and its sequence number in one word, so that a reader never sees half of them.
+EXPERTD_HD constexpr uint64_t PackProgress(Op op, uint64_t sequence) {
+  return sequence << 8 | static_cast<uint8_t>(op);
+}
+constexpr Op ProgressOp(uint64_t progress) { return static_cast<Op>(progress & 0xff); }
+constexpr uint64_t ProgressSequence(uint64_t progress) { return progress >> 8; }
+
+/// A rank's page of host memory, mapped by its kernels, worker, engine and supervisor. Kernels read
+/// it only in waits that have turned slow. All words are accessed through atomics.h, and zeros are
+/// a valid start for all but `timeout_ns`.
+struct Board {
+  static constexpr int kFailures = 16;
+
+  struct Lane {
+    /// The last operation that this rank has published, by PackProgress; 0 before the first.
+    uint64_t posted;
+    /// 1 + a rank for which this one has waited long and still waits, or 0.
+    uint64_t waiting_for;
+    /// How long that wait has lasted. It stands still if the rank is stopped in it.
+    uint64_t waited_ns;
+    /// In a relayed group: the last operation of which this rank has sent all, by PackProgress.
+    uint64_t finished;
+  };
+
+  struct Entry {
+    /// n + 1 once `failure` is the rank's failure number n.
+    uint64_t number;
+    Failure failure;
+  };
+
+  // Written by hosts.
+  uint64_t timeout_ns;
+  /// How much longer than the timeout a kernel waits, so that the watchdog judges first.
+  uint64_t grace_ns;
+  /// A Revocation with which a host breaks the group, or 0. Slow waits take it as their reason.
+  uint64_t verdict;
+  /// An Abort.
+  uint64_t abort;
+  /// One bit for each rank that will post nothing more. Under the policy `mask` kernels go on
+  /// without it, so a host sets the rank's own `abort` before it sets this bit anywhere.
+  uint64_t gone[kMaxRanks / 64];
+  /// Nonzero while the engine wants its persistent kernels to park.
+  uint64_t draining;
+  /// Failures that have been reported to the worker.
+  uint64_t failures_taken;
+  /// How many ranks wait for a reset.
+  uint64_t waiting;
+  /// A bit for each doorbell that has been rung, by NoteRinging(). A futex. A reset leaves it
+  /// alone, since a graph rings again without its host.
+  uint64_t doorbells_used;
+  /// Text that explains `verdict`, written before it. It need not end in a zero.
+  char detail[256];
+
+  /// A thread of the worker counts it up, and it is 0 where there is none. No kernel reads its
+  /// line.
+  alignas(64) uint64_t pulse;
+
+  // Written by kernels.
+  alignas(64) Lane lanes[kLanes];
+  /// By lane: the Ringing::ticket of the last command that has ended.
+  uint64_t ended[kLanes];
+  /// Failure n is in entry n % kFailures.
+  Entry failures[kFailures];
+
+  /// From kernels to the engine's proxy threads.
+  NetRing rings[kRings];
+
+  /// Between the engine and the supervisor. A reset leaves it alone.
+  RecordsCopy copy;
+};
+
+constexpr uint64_t kBoardBytes = AlignUp(sizeof(Board), 4096);
+
+}  // namespace expertd

@@ -1,0 +1,335 @@
+// Where things lie in a window: control words, slots, what a relayed group and pipelines need, the
+// inboxes of the low-latency protocol, then the heap.
+#pragma once
+
+#include "kernels/abi/board.h"
+#include "kernels/abi/unit.h"
+
+namespace expertd {
+
+/// Steps alternate between two sets of slots. A rank raises its flag for step n + 1 only when it
+/// has read all of step n, so that flag is the credit which frees the slots for step n + 2.
+constexpr int kDepth = 2;
+
+/// What the blocks of one kernel add to a counter in all, however many they are.
+constexpr uint64_t kWhole = kMaxSms;
+
+/// One block's part of kWhole.
+EXPERTD_HD uint64_t ShareOfWhole(int block, int blocks) {
+  return block == 0 ? kWhole - (blocks - 1) : 1;
+}
+
+/// The value of a flag once the publication of `step` is complete.
+EXPERTD_HD constexpr uint64_t FlagAfter(uint64_t step) { return 2 * step + 2; }
+/// The value with which a low-latency step says that the rows in its slot are complete.
+EXPERTD_HD constexpr uint64_t FlagAfterRows(uint64_t step) { return 2 * step + 1; }
+
+/// A fused combine sends a round in up to this many chunks of tokens.
+constexpr int kMaxCombineChunks = 8;
+EXPERTD_HD constexpr uint64_t ProgressAfter(uint64_t step, int tokens) {
+  return step * (2 * kMaxTokens) + tokens + 1;
+}
+
+/// A flag has at least this value once its source is masked, and so passes for complete in any
+/// step.
+constexpr uint64_t kMaskedFlag = uint64_t{1} << 63;
+
+/// A lane has a persistent kernel for each protocol. The low-latency one needs an SM's memory as
+/// cache, and the other needs it as shared memory, so no one kernel could do both well.
+enum Protocol : int32_t { kHighThroughput, kLowLatency, kProtocols };
+
+/// The way from a worker's stream to one persistent kernel. See doorbell.h.
+struct Doorbell {
+  static constexpr int kWords = sizeof(Command) / sizeof(uint32_t);
+  static constexpr int kGenerationBits = 48;
+
+  /// The generation of the kernel that serves the next command, and above it the low bits of how
+  /// many commands have been rung.
+  alignas(128) uint64_t bell;
+  /// The kernel of generation n waits for this to reach n.
+  alignas(128) uint64_t wake;
+  /// Grows by a Headway with each command.
+  alignas(128) uint64_t done;
+  /// Each word is four bytes of the command under a tag that names the ring it belongs to.
+  alignas(128) uint64_t command[kWords];
+};
+
+/// What the blocks of a persistent kernel have added to Doorbell::done for one command. The low 24
+/// bits of that word count commands, as the bell counts rings, and the other parts lie above them.
+struct Headway {
+  /// Each block adds its ShareOfWhole() of these: when it begins the command, and if that `starts`,
+  /// when it no longer reads the inputs. At the end it adds its share of 1.
+  static constexpr uint64_t kBegun = uint64_t{1} << 24;
+  static constexpr uint64_t kSent = kBegun << 9;
+  /// Added at the end by each block that has left the receive half of such a command undone, and by
+  /// each that has refused the command.
+  static constexpr uint64_t kHalted = kSent << 9;
+  static constexpr uint64_t kRefused = kHalted << 9;
+  /// Added by one block once it is certain that none will halt.
+  static constexpr uint64_t kGoesOn = kRefused << 9;
+
+  uint64_t added;
+
+  EXPERTD_HD uint64_t ended_shares() const { return added % kBegun; }
+  EXPERTD_HD bool ended() const { return ended_shares() >= kWhole; }
+  EXPERTD_HD bool begun() const { return added % kSent / kBegun >= kWhole; }
+  EXPERTD_HD bool sent() const { return added % kHalted / kSent >= kWhole; }
+  EXPERTD_HD bool halted() const { return added % kRefused >= kHalted; }
+  EXPERTD_HD bool refused() const { return added % kGoesOn >= kRefused; }
+  EXPERTD_HD bool goes_on() const { return added >= kGoesOn; }
+};
+
+/// A command that `starts`, from its doorbell kernel to that of its receive half.
+struct Started {
+  /// Ringing::fingerprint, or 0 if the lane has no such command.
+  uint64_t fingerprint;
+  /// Doorbell::done and the lane's sequence number, as they were before it.
+  uint64_t done;
+  uint64_t sequence;
+};
+
+constexpr uint64_t kFirstSteps = uint64_t{1} << 40;
+
+/// The values of LaneState::awaits.
+struct Awaits {
+  static constexpr uint64_t kAnything = 0;
+  static constexpr uint64_t kReceiveHalf = 1;
+  /// An operation has found the group broken.
+  static constexpr uint64_t kReset = 2;
+};
+
+/// A lane's progress. Only its own rank touches it.
+struct alignas(32) LaneState {
+  /// The number of the next operation, which is what users see.
+  uint64_t sequence;
+  /// The number of the next step. An operation takes one step for each round. It starts below
+  /// kFirstSteps, which leaves room beside it in a word.
+  uint64_t step;
+  /// Operations whose rows peers have read in place. A relayed group counts grid barriers here.
+  uint64_t zero_copy_calls;
+  /// What may come next: one of Awaits.
+  uint64_t awaits;
+};
+
+/// What the hosts have put on a rank's board, as a slow wait has last read it there. Every other
+/// wait reads this copy, since reads of the board cross the PCIe bus and queue up behind one
+/// another.
+struct Orders {
+  /// With the grace. It is 0 until the board has been read.
+  uint64_t timeout_ns;
+  uint64_t verdict;
+  uint64_t abort;
+  uint64_t gone[kMaxRanks / 64];
+};
+
+struct LaneControl {
+  LaneState state;
+  /// 1 once the lane goes without any rank.
+  int32_t has_masked;
+  /// If the last count has failed: 1 + the sequence number that follows it. Otherwise 0.
+  uint64_t after_failed_count;
+  /// 1 + the sequence number that follows the last dispatch which has overflowed, or 0.
+  uint64_t after_overflow;
+  /// How often the board has been read: by waits for a peer, and by waits for the rank's own parts.
+  alignas(128) uint64_t looks[2];
+  /// Blocks that have finished the current command; see Finish().
+  alignas(128) uint64_t finished;
+  /// 0 between low-latency commands, and once all stores of their blocks are in place.
+  alignas(128) uint64_t settled;
+  /// Blocks that have written their part of the current step, or else the warps that have written
+  /// theirs of each chunk of a combine; see AnnounceIfLast().
+  alignas(128) uint64_t published[kMaxCombineChunks];
+  /// By source: ProgressAfter() the tokens for which it has returned all rows, or none once it has
+  /// written its header.
+  alignas(128) uint64_t progress[kMaxNodeRanks];
+  /// By source: FlagAfter() the last step of this parity whose publication is complete.
+  alignas(128) uint64_t flags[kDepth][kMaxRanks];
+  /// By source: the last low-latency step of this parity that it has opened, as an Opening.
+  uint64_t openings[kDepth][kMaxNodeRanks];
+  /// By source: 1 + the last low-latency step in which its header has disagreed.
+  uint64_t differs[kMaxNodeRanks];
+  /// A rank whose routing the current low-latency step has found out of range.
+  uint64_t unsound;
+  /// A packet with the owners for which the send half of a low-latency combine does not sum.
+  Unit late;
+  /// By source: 1 + the last step for which it has published combine weights.
+  uint64_t weight_flags[kMaxRanks];
+  /// By reader: grows by kWhole when it is done with the zero-copy rows of this rank.
+  uint64_t credits[kMaxRanks];
+  /// After a round of this parity: rows that the dispatch has sent to each expert and each rank.
+  uint32_t sent[kDepth][kMaxExperts + kMaxRanks];
+  /// The blocks of a command that `starts` which have stopped waiting for a late peer, under the
+  /// number of their step.
+  alignas(128) uint64_t impatient;
+  /// Nonzero once a doorbell kernel has given up on the engine, which then serves nothing until a
+  /// reset.
+  alignas(128) uint64_t abandoned;
+  Started started;
+  Doorbell doorbells[kProtocols];
+};
+
+/// The words by which ranks of a relayed group, and the ends of a pipeline, tell one another how
+/// far they are. Each only counts up, from 0.
+enum class Signal : int32_t { kControlMessage, kNodeBatch, kPipeData, kPipeCredit };
+constexpr int kSignalKinds = 4;
+constexpr int kSignals = kLanes * kSignalKinds * kMaxRanks;
+
+/// Dense for a group's size: a group of n ranks uses the indices below kLanes * kSignalKinds * n.
+EXPERTD_HD constexpr int SignalIndex(int lane, Signal kind, int rank) {
+  return (rank * kLanes + lane) * kSignalKinds + static_cast<int>(kind);
+}
+
+/// What a lane of a relayed group keeps. See kernels/relay/.
+struct RelayLane {
+  /// The last meeting of the grid that each block has reached, and that the leader has ended.
+  alignas(128) uint64_t arrived[kMaxSms];
+  alignas(128) uint64_t released;
+  /// By source: the last value of its node batch's signal, for the other ranks of the node.
+  alignas(128) uint64_t landed[kMaxRanks];
+  /// By rank: nonzero if the current operation goes without it.
+  int32_t missing[kMaxRanks];
+};
+
+/// The nodes of a group. Each is a run of consecutive ranks.
+struct NodeTable {
+  int16_t first[kMaxRanks + 1];
+  int16_t of[kMaxRanks];
+};
+
+struct Control {
+  /// Nonzero once any rank has given up a wait; see Revoke().
+  alignas(128) uint64_t revocation;
+  /// Names the group and its epoch: the same on all ranks, and not negative. Handles carry it.
+  int32_t origin;
+  alignas(128) Orders orders;
+  /// Failures that this rank has put on its board.
+  alignas(128) uint64_t failures;
+  /// By peer: how long this rank's operations have waited for it.
+  alignas(128) uint64_t waited_ns[kMaxRanks];
+  /// The offset in this struct of the doorbell that was rung last.
+  alignas(128) uint64_t last_rung;
+  LaneControl lanes[kLanes];
+
+  /// By SignalIndex() of the sender: what has arrived. By that of the receiver: what was last sent.
+  alignas(128) uint64_t signals[kSignals];
+  uint64_t signalled[kSignals];
+  /// By rank: 1 once a kernel of this rank has stopped waiting for it, under the policy `mask`.
+  int32_t masked[kMaxRanks];
+  NodeTable nodes;
+  RelayLane relay[kLanes];
+  RingCursor ring_cursors[kRings];
+};
+
+constexpr uint64_t kRecordsOffset = AlignUp(sizeof(Control), 4096);
+constexpr uint64_t kControlBytes = AlignUp(kRecordsOffset + sizeof(Records), 4096);
+constexpr uint64_t kSlotAlignment = 256;
+constexpr uint64_t kHeapAlignment = 256;
+/// The allocation granularity of CUDA's virtual memory management.
+constexpr uint64_t kWindowAlignment = uint64_t{2} << 20;
+
+/// What a group does when it loses a rank.
+enum class Policy : int32_t { kFail, kMask };
+
+constexpr uint64_t kLeastPacketBytes = uint64_t{32} << 10;
+constexpr uint64_t kMaxPacketBytes = uint64_t{1} << 20;
+constexpr uint64_t kMaxMarkedBytes = uint64_t{2} << 20;
+
+/// Precedes each message in a pipe.
+constexpr uint64_t kPipeHeaderBytes = 256;
+
+/// The same for every rank of a group. `slot_bytes` is a multiple of kSlotAlignment.
+struct WindowLayout {
+  int32_t ranks;
+  uint64_t slot_bytes;
+  uint64_t heap_bytes;
+  int32_t nodes = 1;
+  Policy policy = Policy::kFail;
+  /// The largest message of a pipeline, a multiple of kSlotAlignment, and how many may be in flight
+  /// from one rank to another.
+  uint64_t pipe_bytes = 0;
+  int32_t pipe_depth = 0;
+  bool high_throughput_only = false;
+
+  /// Whether the group runs the protocol of kernels/relay/.
+  EXPERTD_HD bool relayed() const { return nodes > 1; }
+  EXPERTD_HD bool has_inboxes() const { return !relayed() && !high_throughput_only; }
+  EXPERTD_HD bool masks() const { return policy == Policy::kMask; }
+  /// How many of the protocols its commands can take.
+  EXPERTD_HD int protocols() const { return has_inboxes() ? kProtocols : 1; }
+
+  /// The slot that only `source` writes. A rank's slot in its own window is its outbox.
+  EXPERTD_HD uint64_t slot_offset(int lane, uint64_t step, int source) const {
+    const int set = lane * kDepth + static_cast<int>(step % kDepth);
+    return kControlBytes + static_cast<uint64_t>(set * ranks + source) * slot_bytes;
+  }
+  /// The place that only `source` writes for its message number `message`.
+  EXPERTD_HD uint64_t pipe_offset(int source, uint64_t message) const {
+    return slot_offset(kLanes, 0, 0) +
+           (source * pipe_depth + message % pipe_depth) * (kPipeHeaderBytes + pipe_bytes);
+  }
+  /// The size of all slots and pipes. Where a group spans nodes, as much again follows them: what
+  /// goes to a rank's slot or pipe elsewhere waits this far behind the one that it writes here.
+  EXPERTD_HD uint64_t mailbox_bytes() const {
+    return kLanes * kDepth * ranks * slot_bytes +
+           ranks * pipe_depth * (kPipeHeaderBytes + pipe_bytes);
+  }
+  /// Puts read and write only between kControlBytes and this.
+  EXPERTD_HD uint64_t network_end() const {
+    return kControlBytes + (relayed() ? 2 : 1) * mailbox_bytes();
+  }
+  /// A slot of a relayed group that no other rank touches.
+  EXPERTD_HD uint64_t scratch_offset(int lane, uint64_t step) const {
+    return network_end() + (lane * kDepth + step % kDepth) * slot_bytes;
+  }
+  /// On one node each slot has an inbox beside it, of packets and then marked rows. Both grow with
+  /// the slots up to a limit, which falls as a group grows beyond eight ranks.
+  EXPERTD_HD uint64_t packet_bytes() const {
+    const uint64_t most = kMaxPacketBytes >> BitWidth((ranks - 1) / 8);
+    return AlignUp(kLeastPacketBytes + Min(slot_bytes / 16, most), kSlotAlignment);
+  }
+  EXPERTD_HD uint64_t marked_bytes() const {
+    return Min(slot_bytes - kSlotAlignment, kMaxMarkedBytes >> BitWidth((ranks - 1) / 8));
+  }
+  EXPERTD_HD uint64_t inbox_bytes() const {
+    return has_inboxes() ? packet_bytes() + marked_bytes() : 0;
+  }
+  EXPERTD_HD uint64_t inbox_offset(int lane, uint64_t step, int source) const {
+    const int set = lane * kDepth + static_cast<int>(step % kDepth);
+    return scratch_offset(relayed() ? kLanes : 0, 0) + (set * ranks + source) * inbox_bytes();
+  }
+  EXPERTD_HD uint64_t heap_offset() const { return inbox_offset(kLanes, 0, 0); }
+  EXPERTD_HD uint64_t bytes() const {
+    return AlignUp(heap_offset() + heap_bytes, kWindowAlignment);
+  }
+};
+
+/// A rank's view of its group, in the addresses of the process that runs its kernels.
+struct View {
+  /// Where the window of rank 0 would be. Those of this node are mapped, `window_bytes` apart.
+  std::byte* windows;
+  /// layout.bytes()
+  uint64_t window_bytes;
+  WindowLayout layout;
+  int32_t rank;
+  Board* board;
+  /// How many ranks of other nodes come before this node's, and behind them.
+  int32_t ranks_before = 0;
+  int32_t ranks_behind = 0;
+
+  /// `mapped` is where the window of the node's first rank is.
+  void SetWindows(std::byte* mapped) {
+    const uint64_t origin = reinterpret_cast<uint64_t>(mapped) - ranks_before * window_bytes;
+    windows = reinterpret_cast<std::byte*>(origin);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  EXPERTD_HD int ranks() const { return layout.ranks; }
+  EXPERTD_HD int first_local() const { return ranks_before; }
+  EXPERTD_HD int locals() const { return ranks() - ranks_before - ranks_behind; }
+  EXPERTD_HD bool is_local(int other) const { return InRange(other - ranks_before, locals()); }
+  EXPERTD_HD std::byte* window(int of) const { return InGlobalMemory(windows + of * window_bytes); }
+  EXPERTD_HD std::byte* heap() const { return window(rank) + layout.heap_offset(); }
+  EXPERTD_HD Control& control(int of) const { return *At<Control>(window(of), 0); }
+  EXPERTD_HD Records& records() const { return *At<Records>(window(rank), kRecordsOffset); }
+};
+
+}  // namespace expertd

@@ -1,0 +1,31 @@
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/threads.cuh"
+#include "kernels/protocol/doorbell_kernel.h"
+
+namespace expertd::gpu {
+namespace {
+
+struct Warp : ThreadsOf<1> {
+  __device__ static void Sync() { __syncwarp(); }
+
+  /// All that the stream has written is visible on this GPU before a kernel starts.
+  __device__ static void PublishWord(uint64_t& word, uint64_t value) {
+    StoreRelaxed<Scope::kGpu>(word, value);
+  }
+  __device__ static void Wake(uint64_t& word, uint64_t value) { StoreRelaxed(word, value); }
+};
+
+__global__ void __launch_bounds__(kWarpSize)
+    expertd_ring(const __grid_constant__ View view, const __grid_constant__ Ringing ringing) {
+  __shared__ RingState state;
+  Warp team;
+  DoorbellKernel doorbell_kernel(team, view, ringing, state);
+  ptx::AwaitEarlierKernel();
+  doorbell_kernel.Run();
+}
+
+}  // namespace
+
+Kernel RingKernel() { return {reinterpret_cast<const void*>(expertd_ring), kWarpSize, 0}; }
+
+}  // namespace expertd::gpu

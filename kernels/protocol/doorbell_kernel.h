@@ -1,0 +1,190 @@
+// The doorbell kernel: a small kernel on the worker's stream, which hands a command to a persistent
+// kernel and holds the stream meanwhile. doorbell.h has the other side.
+//
+// The doorbell kernel of a command that `starts` lets the stream go once the inputs have been read.
+// The doorbell kernel of its receive half then only waits, unless the engine has left that half
+// undone.
+#pragma once
+
+#include "kernels/protocol/abandon.h"
+#include "kernels/protocol/doorbell.h"
+
+namespace expertd {
+
+/// What a doorbell kernel is launched with.
+struct Ringing {
+  /// With references.
+  Command command;
+  int32_t lane;
+  Protocol protocol;
+  /// The doorbell kernel's own addresses of the buffers, for marking the results of a command that
+  /// is not served.
+  uint64_t addresses[kBuffers];
+  /// Not 0, and the same for a command that `starts` and for its receive half.
+  uint64_t fingerprint;
+  /// For Board::ended, unless it is 0.
+  uint64_t ticket;
+};
+
+/// A doorbell kernel's shared memory.
+struct RingState {
+  enum Next : int32_t { kEnd, kRing, kMarkResults };
+
+  Next next;
+  uint64_t bell;
+  /// What a Started would note of this command.
+  Started before;
+  uint32_t words[Doorbell::kWords];
+};
+
+template <class Team>
+class DoorbellKernel {
+ public:
+  EXPERTD_HD DoorbellKernel(Team& team, const View& view, const Ringing& ringing, RingState& state)
+      : team_(team),
+        view_(view),
+        ringing_(ringing),
+        command_(ringing.command),
+        state_(state),
+        lane_(view.control(view.rank).lanes[ringing.lane]),
+        doorbell_(lane_.doorbells[ringing.protocol]) {
+    // A GPU reads its parameters a word at a time, and can do so while the kernel in front runs.
+    ForEach(team, Doorbell::kWords, [&](int i) { state.words[i] = WordOf<uint32_t>(command_, i); });
+  }
+
+  /// One block calls this. team.PublishWord() stores a word behind all that the stream has written,
+  /// and team.Wake() stores one that a parked kernel may be waiting on.
+  EXPERTD_HD void Run() {
+    const bool leads = team_.thread() == 0;
+    if (leads) state_.next = Approach();
+    team_.Sync();
+    if (state_.next == RingState::kRing) {
+      Publish();
+      team_.Sync();
+      if (leads) state_.next = AwaitAnswer();
+      team_.Sync();
+    }
+    if (EXPERTD_RARELY(state_.next == RingState::kMarkResults)) {
+      MarkUnserved(view_, command_, ringing_.addresses, team_.thread(), team_.threads());
+    }
+    // The engine may still be at work on a command that has started.
+    if (leads && ringing_.ticket != 0 && lane_.started.fingerprint == 0) {
+      StoreRelaxed(view_.board->ended[ringing_.lane], ringing_.ticket);
+    }
+  }
+
+ private:
+  /// What Watch() waits for. With the first two the doorbell kernel ends then.
+  enum Until { kSent, kEnded, kMayRing };
+
+  /// Takes a ring, unless the lane cannot have the command or needs none for it.
+  EXPERTD_HD RingState::Next Approach() {
+    const bool may_follow = command_.phase == Phase::kReceive;
+    const Revocation abandoned{LoadRelaxed<Scope::kGpu>(lane_.abandoned)};
+    const Started started = lane_.started;
+    const uint64_t done = LoadRelaxed<Scope::kGpu>(doorbell_.done);
+    // A command that has started may be writing this. A GPU loads it all the same, so that this
+    // load does not wait for the other.
+    const uint64_t sequence =
+        kOnGpu || started.fingerprint == 0 ? LoadRelaxed<Scope::kGpu>(lane_.state.sequence) : 0;
+    // Ringing at once, and taking that back in the rare cases, spares a wait for those loads.
+    if (!may_follow) TakeRing();
+    state_.before = {ringing_.fingerprint, done,
+                     started.fingerprint != 0 ? started.sequence : sequence};
+    if (EXPERTD_RARELY(abandoned || (started.fingerprint != 0 && !may_follow))) {
+      if (!may_follow) AddRelaxed<Scope::kGpu>(doorbell_.bell, 0 - kOneRing);
+      if (abandoned) return Fail(abandoned.fault(), state_.before);
+      const bool may_pass = IsPipe(command_.op) || command_.op == Op::kPing;
+      return may_pass ? Pass(started) : Fail({Cause::kReceiveMissing}, started);
+    }
+    if (started.fingerprint != 0) return Follow(started);
+    if (may_follow) TakeRing();
+    return RingState::kRing;
+  }
+
+  /// A message or a ping between the halves of a command that has started. They have a doorbell of
+  /// their own, but one lane's commands may not run side by side.
+  EXPERTD_HD RingState::Next Pass(const Started& started) {
+    Headway headway{};
+    if (const Revocation given_up = Watch(kLowLatency, started.done, kMayRing, headway)) {
+      return Fail(given_up.fault(), started);
+    }
+    TakeRing();
+    return RingState::kRing;
+  }
+
+  /// The receive half of a command that has started.
+  EXPERTD_HD RingState::Next Follow(const Started& started) {
+    Headway headway{};
+    lane_.started.fingerprint = 0;
+    if (const Revocation given_up = Watch(kLowLatency, started.done, kEnded, headway)) {
+      return Fail(given_up.fault(), started);
+    }
+    if (!headway.halted()) {
+      return started.fingerprint == ringing_.fingerprint ? RingState::kEnd
+                                                         : Fail({Cause::kSendMissing}, started);
+    }
+    state_.before.done = LoadRelaxed<Scope::kGpu>(doorbell_.done);
+    TakeRing();
+    return RingState::kRing;
+  }
+
+  EXPERTD_HD void TakeRing() {
+    state_.bell = AddRelaxed<Scope::kGpu>(doorbell_.bell, kOneRing) + kOneRing;
+  }
+
+  EXPERTD_HD void Publish() {
+    if (team_.thread() == 0) {
+      StoreRelaxed<Scope::kGpu>(view_.control(view_.rank).last_rung, OffsetOf(view_, doorbell_));
+      team_.Wake(doorbell_.wake, GenerationOf(state_.bell));
+    }
+    for (int i = team_.thread(); i < Doorbell::kWords; i += team_.threads()) {
+      team_.PublishWord(doorbell_.command[i], TagOf(state_.bell) | state_.words[i]);
+    }
+  }
+
+  EXPERTD_HD RingState::Next AwaitAnswer() {
+    const bool starts = command_.starts != 0;
+    Headway headway{};
+    if (const Revocation given_up =
+            Watch(ringing_.protocol, state_.before.done, starts ? kSent : kEnded, headway)) {
+      return Fail(given_up.fault(), state_.before);
+    }
+    if (EXPERTD_RARELY(headway.refused())) return RingState::kMarkResults;
+    if (starts) lane_.started = state_.before;
+    return RingState::kEnd;
+  }
+
+  /// Waits until the command that found Doorbell::done at `before` has ended, or has only sent.
+  EXPERTD_HD Revocation Watch(Protocol protocol, uint64_t before, Until until, Headway& headway) {
+    const bool until_sent = until == kSent;
+    const uint64_t& done = lane_.doorbells[protocol].done;
+    const auto look = [&] { return headway = {LoadAcquire<Scope::kGpu>(done) - before}; };
+    const Revocation given_up = Await(team_, view_, ringing_.lane, -1, [&] {
+      // The stream's next kernel may be launched once this wait can end with no more SMs, neither
+      // for the engine nor for a peer on the same GPU.
+      if (look().begun() && until != kMayRing &&
+          (until_sent || headway.goes_on() || (headway.ended_shares() != 0 && !headway.halted()))) {
+        team_.NearsEnd();
+      }
+      return headway.ended() || (until_sent && headway.sent());
+    });
+    if (EXPERTD_RARELY(given_up)) Abandon(team_, lane_, given_up, [&] { return look().ended(); });
+    return given_up;
+  }
+
+  EXPERTD_HD RingState::Next Fail(const Fault& fault, const Started& at) {
+    PostFailure(view_, {fault, command_.op, ringing_.lane, at.sequence});
+    return RingState::kMarkResults;
+  }
+
+  Team& team_;
+  const View& view_;
+  const Ringing& ringing_;
+  const Command& command_;
+  RingState& state_;
+  LaneControl& lane_;
+  Doorbell& doorbell_;
+};
+
+}  // namespace expertd

@@ -1,0 +1,128 @@
+// How the blocks of a rank keep in step. Block 0 leads: it alone signals and waits for other ranks,
+// so that the whole grid has one view of who is missing.
+#pragma once
+
+#include "kernels/protocol/work.h"
+#include "kernels/relay/context.h"
+
+namespace expertd {
+
+/// Ends a wait of the whole block. `given_up` is this thread's part in it.
+template <class Context>
+EXPERTD_HD void Settle(Context& c, Revocation given_up) {
+  if (given_up) c.Fail(given_up.fault());
+  c.broken |= c.team.SyncAny(static_cast<bool>(given_up));
+}
+
+// The waits are functions of their own: there are dozens, and each would be a copy of Await().
+
+/// Waits for another block, which does not come if it has found the group broken.
+template <class Team>
+EXPERTD_COLD Revocation AwaitBlock(Team team, const View& view, int lane, const uint64_t& word,
+                                   uint64_t barrier) {
+  Revocation revoked;
+  const Revocation given_up = Await(team, view, lane, -1, [&] {
+    revoked.word = LoadRelaxed(view.control(view.rank).revocation);
+    return LoadAcquire<Scope::kGpu>(word) >= barrier || revoked;
+  });
+  return given_up ? given_up : revoked;
+}
+
+/// The number of grid barriers that the lane has passed. A relayed group has no zero-copy calls, so
+/// their counter is free for this.
+template <class Context>
+EXPERTD_HD uint64_t& GridBarriers(Context& c) {
+  return c.state.zero_copy_calls;
+}
+
+/// After this, all that the grid has done is in place for the leader. Others do not wait. Returns
+/// whether this block leads and can go on.
+template <class Context>
+EXPERTD_HD bool GridArrive(Context& c) {
+  if (c.broken) return false;
+  c.team.DrainRows();
+  c.team.Sync();
+  const uint64_t barrier = ++GridBarriers(c);
+  uint64_t* arrived = c.relay_lane(c.rank()).arrived;
+  if (!c.leads()) {
+    if (c.team.thread() == 0) StoreRelease<Scope::kGpu>(arrived[c.team.block()], barrier);
+    return false;
+  }
+  Revocation given_up;
+  ForEach(c.team, c.team.blocks() - 1, [&](int i) {
+    if (!given_up) given_up = AwaitBlock(c.team, c.view, c.command.lane, arrived[i + 1], barrier);
+  });
+  Settle(c, given_up);
+  return !c.broken;
+}
+
+/// After this, all that the leader has done or seen is in place for the grid. Returns whether the
+/// block can go on.
+template <class Context>
+EXPERTD_HD bool GridRelease(Context& c) {
+  if (c.broken) return false;
+  const uint64_t barrier = ++GridBarriers(c);
+  uint64_t& released = c.relay_lane(c.rank()).released;
+  Revocation given_up;
+  if (c.leads()) c.team.Sync();
+  if (c.team.thread() == 0) {
+    if (c.leads()) StoreRelease<Scope::kGpu>(released, barrier);
+    if (!c.leads()) given_up = AwaitBlock(c.team, c.view, c.command.lane, released, barrier);
+  }
+  Settle(c, given_up);
+  c.team.FenceRows();
+  return !c.broken;
+}
+
+/// The leader starts an operation without the ranks that are masked.
+template <class Context>
+EXPERTD_HD void LoadMask(Context& c) {
+  if (!c.masks() || !c.leads()) return;
+  RelayLane& lane = c.relay_lane(c.rank());
+  ForEach(c.team, c.ranks(),
+          [&](int rank) { lane.missing[rank] = LoadAlike(c.view.control(c.rank()).masked[rank]); });
+  c.team.Sync();
+}
+
+/// One of the leader's threads waits until the signal of `source` has reached `value`: here if
+/// `via` is the source, else at that relay. If the source is masked, the operation goes without it.
+template <class Team, class Port>
+EXPERTD_COLD Revocation AwaitSource(Team team, Port& port, const View& view, int lane, Signal kind,
+                                    int source, int via, uint64_t value) {
+  const Revocation given_up = Await(team, view, lane, via, [&] {
+    return (via == source ? LoadSignal(port, view, lane, kind, source)
+                          : LoadAcquire(view.control(via).relay[lane].landed[source])) >= value;
+  });
+  if (!given_up || LoadRevocation(view)) return given_up;
+  Control& own = view.control(view.rank);
+  own.relay[lane].missing[source] = 1;
+  StoreAlike(own.masked[source], 1);
+  return {};
+}
+
+/// Has the leader call act(kind, rank), which returns a Revocation, for each of kKinds kinds of
+/// send and each rank that is not missing. Each send ends in a system fence of 2 to 4 microseconds,
+/// and divergent threads run theirs serially. So a warp gets one kind of send, either to ranks of
+/// this node or to the others.
+template <int kKinds, class Context, class Act>
+EXPERTD_HD void SendToRanks(Context& c, Act act) {
+  if (!c.leads() || c.broken) return;
+  constexpr int kWays = 2 * kKinds;
+  Revocation given_up;
+  EXPERTD_ROLLED
+  for (int turn = c.team.warp(); !given_up; turn += c.team.warps()) {
+    const int rank = turn / kWays * c.team.warp_size() + c.team.lane_id();
+    if (rank >= c.ranks()) break;
+    if (c.view.is_local(rank) == (turn % 2 != 0) && !c.lacks(rank))
+      given_up = act(turn % kWays / 2, rank);
+  }
+  Settle(c, given_up);
+}
+
+/// The same for one kind: act(rank).
+template <class Context, class Act>
+EXPERTD_HD void ForEachPresent(Context& c, Act act) {
+  SendToRanks<1>(c, [&](int, int rank) { return act(rank); });
+}
+
+}  // namespace expertd
