@@ -18,6 +18,7 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--data-parallel-rank", type=int, dest="rank")
 parser.add_argument("--api-key")
 parser.add_argument("--failing-rank", type=int, default=-1)
+parser.add_argument("--rank-that-stops-badly", type=int, default=-1)
 options, _ = parser.parse_known_args(sys.argv[sys.argv.index("serve") + 1 :])
 engine = {"id": options.rank, "status": "healthy"}
 
@@ -58,5 +59,5 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 if options.rank == options.failing_rank:
     sys.exit(9)
-signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+signal.signal(signal.SIGTERM, lambda *_: os._exit(options.rank == options.rank_that_stops_badly))
 http.server.HTTPServer(("127.0.0.1", options.port), Handler).serve_forever()

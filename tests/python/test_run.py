@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -177,6 +178,16 @@ def test_a_stall_is_retried_a_death_scaled_down_and_one_port_serves_throughout(t
         run.process.terminate()
         assert run.process.wait(60) == 0
         assert run.servers_end()
+
+
+def test_a_stop_that_was_asked_for_succeeds_although_a_server_fails_in_it(tmp_path):
+    with surviving(tmp_path, "--rank-that-stops-badly=1") as run:
+        run.await_ready()
+        run.process.terminate()
+        assert run.process.wait(60) == 0
+        assert run.servers_end()
+        told = re.findall(r"rank (\d) has stopped with status (\d+)", run.process.stderr.read())
+        assert told == [("1", "1")]
 
 
 def test_only_a_death_in_the_deployments_own_groups_counts(tmp_path):

@@ -66,7 +66,12 @@ def _supervise(command: VllmCommand, losses: int, timeout: float) -> int:
             note(f"{len(servers)} ranks serve on port {command.port}, and may lose {losses}")
             driver.run()
         except Signalled:
-            return processes.wait()
+            # Servers that stop together see their peers vanish in the middle of a step, so one
+            # that fails now does not make the stop a failure.
+            for rank, status in processes.wait().items():
+                if status:
+                    note(f"the server of rank {rank} has stopped with status {status}")
+            return 0
 
 
 def _run(options: argparse.Namespace, timeout: float) -> int:

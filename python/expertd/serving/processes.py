@@ -68,15 +68,15 @@ class Processes:
         codes = (process.poll() for process in self._running.values())
         return next((_shell_status(code) for code in codes if code is not None), None)
 
-    def wait(self) -> int:
-        """The status of the first server that fails to end well, of those that were not lost."""
-        codes = [process.wait() for process in self._running.values()]
-        return next((_shell_status(code) for code in codes if code), 0)
+    def wait(self) -> dict[int, int]:
+        """The exit status of each rank's server, of those that were not lost."""
+        return {rank: _shell_status(process.wait()) for rank, process in self._running.items()}
 
     def kill(self, rank: int) -> None:
-        process = self._running.pop(rank)
+        # Signalled can be raised between any two lines, so the server is forgotten only once dead.
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(self._running[rank].pid, signal.SIGKILL)
+        process = self._running.pop(rank)
         # A process that holds a GPU can take seconds to end, which the survivors must not wait for.
         threading.Thread(target=process.wait, daemon=True).start()
 
