@@ -21,12 +21,13 @@ struct NcclNet {
              ncclGin_CounterInc{counter});
   }
 
-  /// An empty put, as ncclGin::signal takes no counter.
-  __device__ __noinline__ void Signal(int context, int member, ncclGinCounter_t counter,
-                                      ncclGinSignal_t signal, uint64_t rise) const {
+  /// A bare signal is an empty put too, as ncclGin::signal takes no counter.
+  __device__ __noinline__ void PutAndSignal(int context, int member, ncclGinCounter_t counter,
+                                            uint64_t to, uint64_t from, uint64_t bytes,
+                                            ncclGinSignal_t signal, uint64_t rise) const {
     ncclGin(comm, context)
-        .put(ncclTeamWorld(comm), member, window, 0, window, 0, 0, ncclGin_SignalAdd{signal, rise},
-             ncclGin_CounterInc{counter});
+        .put(ncclTeamWorld(comm), member, window, to, window, from, bytes,
+             ncclGin_SignalAdd{signal, rise}, ncclGin_CounterInc{counter});
   }
 
   __device__ uint64_t ReadSignal(int context, ncclGinSignal_t signal) const {

@@ -3,13 +3,14 @@
 // A Net has
 //
 //   void Put(context, member, counter, to, from, bytes)
-//   void Signal(context, member, counter, signal, rise)
+//   void PutAndSignal(context, member, counter, to, from, bytes, signal, rise)
 //   uint64_t ReadSignal(context, signal)
 //   uint64_t ReadCounter(context, counter)
 //
 // Each context has its own signals and counters, and its own queue to each member. An operation
 // adds 1 to its counter when it finishes: a put when its source has been read, a signal when the
-// peer's NIC has acknowledged it. A signal arrives behind the earlier operations of its queue.
+// peer's NIC has acknowledged it. A signal arrives behind its own put, which may be empty, and the
+// earlier operations of its queue.
 #pragma once
 
 #include "kernels/net/gin_credits.h"
@@ -47,32 +48,43 @@ struct GinPortOver {
   int32_t contexts;
   GinCredits credits;
 
-  /// Nothing orders two contexts, so all that a lane sends between two ranks takes one.
-  EXPERTD_HD int ContextFor(int lane, int rank, int other) const {
-    return (lane + rank + other) % contexts;
+  /// Nothing orders two contexts, so all that a lane sends between two ranks takes one, which both
+  /// can name. NCCL gives context n the NIC n mod their count. Rows travel within a rail, so the
+  /// context changes from one rail to the next, and from one of a rank's peers to the next.
+  EXPERTD_HD int ContextFor(int lane, int rank, int other, const NodeTable& nodes) const {
+    const uint32_t turn = lane + Min(rank, other) + nodes.of[rank] + nodes.of[other];
+    return static_cast<int>(turn % static_cast<uint32_t>(contexts));
   }
 
   template <class Team>
   EXPERTD_HD Revocation Put(Team& team, const View& view, const expertd::Put& put) const {
-    const Queue queue{put.peer, ContextFor(put.lane, view.rank, put.peer)};
+    const Queue queue = QueueTo(view, put.lane, put.peer);
     return Post(team, view, put.lane, queue, [&](int member, int counter) {
       net.Put(queue.context, member, counter, put.to, put.from, put.bytes);
-      AddRelaxed<Scope::kGpu>(link(queue).put_bytes, put.bytes);
-      AddRelaxed<Scope::kGpu>(link(queue).puts, 1);
+      CountPut(queue, put);
     });
   }
 
   template <class Team>
   EXPERTD_HD Revocation Raise(Team& team, const View& view, const expertd::Raise& raise) const {
-    const Queue queue{raise.peer, ContextFor(raise.lane, view.rank, raise.peer)};
+    return PutAndRaise(team, view, {raise.lane, raise.peer}, raise);
+  }
+
+  /// One operation in place of two, which takes half the credit and half the work requests.
+  template <class Team>
+  EXPERTD_HD Revocation PutAndRaise(Team& team, const View& view, const expertd::Put& put,
+                                    const expertd::Raise& raise) const {
+    const Queue queue = QueueTo(view, raise.lane, raise.peer);
     return Post(team, view, raise.lane, queue, [&](int member, int counter) {
-      net.Signal(queue.context, member, counter, raise.index, raise.rise);
+      net.PutAndSignal(queue.context, member, counter, put.to, put.from, put.bytes, raise.index,
+                       raise.rise);
+      if (put.bytes != 0) CountPut(queue, put);
       AddRelaxed<Scope::kGpu>(link(queue).signals, 1);
     });
   }
 
   EXPERTD_HD uint64_t ReadSignal(const View& view, int lane, int source, int index) const {
-    return net.ReadSignal(ContextFor(lane, view.rank, source), index);
+    return net.ReadSignal(QueueTo(view, lane, source).context, index);
   }
 
   /// GIN's flush has no bound and says nothing of arrival. This puts a signal behind all that each
@@ -81,7 +93,7 @@ struct GinPortOver {
   EXPERTD_HD Revocation Quiet(Team& team, const View& view, int lane) const {
     const Revocation given_up = ForUsedQueues(view, [&](Queue queue) {
       return Post(team, view, lane, queue, [&](int member, int counter) {
-        net.Signal(queue.context, member, counter, GinSignals(view.ranks()) - 1, 1);
+        net.PutAndSignal(queue.context, member, counter, 0, 0, 0, GinSignals(view.ranks()) - 1, 1);
       });
     });
     if (given_up) return given_up;
@@ -109,8 +121,15 @@ struct GinPortOver {
     int context;
   };
 
+  EXPERTD_HD Queue QueueTo(const View& view, int lane, int peer) const {
+    return {peer, ContextFor(lane, view.rank, peer, view.control(view.rank).nodes)};
+  }
   EXPERTD_HD GinLink& link(Queue queue) const {
     return links[queue.peer * contexts + queue.context];
+  }
+  EXPERTD_HD void CountPut(Queue queue, const expertd::Put& put) const {
+    AddRelaxed<Scope::kGpu>(link(queue).put_bytes, put.bytes);
+    AddRelaxed<Scope::kGpu>(link(queue).puts, 1);
   }
   EXPERTD_HD static int CounterFor(Queue queue, int64_t batch) {
     return queue.peer * GinCredits::kCounters + GinCredits::CounterOf(batch);
@@ -126,7 +145,7 @@ struct GinPortOver {
   EXPERTD_HD Revocation ForUsedQueues(const View& view, Visit visit) const {
     EXPERTD_ROLLED
     for (int i = 0; i < view.ranks() * kLanes; ++i) {
-      const Queue queue{i / kLanes, ContextFor(i % kLanes, view.rank, i / kLanes)};
+      const Queue queue = QueueTo(view, i % kLanes, i / kLanes);
       if (LoadRelaxed<Scope::kGpu>(link(queue).member) == 0) continue;
       if (LoadRelaxed<Scope::kGpu>(link(queue).tickets) == 0) continue;
       if (const Revocation given_up = visit(queue)) return given_up;

@@ -54,7 +54,8 @@ TEST(GinGpu, QuietAndFlushWaitForASlowContextWithNoKernelOnThePeer) {
   Rig::Run(3, [](Rig& rig) {
     setenv(loopback::kDelaysVariable, "0,0,1000,0", 1);
     ASSERT_OK(rig.Connect());
-    ASSERT_EQ(rig.network().port().ContextFor(1, 0, 1), 2);
+    const NodeTable nodes{.of = {0, 1, 2}};
+    ASSERT_EQ(rig.network().port().ContextFor(1, 0, 1, nodes), 2);
     if (rig.rank() == 0) {
       for (const int lane : {0, 1}) EXPECT_FALSE(rig.Do({kPut, lane, 0b010, 8}));
       EXPECT_FALSE(rig.Do({kQuiet}));
@@ -62,7 +63,7 @@ TEST(GinGpu, QuietAndFlushWaitForASlowContextWithNoKernelOnThePeer) {
     rig.Meet();
     EXPECT_TRUE(rig.rank() != 1 || (rig.HasArrived(0, 0, 8) && rig.HasArrived(1, 0, 8)));
 
-    ASSERT_EQ(rig.network().port().ContextFor(0, 0, 2), 2);
+    ASSERT_EQ(rig.network().port().ContextFor(0, 0, 2, nodes), 2);
     if (rig.rank() == 0) {
       EXPECT_FALSE(rig.Do({kPut, 0, 0b100, 8}));
       EXPECT_OK(rig.network().Flush(SteadyNow() + absl::Seconds(20)));

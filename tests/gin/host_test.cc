@@ -1,5 +1,6 @@
 // The engine's side, with a library that stands in for NCCL. It needs no GPU.
 #include <dlfcn.h>
+#include <infiniband/verbs.h>
 
 #include "absl/strings/str_cat.h"
 #include "base/clock.h"
@@ -49,15 +50,30 @@ class GinHost : public testing::Test {
   const Mapping window_ = std::make_shared<std::byte>();
 };
 
-TEST_F(GinHost, OtherReleaseIsRefusedWithBothVersions) {
+TEST_F(GinHost, AnEarlierReleaseIsRefusedWithBothVersions) {
   const std::string built = absl::StrCat(NCCL_MAJOR, ".", NCCL_MINOR, ".", NCCL_PATCH);
-  for (const auto& [code, text] :
-       {std::pair{22703, "2.27.3"}, {29901, "2.99.1"}, {2804, "2.8.4"}}) {
+  for (const auto& [code, text] : {std::pair{22703, "2.27.3"}, {2804, "2.8.4"}}) {
     fake_.version = code;
     EXPECT_TRUE(Fails(Library::Load(path_), {text, built}));
   }
-  fake_.version = NCCL_VERSION_CODE + 1;
-  EXPECT_TRUE(Fails(Library::Load(path_), {built}));
+}
+
+TEST_F(GinHost, ALaterReleaseServesOnlyABuildWhoseQueuesItCanLayOut) {
+  EXPECT_TRUE(gin::IsCompatible(23007, 23207));
+  EXPECT_FALSE(gin::IsCompatible(23007, 23005));
+  EXPECT_FALSE(gin::IsCompatible(22809, 23007));
+  fake_.version = 29901;
+  const absl::StatusOr<Library> library = Library::Load(path_);
+  EXPECT_EQ(library.ok(), NCCL_VERSION_CODE >= 23005);
+  EXPECT_TRUE(library.ok() ? library->version == 29901 : Fails(library, {"2.99.1"}));
+}
+
+TEST_F(GinHost, PortsWithSmallPacketsAreRefusedUnlessNcclsProxyIsChosen) {
+  verbs::Route route{.port = {.nic = "mlx5_3", .number = 1, .mtu = IBV_MTU_1024}};
+  EXPECT_TRUE(Fails(gin::CheckMtu(route, {}), {"mlx5_3 port 1", "1024", "NCCL_GIN_TYPE=2"}));
+  EXPECT_OK(gin::CheckMtu(route, "2"));
+  route.port.mtu = IBV_MTU_4096;
+  EXPECT_OK(gin::CheckMtu(route, {}));
 }
 
 TEST_F(GinHost, MissingOrForeignLibraryIsNamed) {

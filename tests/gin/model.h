@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <random>
 #include <utility>
 #include <vector>
@@ -28,8 +29,9 @@ class GinModel {
     int counter;
     /// -1 in a put.
     int signal;
-    /// A put's offset, or a signal's rise.
-    uint64_t value;
+    uint64_t rise;
+    /// Where its put goes, unless that is empty.
+    std::optional<uint64_t> to;
     bool finished = false;
     bool arrived = false;
   };
@@ -48,10 +50,12 @@ class GinModel {
     int rank;
 
     void Put(int context, int member, int counter, uint64_t to, uint64_t, uint64_t) const {
-      model->Post({rank, member, context}, {counter, -1, to});
+      model->Post({rank, member, context}, {counter, -1, 0, to});
     }
-    void Signal(int context, int member, int counter, int signal, uint64_t rise) const {
-      model->Post({rank, member, context}, {counter, signal, rise});
+    void PutAndSignal(int context, int member, int counter, uint64_t to, uint64_t, uint64_t bytes,
+                      int signal, uint64_t rise) const {
+      model->Post({rank, member, context},
+                  {counter, signal, rise, bytes == 0 ? std::nullopt : std::optional(to)});
     }
     uint64_t ReadSignal(int context, int signal) const {
       return model->signals_[{rank, context, signal}];
@@ -82,6 +86,7 @@ class GinModel {
       rank.board->timeout_ns = 20'000'000;
       for (uint64_t peer = 0; peer < ranks_.size(); ++peer) {
         rank.links.insert(rank.links.end(), contexts, {.member = peer + 1});
+        rank.control->nodes.of[peer] = static_cast<int16_t>(peer);
       }
     }
   }
@@ -99,6 +104,10 @@ class GinModel {
             .board = &board(rank),
             .ranks_before = rank,
             .ranks_behind = layout_.ranks - rank - 1};
+  }
+
+  int ContextFor(int lane, int rank, int peer) {
+    return port(rank).ContextFor(lane, rank, peer, ranks_[rank].control->nodes);
   }
 
   Queue& queue(int rank, int peer, int context) { return queues_[{rank, peer, context}]; }
@@ -144,8 +153,9 @@ class GinModel {
       if (operation.arrived || (!put && i != 0) || random_() % (operation.finished ? 8 : 2) != 0) {
         continue;
       }
-      if (put && operation.finished) ranks_[peer].arrived.push_back(operation.value);
-      if (!put) signals_[{peer, context, operation.signal}] += operation.value;
+      if (operation.to && (operation.finished || !put))
+        ranks_[peer].arrived.push_back(*operation.to);
+      if (!put) signals_[{peer, context, operation.signal}] += operation.rise;
       if (!operation.finished) ++counters_[{rank, context, operation.counter}];
       operation.arrived = operation.finished || !put;
       operation.finished = true;

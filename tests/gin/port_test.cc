@@ -67,15 +67,66 @@ TEST(GinPort, SignalFollowsItsPutsOnEveryContext) {
                        [&] { return ReadControlMessage(model, peer, lane, rank) == 7; }))
         << "from rank " << rank << " to rank " << peer << " on lane " << lane;
     EXPECT_EQ(model.arrived(peer).size(), before + 50);
-    contexts.insert(model.port(rank).ContextFor(lane, rank, peer));
+    contexts.insert(model.ContextFor(lane, rank, peer));
   }
   EXPECT_EQ(contexts.size(), GinModel::kContexts);
+}
+
+TEST(GinPort, RowsOfEachRailAndToEachNodeTakeTurnsOnTheContexts) {
+  constexpr int kRails = 8;
+  constexpr int kContexts = GinModel::kContexts;
+  GinModel model(2);
+  for (const int nodes : {2, 4}) {
+    NodeTable table{};
+    for (int rank = 0; rank < nodes * kRails; ++rank)
+      table.of[rank] = static_cast<int16_t>(rank / kRails);
+    const auto context = [&](int lane, int rail, int node, int other) {
+      return model.port(0).ContextFor(lane, node * kRails + rail, other * kRails + rail, table);
+    };
+    for (int turn = 0; turn < nodes * kLanes; ++turn) {
+      const int node = turn / kLanes;
+      const int lane = turn % kLanes;
+      std::array<int, kContexts> batches{};
+      for (int rail = 0; rail < kRails; ++rail) {
+        std::set<int> own;
+        for (int other = 0; other < nodes; ++other) {
+          if (other == node) continue;
+          const int taken = context(lane, rail, node, other);
+          EXPECT_EQ(taken, context(lane, rail, other, node));
+          // Two GPUs on one switch share its two NICs.
+          EXPECT_NE(taken % 2, context(lane, rail ^ 1, node, other) % 2);
+          own.insert(taken);
+          ++batches[taken];
+        }
+        EXPECT_EQ(own.size(), nodes - 1);
+      }
+      for (const int count : batches) EXPECT_EQ(count, kRails * (nodes - 1) / kContexts);
+    }
+  }
+}
+
+TEST(GinPort, APutAndItsSignalAreOneOperationBehindTheEarlierPuts) {
+  constexpr uint64_t kLast = 1 << 20;
+  const int index = SignalIndex(0, Signal::kControlMessage, 0);
+  for (uint32_t seed = 1; seed <= 20; ++seed) {
+    GinModel model(2, Policy::kFail, seed);
+    ASSERT_FALSE(PutMany(model, 0, 0, 1, 50));
+    ASSERT_FALSE(
+        model.port(0).PutAndRaise(model, model.view(0), {0, 1, kLast, 0, 32}, {0, 1, index, 3, 3}));
+    ASSERT_FALSE(
+        Await(model, model.view(1), 0, 0, [&] { return ReadControlMessage(model, 1, 0, 0) == 3; }));
+    ASSERT_EQ(model.arrived(1).size(), 51);
+    EXPECT_EQ(model.arrived(1).back(), kLast);
+    const GinLink& link = model.links(0, 1)[model.ContextFor(0, 0, 1)];
+    EXPECT_EQ(std::tuple(link.tickets, link.puts, link.put_bytes, link.signals),
+              std::tuple(51, 51, 50 * 16 + 32, 1));
+  }
 }
 
 TEST(GinPort, QuietCoversBothLanesAndASlowContext) {
   for (uint32_t seed = 1; seed <= 40; ++seed) {
     GinModel model(3, Policy::kFail, seed);
-    model.queue(0, 2, model.port(0).ContextFor(1, 0, 2)).held_until = 5'000'000;
+    model.queue(0, 2, model.ContextFor(1, 0, 2)).held_until = 5'000'000;
     // The quiet's own signal falls at each place of a batch.
     for (const int lane : {0, 1}) ASSERT_FALSE(PutMany(model, 0, lane, 1, 100 + seed));
     ASSERT_FALSE(PutMany(model, 0, 1, 2, 5));
@@ -88,7 +139,7 @@ TEST(GinPort, QuietCoversBothLanesAndASlowContext) {
 
 TEST(GinPort, QuietIsNotEndedByTheOtherLanesLaterPuts) {
   GinModel model(3);
-  model.queue(0, 2, model.port(0).ContextFor(1, 0, 2)).first_is_stuck = true;
+  model.queue(0, 2, model.ContextFor(1, 0, 2)).first_is_stuck = true;
   ASSERT_FALSE(PutMany(model, 0, 0, 1, 1));
   // The quiet's signal ends a batch, and the later put begins the next.
   ASSERT_FALSE(PutMany(model, 0, 1, 2, 15));
@@ -122,7 +173,7 @@ TEST(GinPort, DeadPeerEndsAQuiet) {
 
 TEST(GinPort, LaterCompletionsDoNotStandInForAStuckOne) {
   GinModel model(2);
-  model.queue(0, 1, model.port(0).ContextFor(0, 0, 1)).first_is_stuck = true;
+  model.queue(0, 1, model.ContextFor(0, 0, 1)).first_is_stuck = true;
   EXPECT_EQ(PutMany(model, 0, 0, 1).fault().cause, Cause::kTimeout);
   EXPECT_LE(model.max_entries(), GinModel::kDepth);
 }
@@ -131,7 +182,7 @@ TEST(GinPort, NoSignalFollowsAPutThatWasGivenUp) {
   GinModel model(2);
   model.Cut(0, 1);
   ASSERT_TRUE(PutMany(model, 0, 0, 1));
-  model.queue(0, 1, model.port(0).ContextFor(0, 0, 1)).held_until = 0;
+  model.queue(0, 1, model.ContextFor(0, 0, 1)).held_until = 0;
   EXPECT_TRUE(RaiseControlMessage(model, 0, 0, 1));
   for (int i = 0; i < 1000; ++i) model.Pause(0);
   EXPECT_EQ(model.arrived(1).size(), 32);

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <numeric>
 
 #include "base/clock.h"
 #include "tests/support/daemon.h"
@@ -69,7 +70,11 @@ absl::Status Rig::Start() {
 
 absl::Status Rig::Connect(uint32_t members, uint32_t absent, absl::Duration limit) {
   Disconnect();
-  EXPERTD_RETURN_IF_ERROR(InitializeWindow(*backend_, context_->view, 0));
+  // Each rank is a node.
+  std::vector<int> node_starts(worker_.ranks() + 1);
+  std::iota(node_starts.begin(), node_starts.end(), 0);
+  EXPERTD_RETURN_IF_ERROR(
+      InitializeWindow(*backend_, context_->view, 0, {.node_starts = node_starts}));
   if ((members >> rank() & 1) != 0) {
     EXPERTD_ASSIGN_OR_RETURN(const ncclUniqueId id, library_.NewId());
     gin::AddressFor(id).copy(endpoint_addresses_[rank()].data(),

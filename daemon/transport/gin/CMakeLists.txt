@@ -22,7 +22,7 @@ add_library(expertd_gin_network STATIC
   communicator.cc library.cc link_table.cc members.cc network.cc probe.cc settings.cc
   ${PROJECT_SOURCE_DIR}/kernels/cuda/gin_survey_kernel.cu)
 target_link_libraries(expertd_gin_network PUBLIC
-  expertd_nccl_headers expertd_kernels ${CMAKE_DL_LIBS})
+  expertd_nccl_headers expertd_nics)
 
 add_library(expertd_gin STATIC gin.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/gin_kernel.cu)
 target_link_libraries(expertd_gin PRIVATE expertd_gin_network)

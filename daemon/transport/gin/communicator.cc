@@ -24,6 +24,7 @@ ncclDevCommRequirements Requirements(const Communicator::Plan& plan) {
 #endif
 #if NCCL_VERSION_CODE >= NCCL_VERSION(2, 29, 7)
   wanted.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
+  wanted.ginQueueDepth = plan.queue_depth;
 #else
   wanted.ginForceEnable = true;
 #endif

@@ -27,6 +27,8 @@ class Communicator {
     uint64_t window_bytes = 0;
     int signals = 0;
     int counters = 0;
+    /// Entries that each queue is to have, or 0 for NCCL's default.
+    int queue_depth = 0;
     /// Makes the GPU current on the calling thread.
     std::function<absl::Status()> select_device;
     /// How long the destructor waits for NCCL.

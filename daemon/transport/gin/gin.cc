@@ -37,7 +37,7 @@ class GinTransport : public Transport {
   }
 
   std::string description() const override {
-    std::string nccl = absl::StrCat("NCCL ", VersionText(NCCL_VERSION_CODE));
+    std::string nccl = absl::StrCat("NCCL ", VersionText(library_.version));
     if (network() == nullptr) return nccl;
     const GinPort& port = network()->port();
     return absl::StrCat(nccl, ", ", port.contexts, " GIN contexts, up to ",

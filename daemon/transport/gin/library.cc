@@ -40,15 +40,17 @@ absl::StatusOr<Library> Library::Load(const std::string& path) {
   decltype(&::ncclGetVersion) get_version = nullptr;
   file.Find("ncclGetVersion", get_version);
   EXPERTD_RETURN_IF_ERROR(file.status());
-  int version = 0;
-  if (get_version(&version) != ncclSuccess || version != NCCL_VERSION_CODE) {
+  Library library;
+  if (get_version(&library.version) != ncclSuccess ||
+      !IsCompatible(NCCL_VERSION_CODE, library.version)) {
     // Or its kernels would take GPU memory for nothing.
     file.Unload();
+    const bool takes_later = IsCompatible(NCCL_VERSION_CODE, NCCL_VERSION_CODE + 1);
     return absl::FailedPreconditionError(absl::StrCat(
-        path, " is NCCL ", VersionText(version), ", but expertd was built with ", built,
-        "; give that release with --gin-library, or build expertd with this one"));
+        path, " is NCCL ", VersionText(library.version), ", but expertd was built with ", built,
+        "; give that release", takes_later ? " or a later one" : "",
+        " with --gin-library, or build expertd with this one"));
   }
-  Library library;
 #define EXPERTD_FIND(name) file.Find(#name, library.name);
   EXPERTD_NCCL_FUNCTIONS(EXPERTD_FIND)
 #undef EXPERTD_FIND

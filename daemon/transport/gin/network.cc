@@ -1,6 +1,7 @@
 #include "daemon/transport/gin/network.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -42,6 +43,8 @@ absl::StatusOr<std::unique_ptr<Network>> Network::Connect(
   EXPERTD_ASSIGN_OR_RETURN(Communicator::Plan plan, PlanFor(context.backend, context.window_fd,
                                                             view.window_bytes, view.ranks()));
   plan.ids = members.ids;
+  if (settings.queue_depth > Settings().queue_depth)
+    plan.queue_depth = static_cast<int>(std::bit_ceil(settings.queue_depth));
   plan.member = static_cast<int>(self - members.ranks.begin());
 
   std::unique_ptr<Network> network(new Network(context));
