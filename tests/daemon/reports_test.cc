@@ -182,6 +182,36 @@ TEST_F(ReportsTest, SidesSettleAlsoIfOneHadMaskedTheOthersRanksBeforeTheCut) {
   EXPECT_EQ(Side(1), "00011");
 }
 
+TEST_F(ReportsTest, AResetOfTheSmallerSideDrawsNoNodeOutOfTheLarger) {
+  for (const int site : {1, 2}) {
+    WriteOff(0, site);
+    WriteOff(site, 0);
+  }
+  ResetAlone(0);
+  for (const int rank : {2, 3}) sites_[1].SetStage(rank, v1::STAGE_WAITING);
+  Tell(1, 0);
+  for (const int rank : {0, 1}) sites_[0].SetStage(rank, v1::STAGE_WAITING);
+  ASSERT_TRUE(sites_[0].asks(2) && RanksAwaited(sites_[0]).empty());
+  EXPECT_FALSE(DueEpoch(sites_[0]));
+  Trade(0, 1);
+  EXPECT_EQ(Side(0), "11100");
+  EXPECT_EQ(Side(1), "11100");
+}
+
+TEST_F(ReportsTest, ANodeWhoseRanksAreOutStaysWithTheSideThatPrevails) {
+  sites_[2].SetAbsent(4, v1::STAGE_OUT, v1::ABSENCE_RESET_FAILED, "has called a reset that failed");
+  sites_[2].SetStage(4, v1::STAGE_WAITING);
+  WriteOff(0, 1);
+  WriteOff(1, 0);
+  Trade(0, 2);
+  Tell(2, 1);
+  ResetAlone(1);
+  ASSERT_FALSE(sites_[1].left_out(4));
+  Tell(1, 2);
+  EXPECT_EQ(sites_[2].epoch().number(), sites_[0].epoch().number());
+  EXPECT_EQ(Side(2), "00011");
+}
+
 TEST_F(ReportsTest, ASupervisorThatHasStoodStillCountsOnNoNodeThatItHasNotHeardSince) {
   // Site 0 is lost while the supervisor of site 2 is stopped, and site 1 hears from neither.
   WriteOff(1, 0);

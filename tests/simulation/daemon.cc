@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "daemon/supervisor/machines/succession.h"
 
 namespace expertd::simulation {
@@ -249,7 +250,16 @@ void Daemon::Observe() {
   }
 }
 
+void Daemon::NoteEpoch() {
+  if (state() == nullptr) return;
+  const v1::Epoch& epoch = state()->epoch();
+  if (std::exchange(noted_epoch_, epoch.number()) == epoch.number()) return;
+  world_.Note(absl::StrCat("site ", site_, " is in epoch ", epoch.number(), ", without ranks ",
+                           absl::StrJoin(epoch.absent(), " ")));
+}
+
 void Daemon::Perform(Actions actions) {
+  NoteEpoch();
   for (auto& action : actions) {
     if (doom_ && --doom_->first == 0) return Crash(0, doom_->second);
     std::visit([this](auto& one) { Perform(one); }, action);

@@ -74,6 +74,8 @@ class Daemon {
   void Receive(const std::shared_ptr<Trade>& trade);
   void Answer(const std::shared_ptr<Trade>& trade, absl::StatusOr<v1::Report> answer);
   void TimeOut(const std::shared_ptr<Trade>& trade);
+  /// Adds a change of epoch to the history.
+  void NoteEpoch();
 
   const Surroundings around_;
   World& world_;
@@ -94,6 +96,7 @@ class Daemon {
   /// When its last call has left it.
   absl::Time sent_at_;
   int64_t calls_ = 0;
+  uint64_t noted_epoch_ = 0;
 };
 
 }  // namespace expertd::simulation

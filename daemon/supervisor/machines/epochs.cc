@@ -32,6 +32,19 @@ RankSet Wanted(const GroupState& state) {
   return wanted.none() ? ~wanted : wanted;
 }
 
+/// Whether the epoch would take a rank of another side of a partition, and leave others of that
+/// side behind. The sides must first be weighed, since that one may be the larger.
+bool SplitsAnotherSide(const GroupState& state, const v1::Epoch& next) {
+  RankSet left_out;
+  for (const int rank : next.absent()) left_out[rank] = true;
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    if (left_out[rank] || !state.absent(rank) || state.is_own(rank)) continue;
+    const RankSet& side = state.contact(state.site_of(rank)).side;
+    if (side[rank] && (side & left_out).any()) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 v1::Epoch EpochAlone(const GroupState& state, int rank) {
@@ -79,6 +92,7 @@ std::optional<v1::Epoch> DueEpoch(const GroupState& state) {
     }
   }
   if (best.second != state.own_site() || (patient && straggler)) return std::nullopt;
+  if (SplitsAnotherSide(state, next)) return std::nullopt;
   constexpr uint64_t kStep = GroupState::kEpochStep;
   // A lost daemon may have begun epochs of which only some have heard. Its successor avoids those.
   const uint64_t skipped = state.table().sites(state.own_site()).generation() % kMaxSkipped;

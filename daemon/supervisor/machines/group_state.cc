@@ -295,8 +295,9 @@ bool GroupState::outdated(int site) const {
   return site != site_ && (!contacts_[site].ever_heard || contacts_[site].heard < current_from_);
 }
 
-void GroupState::Hear(int site, uint64_t version, absl::Time now) {
+void GroupState::Hear(int site, uint64_t version, const RankSet& side, absl::Time now) {
   Contact& contact = contacts_[site];
+  if (std::exchange(contact.side, side) != side && (side & absent_).any()) ++changes_;
   contact.version = version;
   contact.heard = now;
   contact.ever_heard = true;

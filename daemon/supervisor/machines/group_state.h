@@ -51,6 +51,8 @@ class GroupState {
     /// Whether this supervisor has seen the site go to a daemon that has yet to speak.
     bool awaited = false;
     std::optional<Silence> silence;
+    /// The ranks with which it goes on, as it has last said.
+    RankSet side;
     std::vector<v1::Finding> complaints;
     std::vector<int> slow;
   };
@@ -190,7 +192,7 @@ class GroupState {
   void NoteTime(absl::Time now);
   /// Whether all that is known of another site dates from before this supervisor last stood still.
   bool outdated(int site) const;
-  void Hear(int site, uint64_t version, absl::Time now);
+  void Hear(int site, uint64_t version, const RankSet& side, absl::Time now);
   void SetSilence(int site, std::optional<Silence> silence);
   void SetComplaints(int site, std::vector<v1::Finding> complaints);
   /// The ranks that take part, and for which those of any site have lately waited long.

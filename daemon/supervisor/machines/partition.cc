@@ -28,10 +28,12 @@ struct Rift {
 Rift FindRift(const GroupState& state, const RankSet& side, const v1::Report& report) {
   const uint64_t epoch = state.epoch().number();
   if (report.epoch().number() > epoch) {
-    const auto left_out = [&](int rank) {
-      return std::ranges::count(report.epoch().absent(), rank) != 0;
-    };
-    return {.by_them = std::ranges::all_of(state.own_ranks(), left_out)};
+    RankSet taken;
+    taken.set();
+    for (const int rank : report.epoch().absent()) taken[rank] = false;
+    // A site whose own ranks are all out still belongs to the side that it has given way to.
+    return {.by_them = (taken & RanksOf(state, state.own_site())).none() ||
+                       (side.any() && (taken & side).none())};
   }
   // A sender that has yet to hear of this epoch is merely behind.
   if (report.epoch().number() < epoch) return {.by_us = report.latest_epoch() >= epoch};
@@ -63,6 +65,12 @@ bool InSide(const v1::Report& report, int rank) {
   return rank / 8 < std::ssize(side) && (static_cast<uint8_t>(side[rank / 8]) >> rank % 8 & 1) != 0;
 }
 
+RankSet SideOf(const v1::Report& report, int ranks) {
+  RankSet side;
+  for (int rank = 0; rank < ranks; ++rank) side[rank] = InSide(report, rank);
+  return side;
+}
+
 Reaction WeighSides(const GroupState& state, const v1::Report& report) {
   const Rift rift = state.masks() ? FindRift(state, state.side(), report) : Rift();
   if (!rift.by_them && !rift.by_us) return Reaction::kMerge;
@@ -70,8 +78,7 @@ Reaction WeighSides(const GroupState& state, const v1::Report& report) {
   const RankSet own = RanksOf(state, state.own_site());
   const RankSet senders = RanksOf(state, report.site());
   RankSet ours = state.side();
-  RankSet theirs;
-  for (int rank = 0; rank < state.ranks(); ++rank) theirs[rank] = InSide(report, rank);
+  RankSet theirs = SideOf(report, state.ranks());
   // Each daemon knows best which of its own ranks go on.
   ours &= ~senders | theirs;
   theirs &= ~own | ours;

@@ -10,6 +10,7 @@ namespace expertd {
 std::string PackSide(const RankSet& side, int ranks);
 /// Whether the report's sender goes on with the rank.
 bool InSide(const v1::Report& report, int rank);
+RankSet SideOf(const v1::Report& report, int ranks);
 
 enum class Reaction {
   /// The sender is on this side, or on one that this site can join with all it knows.

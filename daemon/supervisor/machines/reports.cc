@@ -113,7 +113,7 @@ void Merge(GroupState& state, const v1::Report& report, absl::Time now) {
   if (report.version() <= state.contact(report.site()).version) return;
   state.SetAddress(report.site(), sender.address());
   state.NoteTime(now);
-  state.Hear(report.site(), report.version(), now);
+  state.Hear(report.site(), report.version(), SideOf(report, state.ranks()), now);
   state.SetSlow(report.site(), {report.slow().begin(), report.slow().end()});
   state.TakeOrders(report.orders());
 
