@@ -51,7 +51,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       resourceClaims:
-        - {name: gpus, resourceClaimTemplateName: expertd-a56126}
+        - {name: gpus, resourceClaimTemplateName: expertd-e9f232}
       nodeSelector:
         nvidia.com/gpu.present: "true"
       tolerations:
@@ -134,7 +134,7 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
-  name: expertd-a56126
+  name: expertd-e9f232
   labels:
     app.kubernetes.io/name: expertd
     app.kubernetes.io/instance: "expertd"

@@ -67,7 +67,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       resourceClaims:
-        - {name: gpus, resourceClaimTemplateName: expertd-a23b1d}
+        - {name: gpus, resourceClaimTemplateName: expertd-102339}
       tolerations:
         - effect: NoSchedule
           key: nvidia.com/gpu
@@ -177,7 +177,7 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
-  name: expertd-a23b1d
+  name: expertd-102339
   labels:
     app.kubernetes.io/name: expertd
     app.kubernetes.io/instance: "expertd"

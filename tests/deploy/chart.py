@@ -19,6 +19,7 @@ VARIANTS = {
     **{path.stem: yaml.safe_load(path.read_text()) for path in EXAMPLES},
     "cpu": {"gpu": {"allocation": "none"}, "replicas": 3, "networkPolicy": {"enabled": False}},
     "mps": {"gpu": {"mps": True}},
+    "mps-two-users": {"gpu": {"mps": True, "mpsMultiUser": True}},
     "own-secret": {"nodes": 2},
     "tls-ipv6": {"nodes": 4, "ipv6": True, "peers": {"tlsSecretName": "certificates"}},
     "root-server": {"server": {"user": 0}},

@@ -70,7 +70,43 @@ def test_a_claim_names_the_template_and_serves_both_containers(variant):
     for name, container in containers(pod).items():
         if name != "own-socket-folder":
             assert container["resources"].get("claims", []) == [{"name": c["name"]} for c in claims]
-    assert ("strategy: MPS" in text) == (variant == "mps")
+    assert ("strategy: MPS" in text) == variant.startswith("mps")
+
+
+def mps_parameters_and_users(text):
+    (claim,) = (item for item in objects(text) if item["kind"] == "ResourceClaimTemplate")
+    (config,) = claim["spec"]["spec"]["devices"]["config"]
+    users = {each["securityContext"]["runAsUser"] for each in containers(pod_of(text)).values()}
+    return config["opaque"]["parameters"], users
+
+
+@pytest.mark.parametrize(
+    ("values", "user"),
+    [
+        ({}, 65532),
+        ({"daemon": {"user": 1000680001}}, 1000680001),
+        ({"daemon": {"user": 1000}, "server": {"user": 1000}}, 1000),
+    ],
+)
+def test_mps_has_one_user_and_only_keys_that_the_released_dra_driver_knows(values, user):
+    """To the API server the parameters are opaque, but the driver decodes them strictly. These
+    keys are in api/nvidia.com/resource/v1beta1 of its release v0.4.1, and multiUser is not."""
+    text = template({**VARIANTS["mps"], **values}).stdout
+    assert mps_parameters_and_users(text) == (
+        {
+            "apiVersion": "resource.nvidia.com/v1beta1",
+            "kind": "GpuConfig",
+            "sharing": {"strategy": "MPS"},
+        },
+        {user},
+    )
+    assert f"--allow-uid={user}\n" in text
+
+
+def test_mps_serves_two_users_on_request():
+    parameters, users = mps_parameters_and_users(render("mps-two-users"))
+    assert parameters["sharing"] == {"strategy": "MPS", "mpsConfig": {"multiUser": True}}
+    assert users == {65532, 1000}
 
 
 @pytest.mark.parametrize(
@@ -82,6 +118,9 @@ def test_a_claim_names_the_template_and_serves_both_containers(variant):
         ({"mode": "job"}, "mode"),
         ({"daemon": {"user": 0}}, "user"),
         ({"gpu": {"mps": True, "allocation": "devicePlugin"}}, "gpu.mps needs"),
+        ({"gpu": {"mpsMultiUser": True}}, "needs gpu.mps"),
+        ({"gpu": {"mps": True}, "server": {"user": 1000}}, "one user at a time"),
+        ({"gpu": {"mps": True}, "server": {"user": 0}}, "one user at a time"),
         ({"mode": "daemonset"}, "needs daemon.allowUsers"),
         ({**DAEMONSET, "nodes": 2}, "nodes is for mode=sidecar"),
         ({"nodes": 2, "replicas": 2}, "replicas must be 1"),

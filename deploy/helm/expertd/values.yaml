@@ -33,7 +33,8 @@ server:
   # The Dockerfile's target `server`: vLLM or SGLang with the wheel.
   image: expertd:0.2.0-vllm
   imagePullPolicy: IfNotPresent
-  user: 1000
+  # Unless set it is 1000, or daemon.user under an MPS that serves one user.
+  user: null
   # These may use $(GPUS) for the GPUs of one pod; with several nodes also $(NODES), $(NODE_RANK) and
   # $(LEADER), the name of the first pod.
   command:
@@ -66,6 +67,9 @@ gpu:
   runtimeClassName: nvidia
   # Makes the placement `daemon` fast, and lets one process's fault take down the others.
   mps: false
+  # Lets the two containers be different users under MPS. NVIDIA's DRA driver up to v0.4.1 cannot
+  # prepare a claim that asks for this.
+  mpsMultiUser: false
 
 rdma:
   # What gives a container the NICs, such as {rdma/hca: 1} or {vpc.amazonaws.com/efa: 4}. Only expertd

@@ -4,7 +4,7 @@
 - --node-name=$(NODE_NAME)
 - --admin-uid={{ int64 .Values.daemon.user }}
 {{- if include "expertd.sidecar" . }}
-- --allow-uid={{ int64 .Values.server.user }}
+- --allow-uid={{ include "expertd.serverUser" . }}
 {{- end }}
 {{- range .Values.daemon.allowUsers }}
 - --allow-uid={{ int64 . }}

@@ -18,6 +18,17 @@ labels:
 {{ include "expertd.name" . }}-0.{{ include "expertd.name" . }}-pods
 {{- end }}
 
+{{/* MPS keeps a second user waiting until the first has left, unless it is in multi-user mode. */}}
+{{- define "expertd.serverUser" -}}
+{{- if not (kindIs "invalid" .Values.server.user) -}}
+{{ int64 .Values.server.user }}
+{{- else if and .Values.gpu.mps (not .Values.gpu.mpsMultiUser) -}}
+{{ int64 .Values.daemon.user }}
+{{- else -}}
+1000
+{{- end }}
+{{- end }}
+
 {{/* These three give "true" or nothing. */}}
 {{- define "expertd.sidecar" -}}
 {{ if eq .Values.mode "sidecar" }}true{{ end }}
@@ -33,6 +44,5 @@ labels:
 
 {{/* A claim template cannot be changed, so its name follows what it is made from. */}}
 {{- define "expertd.claim" -}}
-{{- $users := list .Values.daemon.user .Values.server.user -}}
-{{ include "expertd.name" . }}-{{ list .Values.mode .Values.gpu $users | toJson | sha256sum | trunc 6 }}
+{{ include "expertd.name" . }}-{{ list .Values.mode .Values.gpu | toJson | sha256sum | trunc 6 }}
 {{- end }}

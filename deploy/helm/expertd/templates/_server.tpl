@@ -1,4 +1,5 @@
 {{- define "expertd.server" -}}
+{{- $user := include "expertd.serverUser" . -}}
 {{- $resources := deepCopy (.Values.server.resources | default dict) -}}
 {{- if eq .Values.gpu.allocation "dra" }}
 {{- $resources = merge $resources (dict "claims" (list (dict "name" "gpus"))) }}
@@ -33,9 +34,9 @@ readinessProbe:
   {{- toYaml . | nindent 2 }}
 {{- end }}
 securityContext:
-  runAsNonRoot: {{ ne (int64 .Values.server.user) 0 }}
-  runAsUser: {{ int64 .Values.server.user }}
-  runAsGroup: {{ int64 .Values.server.user }}
+  runAsNonRoot: {{ ne $user "0" }}
+  runAsUser: {{ $user }}
+  runAsGroup: {{ $user }}
   allowPrivilegeEscalation: false
   capabilities:
     drop: [ALL]

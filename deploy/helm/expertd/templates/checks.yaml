@@ -2,6 +2,13 @@
 {{- if and .Values.gpu.mps (not (and $sidecar (eq .Values.gpu.allocation "dra"))) }}
 {{- fail "gpu.mps needs mode=sidecar and gpu.allocation=dra: MPS serves the containers of one claim" }}
 {{- end }}
+{{- if and .Values.gpu.mpsMultiUser (not .Values.gpu.mps) }}
+{{- fail "gpu.mpsMultiUser needs gpu.mps" }}
+{{- end }}
+{{- $oneUser := eq (include "expertd.serverUser" . | int64) (int64 .Values.daemon.user) }}
+{{- if and .Values.gpu.mps (not .Values.gpu.mpsMultiUser) (not $oneUser) }}
+{{- fail "MPS serves one user at a time, so server.user must be unset or equal to daemon.user; with a DRA driver newer than v0.4.1 you may set gpu.mpsMultiUser instead" }}
+{{- end }}
 {{- if and (include "expertd.multiNode" .) (not $sidecar) }}
 {{- fail "nodes is for mode=sidecar; a DaemonSet's groups span hosts with peers.enabled" }}
 {{- end }}

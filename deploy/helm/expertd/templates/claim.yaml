@@ -29,7 +29,9 @@ spec:
               kind: GpuConfig
               sharing:
                 strategy: MPS
-                mpsConfig:
-                  multiUser: {{ ne (int64 .Values.daemon.user) (int64 .Values.server.user) }}
+                {{- /* The driver refuses a key that it does not know, whatever its value. */}}
+                {{- if .Values.gpu.mpsMultiUser }}
+                mpsConfig: {multiUser: true}
+                {{- end }}
       {{- end }}
 {{- end }}
