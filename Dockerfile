@@ -37,8 +37,9 @@ RUN python3 -m pip uninstall --yes deep_ep sgl-deep-ep && \
     python3 -m pip install --no-cache-dir --no-deps /tmp/*.whl && rm /tmp/*.whl
 
 FROM $BASE AS runtime
-# The chart starts the daemon through setpriv-ipc-lock where it grants IPC_LOCK. The capability cannot
+# The chart starts the daemon through with-ipc-lock where it grants IPC_LOCK. The capability cannot
 # be on expertd itself, which would then not start without it.
+COPY deploy/image/with-ipc-lock /usr/local/bin/
 RUN apt-get update && \
     apt-get install --yes --no-install-recommends ibverbs-providers libcap2-bin libfabric1 && \
     rm -rf /var/lib/apt/lists/* && \
@@ -64,4 +65,7 @@ COPY --from=build-cuda /src/build/deb/*.deb /tmp/
 RUN apt-get update && apt-get install --yes --no-install-recommends /tmp/*.deb && \
     rm -rf /tmp/*.deb /var/lib/apt/lists/*
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Some device plugins, such as GKE's, mount the driver here and leave the loader's cache as it is.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
+ENV PATH=$PATH:/usr/local/nvidia/bin
 USER 65532:65532

@@ -104,8 +104,8 @@ spec:
           imagePullPolicy: IfNotPresent
           # A native sidecar: it starts before the server, and gets SIGTERM after the server has ended.
           restartPolicy: Always
-          # Kubernetes gives a capability to a user other than root only through a file that has it.
-          command: [setpriv-ipc-lock, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, expertd]
+          # Without this script of the image's, a user other than root would not get the capability.
+          command: [with-ipc-lock, expertd]
           args:
             - --init
             - --node-name=$(NODE_NAME)

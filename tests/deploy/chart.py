@@ -13,6 +13,13 @@ MANIFESTS = sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
 
 DAEMONSET = {"mode": "daemonset", "daemon": {"allowUsers": [1000, 1000680000]}}
 SCRAPER = [{"podSelector": {"matchLabels": {"app": "prometheus"}}}]
+# glibc removes the first two for a program whose file has a capability. A shell could spoil the rest.
+FRAGILE_VARIABLES = {
+    "TMPDIR": "/tmp/.",
+    "LD_PRELOAD": "libm.so.6",
+    "QUOTED": "a 'b' \"c\" $d `e` \\\nf",
+    "dotted.name": "1",
+}
 
 # With the examples, these take every branch of the templates.
 VARIANTS = {
@@ -25,7 +32,11 @@ VARIANTS = {
     "root-server": {"server": {"user": 0}},
     "daemonset-peers": {
         **DAEMONSET,
-        "daemon": {**DAEMONSET["daemon"], "mixUsers": True},
+        "daemon": {
+            **DAEMONSET["daemon"],
+            "mixUsers": True,
+            "env": [{"name": name, "value": value} for name, value in FRAGILE_VARIABLES.items()],
+        },
         "gpu": {"allocation": "devicePlugin"},
         "peers": {"enabled": True},
         "rdma": {"resources": {"vpc.amazonaws.com/efa": 4}},

@@ -13,10 +13,17 @@ import signal
 import subprocess
 from pathlib import Path
 
-from chart import containers, objects, pod_of
+from chart import ROOT, containers, objects, pod_of
 from waiting import eventually
 
 PATH = "/usr/local/bin:/usr/bin:/bin"
+
+
+def environment_of_image():
+    """The variables that the Dockerfile sets in its target `cuda`."""
+    stage = (ROOT / "Dockerfile").read_text().split(" AS cuda\n")[1].split("\nFROM ")[0]
+    settings = re.findall(r"^ENV (\w+)=(\S+)$", stage, re.MULTILINE)
+    return {"PATH": PATH} | {name: value.replace("$PATH", PATH) for name, value in settings}
 
 
 class Pod(contextlib.ExitStack):
@@ -96,7 +103,7 @@ class Pod(contextlib.ExitStack):
 class Container:
     def __init__(self, pod, spec, command, user):
         self.spec = spec
-        environment = {"PATH": PATH}
+        environment = environment_of_image()
         for entry in spec.get("env", []):
             field = entry.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
             environment[entry["name"]] = pod.fields[field] if field else entry["value"]

@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from chart import containers, render
+from chart import FRAGILE_VARIABLES, containers, render
 from pods import Pod
 from waiting import eventually
 
@@ -127,7 +127,7 @@ def test_a_group_spans_two_pods(image, tmp_path):
         assert came_back_right(second)
 
 
-def test_a_daemonset_serves_two_pods_and_its_engines_can_lock_memory(image, tmp_path):
+def test_a_daemonset_serves_two_pods_and_its_engines_get_ipc_lock_and_all_variables(image, tmp_path):
     with contextlib.ExitStack() as stack:
         host = stack.enter_context(Pod(render("daemonset-peers"), image, tmp_path))
         daemon = host.start_daemon()
@@ -144,5 +144,9 @@ def test_a_daemonset_serves_two_pods_and_its_engines_can_lock_memory(image, tmp_
 
         (engine,) = eventually(engines, "an engine")
         assert (engine["Uid"][0], int(engine["CapEff"][0], 16)) == ("65532", IPC_LOCK)
+        entries = Path(f"/proc/{engine['Pid'][0]}/environ").read_text().split("\0")[:-1]
+        environment = dict(entry.split("=", 1) for entry in entries)
+        assert environment.items() >= FRAGILE_VARIABLES.items()
+        assert "/usr/local/nvidia/lib64" in environment["LD_LIBRARY_PATH"].split(":")
         assert came_back_right(rank(pods[1], 1, user=1000680000))
         assert came_back_right(first)

@@ -55,8 +55,8 @@ imagePullPolicy: {{ .Values.daemon.imagePullPolicy }}
 restartPolicy: Always
 {{- end }}
 {{- if .Values.rdma.resources }}
-# Kubernetes gives a capability to a user other than root only through a file that has it.
-command: [setpriv-ipc-lock, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, expertd]
+# Without this script of the image's, a user other than root would not get the capability.
+command: [with-ipc-lock, expertd]
 {{- else }}
 command: [expertd]
 {{- end }}
