@@ -29,6 +29,11 @@ VARIANTS = {
     "mps-two-users": {"gpu": {"mps": True, "mpsMultiUser": True}},
     "own-secret": {"nodes": 2},
     "tls-ipv6": {"nodes": 4, "ipv6": True, "peers": {"tlsSecretName": "certificates"}},
+    "tls": {"nodes": 2, "peers": {"tlsSecretName": "certificates"}},
+    "daemonset-tls": {
+        **DAEMONSET,
+        "peers": {"enabled": True, "tlsSecretName": "certificates", "tlsName": "expertd.example"},
+    },
     "root-server": {"server": {"user": 0}},
     "daemonset-peers": {
         **DAEMONSET,

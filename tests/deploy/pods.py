@@ -36,6 +36,7 @@ class Pod(contextlib.ExitStack):
         self.address = f"192.0.2.{index + 1}"
         self.fields = {
             "metadata.name": f"moe-{index}",
+            "metadata.namespace": "serving",
             "metadata.labels['apps.kubernetes.io/pod-index']": str(index),
             "spec.nodeName": f"host-{index}",
             "status.podIP": self.address,

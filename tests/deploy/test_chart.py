@@ -125,6 +125,8 @@ def test_mps_serves_two_users_on_request():
         ({**DAEMONSET, "nodes": 2}, "nodes is for mode=sidecar"),
         ({"nodes": 2, "replicas": 2}, "replicas must be 1"),
         ({"peers": {"secretName": "a", "tlsSecretName": "b"}}, "not both"),
+        ({"nodes": 2, "peers": {"tlsName": "a"}}, "needs peers.tlsSecretName"),
+        ({**DAEMONSET, "peers": {"enabled": True, "tlsSecretName": "a"}}, "set peers.tlsName"),
         ({"metrics": {"podMonitor": True}, "networkPolicy": {"metricsFrom": []}}, "shut out"),
     ],
 )

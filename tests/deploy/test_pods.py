@@ -1,12 +1,15 @@
 """The daemon and its workers in the containers that the chart describes, on the CPU backend."""
 
+import base64
 import contextlib
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 from chart import FRAGILE_VARIABLES, containers, render
 from pods import Pod
 from waiting import eventually
@@ -113,10 +116,29 @@ def test_the_recovery_example_can_run_and_hears_of_a_death(image, tmp_path):
         eventually(lambda: "RANK_DIED" in events.log.read_text(), "word of the death")
 
 
-def test_a_group_spans_two_pods(image, tmp_path):
-    text = render("own-secret")
+def tls_secret(folder, name):
+    """The Secret `certificates`, whose certificate has one DNS name and is its own authority."""
+    command = f"""openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=test
+                  -addext subjectAltName=DNS:{name} -keyout key -out certificate"""
+    subprocess.run(command.split(), cwd=folder, check=True)
+    files = {"tls.crt": "certificate", "tls.key": "key", "ca.crt": "certificate"}
+    data = {
+        key: base64.b64encode((folder / file).read_bytes()).decode() for key, file in files.items()
+    }
+    secret = {"kind": "Secret", "metadata": {"name": "certificates"}, "data": data}
+    return f"\n---\n{yaml.dump(secret)}"
+
+
+@pytest.mark.parametrize("variant", ["own-secret", "tls"])
+def test_a_group_spans_two_pods(image, tmp_path, variant):
+    text = render(variant) + tls_secret(tmp_path, "*.moe-pods.serving.svc")
     with Pod(text, image, tmp_path, 0) as leader, Pod(text, image, tmp_path, 1) as other:
-        leader.connect(other, {"moe-0.moe-pods": leader.address})
+        names = {
+            f"{each.fields['metadata.name']}.moe-pods{domain}": each.address
+            for each in (leader, other)
+            for domain in ("", ".serving.svc")
+        }
+        leader.connect(other, names)
         # The leader comes last, as it may in a cluster.
         daemon = other.start_daemon()
         second = other.start("server", "example_worker", "$(NODE_RANK)", "$(NODES)")
@@ -127,15 +149,33 @@ def test_a_group_spans_two_pods(image, tmp_path):
         assert came_back_right(second)
 
 
+def worker_pod(host, image, folder, index):
+    """A pod that has the socket's folder of its host's DaemonSet."""
+    pod = Pod(render("sidecar"), image, folder, index)
+    (pod.folder / "expertd-socket").rmdir()
+    (pod.folder / "expertd-socket").symlink_to(host.folder / "expertd-socket")
+    return pod
+
+
+def test_a_group_spans_two_hosts_of_a_daemonset_under_tls(image, tmp_path):
+    text = render("daemonset-tls") + tls_secret(tmp_path, "expertd.example")
+    with contextlib.ExitStack() as stack:
+        hosts = [stack.enter_context(Pod(text, image, tmp_path, i)) for i in (0, 1)]
+        hosts[0].connect(hosts[1], {})
+        command = ["env", f"EXPERTD_RENDEZVOUS={hosts[0].address}:7400", "example_worker"]
+        workers = []
+        for number, host in enumerate(hosts):
+            host.start_daemon()
+            pod = stack.enter_context(worker_pod(host, image, tmp_path, 2 + number))
+            workers.append(pod.start("server", *command, str(number), "2"))
+        assert all(map(came_back_right, workers))
+
+
 def test_a_daemonset_serves_two_pods_and_its_engines_get_ipc_lock_and_all_variables(image, tmp_path):
     with contextlib.ExitStack() as stack:
         host = stack.enter_context(Pod(render("daemonset-peers"), image, tmp_path))
         daemon = host.start_daemon()
-        pods = [stack.enter_context(Pod(render("sidecar"), image, tmp_path, i)) for i in (1, 2)]
-        for each in pods:
-            (each.folder / "expertd-socket").rmdir()
-            (each.folder / "expertd-socket").symlink_to(host.folder / "expertd-socket")
-
+        pods = [stack.enter_context(worker_pod(host, image, tmp_path, i)) for i in (1, 2)]
         first = rank(pods[0], 0)
 
         def engines():

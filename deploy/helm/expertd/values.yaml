@@ -83,8 +83,12 @@ peers:
   transport: auto
   # A Secret with the key `secret`. If this and the next are empty, the chart makes one.
   secretName: ""
-  # For mutual TLS: a Secret with tls.crt, tls.key and ca.crt.
+  # For mutual TLS: a Secret with tls.crt, tls.key and ca.crt. With several nodes, the certificate is
+  # for *.RELEASE-pods.NAMESPACE.svc, unless the next value is set.
   tlsSecretName: ""
+  # The DNS name in that certificate, which daemons then verify in place of one another's addresses.
+  # A DaemonSet needs it, since its pods have no names in the DNS.
+  tlsName: ""
 
 # Whether the pods' first address is IPv6.
 ipv6: false

@@ -1,5 +1,12 @@
 {{- define "expertd.arguments" -}}
 {{- $any := ternary "[::]" "0.0.0.0" .Values.ipv6 -}}
+{{- $host := ternary "[$(POD_IP)]" "$(POD_IP)" .Values.ipv6 -}}
+{{- $leader := include "expertd.leader" . -}}
+{{- if include "expertd.goesByName" . -}}
+{{- /* gRPC matches a wildcard only if at least two labels follow it, so the short names will not do. */ -}}
+{{- $host = printf "$(NODE_NAME).%s-pods.$(POD_NAMESPACE).svc" (include "expertd.name" .) -}}
+{{- $leader = print $leader ".$(POD_NAMESPACE).svc" -}}
+{{- end -}}
 - --init
 - --node-name=$(NODE_NAME)
 - --admin-uid={{ int64 .Values.daemon.user }}
@@ -20,18 +27,21 @@
 - --metrics={{ $any }}:{{ .Values.metrics.port }}
 {{- if include "expertd.hasPeers" . }}
 - --peer-listen={{ $any }}:{{ .Values.peers.port }}
-- --peer-advertise={{ ternary "[$(POD_IP)]" "$(POD_IP)" .Values.ipv6 }}:{{ .Values.peers.port }}
+- --peer-advertise={{ $host }}:{{ .Values.peers.port }}
 - {{ print "--transport=" .Values.peers.transport | quote }}
 {{- if .Values.peers.tlsSecretName }}
 - --peer-cert=/etc/expertd/peers/tls.crt
 - --peer-key=/etc/expertd/peers/tls.key
 - --peer-ca=/etc/expertd/peers/ca.crt
+{{- with .Values.peers.tlsName }}
+- {{ print "--peer-tls-name=" . | quote }}
+{{- end }}
 {{- else }}
 - --peer-secret-file=/etc/expertd/peers/secret
 {{- end }}
 {{- end }}
 {{- if include "expertd.multiNode" . }}
-- --rendezvous={{ include "expertd.leader" . }}:{{ .Values.peers.port }}
+- --rendezvous={{ $leader }}:{{ .Values.peers.port }}
 {{- end }}
 {{- range .Values.daemon.extraArgs }}
 - {{ quote . }}
@@ -66,7 +76,11 @@ env:
   - name: NODE_NAME
     valueFrom:
       fieldRef: {fieldPath: {{ if $sidecar }}metadata.name{{ else }}spec.nodeName{{ end }}}
-  {{- if include "expertd.hasPeers" . }}
+  {{- if include "expertd.goesByName" . }}
+  - name: POD_NAMESPACE
+    valueFrom:
+      fieldRef: {fieldPath: metadata.namespace}
+  {{- else if include "expertd.hasPeers" . }}
   - name: POD_IP
     valueFrom:
       fieldRef: {fieldPath: status.podIP}

@@ -29,7 +29,7 @@ labels:
 {{- end }}
 {{- end }}
 
-{{/* These three give "true" or nothing. */}}
+{{/* These four give "true" or nothing. */}}
 {{- define "expertd.sidecar" -}}
 {{ if eq .Values.mode "sidecar" }}true{{ end }}
 {{- end }}
@@ -40,6 +40,11 @@ labels:
 
 {{- define "expertd.hasPeers" -}}
 {{ if or (include "expertd.multiNode" .) .Values.peers.enabled }}true{{ end }}
+{{- end }}
+
+{{/* No certificate can name a future pod's IP address, so under TLS daemons go by DNS names. */}}
+{{- define "expertd.goesByName" -}}
+{{ if and (include "expertd.hasPeers" .) .Values.peers.tlsSecretName (not .Values.peers.tlsName) }}true{{ end }}
 {{- end }}
 
 {{/* A claim template cannot be changed, so its name follows what it is made from. */}}

@@ -21,6 +21,12 @@
 {{- if and .Values.peers.secretName .Values.peers.tlsSecretName }}
 {{- fail "set peers.secretName or peers.tlsSecretName, not both" }}
 {{- end }}
+{{- if and .Values.peers.tlsName (not .Values.peers.tlsSecretName) }}
+{{- fail "peers.tlsName needs peers.tlsSecretName" }}
+{{- end }}
+{{- if and (include "expertd.goesByName" .) (not (include "expertd.multiNode" .)) }}
+{{- fail "these pods have no DNS names for TLS to verify; set peers.tlsName to a DNS name that the certificate has" }}
+{{- end }}
 {{- if and .Values.networkPolicy.enabled (not .Values.networkPolicy.metricsFrom) .Values.metrics.podMonitor }}
 {{- fail "metrics.podMonitor needs networkPolicy.metricsFrom, or Prometheus is shut out" }}
 {{- end }}
