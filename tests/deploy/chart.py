@@ -93,11 +93,11 @@ def objects(text):
 
 
 def pod_of(text):
-    """The one Pod, or pod template, among the objects."""
+    """The one pod template among the objects."""
     (pod,) = (
-        item if item["kind"] == "Pod" else item["spec"]["template"]
+        item["spec"]["template"]
         for item in objects(text)
-        if item["kind"] in ("Pod", "Deployment", "StatefulSet", "DaemonSet")
+        if item["kind"] in ("Job", "Deployment", "StatefulSet", "DaemonSet")
     )
     return pod
 

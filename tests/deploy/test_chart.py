@@ -9,6 +9,7 @@ from chart import (
     CHART,
     DAEMONSET,
     EXAMPLES,
+    MANIFESTS,
     ROOT,
     VARIANTS,
     containers,
@@ -71,6 +72,27 @@ def test_a_claim_names_the_template_and_serves_both_containers(variant):
         if name != "own-socket-folder":
             assert container["resources"].get("claims", []) == [{"name": c["name"]} for c in claims]
     assert ("strategy: MPS" in text) == variant.startswith("mps")
+
+
+def gpus_of_a_pod(text):
+    """None for a pod that has all of its host's."""
+    for item in objects(text):
+        if item["kind"] == "ResourceClaimTemplate":
+            (request,) = (each["exactly"] for each in item["spec"]["spec"]["devices"]["requests"])
+            return None if request.get("allocationMode") == "All" else request.get("count", 1)
+    return containers(pod_of(text))["server"]["resources"]["limits"]["nvidia.com/gpu"]
+
+
+def test_an_example_with_one_gpu_for_a_pod_has_several_ranks_in_the_daemon_placement():
+    """Such a pod cannot map its peers' windows, which a group of one rank would not show."""
+    texts = [text for path in MANIFESTS if gpus_of_a_pod(text := path.read_text()) == 1]
+    assert texts
+    for text in texts:
+        (job,) = (item["spec"] for item in objects(text) if item["kind"] == "Job")
+        (worker,) = containers(pod_of(text)).values()
+        environment = {entry["name"]: entry["value"] for entry in worker["env"]}
+        assert int(environment["RANKS"]) == job["completions"] == job["parallelism"] > 1
+        assert environment["EXPERTD_PLACEMENT"] == "daemon"
 
 
 def mps_parameters_and_users(text):
