@@ -36,15 +36,18 @@ COPY --from=build-wheel /src/build-wheel/dist/*.whl /tmp/
 RUN python3 -m pip uninstall --yes deep_ep sgl-deep-ep && \
     python3 -m pip install --no-cache-dir --no-deps /tmp/*.whl && rm /tmp/*.whl
 
+FROM toolchain AS build-launcher
+COPY deploy/image/with_ipc_lock.cc .
+RUN g++ -O2 -o with-ipc-lock with_ipc_lock.cc
+
 FROM $BASE AS runtime
 # The chart starts the daemon through with-ipc-lock where it grants IPC_LOCK. The capability cannot
 # be on expertd itself, which would then not start without it.
-COPY deploy/image/with-ipc-lock /usr/local/bin/
+COPY --from=build-launcher /src/with-ipc-lock /usr/local/bin/
 RUN apt-get update && \
     apt-get install --yes --no-install-recommends ibverbs-providers libcap2-bin libfabric1 && \
     rm -rf /var/lib/apt/lists/* && \
-    cp /usr/bin/setpriv /usr/local/bin/setpriv-ipc-lock && \
-    setcap cap_ipc_lock=ep /usr/local/bin/setpriv-ipc-lock && \
+    setcap cap_ipc_lock=ep /usr/local/bin/with-ipc-lock && \
     useradd --uid 65532 --user-group --home-dir /tmp --shell /usr/sbin/nologin expertd && \
     install -d -o expertd -g expertd /run/expertd
 HEALTHCHECK --interval=20s --timeout=10s CMD ["expertctl", "health", "--live"]

@@ -104,7 +104,7 @@ spec:
           imagePullPolicy: IfNotPresent
           # A native sidecar: it starts before the server, and gets SIGTERM after the server has ended.
           restartPolicy: Always
-          # Without this script of the image's, a user other than root would not get the capability.
+          # Kubernetes gives a capability to a user other than root only through a file that has it.
           command: [with-ipc-lock, expertd]
           args:
             - --init

@@ -13,13 +13,8 @@ MANIFESTS = sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
 
 DAEMONSET = {"mode": "daemonset", "daemon": {"allowUsers": [1000, 1000680000]}}
 SCRAPER = [{"podSelector": {"matchLabels": {"app": "prometheus"}}}]
-# glibc removes the first two for a program whose file has a capability. A shell could spoil the rest.
-FRAGILE_VARIABLES = {
-    "TMPDIR": "/tmp/.",
-    "LD_PRELOAD": "libm.so.6",
-    "QUOTED": "a 'b' \"c\" $d `e` \\\nf",
-    "dotted.name": "1",
-}
+# glibc removes these, and the image's LD_LIBRARY_PATH, for a program whose file has a capability.
+FRAGILE_VARIABLES = {"TMPDIR": "/tmp/.", "LD_PRELOAD": "libm.so.6", "RES_OPTIONS": "ndots:2 rotate"}
 
 # With the examples, these take every branch of the templates.
 VARIANTS = {

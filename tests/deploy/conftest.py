@@ -22,8 +22,7 @@ def image(build, tmp_path_factory):
     prefix = tmp_path_factory.mktemp("image")
     subprocess.run(["cmake", "--install", build, "--prefix", prefix], check=True)
     shutil.copy(build / "bin/example_worker", prefix / "bin")
-    shutil.copy(ROOT / "deploy/image/with-ipc-lock", prefix / "bin")
-    setpriv = shutil.copy("/usr/bin/setpriv", prefix / "bin/setpriv-ipc-lock")
-    subprocess.run(["/usr/sbin/setcap", "cap_ipc_lock=ep", setpriv], check=True)
+    launcher = shutil.copy(build / "bin/with-ipc-lock", prefix / "bin")
+    subprocess.run(["/usr/sbin/setcap", "cap_ipc_lock=ep", launcher], check=True)
     subprocess.run(["chmod", "-R", "a+rX", prefix], check=True)
     return prefix

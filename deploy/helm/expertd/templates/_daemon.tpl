@@ -65,7 +65,7 @@ imagePullPolicy: {{ .Values.daemon.imagePullPolicy }}
 restartPolicy: Always
 {{- end }}
 {{- if .Values.rdma.resources }}
-# Without this script of the image's, a user other than root would not get the capability.
+# Kubernetes gives a capability to a user other than root only through a file that has it.
 command: [with-ipc-lock, expertd]
 {{- else }}
 command: [expertd]
