@@ -28,6 +28,8 @@ inline void AddPeerFlags(CLI::App& app, PeerSettings& settings) {
       "This daemon's certificate for mutual TLS, in PEM");
   add("--peer-key", settings.peer_key, "FILE", "Its private key");
   add("--peer-ca", settings.peer_ca, "FILE", "The authority that signs all daemons' certificates");
+  add("--peer-tls-name", settings.peer_tls_name, "NAME",
+      "The DNS name that peers' certificates must have; default: each peer's host");
   app.add_flag("--peer-insecure", settings.peer_insecure, "Trust whoever reaches --peer-listen")
       ->group("Nodes");
   add("--node-name", settings.node_name, "NAME", "For errors and status; default: the host's name");
@@ -71,6 +73,10 @@ inline void CheckPeerFlags(const PeerSettings& settings) {
   const bool tls = !settings.peer_cert.empty();
   require(tls == !settings.peer_key.empty() && tls == !settings.peer_ca.empty(),
           "--peer-cert, --peer-key and --peer-ca go together");
+  require(tls || settings.peer_tls_name.empty(), "--peer-tls-name needs --peer-cert");
+  const auto is_of_dns = [](char c) { return absl::ascii_isalnum(c) || c == '-' || c == '.'; };
+  require(std::ranges::all_of(settings.peer_tls_name, is_of_dns),
+          "--peer-tls-name takes a DNS name, with no port and no wildcard");
   if (settings.peer_listen.empty()) {
     require(settings.rendezvous.empty() && settings.peer_advertise.empty(),
             "--rendezvous and --peer-advertise need --peer-listen");

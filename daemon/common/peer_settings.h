@@ -17,6 +17,8 @@ struct PeerSettings {
   std::string peer_cert;
   std::string peer_key;
   std::string peer_ca;
+  /// Empty means that a peer's certificate must name the host as it is addressed.
+  std::string peer_tls_name;
   bool peer_insecure = false;
   /// Empty means the host's name.
   std::string node_name;

@@ -108,6 +108,7 @@ absl::StatusOr<Credentials> Credentials::Load(const Settings& settings) {
   EXPERTD_ASSIGN_OR_RETURN(loaded.certificate, ReadPem(files, "--peer-cert", settings.peer_cert));
   EXPERTD_ASSIGN_OR_RETURN(loaded.key, ReadPem(files, "--peer-key", settings.peer_key));
   EXPERTD_ASSIGN_OR_RETURN(loaded.authority, ReadPem(files, "--peer-ca", settings.peer_ca));
+  loaded.tls_name = settings.peer_tls_name;
   if (loaded.tls()) EXPERTD_RETURN_IF_ERROR(CheckCertificates(loaded, settings));
   if (!loaded.secret.empty() && loaded.secret.size() < kShortSecretBytes) {
     Log(LogLevel::kWarning,

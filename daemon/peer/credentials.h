@@ -42,6 +42,8 @@ struct Credentials {
   std::string certificate;
   std::string key;
   std::string authority;
+  /// What a peer's certificate must name in place of the peer's host, unless it is empty.
+  std::string tls_name;
   /// This daemon's time, less SteadyNow().
   absl::Duration origin = WallNow() - SteadyNow();
 };

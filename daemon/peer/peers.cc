@@ -13,9 +13,11 @@
 #include <set>
 #include <thread>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "absl/synchronization/mutex.h"
 #include "base/clock.h"
 #include "daemon/common/secret.h"
@@ -51,6 +53,21 @@ void Trust(TcpPort& port, const std::string& peer) {
   if (int number = 0; absl::SimpleAtoi(peer.substr(last + 1), &number)) {
     port.Trust(host.substr(0, host.find('%')), number);
   }
+}
+
+/// gRPC tells a failed handshake from an absent peer only in its text.
+absl::Status WithTlsRemedy(const absl::Status& status) {
+  if (!absl::IsUnavailable(status)) return status;
+  // A group keeps only the first 256 bytes of the reason for a peer's silence.
+  const absl::string_view cause =
+      absl::StripPrefix(status.message(), "failed to connect to all addresses; last error: ");
+  const char* remedy = nullptr;
+  if (absl::StrContains(cause, "not in peer certificate")) {
+    remedy = "add that name to the certificate, or set --peer-tls-name to one that it has";
+  } else if (absl::StrContains(cause, "handshake failed")) {
+    remedy = "the peer needs TLS too, with a current certificate that --peer-ca has signed";
+  }
+  return remedy == nullptr ? status : absl::UnavailableError(absl::StrCat(cause, "; ", remedy));
 }
 
 absl::StatusOr<Address> Advertised(const Settings& settings, Address local) {
@@ -277,6 +294,7 @@ class GrpcPeers final : public Peers {
       arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
       arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
       arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+      if (!credentials_.tls_name.empty()) arguments.SetSslTargetNameOverride(credentials_.tls_name);
       const auto security = credentials_.tls()
                                 ? grpc::SslCredentials({credentials_.authority, credentials_.key,
                                                         credentials_.certificate})
@@ -332,7 +350,8 @@ class GrpcPeers final : public Peers {
     call->address = address;
     call->limit.emplace(watch_, call->context, deadline - SteadyNow());
     call->done = [this, name, nonce, done = std::move(done), &ended = *call] {
-      if (!ended.status.ok()) return done(FromGrpc(ended.status), CorrectLead(ended, nonce));
+      if (!ended.status.ok())
+        return done(WithTlsRemedy(FromGrpc(ended.status)), CorrectLead(ended, nonce));
       // The proof then holds only for a reply to this very call.
       ended.reply.set_nonce(nonce);
       Response response;

@@ -176,11 +176,11 @@ class TrustTest : public DaemonTest {
     return {"--peer-secret-file", PathOf(name)};
   }
 
-  /// A certificate for 127.0.0.1 that is its own authority.
-  Flags Certificate(const std::string& name) const {
+  /// A certificate that is its own authority.
+  Flags Certificate(const std::string& name, const std::string& subject = "IP:127.0.0.1") const {
     EXPECT_OK(
         Program({"openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256",
-                 "-nodes", "-subj", "/CN=" + name, "-addext", "subjectAltName=IP:127.0.0.1",
+                 "-nodes", "-subj", "/CN=" + name, "-addext", "subjectAltName=" + subject,
                  "-keyout", PathOf(name + ".key"), "-out", PathOf(name)})
             .Wait());
     return {"--peer-cert",         PathOf(name), "--peer-key",
@@ -222,7 +222,43 @@ TEST_F(TrustTest, MutualTlsAdmitsOnlyCertificatesOfTheAuthority) {
   stranger.back() = ours.back();
   EXPECT_TRUE(Admitted(Visit(ours, ours)));
   EXPECT_TRUE(Fails(Visit(ours, stranger), {"does not answer"}));
+  EXPECT_TRUE(Fails(Visit(stranger, ours), {"handshake failed", "--peer-ca"}));
   EXPECT_TRUE(Fails(Visit(ours, {"--peer-insecure"}), {"does not answer"}));
+}
+
+class TlsNameTest : public TrustTest {
+ protected:
+  /// Joins a rank on each of two daemons, which advertise an IP address and have a certificate for
+  /// only the name "localhost". They meet at the first under that name. Returns the second's error.
+  absl::Status Form(const Flags& more, int timeout_ms) const {
+    Flags flags = Certificate("ours", "DNS:localhost,DNS:*.pods.example");
+    flags.insert(flags.end(), {"--peer-listen", "127.0.0.1:0"});
+    flags.insert(flags.end(), more.begin(), more.end());
+    EXPERTD_ASSIGN_OR_RETURN(const auto first, Daemon::Start(flags));
+    EXPERTD_ASSIGN_OR_RETURN(const auto second, Daemon::Start(flags));
+    EXPERTD_ASSIGN_OR_RETURN(const std::string address, first->AwaitPeerAddress());
+    const std::string terms = absl::StrCat(
+        "rendezvous: 'localhost", address.substr(address.find(':')), "' timeout_ms: ", timeout_ms);
+    Joining other = StartJoinAt(*first, JoinOf("g", 0, 2, terms));
+    const auto joined = StartJoinAt(*second, JoinOf("g", 1, 2, terms)).get();
+    other.wait();
+    return joined.status();
+  }
+};
+
+TEST_F(TlsNameTest, TakesThePlaceOfAnAddressThatTheCertificateLacks) {
+  EXPECT_OK(Form({"--peer-tls-name", "any.pods.example"}, 60'000));
+}
+
+TEST_F(TlsNameTest, MustBeInTheCertificate) {
+  const Flags ours = Certificate("ours");
+  Flags guest = ours;
+  guest.insert(guest.end(), {"--peer-tls-name", "other.example"});
+  EXPECT_TRUE(Fails(Visit(ours, guest), {"other.example", "certificate", "--peer-tls-name"}));
+}
+
+TEST_F(TlsNameTest, IsTheRemedyInTheErrorOfAJoinWhoseHandshakesFail) {
+  EXPECT_TRUE(Fails(Form({}, 3000), {"127.0.0.1", "certificate", "--peer-tls-name"}));
 }
 
 TEST_F(TrustTest, HandshakesThatFailCannotFloodTheLog) {
@@ -249,6 +285,10 @@ TEST_F(TrustTest, ThePeerServiceIsOffUnlessAskedForAndSecured) {
   EXPECT_TRUE(
       Fails(start({"--peer-secret-file", PathOf("none")}), {"cannot read", "No such file"}));
   EXPECT_TRUE(Fails(start({"--peer-cert", PathOf("blank")}), {"go together"}));
+  EXPECT_TRUE(Fails(start({"--peer-insecure", "--peer-tls-name", "a"}), {"needs --peer-cert"}));
+  Flags wildcard = Certificate("wildcard");
+  wildcard.insert(wildcard.end(), {"--peer-tls-name", "*.pods.example"});
+  EXPECT_TRUE(Fails(start(wildcard), {"no wildcard"}));
   Flags mixed = Certificate("one");
   mixed[3] = Certificate("other")[3];
   EXPECT_TRUE(Fails(start(mixed), {"are no pair"}));

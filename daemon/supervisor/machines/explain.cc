@@ -95,6 +95,12 @@ absl::Status LateForMeeting(const GroupState& state, Purpose purpose, int rank,
   });
   why = absl::StrReplaceAll(why, {{",,", ","}});
   absl::StrAppend(&why, late.size() == 1 ? " has not " : " have not ", what);
+  // The first reason must stand for all, as a group may span a hundred daemons.
+  const auto silent = std::ranges::find_if(late, [&](int other) { return state.silent(other); });
+  if (silent != late.end()) {
+    absl::StrAppend(&why, "; calling the daemon of rank ", *silent, ": ",
+                    state.contact(state.site_of(*silent)).silence->why);
+  }
   if (late.empty()) why = "no other rank has called reset";
   if (state.barred(rank)) why = "the operator has masked it; see `expertctl unmask`";
   if (state.rank(rank).newcomer()) {
