@@ -26,15 +26,16 @@ bool LetStart(const View& view, Command& command) {
 
 }  // namespace
 
-EngineRoute::EngineRoute(const View& view, Board& board, Backend& backend, Session& session,
+EngineRoute::EngineRoute(const GroupMemory& memory, Backend& backend, Session& session,
                          const RegionMap& registered, expertd_entry entry)
-    : view_(view),
-      board_(board),
+    : memory_(memory),
+      view_(memory.view()),
+      board_(memory.board()),
       backend_(backend),
       session_(session),
       registered_(registered),
       by_doorbell_(entry == EXPERTD_ENTRY_DOORBELL),
-      shared_(backend, session, board, {}) {}
+      shared_(backend, session, board_, {}) {}
 
 absl::Status EngineRoute::Reserve(uint64_t staging_bytes) {
   if (staging_bytes == 0) return absl::OkStatus();
@@ -88,6 +89,12 @@ absl::Status EngineRoute::Resolve(Plan& plan, Stream stream) {
     }
     EXPERTD_ASSIGN_OR_RETURN(plan.references[buffer], reference);
     plan.unseen[buffer] = plan.references[buffer] == 0;
+  }
+  // Peers may read rows in place only if a doorbell kernel that gives up can write its revocation
+  // to their windows. Otherwise they would not learn in time that the caller has its rows back.
+  if (!memory_.peer_access().ok() && GeometryToRun(view_, command, 1).where == Where::kZeroCopy &&
+      plan.references[kX] != 0) {
+    plan.unseen[kX] = true;
   }
   return absl::OkStatus();
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "client/memory.h"
 #include "client/regions.h"
 #include "client/session.h"
 #include "client/shared_allocations.h"
@@ -16,7 +17,7 @@ namespace expertd::client {
 class EngineRoute {
  public:
   /// All the arguments outlive it.
-  EngineRoute(const View& view, Board& board, Backend& backend, Session& session,
+  EngineRoute(const GroupMemory& memory, Backend& backend, Session& session,
               const RegionMap& registered, expertd_entry entry);
 
   /// Takes so much room for staging at once, half for each lane.
@@ -59,6 +60,7 @@ class EngineRoute {
   absl::Status Send(Plan& plan, const expertd_launch& launch);
   absl::StatusOr<const Room*> RoomOf(Lane& lane, uint64_t bytes);
 
+  const GroupMemory& memory_;
   const View& view_;
   Board& board_;
   Backend& backend_;

@@ -15,6 +15,15 @@
 #include "kernels/host/overlaps.h"
 
 namespace expertd::client {
+namespace {
+
+std::string ExplainPlacement(const Terms& terms, const absl::Status& peer_access) {
+  if (peer_access.ok()) return terms.placement_reason;
+  return absl::StrFormat("%s; the worker maps only its own window (%s)", terms.placement_reason,
+                         peer_access.message());
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings,
                                                      std::shared_ptr<Streams> streams) {
@@ -32,12 +41,11 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings,
   std::unique_ptr<Member> member(new Member(options, std::move(backend), std::move(session),
                                             std::move(memory), std::move(files.fds.board)));
   member->streams_ = std::move(streams);
-  if (!member->route_) return member;
-  if (absl::Status status = member->route_->Reserve(options.staging_bytes); !status.ok()) {
-    Leave(std::move(member)).IgnoreError();
-    return status;
-  }
-  return member;
+  absl::Status status = member->CheckPeerAccess();
+  if (status.ok() && member->route_) status = member->route_->Reserve(options.staging_bytes);
+  if (status.ok()) return member;
+  Leave(std::move(member)).IgnoreError();
+  return status;
 }
 
 Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,
@@ -49,6 +57,7 @@ Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> bac
       max_sms_(backend_->max_sms()),
       by_doorbell_(options.entry != EXPERTD_ENTRY_GRPC),
       memory_(std::move(memory)),
+      placement_reason_(ExplainPlacement(terms_, memory_.peer_access())),
       stands_by_(options.standby != 0),
       lifeline_(std::move(board), memory_.board(), session_->interruption()),
       failures_(memory_.board()),
@@ -56,8 +65,27 @@ Member::Member(const expertd_join_options& options, std::unique_ptr<Backend> bac
   session_->WatchEngine(
       [file = lifeline_.file()] { return IsHeld(file->get(), Lifeline::kEngine); });
   if (!by_doorbell_ || terms_.placement == EXPERTD_PLACEMENT_DAEMON) {
-    route_.emplace(memory_.view(), memory_.board(), *backend_, *session_, regions_, options.entry);
+    route_.emplace(memory_, *backend_, *session_, regions_, options.entry);
+    // Under the policy `fail`, any call may be a zero-copy one while the worker maps its peers.
+    needs_peers_ = memory_.peer_access().ok() && !terms_.layout.masks();
   }
+}
+
+absl::Status Member::UpdateWindows() {
+  EXPERTD_RETURN_IF_ERROR(memory_.Update(*session_, needs_peers_));
+  return CheckPeerAccess();
+}
+
+absl::Status Member::CheckPeerAccess() const {
+  if (memory_.peer_access().ok() || !needs_peers_) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "rank %d of group \"%s\" cannot map the windows of its node's other ranks: %s. A process "
+      "that "
+      "can open only its own GPU cannot. Either %s, or let each rank open all of the group's GPUs "
+      "on the node: by one ResourceClaim on Kubernetes, or by --gpus-per-node under Slurm",
+      view().rank, group_, memory_.peer_access().message(),
+      route_ ? "leave and join again, which then does without them"
+             : "set EXPERTD_PLACEMENT=daemon, where only the engines need them"));
 }
 
 absl::Status Member::Leave(std::unique_ptr<Member> member) {
@@ -83,7 +111,7 @@ expertd_group_info Member::info() const {
           .ranks = terms_.layout.ranks,
           .placement = terms_.placement,
           .sms = terms_.sms,
-          .placement_reason = terms_.placement_reason.c_str(),
+          .placement_reason = placement_reason_.c_str(),
           .slot_bytes = terms_.layout.slot_bytes,
           .heap_bytes = terms_.layout.heap_bytes,
           .window_bytes = terms_.layout.bytes(),
@@ -145,7 +173,9 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch,
   }
   if (signals.words != nullptr) {
     EXPERTD_RETURN_IF_ERROR(CheckOverlaps(view, command));
-    if (by_doorbell_ && CanSendAsSignalled(view, command)) {
+    // This kernel writes to peers from the worker's own stream, in either placement.
+    if (by_doorbell_ && memory_.peer_access().ok() && CanSendAsSignalled(view, command)) {
+      needs_peers_.store(true, std::memory_order_relaxed);
       return SendAsSignalled(*backend_, view, command, signals, SmsOf(launch), launch.stream);
     }
     EXPERTD_RETURN_IF_ERROR(backend_->Gate(view, command, signals, launch.stream));
@@ -217,10 +247,10 @@ absl::Status Member::Reset(int64_t wait_ms, std::span<const int32_t> wanted) {
   const absl::MutexLock lock(&lifeline_.pause());
   // Unmapping waits for the device. A rank may wait here for long, while its other threads start
   // kernels that wait for the very ranks that admit it, so it maps what it can beforehand.
-  if (std::exchange(stands_by_, false)) EXPERTD_RETURN_IF_ERROR(memory_.Update(*session_));
+  if (std::exchange(stands_by_, false)) EXPERTD_RETURN_IF_ERROR(UpdateWindows());
   const auto reset = [&] { return session_->Reset(wait_ms, wanted); };
   EXPERTD_RETURN_IF_ERROR(route_ ? route_->AcrossReset(reset) : reset());
-  if (absl::Status mapped = memory_.Update(*session_); !mapped.ok()) {
+  if (absl::Status mapped = UpdateWindows(); !mapped.ok()) {
     // What this rank sends would not reach all of its node.
     lifeline_.SetAbort(Abort::kMasked);
     session_->Mask(view().rank).IgnoreError();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -69,6 +70,10 @@ class Member {
 
   /// Fails once the board says that this rank can run nothing more.
   absl::Status CheckServed() const;
+  /// Maps the windows that the node has gained, as far as this worker needs them.
+  absl::Status UpdateWindows();
+  /// Fails with the remedy if the worker needs its peers' windows and does not map them.
+  absl::Status CheckPeerAccess() const;
   int SmsOf(const expertd_launch& launch) const {
     return launch.sms == 0 ? terms_.sms : launch.sms;
   }
@@ -84,6 +89,10 @@ class Member {
   const int max_sms_;
   const bool by_doorbell_;
   GroupMemory memory_;
+  const std::string placement_reason_;
+  /// Whether the worker's kernels must reach its peers' windows. Once a call has relied on that it
+  /// stays so, because a graph may have captured the call.
+  std::atomic<bool> needs_peers_ = true;
   /// Whether the rank has joined to stand by, and has not yet asked to come in.
   bool stands_by_;
   LifelineKeeper lifeline_;

@@ -16,10 +16,26 @@ absl::StatusOr<std::shared_ptr<Board>> MapBoard(const Fd& fd) {
                                 [](Board* board) { munmap(board, kBoardBytes); });
 }
 
+/// Leaves only the window at the index `own`.
+void DropPeers(NodeFiles& files, int own) {
+  std::vector<Fd> kept;
+  auto file = files.fds.windows.begin();
+  for (int i = 0; i < std::ssize(files.window_ids) && file != files.fds.windows.end(); ++i) {
+    if (files.window_ids[i] == 0) continue;
+    if (i == own) {
+      kept.push_back(std::move(*file));
+    } else {
+      files.window_ids[i] = 0;
+    }
+    ++file;
+  }
+  files.fds.windows = std::move(kept);
+}
+
 }  // namespace
 
-absl::StatusOr<GroupMemory> GroupMemory::Map(Backend& backend, const NodeFiles& files,
-                                             const Terms& terms, int rank) {
+absl::StatusOr<GroupMemory> GroupMemory::Map(Backend& backend, NodeFiles& files, const Terms& terms,
+                                             int rank) {
   const WindowLayout& layout = terms.layout;
   if (std::ssize(files.window_ids) != terms.local_ranks) {
     return absl::InternalError(absl::StrFormat("the daemon gave %d windows for %d ranks",
@@ -29,8 +45,17 @@ absl::StatusOr<GroupMemory> GroupMemory::Map(Backend& backend, const NodeFiles& 
   GroupMemory memory;
   EXPERTD_ASSIGN_OR_RETURN(memory.board_, MapBoard(files.fds.board));
   EXPERTD_ASSIGN_OR_RETURN(memory.pinned_board_, backend.Pin(memory.board_.get(), kBoardBytes));
-  EXPERTD_ASSIGN_OR_RETURN(memory.windows_, WindowMap::Create(backend, files.window_ids,
-                                                              files.fds.windows, layout.bytes()));
+  const auto map = [&] {
+    return WindowMap::Create(backend, files.window_ids, files.fds.windows, layout.bytes());
+  };
+  absl::StatusOr<WindowMap> windows = map();
+  // A lack of memory says nothing of which GPUs the process can open.
+  if (!windows.ok() && !absl::IsResourceExhausted(windows.status())) {
+    memory.peer_access_ = windows.status();
+    DropPeers(files, rank - terms.first_local_rank);
+    windows = map();
+  }
+  EXPERTD_ASSIGN_OR_RETURN(memory.windows_, std::move(windows));
   memory.view_ = {.window_bytes = layout.bytes(),
                   .layout = layout,
                   .rank = rank,
@@ -41,9 +66,15 @@ absl::StatusOr<GroupMemory> GroupMemory::Map(Backend& backend, const NodeFiles& 
   return memory;
 }
 
-absl::Status GroupMemory::Update(Session& session) {
+absl::Status GroupMemory::Update(Session& session, bool needs_peers) {
+  // A worker's own window stays the same for as long as it is in the group.
+  if (!peer_access_.ok() && !needs_peers) return absl::OkStatus();
   EXPERTD_ASSIGN_OR_RETURN(const auto files, session.FetchNewWindows(windows_.ids()));
-  return files ? windows_.Update(files->window_ids, files->fds.windows) : absl::OkStatus();
+  if (!files) return absl::OkStatus();
+  absl::Status status = windows_.Update(files->window_ids, files->fds.windows);
+  if (absl::IsResourceExhausted(status)) return status;
+  peer_access_ = std::move(status);
+  return absl::OkStatus();
 }
 
 }  // namespace expertd::client

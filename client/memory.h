@@ -10,11 +10,18 @@ namespace expertd::client {
 /// device, so that no kernel loses its memory.
 class GroupMemory {
  public:
-  static absl::StatusOr<GroupMemory> Map(Backend& backend, const NodeFiles& files,
-                                         const Terms& terms, int rank);
+  /// If peers' windows are denied, it drops them from `files` and maps only the rank's own.
+  static absl::StatusOr<GroupMemory> Map(Backend& backend, NodeFiles& files, const Terms& terms,
+                                         int rank);
 
-  /// Maps the windows that the node has gained. No operation may be under way.
-  absl::Status Update(Session& session);
+  /// Maps the windows that the node has gained. No operation may be under way. Once a window
+  /// has been denied, it tries again only for a worker that `needs_peers`.
+  absl::Status Update(Session& session, bool needs_peers);
+
+  /// OK while the worker maps every window of its node, and otherwise why it does not. A process
+  /// that can open only its own GPU cannot import the memory of another. Peers' windows are then
+  /// stand-ins, so only the engine can reach those ranks.
+  const absl::Status& peer_access() const { return peer_access_; }
 
   const View& view() const { return view_; }
   /// At the host's address; the view has the device's.
@@ -27,6 +34,7 @@ class GroupMemory {
   std::shared_ptr<Board> board_;
   Mapping pinned_board_;
   WindowMap windows_;
+  absl::Status peer_access_;
   View view_{};
 };
 

@@ -29,6 +29,18 @@ void ConfigureCuda(const v1::JoinRequest& join) {
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", std::to_string(queues).c_str(), 1);
 }
 
+absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(BackendKind kind,
+                                                     const v1::JoinRequest& join) {
+  auto backend = Backend::Open(kind, join.device());
+  if (!absl::IsNotFound(backend.status())) return backend;
+  return absl::NotFoundError(absl::StrFormat(
+      "the daemon cannot see the GPU of rank %d: %s. A daemon needs all of its ranks' GPUs, and a "
+      "private one has only those of the rank that started it. Start expertd where it has them "
+      "all, and set EXPERTD_SOCKET; or, under Slurm, use --gpus-per-node in place of "
+      "--gpus-per-task",
+      join.rank(), backend.status().message()));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(const wire::Open& request, int board) {
@@ -37,7 +49,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const wire::Open& request, 
       join.backend() == v1::BACKEND_CUDA ? BackendKind::kCuda : BackendKind::kCpu;
   if (kind == BackendKind::kCuda) ConfigureCuda(join);
   EXPERTD_ASSIGN_OR_RETURN(BoardPage page, BoardPage::Map(board));
-  EXPERTD_ASSIGN_OR_RETURN(auto backend, Backend::Open(kind, join.device()));
+  EXPERTD_ASSIGN_OR_RETURN(auto backend, OpenBackend(kind, join));
   std::unique_ptr<Device> device(new Device(std::move(page), std::move(backend)));
 
   EXPERTD_ASSIGN_OR_RETURN(

@@ -30,9 +30,7 @@ absl::StatusOr<std::shared_ptr<Device>> Device::Open(std::string_view uuid) {
   const Driver& driver = device->driver_;
   EXPERTD_RETURN_IF_ERROR(
       device->Check(driver.cuDeviceGet(&device->handle_, device->ordinal_), "find the GPU"));
-  EXPERTD_RETURN_IF_ERROR(
-      device->Check(driver.cuDevicePrimaryCtxRetain(&device->context_, device->handle_),
-                    "create a CUDA context"));
+  EXPERTD_RETURN_IF_ERROR(device->RetainContext());
   EXPERTD_RETURN_IF_ERROR(device->LoadKernels());
   return device;
 }
@@ -70,9 +68,27 @@ absl::Status Device::Select(std::string_view uuid) {
     return absl::FailedPreconditionError(absl::StrCat(
         name_, " is sm_", properties.major, properties.minor, "; expertd needs sm_90 or sm_100"));
   }
-  return absl::NotFoundError(absl::StrCat("none of the ", count, " visible GPUs is ",
-                                          absl::CEscape(std::string(uuid)),
-                                          "; check CUDA_VISIBLE_DEVICES"));
+  return absl::NotFoundError(
+      absl::StrCat("none of the ", count, " visible GPUs is ", absl::CEscape(std::string(uuid)),
+                   "; CUDA_VISIBLE_DEVICES, a container or a Slurm task may hide it"));
+}
+
+absl::Status Device::RetainContext() {
+  const absl::Status status =
+      Check(driver_.cuDevicePrimaryCtxRetain(&context_, handle_), "create a CUDA context");
+  if (status.ok() || absl::IsResourceExhausted(status)) return status;
+  const int mode = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE);
+  if (mode == CU_COMPUTEMODE_DEFAULT) return status;
+  const std::string remedy = absl::StrCat("`nvidia-smi --id=", uuid_, " --compute-mode=DEFAULT`");
+  if (mode == CU_COMPUTEMODE_PROHIBITED) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(status.message(), ". The GPU's compute mode admits no process; run ", remedy));
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      status.message(),
+      ". The GPU is in exclusive-process mode, but in every placement a worker and its engine are "
+      "two processes. Run ",
+      remedy, ", or put both under one MPS server"));
 }
 
 absl::Status Device::LoadDriver() {

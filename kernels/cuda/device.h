@@ -110,6 +110,7 @@ class Device {
  private:
   absl::Status LoadDriver();
   absl::Status Select(std::string_view uuid);
+  absl::Status RetainContext();
   absl::Status LoadKernels() const;
 
   Driver driver_;

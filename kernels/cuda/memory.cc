@@ -39,9 +39,11 @@ absl::StatusOr<uint64_t> OffsetInAllocation(const Device& device, const void* st
 /// Ranks raise flags in one another's windows by atomic additions, which PCIe does not carry.
 absl::Status CheckReach(const Device& device, CUmemGenericAllocationHandle handle) {
   CUmemAllocationProp properties{};
-  EXPERTD_RETURN_IF_ERROR(
-      device.Check(device.driver().cuMemGetAllocationPropertiesFromHandle(&properties, handle),
-                   "inspect shared memory"));
+  // The driver may not name an owner that is hidden from this process. The engine sees all of the
+  // node's GPUs, and has made the same check.
+  if (device.driver().cuMemGetAllocationPropertiesFromHandle(&properties, handle) != CUDA_SUCCESS) {
+    return absl::OkStatus();
+  }
   const int owner = properties.location.id;
   int atomics = 1;
   if (owner != device.ordinal() &&
@@ -89,16 +91,19 @@ absl::Status MapOne(const Device& device, int fd, CUdeviceptr at, uint64_t bytes
   const Driver& driver = device.driver();
   CUmemGenericAllocationHandle handle = 0;
   void* shareable = std::bit_cast<void*>(static_cast<intptr_t>(fd));
-  if (driver.cuMemImportFromShareableHandle(&handle, shareable,
-                                            CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0) {
-    return absl::InvalidArgumentError(
-        "the descriptor is not an exported VMM allocation on a GPU that this process can see");
-  }
+  const absl::Status imported =
+      device.Check(driver.cuMemImportFromShareableHandle(&handle, shareable,
+                                                         CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+                   "import the descriptor as a VMM allocation on a GPU that this process can open");
+  if (absl::IsResourceExhausted(imported)) return imported;
+  if (!imported.ok()) return absl::InvalidArgumentError(imported.message());
   const absl::Cleanup release = [&] { driver.cuMemRelease(handle); };
   EXPERTD_RETURN_IF_ERROR(CheckReach(device, handle));
-  if (driver.cuMemMap(at, bytes, 0, handle, 0) == CUDA_SUCCESS) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("cannot map the VMM allocation as ", bytes, " bytes; give its whole size"));
+  const absl::Status mapped =
+      device.Check(driver.cuMemMap(at, bytes, 0, handle, 0),
+                   absl::StrCat("map the VMM allocation as ", bytes, " bytes").c_str());
+  if (mapped.ok() || absl::IsResourceExhausted(mapped)) return mapped;
+  return absl::InvalidArgumentError(absl::StrCat(mapped.message(), "; give its whole size"));
 }
 
 }  // namespace
