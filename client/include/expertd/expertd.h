@@ -58,7 +58,8 @@ typedef enum expertd_placement {
   /** A kernel on the worker's own stream. Buffers may lie anywhere. */
   EXPERTD_PLACEMENT_INLINE = 1,
   /** The engine's persistent kernel. Buffers may lie anywhere: the library shares each allocation
-   * with the engine when a call first names it, and stages those that cannot be shared. */
+   * with the engine when a call first names it, and stages those that cannot be shared. It
+   * also serves a worker that can open no GPU but its own. */
   EXPERTD_PLACEMENT_DAEMON = 2
 } expertd_placement;
 
