@@ -74,7 +74,7 @@ absl::Status Device::Select(std::string_view uuid) {
 }
 
 absl::Status Device::RetainContext() {
-  const absl::Status status =
+  absl::Status status =
       Check(driver_.cuDevicePrimaryCtxRetain(&context_, handle_), "create a CUDA context");
   if (status.ok() || absl::IsResourceExhausted(status)) return status;
   const int mode = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE);

@@ -91,7 +91,7 @@ absl::Status MapOne(const Device& device, int fd, CUdeviceptr at, uint64_t bytes
   const Driver& driver = device.driver();
   CUmemGenericAllocationHandle handle = 0;
   void* shareable = std::bit_cast<void*>(static_cast<intptr_t>(fd));
-  const absl::Status imported =
+  absl::Status imported =
       device.Check(driver.cuMemImportFromShareableHandle(&handle, shareable,
                                                          CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
                    "import the descriptor as a VMM allocation on a GPU that this process can open");
@@ -99,7 +99,7 @@ absl::Status MapOne(const Device& device, int fd, CUdeviceptr at, uint64_t bytes
   if (!imported.ok()) return absl::InvalidArgumentError(imported.message());
   const absl::Cleanup release = [&] { driver.cuMemRelease(handle); };
   EXPERTD_RETURN_IF_ERROR(CheckReach(device, handle));
-  const absl::Status mapped =
+  absl::Status mapped =
       device.Check(driver.cuMemMap(at, bytes, 0, handle, 0),
                    absl::StrCat("map the VMM allocation as ", bytes, " bytes").c_str());
   if (mapped.ok() || absl::IsResourceExhausted(mapped)) return mapped;

@@ -171,7 +171,7 @@ def test_a_group_spans_two_hosts_of_a_daemonset_under_tls(image, tmp_path):
         assert all(map(came_back_right, workers))
 
 
-def test_a_daemonset_serves_two_pods_and_its_engines_get_ipc_lock_and_all_variables(image, tmp_path):
+def test_a_daemonset_serves_two_pods_and_its_engines_get_ipc_lock_and_variables(image, tmp_path):
     with contextlib.ExitStack() as stack:
         host = stack.enter_context(Pod(render("daemonset-peers"), image, tmp_path))
         daemon = host.start_daemon()
