@@ -93,7 +93,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       resourceClaims:
-        - {name: gpus, resourceClaimTemplateName: expertd-a23b1d}
+        - {name: gpus, resourceClaimTemplateName: expertd-102339}
       tolerations:
         - effect: NoSchedule
           key: nvidia.com/gpu
@@ -105,7 +105,7 @@ spec:
           # A native sidecar: it starts before the server, and gets SIGTERM after the server has ended.
           restartPolicy: Always
           # Kubernetes gives a capability to a user other than root only through a file that has it.
-          command: [setpriv-ipc-lock, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, expertd]
+          command: [with-ipc-lock, expertd]
           args:
             - --init
             - --node-name=$(NODE_NAME)
@@ -230,7 +230,7 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
-  name: expertd-a23b1d
+  name: expertd-102339
   labels:
     app.kubernetes.io/name: expertd
     app.kubernetes.io/instance: "expertd"

@@ -13,18 +13,30 @@ MANIFESTS = sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
 
 DAEMONSET = {"mode": "daemonset", "daemon": {"allowUsers": [1000, 1000680000]}}
 SCRAPER = [{"podSelector": {"matchLabels": {"app": "prometheus"}}}]
+# glibc removes these, and the image's LD_LIBRARY_PATH, for a program whose file has a capability.
+FRAGILE_VARIABLES = {"TMPDIR": "/tmp/.", "LD_PRELOAD": "libm.so.6", "RES_OPTIONS": "ndots:2 rotate"}
 
 # With the examples, these take every branch of the templates.
 VARIANTS = {
     **{path.stem: yaml.safe_load(path.read_text()) for path in EXAMPLES},
     "cpu": {"gpu": {"allocation": "none"}, "replicas": 3, "networkPolicy": {"enabled": False}},
     "mps": {"gpu": {"mps": True}},
+    "mps-two-users": {"gpu": {"mps": True, "mpsMultiUser": True}},
     "own-secret": {"nodes": 2},
     "tls-ipv6": {"nodes": 4, "ipv6": True, "peers": {"tlsSecretName": "certificates"}},
+    "tls": {"nodes": 2, "peers": {"tlsSecretName": "certificates"}},
+    "daemonset-tls": {
+        **DAEMONSET,
+        "peers": {"enabled": True, "tlsSecretName": "certificates", "tlsName": "expertd.example"},
+    },
     "root-server": {"server": {"user": 0}},
     "daemonset-peers": {
         **DAEMONSET,
-        "daemon": {**DAEMONSET["daemon"], "mixUsers": True},
+        "daemon": {
+            **DAEMONSET["daemon"],
+            "mixUsers": True,
+            "env": [{"name": name, "value": value} for name, value in FRAGILE_VARIABLES.items()],
+        },
         "gpu": {"allocation": "devicePlugin"},
         "peers": {"enabled": True},
         "rdma": {"resources": {"vpc.amazonaws.com/efa": 4}},
@@ -76,11 +88,11 @@ def objects(text):
 
 
 def pod_of(text):
-    """The one Pod, or pod template, among the objects."""
+    """The one pod template among the objects."""
     (pod,) = (
-        item if item["kind"] == "Pod" else item["spec"]["template"]
+        item["spec"]["template"]
         for item in objects(text)
-        if item["kind"] in ("Pod", "Deployment", "StatefulSet", "DaemonSet")
+        if item["kind"] in ("Job", "Deployment", "StatefulSet", "DaemonSet")
     )
     return pod
 

@@ -18,7 +18,18 @@ labels:
 {{ include "expertd.name" . }}-0.{{ include "expertd.name" . }}-pods
 {{- end }}
 
-{{/* These three give "true" or nothing. */}}
+{{/* MPS keeps a second user waiting until the first has left, unless it is in multi-user mode. */}}
+{{- define "expertd.serverUser" -}}
+{{- if not (kindIs "invalid" .Values.server.user) -}}
+{{ int64 .Values.server.user }}
+{{- else if and .Values.gpu.mps (not .Values.gpu.mpsMultiUser) -}}
+{{ int64 .Values.daemon.user }}
+{{- else -}}
+1000
+{{- end }}
+{{- end }}
+
+{{/* These four give "true" or nothing. */}}
 {{- define "expertd.sidecar" -}}
 {{ if eq .Values.mode "sidecar" }}true{{ end }}
 {{- end }}
@@ -31,8 +42,12 @@ labels:
 {{ if or (include "expertd.multiNode" .) .Values.peers.enabled }}true{{ end }}
 {{- end }}
 
+{{/* No certificate can name a future pod's IP address, so under TLS daemons go by DNS names. */}}
+{{- define "expertd.goesByName" -}}
+{{ if and (include "expertd.hasPeers" .) .Values.peers.tlsSecretName (not .Values.peers.tlsName) }}true{{ end }}
+{{- end }}
+
 {{/* A claim template cannot be changed, so its name follows what it is made from. */}}
 {{- define "expertd.claim" -}}
-{{- $users := list .Values.daemon.user .Values.server.user -}}
-{{ include "expertd.name" . }}-{{ list .Values.mode .Values.gpu $users | toJson | sha256sum | trunc 6 }}
+{{ include "expertd.name" . }}-{{ list .Values.mode .Values.gpu | toJson | sha256sum | trunc 6 }}
 {{- end }}
