@@ -79,9 +79,9 @@ absl::Status Member::UpdateWindows() {
 absl::Status Member::CheckPeerAccess() const {
   if (memory_.peer_access().ok() || !needs_peers_) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrFormat(
-      "rank %d of group \"%s\" cannot map the windows of its node's other ranks: %s. A process "
-      "that "
-      "can open only its own GPU cannot. Either %s, or let each rank open all of the group's GPUs "
+      "rank %d of group \"%s\" cannot map the windows of its node's other ranks: %s. That happens "
+      "to a process which can open only its own GPU. Either %s, or let each rank open all of the "
+      "group's GPUs "
       "on the node: by one ResourceClaim on Kubernetes, or by --gpus-per-node under Slurm",
       view().rank, group_, memory_.peer_access().message(),
       route_ ? "leave and join again, which then does without them"

@@ -212,6 +212,18 @@ TEST_F(ReportsTest, ANodeWhoseRanksAreOutStaysWithTheSideThatPrevails) {
   EXPECT_EQ(Side(2), "00011");
 }
 
+TEST_F(ReportsTest, TheLossOfOneNodeAndTheHangOfARankOnAnotherAreNoPartition) {
+  // Site 0 is lost, which site 1 has yet to notice.
+  WriteOff(2, 0);
+  sites_[2].Add(MakeFinding(Revocation::For(Cause::kTimeout, 3, 4), ""));
+  Trade(2, 1);
+  EXPECT_FALSE(sites_[1].excluded(4) || sites_[2].excluded(4));
+  sites_[1].SetSilence(0, {{now_, "lost"}});
+  Trade(2, 1);
+  EXPECT_EQ(Side(1), "10100");
+  EXPECT_EQ(Side(2), "10100");
+}
+
 TEST_F(ReportsTest, ASupervisorThatHasStoodStillCountsOnNoNodeThatItHasNotHeardSince) {
   // Site 0 is lost while the supervisor of site 2 is stopped, and site 1 hears from neither.
   WriteOff(1, 0);

@@ -87,7 +87,8 @@ Reaction WeighSides(const GroupState& state, const v1::Report& report) {
   if (rift.by_them) ours &= ~both | (rift.by_us ? own : RankSet());
   if (rift.by_us) theirs &= ~both | (rift.by_them ? senders : RankSet());
 
-  const bool we_speak = (ours & own).any();
+  // A sender that goes on with some of this site's ranks has lost a third site, which may be dead.
+  const bool we_speak = (ours & own).any() && (rift.by_us || (theirs & own).none());
   const bool they_speak = (theirs & senders).any();
   if (ours.none() && !rift.by_us) return Reaction::kMerge;
   if (Prevails(theirs, ours)) {
