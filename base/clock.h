@@ -56,7 +56,6 @@ class Notification {
     notified_ = true;
     variable_.notify_all();
   }
-  bool HasBeenNotified() const { return notified_; }
 
   /// Each returns whether it has happened. `deadline` is in terms of SteadyNow().
   bool WaitFor(absl::Duration limit) const { return WaitUntil(SteadyNow() + limit); }
