@@ -16,7 +16,7 @@ namespace expertd {
 /// often.
 constexpr absl::Duration kCancelCheck = absl::Milliseconds(25);
 
-/// Every deadline is in terms of this. It is no date.
+/// The monotonic clock, on which every deadline is measured. Its value is not a date.
 inline absl::Time SteadyNow() {
   return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
 }
@@ -24,7 +24,7 @@ inline absl::Time SteadyNow() {
 /// The date, for names and stamps. It can jump either way, so no wait may depend on it.
 inline absl::Time WallNow() { return absl::FromChrono(std::chrono::system_clock::now()); }
 
-/// A condition variable. A wait may end early, so its caller looks again.
+/// A condition variable. A wait may end early, so the caller must recheck its condition.
 class Condition {
  public:
   void WaitFor(absl::Mutex& mutex, absl::Duration limit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
@@ -44,11 +44,10 @@ class Condition {
   std::condition_variable_any variable_;
 };
 
-/// Tells any number of threads that something has happened, once. A thread that has seen it may
-/// destroy it.
+/// A one-shot event for any number of threads. A thread that has seen it fire may destroy it.
 class Notification {
  public:
-  /// Waits for a Notify() that has been seen, but has not returned yet.
+  /// Waits for a Notify() whose effect has been seen, but which has not returned yet.
   ~Notification() { const std::scoped_lock lock(mutex_); }
 
   void Notify() {
@@ -57,7 +56,7 @@ class Notification {
     variable_.notify_all();
   }
 
-  /// Each returns whether it has happened. `deadline` is in terms of SteadyNow().
+  /// Both return whether Notify() has been called. `deadline` is in terms of SteadyNow().
   bool WaitFor(absl::Duration limit) const { return WaitUntil(SteadyNow() + limit); }
   bool WaitUntil(absl::Time deadline) const {
     std::unique_lock lock(mutex_);

@@ -6,9 +6,9 @@
 
 namespace expertd {
 
-/// The bytes of the control character that begins at `text[at]`, or 0 if none does. Beside ASCII's,
-/// terminals obey U+0080 to U+009F, which UTF-8 writes as C2 80 to C2 9F. So in both kinds the last
-/// byte is the code point.
+/// The length in bytes of the control character at `text[at]`, or 0 if there is none. Besides
+/// ASCII's, terminals obey U+0080 to U+009F, which UTF-8 writes as C2 80 to C2 9F. So in both kinds
+/// the last byte is the code point.
 template <class Text>
 size_t ControlCharacterBytes(const Text& text, size_t at) {
   if (absl::ascii_iscntrl(text[at])) return 1;

@@ -15,7 +15,7 @@ inline void WakeSleepers(uint64_t& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-/// Returns at once unless the word is still `seen`, and may return early. A null `limit` is none.
+/// Sleeps while the word equals `seen`, but may wake early. A null `limit` means no timeout.
 inline void SleepOn(uint64_t& word, uint64_t seen, const timespec* limit) {
   syscall(SYS_futex, &word, FUTEX_WAIT, static_cast<uint32_t>(seen), limit, nullptr, 0);
 }
