@@ -65,7 +65,7 @@ void Apply(CLI::App& app, const FileSetting& setting) {
   option->run_callback();
 }
 
-/// Comes before all other flags, so that those from the file are checked against one another too.
+/// Must be added before all other flags, so that the file's values are cross-checked too.
 void AddSettingsFile(CLI::App& app, SettingFiles& files) {
   const auto read = [&app, &files](const std::string& path) {
     const absl::StatusOr<std::vector<FileSetting>> file = ReadSettingsFile(path, files);

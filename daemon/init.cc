@@ -23,18 +23,18 @@
 namespace expertd {
 namespace {
 
-// The supervisor's environment. An init outlives upgrades, so releases must agree on it.
+// The supervisor's environment variables. An init outlives upgrades, so releases must share them.
 /// The pid of the init, which is the supervisor's parent.
 constexpr char kInitVariable[] = "EXPERTD_INIT";
 constexpr char kProgramVariable[] = "EXPERTD_INIT_PROGRAM";
-/// Descriptors: an empty file for ReportStart(), and an earlier one of those or -1.
+/// The descriptors of an empty file for ReportStart(), and of an earlier supervisor's file or -1.
 constexpr char kReceiptVariable[] = "EXPERTD_INIT_RECEIPT";
 constexpr char kRecallVariable[] = "EXPERTD_INIT_RECALL";
 constexpr char kReloadErrorVariable[] = "EXPERTD_INIT_RELOAD_ERROR";
 
-/// Keeps a supervisor that dies at once from taking a core.
+/// The least time between two starts, so that a crash loop does not occupy a core.
 constexpr absl::Duration kLeastLife = absl::Milliseconds(200);
-/// So many supervisors in a row may refuse to start, which takes at least 10 s.
+/// The init gives up after this many failed starts in a row, which take at least 10 s.
 constexpr int kMaxFailures = 50;
 /// The exit status of a child that cannot run the program, as in a shell.
 constexpr int kCannotRun = 127;
@@ -76,7 +76,7 @@ class Init {
   }
 
  private:
-  /// All that a supervisor starts from. Both outlast the files that they have come from.
+  /// A supervisor's binary and its saved settings files. Both survive changes to the files on disk.
   struct Origin {
     Fd program;
     Fd receipt;
@@ -96,7 +96,7 @@ class Init {
     supervisor_ = fork();
     if (supervisor_ < 0) return absl::ErrnoToStatus(errno, "cannot start a supervisor");
     if (supervisor_ == 0) {
-      // The log's thread has not come along, so the child makes only system calls.
+      // fork() does not copy the log's thread, so the child makes only system calls.
       prctl(PR_SET_PDEATHSIG, SIGTERM);
       for (const int fd : {present_.receipt.get(), recalled}) fcntl(fd, F_SETFD, 0);
       recall_ ? fexecve(present_.program.get(), argv_, environ) : execv(path_.c_str(), argv_);
@@ -106,7 +106,7 @@ class Init {
     return absl::OkStatus();
   }
 
-  /// Takes the status of the supervisor that has ended. Returns whether another follows.
+  /// Takes the wait status of the supervisor that has ended. Returns whether to start another.
   bool ChooseNext(int status) {
     const bool exited = WIFEXITED(status);
     const bool has_run = lseek(present_.receipt.get(), 0, SEEK_END) > 0;
@@ -139,7 +139,7 @@ class Init {
   pid_t supervisor_ = 0;
   absl::Time started_;
   Origin present_;
-  /// That of the last supervisor that has got as far as serving.
+  /// The origin of the last supervisor that got as far as serving.
   std::optional<Origin> good_;
   /// Whether the supervisor starts from `good_`, and not from what is installed.
   bool recall_ = false;
@@ -167,7 +167,7 @@ std::string InstalledProgram() {
 absl::Status RecallFiles(SettingFiles& files) {
   const Fd recalled = TakeDescriptor(kRecallVariable);
   if (!recalled.valid()) return absl::OkStatus();
-  // A program that is run by its descriptor has that number for its name.
+  // fexecve() has named this process after the descriptor's number, so restore the name.
   prctl(PR_SET_NAME, std::filesystem::path(InstalledProgram()).filename().c_str());
   return files.Restore(recalled.get());
 }

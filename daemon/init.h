@@ -1,4 +1,4 @@
-// The process that --init puts above the supervisor, and what the supervisor has to do with it.
+// The parent process that --init puts above the supervisor, and the supervisor's calls to it.
 #pragma once
 
 #include <string>
@@ -8,22 +8,21 @@
 
 namespace expertd {
 
-/// Runs the program again with the same arguments, as the supervisor. One that hands over is
-/// followed by the program and the files that are now installed. One that is killed is followed by
-/// the program and the files that it has run with. If either does not start, the other is tried.
-/// It reaps the engines that they leave, and passes signals on. Returns the status with which the
-/// last one has exited.
+/// Runs this program as the supervisor, with the same arguments, and restarts it. After a handover
+/// the next supervisor uses the installed program and settings files; after a crash, those that
+/// last ran. If one choice does not start, the other is tried. Also reaps orphaned engines and
+/// forwards signals. Returns the last supervisor's exit status.
 absl::StatusOr<int> RunInit(char** argv);
 
 /// Whether this process is a supervisor that RunInit() has started.
 bool IsUnderInit();
 
-/// Where the program is installed. The file that lies there may no longer be the one that runs.
+/// The program's installed path. After an upgrade, the file there is not the running binary.
 std::string InstalledProgram();
 
-/// Fills `files` if the init wants this supervisor to start as the last one did.
+/// Fills `files` with the last supervisor's settings files, if the init has passed them on.
 absl::Status RecallFiles(SettingFiles& files);
-/// Not empty if this supervisor stands in for the successor of a reload, which has not started.
+/// Why a reload's new supervisor did not start, if this one is the fallback. Otherwise empty.
 std::string InheritedReloadError();
 /// Tells the init, if there is one, that this supervisor has started with `files`.
 void ReportStart(const SettingFiles& files);

@@ -24,7 +24,7 @@ int ExitStatus(const absl::Status& status) {
   return 1;
 }
 
-/// Takes the arguments that follow the rehearsal's own two. What it prints goes to a supervisor.
+/// Takes the arguments after `--rehearse PORTS`. The running supervisor reads the output.
 int RunRehearsal(const char* held_ports, int argc, char** argv) {
   const std::variant<Settings, int> parsed = ParseFlags(argc, argv);
   const auto* settings = std::get_if<Settings>(&parsed);
@@ -35,7 +35,7 @@ int RunRehearsal(const char* held_ports, int argc, char** argv) {
 }
 
 int Main(int argc, char** argv) {
-  // A log that nobody reads any more must not end the process.
+  // Writing to a log whose reader has gone must not kill the process.
   std::signal(SIGPIPE, SIG_IGN);
 
   if (argc == 3 && std::string_view(argv[1]) == kEngineArgument) {
@@ -64,7 +64,8 @@ int Main(int argc, char** argv) {
   }
   StartLog("expertd", settings->log_level, settings->log_format);
   CaptureLibraryLogs();
-  // Only that transport is lost, so the daemon starts. But `auto` would pass it over in silence.
+  // A bad option disables only its transport, so the daemon starts. Warn, since `auto` would skip
+  // that transport silently.
   if (const absl::Status checked = CheckTransportOptions(settings->transport_options);
       !checked.ok()) {
     Log(LogLevel::kWarning, absl::StrCat(checked.message(), "; no group can use that transport"));

@@ -33,7 +33,7 @@ absl::Status PrintProbes(BackendKind backend_kind, const TransportOptions& optio
   for (const TransportKind& kind : TransportKinds()) {
     const absl::StatusOr<std::string> found = kind.probe(*backend, options);
     absl::Status status = found.status();
-    // Those that kernels drive have no slow way to fall back on.
+    // Opening only adds warnings of slow paths, and kernel-driven transports have no such path.
     if (status.ok() && !kind.needs_daemon_placement) status = Rehearse(kind, *backend, options);
     Print(kind, status.ok() ? "works" : "fails",
           status.ok() ? *found : std::string(status.message()));

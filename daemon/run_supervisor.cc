@@ -35,7 +35,7 @@ absl::StatusOr<Fd> Own(int fd, absl::string_view action) {
   return Fd(fd);
 }
 
-/// Readable once the parent has ended. PR_SET_PDEATHSIG would follow one of its threads instead.
+/// A pidfd of the parent. PR_SET_PDEATHSIG would fire as soon as the forking thread ends.
 absl::StatusOr<Fd> OpenParent() {
   const pid_t parent = getppid();
   auto fd = Own(OpenProcess(parent).release(), "cannot watch the parent");
@@ -63,7 +63,7 @@ void WarnOfLoopback(const std::string& peer_listen) {
                    "0.0.0.0 or at a numeric address"));
 }
 
-/// What the supervisor needs that may fail to come about.
+/// The resources whose acquisition can fail, gathered before the Supervisor is built.
 struct Resources {
   static absl::StatusOr<Resources> Acquire(const Settings& settings) {
     EXPERTD_ASSIGN_OR_RETURN(EventLoop loop, EventLoop::Create());
@@ -76,8 +76,8 @@ struct Resources {
     EXPERTD_ASSIGN_OR_RETURN(all.exits, Own(epoll_create1(EPOLL_CLOEXEC), "cannot watch engines"));
     EXPERTD_ASSIGN_OR_RETURN(all.id, NewSecret());
     EXPERTD_ASSIGN_OR_RETURN(all.socket, SocketPath(settings.socket));
-    // These show that no other supervisor runs here, so the engines behind the adoption sockets
-    // have none.
+    // Binding these sockets proves that no other supervisor runs here, so any engine behind an
+    // adoption socket is free to adopt.
     EXPERTD_ASSIGN_OR_RETURN(all.grpc_listener, Listener::Bind(all.socket, SOCK_STREAM));
     EXPERTD_ASSIGN_OR_RETURN(all.fd_listener,
                              Listener::Bind(FdSocketPath(all.socket), SOCK_SEQPACKET));
@@ -98,7 +98,7 @@ struct Resources {
   Fd exits;
   std::string id;
   std::string socket;
-  // The gRPC socket goes last, as a successor takes its absence to mean that all else is free.
+  // The gRPC socket closes last: a successor takes its absence to mean that all else is free.
   std::unique_ptr<Listener> grpc_listener;
   std::unique_ptr<Listener> fd_listener;
   std::unique_ptr<AdoptionSockets> adoption_sockets;
@@ -157,7 +157,7 @@ class Supervisor {
     });
   }
 
-  /// Goes on from where the last supervisor has left off.
+  /// Restores what the last supervisor left in the state file, and records this one's ports.
   void Resume() {
     grpc_front_.ReportReloadError(invocation_.reload_error);
     own_.state_file->Update([this](StateFile::State& state) {
@@ -193,13 +193,13 @@ class Supervisor {
           {{"event", "reload_refused"}});
       return;
     }
-    // The checkpoint files are complete at every moment, so to hand over is to be gone.
+    // The checkpoint files are always complete, so exiting is all that a handover takes.
     Log(LogLevel::kInfo, "got SIGUSR2: leaving the engines to a new supervisor");
     FlushLog();
     _exit(kHandedOver);
   }
 
-  /// Fails if a successor that can start would still lose a group, or be lost to its workers.
+  /// Fails if the successor would start, but would lose a group or be unreachable for workers.
   absl::Status CheckSuccessor(const Successor& successor) const {
     const auto refuse = [](const auto&... words) {
       return absl::FailedPreconditionError(absl::StrCat(words...));
@@ -242,7 +242,7 @@ class Supervisor {
 
   void CheckDrain() {
     if (registry_.Members().empty() || SteadyNow() >= drain_until_) Stop("got SIGTERM");
-    // Either setting clears an expiry.
+    // Arming or disarming the timer also clears its expiry, so no read is needed.
     const itimerspec next{.it_value =
                               absl::ToTimespec(stopping_ ? absl::ZeroDuration() : kCancelCheck)};
     timerfd_settime(own_.drain_timer.get(), 0, &next, nullptr);

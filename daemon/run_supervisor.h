@@ -16,13 +16,13 @@ constexpr int kHandedOver = 75;
 /// Blocks the signals on which the daemon acts, in this thread and so in all later ones.
 sigset_t BlockSignals();
 
-/// How this supervisor has come to run.
+/// How this supervisor was started.
 struct Invocation {
-  /// The path of the installed program, and the arguments. A reload tries it.
+  /// The installed program's path and the arguments, which a reload rehearses.
   std::vector<std::string> command;
-  /// Why the reload before it has failed, if one has.
+  /// Why the preceding reload failed, or empty.
   std::string reload_error;
-  /// Called once nothing more can keep it from serving.
+  /// Called once no step of the start can fail any more.
   std::function<void()> on_start;
 };
 

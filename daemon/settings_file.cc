@@ -35,7 +35,7 @@ absl::Status AddValue(const toml::node& node, FileSetting& setting) {
 
 absl::StatusOr<std::vector<FileSetting>> ReadSettingsFile(const std::string& path,
                                                           SettingFiles& files) {
-  // A container's runtime makes a folder of a mounted file that is missing, and it reads as empty.
+  // A container runtime mounts a missing file as a folder, which would read as an empty file.
   if (std::error_code error; !files.Has(path) && !std::filesystem::is_regular_file(path, error)) {
     return absl::InvalidArgumentError(
         absl::StrCat(path, ": ", error ? error.message() : "it is not a file"));
