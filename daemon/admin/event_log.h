@@ -10,8 +10,8 @@
 
 namespace expertd {
 
-/// The daemon's last events. It keeps nothing for each reader, so none can hold up a writer or make
-/// it grow. It is thread-safe, and any other lock may be held around Add().
+/// The daemon's most recent events. It keeps no state per reader, so a reader can neither block a
+/// writer nor make the log grow. It is thread-safe, and any other lock may be held around Add().
 class EventLog {
  public:
   static constexpr size_t kKept = 4096;
@@ -20,15 +20,15 @@ class EventLog {
   /// not taken for this one's.
   EventLog() : origin_(absl::ToUnixMicros(WallNow())), last_(origin_) {}
 
-  /// Gives the event its number and its time.
+  /// Gives the event its sequence number and timestamp, and appends it.
   void Add(v1::Event event) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Ends all waits, for good.
   void Close() ABSL_LOCKS_EXCLUDED(mutex_);
   bool closed() const ABSL_LOCKS_EXCLUDED(mutex_);
   uint64_t last() const ABSL_LOCKS_EXCLUDED(mutex_);
 
-  /// Returns the first few events behind the number `after`, which is 0 for all. The first is
-  /// EVENT_KIND_MISSED if there is a gap. It waits up to `limit` for one, and may return none.
+  /// Returns a batch of the events after number `after`, or from the start if that is 0. The first
+  /// is EVENT_KIND_MISSED if there is a gap. Waits up to `limit` for an event, and may return none.
   std::vector<v1::Event> Read(uint64_t after, absl::Duration limit) ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
@@ -40,7 +40,7 @@ class EventLog {
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-/// An event that tells a reader where it stands, and is in no log.
+/// Makes an event that only tells a reader its position. It is not stored in the log.
 v1::Event MarkPosition(v1::EventKind kind, uint64_t sequence, const char* message);
 
 }  // namespace expertd

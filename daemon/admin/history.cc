@@ -18,7 +18,7 @@ void ForEachRecords(std::span<const RankBoard> ranks,
 
 std::vector<PastCommand> PastCommands(const Records& records) {
   constexpr uint64_t kTags = uint64_t{1} << Record::kTagBits;
-  // The oldest may have been half overwritten while they were copied.
+  // The oldest record may have been half overwritten while the engine copied the records.
   constexpr uint64_t kTrusted = Records::kKept - 1;
   std::vector<PastCommand> commands;
   for (int lane = 0; lane < kLanes; ++lane) {

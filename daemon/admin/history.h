@@ -1,4 +1,4 @@
-// What the records of this node's ranks say.
+// Reads the records that the kernels of this node's ranks have written.
 #pragma once
 
 #include <memory>
@@ -17,15 +17,15 @@ struct RankBoard {
   std::string group;
   int rank;
   int ranks;
-  /// Ranks on one device have one clock.
+  /// Ranks on the same device share a clock, which traces use to align them.
   std::string device;
-  /// Whether it has an engine to ask.
+  /// Whether an engine is running that can refresh the records.
   bool has_engine;
   std::shared_ptr<Board> board;
 };
 
-/// Has all engines copy their records at once, and visits each rank's in order. However many of
-/// them are stuck, it waits for a second at most.
+/// Asks all engines at once to copy their records, then visits each rank's in order. It waits at
+/// most a second in all, however many engines are stuck.
 void ForEachRecords(std::span<const RankBoard> ranks,
                     absl::FunctionRef<void(const RankBoard&, const RecordsRead&)> visit);
 
@@ -37,7 +37,7 @@ struct PastCommand : RecordedCommand {
   uint64_t ended_ns;
 };
 
-/// By lane, and oldest first. It leaves out records that are torn or make no sense.
+/// The recorded commands, by lane and oldest first. Torn or invalid records are left out.
 std::vector<PastCommand> PastCommands(const Records& records);
 
 }  // namespace expertd

@@ -132,7 +132,7 @@ void AddRank(const v1::RankActivity& rank, const v1::GroupStatus& group, Scrape&
   }
 }
 
-/// Only the port's thread uses it.
+/// Builds the metrics page. Only the TcpPort's thread uses it.
 class Collector {
  public:
   explicit Collector(NodeView node) : node_(std::move(node)) {}
@@ -172,7 +172,7 @@ class Collector {
     return scrape.Take();
   }
 
-  /// These have the names that prometheus-cpp's own server gives them.
+  /// Adds metrics on the scrapes themselves, named as in prometheus-cpp's own server.
   void DescribeScrapes(std::vector<prometheus::MetricFamily>& families) const {
     const auto count = [&](const char* name, const char* help, uint64_t value) {
       families.push_back({name, help, MetricType::Counter});
@@ -210,7 +210,7 @@ absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Bind(const std::st
 }
 
 void MetricsServer::Serve(NodeView node) {
-  // Each slow reader may keep a page of its own in memory.
+  // Bounds memory, since each slow reader may hold a different page.
   constexpr size_t kMaxScrapes = 64;
   const auto collector = std::make_shared<Collector>(std::move(node));
   port_->Serve(ScrapeVisit([collector](absl::Time asked) { return collector->Page(asked); }),

@@ -12,12 +12,12 @@ namespace expertd {
 /// Serves GET /metrics. No series is kept between scrapes, so those of a group end with the group.
 class MetricsServer {
  public:
-  /// `address` is HOST:PORT. The port 0 takes `preferred_port` if that is free, or else any.
+  /// `address` is HOST:PORT. Port 0 means `preferred_port` if that is free, or else any port.
   static absl::StatusOr<std::unique_ptr<MetricsServer>> Bind(const std::string& address,
                                                              int preferred_port = 0);
   void Serve(NodeView node);
 
-  /// With the port that it has got.
+  /// HOST:PORT, with the port that was actually bound.
   const std::string& address() const { return address_; }
   int port() const { return port_->port(); }
 

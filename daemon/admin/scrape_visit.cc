@@ -33,7 +33,7 @@ int16_t ScrapeVisit::Read(int socket) {
   if (!absl::StrContains(request_, "\n\r\n") && !absl::StrContains(request_, "\n\n")) {
     return request_.size() < kMaxRequestBytes ? POLLIN : 0;
   }
-  // The answer waits for the port's next turn, so that all who ask in this one share a page.
+  // Answer in the next poll round, so that all requests of this round share one page.
   asked_ = SteadyNow();
   return POLLOUT;
 }

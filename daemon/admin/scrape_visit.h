@@ -10,8 +10,8 @@
 namespace expertd {
 
 /// One connection to the metrics port, as a TcpPort::Visit: it reads one HTTP request and writes
-/// the answer. prometheus-cpp's own server gives each connection a thread, so a few idle ones would
-/// block every scrape.
+/// the answer. prometheus-cpp's own server gives each connection a thread, so a few idle
+/// connections would block every scrape.
 class ScrapeVisit {
  public:
   /// Returns the metrics as they have been at some moment since `asked`, by SteadyNow().

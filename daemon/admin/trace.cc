@@ -76,7 +76,7 @@ std::string Slice(int process, const PastCommand& command) {
                          command.tokens, command.failed ? "true" : "false");
 }
 
-/// A command has no record before it ends, so a wait that is still going on follows the last one.
+/// A command is recorded only when it ends, so a wait in progress is drawn after the last record.
 std::string OpenWait(int process, const Track& track, int lane) {
   const Board::Lane& progress = track.rank->board->lanes[lane];
   const uint64_t waiting_for = LoadRelaxed(progress.waiting_for);
@@ -108,7 +108,7 @@ void ForEachEvent(int process, const Track& track, absl::FunctionRef<void(std::s
 void WriteTrace(std::span<const RankBoard> ranks,
                 absl::FunctionRef<bool(absl::string_view)> write) {
   constexpr size_t kPieceBytes = 256 << 10;
-  // So that no thread has the number of a process, which would make it that one's main thread.
+  // Keeps thread ids apart from process ids: a thread with a process's id shows as its main thread.
   constexpr int kFirstProcess = 100'000;
   std::vector<Track> tracks;
   ForEachRecords(ranks, [&](const RankBoard& rank, const RecordsRead& read) {

@@ -27,8 +27,7 @@ constexpr absl::Duration kSettle = absl::Milliseconds(300);
 constexpr absl::Duration kLinger = absl::Seconds(1);
 constexpr absl::Duration kRest = absl::Seconds(10);
 
-/// Sorts by time. Of the group's name it holds only characters that mean nothing to a path or
-/// shell.
+/// Names sort by time. The group's name is percent-encoded, to be safe in a path or a shell.
 std::string FileName(const std::string& group) {
   constexpr size_t kMaxBytes = 100;
   std::string safe;
@@ -118,7 +117,7 @@ std::vector<std::vector<RankBoard>> TraceFiles::TakeDue(absl::Time now, bool all
 }
 
 void TraceFiles::Look(absl::Time now) {
-  // Whether the count has moved, other than back to 0 at a reset.
+  // Schedules a trace file if the count has changed, other than back to 0 at a reset.
   const auto note = [now](Group& group, uint64_t& count, uint64_t latest) {
     if (std::exchange(count, latest) == latest || latest == 0) return;
     group.due = std::min(group.due, std::max(now + kSettle, group.rested));
@@ -141,7 +140,7 @@ void TraceFiles::Look(absl::Time now) {
 
 absl::StatusOr<std::string> TraceFiles::Write(const std::vector<RankBoard>& ranks) const {
   std::string path = folder_ / FileName(ranks[0].group);
-  // It gets its name once it is whole. "x" follows no link that somebody has put in its place.
+  // The file is renamed once complete. Mode "x" refuses a symlink planted at the temporary name.
   const std::string part = path + ".part";
   FILE* file = std::fopen(part.c_str(), "wxe");
   if (file == nullptr) return absl::ErrnoToStatus(errno, "cannot create " + part);

@@ -26,10 +26,10 @@ class TraceFiles {
   TraceFiles& operator=(const TraceFiles&) = delete;
   ~TraceFiles();
 
-  /// The part of Start() that can fail.
+  /// The part of Start() that can fail, for a rehearsal to try by itself.
   static absl::Status MakeFolder(const std::string& folder);
 
-  /// Looks at the node's ranks now, so that one which fails and leaves at once is not missed.
+  /// Samples the node's ranks now, so that a rank that fails and leaves at once is not missed.
   void Notice() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
@@ -39,10 +39,10 @@ class TraceFiles {
     uint64_t failures = 0;
   };
   struct Group {
-    /// A rank stays for a moment after it has left, since it is likely the one at fault.
+    /// A rank stays listed briefly after it leaves, since it is likely the one at fault.
     std::map<int, Watched> ranks;
     uint64_t masks = 0;
-    /// When to write the file that is owed, and the earliest time for the one after it.
+    /// When the pending trace file is due, and the earliest time for the one after it.
     absl::Time due = absl::InfiniteFuture();
     absl::Time rested = absl::InfinitePast();
   };
@@ -52,7 +52,7 @@ class TraceFiles {
 
   void Run() ABSL_LOCKS_EXCLUDED(mutex_);
   void Look(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  /// The ranks of each group whose file is to be written now. It forgets those that have long left.
+  /// Returns the ranks of each group whose file is due, and forgets ranks that left a while ago.
   std::vector<std::vector<RankBoard>> TakeDue(absl::Time now, bool all)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::string> Write(const std::vector<RankBoard>& ranks) const;
