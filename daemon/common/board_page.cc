@@ -12,7 +12,7 @@
 namespace expertd {
 namespace {
 
-/// A century, of which a board can hold twice the nanoseconds.
+/// A century: short enough that timeout plus grace, in nanoseconds, fits a board's 64 bits.
 constexpr absl::Duration kLongestTimeout = absl::Hours(876000);
 
 }  // namespace
@@ -42,7 +42,8 @@ void BoardPage::SetGone(int peer) const {
 }
 
 void BoardPage::SetTimeout(absl::Duration timeout) const {
-  // The waits of a chain add up, and a daemon that does not answer takes a second to find out.
+  // The grace is another whole timeout, as waits along a chain of ranks add up, plus the second
+  // that it takes to find a daemon silent.
   const absl::Duration bounded = std::min(timeout, kLongestTimeout);
   StoreRelease(board_->grace_ns, absl::ToInt64Nanoseconds(bounded + absl::Seconds(1)));
   StoreRelease(board_->timeout_ns, absl::ToInt64Nanoseconds(bounded));
@@ -54,7 +55,7 @@ absl::Duration BoardPage::timeout() const {
 
 void BoardPage::SetDetail(std::string_view detail) const {
   if (__atomic_load_n(board_->detail, __ATOMIC_RELAXED) != '\0') return;
-  // Backwards, so that a reader who sees the first character sees all.
+  // Written backwards, so that a reader who sees the first character sees the whole text.
   for (size_t at = std::min(detail.size(), sizeof board_->detail); at-- > 0;) {
     __atomic_store_n(&board_->detail[at], detail[at], __ATOMIC_RELEASE);
   }

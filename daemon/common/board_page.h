@@ -20,18 +20,18 @@ class BoardPage {
 
   Board& board() const { return *board_; }
 
-  /// Makes the rank's waits give up. The first reason stays.
+  /// Makes the rank's waits give up. Only the first reason is kept.
   void SetAbort(Abort reason) const;
   /// Tells the rank that `peer` will post nothing more.
   void SetGone(int peer) const;
-  /// A wait lasts longer than this before a kernel gives it up, so that the watchdog judges first.
+  /// Also sets a grace that kernels wait beyond the timeout, so that the watchdog judges first.
   void SetTimeout(absl::Duration timeout) const;
   absl::Duration timeout() const;
-  /// Says why the rank's operations fail. The first text stays.
+  /// Says why the rank's operations fail. Only the first text is kept.
   void SetDetail(std::string_view detail) const;
   /// Breaks the group with a Revocation.
   void SetVerdict(uint64_t revocation) const;
-  /// Forgets the last epoch, but for its rings. No kernel of the rank may run.
+  /// Clears the last epoch's state, except for the proxy's rings. No kernel of the rank may run.
   void Clear() const;
 
  private:

@@ -7,8 +7,8 @@
 
 namespace expertd {
 
-/// How many connections of one kind to keep: one for each `divisor` descriptors that the process
-/// may have, but at least 4 and at most `most`. So no kind can take those that groups need.
+/// How many connections of one kind to keep: the descriptor limit over `divisor`, but at least 4
+/// and at most `most`. This leaves descriptors for the groups.
 inline size_t DescriptorShare(size_t divisor, size_t most) {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);

@@ -17,7 +17,7 @@ using Length = uint32_t;
 
 /// Well above the 4 MiB that gRPC lets into a request.
 constexpr Length kMaxMessageBytes = 16 << 20;
-/// poll() does not wake a sender when its own side is closed or replaced, so it looks this often.
+/// poll() does not wake a sender whose own side is closed or replaced, so it rechecks this often.
 constexpr absl::Duration kSendCheck = absl::Milliseconds(50);
 
 }  // namespace

@@ -17,8 +17,8 @@ namespace expertd {
 inline constexpr char kEngineArgument[] = "--engine";
 constexpr int kEngineLinkFd = 3;
 
-/// One end of the stream socket between the supervisor and an engine. It carries messages, each
-/// behind its length, and descriptors with them.
+/// One end of the stream socket between the supervisor and an engine. It carries length-prefixed
+/// messages, with descriptors attached.
 class Link {
  public:
   explicit Link(Fd socket) : socket_(std::move(socket)) {}
@@ -32,8 +32,8 @@ class Link {
   /// is an UNAVAILABLE error.
   absl::StatusOr<std::vector<Fd>> Receive(google::protobuf::MessageLite& message);
 
-  /// Goes on over a copy of `socket`, if a process of this user is at its other end. It is for the
-  /// thread that receives.
+  /// Switches to a duplicate of `socket`, if its peer is a process of this user. Only the receiving
+  /// thread may call it.
   bool Replace(int socket) ABSL_LOCKS_EXCLUDED(mutex_);
 
   /// Ends the stream for the other side's Receive(), or for this side's. Neither call blocks.
@@ -41,18 +41,17 @@ class Link {
   void CloseReceiving();
 
  private:
-  /// Sends what the socket takes of `unsent_`.
+  /// Sends as much of `unsent_` as the socket takes.
   absl::Status Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Fill(std::span<char> bytes, std::vector<Fd>& fds);
 
   const Fd socket_;
-  /// It is held only for sends that do not wait.
+  /// Held only around non-blocking sends.
   absl::Mutex mutex_;
-  /// The rest of a message of which the socket has taken a part. Any sender carries on with it.
+  /// The rest of a partly sent message. Whichever sender comes next continues it.
   std::string_view unsent_ ABSL_GUARDED_BY(mutex_);
   std::string frame_ ABSL_GUARDED_BY(mutex_);
-  /// Counts the messages that have been in `frame_`, so that each sender can tell when its own has
-  /// left.
+  /// Counts the messages put in `frame_`, so that a sender can tell when its own has been sent.
   uint64_t begun_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -19,7 +19,7 @@ inline constexpr std::array<std::string_view, 5> kLogLevelNames = {"debug", "inf
 enum class LogFormat { kText, kJson };
 inline constexpr std::array<std::string_view, 2> kLogFormatNames = {"text", "json"};
 
-/// What a line is about, for programs. Only JSON lines show it: the message names it for people.
+/// A machine-readable field of a log line. Only the JSON format shows it.
 struct LogField {
   std::string_view key;
   std::variant<int64_t, std::string> value;
@@ -35,7 +35,7 @@ void AddToLog(const LogFields& fields);
 /// It never waits for the log's reader, so any lock may be held. Control characters are escaped, so
 /// no name that a user chose can forge a line.
 void Log(LogLevel level, absl::string_view message, const LogFields& fields = {});
-/// Gives the last lines a moment to be written. It comes before every exit.
+/// Gives the last lines a moment to be written. Call it before every exit.
 void FlushLog();
 /// How many lines have been dropped because the reader did not take them.
 uint64_t DroppedLogLines();

@@ -11,7 +11,7 @@ namespace expertd {
 
 LogQueue::LogQueue(int fd, size_t max_bytes, DescribeGap describe_gap)
     : fd_(fd), max_bytes_(max_bytes), describe_gap_(std::move(describe_gap)) {
-  // The thread inherits this mask. Otherwise it would take the signals that the others block later.
+  // The new thread inherits this mask, so it takes no signal that other threads block later.
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
@@ -31,7 +31,7 @@ LogQueue::~LogQueue() {
 
 void LogQueue::Add(std::string line) {
   const absl::MutexLock lock(&mutex_);
-  // Once one line is dropped, so are all until the thread comes back. The gap then has one place.
+  // After one drop, drop all lines until the writer takes the queue, so there is a single gap.
   if (gap_ != 0 || bytes_ + line.size() > max_bytes_) {
     ++gap_;
     ++dropped_;
@@ -76,7 +76,7 @@ void LogQueue::Run() {
     for (const std::string& line : lines) {
       report();
       if (Write(line)) continue;
-      // The disk is full, or the reader has gone. Either may mend.
+      // The disk is full, or the reader has gone. Either may recover, so keep trying.
       ++unreported;
       ++dropped_;
     }

@@ -11,17 +11,17 @@
 
 namespace expertd {
 
-/// Stands between those who log and a descriptor that may stall. Only its own thread writes, and
-/// lines that find the queue full are dropped. spdlog's asynchronous logger is not used because it
-/// can neither bound a flush nor mark the place of a gap. It is thread-safe.
+/// Queues log lines for a descriptor that may stall. Only the queue's own thread writes, and lines
+/// that find the queue full are dropped. spdlog's asynchronous logger is not used because it can
+/// neither bound a flush nor mark the place of a gap. It is thread-safe.
 class LogQueue {
  public:
-  /// Makes the line that takes the place of so many dropped ones.
+  /// Makes the line that reports a gap of `lines` dropped lines.
   using DescribeGap = std::function<std::string(uint64_t lines)>;
 
-  /// Up to `max_bytes` wait, beside as many that are being written.
+  /// Up to `max_bytes` may be queued, besides the batch that is being written.
   LogQueue(int fd, size_t max_bytes, DescribeGap describe_gap);
-  /// Waits until all lines have been written, so a process that must end does not destroy it.
+  /// Blocks until all lines are written, so a process that must exit should not destroy the queue.
   ~LogQueue();
 
   void Add(std::string line) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -45,7 +45,7 @@ class LogQueue {
   size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   /// Lines that have been dropped since the last of `lines_`.
   uint64_t gap_ ABSL_GUARDED_BY(mutex_) = 0;
-  /// Whether the thread has work, and when it has last got any done.
+  /// Whether the writer thread has work, and when it last made progress.
   bool busy_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Time progressed_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;

@@ -7,7 +7,7 @@
 
 namespace expertd {
 
-/// The operator's choices for groups that span nodes, and for the supervisor's own end.
+/// The operator's settings for groups that span nodes, and for stopping and handing over.
 /// docs/operating/network.md and docs/operating/daemon.md describe each.
 struct PeerSettings {
   /// Empty means no peer service.

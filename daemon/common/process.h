@@ -12,9 +12,9 @@ namespace expertd {
 /// A pidfd, which is not valid if there is no such process.
 Fd OpenProcess(pid_t pid);
 bool HasEnded(const Fd& process);
-/// Whether a signal or a debugger holds it.
+/// Whether a signal or a debugger has stopped the process.
 bool IsStopped(pid_t pid);
-/// Words on a status from waitpid(), such as "was killed by signal 9".
+/// Describes a status from waitpid(), as in "was killed by signal 9".
 std::string DescribeExit(int status);
 
 }  // namespace expertd

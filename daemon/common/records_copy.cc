@@ -25,7 +25,7 @@ RecordsRead ReadCopy(const RecordsCopy& copy, uint64_t ticket, absl::Time deadli
     const bool late = SteadyNow() >= deadline;
     if (!late && (!answered || version % 2 != 0)) continue;
     *read = copy;
-    // Not a fence, which ThreadSanitizer's builds refuse. It keeps the copy before this load.
+    // Orders the copy before this load. A fence would do, but ThreadSanitizer builds refuse fences.
     const bool whole = AddAcquireRelease(const_cast<uint64_t&>(copy.version), 0) == version;
     if (whole || late) return {std::move(read), !answered};
   }

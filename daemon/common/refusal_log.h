@@ -14,7 +14,7 @@ namespace expertd {
 /// thread-safe.
 class RefusalLog {
  public:
-  /// So many lines pass at once, and after that one in each interval.
+  /// The rate limit: a burst of this many lines, and then one in each interval.
   static constexpr int kBurst = 10;
   static constexpr absl::Duration kInterval = absl::Seconds(5);
 
@@ -28,7 +28,7 @@ class RefusalLog {
     expertd::Log(level, line, fields);
   }
 
-  /// If a line may pass at `now`, returns how many have been left out since the last.
+  /// If a line may pass at `now`, returns how many were suppressed since the last that passed.
   std::optional<int64_t> Admit(absl::Time now) {
     const std::scoped_lock lock(mutex_);
     if (rested_ > now + (kBurst - 1) * kInterval) {

@@ -9,7 +9,7 @@
 namespace expertd {
 namespace {
 
-/// Opening it anew gives an offset that no other process shares.
+/// Reopening a descriptor by this path gives a file offset that no other process shares.
 std::string PathOf(int file) { return absl::StrCat("/proc/self/fd/", file); }
 
 }  // namespace

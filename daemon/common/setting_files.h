@@ -7,16 +7,15 @@
 
 namespace expertd {
 
-/// The settings file, the secret and the certificates, as one supervisor has read them. With a
-/// copy, another supervisor starts as that one did, whatever has become of the files. One thread
-/// uses it.
+/// A cache of the settings file, the secret and the certificates. With a saved copy, another
+/// supervisor starts with the same settings even if the files have changed. It is not thread-safe.
 class SettingFiles {
  public:
   bool Has(const std::string& path) const { return contents_.contains(path); }
-  /// Reads a file of up to 1 MiB, unless it has that already. `subject` names it in an error.
+  /// Reads a file of up to 1 MiB, or returns the cached text. `subject` names it in an error.
   absl::StatusOr<std::string> Read(const std::string& path, const std::string& subject);
 
-  /// Writes all to an empty file, which is not empty afterwards.
+  /// Writes the cache to an empty file. Even an empty cache leaves the file non-empty.
   absl::Status Save(int file) const;
   /// Takes what Save() has written.
   absl::Status Restore(int file);

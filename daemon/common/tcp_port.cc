@@ -18,7 +18,7 @@
 namespace expertd {
 namespace {
 
-/// How long a connection stays that is not trusted.
+/// How long an untrusted connection may stay open.
 constexpr absl::Duration kPatience = absl::Seconds(30);
 constexpr absl::Duration kPause = absl::Milliseconds(50);
 
@@ -29,7 +29,7 @@ void SetOption(const Fd& socket, int level, int name, int value) {
 /// The port has the same place in the addresses of both families.
 in_port_t& PortOf(sockaddr* address) { return reinterpret_cast<sockaddr_in*>(address)->sin_port; }
 
-/// An IPv4 address has its own form, even if it has come to an IPv6 socket.
+/// The numeric host. An IPv4-mapped IPv6 address is given in its IPv4 form.
 std::string HostOf(const sockaddr* address, socklen_t bytes) {
   std::array<char, NI_MAXHOST> text{};
   getnameinfo(address, bytes, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
@@ -37,7 +37,7 @@ std::string HostOf(const sockaddr* address, socklen_t bytes) {
   return std::string(host.substr(0, host.find('%')));
 }
 
-/// Passes over addresses that this machine does not have, unless all are such. Sets a `port` of 0.
+/// Skips addresses that this machine lacks, and fails if none is left. A `port` of 0 is filled in.
 absl::StatusOr<std::vector<Fd>> Listen(addrinfo* addresses, int& port) {
   std::vector<Fd> listeners;
   std::set<std::string> seen;
@@ -150,7 +150,7 @@ void TcpPort::Advance(Clients::iterator client) {
 }
 
 void TcpPort::Accept(int listener) {
-  // So few that each is polled before a later one can push it out.
+  // Accept few enough that each connection is polled before newer ones can evict it.
   for (size_t left = std::min(Room(Standing::kSilent), Room(Standing::kStranger)) / 2; left > 0;
        --left) {
     sockaddr_storage storage{};
@@ -181,7 +181,7 @@ absl::Time TcpPort::Trim() {
   const absl::Time now = SteadyNow();
   absl::Time next = absl::InfiniteFuture();
   const absl::MutexLock lock(&mutex_);
-  // The newest take the room.
+  // Newest first, so that the oldest connections are the ones closed.
   for (auto after = clients_.end(); after != clients_.begin();) {
     const auto client = std::prev(after);
     size_t& left = room[static_cast<size_t>(client->standing)];
@@ -204,7 +204,7 @@ absl::Time TcpPort::Trim() {
 }
 
 void TcpPort::Close(Clients::iterator client) {
-  // A visit may have given a duplicate away.
+  // A visit may have given a duplicate descriptor away, so close() alone would not disconnect.
   shutdown(client->socket.get(), SHUT_RDWR);
   clients_.erase(client);
 }

@@ -15,13 +15,13 @@
 
 namespace expertd {
 
-/// A port that anyone may reach, and that no load can stop or make take all descriptors. It keeps
-/// a bounded number of connections of each standing, and closes the oldest to make room. The
+/// A listening port that anyone may reach, but that no flood can stop or drain of descriptors. It
+/// keeps a bounded number of connections of each Standing, and closes the oldest to make room. The
 /// listeners of gRPC and of prometheus-cpp do neither.
 class TcpPort {
  public:
-  /// Serves one connection as far as that goes without waiting. It is first called when something
-  /// has arrived. It returns the events of poll() to be called for next, or 0 to close.
+  /// Serves one connection as far as it can without blocking, starting when data first arrives.
+  /// Returns the poll() events to wait for next, or 0 to close.
   using Visit = std::function<int16_t(int socket)>;
 
   /// Listens on each address of `host`, where "::" includes IPv4. With the `port` 0 it takes
@@ -33,13 +33,12 @@ class TcpPort {
   int port() const { return port_; }
 
   /// Starts the thread, which gives each connection its own copy of `visit`. At most
-  /// `max_strangers` are served at once that are not trusted.
+  /// `max_strangers` untrusted connections are served at once.
   void Serve(Visit visit, size_t max_strangers);
   /// Ends the thread. Connections stay open until the destructor.
   void StopServing();
 
-  /// Lets the connection from this numeric address stay, however long it idles. Any thread may
-  /// call it.
+  /// Lifts the time limit for the connection from this numeric address. Any thread may call it.
   void Trust(const std::string& host, int port) ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
@@ -51,7 +50,7 @@ class TcpPort {
     int port = 0;
     Visit visit;
     int16_t events = 0;
-    // The mutex guards these two.
+    // The mutex guards `standing` and `since`.
     Standing standing = Standing::kSilent;
     /// When it has connected, or has last been trusted.
     absl::Time since;
@@ -61,7 +60,7 @@ class TcpPort {
   TcpPort(std::vector<Fd> listeners, int port, Fd stop)
       : listeners_(std::move(listeners)), port_(port), stop_(std::move(stop)) {}
 
-  /// Waits for something to do, and does it. Returns false once the thread is to end.
+  /// Runs one round of poll() and its handlers. Returns false once the thread is to end.
   bool Turn() ABSL_LOCKS_EXCLUDED(mutex_);
   void Advance(Clients::iterator client) ABSL_LOCKS_EXCLUDED(mutex_);
   void Accept(int listener) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -75,12 +74,12 @@ class TcpPort {
   const Fd stop_;
   Visit visit_;
   size_t max_strangers_ = 0;
-  /// Until then new connections stay in the kernel's queue, for want of descriptors or memory.
+  /// When accept() runs out of descriptors or memory, it is not retried until this time.
   absl::Time paused_until_ = absl::InfinitePast();
   RefusalLog refusals_;
 
   absl::Mutex mutex_;
-  /// In order of `since`. Only the thread adds and removes.
+  /// In order of `since`. Only the port's thread adds and removes clients.
   Clients clients_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };
