@@ -17,11 +17,11 @@ constexpr int kDefaultSms = 16;
 
 /// Must come before CUDA starts, and before the engine has threads.
 void ConfigureCuda(const v1::JoinRequest& join) {
-  // Loading a kernel lazily waits for an idle device, which it is not under a persistent kernel.
+  // Lazy loading waits for an idle device, which never comes while a persistent kernel runs.
   setenv("CUDA_MODULE_LOADING", "EAGER", 1);
-  // A stream that waits must not share its hardware queue with the one that releases it. But all
-  // clients of an MPS server draw their queues from one pool, so an engine takes what it needs.
-  // A transport has streams of its own, and may yet choose the daemon placement.
+  // A waiting stream must not share a hardware queue with the stream that releases it. But all
+  // clients of an MPS server draw their queues from one pool, so an engine takes only what it
+  // needs. A transport adds streams of its own, and may yet require the daemon placement.
   const bool may_span = !join.rendezvous().empty();
   const bool may_serve = join.placement() == v1::PLACEMENT_DAEMON ||
                          (may_span && join.placement() == v1::PLACEMENT_UNSPECIFIED);

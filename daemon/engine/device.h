@@ -28,10 +28,10 @@ class Device {
   const BoardPage& page() const { return page_; }
   const View& view() const { return view_; }
   int sms() const { return sms_; }
-  /// Present in the daemon placement.
+  /// Set only in the daemon placement.
   const std::optional<ServeOptions>& serve_options() const { return serve_options_; }
 
-  /// `asked` if the device has that many SMs, or `fallback` if it is 0.
+  /// Returns `asked`, or `fallback` if `asked` is 0. Fails if the device has too few SMs.
   absl::StatusOr<int> ChooseSms(int asked, int fallback) const;
 
  private:

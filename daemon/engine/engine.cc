@@ -15,7 +15,7 @@ namespace {
 constexpr int kMaxQueuedJobs = 256;
 constexpr uint64_t kMaxQueuedWriteBytes = 64 << 20;
 
-/// How long a closing that nobody waits for may hold up one lane for the sake of the other.
+/// How long closing mappings in the background may stall one lane while the other is busy.
 constexpr absl::Duration kClosingPatience = absl::Milliseconds(50);
 
 absl::StatusOr<Mapping> OpenWhole(Backend& backend, const v1::IpcHandle& ipc,
@@ -36,7 +36,7 @@ absl::StatusOr<Mapping> OpenWhole(Backend& backend, const v1::IpcHandle& ipc,
 
 }  // namespace
 
-// A supervisor that ends a rank has already set its own reason, which stays.
+// If the supervisor has ended the rank, it has already set an abort reason, which is kept.
 Engine::~Engine() { device_.page().SetAbort(Abort::kEngineLost); }
 
 absl::Status Engine::Start() {

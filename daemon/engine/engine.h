@@ -24,13 +24,13 @@ class Engine {
  public:
   Engine(const Device& device, Network& network, Link& link)
       : device_(device), network_(network), link_(link) {}
-  /// Aborts the rank's waits, then lets all kernels end.
+  /// Aborts the rank's waits, then waits for all kernels to end.
   ~Engine();
 
   /// Needs the device's windows to be mapped.
   absl::Status Start();
 
-  /// Replies now or later. One thread calls it.
+  /// Replies at once or from another thread. Only one thread may call it.
   void Handle(wire::Request& request, std::vector<Fd> fds);
   /// Whether the device has failed.
   bool broken() const { return broken_; }
@@ -45,7 +45,7 @@ class Engine {
 
   absl::Status Launch(uint64_t id, v1::LaunchRequest& request) ABSL_LOCKS_EXCLUDED(mutex_);
   void Quiet(uint64_t id);
-  /// Answers a request that takes its turn on `changes_`.
+  /// Handles a request that changes the regions or the epoch. Runs on `changes_`.
   void Change(const wire::Request& request, std::vector<Fd>& fds);
   absl::Status Prepare(const v1::Epoch& epoch, wire::Reply& reply);
   absl::Status Connect(const wire::Connect& request, wire::Reply& reply)
@@ -58,34 +58,32 @@ class Engine {
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status Unshare(const v1::UnshareRequest& request, wire::Reply& reply)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Opens memory as a free region, beside any commands that run.
+  /// Maps memory as `region`, which must be free. Commands may run meanwhile.
   absl::Status Open(uint32_t region, const v1::IpcHandle& ipc, std::span<const Fd> fds,
                     uint64_t bytes) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Closes what the table has retired, once queued commands have ended and no kernel of this
-  /// process is on the device: the driver waits for all of them. Returns false if it has lost
-  /// patience first.
+  /// Closes the retired mappings once queued commands have ended and this process has no kernel on
+  /// the device, since the driver waits for all kernels. Returns false if `patience` runs out.
   bool CloseRetired(absl::Duration patience) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Runs `change` between the jobs of both lanes, if it can within `patience`, and returns what
-  /// that does.
+  /// Pauses both lanes between jobs and returns change(), or false if they do not pause in time.
   bool BetweenJobs(absl::Duration patience, absl::FunctionRef<bool()> change);
   absl::Status StartServer() ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Ends the engine unless `status` is OK, as a device's error leaves its context unusable.
-  /// Returns what to tell the worker.
+  /// Ends the engine unless `status` is OK, as a device error leaves its context unusable. Returns
+  /// the error to give the worker.
   absl::Status EndOnError(const absl::Status& status);
 
   const Device& device_;
-  /// Only `changes_` uses it.
+  /// Only the thread of `changes_` uses it.
   Network& network_;
   Link& link_;
   std::atomic<bool> broken_ = false;
 
-  /// Also held from the check of a job until it is queued, so that a region which is removed has
-  /// all its jobs in the queues.
+  /// Also held from checking a job until it is queued, so that every job that uses a region is in a
+  /// queue by the time the region is removed.
   absl::Mutex mutex_;
   RegionTable table_ ABSL_GUARDED_BY(mutex_);
   /// From `connect` to `quiesce`.
   bool running_ ABSL_GUARDED_BY(mutex_) = false;
-  /// By region, for a new supervisor. Only `changes_` uses it.
+  /// Each registered region's descriptor, kept for a new supervisor. Only `changes_` uses it.
   std::map<uint32_t, Fd> region_files_;
 
   // Destroyed from the bottom up: changes need the lanes, whose commands need the server.

@@ -66,7 +66,8 @@ absl::StatusOr<Job> PrepareJob(const Device& device, const RegionTable& table,
   Job job;
   EXPERTD_ASSIGN_OR_RETURN(job.command, FromProto(request.command()));
   EXPERTD_RETURN_IF_ERROR(CheckCommand(device.view(), job.command));
-  // The persistent kernel resolves references itself, but could refuse only by way of the board.
+  // The persistent kernel resolves buffers too, but can report an error only on the board. Checking
+  // here fails the request itself.
   Command resolved = job.command;
   EXPERTD_RETURN_IF_ERROR(ResolveCommand(device.view(), table.regions(), resolved));
   EXPERTD_RETURN_IF_ERROR(SettleOverlaps(device.view(), resolved));
@@ -87,8 +88,7 @@ absl::Status RunJob(const Device& device, const Job& job, Stream stream, wire::R
   EXPERTD_RETURN_IF_ERROR(device.serve_options()
                               ? backend.Ring(device.view(), job.ringing, stream)
                               : backend.Run(device.view(), job.command, job.sms, stream));
-  // A copy to pageable memory would do this wait inside the driver, where it can hold up the
-  // other lane.
+  // Wait here: a copy to pageable memory would wait inside the driver, and stall the other lane.
   EXPERTD_RETURN_IF_ERROR(backend.Synchronize(stream));
   if (job.reads.empty()) return absl::OkStatus();
 

@@ -17,9 +17,9 @@ struct Job {
     std::string data;
   };
 
-  /// With addresses.
+  /// The command, with its buffers resolved to addresses.
   Command command{};
-  /// The same for the daemon placement.
+  /// The command as the doorbell carries it, for the daemon placement.
   Ringing ringing{};
   int sms = 0;
   std::vector<Write> writes;
@@ -31,8 +31,8 @@ struct Job {
 absl::StatusOr<Job> PrepareJob(const Device& device, const RegionTable& table,
                                v1::LaunchRequest& request);
 
-/// Does the writes, the command and the reads on `stream`, and waits for them. An error is the
-/// device's: the failure of the operation itself goes on the board.
+/// Runs the writes, the command and the reads on `stream`, and waits for them. An error means that
+/// the device has failed. A failure of the operation itself is posted on the board.
 absl::Status RunJob(const Device& device, const Job& job, Stream stream, wire::Reply& reply);
 
 }  // namespace expertd

@@ -26,7 +26,7 @@ void ProbeTransports(Backend& backend, const wire::Open& request, wire::Opened& 
   const std::string& wanted = request.join().transport();
   for (const TransportKind& kind : TransportKinds()) {
     if (wanted == "auto" ? kind.preference == 0 : wanted != kind.name) continue;
-    // A probe can take seconds.
+    // A probe can take seconds, so skip transports that the placement rules out.
     const v1::Placement placement = request.join().placement();
     const bool may_serve =
         wanted == "auto" ? placement == v1::PLACEMENT_DAEMON : placement != v1::PLACEMENT_INLINE;

@@ -18,7 +18,7 @@ void ProbeTransports(Backend& backend, const wire::Open& request, wire::Opened& 
 /// method does nothing. Only counters() is thread-safe.
 class Network {
  public:
-  /// `window` is the rank's own. Link errors go to `link`, as news.
+  /// `window` is the rank's own. Link errors go to the supervisor over `link`, unsolicited.
   Network(const Device& device, Link& link, const wire::Open& request, const wire::Settle& terms,
           int window);
   ~Network() { Close(); }
@@ -26,12 +26,12 @@ class Network {
   /// Returns the rank's endpoint address.
   absl::StatusOr<std::string> Open(uint64_t epoch);
   absl::Status Connect(const wire::Connect& request);
-  /// Lets what has been sent arrive first. No kernel may run.
+  /// Waits for sent data to arrive, then closes the transport. No kernel may run.
   void Close();
 
-  /// Null while it is closed.
+  /// Null while the transport is closed.
   Transport* transport() const { return transport_.get(); }
-  /// What all its transports have sent to each rank.
+  /// What has been sent to each rank, summed over all epochs.
   std::vector<LinkCounters> counters() const ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
@@ -42,7 +42,7 @@ class Network {
   bool connected_ = false;
 
   mutable absl::Mutex mutex_;
-  /// The transport while it is connected, and the counters of those before it.
+  /// The transport while it is connected, and the summed counters of earlier epochs' transports.
   const Transport* counted_ ABSL_GUARDED_BY(mutex_) = nullptr;
   std::vector<LinkCounters> earlier_ ABSL_GUARDED_BY(mutex_);
 };

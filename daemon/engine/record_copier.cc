@@ -30,7 +30,7 @@ absl::StatusOr<std::unique_ptr<RecordCopier>> RecordCopier::Start(Backend& backe
   std::unique_ptr<RecordCopier> copier(
       new RecordCopier(backend, view, board.copy, std::move(links)));
   EXPERTD_ASSIGN_OR_RETURN(copier->stream_, backend.CreateStream());
-  // A new board means a new worker, which takes over none of its window's records.
+  // A new board means a new worker, so erase the records that an earlier one left in the window.
   if (Records& fresh = board.copy.records; LoadRelaxed(board.copy.version) == 0) {
     std::ranges::fill(fresh.next, record ? 1 : 0);
     const Stream stream = copier->stream_.get();
@@ -54,13 +54,13 @@ void RecordCopier::Run() {
     const bool last = stopping_;
     const uint64_t writing = LoadRelaxed(copy_.version) | 1;
     AddAcquireRelease(copy_.version, writing - LoadRelaxed(copy_.version));
-    // Kernels go on writing the records meanwhile, as they do under a GPU's copy engine.
+    // Kernels keep writing the records during the copy, so ThreadSanitizer must ignore these reads.
     ABSL_ANNOTATE_IGNORE_READS_BEGIN();
     const bool copied = CopyWindow().ok();
     ABSL_ANNOTATE_IGNORE_READS_END();
     CopyLinks();
     StoreRelease(copy_.version, writing + 1);
-    // A device that has failed says so to the rank's operations. Here it only makes figures stale.
+    // The rank's operations report a failed device. Here a failure only leaves the copy stale.
     if (copied) StoreRelease(copy_.answered, asked);
     if (last) return;
     if (!stopping_) AwaitAsking(copy_, asked, absl::Seconds(1));
@@ -68,8 +68,7 @@ void RecordCopier::Run() {
 }
 
 absl::Status RecordCopier::CopyWindow() {
-  // Straight to the board: a copy to pageable memory would wait inside the driver, and hold up
-  // lanes.
+  // Copy to the pinned board: a copy to pageable memory would block in the driver and stall lanes.
   EXPERTD_RETURN_IF_ERROR(
       backend_.Copy(&copy_.records, &view_.records(), sizeof(Records), stream_.get()));
   EXPERTD_RETURN_IF_ERROR(backend_.Copy(copy_.waited_ns, view_.control(view_.rank).waited_ns,

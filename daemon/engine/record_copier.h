@@ -11,9 +11,9 @@
 
 namespace expertd {
 
-/// A thread that copies what a rank's kernels have recorded from its window to its board: when the
-/// supervisor asks, at the end, and every second, so that a crash of the engine loses little. It
-/// runs no kernel, so it also works while the rank's own are stuck.
+/// A thread that copies the kernels' records from a rank's window to its board: when the supervisor
+/// asks, at shutdown, and every second, so that a crash of the engine loses little. It launches no
+/// kernel, so it also works while the rank's kernels are stuck.
 class RecordCopier {
  public:
   /// What the engine's transports have sent to each rank; empty on one node.
@@ -30,7 +30,7 @@ class RecordCopier {
   ~RecordCopier();
 
  private:
-  /// A sum that goes on from where it was when its counter starts again, as at a reset.
+  /// A running total that survives its source counter's restart from 0, as at a reset.
   struct Sum {
     uint64_t total = 0;
     uint64_t last = 0;

@@ -11,17 +11,17 @@ namespace expertd {
 /// The memory that a rank's commands may name: its heap, the buffers that it has registered, and
 /// the allocations that its library shares.
 ///
-/// No mapping is ever closed here, since that waits for the device. One that goes out of use is
-/// *retired*, and keeps its number until TakeRetired().
+/// The table never closes a mapping, since closing waits for the device. A mapping that goes out of
+/// use is *retired*, and keeps its region number until TakeRetired().
 class RegionTable {
  public:
   void SetHeap(const View& view);
 
-  /// A number for a registered buffer. Numbers go round, so that a stale reference is more likely
-  /// to be refused than to reach another buffer. They go on from `wanted` unless that is 0.
+  /// Picks a number for a registered buffer, round robin, so that a stale reference is more likely
+  /// to be refused than to reach another buffer. The search starts at `wanted` unless that is 0.
   absl::StatusOr<uint32_t> NextRegistered(uint32_t wanted);
   absl::Status CheckFreeToShare(uint32_t region) const;
-  /// `region` is free.
+  /// The number `region` must be free.
   void Add(uint32_t region, Mapping mapping, uint64_t bytes);
 
   /// Returns false if the region is not in use.

@@ -23,8 +23,8 @@
 namespace expertd {
 namespace {
 
-/// Signals for the daemon's whole process group are the supervisor's to act on: an engine that died
-/// of one could leave a kernel running, which faults the other clients of an MPS server.
+/// Signals to the daemon's whole process group are for the supervisor. An engine that a signal
+/// killed could leave a kernel running, which faults the other clients of an MPS server.
 void IgnoreGroupSignals() {
   for (const int number : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR2}) std::signal(number, SIG_IGN);
 }
@@ -124,9 +124,9 @@ class Life {
     return engine_.emplace(*device_, *network_, link_).Start();
   }
 
-  /// Returns whether the link, which has ended, now leads to a new supervisor.
+  /// After the link has closed, waits for a new supervisor. Returns whether one has connected.
   bool AwaitSuccessor() {
-    // A supervisor that has only stopped sending still takes news, and wants the engine to end.
+    // If this send succeeds, the supervisor lives and has closed its side to end the engine.
     if (!adoption_socket_.valid() || engine_->broken() || link_.Send(wire::Reply()).ok())
       return false;
     Log(LogLevel::kWarning, "the supervisor is gone; waiting for a new one");
@@ -153,14 +153,14 @@ class Life {
   Link link_;
   wire::Open open_;
   wire::Settle terms_;
-  /// Where a successor connects.
+  /// The listening socket to which a new supervisor connects.
   Fd adoption_socket_;
   Fd board_;
   Fd member_file_;
   Fd group_file_;
   wire::Windows window_ids_;
   std::vector<Fd> windows_;
-  /// For the transport, since `windows_` is replaced in each epoch.
+  /// A duplicate for the transport, since `windows_` is replaced in each epoch.
   Fd own_window_;
   std::unique_ptr<Device> device_;
   std::optional<Network> network_;

@@ -5,8 +5,8 @@
 
 namespace expertd {
 
-/// The life of an engine process: serves one rank until the supervisor's side of `socket` closes.
-/// Errors that the supervisor has been told of are not returned.
+/// The engine process's main function: serves one rank until the supervisor closes `socket` or no
+/// successor comes. Errors already sent to the supervisor are not returned.
 absl::Status RunEngine(Fd socket);
 
 }  // namespace expertd
