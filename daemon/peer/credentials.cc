@@ -19,7 +19,7 @@
 namespace expertd {
 namespace {
 
-/// Bounds how long a recorded request can be sent again.
+/// Bounds how long a recorded request can be replayed.
 constexpr absl::Duration kMaxSkew = absl::Minutes(5);
 constexpr char kTimePurpose[] = "time";
 constexpr size_t kShortSecretBytes = 16;
@@ -54,7 +54,7 @@ std::unique_ptr<T, void (*)(T*)> ParsePem(const std::string& text,
   return {parse(source.get(), nullptr, nullptr, no_passphrase), destroy};
 }
 
-/// gRPC would start with these all the same, and fail every connection.
+/// gRPC would start with a bad certificate or key, and then fail every connection.
 absl::Status CheckCertificates(const Credentials& loaded, const Settings& settings) {
   const absl::Cleanup clear = [] { ERR_clear_error(); };
   const auto refuse = [](const auto&... words) {

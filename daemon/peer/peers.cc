@@ -33,17 +33,18 @@ namespace {
 using Stub = v1::PeerService::Stub;
 
 constexpr absl::Duration kExchangeLimit = absl::Seconds(2);
-/// The rendezvous applies a claim's patience itself, and its error names who is missing.
+/// Added to the call's deadline, so that the rendezvous times out first and names who is missing.
 constexpr absl::Duration kEnrolSlack = absl::Seconds(5);
 constexpr absl::Duration kChannelIdleLimit = absl::Minutes(1);
-/// A channel that fails is replaced at this age. gRPC would connect again by itself, but its timers
-/// stand still after the clock has been set back.
+/// A failing channel is replaced at this age. gRPC would reconnect by itself, but its timers stall
+/// after the wall clock has been set back.
 constexpr absl::Duration kFailedChannelLife = absl::Seconds(1);
 constexpr int kMaxMessageBytes = 16 << 20;
-/// Connections that have not proved themselves yet.
+/// The limit on connections that are not authenticated yet.
 constexpr size_t kMaxStrangers = 256;
 
-/// Takes a call's peer(), such as "ipv4:10.0.0.2:4711" or "ipv6:%5Bfe80::2%25eth0%5D:4711".
+/// Trusts the connection that gRPC's peer() names, such as "ipv4:10.0.0.2:4711" or
+/// "ipv6:%5Bfe80::2%25eth0%5D:4711".
 void Trust(TcpPort& port, const std::string& peer) {
   const size_t first = peer.find(':') + 1;
   const size_t last = peer.rfind(':');
@@ -58,7 +59,7 @@ void Trust(TcpPort& port, const std::string& peer) {
 /// gRPC tells a failed handshake from an absent peer only in its text.
 absl::Status WithTlsRemedy(const absl::Status& status) {
   if (!absl::IsUnavailable(status)) return status;
-  // A group keeps only the first 256 bytes of the reason for a peer's silence.
+  // Drop gRPC's preamble: a group keeps only 256 bytes of the reason for a peer's silence.
   const absl::string_view cause =
       absl::StripPrefix(status.message(), "failed to connect to all addresses; last error: ");
   const char* remedy = nullptr;
@@ -246,12 +247,12 @@ class GrpcPeers final : public Peers {
     v1::Envelope reply;
     grpc::Status status;
     std::function<void()> done;
-    /// Keeps the call until it has ended.
+    /// Keeps the call alive until it completes.
     std::shared_ptr<Call> self;
   };
 
   struct Channel {
-    /// Null if the last one has been given up.
+    /// Null after the channel has failed, until the next call opens another.
     std::shared_ptr<Stub> stub;
     absl::Time opened;
     absl::Time used;
@@ -259,7 +260,7 @@ class GrpcPeers final : public Peers {
     absl::Duration lead;
   };
 
-  /// `told` is whether the callee has just told its time.
+  /// `told` marks the one retry that follows a correction of the callee's time.
   void Exchange(const std::string& address, const std::shared_ptr<const v1::Report>& report,
                 OnReport done, bool told) {
     Begin<v1::Report>(
@@ -300,7 +301,7 @@ class GrpcPeers final : public Peers {
                                                         credentials_.certificate})
                                 : grpc::InsecureChannelCredentials();
       channel.opened = now;
-      // The scheme keeps a host that is named "unix" from meaning anything else.
+      // With an explicit scheme, gRPC cannot mistake a host named "unix" for a socket path.
       channel.stub = std::make_shared<Stub>(
           grpc::CreateCustomChannel("dns:///" + address, security, arguments));
     }
@@ -314,7 +315,7 @@ class GrpcPeers final : public Peers {
     return channel == channels_.end() ? absl::ZeroDuration() : channel->second.lead;
   }
 
-  /// Returns whether a call has been refused for its time, which the next one will get right.
+  /// If the call was refused for its timestamp, stores the callee's lead and returns true.
   bool CorrectLead(const Call& call, const std::string& nonce) ABSL_LOCKS_EXCLUDED(mutex_) {
     if (call.status.error_code() != grpc::UNAUTHENTICATED) return false;
     const auto lead = credentials_.LearnLead(call.status.error_details(), nonce);
@@ -330,7 +331,7 @@ class GrpcPeers final : public Peers {
     const auto found = channels_.find(call.address);
     if (found == channels_.end() || found->second.stub != call.stub) return;
     Channel& channel = found->second;
-    // A connection that has fallen silent may stay so for minutes after its link is back.
+    // Replace a timed-out connection, which may stay silent for minutes after its link is back.
     const grpc::StatusCode code = call.status.error_code();
     if (code == grpc::DEADLINE_EXCEEDED ||
         (code == grpc::UNAVAILABLE && SteadyNow() - channel.opened > kFailedChannelLife)) {
@@ -352,7 +353,7 @@ class GrpcPeers final : public Peers {
     call->done = [this, name, nonce, done = std::move(done), &ended = *call] {
       if (!ended.status.ok())
         return done(WithTlsRemedy(FromGrpc(ended.status)), CorrectLead(ended, nonce));
-      // The proof then holds only for a reply to this very call.
+      // With our own nonce in place, the proof verifies only for a reply to this very call.
       ended.reply.set_nonce(nonce);
       Response response;
       const absl::Status status = credentials_.Unseal(name + " reply", ended.reply, response);

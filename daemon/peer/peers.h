@@ -18,7 +18,7 @@ using IsCancelled = absl::FunctionRef<bool()>;
 /// thread may call any method. The class is abstract so that only one file includes gRPC.
 class Peers {
  public:
-  /// What answers other daemons, once they have proved themselves.
+  /// Answers the calls of other daemons, once they are authenticated.
   class Host {
    public:
     virtual ~Host() = default;
@@ -29,14 +29,14 @@ class Peers {
 
   using OnReport = std::function<void(const absl::StatusOr<v1::Report>&)>;
 
-  /// Listens, but refuses calls as UNAVAILABLE until Serve(). If the settings name the port 0,
-  /// it takes `preferred_port` if that is free.
+  /// Listens, but refuses calls as UNAVAILABLE until Serve(). If the settings name port 0, it takes
+  /// `preferred_port` if that is free.
   static absl::StatusOr<std::unique_ptr<Peers>> Start(const Settings& settings,
                                                       int preferred_port = 0);
   virtual ~Peers() = default;
 
   virtual void Serve(Host& host) = 0;
-  /// Returns when no call is in the host or in an OnReport, and none will be.
+  /// Returns once no call to the Host or to an OnReport is running, and none can start.
   virtual void Stop() = 0;
 
   /// Where other daemons reach this one.
@@ -44,7 +44,7 @@ class Peers {
   /// The port on which it listens, which need not be that of address().
   virtual int port() const = 0;
 
-  /// Tries again while the rendezvous cannot be reached, for as long as the claim's patience.
+  /// Retries an unreachable rendezvous until the claim's `patience_ms` runs out.
   virtual absl::StatusOr<v1::Table> Enrol(const std::string& rendezvous, v1::Enrolment claim,
                                           IsCancelled is_cancelled) = 0;
   /// Does not wait. Another thread calls `done`, within a few seconds.
