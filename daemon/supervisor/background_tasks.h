@@ -9,7 +9,7 @@
 
 namespace expertd {
 
-/// Work that may wait, for callers that must not. Each piece has a thread. It is thread-safe.
+/// Runs work that may block, on a thread each, for callers that must not block. It is thread-safe.
 class BackgroundTasks {
  public:
   void Start(std::function<void()> work) ABSL_LOCKS_EXCLUDED(mutex_) {
@@ -17,7 +17,7 @@ class BackgroundTasks {
     running_.push_back(std::async(std::launch::async, std::move(work)));
   }
 
-  /// Lets go of what the work that has ended holds.
+  /// Releases the tasks that have finished, and whatever they hold.
   void Tidy() ABSL_LOCKS_EXCLUDED(mutex_) {
     const absl::MutexLock lock(&mutex_);
     running_.remove_if([](const std::future<void>& task) {
@@ -32,7 +32,7 @@ class BackgroundTasks {
 
  private:
   mutable absl::Mutex mutex_;
-  /// Their destructors wait.
+  /// A future's destructor waits for its task.
   std::list<std::future<void>> running_ ABSL_GUARDED_BY(mutex_);
 };
 

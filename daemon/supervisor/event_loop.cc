@@ -27,10 +27,10 @@ void EventLoop::Forget(int fd) {
 }
 
 void EventLoop::RunOne() {
-  // Taking one event at a time, none can be for a descriptor that an earlier handler has closed.
+  // One event at a time, so that none is for a descriptor that an earlier handler has closed.
   epoll_event event{};
   if (epoll_wait(epoll_.get(), &event, 1, -1) != 1) return;
-  // A copy, which outlives a Forget() from within.
+  // Copied, since the handler may call Forget() on itself.
   const std::function<void()> handler = handlers_.at(event.data.fd);
   handler();
 }

@@ -16,7 +16,7 @@ class EventLoop {
 
   /// `events` are epoll's, level-triggered.
   absl::Status Watch(int fd, uint32_t events, std::function<void()> handler);
-  /// Comes before closing `fd`. A handler may forget its own descriptor.
+  /// Call it before closing `fd`. A handler may forget its own descriptor.
   void Forget(int fd);
 
   /// Sleeps until one descriptor is ready, and calls its handler.

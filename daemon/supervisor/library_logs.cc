@@ -14,7 +14,7 @@ namespace expertd {
 namespace {
 
 void Pass(absl::string_view library, absl::string_view message, bool fatal) {
-  // Their threads may outlast main().
+  // Never destroyed, since the libraries' threads may outlast main().
   static auto& limited = *new RefusalLog;
   const std::string line = absl::StrCat(library, ": ", message);
   if (!fatal) return limited.Log(LogLevel::kWarning, line);
@@ -26,7 +26,7 @@ void Pass(absl::string_view library, absl::string_view message, bool fatal) {
 
 void CaptureLibraryLogs() {
   gpr_set_log_function([](gpr_log_func_args* line) {
-    // Only $GRPC_VERBOSITY lets these through, and whoever sets that wants them all.
+    // Lower severities come only if $GRPC_VERBOSITY asks for them, so they have no rate limit.
     if (line->severity != GPR_LOG_SEVERITY_ERROR) {
       return Log(LogLevel::kInfo, absl::StrCat("gRPC: ", line->message));
     }

@@ -79,7 +79,7 @@ void Registry::Leave(Member& member) {
     End(member, v1::ABSENCE_LEFT, "left");
   }
   member.AwaitEngineExit();
-  // The worker may use the group's name again at once.
+  // Remove the group now if it has finished, since the worker may reuse its name at once.
   const absl::MutexLock lock(&mutex_);
   RemoveFinished();
 }
@@ -110,7 +110,7 @@ bool Registry::draining() const {
 void Registry::Close() {
   const absl::MutexLock lock(&mutex_);
   closed_ = stopping_ = draining_ = true;
-  // All learn the true reason before any can see a peer go.
+  // Abort all ranks first, so that each reports the shutdown and not the loss of a peer.
   for (const auto& [session, member] : by_session_) member->page().SetAbort(Abort::kCancelled);
   while (!by_session_.empty()) {
     const std::shared_ptr<Member> member = by_session_.begin()->second;

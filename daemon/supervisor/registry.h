@@ -16,7 +16,7 @@
 namespace expertd {
 
 /// The daemon's groups and their members, and the watchdog's thread. It never starts a process or
-/// waits for an engine or a peer with its lock held, which comes before that of any group.
+/// waits for an engine or a peer with its lock held. That lock is taken before any group's.
 class Registry : public Peers::Host {
  public:
   /// `peers` is null in a daemon without a peer service. `id` is random.
@@ -24,18 +24,18 @@ class Registry : public Peers::Host {
            Peers* peers, std::string id);
   ~Registry() override;
 
-  /// Takes over the engines of an earlier supervisor, and their groups. It comes before all else.
+  /// Takes over the engines of an earlier supervisor, and their groups. Call it first.
   void AdoptEngines() ABSL_LOCKS_EXCLUDED(mutex_);
 
   /// Takes a rank, and waits for the rest of the group.
   absl::StatusOr<v1::JoinResponse> Join(const JoinPlan& plan,
                                         const std::shared_ptr<const Connection>& connection,
                                         IsCancelled is_cancelled) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Ends a membership, and waits for its engine.
+  /// Ends a membership, and waits for its engine to exit.
   void Leave(Member& member) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Ends the memberships that were made over `connection`.
   void Disconnect(const Connection& connection) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// While it drains, joins are refused. It cannot stop draining once that is `for_good`.
+  /// Starts or stops refusing joins. A drain that is `for_good` cannot be cancelled.
   absl::Status Drain(bool drain, bool for_good = false) ABSL_LOCKS_EXCLUDED(mutex_);
   bool draining() const ABSL_LOCKS_EXCLUDED(mutex_);
   /// Ends all memberships, and refuses new ones.
@@ -43,7 +43,7 @@ class Registry : public Peers::Host {
 
   absl::StatusOr<std::shared_ptr<Member>> Find(const std::string& session) const
       ABSL_LOCKS_EXCLUDED(mutex_);
-  /// One that has all its ranks, or has had them.
+  /// Finds a group that has formed. One that still waits for its first ranks is an error.
   absl::StatusOr<std::shared_ptr<Group>> FindGroup(const std::string& name) const
       ABSL_LOCKS_EXCLUDED(mutex_);
   std::vector<std::shared_ptr<Member>> Members() const ABSL_LOCKS_EXCLUDED(mutex_);
@@ -81,28 +81,29 @@ class Registry : public Peers::Host {
   // The steps of Join, in registry_join.cc.
   absl::StatusOr<std::shared_ptr<Member>> TakeRank(const Joiner& joiner)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  /// UNAVAILABLE if a group that forms would refuse the joiner, but is about to lose a member.
+  /// UNAVAILABLE (retry) if the pending group conflicts with the joiner, but is losing a member.
   absl::Status CheckForming(const Joiner& joiner) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::JoinResponse> Activate(Joiner joiner, Member& member)
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::StatusOr<std::shared_ptr<Group>> AwaitTable(const Joiner& joiner, Member& member,
                                                     const v1::Enrolment& claim)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Waits for this daemon's own workers. Returns null if the claim is for the rendezvous.
+  /// Waits for the group to form here. Returns null if the claim must go to the rendezvous.
   absl::StatusOr<std::shared_ptr<Group>> AwaitRanks(const Joiner& joiner, Member& member,
                                                     const v1::Enrolment& claim)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Fails if the member's join has no reason to go on.
+  /// As CheckWanted(), and also fails if the member is cancelled, its engine has ended, or the
+  /// daemon drains.
   absl::Status CheckAlive(const Joiner& joiner, const Member& member) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  /// Makes a group of the members that wait for a table.
+  /// Creates the group of `table`, and moves the pending members that fit into it.
   absl::Status Create(const v1::Table& table) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   v1::Enrolment ClaimOf(const Joiner& joiner) const;
-  /// Fails if a join has no reason to go on.
+  /// Fails if the join is cancelled, or if its connection or the registry has closed.
   absl::Status CheckWanted(const Joiner& joiner) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  /// Null unless the member is attached to one.
+  /// Null unless the member is attached to a group.
   std::shared_ptr<Group> GroupOf(const Member& member) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   /// Does nothing to a membership that has ended. `reason` continues "rank 2 ...".
   void End(Member& member, v1::Absence absence, const std::string& reason)
@@ -110,7 +111,7 @@ class Registry : public Peers::Host {
   void OnEngineExit(Member& member, pid_t pid, const std::string& how) ABSL_LOCKS_EXCLUDED(mutex_);
   void RemoveFinished() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Watch() ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Waits for `pause`, or while there is nothing to watch. Returns nothing once it is to end.
+  /// Waits for `pause`, or while there is nothing to watch. Returns the groups, or nullopt to stop.
   std::optional<std::vector<std::shared_ptr<Group>>> AwaitTick(absl::Duration pause)
       ABSL_LOCKS_EXCLUDED(mutex_);
 

@@ -11,7 +11,7 @@
 namespace expertd {
 namespace {
 
-/// Returns the site of `daemon`, in a table that may have come from anywhere.
+/// Validates a table from a rendezvous, and returns the index of `daemon`'s site.
 absl::StatusOr<int> CheckTable(const v1::Table& table, const std::string& daemon) {
   const int ranks = table.terms().ranks();
   const auto own = std::ranges::find(table.sites(), daemon, &v1::Site::daemon);
@@ -49,7 +49,7 @@ absl::StatusOr<v1::JoinResponse> Registry::Join(const JoinPlan& plan,
     const absl::MutexLock lock(&mutex_);
     End(*member, v1::ABSENCE_WITHDRAWN, WithdrawalReason(response.status()));
     if (absl::IsCancelled(response.status())) EXPERTD_RETURN_IF_ERROR(CheckWanted(joiner));
-    // The group in which it was to replace a worker has ended, so the name is free for a new one.
+    // ABORTED means that the group has ended, or has formed without this member. Try again.
     if (!absl::IsAborted(response.status())) return response;
   }
 }
@@ -101,8 +101,8 @@ absl::Status Registry::CheckForming(const Joiner& joiner) const {
 absl::StatusOr<v1::JoinResponse> Registry::Activate(Joiner joiner, Member& member) {
   const absl::Time start = SteadyNow();
   EXPERTD_ASSIGN_OR_RETURN(const wire::Opened opened, member.Open());
-  // The rendezvous hears of a worker only once its engine has started. This one's start costs the
-  // deadline nothing, and the others get as long again for theirs.
+  // The rendezvous hears of a worker only once its engine has started. So extend the deadline by
+  // this engine's start time, and by as much again for the other ranks' engines.
   if (!joiner.plan.request.rendezvous().empty()) joiner.deadline += 2 * (SteadyNow() - start);
   v1::Enrolment claim = ClaimOf(joiner);
   *claim.mutable_probes() = opened.probes();
@@ -150,7 +150,7 @@ absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitRanks(const Joiner& joiner
   for (;; changed_.WaitFor(mutex_, kCancelCheck)) {
     if (auto group = GroupOf(member)) return group;
     EXPERTD_RETURN_IF_ERROR(CheckAlive(joiner, member));
-    // A table has come that has no place for this member, which must try for one as a newcomer.
+    // The group has formed without this member, which must retry as a newcomer.
     if (groups_.contains(name)) return absl::AbortedError("the group has formed without it");
     PendingGroup& pending = forming_.at(name).pending;
     EXPERTD_RETURN_IF_ERROR(pending.refusal(plan.rank()));
@@ -165,7 +165,7 @@ absl::StatusOr<std::shared_ptr<Group>> Registry::AwaitRanks(const Joiner& joiner
       EXPERTD_RETURN_IF_ERROR(Create(*table));
       return GroupOf(member);
     }
-    // The deadline is for workers to come. An engine that is starting has a limit of its own.
+    // The deadline covers only the workers' arrival. A starting engine has its own limit.
     if (pending.full()) continue;
     if (!plan.request.rendezvous().empty()) return nullptr;
     if (SteadyNow() >= joiner.deadline) return pending.TimeoutError(plan);
