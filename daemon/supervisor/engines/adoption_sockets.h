@@ -24,7 +24,7 @@ class AdoptionSockets {
 
   /// Returns a socket that listens.
   absl::StatusOr<AdoptionSocket> Create() const;
-  /// Returns a connection to each engine that still runs, and removes the other adoption sockets.
+  /// Connects to each engine that still runs, and removes the sockets of those that do not.
   std::vector<AdoptionSocket> ConnectAll() const;
   void Remove(const std::string& name) const;
 
@@ -32,7 +32,7 @@ class AdoptionSockets {
   AdoptionSockets(std::string path, Fd folder)
       : path_(std::move(path)), folder_(std::move(folder)) {}
 
-  /// Short enough for a socket's address, however long the folder's path is.
+  /// A path through /proc/self/fd, which fits a sockaddr_un however long the folder's path is.
   std::string PathOf(const std::string& name) const;
 
   const std::string path_;

@@ -5,7 +5,7 @@
 namespace expertd {
 namespace {
 
-/// Keeps a checkpoint file with few buffers from being written anew at every other change.
+/// Keeps a small file from being compacted at every other change.
 constexpr uint64_t kSlackBytes = 4096;
 
 }  // namespace

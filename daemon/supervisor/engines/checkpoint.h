@@ -12,15 +12,14 @@ namespace expertd {
 /// The size of each buffer by its offset. A later entry for an offset replaces an earlier one.
 Heap::Ranges BuffersOf(const wire::SavedMember& saved);
 
-/// What a new supervisor needs to adopt a member, kept complete at every moment. A change of the
-/// member's memory is appended to the checkpoint file, which is written anew only once it has
-/// doubled. So a change costs the same on average however many buffers there are. It is
-/// thread-safe.
+/// What a new supervisor needs to adopt a member, kept complete at every moment. A change to the
+/// member's memory is appended to the file, which is compacted only once it has doubled. So a
+/// change has a constant amortised cost, however many buffers there are. It is thread-safe.
 class Checkpoint {
  public:
   explicit Checkpoint(CheckpointFile checkpoint_file) : file_(std::move(checkpoint_file)) {}
 
-  /// Has each buffer and region that lives, once.
+  /// The saved member, with one entry for each live buffer and region.
   absl::StatusOr<wire::SavedMember> Read() const ABSL_LOCKS_EXCLUDED(mutex_);
 
   /// Replaces all but the buffers and the regions.
@@ -40,7 +39,7 @@ class Checkpoint {
 
   mutable absl::Mutex mutex_;
   const CheckpointFile file_;
-  /// The checkpoint file's size when this supervisor last wrote it anew.
+  /// The file's size when this supervisor last compacted it.
   uint64_t folded_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

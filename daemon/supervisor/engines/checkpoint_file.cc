@@ -21,7 +21,7 @@ Index ReadIndex(int file) {
   return pread(file, &index, sizeof index, 0) == sizeof index ? index : Index{};
 }
 
-/// Writes `bytes` where the present index does not point, so that `index` alone makes them count.
+/// Writes `bytes` outside the current message, then commits them by writing `index`.
 bool Commit(int file, const std::string& bytes, uint32_t at, Index index) {
   if (pwrite(file, bytes.data(), bytes.size(), at) == std::ssize(bytes) &&
       pwrite(file, &index, sizeof index, 0) == sizeof index) {

@@ -7,17 +7,17 @@
 
 namespace expertd {
 
-/// A file in memory with one message, for the supervisor's successor. Engines hold its descriptor,
-/// and no worker does. It is not thread-safe.
+/// A memfd that holds one message for the supervisor's successor. Engines hold its descriptor, and
+/// no worker does. It is not thread-safe.
 class CheckpointFile {
  public:
   static absl::StatusOr<CheckpointFile> Create();
   explicit CheckpointFile(Fd file) : file_(std::move(file)) {}
 
-  /// Replaces the message. A process that is killed meanwhile leaves the old one, as does an error,
-  /// which is logged. Returns whether the new one is in place.
+  /// Replaces the message atomically: a kill or an error, which is logged, leaves the old message.
+  /// Returns whether the new one is in place.
   bool Write(const google::protobuf::MessageLite& message) const;
-  /// The same for a message that Read() merges into the present one, at the cost of `more` alone.
+  /// As Write(), but appends `more`, which Read() merges into the message. Only `more` is written.
   bool Append(const google::protobuf::MessageLite& more) const;
   absl::Status Read(google::protobuf::MessageLite& message) const;
 

@@ -39,7 +39,7 @@ absl::StatusOr<pid_t> Children::Spawn(int link, OnExit on_exit,
     claimed_.push_back({*pid, unclaimed_.extract(*pid).mapped(), std::move(on_exit)});
   }
   if (--spawning_ == 0) unclaimed_.clear();
-  // No child is left to wake the owner, who has an exit to report or may be waiting for empty().
+  // No child will raise SIGCHLD, but the main thread must report the exit or recheck empty().
   if (!runs) kill(getpid(), SIGCHLD);
   return pid;
 }
@@ -54,8 +54,8 @@ absl::StatusOr<pid_t> Children::StartProcess(int link) const {
   const std::string level(kLogLevelNames[static_cast<size_t>(log_level_)]);
   const char* arguments[] = {"expertd", kEngineArgument, level.c_str(), nullptr};
 
-  // The child inherits the mask that blocks SIGINT and SIGTERM, so they cannot end it before it
-  // ignores them.
+  // The child inherits the mask that blocks SIGINT and SIGTERM, so neither signal can end it before
+  // it has set them to be ignored.
   pid_t pid = 0;
   const int error = posix_spawn(&pid, program_.c_str(), &actions, nullptr,
                                 const_cast<char**>(arguments), environ);
@@ -139,7 +139,7 @@ bool Children::empty() const {
 void Children::SetTimer() {
   absl::Time next = absl::InfiniteFuture();
   for (const auto& [pid, child] : children_) next = std::min(next, child.kill_at);
-  // Zeros disarm the timer. Either setting clears an expiry. SteadyNow() reads the timer's clock.
+  // Zeros disarm the timer, and any setting clears an expiry. SteadyNow() reads the timer's clock.
   itimerspec setting{};
   if (next != absl::InfiniteFuture()) setting.it_value = absl::ToTimespec(next);
   timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);

@@ -20,7 +20,7 @@ namespace expertd {
 /// The supervisor's engine processes. Any thread may start or dismiss one; the main thread reaps.
 class Children {
  public:
-  /// Gets words on how the process ended, such as "was killed by signal 9".
+  /// `how` describes the exit, as in "was killed by signal 9".
   using OnExit = std::function<void(pid_t pid, const std::string& how)>;
 
   /// `timer` is a timerfd on CLOCK_MONOTONIC. When it fires, the owner calls KillOverdue().
@@ -31,9 +31,9 @@ class Children {
         log_level_(log_level),
         program_(std::move(program)) {}
 
-  /// Runs the program as an engine that has `link` and no other descriptor of the daemon's. `admit`
-  /// may call that off. It is asked once empty() is false, so an owner who has withdrawn all
-  /// consent and then finds no children gets no more.
+  /// Runs the program as an engine that inherits `link` and no other descriptor of the daemon's.
+  /// `admit` may veto the start. It is called after empty() has turned false, so once `admit`
+  /// always refuses and empty() is true, no further child can appear.
   absl::StatusOr<pid_t> Spawn(int link, OnExit on_exit, absl::FunctionRef<absl::Status()> admit)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -56,7 +56,7 @@ class Children {
   struct Child {
     OnExit on_exit;
     absl::Time kill_at = absl::InfiniteFuture();
-    /// A pidfd, for one that is adopted.
+    /// A pidfd, for an adopted engine only.
     Fd process;
   };
 
@@ -75,13 +75,13 @@ class Children {
   const LogLevel log_level_;
   const std::string program_;
   mutable absl::Mutex mutex_;
-  /// A pid stays here until it is reaped, so it cannot be another process's.
+  /// A pid stays here until its exit is seen. Until then a spawned child's pid cannot be reused.
   std::map<pid_t, Child> children_ ABSL_GUARDED_BY(mutex_);
   /// Calls of Spawn() that are under way.
   int spawning_ ABSL_GUARDED_BY(mutex_) = 0;
-  /// How processes have ended that were reaped during such a call, and may be the ones it started.
+  /// Exits of unknown pids reaped during a Spawn(), which may be of the process that it started.
   std::map<pid_t, std::string> unclaimed_ ABSL_GUARDED_BY(mutex_);
-  /// Those that were, for the next Reap().
+  /// The exits that a Spawn() has recognised as its own, for the next Reap() to report.
   std::deque<Exit> claimed_ ABSL_GUARDED_BY(mutex_);
 };
 

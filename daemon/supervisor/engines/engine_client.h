@@ -25,8 +25,9 @@ class EngineClient {
   EngineClient(Fd socket, std::string name);
   ~EngineClient();
 
-  /// Waits for the reply, and turns its code into the result's. UNAVAILABLE once the engine is
-  /// gone. `limit` covers the sending too. A request that is late may still be carried out.
+  /// Sends a request and returns the reply, or the error that it carries. UNAVAILABLE once the
+  /// engine is gone. `limit` covers the sending too. A request that times out may still take
+  /// effect.
   absl::StatusOr<Answer> Call(wire::Request request, std::span<const int> fds = {},
                               absl::Duration limit = absl::InfiniteDuration())
       ABSL_LOCKS_EXCLUDED(mutex_);
@@ -48,7 +49,7 @@ class EngineClient {
   const std::string name_;
   Link link_;
   absl::Mutex mutex_;
-  /// It starts from the time, as an adopted engine may still answer an earlier supervisor's calls.
+  /// Seeded from the clock, as an adopted engine may still answer an earlier supervisor's ids.
   uint64_t next_id_ ABSL_GUARDED_BY(mutex_) = absl::ToUnixNanos(SteadyNow());
   std::vector<wire::LinkError> link_errors_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, Pending*> pending_ ABSL_GUARDED_BY(mutex_);

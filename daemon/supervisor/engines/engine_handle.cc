@@ -21,7 +21,7 @@ absl::Status EngineHandle::Start(Children::OnExit on_exit, Setup setup) {
 absl::StatusOr<bool> EngineHandle::Replace(Children::OnExit on_exit, Setup setup) {
   {
     const absl::MutexLock lock(&mutex_);
-    // The calls of a change fail at once when the process has ended, so this wait is short.
+    // A change's calls fail at once if the process has ended, so the wait for `changes_` is short.
     while (launching_ || (stage_ == Stage::kExited && changes_ > 0)) {
       changed_.WaitFor(mutex_, absl::InfiniteDuration());
     }
@@ -42,7 +42,8 @@ absl::Status EngineHandle::Launch(Children::OnExit on_exit, Setup setup, bool re
       process.ok() ? setup(*process->client, std::move(adoption_socket)) : process.status();
   const absl::MutexLock lock(&mutex_);
   if (!process.ok()) stage_ = Stage::kExited;
-  // A first process is left for its owner to dismiss, who would take its end for a crash.
+  // Only a failed replacement is ended here. The owner dismisses a failed first process itself, or
+  // it would take the exit for a crash.
   if (process.ok() && !status.ok() && replaces) End(*process);
   launching_ = false;
   changed_.SignalAll();

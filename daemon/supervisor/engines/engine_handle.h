@@ -13,17 +13,15 @@
 
 namespace expertd {
 
-/// The supervisor's hold on a rank's engine, through all the processes that serve as it: the first,
-/// an adopted one, and their replacements. It is thread-safe, and holds its lock across no spawn
-/// and no call.
+/// A rank's engine, across all the processes that serve as it: the first, an adopted one, and their
+/// replacements. It is thread-safe, and never holds its lock during a spawn or a call.
 class EngineHandle {
  public:
-  /// Gives a new process its first requests. `adoption_socket` is the socket at which it is to
-  /// await a new supervisor, if there is to be one.
+  /// Sends a new process its first requests. `adoption_socket` is invalid unless it is adoptable.
   using Setup = absl::FunctionRef<absl::Status(EngineClient& client, Fd adoption_socket)>;
 
-  /// `name` is for errors, as in "the engine of rank 2". `adoptable` is whether processes get
-  /// adoption sockets.
+  /// `name` is for errors, as in "the engine of rank 2". If `adoptable`, each process gets an
+  /// adoption socket.
   EngineHandle(std::string name, Children& children, const AdoptionSockets& adoption_sockets,
                bool adoptable)
       : name_(std::move(name)),
@@ -31,13 +29,13 @@ class EngineHandle {
         adoption_sockets_(adoption_sockets),
         adoptable_(adoptable) {}
 
-  // Each of these three calls `on_exit` only for a process that it has started or adopted. That
+  // The next three call `on_exit` only for a process that they have started or adopted. `on_exit`
   // must keep this object alive, and lead to MarkExited().
 
   /// Starts the first process.
   absl::Status Start(Children::OnExit on_exit, Setup setup) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// If the process has ended, starts another, which takes no other call until `setup` is through.
-  /// Returns whether it has. It first waits for a replacement that is under way.
+  /// If the process has ended, starts another, which takes no other call until `setup` returns.
+  /// Returns whether it started one. It first waits for any replacement that is under way.
   absl::StatusOr<bool> Replace(Children::OnExit on_exit, Setup setup) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Takes charge of an earlier supervisor's process.
   absl::Status Adopt(std::shared_ptr<EngineClient> client, pid_t pid, std::string adoption_socket,
@@ -47,22 +45,22 @@ class EngineHandle {
   absl::StatusOr<EngineClient::Answer> Call(wire::Request request, std::span<const int> fds = {},
                                             absl::Duration limit = absl::InfiniteDuration())
       ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Runs `change` wholly before or wholly after any replacement. It is for changes that a
-  /// replacement has to repeat, and so must not see half done.
+  /// Runs `change` wholly before or wholly after any replacement. It is for changes that a new
+  /// process has to replay, and so must not see half done.
   absl::Status BetweenReplacements(absl::FunctionRef<absl::Status()> change)
       ABSL_LOCKS_EXCLUDED(mutex_);
   std::vector<wire::LinkError> TakeLinkErrors() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  /// From now on no process starts, and no new supervisor finds the one that runs.
+  /// From now on no process starts, and no new supervisor can adopt the running one.
   void Retire() ABSL_LOCKS_EXCLUDED(mutex_);
   /// Retires the engine and tells its process to end, without waiting.
   void Dismiss() ABSL_LOCKS_EXCLUDED(mutex_);
 
   void MarkExited() ABSL_LOCKS_EXCLUDED(mutex_);
   void AwaitExit() const ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Whether no process runs, and Start() will bring none.
+  /// Whether no process runs, and Start() can no longer start one.
   bool exited() const ABSL_LOCKS_EXCLUDED(mutex_);
-  /// That of the latest process, or 0 while there is none.
+  /// The latest process's pid, or 0 while there is none.
   pid_t pid() const ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:

@@ -16,7 +16,7 @@ class Heap {
   /// Sizes by offset.
   using Ranges = std::map<uint64_t, uint64_t>;
 
-  /// `buffers` are those of an earlier heap of that size.
+  /// `buffers` are the allocations of an earlier heap of the same size, which this one takes over.
   explicit Heap(uint64_t bytes, Ranges buffers = {});
 
   /// Sizes are rounded up to a multiple of kHeapAlignment, and to no less than that.

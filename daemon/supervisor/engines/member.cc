@@ -15,8 +15,8 @@
 namespace expertd {
 namespace {
 
-/// For a device that hangs. The join's own timeout is for peers, and may be far shorter than it
-/// takes to create a CUDA context.
+/// Bounds the wait for a device that hangs. The join's own timeout is for peers, and may be far
+/// shorter than it takes to create a CUDA context.
 constexpr absl::Duration kStartLimit = absl::Minutes(2);
 constexpr absl::Duration kAdoptLimit = absl::Seconds(2);
 
@@ -31,8 +31,8 @@ wire::Open OpenRequest(const JoinPlan& plan, const EngineHost& host) {
   return open;
 }
 
-// A replacement repeats these three requests. `engine` is the EngineHandle the first time, and then
-// the EngineClient of a process that takes no other calls yet.
+// Revive() repeats the next three requests. `engine` is the EngineHandle at the join, and in
+// Revive() the EngineClient of the new process.
 
 absl::StatusOr<Fd> SettleEngine(auto& engine, const wire::Settle& terms) {
   wire::Request request;
@@ -67,7 +67,7 @@ absl::Status CheckRegionBytes(uint64_t bytes) {
       absl::StrFormat("`bytes` is %d, but must be from 1 to %d", bytes, kMaxOffset));
 }
 
-/// The regions of an adopted engine, with the descriptors that only it still has.
+/// The regions of an adopted engine, with descriptors fetched from the engine, their only holder.
 RankMemory::Regions BorrowRegions(EngineClient& engine, const wire::SavedMember& saved) {
   RankMemory::Regions regions;
   for (const wire::Region& region : saved.regions()) {
@@ -145,7 +145,7 @@ absl::StatusOr<Member::Adopted> Member::Adopt(AdoptionSockets::AdoptionSocket ad
   if (saved.session().empty()) {
     client->Close();
     host.adoption_sockets.Remove(adoption_socket.name);
-    // The link stays open until the engine has ended, or it would wait for another supervisor.
+    // The callback keeps the link open until the engine ends, or it would await another supervisor.
     EXPERTD_RETURN_IF_ERROR(host.children.Adopt(pid, [client](pid_t, const std::string&) {}));
     host.children.Dismiss(pid);
     return absl::NotFoundError("an engine had no member");
@@ -207,7 +207,7 @@ absl::Status Member::OpenDevice(EngineClient& client, Fd adoption_socket) {
   if (adoption_socket.valid()) fds.push_back(adoption_socket.get());
   EXPERTD_ASSIGN_OR_RETURN(const auto answer, client.Call(std::move(request), fds, kStartLimit));
   const absl::MutexLock lock(&mutex_);
-  // A later engine takes the same device, and the transport is chosen by then.
+  // A replacement engine need not probe: it takes the same device, and the transport is chosen.
   terms_.mutable_open()->set_probe(false);
   *terms_.mutable_opened() = answer.reply.opened();
   return absl::OkStatus();
@@ -251,7 +251,7 @@ absl::Status Member::Connect(std::vector<std::string> endpoint_addresses, absl::
   wire::Connect& connect = *request.mutable_connect();
   for (std::string& endpoint_address : endpoint_addresses)
     connect.add_endpoint_addresses(std::move(endpoint_address));
-  // The transport's own error says more than that the engine is late.
+  // Let the transport time out first, since its error says more than "the engine is late".
   connect.set_patience_ms(absl::ToInt64Milliseconds(limit / 2));
   EXPERTD_ASSIGN_OR_RETURN(const auto answer, engine_.Call(std::move(request), {}, limit));
   const absl::MutexLock lock(&mutex_);
@@ -323,7 +323,7 @@ void Member::Cancel(bool by_worker) {
   engine_.Retire();
   const absl::MutexLock lock(&mutex_);
   terms_.clear_session();
-  // The checkpoint file has logged any error, and the engine's adoption socket is gone.
+  // An error is already logged, and harmless: with no adoption socket, no successor reads the file.
   checkpoint_->SetTerms(terms_).IgnoreError();
 }
 
@@ -336,7 +336,7 @@ bool Member::WorkerLives() const {
 
 bool Member::WorkerHasDied() {
   if (adopted_ || worker_.valid()) return !WorkerLives();
-  // A worker takes its lifeline some time after the join, and one that speaks gRPC itself never.
+  // A worker takes its lifeline some time after the join, and a raw gRPC client never does.
   const bool holds = HoldsLifeline();
   held_lifeline_ = held_lifeline_ || holds;
   return held_lifeline_ && !holds;
@@ -381,8 +381,8 @@ absl::StatusOr<uint32_t> Member::Register(const v1::RegisterRequest& request) {
 
 absl::Status Member::Unregister(uint32_t region) {
   return engine_.BetweenReplacements([&] {
-    // The record goes first. The worker may free the memory whatever becomes of this call or of the
-    // supervisor, and then no later engine may open it.
+    // Remove the record first. The worker may free the memory even if this call fails or the
+    // supervisor dies, and then no later engine may open it.
     EXPERTD_RETURN_IF_ERROR(memory_.RemoveRegion(region));
     return CloseRegion(region);
   });

@@ -29,8 +29,7 @@ struct EngineHost {
   const AdoptionSockets& adoption_sockets;
   /// Where other nodes reach this one.
   std::string address;
-  /// Called with no lock held, for each process that was started or adopted. `how` is as in "was
-  /// killed by signal 9".
+  /// Called with no lock held when an engine process ends. `how` is as in "was killed by signal 9".
   std::function<void(Member& member, pid_t engine, const std::string& how)> on_exit;
 };
 
@@ -38,7 +37,7 @@ struct EngineHost {
 struct NodeWindows {
   /// 0 for a rank that has none.
   std::vector<uint64_t> ids;
-  /// One for each other rank.
+  /// One descriptor for each nonzero id.
   SharedFds files;
 };
 
@@ -48,9 +47,9 @@ struct NodeFiles {
   NodeWindows windows;
 };
 
-/// One worker's session on one rank: who the worker is, its board, and the terms of its join. Its
-/// engine's processes are an EngineHandle's, and its buffers a RankMemory's. It knows nothing of
-/// its group's other members. Any thread may call any method, whether or not an engine runs.
+/// One worker's session on one rank: who the worker is, its board, and the terms of its join. An
+/// EngineHandle has its engine's processes, and a RankMemory its buffers. It knows nothing of the
+/// group's other members. Any thread may call any method, whether or not an engine runs.
 class Member : public std::enable_shared_from_this<Member> {
  public:
   /// A member of an earlier supervisor's, and what its engine holds of its group.
@@ -64,23 +63,22 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Starts no process, and does not block.
   static absl::StatusOr<std::shared_ptr<Member>> Create(
       JoinPlan plan, std::shared_ptr<const Connection> connection, const EngineHost& host);
-  /// Takes over the engine behind an adoption socket. One whose worker was not a member is told to
-  /// end.
+  /// Takes over the engine behind an adoption socket. An engine with no session is told to end.
   static absl::StatusOr<Adopted> Adopt(AdoptionSockets::AdoptionSocket adoption_socket,
                                        const EngineHost& host);
 
   // The steps of a join, in order. daemon/common/engine.proto says what each asks of the engine.
 
-  /// Starts the engine's process, and waits until that has opened its device.
+  /// Starts the engine's process, and waits until the engine has opened its device.
   absl::StatusOr<wire::Opened> Open() ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Returns the window, if the terms are to create one.
+  /// Returns the new window's descriptor, if `terms` ask the engine to create one.
   absl::StatusOr<Fd> Settle(const wire::Settle& terms) ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status Map(const NodeFiles& files);
   /// Returns the rank's endpoint address.
   absl::StatusOr<std::string> Prepare(const v1::Epoch& epoch, absl::Duration limit);
   absl::Status Connect(std::vector<std::string> endpoint_addresses, absl::Duration limit)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Fills in all of the response that is this member's own.
+  /// Fills in the parts of the response that depend only on this member.
   absl::Status Enter(const NodeWindows& windows, v1::JoinResponse& response)
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// Returns a token for which the fd socket gives the windows and the board.
@@ -93,11 +91,11 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Sets the words with which errors describe each rank, such as "pid 811".
   void Introduce(std::vector<std::string> ranks) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  /// Cancels the rank's operations, for good. `by_worker` is whether the worker has asked for it.
+  /// Cancels the rank's operations permanently. `by_worker` is whether the worker asked to leave.
   void Cancel(bool by_worker) ABSL_LOCKS_EXCLUDED(mutex_);
   /// Tells the engine of a cancelled member to end, without waiting.
   void Dismiss() { engine_.Dismiss(); }
-  /// For EngineHost::on_exit to call, once it has drawn its conclusions.
+  /// EngineHost::on_exit calls this once it has handled the exit.
   void MarkEngineExited() { engine_.MarkExited(); }
   void AwaitEngineExit() const { engine_.AwaitExit(); }
   /// Also true if Open() could start no process, or the member was cancelled before it did.
@@ -106,12 +104,12 @@ class Member : public std::enable_shared_from_this<Member> {
   pid_t engine_pid() const { return engine_.pid(); }
   std::vector<wire::LinkError> TakeLinkErrors() { return engine_.TakeLinkErrors(); }
 
-  /// True where there is no way to know.
+  /// Also true if there is no way to tell.
   bool WorkerLives() const;
-  /// True only where that is certain. The watchdog asks at each tick, since a worker's connection
-  /// outlasts it in a child that it has forked.
+  /// True only if the death is certain. The watchdog asks at each tick, since a forked child can
+  /// keep a dead worker's connection open.
   bool WorkerHasDied();
-  /// Whether the membership has ended, or will once the supervisor has noticed what has happened.
+  /// Whether the membership has ended, or is about to because the worker or its connection is gone.
   bool Departing() const;
   /// Whether neither the worker nor the engine of a cancelled member can write to a window.
   bool CannotWriteWindows() const;
@@ -129,7 +127,7 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Returns the bytes of the reads, and leaves any failure on the board.
   absl::StatusOr<wire::Reply> Launch(const v1::LaunchRequest& request);
   absl::Status Quiet();
-  /// The first failure since the last report, to this process or to the worker.
+  /// The first failure on the board since the supervisor or the worker last took one.
   std::optional<v1::Failure> TakeFailure();
 
   /// Adds to `status` what only the rank's own daemon knows.
@@ -137,7 +135,7 @@ class Member : public std::enable_shared_from_this<Member> {
   /// As in `rank 2 of group "decode"`.
   const std::string& name() const { return name_; }
 
-  /// As if the group lay on one node.
+  /// The plan before the table is known, made as if the group lay on one node.
   const JoinPlan& plan() const { return plan_; }
   int rank() const { return plan_.rank(); }
   const std::string& session() const { return session_; }
@@ -175,7 +173,8 @@ class Member : public std::enable_shared_from_this<Member> {
   std::atomic<bool> cancelled_ = false;
   /// Whether the worker may have the windows mapped.
   std::atomic<bool> maps_ = false;
-  /// A worker that has left by itself has unmapped them once it has let go of its lifeline.
+  /// Whether the worker left of its own accord. If so, it has unmapped the windows once it has
+  /// released its lifeline, a lock on the board's file.
   std::atomic<bool> left_ = false;
   std::atomic<bool> held_lifeline_ = false;
 
@@ -184,7 +183,7 @@ class Member : public std::enable_shared_from_this<Member> {
   EngineHandle engine_;
 
   mutable absl::Mutex mutex_;
-  /// What the checkpoint has beside the buffers and the regions.
+  /// The checkpoint's contents, other than the buffers and the regions.
   wire::SavedMember terms_ ABSL_GUARDED_BY(mutex_);
   JoinPlan settled_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> ranks_ ABSL_GUARDED_BY(mutex_);

@@ -25,7 +25,7 @@ class RankMemory {
 
   explicit RankMemory(Checkpoint& checkpoint) : checkpoint_(checkpoint) {}
 
-  /// Until this call the heap has no room. The contents are those that the checkpoint has already.
+  /// The heap has no room until this call. The checkpoint must already list the given contents.
   void Open(uint64_t heap_bytes, Heap::Ranges buffers = {}, Regions regions = {})
       ABSL_LOCKS_EXCLUDED(mutex_);
 
