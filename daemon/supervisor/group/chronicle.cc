@@ -31,7 +31,7 @@ void Chronicle::Adopt() {
 
 void Chronicle::Update() {
   if (!epoch_ || ended_) return;
-  // A daemon that takes another's place is in no epoch at first.
+  // A daemon that takes over a site starts in epoch 0, and leaving that is no reset.
   if (const uint64_t last = *std::exchange(epoch_, state_.epoch().number());
       last != 0 && last != *epoch_) {
     log_.Add(
@@ -40,7 +40,7 @@ void Chronicle::Update() {
                            " of its ", state_.ranks(), " ranks")));
   }
   UpdateNodes();
-  // Causes come before their effects.
+  // Log changes of workers first, as they cause the masks and timeouts that follow.
   for (int rank = 0; rank < state_.ranks(); ++rank) UpdateWorker(rank);
   const RankSet slow = state_.slow();
   for (int rank = 0; rank < state_.ranks(); ++rank) UpdatePart(rank, slow[rank]);
@@ -71,7 +71,7 @@ void Chronicle::UpdateWorker(int rank) {
   const v1::RankReport& report = state_.rank(rank);
   Told& told = ranks_[rank];
   const bool vacant = report.stage() == v1::STAGE_VACANT;
-  // Another node's report of a replacement may overtake that of the loss.
+  // Another node's report of a replacement may overtake its report of the loss.
   if (told.joined && !vacant && report.newcomer()) {
     log_.Add(AboutRank(v1::EVENT_KIND_RANK_DIED, rank, "takes the place of a worker that is lost"));
     told = {.masked = told.masked};

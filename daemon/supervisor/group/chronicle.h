@@ -9,20 +9,20 @@
 
 namespace expertd {
 
-/// Turns the changes of a group's state into events. It compares the state with what it has told,
-/// so every daemon of the group tells the same, however it has heard of it. It is not thread-safe.
+/// Turns changes of a group's state into events. It compares the state with what it has logged, so
+/// every daemon logs the same events, however the news reached it. It is not thread-safe.
 class Chronicle {
  public:
   Chronicle(const GroupState& state, EventLog& log)
       : state_(state), log_(log), ranks_(state.ranks()), silent_(state.sites()) {}
 
-  /// One of these two comes first.
+  /// Call one of these two before Update().
   void Create();
   void Adopt();
   void Update();
 
  private:
-  /// What has been told of a rank.
+  /// What has been logged about a rank.
   struct Told {
     bool joined = false;
     bool vacant = false;
@@ -47,7 +47,7 @@ class Chronicle {
   EventLog& log_;
   std::vector<Told> ranks_;
   std::vector<bool> silent_;
-  /// Empty until the group has been told of.
+  /// Empty until Create() or Adopt().
   std::optional<uint64_t> epoch_;
   bool broken_ = false;
   bool ended_ = false;

@@ -28,7 +28,7 @@ absl::Status CheckTerms(const GroupState& state, const JoinPlan& plan, const v1:
   if (table.has_uid()) EXPERTD_RETURN_IF_ERROR(CheckUser(table.uid(), claim));
   const int nodes = state.nodes();
   v1::JoinRequest asked = plan.asked;
-  // These have served to form the group.
+  // These fields matter only while the group forms, so a later claim may differ in them.
   asked.set_rendezvous(table.terms().rendezvous());
   asked.set_transport(table.terms().transport());
   asked.set_initial_ranks(table.terms().initial_ranks());

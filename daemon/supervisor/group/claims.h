@@ -10,12 +10,12 @@ namespace expertd {
 /// Fails unless the claim has the group's terms and user. `plan` is that of its join.
 absl::Status CheckTerms(const GroupState& state, const JoinPlan& plan, const v1::Enrolment& claim);
 
-/// The same for a claim that another daemon makes for the whole site of its rank.
+/// As CheckTerms(), for a claim with which another daemon would take over the rank's whole site.
 absl::Status CheckSuccessor(const GroupState& state, const JoinPlan& plan,
                             const v1::Enrolment& claim);
 
-/// The answer to a claim that cannot be met now, for the reason `obstacle` if there is one. It is
-/// UNAVAILABLE if the claim may be met later, or if the group may end and leave it its name.
+/// The error for a claim that cannot be granted now, citing `obstacle` unless that is OK. It is
+/// UNAVAILABLE (retry) if the rank may become free, or the group may end and free its name.
 absl::Status Refusal(const GroupState& state, const LocalRanks& local_ranks, int rank,
                      const std::string& claimant, const absl::Status& obstacle);
 

@@ -53,7 +53,7 @@ std::string NameLink(const GroupState& state, int from, int to) {
                          table.sites(state.site_of(to)).name());
 }
 
-/// Why the rank at the end of a chain of waits holds it up.
+/// Explains why the last rank in a chain of waits is holding the chain up.
 std::string ExplainDelay(const GroupState& state, int rank, bool waits) {
   if (state.gone(rank) || state.silent(rank)) return ExplainAbsence(state, rank);
   if (state.rank(rank).engine_stopped()) return "its engine is stopped";
@@ -70,7 +70,7 @@ Guilt GuiltOf(const v1::Finding* finding) {
                                                                            : Guilt::kRank;
 }
 
-/// Those that are known whether or not anybody waits.
+/// The suspects that the state shows by itself, whether or not any rank waits.
 Suspects SuspectsByState(const GroupState& state) {
   Suspects suspects;
   if (const v1::Finding* verdict = state.verdict())
@@ -162,7 +162,7 @@ v1::WhyResponse ExplainWaits(const GroupState& state, absl::Time now) {
       }
     }
   }
-  // A rank that calls reset while nothing else is wrong is what holds the others up.
+  // A rank that has called reset counts as a culprit only if nothing else explains the waits.
   const bool explained = std::ranges::any_of(
       suspects, [](const auto& suspect) { return suspect.second.first < Guilt::kBystander; });
   for (const auto& [rank, why] : suspects) {

@@ -5,9 +5,9 @@
 
 namespace expertd {
 
-/// All but what only a rank's own daemon knows.
+/// Leaves out what only a rank's own daemon knows, which Member::Describe() adds.
 v1::GroupStatus DescribeGroup(const GroupState& state);
-/// All but the group.
+/// Fills in all of the response but its `group` field.
 v1::WhyResponse ExplainWaits(const GroupState& state, absl::Time now);
 
 }  // namespace expertd

@@ -16,11 +16,11 @@ namespace {
 
 /// How long a call waits for other sites to hear of what it has done.
 constexpr absl::Duration kNoticeLimit = absl::Seconds(2);
-/// How long the rest wait for what a rank has sent before it went: one that has left or whose loss
-/// breaks the group anyway, and one that has died under the policy `mask`.
+/// How long peers wait for a departing rank's sends to arrive. The hasty limit is for a worker that
+/// has died under the policy `mask`, where the group goes on.
 constexpr absl::Duration kFlushLimit = absl::Seconds(5);
 constexpr absl::Duration kHastyFlushLimit = absl::Milliseconds(30);
-/// For each step of an engine that waits for no peer.
+/// The limit for each engine step of a standby rank, which waits for no peer.
 constexpr absl::Duration kStandByLimit = absl::Minutes(2);
 
 uint64_t WallStamp() { return absl::ToUnixMicros(WallNow()); }
@@ -147,7 +147,7 @@ void Group::Retire(Member& member, v1::Absence absence, const std::string& reaso
   const absl::MutexLock lock(&mutex_);
   if (local_ranks_.Holds(member)) Perform(machine_.Vacate(rank, absence, reason, Observe()));
   if (local_ranks_.Holds(member)) local_ranks_.at(rank).mapped = {};
-  // The daemon may end with this engine, and its peers must know by then.
+  // The daemon may exit once this engine has, so wait until its peers have heard the news.
   const uint64_t revision = state().owed_to_all();
   const absl::Time end = SteadyNow() + kNoticeLimit;
   while (!machine_.HasSpread(revision) && SteadyNow() < end) AwaitChange();
@@ -157,7 +157,7 @@ void Group::Retire(Member& member, v1::Absence absence, const std::string& reaso
 bool Group::LoseEngine(const Member& member) {
   const absl::MutexLock lock(&mutex_);
   if (!local_ranks_.Holds(member) || member.cancelled()) return false;
-  // An engine that ends again and again is started only by a reset.
+  // Restart once in an epoch, and not during a join or reset. Otherwise the next reset restarts it.
   const bool revive =
       !state().rank(member.rank()).engine_lost() && !local_ranks_.at(member.rank()).busy;
   Perform(machine_.LoseEngine(member.rank(), Observe()));
@@ -268,8 +268,8 @@ absl::Status Group::CreateWindows(const Caller& caller, const std::string& devic
     for (const v1::Site& site : state().table().sites()) {
       if (state().is_peer(site.index())) terms.add_other_daemons(site.address());
     }
-    // Peers may yet read what an earlier worker has published in the old window, so a rank that
-    // runs before they have been reset needs a new one.
+    // Peers may still read what an earlier worker published in the old window, so a standby rank,
+    // which runs before they reset, needs a new one.
     const LocalRank& local = local_ranks_.at(rank);
     terms.set_create(local.window == nullptr || local.device != device || stands_by);
   }
@@ -284,11 +284,11 @@ absl::Status Group::CreateWindows(const Caller& caller, const std::string& devic
     local.device = device;
     changed_.SignalAll();
   }
-  // A newcomer maps what comes later when it connects. Founders wait, and so map each window once.
+  // A newcomer maps later windows when it connects. Founders wait for all, and map each only once.
   if (state().rank(rank).newcomer()) return absl::OkStatus();
   const int node = state().node_of(rank);
   for (int other = state().node_starts()[node]; other < state().node_starts()[node + 1]; ++other) {
-    // An engine that is starting has a limit of its own.
+    // No deadline here, since a starting engine has its own limit.
     for (; local_ranks_.at(other).window == nullptr && !state().left_out(other); AwaitChange()) {
       EXPERTD_RETURN_IF_ERROR(CheckWanted(caller));
       if (state().stage(other) == v1::STAGE_VACANT)
@@ -349,7 +349,7 @@ absl::StatusOr<std::string> Group::RunTask(Member& member, action::Task task) {
       break;
     case action::Task::Kind::kPrepare: return member.Prepare(task.epoch, task.limit);
     case action::Task::Kind::kConnect:
-      // All who take part have prepared their windows by now.
+      // Map again, as every rank that takes part has its window by now.
       EXPERTD_RETURN_IF_ERROR(MapWindows(member));
       EXPERTD_RETURN_IF_ERROR(member.Connect(std::move(task.endpoint_addresses), task.limit));
   }

@@ -13,9 +13,9 @@
 
 namespace expertd {
 
-/// Runs a GroupMachine in the real world: it gives it the time, the boards and the peers' reports,
-/// and carries out its actions. It is thread-safe. With its lock held it only writes to memory and
-/// queues: an engine's tasks run on the thread of the worker's call, with no lock.
+/// Drives a GroupMachine: feeds it the time, the boards and the peers' reports, and carries out its
+/// actions. It is thread-safe. Under its lock it only writes to memory and queues. Engine tasks run
+/// without the lock, on the thread of the worker's call.
 class Group : public std::enable_shared_from_this<Group> {
  public:
   /// `peers` may be null if the table has one site.
@@ -36,45 +36,45 @@ class Group : public std::enable_shared_from_this<Group> {
   absl::Status CheckNewcomer(const JoinPlan& plan, const v1::Enrolment& claim) const
       ABSL_LOCKS_EXCLUDED(mutex_);
   void AttachNewcomer(const std::shared_ptr<Member>& member) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// The same for a worker of a daemon that has no part in the group, which then takes that of a
-  /// lost or deserted site. The claim came at `since`.
+  /// Handles a claim from a daemon outside the group, which may take over a lost or deserted site.
+  /// The claim came at `since`.
   absl::StatusOr<v1::Table> CedeSite(const JoinPlan& plan, const v1::Enrolment& claim,
                                      absl::Time since) ABSL_LOCKS_EXCLUDED(mutex_);
   bool Holds(const Member& member) const ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Lets what a cancelled member has sent arrive, tells its peers, and dismisses its engine. It
-  /// waits only if the group spans nodes.
+  /// Waits for a cancelled member's sends to arrive, tells its peers, and dismisses its engine. It
+  /// blocks only if the group spans nodes.
   void Retire(Member& member, v1::Absence absence, const std::string& reason)
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// Tells the member's peers that its engine has ended. Returns whether to start another at once.
   bool LoseEngine(const Member& member) ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status Revive(Member& member) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Whether it has no worker anywhere, and holds no engine's memory here.
+  /// Whether the group has ended, and all its local workers and engines are gone.
   bool Finished() const ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Their joins and resets.
+  // Joins and resets.
 
-  /// The rest of the join of a member that is attached. ABORTED if it has waited to replace another
-  /// in a group that has ended meanwhile.
+  /// Completes the join of an attached member. ABORTED if the member waited to replace a worker,
+  /// and the group ended meanwhile.
   absl::StatusOr<v1::JoinResponse> Enter(Member& member, const std::string& device,
                                          absl::Time deadline, IsCancelled is_cancelled)
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::StatusOr<v1::ResetResponse> Reset(Member& member, const v1::ResetRequest& request,
                                           IsCancelled is_cancelled) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Those of its epoch for a member that runs, and the newest for any other.
+  /// The windows of the current epoch if the member is running, and otherwise the node's newest.
   NodeWindows WindowsFor(const Member& member) const ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Time, peers and operators.
 
-  /// Returns when to call it again.
+  /// Returns how long to wait before the next Tick().
   absl::Duration Tick() ABSL_LOCKS_EXCLUDED(mutex_);
   v1::Report Exchange(const v1::Report& report) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// As the rank `by` asks.
+  /// Masks `rank` at the request of rank `by`.
   absl::Status Mask(int rank, int by) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// The operator's mask, or its end.
+  /// Sets or lifts the operator's mask.
   absl::Status Bar(int rank, bool barred) ABSL_LOCKS_EXCLUDED(mutex_);
   void SetTimeout(absl::Duration timeout) ABSL_LOCKS_EXCLUDED(mutex_);
   v1::GroupStatus Describe() ABSL_LOCKS_EXCLUDED(mutex_);
-  /// Asks all sites first.
+  /// Explains the group's waits, after asking all sites for fresh reports.
   v1::WhyResponse Why() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
@@ -86,7 +86,7 @@ class Group : public std::enable_shared_from_this<Group> {
   };
 
   const GroupState& state() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return machine_.state(); }
-  /// Samples the boards for an event, and returns its time.
+  /// Samples the boards before the machine gets an event, and returns the time.
   absl::Time Observe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Perform(Actions actions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Perform(action::Board& order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -97,11 +97,10 @@ class Group : public std::enable_shared_from_this<Group> {
   void Perform(action::Finish& finish) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Perform(action::Log& line) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AwaitChange() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  /// Gives the daemon of a rank that has just been accused a while to confirm.
+  /// Waits briefly for the daemon of a newly accused rank to confirm that the rank is out.
   void AwaitGone(int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  /// Has the engine create or take the rank's window, and waits for those of its node's other
-  /// workers.
+  /// Has the engine create or reuse the rank's window. A founder then waits for its node's others.
   absl::Status CreateWindows(const Caller& caller, const std::string& device, bool stands_by)
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// Gives the engine the windows that its node has now. With `alone` it gets only its own.

@@ -30,7 +30,7 @@ struct BoardEditor {
   const BoardPage& page;
 };
 
-/// Whether a stopped engine could explain anything, here or to another site.
+/// Whether to check for stopped engines: only if a local rank waits, or the group spans nodes.
 bool EnginesMatter(const GroupState& state) {
   const auto waits = [&](int rank) {
     return std::ranges::any_of(state.rank(rank).lanes(), &v1::LaneReport::has_waiting_for);

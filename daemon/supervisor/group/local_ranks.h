@@ -13,17 +13,18 @@ namespace expertd {
 
 /// What one of this site's ranks has outside the state machines.
 struct LocalRank {
-  /// The most recent worker on this rank. It is kept after it leaves, until it can no longer write.
+  /// The most recent worker on this rank. It is kept after it leaves, and is replaced only once it
+  /// can no longer write to a window.
   std::shared_ptr<Member> member;
   /// The window outlives the member, since peers still map it and a replacement may take it.
   std::shared_ptr<const Fd> window;
   /// Higher for each new window of the rank, and 0 without any.
   uint64_t window_id = 0;
   std::string device;
-  /// Those with which the member's engine has begun its epoch. Its worker must have the same.
+  /// The windows with which the engine began its epoch. The worker must map the same ones.
   NodeWindows mapped;
 
-  /// Whether a Join or a Reset has the member. That call's thread takes the next two.
+  /// Whether a Join or Reset call is in progress. Its thread consumes `task` and `outcome`.
   bool busy = false;
   std::optional<action::Task> task;
   std::optional<absl::Status> outcome;
@@ -49,7 +50,7 @@ class LocalRanks {
   /// Gives a rank to a member that is in its join.
   void Take(const std::shared_ptr<Member>& member);
   void Adopt(Member::Adopted adopted);
-  /// The windows of the rank's node. With `alone`, only its own is among them.
+  /// The windows of the rank's node. With `alone`, the other ranks' windows are left out.
   NodeWindows WindowsBeside(const GroupState& state, int rank, bool alone = false) const;
 
   /// Tells the machine what boards and engines say now.

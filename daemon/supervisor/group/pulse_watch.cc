@@ -9,12 +9,13 @@
 namespace expertd {
 namespace {
 
-/// /proc is asked once a beat is overdue, and the pulse alone is believed after four.
+/// /proc is read once a beat is overdue. After four missed beats the pulse alone is proof.
 constexpr absl::Duration kOverdue = absl::Milliseconds(375);
 constexpr absl::Duration kCertain = absl::Seconds(1);
 static_assert(kOverdue > kPulseInterval);
 constexpr absl::Duration kLookInterval = absl::Milliseconds(40);
-/// A longer gap between two looks means that the supervisor was held up, perhaps with the worker.
+/// A longer gap between two looks means that the supervisor was stalled, perhaps together with the
+/// worker, so only this much of it counts.
 constexpr absl::Duration kLongestGap = kPulseInterval;
 
 }  // namespace

@@ -9,8 +9,9 @@
 
 namespace expertd {
 
-/// Finds out whether a worker's process is stopped. Its pulse shows that from any PID namespace,
-/// and also for a frozen cgroup. /proc shows a signal sooner, and for a worker that has no pulse.
+/// Detects that a worker's process is stopped. The pulse, a heartbeat counter on the board, shows
+/// that from any PID namespace, and also for a frozen cgroup. /proc shows a stop signal sooner, and
+/// works for a worker with no pulse.
 class PulseWatch {
  public:
   /// Returns BoardSample::worker_stopped. `pid` is 0 for a worker in another PID namespace.
