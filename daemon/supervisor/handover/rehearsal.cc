@@ -20,7 +20,8 @@ namespace {
 
 constexpr char kMark[] = "expertd-successor";
 
-/// A port that the supervisor holds will be free, for one taker. So only the host is tried.
+/// A port that the running supervisor holds will be free for one flag of the successor. So port 0
+/// stands in for it, and only the host is tested.
 absl::Status StandIn(const char* flag, std::string& text, std::set<std::string>& held_ports) {
   if (text.empty()) return absl::OkStatus();
   EXPERTD_ASSIGN_OR_RETURN(Address address, ParseAddress(flag, text, 0));
@@ -56,7 +57,7 @@ absl::StatusOr<Successor> Rehearse(Settings settings, absl::string_view held_por
   EXPERTD_ASSIGN_OR_RETURN(successor.socket, SocketPath(settings.socket));
   EXPERTD_RETURN_IF_ERROR(Listener::CheckReplaceable(successor.socket));
   EXPERTD_RETURN_IF_ERROR(Listener::CheckReplaceable(FdSocketPath(successor.socket)));
-  // A start only warns of these, but a daemon that runs has a transport to lose.
+  // A start only warns of bad transport options, but a reload could lose a working transport.
   EXPERTD_RETURN_IF_ERROR(CheckTransportOptions(settings.transport_options));
   if (!settings.trace_dir.empty()) {
     EXPERTD_RETURN_IF_ERROR(TraceFiles::MakeFolder(settings.trace_dir));
@@ -65,7 +66,7 @@ absl::StatusOr<Successor> Rehearse(Settings settings, absl::string_view held_por
   std::set<std::string> held = absl::StrSplit(held_ports, ',');
   EXPERTD_RETURN_IF_ERROR(StandIn("--peer-listen", settings.peer_listen, held));
   EXPERTD_RETURN_IF_ERROR(StandIn("--metrics", settings.metrics, held));
-  // It lasts while the other is bound, since the two may ask for one port.
+  // Stays bound while the metrics port is tried, to catch both flags naming one port.
   std::unique_ptr<Peers> peers;
   if (successor.has_peers) {
     EXPERTD_ASSIGN_OR_RETURN(peers, Peers::Start(settings));

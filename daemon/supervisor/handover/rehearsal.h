@@ -1,5 +1,5 @@
-// Before a supervisor hands over, it runs the program that is now installed as a rehearsal. That
-// tries all that a start needs, touches nothing of the running daemon's, and says what it would be.
+// Before a supervisor hands over, it runs the installed program as a dry run, the *rehearsal*. This
+// tries every step of a start without disturbing the running daemon, and prints a Successor.
 #pragma once
 
 #include <cstdint>

@@ -19,7 +19,7 @@
 namespace expertd {
 namespace {
 
-/// A successor that takes longer would come too late for the engines.
+/// A successor that takes longer to start would come too late to adopt the engines.
 constexpr absl::Duration kLimit = absl::Seconds(10);
 constexpr size_t kMaxOutputBytes = 64 << 10;
 constexpr size_t kMaxReasonBytes = 1024;

@@ -23,7 +23,7 @@ class Reload {
       : loop_(loop), command_(std::move(command)), on_result_(std::move(on_result)) {}
   ~Reload() { End(); }
 
-  /// Takes the place of a rehearsal that still runs, which may have read older files.
+  /// Starts a rehearsal, and kills any that still runs, as that may have read older files.
   void Begin(const std::vector<int>& held_ports);
 
  private:
@@ -36,7 +36,7 @@ class Reload {
   EventLoop& loop_;
   const std::vector<std::string> command_;
   const OnResult on_result_;
-  /// The rehearsal's process group, while that holds the pipe. It is reaped as any other child is.
+  /// The rehearsal's process group, until the pipe closes. Children::Reap() reaps the process.
   pid_t group_ = 0;
   Fd pipe_;
   Fd timer_;

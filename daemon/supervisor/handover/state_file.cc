@@ -15,7 +15,7 @@
 namespace expertd {
 namespace {
 
-/// It always has the same length, so one write replaces it.
+/// The text has a fixed length, so one write replaces the whole file.
 std::string Format(const StateFile::State& state) {
   return absl::StrFormat("drained %d\npeer-port %5d\nmetrics-port %5d\n", state.drained,
                          state.peer_port, state.metrics_port);

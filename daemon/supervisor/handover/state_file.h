@@ -10,19 +10,19 @@
 
 namespace expertd {
 
-/// What a supervisor's successor must know, and finds neither in the settings nor in a checkpoint
-/// file. It lies beside the socket, and is complete at every moment. It is thread-safe.
+/// What a successor must know that is in neither the settings nor a checkpoint. The file lies
+/// beside the socket, and is complete at every moment. It is thread-safe.
 class StateFile {
  public:
   struct State {
     /// Whether an operator has drained the daemon.
     bool drained = false;
-    /// The ports that it has got, or 0.
+    /// The ports that the daemon has bound, or 0.
     int peer_port = 0;
     int metrics_port = 0;
   };
 
-  /// Reads what a predecessor has left. Only the holder of the socket may call it.
+  /// Reads what a predecessor has left. Only the supervisor that has bound the socket may call it.
   static absl::StatusOr<std::unique_ptr<StateFile>> Open(const std::string& daemon_socket);
   /// Removes a file that nothing has been written to.
   ~StateFile();
