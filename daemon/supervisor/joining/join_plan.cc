@@ -225,7 +225,7 @@ absl::Status CheckAgreement(const JoinPlan& present, const JoinPlan& newcomer) {
   if (present.request.node_ranks() != newcomer.request.node_ranks()) {
     return disagree("node_ranks", present.request.node_ranks(), newcomer.request.node_ranks());
   }
-  // One daemon may go by several addresses.
+  // One daemon may have several addresses, so only whether a rendezvous is named must agree.
   const std::string& rendezvous = present.request.rendezvous();
   if (rendezvous.empty() != newcomer.request.rendezvous().empty()) {
     return disagree("rendezvous", Quoted(rendezvous), Quoted(newcomer.request.rendezvous()));

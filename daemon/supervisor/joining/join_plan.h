@@ -9,11 +9,11 @@
 
 namespace expertd {
 
-/// A Join that is valid by itself.
+/// A join request that has been validated, but not yet compared with other ranks'.
 struct JoinPlan {
   /// With the daemon's settings in place of defaults, except that of `sms`.
   v1::JoinRequest asked;
-  /// The same, with the placement settled.
+  /// `asked`, with the placement resolved.
   v1::JoinRequest request;
   WindowLayout layout{};
   std::string placement_reason;
@@ -24,7 +24,7 @@ struct JoinPlan {
 
 /// The plan for a group that lies on one node.
 absl::StatusOr<JoinPlan> PlanJoin(const v1::JoinRequest& request, const Settings& settings);
-/// The plan for what another plan has `asked`, in a group of `nodes` that uses `transport`.
+/// The plan for the request `asked`, in a group of `nodes` nodes that uses `transport`.
 absl::StatusOr<JoinPlan> SettleJoin(const v1::JoinRequest& asked, int nodes = 1,
                                     const std::string& transport = "");
 

@@ -19,15 +19,16 @@ std::string Holder(const v1::Enrolment& claim) {
   return absl::StrCat("pid ", claim.pid(), may_span ? " of node " + node : "");
 }
 
-/// Ranks that differ on how many they are, or on where they meet, may never all come.
+/// Whether a disagreement can wait for Seal(), which refuses all ranks together. Not if the ranks
+/// differ on the group's size or on using a rendezvous, since they may then never all arrive.
 bool LeavesAgreementToSeal(const v1::JoinRequest& present, const v1::JoinRequest& newcomer) {
   return newcomer.fail_together() && present.ranks() == newcomer.ranks() &&
          InitialRanks(present) == InitialRanks(newcomer) &&
          present.rendezvous().empty() == newcomer.rendezvous().empty();
 }
 
-/// Kernels and captured graphs hold which ranks share a node, so that is settled now for those that
-/// start absent too. They fill the last node, and then sites that wait for a daemon.
+/// Assigns ranks that start absent to nodes now, since kernels and captured graphs fix which ranks
+/// share a node. They fill the last node, and then new sites that have no daemon yet.
 void PlaceAbsentRanks(v1::Table& table) {
   const std::vector<int> starts = NodeStarts(table);
   const int ranks = table.terms().ranks();
@@ -153,7 +154,7 @@ absl::StatusOr<v1::Table> PendingGroup::Seal() const {
     if (entry.claim.has_uid()) table.set_uid(entry.claim.uid());
   }
   *table.mutable_terms() = claims[0].join();
-  // The choice of a transport takes it for granted that the ranks agree.
+  // ChooseTransport() assumes that the ranks agree, so check that first.
   EXPERTD_ASSIGN_OR_RETURN(const JoinPlan first, SettleJoin(table.terms()));
   for (const v1::Enrolment& claim : claims) {
     EXPERTD_ASSIGN_OR_RETURN(const JoinPlan plan, SettleJoin(claim.join()));

@@ -6,7 +6,7 @@
 namespace expertd {
 namespace {
 
-/// A few heartbeats.
+/// How long a Point() stays valid: a few heartbeats.
 constexpr absl::Duration kPointerLife = absl::Seconds(3);
 
 }  // namespace
@@ -16,7 +16,7 @@ void Rendezvous::Point(const std::string& group, const std::string& address) {
   const absl::MutexLock lock(&pointers_mutex_);
   std::erase_if(pointers_,
                 [now](const auto& old) { return now - old.second.second > kPointerLife; });
-  // It stays with one daemon, so that claims which wait there need not move.
+  // Keep the first address, so that claims forwarded there need not move.
   auto& [kept, heard] = pointers_.try_emplace(group, address, now).first->second;
   if (kept == address) heard = now;
 }
@@ -37,7 +37,7 @@ absl::StatusOr<v1::Table> Rendezvous::Enrol(const JoinPlan& plan, const v1::Enro
   const std::shared_ptr<Gathering> gathering = gatherings_[name];
   PendingGroup& pending = gathering->pending;
 
-  // A daemon lets only one worker claim a rank, so its earlier claim is one that it has given up.
+  // A daemon lets only one worker claim a rank, so its earlier claim must have been abandoned.
   if (const v1::Enrolment* earlier = pending.claim(rank);
       earlier != nullptr && earlier->site().daemon() == claim.site().daemon()) {
     pending.Remove(rank, "cancelled its join");
@@ -61,7 +61,7 @@ absl::StatusOr<v1::Table> Rendezvous::Enrol(const JoinPlan& plan, const v1::Enro
       } else if (SteadyNow() >= deadline) {
         status = pending.TimeoutError(plan);
       } else {
-        // A thousand claims may wait here.
+        // Poll slowly, as a thousand claims may wait here.
         gathering->sealed.WaitFor(mutex_, std::min(4 * kCancelCheck, deadline - SteadyNow()));
       }
     }

@@ -12,8 +12,8 @@
 
 namespace expertd {
 
-/// Where the ranks of groups that span nodes find one another. It keeps nothing of a group once
-/// that has its table. It is thread-safe.
+/// Where the ranks of groups that span nodes find one another. It forgets a group once the group
+/// has its table. It is thread-safe.
 class Rendezvous {
  public:
   /// Claims a rank, and waits until all are claimed.
@@ -21,11 +21,11 @@ class Rendezvous {
                                   absl::Time deadline, IsCancelled is_cancelled)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
-  /// Notes that a group runs at `address`, of which this daemon is no part. So a rendezvous that
-  /// has been lost with its node finds the groups that formed at it.
+  /// Notes that a group runs at another daemon, at `address`. This lets a restarted rendezvous
+  /// forward claims to the groups that formed at its predecessor.
   void Point(const std::string& group, const std::string& address)
       ABSL_LOCKS_EXCLUDED(pointers_mutex_);
-  /// Empty unless that has been heard lately.
+  /// The address from a recent Point() for the group, or empty.
   std::string Whereabouts(const std::string& group) ABSL_LOCKS_EXCLUDED(pointers_mutex_);
 
  private:
@@ -33,7 +33,7 @@ class Rendezvous {
     explicit Gathering(const JoinPlan& founder) : pending(founder), tickets(founder.layout.ranks) {}
 
     PendingGroup pending;
-    /// By rank: how many claims have held it.
+    /// By rank: bumped when a claim is superseded, which ends the earlier claim's wait.
     std::vector<int> tickets;
     std::optional<absl::StatusOr<v1::Table>> outcome;
     Condition sealed;
@@ -41,7 +41,7 @@ class Rendezvous {
 
   absl::Mutex mutex_;
   std::map<std::string, std::shared_ptr<Gathering>> gatherings_ ABSL_GUARDED_BY(mutex_);
-  /// A claim may ask for whereabouts while it waits.
+  /// A separate lock, since a waiting claim calls Whereabouts() with `mutex_` held.
   absl::Mutex pointers_mutex_;
   /// By group: an address, and when it was heard.
   std::map<std::string, std::pair<std::string, absl::Time>> pointers_

@@ -12,7 +12,7 @@
 namespace expertd {
 namespace {
 
-/// Why the first rank that cannot use a transport cannot. Empty if all can.
+/// Names the first rank that cannot use the transport, and why. Empty if all can.
 std::string FindObstacle(const TransportKind& kind, std::span<const v1::Enrolment> claims) {
   for (const v1::Enrolment& claim : claims) {
     const auto probe = std::ranges::find(claim.probes(), kind.name, &v1::Probe::transport);
