@@ -1,5 +1,5 @@
-// What the state machines of this folder ask of the world. They read no clock, and touch no socket,
-// process, board or log, so tests/simulation runs them as the supervisor does.
+// The side effects that this folder's state machines request. The machines read no clock and touch
+// no socket, process, board or log, so tests/simulation can run them as the supervisor does.
 #pragma once
 
 #include <string>
@@ -37,12 +37,12 @@ struct Board {
   std::variant<Expel, Clear, Timeout, Verdict, Gone, Waiting> write;
 };
 
-/// Keeps this, the table and the events for a successor.
+/// Saves this report, the table and the event counters in the group's checkpoint file.
 struct Save {
   v1::Report checkpoint;
 };
 
-/// Trades reports with a site. GroupMachine::OnAnswer() must get the outcome.
+/// Exchanges reports with a site. The outcome must go to GroupMachine::OnAnswer().
 struct Call {
   struct Ticket {
     int site;
@@ -59,7 +59,7 @@ struct Notify {
   v1::Report report;
 };
 
-/// A step of a rank's engine. GroupMachine::OnTaskDone() must get the outcome.
+/// A step for a rank's engine to run. The outcome must go to GroupMachine::OnTaskDone().
 struct Task {
   enum class Kind { kQuiesce, kPrepare, kConnect };
 
@@ -88,18 +88,18 @@ struct Log {
 
 }  // namespace action
 
-/// They must take effect in order. A supervisor may die between any two.
+/// Actions must take effect in order. A supervisor may die between any two.
 using Actions = std::vector<std::variant<action::Board, action::Save, action::Call, action::Notify,
                                          action::Task, action::Finish, action::Log>>;
 
-/// What a machine has to work with while one event is handled.
+/// The state, the time and the actions so far, while the machines handle one event.
 struct Turn {
   GroupState& state;
   absl::Time now;
   Actions actions;
 };
 
-/// Adds a finding of this site's own.
+/// Records a finding that this site has reached itself, and logs it if it breaks the group.
 void Accuse(Turn& turn, v1::Finding finding);
 
 }  // namespace expertd

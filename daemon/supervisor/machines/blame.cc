@@ -16,9 +16,9 @@ namespace {
 /// A report that is older than this is no evidence against a rank.
 constexpr absl::Duration kFresh = absl::Milliseconds(200);
 
-/// A wait that began longer than this before a stop or a loss is not of its making.
+/// A stop or a loss cannot have caused a wait that began more than this before it.
 constexpr absl::Duration kLead = absl::Seconds(1);
-/// Nor is one that began later than this after a loss: the group has then gone on.
+/// Nor can it have caused a wait that began more than this after it: the group had moved on.
 constexpr absl::Duration kAftermath = absl::Seconds(10);
 
 bool IsPipe(uint64_t progress) {
@@ -49,7 +49,7 @@ const v1::LaneReport* LongestWait(const GroupState& state, int rank) {
   return longest;
 }
 
-/// Whether `chain` leads back to `rank`, by waits that have all lasted too long.
+/// Whether `chain` leads back to `rank`, through waits that have all reached the timeout.
 bool IsDeadlock(const GroupState& state, int rank, const std::vector<int>& chain, absl::Time now) {
   return chain.back() == rank && std::ranges::all_of(chain, [&](int other) {
            const v1::LaneReport* wait = LongestWait(state, other);
@@ -57,13 +57,13 @@ bool IsDeadlock(const GroupState& state, int rank, const std::vector<int>& chain
          });
 }
 
-/// Whether the rank has waited for nobody for so long.
+/// Whether the rank has not been blocked on a peer for at least `time`.
 bool IsIdle(const GroupState& state, int peer, absl::Duration time) {
   return LongestWait(state, peer) == nullptr &&
          absl::Milliseconds(state.rank(peer).idle_ms()) + kIdleTick >= time;
 }
 
-/// Whether the rank still takes part, though it has been stopped for so long.
+/// Whether the rank has been stopped for at least `time`, and is still active and not accused.
 bool IsStoppedFor(const GroupState& state, int rank, absl::Duration time) {
   return state.stopped(rank) && state.active(rank) && state.accusation(rank) == nullptr &&
          absl::Milliseconds(state.rank(rank).stopped_ms()) + kIdleTick >= time;
@@ -81,7 +81,7 @@ absl::Time StartOf(const GroupState& state, int rank, int lane, absl::Time now) 
   return now - LatenessOf(state, rank, lane);
 }
 
-/// The longest of all waits, none of which may last until its kernel gives up by itself.
+/// The group's longest wait. Judge() must decide before that wait's kernel gives up by itself.
 absl::Duration LongestLateness(const GroupState& state) {
   int64_t longest_ms = 0;
   for (int rank = 0; rank < state.ranks(); ++rank) {
@@ -131,8 +131,8 @@ std::optional<v1::Finding> JudgeTimeout(const GroupState& state, int rank, int l
   }
   const std::string last = absl::StrFormat("the last operation of rank %d on lane %d was %s", peer,
                                            lane, NameOperation(theirs.posted()));
-  // Ranks in one operation wait in a circle only by way of a link, which another wait will blame.
-  // So do ranks in different ones, by way of a relay that a link or an engine keeps waiting.
+  // A cycle of waits within one operation means a failed link, which another wait will blame.
+  // Across operations it means a wrong order, unless a link or an engine is starving a relay.
   const auto starved = [&](int other) {
     return state.rank(other).engine_stopped() || state.accusation(other) != nullptr ||
            (WaitOf(state, other, lane) != nullptr && IsUndelivered(state, other, lane));
@@ -150,7 +150,7 @@ std::optional<v1::Finding> JudgeTimeout(const GroupState& state, int rank, int l
   if (state.rank(peer).engine_stopped())
     return blame(Cause::kTimeout, peer, last + ", and its engine is stopped");
 
-  // A stopped rank goes first, and one that it may have held up gets time to come after that.
+  // Blame a stopped rank first, and give a peer that it may have blocked time to catch up.
   if (const auto& stop = state.last_stop();
       stop && stop->rank != peer && StartOf(state, rank, lane, now) >= stop->since - kLead) {
     if (IsStoppedFor(state, stop->rank, timeout) && IsFresh(state, stop->rank, now)) {
@@ -167,13 +167,14 @@ std::optional<v1::Finding> JudgeTimeout(const GroupState& state, int rank, int l
   return finding;
 }
 
-/// What follows from a loss before the timeout has run out.
+/// Judges a wait that follows the loss of a rank, before the timeout has run out.
 std::optional<v1::Finding> JudgeAftermath(const GroupState& state, int rank, int lane,
                                           absl::Time now) {
   if (!state.last_loss()) return std::nullopt;
   const int lost = state.last_loss()->rank;
   if (!state.masks()) {
-    // The operation cannot end, and a kernel that waits for its peers in turn has yet to notice.
+    // If the dead rank never posted this operation, fail now. The kernel waits for its peers one by
+    // one, and may not have reached that rank yet.
     if (state.rank(lost).absence() != v1::ABSENCE_WORKER_LOST || !IsBehind(state, lost, rank, lane))
       return std::nullopt;
     return MakeFinding(Revocation::For(Cause::kPeerLeft, lost, rank),
@@ -237,7 +238,7 @@ std::optional<int> HinderedBy(const GroupState& state, int rank, int lane, absl:
   for (const auto& setback : {state.last_stop(), state.last_loss()}) {
     if (!setback || start < setback->since - kLead || start >= setback->until + kAftermath)
       continue;
-    // Of a rank that is merely late too, nobody can tell which holds up which.
+    // Only a stopped or dead rank counts: of two merely late ranks, either may block the other.
     if (state.stopped(setback->rank) || IsDeath(state.rank(setback->rank).absence()))
       return setback->rank;
   }
@@ -266,8 +267,8 @@ Resolution ResolveComplaints(const GroupState& state) {
     std::ranges::copy(state.contact(site).complaints, std::back_inserter(links));
   }
   if (links.empty()) return {};
-  // A site that has lost several others is at fault. Otherwise, of two sites, that is at fault
-  // which has fewer ranks in their failed links. A choice for each link would cost ranks of both.
+  // A site that has lost links to several others is at fault. Otherwise, of two sites, the one with
+  // fewer ranks on the failed links is. Choosing link by link would mask ranks of both.
   std::map<std::pair<int, int>, std::set<int>> involved;
   std::map<int, std::set<int>> sites_lost;
   for (const v1::Finding& link : links) {
@@ -279,8 +280,7 @@ Resolution ResolveComplaints(const GroupState& state) {
       sites_lost[site].insert(other);
     }
   }
-  // A cut between two nodes takes several rounds of complaints, which keep to the first one's
-  // choice.
+  // A cut between two nodes takes several rounds of complaints. Later rounds blame the same site.
   std::map<std::pair<int, int>, int> masked_for;
   for (const auto& [rank, finding] : state.findings()) {
     const Fault fault = FaultOf(finding);

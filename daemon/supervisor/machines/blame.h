@@ -15,31 +15,30 @@ constexpr absl::Duration kIdleTick = absl::Milliseconds(50);
 /// The wait on a lane, or null if there is none.
 const v1::LaneReport* WaitOf(const GroupState& state, int rank, int lane);
 
-/// The ranks that a wait leads to, through the waits of each, until one waits for nobody or recurs.
+/// The chain of ranks behind a wait, each waiting for the next, until one does not wait or recurs.
 std::vector<int> ChainOf(const GroupState& state, int rank, int lane);
 
-/// Whether the awaited rank has long since sent what a wait is for, over the network.
+/// Whether the awaited rank, on another node, sent its data long ago and it has not arrived.
 bool IsUndelivered(const GroupState& state, int rank, int lane);
 
-/// For how long the awaited rank has kept a wait's operation waiting. A kernel may wait for its
-/// peers in turn, but all that have not posted the operation have been late from its first wait on.
+/// How late the awaited rank is. A kernel waits for its peers one by one, so a peer that has not
+/// posted the operation counts as late since the operation's first wait.
 absl::Duration LatenessOf(const GroupState& state, int rank, int lane);
 
-/// A stopped or dead rank that may hold up the awaited one, as in an all-reduce of the workers'
-/// own.
+/// A stopped or dead rank that may block the awaited rank outside expertd, as in an all-reduce.
 std::optional<int> HinderedBy(const GroupState& state, int rank, int lane, absl::Time now);
 
 /// How late the awaited rank may be: the timeout, or less in a group that regroups after a loss.
 absl::Duration PatienceOf(const GroupState& state, int rank, int lane, absl::Time now);
 
-/// What is wrong, once a wait of one of this site's ranks has outlasted its patience. A rank is to
-/// blame only if it has itself waited for nobody for as long, so one fault never looks like two.
+/// Finds the fault once a local rank's wait has outlasted PatienceOf(). A peer is blamed only if it
+/// has not been blocked itself for that long, so one fault never looks like two.
 std::optional<v1::Finding> Judge(const GroupState& state, int rank, int lane, absl::Time now);
 
 struct Resolution {
-  /// Which ends of the links that have failed to mask, so that few ranks are lost.
+  /// One finding for each rank to mask, chosen among the failed links' ends so that few are lost.
   std::vector<v1::Finding> findings;
-  /// Whether one is a guess, which a third site's complaints could yet correct.
+  /// Whether any finding is a guess, which a third site's complaints could still correct.
   bool doubtful = false;
 };
 

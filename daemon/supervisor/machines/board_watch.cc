@@ -8,7 +8,7 @@
 namespace expertd {
 namespace {
 
-/// A wait whose time stands still for this long is that of a rank which has been stopped in it.
+/// If a wait counter does not advance for this long, the rank was stopped in the wait.
 constexpr absl::Duration kStill = absl::Milliseconds(100);
 
 }  // namespace
@@ -18,7 +18,7 @@ BoardSample BoardSample::Of(const Board& board) {
   for (int index = 0; index < kLanes; ++index) {
     const Board::Lane& lane = board.lanes[index];
     Board::Lane& copy = sample.lanes[index];
-    // The wait is read first, so that it cannot be taken for one of an earlier operation's.
+    // Read the wait before `posted`, so that it is never attributed to an earlier operation.
     copy.waiting_for = LoadAcquire(lane.waiting_for);
     copy.waited_ns = LoadAcquire(lane.waited_ns);
     copy.finished = LoadAcquire(lane.finished);

@@ -15,17 +15,17 @@ struct BoardSample {
   static BoardSample Of(const Board& board);
 
   std::array<Board::Lane, kLanes> lanes{};
-  /// The oldest of those that break a group.
+  /// The oldest failure on the board that breaks the group.
   std::optional<Fault> failure;
   absl::Duration timeout;
   bool engine_stopped = false;
-  /// For how long its worker has been stopped, which is 0 if that runs. Empty if nothing is new.
+  /// How long the worker has been stopped: 0 if it runs, and empty if this sample cannot tell.
   std::optional<absl::Duration> worker_stopped;
   /// Whether its operations have been cancelled, as its membership is ending.
   bool cancelled = false;
 };
 
-/// Takes the samples of one board, and so knows what has stood still on it.
+/// Compares successive samples of one board, to time how long each word has been unchanged.
 class BoardWatch {
  public:
   explicit BoardWatch(absl::Time now = absl::InfinitePast()) : last_wait_(now) {}
@@ -46,7 +46,7 @@ class BoardWatch {
     Seen waited;
     Seen finished;
     Seen posted;
-    /// When the first long wait began that has been seen since `posted` changed.
+    /// When the first long wait since the last change of `posted` began.
     absl::Time held_since = absl::InfiniteFuture();
   };
 

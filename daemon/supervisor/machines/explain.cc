@@ -17,7 +17,7 @@ std::string Printable(absl::string_view text) {
 }
 
 v1::Finding FindingOfFailure(const GroupState& state, int rank, const Fault& fault) {
-  // The worker can write its board.
+  // The fault comes from a board, which the worker can write, so check its ranks.
   const int blamed = InRange(fault.rank, state.ranks()) ? fault.rank : rank;
   const int finder = InRange(fault.subject, state.ranks()) ? static_cast<int>(fault.subject) : rank;
   const Cause cause = std::min(fault.cause, Cause::kMasked);
@@ -95,7 +95,7 @@ absl::Status LateForMeeting(const GroupState& state, Purpose purpose, int rank,
   });
   why = absl::StrReplaceAll(why, {{",,", ","}});
   absl::StrAppend(&why, late.size() == 1 ? " has not " : " have not ", what);
-  // The first reason must stand for all, as a group may span a hundred daemons.
+  // Give only the first silent daemon's reason, as a group may span a hundred daemons.
   const auto silent = std::ranges::find_if(late, [&](int other) { return state.silent(other); });
   if (silent != late.end()) {
     absl::StrAppend(&why, "; calling the daemon of rank ", *silent, ": ",

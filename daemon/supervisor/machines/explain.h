@@ -9,15 +9,15 @@
 
 namespace expertd {
 
-/// Text from a library or a peer, made fit for a message's string and for a board.
+/// Cuts text from a library or a peer to a board's size, and replaces unprintable bytes.
 std::string Printable(absl::string_view text);
 
-/// What it means for the group that a kernel of `rank` has failed with `fault`.
+/// Turns the `fault` with which a kernel of `rank` has failed into a finding for the group.
 v1::Finding FindingOfFailure(const GroupState& state, int rank, const Fault& fault);
 std::string ExplainFinding(const GroupState& state, const v1::Finding& finding);
 /// As in "it may be held up by rank 3 (pid 811), whose worker is stopped".
 std::string ExplainHoldUp(const GroupState& state, int culprit);
-/// Makes it a finding against a rank that `culprit` may hold up.
+/// Marks the finding's rank as a bystander: late only because `culprit` may be blocking it.
 void MarkBystander(const GroupState& state, int culprit, v1::Finding& finding);
 /// Why a rank takes no part.
 std::string ExplainAbsence(const GroupState& state, int rank);

@@ -11,12 +11,12 @@ namespace {
 
 constexpr absl::Duration kHeartbeat = absl::Seconds(1);
 constexpr absl::Duration kRetry = absl::Milliseconds(100);
-/// A daemon that does not know the group may not have got its table yet.
+/// For this long, a daemon that does not know the group may just be waiting for its table.
 constexpr absl::Duration kTableDelay = absl::Seconds(5);
-/// A group of which only silent daemons might have a worker is forgotten after this.
+/// A group ends once every daemon that might still have a worker has been silent this long.
 constexpr absl::Duration kAbandonment = absl::Seconds(30);
 
-/// How often to call each of `sites`, where one alone is called at `interval`.
+/// Stretches each site's `interval` once there are more than kHeartbeatsOfASecond sites to call.
 absl::Duration Shared(absl::Duration interval, int sites) {
   return sites <= kHeartbeatsOfASecond ? interval : interval * sites / kHeartbeatsOfASecond;
 }
@@ -59,7 +59,7 @@ bool Gossip::HasSpread(const GroupState& state, uint64_t revision) const {
 void Gossip::Tick(Turn& turn) {
   GroupState& state = turn.state;
   state.NoteTime(turn.now);
-  // A supervisor that was itself held up cannot tell how long others have taken.
+  // If this supervisor was itself stalled, the time that calls have taken says nothing of peers.
   const bool held_up = turn.now - std::exchange(last_tick_, turn.now) > kSilence / 2;
   const absl::Time stale = turn.now - Shared(kHeartbeat, state.sites() - 1);
   int silent = 0;
@@ -86,7 +86,7 @@ void Gossip::TickSilent(Turn& turn) {
   if (turn.now - last_notice_ < kHeartbeat || turn.state.superseded()) return;
   last_notice_ = turn.now;
   if (IsAbandoned(turn.state, turn.now)) turn.state.End();
-  // The lost daemon may be the rendezvous, and come back at another address.
+  // The lost daemon may be the rendezvous, so tell its successor where the group runs.
   turn.actions.emplace_back(action::Notify{MakeNotice(turn.state)});
 }
 
@@ -98,7 +98,7 @@ void Gossip::OnAnswer(Turn& turn, const action::Call::Ticket& ticket,
   if (ticket.generation != state.table().sites(ticket.site).generation()) return;
   line.failed = !answer.ok();
   const GroupState::Contact& contact = state.contact(ticket.site);
-  // The site's own call may have come since this one began.
+  // A failed call proves nothing if the site has called us since it began.
   const bool unheard = contact.heard <= line.last_call;
   if (!answer.ok()) {
     if (unheard)

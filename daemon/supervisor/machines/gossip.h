@@ -9,22 +9,21 @@ namespace expertd {
 
 /// A daemon that leaves a call unanswered for this long is silent.
 constexpr absl::Duration kSilence = absl::Seconds(1);
-/// However large the group, a daemon makes no more calls than this in a second to hear that others
-/// live.
+/// The most heartbeat calls that a daemon makes in a second, however large the group.
 constexpr int kHeartbeatsOfASecond = 8;
 
-/// Decides when to trade reports with each other site, and what the lack of an answer means. One
-/// call to a site is under way at a time.
+/// Decides when to exchange reports with each other site, and when a site counts as silent. At most
+/// one call to a site is under way at a time.
 class Gossip {
  public:
   Gossip(int sites, absl::Time now) : lines_(sites), last_tick_(now) {}
 
   /// Has the next Flush() call `site`, unless a call is under way or has begun within `interval`.
   void Ask(int site, absl::Duration interval);
-  /// Asks each site that has neither spoken nor failed to since `start`. Returns whether any is
-  /// left.
+  /// Asks each site that has neither reported nor failed a call since `start`. Returns whether
+  /// there was any.
   bool AskAll(const GroupState& state, absl::Time start);
-  /// Whether every site that answers has taken `revision`.
+  /// Whether every site that is not silent has acknowledged `revision`.
   bool HasSpread(const GroupState& state, uint64_t revision) const;
 
   void Tick(Turn& turn);
@@ -38,7 +37,7 @@ class Gossip {
     std::optional<absl::Time> busy_since;
     absl::Time last_call = absl::InfinitePast();
     bool failed = false;
-    /// The last revision that the site has taken.
+    /// The last revision that the site has acknowledged.
     uint64_t acknowledged = 0;
     absl::Duration asked = absl::InfiniteDuration();
   };

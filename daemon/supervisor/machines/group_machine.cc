@@ -259,10 +259,10 @@ void GroupMachine::UpdateMembership(Turn& turn) {
 
 void GroupMachine::Publish(Turn& turn) {
   const bool changed = std::exchange(settled_, state_.changes()) != state_.changes();
-  // A rank learns that it is out before any other goes on without it.
+  // Abort a masked rank before any other rank's board says to go on without it.
   if (changed) boards_.Expel(turn);
   if (changed) NoteMasks(turn);
-  // A successor must know of an epoch, or of a rank that is gone, if a board or a peer does.
+  // Save first: a successor must know of any epoch or lost rank that a board or a peer knows of.
   if (state_.TakeUnsaved()) turn.actions.emplace_back(action::Save{MakeCheckpoint(state_)});
   if (changed) boards_.Update(turn);
 }
@@ -270,9 +270,9 @@ void GroupMachine::Publish(Turn& turn) {
 void GroupMachine::NoteMasks(Turn& turn) {
   for (int rank = 0; rank < state_.ranks(); ++rank) {
     const bool masked = state_.masked(rank);
-    // A newcomer's rank was lost before it came, or has never been there.
+    // Skip a newcomer: its rank was lost before it came, or never had a worker.
     if (masked && !noted_[rank] && !state_.rank(rank).newcomer()) {
-      // Every group ends by its ranks' leaving, which must raise no alert.
+      // Ranks leave at the normal end of every group, so leaving must raise no alert.
       const bool fault = state_.rank(rank).absence() != v1::ABSENCE_LEFT;
       if (fault) state_.events().set_masks(state_.events().masks() + 1);
       turn.actions.emplace_back(

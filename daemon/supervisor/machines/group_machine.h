@@ -11,8 +11,9 @@
 
 namespace expertd {
 
-/// One daemon's part in a group, as a function of events and their times. It passes each event to
-/// the machine whose concern it is, and then draws all the consequences. It is not thread-safe.
+/// One daemon's part in a group, as a deterministic function of events and their times. It passes
+/// each event to the machine that handles it, then runs all machines until the state settles. It is
+/// not thread-safe.
 ///
 /// Its owner gives it a sample of each board before an event, and carries out the actions after it.
 class GroupMachine {
@@ -23,10 +24,9 @@ class GroupMachine {
 
   // This site's workers.
 
-  /// Gives ranks to workers, whose pids are the values. They are `newcomers` unless they found the
-  /// group.
+  /// `workers` maps ranks to pids. They are `newcomers` unless they are the group's founders.
   Actions Attach(const std::map<int, int>& workers, bool newcomers, absl::Time now);
-  /// Goes on where an earlier supervisor has stopped, whose engines of `adopted` ranks live.
+  /// Resumes from an earlier supervisor's checkpoint. `adopted` are the ranks whose engines live.
   Actions Restore(const v1::Report& checkpoint, const v1::GroupEvents& events,
                   std::span<const int> adopted, const std::string& address, absl::Time now);
   /// Warns peers that they are about to lose their links to the rank.
@@ -36,7 +36,7 @@ class GroupMachine {
   Actions LoseEngine(int rank, absl::Time now);
   void CountEngineRestart();
 
-  // Their joins and resets.
+  // Joins and resets.
 
   /// Ends in an action::Finish, unless the rank is vacated first.
   Actions Meet(int rank, const Meeting::Terms& terms, absl::Time now);
@@ -44,7 +44,7 @@ class GroupMachine {
   /// Ends a meeting whose caller has gone. No task may be under way.
   Actions Withdraw(int rank, const absl::Status& status, absl::Time now);
 
-  // Their boards and links.
+  // Boards and links.
 
   void Observe(int rank, const BoardSample& sample, absl::Time now);
   void OnLinkError(LinkError error, absl::Time now);
@@ -55,12 +55,12 @@ class GroupMachine {
   // Other sites.
 
   Actions OnReport(const v1::Report& report, absl::Time now);
-  /// The answer to a report, once its actions have taken effect.
+  /// The reply to a peer's report. Call it once OnReport()'s actions have taken effect.
   v1::Report Answer(const v1::Report& report);
   Actions OnAnswer(const action::Call::Ticket& ticket, const absl::StatusOr<v1::Report>& answer,
                    absl::Time now);
   Actions Ask(int site, absl::Duration interval, absl::Time now);
-  /// Asks for reports since `start`, and sets `unheard` to whether any is still to come.
+  /// Asks each site for a report newer than `start`. `unheard` says whether any is outstanding.
   Actions AskAll(absl::Time start, bool& unheard, absl::Time now);
   bool HasSpread(uint64_t revision) const { return gossip_.HasSpread(state_, revision); }
   /// Gives a site that JudgeClaim() finds free to another daemon. Here and below, `stamp` only
@@ -71,7 +71,7 @@ class GroupMachine {
 
   /// Masks a rank until a reset, as the rank `by` asks.
   Actions Mask(int rank, int by, absl::Time now);
-  /// Masks a rank and keeps it out of resets, or ends that.
+  /// Sets or lifts the operator's mask, which also keeps the rank out of resets.
   Actions Bar(int rank, bool barred, uint64_t stamp, absl::Time now);
   Actions SetTimeout(absl::Duration timeout, uint64_t stamp, absl::Time now);
 
@@ -87,7 +87,7 @@ class GroupMachine {
   Watchdog watchdog_;
   BoardWriter boards_;
   std::map<int, Meeting> meetings_;
-  /// The state's changes() when consequences were last drawn.
+  /// The value of state_.changes() when the machines last reacted to it.
   uint64_t settled_ = 0;
   /// The ranks whose mask has been logged, until they run again.
   RankSet noted_;

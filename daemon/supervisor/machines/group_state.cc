@@ -8,10 +8,10 @@
 namespace expertd {
 namespace {
 
-/// More reports than a supervisor makes between two checkpoints.
+/// Added to the version at a restore. It exceeds the reports made between any two checkpoints.
 constexpr uint64_t kVersionsOfARun = uint64_t{1} << 40;
 
-/// All of a rank's report from which something follows.
+/// The fields of a rank's report to which the machines react.
 auto Standing(const v1::RankReport& rank) {
   return std::tuple(rank.stage(), rank.pid(), rank.met(), rank.patient(), rank.newcomer(),
                     rank.returning(), rank.closing(), rank.absence(), rank.has_stopped_ms());
@@ -29,7 +29,7 @@ std::vector<int> NodeStarts(const v1::Table& table) {
 }
 
 uint32_t OriginOf(const v1::Table& table, uint64_t epoch) {
-  // Every site works this out from the table's random id, so it cannot be a hash that is seeded.
+  // Every site must derive the same value from the table's id, so no seeded hash will do.
   constexpr uint32_t kOddFactor = 0x9e3779b1;
   uint32_t origin = 0;
   for (const char digit : table.id()) origin = (origin + static_cast<uint8_t>(digit)) * kOddFactor;
@@ -87,7 +87,7 @@ std::string GroupState::Name(int rank) const {
 }
 
 void GroupState::Replace(int site, const v1::Site& successor, absl::Time now) {
-  // Its own entry stays, or it would speak as its successor.
+  // Keep our own entry in the table, or our reports would pass for the successor's.
   if (site == site_) {
     superseded_ = true;
     return End();
@@ -196,8 +196,8 @@ void GroupState::SetEpoch(const v1::Epoch& epoch) {
 }
 
 void GroupState::Enter(const v1::Epoch& epoch) {
-  // An epoch that a successor hears of first has called its ranks' predecessors, and one that this
-  // site has been in has called them already.
+  // This site's ranks cannot join the first epoch that a successor daemon hears of, which was begun
+  // for their predecessors, nor an epoch that the site has already been in.
   if (epoch_.number() == 0 || epoch.number() <= highest_entered_) return Yield(epoch);
   events_.set_resets(events_.resets() + 1);
   SetEpoch(epoch);
@@ -239,7 +239,7 @@ bool GroupState::Add(const v1::Finding& finding) {
   findings_[fault.rank] = finding;
   accused_[fault.rank] = true;
   if (fault.cause == Cause::kTimeout) events_.set_timeouts(events_.timeouts() + 1);
-  // The call to the accused's daemon also finds out whether that is silent.
+  // Calling the accused's daemon also reveals whether that daemon is silent.
   owed_to_hub_ = owed_to_[site_of(fault.rank)] = Revise();
   return true;
 }
@@ -254,7 +254,7 @@ void GroupState::WriteOff(int rank) {
 bool GroupState::IsLost(int rank) const {
   if (active(rank) || left_out(rank) || bystander(rank)) return false;
   if (IsDeath(ranks_[rank].absence()) || stopped(rank)) return true;
-  // Whoever masks a rank that is well expects the others to go on.
+  // An explicit mask of a healthy rank is no loss: whoever asked expects the others to go on.
   const v1::Finding* finding = accusation(rank);
   return finding != nullptr && FaultOf(*finding).cause != Cause::kMasked;
 }
@@ -286,7 +286,7 @@ void GroupState::TakeOrders(const v1::Orders& orders) {
 
 void GroupState::NoteTime(absl::Time now) {
   constexpr absl::Duration kLongestGap = absl::Milliseconds(500);
-  // The reports that come first have waited in the socket.
+  // After a stall, the first reports are stale, having waited in the socket.
   constexpr absl::Duration kBacklog = absl::Milliseconds(200);
   if (now - std::exchange(last_noted_, now) > kLongestGap) current_from_ = now + kBacklog;
 }
@@ -339,7 +339,7 @@ uint64_t GroupState::Revise() {
 void GroupState::Restore(const v1::Report& report, const v1::GroupEvents& events) {
   SetEpoch(report.epoch());
   highest_entered_ = latest_epoch_ = report.latest_epoch();
-  // Of the ranks that started absent, the checkpoint has those that still are.
+  // Forget which ranks started absent. The checkpoint lists those that still are.
   for (v1::RankReport& rank : ranks_) {
     rank.clear_stage();
     rank.clear_absence();

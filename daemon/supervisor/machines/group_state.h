@@ -29,11 +29,12 @@ std::vector<int> NodeStarts(const v1::Table& table);
 /// holds all that it has to say. So no message matters once a later one has come.
 ///
 /// Each change notes who must hear of it. A daemon tells all others of its own ranks. Findings,
-/// which many daemons reach at once, go to the accused's daemon and to the hub, and only the hub
-/// passes them on. So the messages that mask a rank grow with the daemons, not with their square.
+/// which many daemons reach at once, go to the accused's daemon and to the hub (see hub()), and
+/// only the hub passes them on. So masking a rank takes messages linear in the number of daemons.
 class GroupState {
  public:
-  /// Epochs count in steps of this, and each site has its own numbers within a step.
+  /// Epoch numbers advance in steps of this. Each site has its own number within a step, so two
+  /// sites never begin the same epoch.
   static constexpr uint64_t kEpochStep = kMaxRanks;
 
   struct Silence {
@@ -42,22 +43,22 @@ class GroupState {
     std::string why;
   };
 
-  /// What has been heard of a site. This site's own holds only its complaints and slow ranks.
+  /// What has been heard from a site. This site's own entry has only its complaints and slow ranks.
   struct Contact {
     uint64_t version = 0;
     /// When its last report came, or since when one has been expected.
     absl::Time heard;
     bool ever_heard = false;
-    /// Whether this supervisor has seen the site go to a daemon that has yet to speak.
+    /// Whether the site has been given to a new daemon, which has not reported yet.
     bool awaited = false;
     std::optional<Silence> silence;
-    /// The ranks with which it goes on, as it has last said.
+    /// The site's side(), as of its last report.
     RankSet side;
     std::vector<v1::Finding> complaints;
     std::vector<int> slow;
   };
 
-  /// The stop or the loss of a rank, which may hold others up outside our operations.
+  /// The stop or the loss of a rank, which may block other workers outside expertd's operations.
   struct Setback {
     int rank;
     /// When its worker was last seen to run.
@@ -77,7 +78,7 @@ class GroupState {
   int sites() const { return table_.sites_size(); }
   int own_site() const { return site_; }
   int site_of(int rank) const { return table_.site_of(rank); }
-  /// Whether a site has another daemon. That of ranks which start absent may have none yet.
+  /// Whether another daemon holds the site. A site of ranks that start absent may have none yet.
   bool is_peer(int site) const { return site != site_ && !table_.sites(site).unclaimed(); }
   bool is_own(int rank) const { return site_of(rank) == site_; }
   const std::vector<int>& ranks_of(int site) const { return ranks_of_[site]; }
@@ -91,7 +92,7 @@ class GroupState {
   /// As in "rank 5 (node gpu-2, pid 811)".
   std::string Name(int rank) const;
 
-  /// Gives a site to another daemon. If that is this daemon's own, the group ends here.
+  /// Gives a site to another daemon. If the site is this daemon's own, the group ends here.
   void Replace(int site, const v1::Site& successor, absl::Time now);
   void SetAddress(int site, const std::string& address);
   /// Whether another daemon has taken this one's place.
@@ -106,23 +107,24 @@ class GroupState {
   v1::Stage stage(int rank) const { return ranks_[rank].stage(); }
   /// Whether the epoch began without the rank.
   bool left_out(int rank) const { return left_out_[rank]; }
-  /// Whether it did, or the rank has been written off since.
+  /// Whether the epoch began without the rank, or WriteOff() has dropped it since.
   bool absent(int rank) const { return absent_[rank]; }
   /// Whether the rank takes part in the epoch, as far as its own daemon has said.
   bool active(int rank) const { return !absent(rank) && stage(rank) <= v1::STAGE_RUNNING; }
-  /// Whether it is certain to post nothing more that counts in this epoch.
+  /// Whether the rank is certain to post nothing more that counts in this epoch.
   bool gone(int rank) const { return !active(rank); }
-  /// Whether it is absent from the epoch, or is to be masked in it.
+  /// Whether the rank is absent from the epoch, or is to be masked in it.
   bool excluded(int rank) const { return absent(rank) || (masks_ && accused_[rank]); }
-  /// Whether the group has started without it, and it has had no worker yet. That is no fault.
+  /// Whether the group started without the rank, and no worker has come yet. That is no fault.
   bool unused(int rank) const { return ranks_[rank].absence() == v1::ABSENCE_NOT_YET; }
-  /// Whether the group goes on without it, other than while it waits for a reset it has asked for.
+  /// Whether the group goes on without the rank. A rank that only waits for a reset that it has
+  /// called itself does not count.
   bool masked(int rank) const;
   /// Whether its worker's process is stopped.
   bool stopped(int rank) const {
     return ranks_[rank].has_stopped_ms() && stage(rank) != v1::STAGE_VACANT;
   }
-  /// Whether it is to be masked only because another has held it up, and is well itself.
+  /// Whether the rank is healthy, and is to be masked only because another rank has blocked it.
   bool bystander(int rank) const;
   bool barred(int rank) const { return barred_[rank]; }
   bool silent(int rank) const { return contacts_[site_of(rank)].silence.has_value(); }
@@ -130,10 +132,10 @@ class GroupState {
   bool asks(int rank) const {
     return stage(rank) == v1::STAGE_WAITING && !barred(rank) && !silent(rank);
   }
-  /// The ranks with which this site goes on: those that run, or that have come straight from
-  /// running to wait for a reset, and whose daemons answer.
+  /// This site's side of any partition: the ranks that run, or that have come straight from running
+  /// to wait for a reset, and whose daemons answer.
   const RankSet& side() const;
-  /// The site of the side's lowest rank, or else this one.
+  /// The site that relays findings: that of the lowest rank in side(), or else this one.
   int hub() const;
 
   /// The next three are for this site's ranks.
@@ -145,9 +147,9 @@ class GroupState {
     change(ranks_[rank]);
     Announce();
   }
-  /// For what a board says, which peers ask for when they need it.
+  /// For updating board readings. Unlike Edit() it tells no peer, as peers ask when they need them.
   v1::RankReport& readings(int rank) { return ranks_[rank]; }
-  /// Takes another site's word on one of its ranks.
+  /// Records another site's report on one of that site's ranks.
   void Learn(const v1::RankReport& report);
   /// Notes that another site has none of its ranks any more.
   void Vacate(int site, absl::string_view reason);
@@ -159,28 +161,28 @@ class GroupState {
   void NoteEpoch(uint64_t number) { latest_epoch_ = std::max(latest_epoch_, number); }
   /// Goes on to a later epoch.
   void Enter(const v1::Epoch& epoch);
-  /// Gives up this site's ranks and all its findings, and takes the epoch of another side.
+  /// Takes another side's epoch, which puts this site's ranks out and drops its findings.
   void Yield(const v1::Epoch& epoch);
 
   /// By the rank at fault.
   const std::map<int, v1::Finding>& findings() const { return findings_; }
-  /// Under the policy `mask`: why it is to be masked, or null.
+  /// Under the policy `mask`: why the rank is to be masked, or null.
   const v1::Finding* accusation(int rank) const;
   /// Under the policy `fail`: what has broken the group, or null.
   const v1::Finding* verdict() const;
-  /// Returns whether it is news. A finding against a bystander gives way to any other.
+  /// Returns whether the finding is new. One against a bystander gives way to any other.
   bool Add(const v1::Finding& finding);
-  /// Goes without a rank whose daemon has not confirmed that it has told it.
+  /// Marks a rank absent without waiting for its silent daemon to confirm that it is out.
   void WriteOff(int rank);
 
-  /// The epoch's newest loss of a rank by a fault, and its newest stop of one that took part.
+  /// The epoch's latest loss of a rank by a fault, and its latest stop of an active rank.
   const std::optional<Setback>& last_loss() const { return last_loss_; }
   const std::optional<Setback>& last_stop() const { return last_stop_; }
   /// Called after each change, and at each tick.
   void NoteSetbacks(absl::Time now);
 
   const v1::Orders& orders() const { return orders_; }
-  /// Does nothing unless they are the later ones.
+  /// Ignores orders that are no newer than the present ones.
   void TakeOrders(const v1::Orders& orders);
   v1::GroupEvents& events() { return events_; }
   const v1::GroupEvents& events() const { return events_; }
@@ -190,22 +192,22 @@ class GroupState {
   const Contact& contact(int site) const { return contacts_[site]; }
   /// Called at each tick and for each report, so that a gap shows that this supervisor was held up.
   void NoteTime(absl::Time now);
-  /// Whether all that is known of another site dates from before this supervisor last stood still.
+  /// Whether the site has never reported, or not since this supervisor was last stalled.
   bool outdated(int site) const;
   void Hear(int site, uint64_t version, const RankSet& side, absl::Time now);
   void SetSilence(int site, std::optional<Silence> silence);
   void SetComplaints(int site, std::vector<v1::Finding> complaints);
-  /// The ranks that take part, and for which those of any site have lately waited long.
+  /// The active ranks for which any site has recently reported long waits.
   RankSet slow() const;
   void SetSlow(int site, std::vector<int> ranks) { contacts_[site].slow = std::move(ranks); }
 
-  // Who must hear.
+  // Which sites must hear of which changes.
 
-  /// Grows with each change from which something may follow here.
+  /// Counts the changes to which the local machines must react.
   uint64_t changes() const { return changes_; }
   /// Grows with each change that some site must hear of.
   uint64_t revision() const { return revision_; }
-  /// The revision that `site` must have.
+  /// The revision that `site` must be sent.
   uint64_t owed(int site) const;
   uint64_t owed_to_all() const { return owed_to_all_; }
   void Announce() { owed_to_all_ = Revise(); }
@@ -213,9 +215,9 @@ class GroupState {
   /// A number for a report, above that of any earlier one.
   uint64_t NextVersion() { return ++version_; }
 
-  // A successor.
+  // Checkpoints.
 
-  /// Whether a checkpoint is due, which the caller then takes.
+  /// Returns whether a checkpoint is due, and clears the flag. The caller must then save one.
   bool TakeUnsaved() { return std::exchange(unsaved_, false); }
   /// Goes on from the checkpoint of an earlier supervisor.
   void Restore(const v1::Report& report, const v1::GroupEvents& events);
@@ -266,7 +268,7 @@ class GroupState {
   mutable uint64_t side_changes_ = 0;
 };
 
-/// What the handles of an epoch carry. It differs between groups, and between a group's epochs.
+/// The tag in an epoch's handles. It differs between groups, and between a group's epochs.
 uint32_t OriginOf(const v1::Table& table, uint64_t epoch);
 
 inline bool HasAddress(v1::Stage stage) {

@@ -14,7 +14,7 @@ using Task = action::Task;
 /// The worker's timeout is for other workers, and may be far shorter than an engine's work takes.
 constexpr absl::Duration kLeastStepLimit = absl::Seconds(20);
 constexpr absl::Duration kFirstStepLimit = absl::Minutes(2);
-/// How often the daemons of ranks that are late for a reset are asked what those do.
+/// How often to ask for reports on ranks that are late for a reset.
 constexpr absl::Duration kLateLook = absl::Milliseconds(250);
 constexpr int kFreeRetries = 2;
 constexpr absl::Duration kRetryPause = absl::Milliseconds(20);
@@ -48,13 +48,13 @@ Meeting::Meeting(Turn& turn, int rank, Terms terms)
 
 void Meeting::OnTaskDone(Turn& turn, absl::StatusOr<std::string> endpoint_address) {
   GroupState& state = turn.state;
-  // A rank that was masked for its link must not keep the others from meeting.
+  // Count failed connects, so that a rank masked for a bad link cannot block the reset for ever.
   if (!endpoint_address.ok() && phase_ == Phase::kConnecting && state.masks() &&
       state.rank(rank_).returning())
     ++failed_connections_;
   if (!endpoint_address.ok()) return Fail(turn, endpoint_address.status());
   if (phase_ == Phase::kQuiescing) {
-    // Its transport is closed, so a command that comes now must fail.
+    // The rank's transport is closed now, so any command that comes must fail.
     turn.actions.emplace_back(action::Board{rank_, action::Board::Expel{}});
     state.Edit(rank_, [&](v1::RankReport& own) {
       // A rank that stands by only waits to be let in, and must not hold the others up.
@@ -109,7 +109,7 @@ void Meeting::AwaitCall(Turn& turn, Gossip& gossip, bool tick) {
   const absl::Duration half = terms_.timeout / 2;
   if (turn.now < terms_.deadline - half) return;
   std::vector<int> late = RanksAwaited(state);
-  // A rank that is held up in an operation cannot call reset before its own culprit is masked.
+  // A rank that is blocked in an operation cannot call reset until its culprit is masked.
   for (const int other : late) {
     gossip.Ask(state.site_of(other), std::min(kLateLook, half / 4));
     if (!IsHeldUp(state, other, half / 2)) continue;
@@ -119,7 +119,7 @@ void Meeting::AwaitCall(Turn& turn, Gossip& gossip, bool tick) {
   if (turn.now < terms_.deadline) return;
 
   if (GiveUpOnBystanders(turn, late)) return;
-  // The epoch's leader has yet to hear that nobody is left to wait for.
+  // Give the epoch's leader time to hear that no rank is left to wait for.
   if (late.empty() && turn.now - last_late_ < kSilence) return;
   const bool patience_left = turn.now < terms_.deadline + StepLimit();
   const auto settling = [&](int other) { return patience_left && IsSettling(state, other); };
@@ -130,7 +130,7 @@ void Meeting::AwaitCall(Turn& turn, Gossip& gossip, bool tick) {
 
 bool Meeting::GiveUpOnBystanders(Turn& turn, const std::vector<int>& late) const {
   const auto bystander = [&](int other) { return turn.state.bystander(other); };
-  // A rank that is out itself does not start their time while others still run.
+  // A returning rank does not give up on bystanders while it also waits for running ranks.
   if (terms_.purpose != Purpose::kReset || std::ranges::none_of(late, bystander) ||
       (turn.state.rank(rank_).returning() && !std::ranges::all_of(late, bystander))) {
     return false;
@@ -204,10 +204,10 @@ void Meeting::Run(Turn& turn) {
 }
 
 void Meeting::Fail(Turn& turn, const absl::Status& status) {
-  // Anything else is this rank's own trouble, and the others are better off without it.
+  // Any other error is this rank's own, and the others are better off without it.
   const bool transient = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
   if (founds_ || !transient || failed_connections_ > 1) return Finish(turn, status);
-  // The time that the loss of another has cost is not this rank's to pay.
+  // Extend the deadline, so that another rank's loss does not time this one out.
   if (++failed_meetings_ <= kFreeRetries)
     terms_.deadline = std::max(terms_.deadline, turn.now + std::max(terms_.timeout, kLeastSilence));
   if (turn.now >= terms_.deadline) return Finish(turn, status);

@@ -9,23 +9,22 @@
 
 namespace expertd {
 
-/// How long a daemon may be silent in a meeting, if the timeout is shorter: a supervisor may
-/// restart.
+/// A meeting tolerates a silent daemon for at least this long, since its supervisor may restart.
 constexpr absl::Duration kLeastSilence = absl::Seconds(3);
 
-/// One rank's way into an epoch, which is the same for a join, a replacement and a reset. Its
-/// engine quiesces, and it waits to be called. Each rank that takes part then prepares its window,
-/// all trade endpoint addresses and connect, and none runs before all have. If one is lost
-/// meanwhile, the rest start again.
+/// Takes one rank into an epoch, in the same way for a join, a replacement and a reset. Its engine
+/// quiesces, and it waits for the epoch to begin. Each rank that takes part then prepares its
+/// window, all exchange endpoint addresses and connect, and none runs until all have connected. If
+/// a rank is lost meanwhile, the rest start again.
 class Meeting {
  public:
   struct Terms {
     Purpose purpose;
     absl::Duration timeout;
     absl::Time deadline;
-    /// Until when it waits for masked ranks.
+    /// Until this time the rank waits for masked ranks to come back too.
     absl::Time patient_until = absl::InfinitePast();
-    /// Unless it is empty: the only ones that may come back.
+    /// The masked ranks that this caller wants back, as in ResetRequest.wanted.
     RankSet wanted;
   };
 
@@ -33,10 +32,10 @@ class Meeting {
 
   /// `endpoint_address` is the result of Task::Kind::kPrepare, and otherwise empty.
   void OnTaskDone(Turn& turn, absl::StatusOr<std::string> endpoint_address);
-  /// Goes on as far as the state allows. Only a `tick` is sure to look at times and losses.
+  /// Advances as far as the state allows. Only a `tick` is sure to check deadlines and losses.
   void Advance(Turn& turn, Gossip& gossip, bool tick);
   void Finish(Turn& turn, const absl::Status& status);
-  /// Empty until it has ended.
+  /// Empty until the meeting has ended.
   const std::optional<absl::Status>& outcome() const { return outcome_; }
 
  private:
@@ -53,7 +52,7 @@ class Meeting {
 
   void Quiesce(Turn& turn);
   void AwaitCall(Turn& turn, Gossip& gossip, bool tick);
-  /// Ends the wait for those of `late` that are masked already. Returns whether there were any.
+  /// Stops waiting for the bystanders in `late`, which are masked already. Returns whether it did.
   bool GiveUpOnBystanders(Turn& turn, const std::vector<int>& late) const;
   /// `what` continues "has not ...".
   v1::Finding LateFinding(int other, const char* what) const;
@@ -62,7 +61,7 @@ class Meeting {
   bool AwaitOthers(Turn& turn, bool tick);
   void Connect(Turn& turn);
   void Run(Turn& turn);
-  /// Starts again, if that may help.
+  /// Retries the meeting if the error is transient and time is left. Otherwise ends it.
   void Fail(Turn& turn, const absl::Status& status);
   /// Gives up on `late` ranks, by masking them if the policy and their number allow it.
   absl::Status Overdue(Turn& turn, const std::vector<int>& late, const char* what);
@@ -75,15 +74,15 @@ class Meeting {
 
   const int rank_;
   Terms terms_;
-  /// The founders of a group get one try.
+  /// Whether this is a founder's join, which is never retried.
   const bool founds_;
-  /// However much others excuse their lateness.
+  /// The limit up to which blocked peers can extend the deadline.
   const absl::Time last_deadline_;
   Phase phase_ = Phase::kQuiescing;
   absl::Time since_;
   std::optional<absl::Status> outcome_;
   uint64_t epoch_ = 0;
-  /// A rank that was late when last looked at.
+  /// A rank that was late at the last check. Between ticks, only its progress prompts a full check.
   int laggard_ = 0;
   /// When a rank was last seen to keep the epoch waiting.
   absl::Time last_late_ = absl::InfinitePast();

@@ -7,7 +7,7 @@
 namespace expertd {
 namespace {
 
-/// Where no rank runs, none waits for a lost node in an operation, and so none would accuse it.
+/// Whether a site has been silent for a timeout while no rank runs whose wait would accuse it.
 bool IsLostUnnoticed(const GroupState& state, const GroupState::Silence& silence, absl::Time now) {
   for (int rank = 0; rank < state.ranks(); ++rank) {
     if (state.active(rank) && !state.silent(rank)) return false;

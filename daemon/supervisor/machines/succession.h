@@ -1,4 +1,4 @@
-// Whether a daemon that has no part in a group may take the place of one that has.
+// Whether a daemon outside a group may take over a site from the daemon that holds it.
 #pragma once
 
 #include <string>
@@ -10,9 +10,9 @@ namespace expertd {
 enum class Succession {
   /// The site has no worker left, or is lost.
   kFree,
-  /// The claimant has been given the site, and has yet to speak for it.
+  /// The claimant has been given the site, and has not reported yet.
   kGranted,
-  /// The claim may be the first news that the site is lost, so only a later report refutes it.
+  /// The site seems held, but has not reported since the claim came, so it may be lost.
   kUnconfirmed,
   kHeld,
 };

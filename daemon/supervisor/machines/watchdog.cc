@@ -10,15 +10,16 @@
 namespace expertd {
 namespace {
 
-/// A link that breaks may be the first sign of a death, of which the news is on its way.
+/// A link error is held back this long, since news of the peer's death may be on its way.
 constexpr absl::Duration kLinkDoubt = absl::Milliseconds(250);
 /// How long the hub gathers complaints, so that it sees which end they have in common.
 constexpr absl::Duration kGathering = absl::Milliseconds(60);
-/// How long it does while they do not tell. Transports notice a cut within this time.
+/// How long it gathers while the end at fault is unclear. Transports notice a cut within this time.
 constexpr absl::Duration kLongGathering = absl::Seconds(2);
-/// From this long before a wait's timeout, the boards along its chain are asked for at each tick.
+/// From this long before a wait's timeout, each tick asks for reports on the ranks in its chain.
 constexpr absl::Duration kLastStretch = absl::Milliseconds(100);
-/// A rank is slow once it is awaited for this or half the timeout, and for kSlowMemory afterwards.
+/// A rank is slow once it has been awaited for kSlow, or half the timeout if that is less. It stays
+/// so for kSlowMemory.
 constexpr absl::Duration kSlow = absl::Seconds(1);
 constexpr absl::Duration kSlowMemory = absl::Seconds(10);
 
@@ -27,7 +28,7 @@ void Conclude(Turn& turn, const v1::Finding& finding) {
   const Fault fault = FaultOf(finding);
   if (!state.masks() || fault.rank == fault.subject) return Accuse(turn, finding);
   if (fault.cause == Cause::kLinkDown && !state.silent(fault.rank)) {
-    // If each end masked the other, both would be lost.
+    // Let the hub choose an end. If each end masked the other, both would be lost.
     std::vector<v1::Finding> complaints = state.contact(state.own_site()).complaints;
     const auto repeats = [&](const v1::Finding& earlier) {
       return FaultOf(earlier).rank == fault.rank && FaultOf(earlier).subject == fault.subject;
@@ -38,7 +39,7 @@ void Conclude(Turn& turn, const v1::Finding& finding) {
   }
   Accuse(turn, finding);
   if (fault.cause != Cause::kTimeout || !state.silent(fault.rank)) return;
-  // With no daemon to tell them of this, the node's other ranks cannot go on either.
+  // The silent daemon cannot tell its other ranks of the mask, so they are masked too.
   for (const int rank : state.ranks_of(state.site_of(fault.rank))) {
     if (state.gone(rank)) continue;
     Accuse(turn, MakeFinding(Revocation::For(Cause::kMasked, rank, static_cast<int>(fault.subject)),
@@ -98,7 +99,7 @@ void Watchdog::WatchWait(Turn& turn, Gossip& gossip, int rank, int lane) {
   const absl::Duration interval = waited + kLastStretch >= patience ? kBusyTick / 2 : slow / 4;
   const std::optional<int> hindrance = HinderedBy(state, rank, lane, turn.now);
   const std::vector<int> chain = ChainOf(state, rank, lane);
-  // The board may name another peer at each look, and all those sites must not be asked as often.
+  // Limit the rate for each lane, since the board may name a different peer at each tick.
   if (absl::Time& asked = ranks_.at(rank).asked[lane]; turn.now - asked >= interval) {
     asked = turn.now;
     for (const int other : chain) gossip.Ask(state.site_of(other), interval / 2);
@@ -148,7 +149,7 @@ void Watchdog::Arbitrate(Turn& turn) {
   const Resolution resolution = leads ? ResolveComplaints(state) : Resolution();
   if (resolution.findings.empty()) return complaints_since_.reset();
   if (!complaints_since_) complaints_since_ = turn.now;
-  // Kernels wait for the timeout and a second more before they give up by themselves.
+  // Decide within the kernels' grace, another timeout plus 1 s, or they give up by themselves.
   int64_t timeout_ms = 0;
   for (const int rank : state.own_ranks())
     timeout_ms = std::max(timeout_ms, state.rank(rank).timeout_ms());

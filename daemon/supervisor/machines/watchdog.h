@@ -11,7 +11,7 @@
 
 namespace expertd {
 
-/// A transport's word that `rank` no longer reaches `peer`, or nobody if those are the same.
+/// A transport's report that `rank` cannot reach `peer`. If the two are equal, it reaches nobody.
 struct LinkError {
   int rank;
   int peer;
@@ -20,7 +20,7 @@ struct LinkError {
 };
 
 /// Follows the waits and the links of this site's ranks, asks other sites for evidence, and accuses
-/// whom blame.h finds at fault.
+/// the ranks that blame.h finds at fault.
 class Watchdog {
  public:
   /// Forgets what the rank's board has said.
@@ -28,8 +28,8 @@ class Watchdog {
   void Observe(GroupState& state, int rank, const BoardSample& sample, absl::Time now);
   void OnLinkError(const GroupState& state, LinkError error, absl::Time now);
 
-  /// Called before the rank resets or goes. Under the policy `fail`, what has failed it becomes the
-  /// verdict, or ranks of other nodes would blame this one for being gone.
+  /// Called before the rank resets or leaves. Under the policy `fail`, its last failure becomes the
+  /// verdict. Otherwise ranks of other nodes would blame this rank for being gone.
   void TakeLastFailure(Turn& turn, int rank) const;
 
   /// Returns whether to tick again soon.
@@ -40,7 +40,7 @@ class Watchdog {
     BoardWatch watch;
     std::optional<Fault> failure;
     bool cancelled = false;
-    /// By lane: when other sites were last asked about its wait.
+    /// By lane: when other sites were last asked for reports because of the lane's wait.
     std::array<absl::Time, kLanes> asked;
   };
 
@@ -50,7 +50,7 @@ class Watchdog {
   };
 
   void WatchWait(Turn& turn, Gossip& gossip, int rank, int lane);
-  /// Returns whether the doubt is at an end.
+  /// Reports or dismisses a link error. Returns false while it needs a newer report from the peer.
   static bool Resolve(Turn& turn, Gossip& gossip, const Doubt& doubt);
   /// On the hub: decides which end of each failed link to mask.
   void Arbitrate(Turn& turn);
