@@ -11,7 +11,7 @@ namespace expertd {
 std::span<const TransportKind> TransportKinds();
 /// Null if this build has none of that name.
 const TransportKind* FindTransport(std::string_view name);
-/// The first refusal of any of them.
+/// Returns the first error that any transport finds in the options.
 absl::Status CheckTransportOptions(const TransportOptions& options);
 
 }  // namespace expertd

@@ -14,7 +14,7 @@ namespace expertd {
 namespace {
 
 constexpr uint32_t kWriteBytes = proxy::kMaxWriteBytes;
-/// Each way. Like a prefill batch, it is too large for a core's caches.
+/// The buffer for each direction. Like a prefill batch, it is too large for a core's caches.
 constexpr uint64_t kBufferBytes = 16 * uint64_t{kWriteBytes};
 
 /// The time that all links take for `bytes` each, side by side.

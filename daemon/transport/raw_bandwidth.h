@@ -1,4 +1,4 @@
-// What a network moves with nothing of expertd's on top: the yardstick for prefill.
+// Measures the network's bandwidth without expertd's protocols, as the baseline for prefill.
 #pragma once
 
 #include "daemon/transport/common/transport.h"
@@ -10,8 +10,8 @@ namespace expertd {
 class RawLink {
  public:
   /// `transport` is "fabric" or "verbs", and `side` 0 at one end and 1 at the other. `options` and
-  /// `host` are as in a TransportContext. It takes the NICs of a rank on `backend`, which outlives
-  /// it, if there is one.
+  /// `host` are as in a TransportContext. With a `backend`, which must outlive the link, it uses
+  /// the NICs that a rank on that device would.
   static absl::StatusOr<std::unique_ptr<RawLink>> Open(std::string_view transport,
                                                        const TransportOptions& options,
                                                        const std::string& host, int side,
