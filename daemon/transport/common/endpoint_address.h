@@ -28,7 +28,7 @@ class AddressWriter {
   std::string endpoint_address_;
 };
 
-/// Past the endpoint address's end it yields zeros and empty texts, and ok() turns false.
+/// Reads what AddressWriter packed. Past the end it yields zeros or "", and ok() turns false.
 class AddressReader {
  public:
   explicit AddressReader(std::string_view endpoint_address) : rest_(endpoint_address) {}

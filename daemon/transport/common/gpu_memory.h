@@ -1,4 +1,4 @@
-// What all transports have in common where a NIC meets a GPU's memory.
+// The rules for GPUDirect RDMA that all transports share.
 #pragma once
 
 #include "kernels/host/backend.h"
@@ -8,15 +8,15 @@ namespace expertd {
 /// When the GPUs that read a window see the writes that a NIC made before a signal.
 enum class Visibility { kAtOnce, kAfterFlush, kNever };
 
-/// The one rule for that. The node's other GPUs pull rows straight from a relay's window, so with
-/// neighbours it is not enough that the window's own GPU sees them.
+/// The node's other GPUs pull rows straight from a relay's window. So with several local ranks, a
+/// NIC's writes must be ordered for all devices, not only for the window's owner.
 inline Visibility VisibilityOf(const NicAccess& access, const View& view) {
   using enum NicAccess::Ordering;
   if (access.ordering >= (view.locals() > 1 ? kAllDevices : kOwner)) return Visibility::kAtOnce;
   return access.can_flush ? Visibility::kAfterFlush : Visibility::kNever;
 }
 
-/// The rule for a transport that kernels drive, which has no host in its path to flush or to
+/// VisibilityOf() for a transport that kernels drive, which has no proxy thread to flush or to
 /// bounce. Returns a warning, which may be empty, or refuses the GPU.
 inline absl::StatusOr<std::string> VisibilityWithoutHost(const NicAccess& access,
                                                          const View& view) {

@@ -17,7 +17,7 @@ namespace {
 
 using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
 
-/// It is reserved for documentation, so only a default route leads to it.
+/// This address is reserved for documentation, so only a default route leads to it.
 constexpr char kAnywhere[] = "203.0.113.1";
 
 Addresses Resolve(const std::string& host, int flags = 0) {
@@ -26,7 +26,7 @@ Addresses Resolve(const std::string& host, int flags = 0) {
   return {getaddrinfo(host.c_str(), "9", &hints, &first) == 0 ? first : nullptr, freeaddrinfo};
 }
 
-/// In numbers, or empty for an address that other nodes cannot use.
+/// The address in numeric form, or empty if other nodes cannot use it.
 std::string Usable(const sockaddr* address) {
   std::array<char, INET6_ADDRSTRLEN> text{};
   if (address->sa_family == AF_INET) {
@@ -65,7 +65,7 @@ std::string SourceToward(const std::string& host) {
   return "";
 }
 
-/// IPv4 addresses come first in the list.
+/// The first usable address of a running interface. getifaddrs() lists IPv4 addresses first.
 std::string FirstInterface() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) return "";
@@ -78,7 +78,7 @@ std::string FirstInterface() {
   return "";
 }
 
-/// Whoever gives one of these means just that.
+/// Whether `host` is empty, localhost or numeric, and so is to be used as given.
 bool IsExplicit(const std::string& host) {
   return host.empty() || absl::StrContains(host, "localhost") ||
          Resolve(host, AI_NUMERICHOST) != nullptr;

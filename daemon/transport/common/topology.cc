@@ -17,7 +17,7 @@ namespace expertd {
 namespace {
 
 constexpr char kPciDevices[] = "/sys/bus/pci/devices/";
-/// As many as any cloud gives a GPU.
+/// The most NICs that a rank takes by default: as many as any cloud gives a GPU.
 constexpr size_t kMaxUnasked = 4;
 
 /// Empty if there is no such path.
@@ -45,12 +45,12 @@ struct Position {
     return 2 * shared + (!numa_node.empty() && numa_node == other.numa_node ? 1 : 0);
   }
 
-  /// Its last part is the PCI address.
+  /// The parts of the device's path in sysfs. The last is the PCI address.
   std::vector<std::string> path;
   std::string numa_node;
 };
 
-/// The fastest of the nearest, in order of their PCI addresses.
+/// The fastest of the NICs nearest to `gpu`, in order of their PCI addresses.
 std::vector<size_t> Nearest(std::span<const NicPlace> nics, std::span<const Position> positions,
                             const Position& gpu) {
   const auto merit = [&](size_t nic) {
@@ -65,7 +65,7 @@ std::vector<size_t> Nearest(std::span<const NicPlace> nics, std::span<const Posi
   return nearest;
 }
 
-/// The place of the rank's GPU among `gpus`, or their number.
+/// The index of the rank's GPU in `gpus`, or gpus.size() if it is not there.
 size_t PlaceAmong(std::span<const std::string> gpus, const Whereabouts& whereabouts) {
   return std::ranges::find(gpus, whereabouts.gpu) - gpus.begin();
 }

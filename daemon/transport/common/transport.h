@@ -1,4 +1,4 @@
-// An engine's way to the ranks of other nodes. kernels/protocol/port.h has the kernels' side.
+// An engine's interface to the network. kernels/protocol/port.h has the kernels' side.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ namespace expertd {
 /// The operator's overrides, by the names in TransportKind::options.
 using TransportOptions = std::map<std::string, std::string>;
 
-/// What a transport is opened for. All that it refers to outlives the transport.
+/// What a transport is opened with. Everything that it refers to outlives the transport.
 struct TransportContext {
   Backend& backend;
   /// With all the node's windows mapped, and initialised.
@@ -59,8 +59,8 @@ class Transport {
                                absl::Time deadline) = 0;
   /// Sets options.launch if kernels drive the transport themselves.
   virtual void Configure(ServeOptions& /*options*/) {}
-  /// Called with no kernel running, before the destructor. Once both have returned, all that
-  /// kernels have sent to peers that can be reached has arrived.
+  /// Called with no kernel running, before the destructor. Once both have returned, everything that
+  /// kernels sent to reachable peers has arrived.
   virtual absl::Status Flush(absl::Time /*deadline*/) { return absl::OkStatus(); }
 
   /// For people: the NIC or provider, and how the window is registered.
@@ -71,15 +71,15 @@ class Transport {
 
 struct TransportKind {
   std::string_view name;
-  /// `auto` takes the highest that all members have, and never one of 0.
+  /// `auto` takes the transport with the highest preference that all ranks have. 0 means never.
   int preference;
   /// Whether only the engine's persistent kernel can use it.
   bool needs_daemon_placement;
   /// Each override's name, which is also the daemon's flag, and its help.
   std::vector<std::pair<std::string_view, std::string_view>> options;
-  /// Refuses values of those that no machine could take. It looks at no device.
+  /// Refuses option values that are invalid on any machine. It opens no device.
   absl::Status (*check)(const TransportOptions& options);
-  /// Says quickly what it would use on this machine, or why it cannot work here.
+  /// Says quickly what the transport would use on this machine, or why it cannot work here.
   absl::StatusOr<std::string> (*probe)(Backend& backend, const TransportOptions& options);
   absl::StatusOr<std::unique_ptr<Transport>> (*open)(const TransportContext& context);
 };
