@@ -15,7 +15,7 @@ namespace expertd::fabric {
 namespace {
 
 constexpr size_t kReceives = 128;
-/// With Post()'s limit for each peer, several can stall without using them up.
+/// Far above Post()'s limit for each peer, so a few stalled peers cannot use up the pool.
 constexpr size_t kOperations = 4096;
 
 /// Calls open(&object), and keeps the object.
@@ -43,7 +43,8 @@ Endpoint::Endpoint(Provider provider, const Shape& shape)
 }
 
 Endpoint::~Endpoint() {
-  // Registrations that are bound to the endpoint must go before it, and others after its writes.
+  // Registrations that are bound to the endpoint must close before it. Unbound ones close after it,
+  // since its writes may still use them.
   if ((provider_.info->domain_attr->mr_mode & FI_MR_ENDPOINT) == 0) return;
   for (Region& region : regions_) region.registration.reset();
 }
@@ -64,7 +65,7 @@ absl::Status Endpoint::Enable() {
       Make(domain_, [&](auto made) { return fi_domain(fabric_.get(), info, made, nullptr); }),
       "open the NIC"));
   if (provider_.is("cxi")) {
-    // Otherwise it ignores descriptors, and looks for each write's memory in a cache or pins it.
+    // Otherwise CXI ignores descriptors, and looks up or pins the memory of each write.
     void* extensions = nullptr;
     EXPERTD_RETURN_IF_ERROR(
         library_.Check(fi_open_ops(&domain_->fid, kCxiExtensionsName, 0, &extensions, nullptr),
@@ -99,8 +100,8 @@ absl::Status Endpoint::Enable() {
 }
 
 absl::Status Endpoint::OpenCompletions() {
-  // A peer's tag needs no receive, so nothing but its room bounds them. Each write in flight, in
-  // either direction, can stand for one. The queues of sockets grow by themselves.
+  // A peer's write consumes no receive, so only kInFlight bounds its completions. Each write in
+  // flight, in either direction, can cause one. Socket providers grow their queues by themselves.
   constexpr size_t kLeast = 2 * kOperations;
   const size_t tags = shape_.peers * 2 * proxy::kInFlight;
   const bool bounded = provider_.uses_sockets() || shape_.tags_by_message;
@@ -113,7 +114,7 @@ absl::Status Endpoint::OpenCompletions() {
   }
   fd_ = -1;
   queue.wait_obj = FI_WAIT_NONE;
-  // libfabric does not tell the NIC's limit.
+  // libfabric does not report the NIC's limit, so halve the size until the queue opens.
   int result = 0;
   while ((result = Make(completions_, open)) != 0 && queue.size > kLeast) queue.size /= 2;
   if (queue.size < wanted) {
@@ -124,12 +125,12 @@ absl::Status Endpoint::OpenCompletions() {
   return library_.Check(result, "make a completion queue");
 }
 
-/// A provider that lacks one of these options does nothing that it would forbid.
+/// A provider that lacks one of these options never does what the option forbids.
 void Endpoint::ForbidCopies() {
   const auto set = [&](int option, auto value) {
     return fi_setopt(&endpoint_->fid, FI_OPT_ENDPOINT, option, &value, sizeof value);
   };
-  // Two nodes on one host would bypass the NIC.
+  // With shared memory, two nodes on one host would bypass the NIC.
   set(kSharedMemoryPermitted, false);
   if (!provider_.reaches_gpus()) {
     gpu_refusal_ = absl::FailedPreconditionError(
@@ -139,11 +140,11 @@ void Endpoint::ForbidCopies() {
                          : "; libfabric must be built with CUDA, and must find libcudart.so"));
     return;
   }
-  // Copies by CUDA would wait for kernels.
+  // Require peer-to-peer DMA, since a provider's CUDA copies would wait for running kernels.
   set(FI_OPT_FI_HMEM_P2P, int{FI_HMEM_P2P_REQUIRED});
   const int refused = set(kCudaCallsPermitted, false);
-  // EFA would set an attribute before the first write, which a window's memory refuses. CXI has no
-  // such call, and refuses the option wherever it lacks GDRCopy.
+  // Unless CUDA calls are forbidden, EFA sets a pointer attribute that a window's memory refuses.
+  // CXI makes no such call, and refuses the option wherever it lacks GDRCopy.
   if (provider_.is("efa") && refused != -FI_ENOPROTOOPT) {
     gpu_refusal_ = library_.Check(refused, "reach GPU memory without calling CUDA");
   }
@@ -178,7 +179,7 @@ absl::Status Endpoint::Register(proxy::Area area, const Memory& memory) {
         library_.Check(fi_mr_bind(registration.get(), &endpoint_->fid, 0), "bind memory"));
     EXPERTD_RETURN_IF_ERROR(library_.Check(fi_mr_enable(registration.get()), "enable memory"));
   }
-  // Peers count either from address 0 or from the first registered byte.
+  // Remote addresses are either virtual addresses or offsets from the first registered byte.
   const bool by_address = (domain.mr_mode & FI_MR_VIRT_ADDR) != 0;
   Region& region = regions_[area];
   region.target = {by_address ? reinterpret_cast<uint64_t>(base) : -begin,

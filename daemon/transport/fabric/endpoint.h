@@ -9,16 +9,16 @@
 namespace expertd::fabric {
 
 /// A libfabric endpoint, in a domain of its own so that threads share no lock. A write's tag is its
-/// completion data. Where the provider's writes have none, an empty message with that data
+/// remote completion data. If the provider's writes cannot carry any, an empty message with the tag
 /// follows once the write is delivered.
 class Endpoint final : public proxy::Channel {
  public:
   struct Shape {
     int ranks;
-    /// How many of those it serves.
+    /// How many of the ranks this endpoint serves.
     size_t peers;
     bool tags_by_message;
-    /// Whether its thread has no use for fd().
+    /// Whether the proxy thread only polls, so that the completion queue needs no wait object.
     bool polled;
   };
   /// The bytes from `begin` to `end` behind `base`.
@@ -28,7 +28,7 @@ class Endpoint final : public proxy::Channel {
     uint64_t end;
     /// -1 for host memory.
     int gpu = -1;
-    /// One that starts at `base`, or -1.
+    /// A dma-buf descriptor that starts at `base`, or -1.
     int dma_buf = -1;
   };
 
@@ -36,7 +36,7 @@ class Endpoint final : public proxy::Channel {
                                                         const Shape& shape);
   ~Endpoint() override;
 
-  /// Why it cannot use a GPU's memory, if it cannot.
+  /// Why the endpoint cannot use GPU memory, or OK if it can.
   const absl::Status& gpu_refusal() const { return gpu_refusal_; }
   absl::Status Register(proxy::Area area, const Memory& memory);
   std::string endpoint_address() const;
@@ -69,7 +69,7 @@ class Endpoint final : public proxy::Channel {
   struct Operation {
     enum Stage { kLast, kBeforeMessage, kReceive };
 
-    /// The provider's, and first, as its address stands for the operation.
+    /// Scratch space for the provider. It comes first, as its address identifies the operation.
     fi_context2 context;
     Stage stage;
     int peer;
@@ -97,7 +97,7 @@ class Endpoint final : public proxy::Channel {
   std::vector<Operation*> messages_;
   std::vector<proxy::Events::Failure> failures_;
   std::vector<std::string> news_;
-  /// Of the last error that named no operation, so that a flood of them is told once.
+  /// The code of the last error that named no operation, so that repeats are reported once.
   int stray_error_ = 0;
   std::string address_;
   int fd_ = -1;

@@ -89,9 +89,9 @@ class FabricNic final : public proxy::Nic {
 
   const Provider provider_;
   const int rank_;
-  /// What both ends must have in common.
+  /// The wire protocol and the way of sending tags, on which both ends must agree.
   const std::string dialect_;
-  /// libfabric does not say when it is done with the descriptor.
+  /// Kept open, since libfabric does not say when it is done with the descriptor.
   Fd dma_buf_;
   const std::vector<std::unique_ptr<Endpoint>> endpoints_;
 };

@@ -11,8 +11,8 @@ namespace expertd::fabric {
 /// The newest interface that this code asks for. It is the first with dma-buf.
 constexpr uint32_t kInterface = FI_VERSION(1, 20);
 
-/// A struct with room behind it, in zeros. By that interface the library reads `hmem_data` behind
-/// the old fi_mr_attr, and writes `src_addr` behind the old fi_cq_err_entry.
+/// A struct with zeroed room after it. Under kInterface the library reads `hmem_data` past the old
+/// fi_mr_attr, and writes `src_addr` past the old fi_cq_err_entry.
 template <class Struct>
 struct Grown {
   Struct known{};

@@ -7,19 +7,19 @@
 namespace expertd::fabric {
 namespace {
 
-/// libfabric takes these from the environment alone. The operator's values win.
+/// libfabric reads these settings only from the environment. Values that are already set win.
 constexpr std::pair<const char*, const char*> kDefaults[] = {
     // Otherwise the libraries of two providers take over the process's signals as they load.
     {"IPATH_NO_BACKTRACE", "1"},
     {"HFI_NO_BACKTRACE", "1"},
-    // The proxy sends no messages, so buffers for them are wasted.
+    // The proxy's only messages are empty ones, so large message buffers are wasted.
     {"FI_OFI_RXM_BUFFER_SIZE", "1024"},
     {"FI_OFI_RXM_MSG_RX_SIZE", "128"},
     {"FI_OFI_RXM_COMP_PER_PROGRESS", "64"},
     // Microseconds for which a new connection may wait.
     {"FI_OFI_RXM_CM_PROGRESS_INTERVAL", "1000"},
-    // The cache would hook the allocator. Memory is registered once, and CXI needs no cache either,
-    // as it is given descriptors and the receives are empty.
+    // The registration cache would hook the allocator. Memory is registered only once, and CXI
+    // needs no cache either, as it is given descriptors and the receives are empty.
     {"FI_MR_CACHE_MONITOR", "disabled"},
 };
 

@@ -32,8 +32,8 @@ Info Hints(const Library& library, const std::string& provider, bool gpu) {
   return hints;
 }
 
-/// One for each of the provider's NICs, or for those that are named, or for that with the address
-/// `host`.
+/// Lists the provider's NICs that `named` admits. If `host` is not empty, it lists only the NIC
+/// with that address.
 std::vector<Provider> List(const Library& library, const std::string& provider, bool gpu,
                            const NamedNics& named, const std::string& host) {
   fi_info* first = nullptr;

@@ -8,9 +8,10 @@ namespace expertd::fabric {
 
 /// A provider, on one NIC or interface.
 struct Provider {
-  /// EFA or CXI on the rank's share of the NICs nearest its GPU, else `tcp` on the interface that
-  /// has the daemon's address, unless the options say otherwise. There is at least one. `others`
-  /// is as for OwnAddress(). The caller has bound the GPU, since providers call CUDA as they start.
+  /// Chooses EFA or CXI on the rank's share of the NICs nearest its GPU, else `tcp` on the
+  /// interface that has the daemon's address, unless the options say otherwise. There is at least
+  /// one result. `others` is as for OwnAddress(). The caller must have bound the GPU, since
+  /// providers call CUDA as they start.
   static absl::StatusOr<std::vector<Provider>> Choose(const TransportOptions& options,
                                                       const NicAccess& access,
                                                       const Whereabouts& whereabouts,

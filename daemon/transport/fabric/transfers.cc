@@ -1,4 +1,4 @@
-// What the proxy thread calls of an endpoint.
+// The endpoint's data path, which the proxy thread calls.
 #include <rdma/fi_rma.h>
 
 #include "absl/strings/str_cat.h"
@@ -79,7 +79,7 @@ void Endpoint::OnError() {
   fi_cq_err_entry& error = grown.known;
   if (fi_cq_readerr(completions_.get(), &error, 0) != 1) return;
   if (error.op_context == nullptr) {
-    // It is about a peer's write, and names no peer. Over sockets one comes whenever a peer dies.
+    // This error is about a peer's write, and names no peer. Sockets give one whenever a peer dies.
     if (!provider_.uses_sockets() && std::exchange(stray_error_, error.err) != error.err) {
       news_.push_back(
           absl::StrCat("a peer's write failed: ", library_.strerror(std::abs(error.err))));
@@ -101,7 +101,7 @@ void Endpoint::Release(Operation* operation) {
   unused_.push_back(operation);
 }
 
-/// They are empty, as CXI pins the buffer of each receive.
+/// The messages are empty, as CXI pins the buffer of each receive.
 void Endpoint::PostMessages() {
   std::erase_if(messages_, [&](Operation* operation) {
     ssize_t result = 0;
