@@ -5,7 +5,7 @@
 
 namespace expertd::proxy {
 
-/// Whether the bytes lie within one slot or the pipe that only `source` writes.
+/// Whether the bytes lie within one of `source`'s slots, or within its pipe.
 inline bool MayWrite(const WindowLayout& layout, int source, uint64_t to, uint64_t bytes) {
   const auto within = [&](uint64_t start, uint64_t size) {
     return to - start < size && bytes <= size - (to - start);

@@ -6,9 +6,9 @@
 namespace expertd::proxy {
 namespace {
 
-/// Far more than the protocol's credits allow. It bounds the memory that a ring can claim.
+/// Bounds the memory that a ring's requests can take. The protocol's credits allow far fewer.
 constexpr uint64_t kMaxUnfinished = 1 << 18;
-/// Acknowledgements ride on the peer's notes. After this many ticks without one, it is asked.
+/// Acknowledgements piggyback on the peer's notes. After this many ticks without one, ask for one.
 constexpr int64_t kTicksBeforeAsking = 3;
 
 void Count(uint64_t& counter, uint64_t more) { StoreRelaxed(counter, LoadRelaxed(counter) + more); }
@@ -74,7 +74,7 @@ bool Links::Receive() {
       Activate(link);
     }
   }
-  // Before any acknowledgement of these writes is made.
+  // Complete the copies and flushes for these writes before any of them is acknowledged.
   Settle();
   for (size_t nic = 0; nic < channels_.size(); ++nic) {
     for (const auto& [peer, cause] : events_[nic].failures) {
@@ -147,7 +147,7 @@ void Links::LoseUnfinished(const std::string& cause) {
 }
 
 void Links::Lose(Link& link, const std::string& cause, uint32_t nics) {
-  // A peer that has left, or has said farewell, is not missed.
+  // Report no error for a peer that has left or has sent its farewell.
   if (!link.sender.dropped()) {
     PassOnNews();
     listener_.OnLost(link.peer, nics, cause);

@@ -8,17 +8,17 @@
 
 namespace expertd::proxy {
 
-/// The links of one proxy thread: it moves their traffic through the channels, and judges when one
-/// is dead. Only that thread calls it, unless a method says otherwise.
+/// The links of one proxy thread. It moves their traffic through the channels, and decides when a
+/// link is dead. Only that thread calls it, unless a method says otherwise.
 class Links {
  public:
-  /// A link's time runs in calls of Tick(), so that a pause of this process is nobody's fault.
+  /// Link timeouts count calls of Tick(), so that a pause of this process times no peer out.
   static constexpr std::chrono::milliseconds kTick{20};
 
   class Listener {
    public:
-    /// `peer` is the rank itself if nothing more can leave it. `nics` has a bit for each NIC that
-    /// is to blame, or none if that is not known.
+    /// `peer` is the rank itself if it can no longer send at all. `nics` has a bit for each NIC at
+    /// fault, or none if that is not known.
     virtual void OnLost(int peer, uint32_t nics, const std::string& cause) = 0;
     virtual void OnNews(int nic, const std::string& news) = 0;
 
@@ -34,7 +34,7 @@ class Links {
   std::span<Channel* const> channels() const { return channels_; }
   const std::vector<int>& peers() const { return peers_; }
 
-  /// Has each peer acknowledge a greeting, which no counter counts.
+  /// Sends each peer a test write that it must acknowledge. The link counters leave it out.
   void Greet();
   /// Returns false if the peer's queue is full. What goes to a masked or lost peer is dropped.
   bool Request(int peer, const Note& request);
@@ -45,9 +45,9 @@ class Links {
   // Each returns whether it did anything.
   bool Receive();
   bool Send();
-  /// Loses the links that have been silent for `patience`.
+  /// Declares lost each link that has acknowledged nothing for `patience`.
   void Tick(std::chrono::nanoseconds patience);
-  /// Loses the links that have yet to acknowledge something.
+  /// Declares lost each link that has unacknowledged requests.
   void LoseUnfinished(const std::string& cause);
   /// Stops all traffic of the rank.
   void Halt(const std::string& cause, uint32_t nics = 0);
@@ -73,7 +73,7 @@ class Links {
     Receiver receiver;
     bool active = false;
     bool lost = false;
-    /// Ticks for which sender.acknowledged() has stood at `heard` while more was due.
+    /// For how many ticks sender.acknowledged() has stayed at `heard` while more was outstanding.
     int64_t silence = 0;
     uint64_t heard = kFirstNumber;
     LinkCounters counters;
@@ -90,7 +90,7 @@ class Links {
   /// By rank, and null for those that are not this thread's.
   std::vector<std::unique_ptr<Link>> links_;
   std::vector<int> peers_;
-  /// Those for which Send() may have work.
+  /// The links for which Send() may have work.
   std::vector<Link*> active_;
   /// By NIC.
   std::vector<Events> events_;

@@ -1,6 +1,6 @@
-// What proxies tell one another. Each numbers its writes to a peer, and the peer acts on them in
-// that order, however they arrive. All that is not payload is a note, in host memory. On an ordered
-// channel payload has no number: the next numbered write of its stripe vouches for it.
+// The wire protocol between proxies. Each numbers its writes to a peer, and the peer acts on them
+// in that order, however they arrive. A control message is a *note*, written to host memory. On an
+// ordered channel payload has no number: the next numbered write of its stripe implies its arrival.
 #pragma once
 
 #include <algorithm>
@@ -13,12 +13,12 @@ namespace expertd::proxy {
 
 /// The most writes to one peer that it has not acknowledged.
 constexpr uint64_t kInFlight = 128;
-/// Every connection soon passes 2^32, so that no narrowed number goes unnoticed.
+/// Numbers start just below 2^32, so that a bug that truncates one shows at once.
 constexpr uint64_t kFirstNumber = (uint64_t{1} << 32) - kInFlight / 2;
 
 struct Tag {
   static constexpr int kNumberBits = 19;
-  /// An acknowledgement has no number of its own, and carries that of the first write not yet done.
+  /// An acknowledgement has no number of its own. It carries that of the first write not yet done.
   enum Kind : uint32_t { kPayload, kNote, kAcknowledgement, kNoteBehindPayload };
 
   uint32_t number : kNumberBits;
@@ -34,7 +34,7 @@ struct Tag {
   static Tag Of(uint32_t word) { return std::bit_cast<Tag>(word); }
   uint32_t word() const { return std::bit_cast<uint32_t>(*this); }
 
-  /// The whole number that is closest to `near`, on either side.
+  /// Restores the 64-bit number from the tag's low bits, as the one closest to `near`.
   uint64_t Widen(uint64_t near) const {
     constexpr int kLost = 64 - kNumberBits;
     return near + (static_cast<int64_t>((uint64_t{number} - near) << kLost) >> kLost);
@@ -50,7 +50,7 @@ struct Note {
   uint64_t to;
   /// A put's offset in the bounce buffer, or a signal's value.
   uint64_t from;
-  /// An acknowledgement that rides along.
+  /// A piggybacked acknowledgement.
   uint64_t acknowledged;
 };
 
@@ -69,7 +69,7 @@ struct MailLayout {
   uint64_t note(Way way, int peer, uint64_t number) const {
     return ((peer * 2 + way) * (kInFlight + 1) + number % kInFlight) * sizeof(Note);
   }
-  /// What a write that is only a tag reads and writes, as some NICs refuse an empty one.
+  /// Dummy bytes for a write that carries only a tag, as some NICs refuse an empty write.
   uint64_t blank(Way way, int peer) const { return note(way, peer, 0) + kInFlight * sizeof(Note); }
   uint64_t bounce(Way way, int peer) const {
     return AlignUp(note(kOut, ranks, 0), 4096) + (peer * 2 + way) * bounce_bytes();

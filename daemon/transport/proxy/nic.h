@@ -18,8 +18,8 @@ constexpr int kAreas = 2;
 
 constexpr uint32_t kMaxWriteBytes = 1 << 20;
 
-/// How long a link may be silent before it is lost. So a dead link is known as such before the wait
-/// for it times out.
+/// Patience() is how long a link may be silent before it is lost: half the group's timeout, so that
+/// a dead link is reported before a wait for it times out, but at least this.
 constexpr std::chrono::nanoseconds kLeastPatience = std::chrono::milliseconds(1500);
 inline std::chrono::nanoseconds Patience(const Board& board) {
   return Max(kLeastPatience, std::chrono::nanoseconds(LoadRelaxed(board.timeout_ns) / 2));
@@ -32,7 +32,7 @@ struct Write {
   uint32_t tag;
   uint64_t from;
   uint64_t to;
-  /// Only an ordered channel takes a write without a tag, of which the peer hears nothing.
+  /// The peer gets no completion for an untagged write. Only an ordered channel takes one.
   bool tagged = true;
 };
 
@@ -53,13 +53,13 @@ class Channel {
 
   /// Whether a tag also says that all earlier writes to that peer have landed.
   virtual bool ordered() const { return false; }
-  /// Starts the first few of `writes`, and says how many. Poll() reports those that fail.
+  /// Posts as many of `writes` as fit, in order, and returns the count. Poll() reports failures.
   virtual size_t Post(int peer, std::span<const Write> writes) = 0;
   /// Makes progress, and appends what has happened.
   virtual void Poll(Events& events) = 0;
   /// Whether a write to `peer` has yet to leave.
   virtual bool sending(int peer) const = 0;
-  /// What the NIC has reported that concerns no one peer. It may make a system call.
+  /// The NIC's asynchronous events, which concern no single peer. It may make a system call.
   virtual std::vector<std::string> TakeNews() { return {}; }
 
   /// Returns false if Poll() has work. Otherwise fd() becomes readable when it gets some.
@@ -68,7 +68,7 @@ class Channel {
   virtual int fd() const = 0;
 };
 
-/// Of n channels, number `peer % n` serves `peer`, in both directions.
+/// A NIC, with one channel for each proxy thread. Of n channels, number `peer % n` serves `peer`.
 class Nic {
  public:
   virtual ~Nic() = default;
@@ -77,10 +77,10 @@ class Nic {
   virtual std::string name() const = 0;
   /// Its folder in sysfs, or nothing.
   virtual std::string device() const = 0;
-  /// Whether it could reach a GPU's memory, so that a bounce buffer is worth a warning.
+  /// Whether the NIC could reach GPU memory, so that using a bounce buffer is worth a warning.
   virtual bool is_rdma() const = 0;
 
-  /// Opens the bytes from `begin` to `end` of the window to the NIC, and says by what means.
+  /// Registers the window's bytes from `begin` to `end`, and returns the method, for people.
   virtual absl::StatusOr<std::string> RegisterWindow(Backend& backend, std::byte* window,
                                                      uint64_t begin, uint64_t end) = 0;
   virtual absl::Status RegisterMail(std::span<std::byte> mail) = 0;
@@ -91,7 +91,7 @@ class Nic {
   virtual Channel& channel(int index) = 0;
 };
 
-/// A rank's NICs, of which one may come several times. A link has a *stripe* for each index that
+/// A rank's NICs. One NIC may be listed several times. A link has a *stripe* for each index that
 /// both its ranks have.
 using Nics = std::vector<std::unique_ptr<Nic>>;
 

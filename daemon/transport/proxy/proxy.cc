@@ -18,7 +18,7 @@ namespace {
 
 /// Changes whenever mail.h or an endpoint address does.
 constexpr uint32_t kMailVersion = 2;
-/// For a thread to notice that the deadline of its greetings has passed.
+/// Extra time for a proxy thread to notice that its greetings have timed out.
 constexpr absl::Duration kGrace = absl::Seconds(1);
 
 constexpr char kRailOnly[] =
@@ -177,7 +177,7 @@ class Proxy final : public Transport, Links::Listener {
     return absl::OkStatus();
   }
 
-  /// Those of the ranks of other nodes that are not masked.
+  /// Parses the endpoint addresses of the unmasked ranks of other nodes.
   absl::StatusOr<std::vector<EndpointAddress>> Read(
       std::span<const std::string> endpoint_addresses) const {
     const View& view = context_.view;
@@ -239,7 +239,8 @@ class Proxy final : public Transport, Links::Listener {
       absl::StrAppend(&text, ". It cannot reach ", ungreeted_.size(), " of its ", peers.size(),
                       " peers");
     }
-    // Ranks that share NICs reach one another's rails, so half of those are enough.
+    // Suspect a rail-only fabric if only off-rail peers are lost, and at least half of them. Not
+    // all need be, since ranks that share NICs reach one another's rails.
     size_t others = 0;
     size_t others_lost = 0;
     for (const EndpointAddress& peer : peers) {
@@ -284,16 +285,16 @@ class Proxy final : public Transport, Links::Listener {
   mutable absl::Mutex mutex_;
   std::string cpus_;
   bool started_ = false;
-  /// Until then a lost link fails Connect(), with its error from `ungreeted_`.
+  /// Until this is set, a lost link goes to `ungreeted_` and fails Connect().
   bool connected_ = false;
   std::map<int, std::string> ungreeted_;
-  /// The last that a NIC has reported.
+  /// The latest event that a NIC has reported.
   std::string news_;
   absl::Time news_time_;
   bool halted_ = false;
   bool closing_ = false;
 
-  // Each uses those before it.
+  // Each member uses those above it, so the order of destruction matters.
   Mapping mail_;
   Mapping pinned_;
   Nics nics_;

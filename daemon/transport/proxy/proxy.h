@@ -1,4 +1,4 @@
-// A transport that host threads drive: they drain the board's rings into any Nics.
+// A transport that proxy threads drive: they post the entries of the board's rings to NICs.
 #pragma once
 
 #include "daemon/transport/common/topology.h"

@@ -12,10 +12,10 @@ using std::chrono::milliseconds;
 using std::chrono::nanoseconds;
 using std::chrono::seconds;
 
-/// How long an idle thread keeps looking. Under a GPU it outlasts the gaps between layers.
+/// How long an idle thread spins before it sleeps. With a GPU this spans the gap between layers.
 constexpr microseconds kAlertIfWoken{50};
 constexpr milliseconds kAlertIfPolling{100};
-/// A thread that nothing will wake naps for this part of the time that it has been idle.
+/// A thread that must poll sleeps for its idle time so far, divided by this.
 constexpr int kNapsInIdleTime = 256;
 constexpr nanoseconds kShortestNap = microseconds(100);
 constexpr nanoseconds kLongestNap = milliseconds(8);

@@ -12,7 +12,7 @@ namespace expertd::proxy {
 /// Drains several rings into one channel of each NIC, and serves what those receive.
 class ProxyThread {
  public:
-  /// It takes the rings and peers whose number leaves `index` when divided by `threads`.
+  /// The thread serves the rings and peers whose number modulo `threads` is `index`.
   ProxyThread(int index, int threads, Backend& backend, std::vector<Channel*> channels,
               WindowAccess access, Links::Listener& listener, Fd eventfd);
   ~ProxyThread();
@@ -21,7 +21,7 @@ class ProxyThread {
   Links& links() { return links_; }
   int eventfd() const { return eventfd_.get(); }
 
-  /// It first greets each peer, and loses those that have not answered by the deadline.
+  /// The thread first greets each peer, and declares lost those that miss the deadline.
   void Start(absl::Time deadline);
   pthread_t handle() { return thread_.native_handle(); }
   /// Returns whether each peer has answered or been lost by then.
@@ -33,7 +33,7 @@ class ProxyThread {
   using Clock = std::chrono::steady_clock;
 
   void Run(absl::Time deadline);
-  /// Takes turns until done(), and loses the links that are silent for patience().
+  /// Polls until done(), and declares lost the links that are silent for patience().
   template <class Done, class Limit>
   void ServeUntil(Done done, Limit patience);
   bool TakeTurn();
@@ -41,7 +41,7 @@ class ProxyThread {
   bool has_entry() const;
 
   Backend& backend_;
-  /// Whoever fills the rings cannot wake it.
+  /// Set if a GPU fills the rings. A GPU cannot wake the thread, so the thread must poll.
   const bool polls_ = backend_.nic_access().gpu >= 0;
   Board& board_;
   Links links_;

@@ -6,17 +6,17 @@
 
 namespace expertd::proxy {
 
-/// What comes from one peer. It acts on a write once all with lower numbers have arrived.
+/// The receiving side of a link. It acts on a write once all with lower numbers have arrived.
 class Receiver {
  public:
   /// `sender` is the other direction, which takes the acknowledgements.
   Receiver(WindowAccess& access, int peer, Sender& sender)
       : access_(access), peer_(peer), sender_(sender) {}
 
-  /// Returns what the peer has done wrong, or null. After that nothing more from it counts.
+  /// Returns the peer's protocol violation, or null. After one, all its writes are ignored.
   const char* OnTag(Tag tag);
 
-  /// What to acknowledge once the window access has settled: the number of the first write that is
+  /// The number to acknowledge after WindowAccess::Settle(): that of the first write that is
   /// missing, or that the GPUs may not see yet.
   uint64_t Visible() { return visible_ = access_.unflushed() ? visible_ : arrived_; }
   /// Whether the peer has asked for an acknowledgement since the last call.

@@ -6,7 +6,7 @@
 namespace expertd::proxy {
 namespace {
 
-/// So many entries of one ring, and then the others have their turn.
+/// The most entries taken from one ring before the others have their turn.
 constexpr uint64_t kBatch = 64;
 constexpr size_t kMaxQuiets = NetRing::kEntries;
 
@@ -41,7 +41,7 @@ bool RingReader::Take() {
 /// Returns false if the entry must wait.
 bool RingReader::Obey(const RingEntry& entry) {
   if (const char* flaw = Flaw(view_, index_, entry)) {
-    // Skipping only this entry would let a later signal vouch for a put that never went.
+    // Halt, since skipping this entry would let a later signal announce a put that was never sent.
     links_.Halt(absl::StrFormat("ring %d names %s (peer %d, to %d, from %d, %d bytes)", index_,
                                 flaw, entry.peer, entry.to, entry.from, entry.bytes));
     return true;

@@ -6,17 +6,17 @@
 
 namespace expertd::proxy {
 
-/// The proxy's end of one ring. It trusts nothing in it but the place where it starts.
+/// The proxy's end of one ring. It checks every entry, and trusts only the starting position.
 class RingReader {
  public:
   RingReader(const View& view, Board& board, int index, Links& links);
 
   /// Hands a batch of entries to the links. Returns whether there were any.
   bool Take();
-  /// Ends the quiets whose traffic has arrived.
+  /// Completes each quiet request whose earlier traffic has been acknowledged.
   void EndQuiets();
 
-  /// Whether an entry has come, which Take() has not already had to leave.
+  /// Whether an entry is ready, other than one on which Take() has stalled.
   bool has_entry() const { return !stalled_ && published(); }
   /// See WakeProxy().
   void SetAsleep(bool asleep);

@@ -5,13 +5,14 @@ namespace {
 
 using enum MailLayout::Way;
 
-/// An acknowledgement is asked for each time this part of the peer's room is used.
+/// The sender asks for an acknowledgement each time it uses 1/kParts of the peer's room.
 constexpr uint64_t kParts = 4;
-/// However much room there is, a slow link shows that it lives this often.
+/// The sender also asks after this many bytes, so that a slow link is not taken for a dead one.
 constexpr uint64_t kMaxUnaskedBytes = uint64_t{4} << 20;
-/// A stripe takes at least so much before the next does. Less would cost more than it gains.
+/// A stripe takes at least this many bytes before the next one does. Smaller pieces would cost more
+/// than they gain.
 constexpr uint32_t kTurnBytes = 32 << 10;
-/// Writes without a number take none of the peer's room, so this bounds them.
+/// Bounds the queued writes, since unnumbered ones do not count against kInFlight.
 constexpr size_t kMaxQueued = 256;
 /// The largest MTU of InfiniBand and RoCE.
 constexpr uint32_t kGreetingBytes = 4096;
@@ -28,12 +29,12 @@ Sender::Sender(WindowAccess& access, int peer, bool peer_bounces,
           peer_bounces || access.bounces() ? MailLayout{access.view().ranks()}.bounce_bytes() : 0),
       mail_{access.view().ranks()},
       ordered_(channels[0]->ordered()),
-      // So that small puts to many peers use all stripes too.
+      // Start on a stripe that depends on the peer, so that small puts use all stripes too.
       current_(peer % channels.size()) {
   for (Channel* channel : channels) stripes_.push_back({channel});
 }
 
-/// No kernel runs yet, and none reads a slot before its source has written it anew.
+/// Writing to a slot is safe: no kernel runs yet, and its source rewrites it before any reads it.
 void Sender::Greet() {
   const WindowLayout& layout = access_.view().layout;
   for (greetings_ = 0; greetings_ < stripes_.size(); ++greetings_) {
@@ -118,7 +119,8 @@ void Sender::TakeTurns(uint32_t bytes) {
   turn_bytes_ += bytes;
 }
 
-/// A plain write may take adaptive routes, and costs the peer neither a receive nor a completion.
+/// On an ordered channel payload is a plain RDMA write, which may use adaptive routing and costs
+/// the peer neither a receive WQE nor a completion.
 void Sender::AddPayload(Write write) {
   if (!ordered_) return Add(Tag::kPayload, write);
   write.tagged = false;
@@ -130,7 +132,7 @@ void Sender::AddNote(Note note, uint64_t arrived) {
   const bool behind_payload = std::exchange(stripes_[current_].open, false);
   for (Stripe& stripe : stripes_) {
     if (!std::exchange(stripe.open, false)) continue;
-    // Its acknowledgement says nothing of the stripes that follow, so no more counts as done.
+    // This write's acknowledgement says nothing of later stripes, so it completes no request.
     Mark mark = marks_[(sent_.number - 1) % kInFlight];
     mark.number = sent_.number + 1;
     marks_[sent_.number % kInFlight] = mark;
@@ -153,7 +155,7 @@ void Sender::Add(Tag::Kind kind, Write write) {
   Queue(stripes_[current_], write);
 }
 
-/// Whenever the peer's room is used up, a write in flight has asked, so room will come back.
+/// Asks often enough that whenever the peer's room is full, an acknowledgement is on its way.
 bool Sender::ShouldAsk() const {
   const Mark& known = asked_.number > done_.number ? asked_ : done_;
   const uint64_t part = bounce_bytes_ != 0 ? bounce_bytes_ / kParts : kMaxUnaskedBytes;

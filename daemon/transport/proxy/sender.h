@@ -8,14 +8,14 @@
 
 namespace expertd::proxy {
 
-/// What goes to one peer. Requests wait here and not in the rings, so that a peer which takes
-/// nothing holds up no other.
+/// The sending side of a link. Requests queue here and not in the rings, so that a stalled peer
+/// blocks no other.
 class Sender {
  public:
   /// `channels` has one for each stripe.
   Sender(WindowAccess& access, int peer, bool peer_bounces, std::span<Channel* const> channels);
 
-  /// Requests a write of a full packet from this window to the peer's, on each stripe.
+  /// Queues a write of a full MTU from this window to the peer's on each stripe, to test the path.
   void Greet();
 
   /// A put's `from` is its offset in the window.
@@ -36,9 +36,9 @@ class Sender {
   /// that their notes carry. The window access must settle before Post().
   void Prepare(uint64_t arrived);
   void Acknowledge(uint64_t arrived);
-  /// Returns whether the channels took any.
+  /// Posts the prepared writes. Returns whether the channels took any.
   bool Post();
-  /// Whether Prepare() and Post() have more to do, with no word from the peer.
+  /// Whether Prepare() and Post() have more to do without waiting for an acknowledgement.
   bool has_writes() const { return queued_ != 0 || backlogged_; }
   /// A bit for each stripe on which a write has yet to leave.
   uint32_t busy_stripes() const;
@@ -48,7 +48,7 @@ class Sender {
   uint64_t acknowledged() const { return done_.number; }
 
  private:
-  /// A point in the stream: how much came before it.
+  /// A position in the link's stream: the writes, requests and bytes before it.
   struct Mark {
     uint64_t number = kFirstNumber;
     uint64_t requests = 0;
@@ -58,7 +58,7 @@ class Sender {
   struct Stripe {
     Channel* channel;
     std::vector<Write> writes;
-    /// Whether payload has gone that no numbered write has followed.
+    /// Whether untagged payload has been queued with no numbered write after it yet.
     bool open = false;
   };
 
@@ -80,21 +80,21 @@ class Sender {
   const bool ordered_;
 
   std::deque<Note> waiting_;
-  /// The size of the pieces of the first put that waits, or 0 until it has been cut.
+  /// The piece size of the first waiting put, or 0 until it is chosen.
   uint32_t piece_bytes_ = 0;
   std::vector<Stripe> stripes_;
   /// The stripe whose turn it is, and what it has taken in that turn.
   size_t current_ = 0;
   uint64_t turn_bytes_ = 0;
   size_t greetings_ = 0;
-  /// The writes of all stripes, and whether requests wait only because those are too many.
+  /// How many writes all stripes have queued, and whether only that limit holds requests back.
   size_t queued_ = 0;
   bool backlogged_ = false;
   uint64_t requests_ = 0;
   uint64_t fenced_ = 0;
   bool dropped_ = false;
   Mark sent_, asked_, done_;
-  /// By number: the point behind each write in flight.
+  /// By write number: the position just after each write in flight.
   std::array<Mark, kInFlight> marks_;
 };
 

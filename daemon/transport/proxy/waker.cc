@@ -20,7 +20,7 @@ Waker::~Waker() {
 }
 
 void Waker::Run(uint64_t seen) {
-  // The worker can write the bell, and so could hide the destructor's ring.
+  // Bounded, since the worker can write the futex word and so hide the destructor's wake.
   const timespec limit{.tv_sec = 1};
   while (!stopping_) {
     SleepOn(bell_, seen, &limit);

@@ -8,7 +8,7 @@
 
 namespace expertd::proxy {
 
-/// Passes the board's futex on to eventfds. No one system call waits for both a futex and a NIC.
+/// Forwards wakes of the board's futex to eventfds, as no system call waits for a futex and a NIC.
 class Waker {
  public:
   Waker(Board& board, std::vector<int> eventfds);

@@ -41,11 +41,12 @@ class WindowAccess {
   /// Makes the NIC's writes visible although no signal follows them.
   void Reveal() { revealing_ = true; }
 
-  /// The NIC has written payload.
+  /// Notes that the NIC has written payload, which may need a flush.
   void Written() { unflushed_ = path_ == Path::kFlushed; }
   bool unflushed() const { return unflushed_; }
 
-  /// Once it has failed it always fails, and raises no signal.
+  /// Completes pending copies and flushes, then raises the held signals. After an error it always
+  /// fails, and raises no more signals.
   const absl::Status& Settle();
 
  private:
