@@ -89,7 +89,7 @@ absl::StatusOr<std::vector<Adapter>> Adapter::Open(const TransportOptions& optio
   std::map<std::string, Found> nics;
   absl::Status refusal;
   for (ibv_device* device : std::span(list.get(), list ? count : 0)) {
-    // iWARP and EFA have no reliable connections that can be made without their own managers.
+    // Skip iWARP, which connects only through a connection manager, and EFA, which has no RC.
     if (device->transport_type != IBV_TRANSPORT_IB) continue;
     const auto context = Own(library->open_device(device), library->close_device, "open a NIC");
     refusal.Update(context.status());
@@ -126,7 +126,7 @@ std::vector<std::string> Adapter::TakeEvents() const {
   for (ibv_async_event event; library->get_async_event(context.get(), &event) == 0;) {
     const ibv_event_type type = event.event_type;
     if (std::ranges::count(kOfPort, type) != 0) {
-      // The ports of one NIC share its context, so this may be another's.
+      // Name the port: a NIC's ports share its context, so the event may be for another port.
       events.push_back(
           absl::StrCat(library->event_type_str(type), " (port ", event.element.port_num, ")"));
     } else if (std::ranges::count(kFatal, type) != 0) {

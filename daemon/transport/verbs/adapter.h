@@ -11,7 +11,7 @@ struct Adapter {
   static absl::StatusOr<std::vector<Adapter>> Open(const TransportOptions& options,
                                                    const Whereabouts& whereabouts);
 
-  /// The troubles that the NIC has reported since the last call, and their ends. It never blocks.
+  /// The NIC's errors and recoveries since the last call. It never blocks.
   std::vector<std::string> TakeEvents() const;
 
   const Library* library;

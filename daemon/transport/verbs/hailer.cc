@@ -10,7 +10,7 @@ namespace {
 constexpr int kSendDepth = 64;
 constexpr int kReceiveDepth = 256;
 constexpr std::chrono::milliseconds kInterval{50};
-/// Both ends have it. A key with the top bit would need privileges.
+/// The Q_Key of both ends. One with the top bit set would need privileges.
 constexpr uint32_t kQueueKey = 0x65787074;
 
 enum Id : uint64_t { kSend, kReceive };

@@ -7,9 +7,9 @@
 
 namespace expertd::verbs {
 
-/// Tells peers by datagram that their queue pair here is connected. A packet to a queue pair that
-/// is not gets lost, and the NIC sends it again only after the timeout that outlasts a link's
-/// flap, which takes seconds.
+/// Tells peers, over a UD queue pair, that their RC queue pair here is connected. A packet to an
+/// unconnected queue pair is dropped, and is resent only after the retransmission timeout, which is
+/// seconds long in order to outlast a link flap.
 class Hailer {
  public:
   /// `adapter` outlives it.
@@ -18,12 +18,12 @@ class Hailer {
   Hailer(const Hailer&) = delete;
   absl::Status Open();
 
-  /// What peers call it by.
+  /// The number of the UD queue pair.
   uint32_t number() const { return pair_->qp_num; }
   absl::Status AddPeer(int peer, const Address& address, uint32_t number);
 
-  /// Returns whether the peer has hailed this rank. If not, it hails the peer, unless it has just
-  /// done so. Datagrams get lost, so the caller asks until it has heard of the peer in some way.
+  /// Returns whether the peer's datagram has come. If not, sends one to the peer, at a bounded
+  /// rate. Datagrams get lost, so the caller repeats this until it has heard from the peer.
   bool Exchange(int peer);
 
  private:

@@ -45,7 +45,7 @@ struct Library {
 #define EXPERTD_DECLARE(name) decltype(&::ibv_##name) name = nullptr;  // NOLINT
   EXPERTD_VERBS_FUNCTIONS(EXPERTD_DECLARE)
 #undef EXPERTD_DECLARE
-  // The header wraps these two.
+  // verbs.h wraps these two in a macro or an inline function, so they are declared by hand.
   int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*) = nullptr;
   decltype(&::_ibv_query_gid_table) query_gid_table = nullptr;
 };

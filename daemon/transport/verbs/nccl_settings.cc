@@ -15,7 +15,7 @@ namespace expertd::verbs {
 
 NcclSettings ReadNcclSettings() {
   NcclSettings settings;
-  // The first value of each counts.
+  // The first value found for a variable wins.
   const auto take = [&](absl::string_view line) {
     if (!absl::StartsWith(line, "NCCL_IB_")) return;
     const std::pair<std::string, std::string> setting =

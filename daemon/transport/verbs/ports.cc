@@ -42,7 +42,7 @@ const Gid* ChooseGid(const Port& port, int index, const std::string& host) {
   return best;
 }
 
-/// Drops the ports that lead elsewhere than to the fabric, such as a host's front end.
+/// Drops the ports that are not on the RDMA fabric, such as a host's front-end network.
 void KeepFabric(std::vector<Route>& routes) {
   // A port that is up but was never given an address leads nowhere.
   const auto unaddressed = [](const Route& route) {
@@ -58,7 +58,7 @@ void KeepFabric(std::vector<Route>& routes) {
   std::erase_if(routes,
                 [&](const Route& route) { return route.port.ethernet != (lead_of_ethernet > 0); });
 
-  // A near port that has trained at half its rate still beats one across the host's PCIe.
+  // Keep ports at half the top rate: a near one still beats a faster one across the host's PCIe.
   double top = 0;
   for (const Route& route : routes) top = Max(top, route.port.rate);
   std::erase_if(routes, [&](const Route& route) { return route.port.rate < top / 2; });
@@ -78,7 +78,7 @@ std::vector<Route> Nearest(std::vector<Route> routes, const Whereabouts& whereab
   return nearest;
 }
 
-/// -1 stands for a GID that is not named, and 0 for the rest.
+/// Where a setting is not given, `gid_index` is -1 and the others are 0.
 struct Numbers {
   int nics;
   int port;

@@ -52,8 +52,8 @@ struct Route {
 };
 
 /// The rank's share of the working ports nearest its GPU, or without a GPU the one that has the
-/// daemon's address, each with its best RoCE v2 GID. There is at least one. It reads the options of
-/// RouteOptions(), and takes from `nccl` what they leave open.
+/// daemon's address, each with its best RoCE v2 GID. There is at least one. The options of
+/// RouteOptions() come first, and `nccl` fills in what they leave open.
 absl::StatusOr<std::vector<Route>> ChooseRoutes(std::span<const Port> ports,
                                                 const TransportOptions& options,
                                                 const Whereabouts& whereabouts,

@@ -10,13 +10,13 @@
 namespace expertd::verbs {
 namespace {
 
-/// Soft-RoCE takes 7 for no limit.
+/// Not the maximum of 7, which Soft-RoCE takes to mean no limit.
 constexpr uint8_t kRetries = 6;
-/// A longer wait would stall a link for too long over one lost packet. It is NCCL's default.
+/// NCCL's default. A longer timeout would stall a link too long over one lost packet.
 constexpr uint8_t kMaxExponent = 20;
 constexpr uint8_t kLeastExponent = 16;
 constexpr std::chrono::nanoseconds kTimeoutUnit{4096};
-/// A peer that is out of receives is tried again every 0.32 ms, until the proxy gives it up.
+/// After an RNR NAK the sender retries every 0.32 ms, until the proxy gives the link up.
 constexpr uint8_t kNotReadyDelay = 10;
 constexpr uint8_t kEndlessRetries = 7;
 

@@ -7,7 +7,7 @@ namespace expertd::verbs {
 
 /// What an endpoint address says of a port.
 struct Address {
-  /// `first_packet` is random, so that no packet of an earlier connection is taken for a new one.
+  /// `first_packet`, the PSN, is random, so that no packet of an earlier connection is accepted.
   static Address Of(const Route& route);
 
   GidBytes gid;
@@ -19,17 +19,17 @@ struct Address {
 };
 
 ibv_ah_attr PathTo(const Route& route, const Address& peer);
-/// For the same path. On RoCE the kernel looks for the next hop, which can take a second.
+/// An address handle for PathTo(). On RoCE, resolving the next hop can take the kernel a second.
 absl::StatusOr<Owned<ibv_ah>> HandleTo(const Adapter& adapter, const Address& peer);
 
-/// A packet is sent again after 4 µs times 2 to this power. Unless the route names it, the NIC
-/// tries for as long as the group would wait for a link, but at most for about 30 s.
+/// The queue pair's retransmission timeout, as 4 µs times 2 to this power. Unless the route sets
+/// it, the retries last as long as the group would wait for a link, but at most about 30 s.
 uint8_t TimeoutExponent(const Route& route, const Board& board);
 
-/// Takes a new reliable queue pair to the state in which it sends. `number` is the peer's.
+/// Takes a new RC queue pair to RTS. `number` is that of the peer's queue pair.
 absl::Status Connect(const Adapter& adapter, ibv_qp* pair, const Address& own, const Address& peer,
                      uint32_t number, uint8_t timeout_exponent);
-/// The same for one that sends datagrams.
+/// Takes a new UD queue pair to RTS.
 absl::Status StartDatagrams(const Adapter& adapter, ibv_qp* pair, uint32_t queue_key);
 
 }  // namespace expertd::verbs

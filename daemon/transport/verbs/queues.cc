@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kSendDepth = 128;
 constexpr int kReceiveDepth = 2048;
-/// Over all peers. Each write can fail, and the completion queue must hold them all.
+/// The limit over all peers. Each write can fail, and the completion queue must hold all errors.
 constexpr size_t kMaxInFlight = 8192;
 constexpr int kBatch = 64;
 /// Enough for a note.
@@ -82,7 +82,7 @@ int Queues::PostReceives(int count) {
   return ibv_post_srq_recv(receives_.get(), requests, &refused);
 }
 
-/// The batch takes one doorbell, and asks for one completion.
+/// Posts a batch of WQEs with one doorbell. Only the last is signalled.
 size_t Queues::Post(int rank, std::span<const proxy::Write> writes) {
   Peer& peer = peers_[rank];
   if (peer.failed) return writes.size();
@@ -129,7 +129,7 @@ int Queues::Harvest() {
   for (const ibv_wc& completion : std::span(completions, Max(count, 0))) {
     const bool ok = completion.status == IBV_WC_SUCCESS;
     if (completion.wr_id == kReceiveId) {
-      // The peer whose write has failed hears of it.
+      // A failed receive needs no report here, since the sender gets an error of its own.
       if (ok) pending_.tags.push_back(be32toh(completion.imm_data));
       unheard_.erase(completion.qp_num);
       ++receives;
@@ -146,7 +146,7 @@ int Queues::Harvest() {
   return count;
 }
 
-/// Only the first error has the cause. The NIC then flushes the rest of the queue.
+/// Only a queue pair's first error has the cause. The rest are WQEs that the NIC flushes.
 void Queues::Fail(int peer, std::string cause) {
   if (peer >= 0 && std::exchange(peers_[peer].failed, true)) return;
   pending_.failures.push_back({peer, std::move(cause)});
@@ -167,7 +167,7 @@ bool Queues::PrepareToSleep() {
     library_.ack_cq_events(queue, 1);
   }
   if (ibv_req_notify_cq(completions_.get(), 0) != 0) Fail(-1, "its completion queue has failed");
-  // What came before that request raises no event.
+  // Completions from before the queue was armed raise no event, so poll once more.
   return Harvest() <= 0 && pending_.tags.empty();
 }
 

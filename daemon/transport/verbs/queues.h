@@ -19,8 +19,8 @@ struct PairNumbers {
   uint32_t hailer;
 };
 
-/// One thread's queue pairs on one NIC, with one completion queue and one receive queue for all of
-/// them. A write's tag is its immediate data.
+/// One proxy thread's queue pairs on one NIC, with one completion queue and one shared receive
+/// queue. A write's tag is its immediate data.
 class Queues final : public proxy::Channel {
  public:
   /// `local` may be filled in later. Both it and `adapter` outlive the queues.

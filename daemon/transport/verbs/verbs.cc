@@ -38,7 +38,7 @@ class VerbsNic final : public proxy::Nic {
 
   absl::StatusOr<std::string> RegisterWindow(Backend& backend, std::byte* window, uint64_t begin,
                                              uint64_t end) override {
-    // Nobody reads payload before a later completion, so PCIe may carry it in any order.
+    // Relaxed ordering is safe, since nobody reads payload before a later completion.
     EXPERTD_ASSIGN_OR_RETURN(
         const Registration registration,
         Registration::OfWindow(adapter_, backend, window, begin, end, IBV_ACCESS_RELAXED_ORDERING));
