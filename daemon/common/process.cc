@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <csignal>
 #include <fstream>
 
 #include "absl/strings/str_format.h"
@@ -11,6 +12,10 @@
 namespace expertd {
 
 Fd OpenProcess(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
+
+void KillProcess(const Fd& process) {
+  syscall(SYS_pidfd_send_signal, process.get(), SIGKILL, nullptr, 0);
+}
 
 bool HasEnded(const Fd& process) {
   pollfd end{.fd = process.get(), .events = POLLIN};

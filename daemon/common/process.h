@@ -11,6 +11,8 @@ namespace expertd {
 
 /// A pidfd, which is not valid if there is no such process.
 Fd OpenProcess(pid_t pid);
+/// Sends SIGKILL through a pidfd.
+void KillProcess(const Fd& process);
 bool HasEnded(const Fd& process);
 /// Whether a signal or a debugger has stopped the process.
 bool IsStopped(pid_t pid);

@@ -34,7 +34,7 @@ bool Commit(int file, const std::string& bytes, uint32_t at, Index index) {
 }  // namespace
 
 absl::StatusOr<CheckpointFile> CheckpointFile::Create() {
-  Fd file(memfd_create("expertd-checkpoint file", MFD_CLOEXEC));
+  Fd file(memfd_create("expertd-checkpoint", MFD_CLOEXEC));
   if (!file.valid()) return absl::ErrnoToStatus(errno, "cannot create a checkpoint file");
   return CheckpointFile(std::move(file));
 }

@@ -119,7 +119,12 @@ void Children::KillOverdue() {
     const absl::MutexLock lock(&mutex_);
     for (auto& [pid, child] : children_) {
       if (child.kill_at > SteadyNow()) continue;
-      kill(pid, SIGKILL);
+      // Another process reaps an adopted engine, so its pid may already be someone else's.
+      if (child.process.valid()) {
+        KillProcess(child.process);
+      } else {
+        kill(pid, SIGKILL);
+      }
       killed.push_back(pid);
       child.kill_at = absl::InfiniteFuture();
     }
