@@ -224,6 +224,26 @@ TEST_F(ReportsTest, TheLossOfOneNodeAndTheHangOfARankOnAnotherAreNoPartition) {
   EXPECT_EQ(Side(2), "10100");
 }
 
+TEST_F(ReportsTest, OfTwoEpochsThatBeginAtOnceTheLaterMasksNobodyWhomTheEarlierHasCalled) {
+  for (GroupState& state : sites_) {
+    for (const int rank : state.own_ranks()) state.SetStage(rank, v1::STAGE_WAITING);
+  }
+  for (int site = 0; site < 3; ++site) Trade(site, (site + 1) % 3);
+  // Site 1 takes the lead, as only it knows that the operator has masked the ranks of site 0.
+  v1::Orders orders;
+  orders.set_stamp(1);
+  for (const int rank : {0, 1}) orders.add_barred(rank);
+  sites_[1].TakeOrders(orders);
+  for (const int site : {0, 1}) sites_[site].Enter(DueEpoch(sites_[site]).value_or(v1::Epoch()));
+  ASSERT_GT(sites_[0].epoch().number(), sites_[1].epoch().number());
+  sites_[1].SetStage(2, v1::STAGE_PREPARED);
+  sites_[1].Edit(2, [](v1::RankReport& own) { own.set_endpoint_address("of the earlier epoch"); });
+  Tell(0, 1);
+  ASSERT_EQ(sites_[1].epoch().number(), sites_[0].epoch().number());
+  EXPECT_FALSE(sites_[1].masked(2) || sites_[1].masked(3));
+  EXPECT_EQ(sites_[1].rank(2).endpoint_address(), "");
+}
+
 TEST_F(ReportsTest, ASupervisorThatHasStoodStillCountsOnNoNodeThatItHasNotHeardSince) {
   // Site 0 is lost while the supervisor of site 2 is stopped, and site 1 hears from neither.
   WriteOff(1, 0);

@@ -202,7 +202,10 @@ void GroupState::Enter(const v1::Epoch& epoch) {
   events_.set_resets(events_.resets() + 1);
   SetEpoch(epoch);
   for (int rank = 0; rank < ranks(); ++rank) {
-    if (!absent(rank) && (stage(rank) == v1::STAGE_WAITING || !is_own(rank))) {
+    // Two sites can begin epochs at once. A rank that the earlier one has called is not behind: its
+    // meeting fails, and tries again.
+    const bool in_reset = stage(rank) == v1::STAGE_WAITING || stage(rank) < v1::STAGE_RUNNING;
+    if (!absent(rank) && (in_reset || !is_own(rank))) {
       // What a peer says of this epoch will replace this guess.
       SetStage(rank, v1::STAGE_CALLED);
     } else if (stage(rank) <= v1::STAGE_RUNNING && is_own(rank)) {
