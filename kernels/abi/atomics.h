@@ -7,12 +7,12 @@
 
 namespace expertd {
 
-/// Who shares a word. The host makes no difference between them.
+/// Which threads share a word. Host code treats both scopes alike.
 enum class Scope { kGpu, kSystem };
 
-// On the GPU these words are always in global memory. libcu++ cannot be told so: each of its
-// atomics also tests for shared memory, and none is a reduction, which needs no reply from across a
-// link.
+// On the GPU these words are always in global memory. libcu++ cannot be told so, and tests each
+// address for shared memory. It also offers no reduction (`red`), which unlike an atomic needs no
+// reply from across a link.
 #ifdef __CUDA_ARCH__
 #define EXPERTD_ATOMIC(host, operation, rest, ...)                     \
   if constexpr (kScope == Scope::kGpu) {                               \
@@ -73,7 +73,7 @@ EXPERTD_HD void AddRelease(uint64_t& word, uint64_t value) {
                  "red.release", ".add.u64 [%0], %1;", : : "l"(&word), "l"(value));
 }
 
-// These two raise a word to `value`, and leave a larger one as it is.
+// RaiseRelaxed() and RaiseRelease() are an atomic maximum of `word` and `value`.
 
 #ifndef __CUDA_ARCH__
 inline void RaiseOnHost(std::atomic_ref<uint64_t> atom, uint64_t value, std::memory_order order) {
@@ -153,7 +153,7 @@ EXPERTD_HD void StoreAlike(Word& word, std::type_identity_t<Word> value) {
 #endif
 }
 
-/// Loads a word that another lane's kernel may be storing.
+/// Loads a word that the kernel of the group's other lane may be storing.
 EXPERTD_HD int32_t LoadAlike(int32_t& word) {
 #ifdef __CUDA_ARCH__
   return static_cast<volatile int32_t&>(word);

@@ -25,11 +25,11 @@ struct Board {
   struct Lane {
     /// The last operation that this rank has published, by PackProgress; 0 before the first.
     uint64_t posted;
-    /// 1 + a rank for which this one has waited long and still waits, or 0.
+    /// 1 + the rank that this rank is awaiting in a slow wait, or 0.
     uint64_t waiting_for;
-    /// How long that wait has lasted. It stands still if the rank is stopped in it.
+    /// How long that wait has lasted. The value stops growing if the waiting rank is stopped.
     uint64_t waited_ns;
-    /// In a relayed group: the last operation of which this rank has sent all, by PackProgress.
+    /// In a relayed group: the last operation whose sends are all posted, by PackProgress.
     uint64_t finished;
   };
 
@@ -48,7 +48,7 @@ struct Board {
   /// An Abort.
   uint64_t abort;
   /// One bit for each rank that will post nothing more. Under the policy `mask` kernels go on
-  /// without it, so a host sets the rank's own `abort` before it sets this bit anywhere.
+  /// without such a rank, so a host sets that rank's `abort` before it sets this bit anywhere.
   uint64_t gone[kMaxRanks / 64];
   /// Nonzero while the engine wants its persistent kernels to park.
   uint64_t draining;
@@ -56,14 +56,14 @@ struct Board {
   uint64_t failures_taken;
   /// How many ranks wait for a reset.
   uint64_t waiting;
-  /// A bit for each doorbell that has been rung, by NoteRinging(). A futex. A reset leaves it
-  /// alone, since a graph rings again without its host.
+  /// A bit for each doorbell that has been rung, set by NoteRinging(). The word is a futex. A reset
+  /// keeps it, since a CUDA graph's replay rings without calling NoteRinging().
   uint64_t doorbells_used;
   /// Text that explains `verdict`, written before it. It need not end in a zero.
   char detail[256];
 
-  /// A thread of the worker counts it up, and it is 0 where there is none. No kernel reads its
-  /// line.
+  /// The worker's heartbeat: a thread counts it up, and it is 0 without such a thread. No kernel
+  /// reads this cache line.
   alignas(64) uint64_t pulse;
 
   // Written by kernels.

@@ -123,7 +123,8 @@ EXPERTD_HD Fault CheckRoom(const View& view, const Command& command, const Geome
     const uint64_t need = geometry.slot.bytes(1, geometry.round_rows(command));
     return {Cause::kSlotTooSmall, -1, 0, have, static_cast<int64_t>(need)};
   }
-  // Ranks that differ on who is missing could differ on the number of rounds.
+  // Under the policy `mask` a batch must fit one round, since ranks that disagree on who is missing
+  // could disagree on the number of rounds.
   const bool masks = view.layout.masks() && command.op != Op::kCount;
   if (!masks && command.phase == Phase::kBoth && command.starts == 0) return {};
   if (command.shape.max_tokens == 0) {
@@ -248,15 +249,14 @@ EXPERTD_HD Fault CheckBuffer(const BufferNeed& need, Buffer buffer, uint64_t val
 EXPERTD_HD Region RegionOf(uint64_t reference, const Region* regions, uint64_t region_count) {
   const uint64_t index = reference >> kOffsetBits;
   if (index >= region_count) return {};
-  // Another thread has mapped the region. The ring follows that by way of the worker's process,
-  // where ThreadSanitizer cannot see it.
+  // Another thread of the engine has mapped the region. The doorbell is rung after that, but the
+  // ordering passes through the worker's process, where ThreadSanitizer cannot see it.
   const uint64_t& address = regions[index].address;
   return {kOnGpu ? LoadRelaxed<Scope::kGpu>(address) : LoadAcquire(address),
           LoadRelaxed<Scope::kGpu>(regions[index].bytes)};
 }
 
-/// Turns a reference into an address in its `region`. A buffer of which nothing is needed becomes
-/// 0.
+/// Turns a reference into an address in its `region`, or into 0 if no bytes are needed.
 EXPERTD_HD Fault ResolveBuffer(const BufferNeed& need, Buffer buffer, const Region& region,
                                uint64_t& value) {
   if (value == 0 || need.bytes == 0) {

@@ -85,15 +85,16 @@ struct Command {
   int32_t tag;
   uint8_t whole_weights;
   uint8_t after_count;
-  /// Nonzero if an output of a fused call overlaps rows that the call sends. All of those must then
-  /// have left before the first output is written. SettleOverlaps() sets it.
+  /// Nonzero if an output of a fused call overlaps rows that the call sends. All those rows must
+  /// then be sent before the first output is written. SettleOverlaps() sets this.
   uint8_t in_place;
-  /// Nonzero in a low-latency command of Phase::kBoth that stands for a send half. It sends as that
-  /// half does, and goes on to receive only if its peers are there. See low_latency/going_on.h.
+  /// Nonzero in a low-latency command of Phase::kBoth that stands for a send half. The kernel
+  /// sends, and goes on to receive only if the peers are on time. See low_latency/going_on.h.
   uint8_t starts;
-  /// 0. Commands are compared by their bytes, so they have no holes.
+  /// Always 0. Commands are compared bytewise, so the struct must have no padding.
   uint8_t reserved[4];
-  /// References on the way to an engine, and addresses in a command that is run. 0 is none.
+  /// MakeReference() values on the way to an engine, and addresses once the command runs. 0 means
+  /// no buffer.
   uint64_t buffers[kBuffers];
 
   template <class T = std::byte>

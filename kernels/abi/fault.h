@@ -35,8 +35,8 @@ enum class Cause : int32_t {
   kPoisonedHandle,  ///< The handle on `rank` is from a dispatch that failed.
   kPipeMismatch,    ///< `rank` sent `found` bytes to a receive of `wanted`.
   kPeerMasked,      ///< `rank`, the other end of a pipeline, is masked.
-  kUndispatched,  ///< Token `subject` of `rank` has the id `found` in combine, and had not before.
-  kInPlaceCombine,  ///< As kInPlaceRounds, which only the handle on `rank` could tell.
+  kUndispatched,    ///< Token `subject` of `rank` has the id `found` only in the combine.
+  kInPlaceCombine,  ///< As kInPlaceRounds, but found from the handle on `rank`.
 
   // Failures that break the group. `subject` is the rank that found them.
   kTimeout,       ///< `rank` was awaited for `found` milliseconds.

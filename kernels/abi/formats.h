@@ -13,7 +13,7 @@ enum class Where : int32_t {
   kOutbox,
   /// In the source's heap. The source waits for the reader's credit.
   kZeroCopy,
-  /// In the input of the command itself. Only a rank's publication to itself says this.
+  /// In the command's own input. Only a rank's publication to itself has this value.
   kOwn,
   /// In the reader's inbox, for a low-latency step that has failed. The reader empties it.
   kInbox,
@@ -56,7 +56,7 @@ struct alignas(16) Header {
   uint64_t step;
   Agreement agreement;
   Extent extent;
-  /// Set if the source could not do its part. Then `extent.where` alone means anything.
+  /// Set if the source could not do its part. Of `extent`, only `where` is then valid.
   Fault fault;
 };
 
@@ -108,7 +108,7 @@ struct alignas(16) HandleHeader {
   int32_t largest_batch;
   /// Names the dispatch that filled the handle, the same on all ranks; 0 if that failed.
   int32_t dispatch;
-  /// Control::origin at that time, which tells apart dispatches that have the same name.
+  /// Control::origin at the dispatch. It tells apart equal names from other groups or epochs.
   int32_t origin;
   /// Expanded layout: where the rows in use end, and the dispatch's alignment.
   int32_t rows;

@@ -5,16 +5,16 @@
 
 namespace expertd {
 
-/// An expert-layout dispatch of up to this many tokens pushes, which saves a dependent crossing. A
-/// larger one writes each row once, to its outbox.
+/// An expert or expanded dispatch of up to this many tokens pushes rows to their readers, which
+/// saves a dependent crossing of the link. A larger dispatch writes each row once, to its outbox.
 constexpr int kMaxPushedTokens = 256;
 
-/// An expert-layout combine of larger batches than this fetches the weights and sums early. That
-/// costs a crossing, and saves more than it costs by sending fewer rows.
+/// Above this batch size, a combine in the expert or expanded layout fetches the owners' weights
+/// and sums early. The fetch costs a crossing of the link, but sending fewer rows saves more.
 constexpr int kMaxUnsummedTokens = 16;
 
-/// The low-latency protocol takes no shape with a larger `max_tokens`. In the token and expanded
-/// layouts such a shape is for prefill, which gains more from bulk copies and from rows in place.
+/// The largest `max_tokens` of the low-latency protocol. The token and expanded layouts have the
+/// lower limit: their large shapes are for prefill, which gains more from TMA and zero-copy.
 constexpr int kMaxLowLatencyTokens = 4096;
 constexpr int kMaxLowLatencyPackedTokens = 1024;
 
@@ -120,7 +120,7 @@ EXPERTD_HD int UnsummedRows(const Shape& shape, int ranks) {
 }
 
 struct Geometry {
-  /// Whether the command takes the protocol of kernels/low_latency/. Only that uses `inbox`.
+  /// Whether the command takes the low-latency protocol, which alone uses `inbox`.
   bool low_latency;
   InboxLayout inbox;
   ExpertMap experts;
@@ -148,7 +148,7 @@ struct Geometry {
   int32_t unsummed_rows;
   /// Whether a whole batch of unsummed rows fits a slot.
   bool unsummed_fits;
-  /// For publications to other ranks.
+  /// Where this rank puts the rows that it publishes to other ranks.
   Where where;
   int32_t round_tokens;
 
@@ -190,8 +190,8 @@ struct Geometry {
     return g;
   }
 
-  /// The one choice between the two protocols. It rests only on what all ranks of an operation give
-  /// alike, so ranks that choose differently have a disagreement to report.
+  /// Chooses between the low-latency and high-throughput protocols, only by arguments that all
+  /// ranks must give alike. So ranks that choose differently always have a mismatch to report.
   EXPERTD_HD bool ChoosesLowLatency(const View& view, const Command& command) {
     const Shape& shape = command.shape;
     const WindowLayout& window = view.layout;
@@ -203,7 +203,8 @@ struct Geometry {
     const bool combine = command.op == Op::kCombine;
     if (!combine && (command.reuse_handle != 0 || shape.format == Format::kCastNvfp4)) return false;
     inbox = InboxLayout::For(view, command, experts.count(view.rank), row_bytes, scale_words);
-    // A combine sends every row wherever the other protocol could, and must if it rounds once.
+    // A combine needs room for unsummed rows whenever the high-throughput protocol could send them,
+    // and always if it rounds once.
     const int rows = combine && unsummed_fits ? unsummed_rows : round_rows(command);
     return inbox.packets_end <= inbox.marked && shape.max_tokens * shape.topk < 1 << 16 &&
            inbox.slot_holds(window, int64_t{shape.max_tokens} * rows) &&
@@ -240,13 +241,13 @@ struct Geometry {
     low_latency ? inbox.ShareOut(command, view.ranks(), blocks) : LendIfInWindow(view, command);
   }
 
-  /// Lets peers read the rows in place if they can.
+  /// Chooses zero-copy if the command allows it and its rows lie in the window's heap.
   EXPERTD_HD void LendIfInWindow(const View& view, const Command& command) {
     const bool reads_in_place =
         command.shape.layout == Layout::kToken ||
         (command.shape.layout == Layout::kExpanded && where == Where::kOutbox);
     if (!reads_in_place || command.phase != Phase::kBoth || view.layout.relayed()) return;
-    // A masked rank would take its rows back while others read them.
+    // A masked rank could reuse its buffer while peers still read it.
     if (view.layout.masks()) return;
     if (command.in_place != 0) return;
     const auto in_heap = [&](Buffer buffer, uint64_t bytes) {

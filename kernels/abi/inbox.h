@@ -6,16 +6,16 @@
 
 namespace expertd {
 
-/// A warp moves this many units of a row with one instruction, one in each lane: a piece.
+/// A piece is the units of a row that a warp moves with one instruction, one for each warp lane.
 constexpr int kPieceUnits = 32;
 
-/// A warp has a run of so many pieces of a row in flight.
+/// A run is the pieces of a row that a warp has in flight at once. These are its lengths, by task.
 struct RunPieces {
   static constexpr int kCast = 2;
   static constexpr int kCopy = 4;
   static constexpr int kDeliver = 4;
   static constexpr int kReturn = 4;
-  /// The same in the token layout, which has one row for an entry.
+  /// kReturn for the token layout, which has only one row for an entry.
   static constexpr int kPush = 8;
   static constexpr int kSum = 2;
 };
@@ -23,17 +23,18 @@ struct RunPieces {
 /// The warps of a block that runs the protocol on a GPU.
 constexpr int kLowLatencyWarps = 16;
 
-/// How a row is cut into spans, each for one warp. Those of its values come first, and then any of
-/// a piece each.
+/// How a row is cut into spans, each moved by one warp. The spans of the row's values come first.
+/// Any further spans, for its scales, are one piece each.
 struct Spans {
-  /// In each span of the values: a whole number of runs.
+  /// The units in each span of values: a whole number of runs.
   int32_t units;
   int32_t of_values;
   int32_t count;
   Divisor by_count;
 
-  /// As many as give each warp one, but kLeast if the row has so many runs. A warp plans once for
-  /// a span, so long ones take fewer instructions, and short ones share out unequal rows better.
+  /// Aims for one span for each of the row's warps, and for at least kLeast if the row has so many
+  /// runs. A warp plans once for a span, so long spans take fewer instructions, while short spans
+  /// balance unequal rows better.
   EXPERTD_HD static Spans For(int value_units, int pieces, int more, int warps_for_row) {
     constexpr int kLeast = 7;
     const int runs = CeilDiv(value_units, pieces * kPieceUnits);
@@ -54,15 +55,14 @@ struct InboxLayout {
   /// The address of the rank's own LaneControl, and that of rank 0.
   uint64_t control;
   uint64_t first_control;
-  /// In steps of parity 0: the inbox that rank 0 writes here, and the one that this rank writes
-  /// there.
+  /// At parity 0: rank 0's inbox in this window, and this rank's inbox in rank 0's window.
   uint64_t from;
   uint64_t to;
-  /// The same for the rows of the slot that this rank writes, and the bytes to the other parity's.
+  /// The rows of this rank's slot in rank 0's window, and the bytes to the other parity's slot.
   uint64_t to_slot;
   uint64_t slot_parity_bytes;
-  /// The units from a marked unit of rank 0 to its twin in the slot, and how many more there are
-  /// for each later inbox.
+  /// The distance in units from a marked unit of rank 0 to its twin (the same place in the slot),
+  /// and how much that distance grows with each later inbox.
   int64_t to_twin;
   int64_t twin_step;
   /// The bytes from one source's inbox to the next one's, and to its own of the other parity.
@@ -127,8 +127,7 @@ struct InboxLayout {
     return inbox;
   }
 
-  /// Cuts the rows for a grid of so many blocks. It takes the peers' batches to be like this
-  /// rank's.
+  /// Cuts rows into spans for a grid of `blocks`, assuming that peers have batches of this size.
   EXPERTD_HD void ShareOut(const Command& command, int ranks, int blocks) {
     const int tokens = Max(command.tokens, 1);
     const int scales = CeilDiv(scale_units, kPieceUnits);
@@ -150,12 +149,12 @@ struct InboxLayout {
         Spans::For(value_units, RunPieces::kDeliver, Max(scales, 1), warps(1, tokens * ranks));
   }
 
-  /// How many blocks move rows, if `busy` others have tasks of their own and can be spared.
+  /// How many blocks move rows. The `busy` blocks have other tasks, and a large grid spares them.
   EXPERTD_HD static int Movers(int blocks, int busy) {
     return blocks >= 6 * busy ? blocks - busy : blocks;
   }
 
-  /// Whether a slot holds so many rows, for a batch that the marked part does not.
+  /// Whether a slot holds `rows` rows. A batch too large for the marked part goes through the slot.
   EXPERTD_HD bool slot_holds(const WindowLayout& window, int64_t rows) const {
     return kHeaderBytes + rows * row_stride * sizeof(Unit) <= window.slot_bytes;
   }

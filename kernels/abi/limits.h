@@ -21,8 +21,8 @@ constexpr int kMaxCapacity = kMaxTokens * kMaxNodeRanks;
 constexpr int64_t kMaxStride = int64_t{1} << 26;
 constexpr int kMaxSms = 256;
 constexpr int kLanes = 2;
-/// An engine's region table has an unused entry 0, the heap, the buffers that a worker has
-/// registered, and from here on those that its library shares by itself.
+/// An engine's region table has an unused entry 0, the heap, the worker's registered buffers, and
+/// from this index on the allocations that libexpertd shares automatically.
 constexpr int kFirstSharedRegion = 1024;
 /// The most allocations that a library keeps shared. As many again may be waiting to be closed.
 constexpr int kMaxSharedAllocations = 2048;

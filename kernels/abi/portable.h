@@ -8,8 +8,8 @@
 #define EXPERTD_HD __host__ __device__ __forceinline__
 /// For failure paths, which should stay out of the instruction cache.
 #define EXPERTD_COLD inline __host__ __device__ __noinline__ __attribute__((cold))
-/// Follows the parameters of a lambda that holds a whole operation. As a function of its own it
-/// would keep team and context in local memory, and CUDA 13.0 has compiled that wrongly.
+/// Follows the parameters of a lambda that holds a whole operation. If not inlined, the lambda
+/// would keep team and context in local memory, which CUDA 13.0 miscompiles.
 #define EXPERTD_INLINED __attribute__((always_inline))
 #else
 #define EXPERTD_INLINED
@@ -19,8 +19,8 @@
 
 #ifdef __CUDA_ARCH__
 #define EXPERTD_UNROLL _Pragma("unroll")
-/// Most loops run once or twice. A small operation's time goes into fetching its instructions, and
-/// the compiler's unrolling would triple those.
+/// Most loops run once or twice. Instruction fetch is a large part of a small operation's time, and
+/// the compiler's unrolling would triple the instructions.
 #define EXPERTD_ROLLED _Pragma("unroll 1")
 #else
 #define EXPERTD_UNROLL
@@ -77,7 +77,7 @@ EXPERTD_HD int BitWidth(uint32_t value) {
 #endif
 }
 
-/// a / b, for a below 2^16. A GPU has no integer division, and this takes a fifth of its stand-in.
+/// a / b, for a below 2^16. A GPU emulates integer division, at five times the cost of this.
 EXPERTD_HD int SmallQuotient(int a, int b) {
 #ifdef __CUDA_ARCH__
   return static_cast<int>(__fdividef(static_cast<float>(a) + 0.5F, static_cast<float>(b)));
@@ -102,7 +102,7 @@ struct Divisor {
 /// The bits below `index`, which is less than 32.
 EXPERTD_HD constexpr uint32_t BitsBelow(int index) { return (uint32_t{1} << index) - 1; }
 
-/// The same for any `index`: none if it is negative, and all from 32 on.
+/// BitsBelow() for any `index`: no bits if it is negative, and all bits from 32 on.
 EXPERTD_HD uint32_t BitsBelowAny(int index) {
 #ifdef __CUDA_ARCH__
   return __funnelshift_lc(~0U, 0, Max(index, 0));
@@ -116,13 +116,13 @@ EXPERTD_HD constexpr bool InRange(int64_t index, int64_t limit) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(limit);
 }
 
-/// The same in half the instructions.
+/// InRange() for 32-bit values, in half the instructions.
 EXPERTD_HD constexpr bool InRange32(int32_t index, int32_t limit) {
   return static_cast<uint32_t>(index) < static_cast<uint32_t>(limit);
 }
 
-/// Tells a GPU's compiler that the address is in global memory. It cannot know that of one which it
-/// has read from shared memory, and would take each store there to change shared memory too.
+/// Tells nvcc that the address is in global memory. It cannot know that of a pointer loaded from
+/// shared memory, and would assume that each store through the pointer may change shared memory.
 template <class T>
 EXPERTD_HD T* InGlobalMemory(T* address) {
 #ifdef __CUDA_ARCH__

@@ -7,7 +7,7 @@ namespace expertd {
 
 /// One command that has ended. Times are on the clock of the device that ran it.
 struct alignas(32) Record {
-  /// Each half ends in the low bits of the record's number, so a reader knows a torn copy.
+  /// Both halves of a record end in a tag, the low bits of its number, which exposes a torn copy.
   static constexpr int kTagBits = 16;
 
   uint64_t began_ns;
@@ -49,7 +49,7 @@ struct RecordStart {
   uint64_t began_ns;
 };
 
-/// It lies in a rank's window, where a write costs a kernel least, and outlasts a reset.
+/// A rank's records. They lie in its window, where a kernel writes cheaply, and outlast a reset.
 struct Records {
   static constexpr int kKept = 4096;
   static constexpr int kOps = 8;

@@ -9,7 +9,7 @@ namespace expertd {
 constexpr int kRingsOfLane = 4;
 constexpr int kRings = kLanes * kRingsOfLane;
 
-/// All that a lane sends to one peer takes one ring, which keeps it in order.
+/// All that a lane sends to one peer goes through one ring, and so stays in order.
 EXPERTD_HD constexpr int RingFor(int lane, int peer) {
   return lane * kRingsOfLane + peer % kRingsOfLane;
 }
@@ -39,7 +39,7 @@ struct NetRing {
   uint64_t quieted;
   /// Nonzero while the ring's thread sleeps, or is about to. See WakeProxy().
   alignas(64) uint64_t asleep;
-  /// A futex. The first ring's serves all of them.
+  /// The futex on which proxy threads sleep. Only the first ring's is used, for all rings.
   uint64_t bell;
   alignas(64) RingEntry entries[kEntries];
   /// The ring's share of the signals from other nodes. See ProxySignal().
@@ -49,7 +49,7 @@ struct NetRing {
 /// The kernels' side of a ring, in the window, where atomics are cheap.
 struct RingCursor {
   alignas(128) uint64_t reserved;
-  /// A value that NetRing::taken has had.
+  /// A cached value of NetRing::taken, which may be behind.
   uint64_t taken;
 };
 

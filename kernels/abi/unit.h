@@ -9,9 +9,9 @@ struct alignas(16) Unit {
   uint32_t words[4];
 };
 
-// PTX makes a relaxed access of the scalar type .b128 atomic, at system scope too, from sm_70 on.
-// It promises that of no vector type and of nothing wider. A host has no such access, so there the
-// first eight bytes, which say whether the unit has arrived, are stored last and loaded first.
+// PTX makes a relaxed .b128 access atomic, at system scope too, from sm_70 on. It makes no such
+// promise for vector types or anything wider. A host has no 16-byte atomic access, so there the
+// first eight bytes, which show that the unit has arrived, are stored last and loaded first.
 
 EXPERTD_HD void StoreUnit(Unit& to, Unit unit) {
   const uint64_t low = unit.words[0] | uint64_t{unit.words[1]} << 32;

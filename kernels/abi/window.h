@@ -11,7 +11,7 @@ namespace expertd {
 /// has read all of step n, so that flag is the credit which frees the slots for step n + 2.
 constexpr int kDepth = 2;
 
-/// What the blocks of one kernel add to a counter in all, however many they are.
+/// The total that a kernel's blocks add to a counter, whatever their number.
 constexpr uint64_t kWhole = kMaxSms;
 
 /// One block's part of kWhole.
@@ -30,12 +30,11 @@ EXPERTD_HD constexpr uint64_t ProgressAfter(uint64_t step, int tokens) {
   return step * (2 * kMaxTokens) + tokens + 1;
 }
 
-/// A flag has at least this value once its source is masked, and so passes for complete in any
-/// step.
+/// A masked source's flag has at least this value, and so reads as complete in every step.
 constexpr uint64_t kMaskedFlag = uint64_t{1} << 63;
 
-/// A lane has a persistent kernel for each protocol. The low-latency one needs an SM's memory as
-/// cache, and the other needs it as shared memory, so no one kernel could do both well.
+/// A lane has a persistent kernel for each protocol. The low-latency kernel needs an SM's memory as
+/// L1 cache and the high-throughput kernel as shared memory, so one kernel could not do both well.
 enum Protocol : int32_t { kHighThroughput, kLowLatency, kProtocols };
 
 /// The way from a worker's stream to one persistent kernel. See doorbell.h.
@@ -43,8 +42,8 @@ struct Doorbell {
   static constexpr int kWords = sizeof(Command) / sizeof(uint32_t);
   static constexpr int kGenerationBits = 48;
 
-  /// The generation of the kernel that serves the next command, and above it the low bits of how
-  /// many commands have been rung.
+  /// The low bits are the generation of the kernel that serves the next command. The high bits
+  /// count the commands that have been rung, and wrap.
   alignas(128) uint64_t bell;
   /// The kernel of generation n waits for this to reach n.
   alignas(128) uint64_t wake;
@@ -57,15 +56,15 @@ struct Doorbell {
 /// What the blocks of a persistent kernel have added to Doorbell::done for one command. The low 24
 /// bits of that word count commands, as the bell counts rings, and the other parts lie above them.
 struct Headway {
-  /// Each block adds its ShareOfWhole() of these: when it begins the command, and if that `starts`,
-  /// when it no longer reads the inputs. At the end it adds its share of 1.
+  /// Each block adds its ShareOfWhole() times kBegun when it begins a command, times 1 when it ends
+  /// the command, and in a command that `starts`, times kSent once it has read the inputs.
   static constexpr uint64_t kBegun = uint64_t{1} << 24;
   static constexpr uint64_t kSent = kBegun << 9;
-  /// Added at the end by each block that has left the receive half of such a command undone, and by
-  /// each that has refused the command.
+  /// At a command's end, a block adds kHalted if it has left the receive half undone, and kRefused
+  /// if it has refused the command.
   static constexpr uint64_t kHalted = kSent << 9;
   static constexpr uint64_t kRefused = kHalted << 9;
-  /// Added by one block once it is certain that none will halt.
+  /// Added by one block once it is certain that no block will halt.
   static constexpr uint64_t kGoesOn = kRefused << 9;
 
   uint64_t added;
@@ -79,11 +78,11 @@ struct Headway {
   EXPERTD_HD bool goes_on() const { return added >= kGoesOn; }
 };
 
-/// A command that `starts`, from its doorbell kernel to that of its receive half.
+/// What the doorbell kernel of a command that `starts` leaves for that of its receive half.
 struct Started {
   /// Ringing::fingerprint, or 0 if the lane has no such command.
   uint64_t fingerprint;
-  /// Doorbell::done and the lane's sequence number, as they were before it.
+  /// Doorbell::done and the lane's sequence number, as they were before the command.
   uint64_t done;
   uint64_t sequence;
 };
@@ -102,20 +101,19 @@ struct Awaits {
 struct alignas(32) LaneState {
   /// The number of the next operation, which is what users see.
   uint64_t sequence;
-  /// The number of the next step. An operation takes one step for each round. It starts below
-  /// kFirstSteps, which leaves room beside it in a word.
+  /// The number of the next step. An operation takes one step for each round. The count starts
+  /// below kFirstSteps, so that it can share a word with other fields.
   uint64_t step;
-  /// Operations whose rows peers have read in place. A relayed group counts grid barriers here.
+  /// The count of zero-copy operations. A relayed group has none, and counts grid barriers here.
   uint64_t zero_copy_calls;
   /// What may come next: one of Awaits.
   uint64_t awaits;
 };
 
-/// What the hosts have put on a rank's board, as a slow wait has last read it there. Every other
-/// wait reads this copy, since reads of the board cross the PCIe bus and queue up behind one
-/// another.
+/// A copy of what the hosts have put on the rank's board, as a slow wait last read it. Other waits
+/// read this copy, since reads of the board cross PCIe and queue up behind one another.
 struct Orders {
-  /// With the grace. It is 0 until the board has been read.
+  /// The timeout plus the grace, or 0 until the board has been read.
   uint64_t timeout_ns;
   uint64_t verdict;
   uint64_t abort;
@@ -124,7 +122,7 @@ struct Orders {
 
 struct LaneControl {
   LaneState state;
-  /// 1 once the lane goes without any rank.
+  /// 1 once this lane has masked a rank.
   int32_t has_masked;
   /// If the last count has failed: 1 + the sequence number that follows it. Otherwise 0.
   uint64_t after_failed_count;
@@ -134,13 +132,13 @@ struct LaneControl {
   alignas(128) uint64_t looks[2];
   /// Blocks that have finished the current command; see Finish().
   alignas(128) uint64_t finished;
-  /// 0 between low-latency commands, and once all stores of their blocks are in place.
+  /// Returns to 0 once all blocks' stores of a low-latency command are visible. See Recover().
   alignas(128) uint64_t settled;
-  /// Blocks that have written their part of the current step, or else the warps that have written
-  /// theirs of each chunk of a combine; see AnnounceIfLast().
+  /// Counts the blocks that have written their part of the current step. In a combine of several
+  /// chunks, it counts warps for each chunk. See AnnounceIfLast().
   alignas(128) uint64_t published[kMaxCombineChunks];
-  /// By source: ProgressAfter() the tokens for which it has returned all rows, or none once it has
-  /// written its header.
+  /// By source: ProgressAfter(step, n) once it has returned all rows for the round's first n
+  /// tokens. n = 0 means that it has written its header.
   alignas(128) uint64_t progress[kMaxNodeRanks];
   /// By source: FlagAfter() the last step of this parity whose publication is complete.
   alignas(128) uint64_t flags[kDepth][kMaxRanks];
@@ -150,7 +148,7 @@ struct LaneControl {
   uint64_t differs[kMaxNodeRanks];
   /// A rank whose routing the current low-latency step has found out of range.
   uint64_t unsound;
-  /// A packet with the owners for which the send half of a low-latency combine does not sum.
+  /// A packet with a bit for each owner to which a low-latency send half sends unsummed rows.
   Unit late;
   /// By source: 1 + the last step for which it has published combine weights.
   uint64_t weight_flags[kMaxRanks];
@@ -158,18 +156,17 @@ struct LaneControl {
   uint64_t credits[kMaxRanks];
   /// After a round of this parity: rows that the dispatch has sent to each expert and each rank.
   uint32_t sent[kDepth][kMaxExperts + kMaxRanks];
-  /// The blocks of a command that `starts` which have stopped waiting for a late peer, under the
-  /// number of their step.
+  /// Counts the blocks of a command that `starts` which have stopped waiting for a late peer. The
+  /// higher bits name the step.
   alignas(128) uint64_t impatient;
-  /// Nonzero once a doorbell kernel has given up on the engine, which then serves nothing until a
-  /// reset.
+  /// Nonzero once a doorbell kernel has given up on the engine. The lane then needs a reset.
   alignas(128) uint64_t abandoned;
   Started started;
   Doorbell doorbells[kProtocols];
 };
 
-/// The words by which ranks of a relayed group, and the ends of a pipeline, tell one another how
-/// far they are. Each only counts up, from 0.
+/// The words by which the ranks of a relayed group, and the ends of a pipeline, report their
+/// progress to one another. Each only counts up, from 0.
 enum class Signal : int32_t { kControlMessage, kNodeBatch, kPipeData, kPipeCredit };
 constexpr int kSignalKinds = 4;
 constexpr int kSignals = kLanes * kSignalKinds * kMaxRanks;
@@ -181,7 +178,7 @@ EXPERTD_HD constexpr int SignalIndex(int lane, Signal kind, int rank) {
 
 /// What a lane of a relayed group keeps. See kernels/relay/.
 struct RelayLane {
-  /// The last meeting of the grid that each block has reached, and that the leader has ended.
+  /// The last grid barrier that each block has reached, and the last that the leader has released.
   alignas(128) uint64_t arrived[kMaxSms];
   alignas(128) uint64_t released;
   /// By source: the last value of its node batch's signal, for the other ranks of the node.
@@ -197,7 +194,7 @@ struct NodeTable {
 };
 
 struct Control {
-  /// Nonzero once any rank has given up a wait; see Revoke().
+  /// The abort word: nonzero once any rank has given up a wait. See Revoke().
   alignas(128) uint64_t revocation;
   /// Names the group and its epoch: the same on all ranks, and not negative. Handles carry it.
   int32_t origin;
@@ -210,7 +207,8 @@ struct Control {
   alignas(128) uint64_t last_rung;
   LaneControl lanes[kLanes];
 
-  /// By SignalIndex() of the sender: what has arrived. By that of the receiver: what was last sent.
+  /// `signals` is what has arrived, by the sender's SignalIndex(). `signalled` is what this rank
+  /// last sent, by the receiver's.
   alignas(128) uint64_t signals[kSignals];
   uint64_t signalled[kSignals];
   /// By rank: 1 once a kernel of this rank has stopped waiting for it, under the policy `mask`.
@@ -267,8 +265,9 @@ struct WindowLayout {
     return slot_offset(kLanes, 0, 0) +
            (source * pipe_depth + message % pipe_depth) * (kPipeHeaderBytes + pipe_bytes);
   }
-  /// The size of all slots and pipes. Where a group spans nodes, as much again follows them: what
-  /// goes to a rank's slot or pipe elsewhere waits this far behind the one that it writes here.
+  /// The size of all slots and pipes. A relayed group has a send area of the same size behind them:
+  /// data for a remote peer waits for its put at this distance behind that peer's local slot or
+  /// pipe.
   EXPERTD_HD uint64_t mailbox_bytes() const {
     return kLanes * kDepth * ranks * slot_bytes +
            ranks * pipe_depth * (kPipeHeaderBytes + pipe_bytes);
@@ -312,7 +311,7 @@ struct View {
   WindowLayout layout;
   int32_t rank;
   Board* board;
-  /// How many ranks of other nodes come before this node's, and behind them.
+  /// How many ranks of other nodes come before this node's ranks, and how many after.
   int32_t ranks_before = 0;
   int32_t ranks_behind = 0;
 
