@@ -1,9 +1,9 @@
 // What a doorbell kernel does when its engine does not serve a command.
 //
 // The caller may reuse its buffers once the call has failed, so an engine that wakes up later must
-// leave them alone. The doorbell kernel marks the lane, and no kernel starts to serve a marked one.
-// A kernel that is already at work gets kLeaveNs to end. On a GPU it finds the group broken in its
-// next wait, and on the CPU an AbandonWatch ends it wherever it is.
+// leave them alone. The doorbell kernel marks the lane as abandoned, and no persistent kernel
+// starts to serve such a lane. A kernel already at work gets kLeaveNs to end: on a GPU its next
+// wait finds the group broken, and on the CPU an AbandonWatch interrupts it.
 #pragma once
 
 #include "kernels/protocol/run.h"
@@ -22,8 +22,8 @@ EXPERTD_HD void Abandon(Team& team, LaneControl& lane, Revocation reason, Served
   }
 }
 
-/// Marks the results of a command that was not served, as a kernel would have. `addresses` are the
-/// doorbell kernel's own for its buffers. All `threads` call this.
+/// Marks the results of a command that was not served as failed, as the engine's kernel would have.
+/// `addresses` are the buffers' addresses in the worker. All `threads` call this.
 EXPERTD_COLD void MarkUnserved(const View& view, const Command& command, const uint64_t* addresses,
                                int thread, int threads) {
   const auto fill = [&](Buffer buffer, int64_t words, uint32_t value) {

@@ -10,17 +10,17 @@ namespace expertd {
 /// same kind usually needs only its buffers checked.
 struct Admitted {
   bool valid;
-  /// For the kernel's own choice among its forms.
+  /// Which compiled form of the low-latency protocol runs the command.
   int32_t form;
   Command rung;
-  /// With addresses.
+  /// `rung` with its buffers resolved to addresses.
   Command command;
   Geometry geometry;
-  /// What that had before the call chose zero-copy.
+  /// The geometry's `where` and `round_tokens` before any choice of zero-copy.
   Where where;
   int32_t round_tokens;
   BufferNeed needs[kBuffers];
-  /// Those that the buffers of `rung` name.
+  /// The region of each buffer of `rung`.
   Region regions[kBuffers];
 };
 
@@ -42,11 +42,11 @@ struct Service {
   Protocol protocol;
   uint64_t generation;
   uint64_t park_after_ns;
-  /// Entries change while the kernel runs, but none that a rung command names.
+  /// The region table. Entries change while the kernel runs, except those a rung command uses.
   const Region* regions;
   uint64_t region_count;
-  /// What each generation leaves to the next, since a kernel parks between most commands of a
-  /// model. The engine zeroes it before the first, and before it gives a region's number again.
+  /// The admissions that each generation leaves to the next, since a kernel parks between most
+  /// commands. The engine zeroes them at the start, and before it reuses a region's number.
   Admissions* kept;
 };
 
@@ -61,8 +61,8 @@ struct Admission {
   uint32_t fault_claimed;
 };
 
-/// Gives `admitted` the address of a buffer of `rung`, which has its shape. Returns false if it is
-/// not plainly sound.
+/// Resolves one buffer of `rung` into `admitted`, an earlier command of the same kind. Returns
+/// false if the buffer needs the full check of AdmitAnew().
 EXPERTD_HD bool TakeBuffer(const Service& service, const Command& rung, int buffer,
                            Admitted& admitted) {
   const uint64_t reference = rung.buffers[buffer];
@@ -80,8 +80,8 @@ EXPERTD_HD bool TakeBuffer(const Service& service, const Command& rung, int buff
          ((region.address | offset) & (need.alignment - 1)) == 0;
 }
 
-/// Admits `rung` if it differs from the last of its kind only in where its buffers are. Each thread
-/// looks at a part of it.
+/// Admits `rung` if it differs from the last command of its kind only in where its buffers are.
+/// Each thread compares a part of the command.
 template <class Team>
 EXPERTD_HD bool AdmitRepeat(Team& team, const Service& service, const Command& rung,
                             Admitted& admitted) {
@@ -98,8 +98,8 @@ EXPERTD_HD bool AdmitRepeat(Team& team, const Service& service, const Command& r
   return !team.SyncAny(!repeats);
 }
 
-/// Checks all of `rung` but where its buffers are, and starts `admitted` anew. Every thread returns
-/// the same, and a barrier must follow.
+/// Checks all of `rung` except its buffers, and refills `admitted`. Every thread returns the same
+/// fault. A block barrier must follow.
 template <class Team>
 EXPERTD_HD Fault AdmitShape(Team& team, const View& view, const Service& service,
                             const Command& rung, Admitted& admitted) {
@@ -115,7 +115,7 @@ EXPERTD_HD Fault AdmitShape(Team& team, const View& view, const Service& service
     admitted.where = geometry.where;
     admitted.round_tokens = geometry.round_tokens;
   }
-  // One lane of each warp, since each buffer takes a branch of its own.
+  // One thread of each warp works, since each buffer takes its own branch and a warp would diverge.
   for (int i = team.warp(); i < kBuffers && team.lane_id() == 0; i += team.warps()) {
     admitted.needs[i] = NeedOf(view, rung, geometry, static_cast<Buffer>(i));
   }

@@ -1,37 +1,38 @@
 // What the threads of one block share while they run a command.
 //
-// The protocol is written for a Team: a grid of blocks, each of warps, each of lanes. It offers
+// The protocol is written for a Team: a grid of blocks, each of warps, each of threads. It offers
 //
 //   block() blocks() thread() threads() warp() warps() lane_id() warp_size()
 //   Sync()  SyncAny(bool)  SyncWarp()      barriers; SyncAny returns the OR of all threads' values
 //   Now()  Pause(waited_ns)                a clock in nanoseconds, and what to do between polls
 //   IdsWhere(topk, test)                   for a whole warp: a bit for each id k with test(k)
 //   IdsLike(topk, values, k)               for all ids at once: a bit for each with the value of k
-//   OnOneLane(get)                         for a whole warp: what get() returns on one of its lanes
-//   Announce(word, value)                  RaiseRelease() of a peer's word, which tests count
+//   OnOneLane(get)                         for a whole warp: get() on one warp lane, broadcast
+//   Announce(word, value)                  RaiseRelease() of a peer's word; tests count the calls
 //   Prefetch(address)                      a hint
-//   NearsEnd()                             a hint: the command waits for nobody any more
-//   ChunkBytes()                           in a relayed group: the least that is worth a chunk
-//   kChunkBytesOfWarp                      on one node: the same, for each warp of a combine
+//   NearsEnd()                             a hint that the command has no more waits for peers
+//   ChunkBytes()                           in a relayed group: the fewest bytes worth a chunk
+//   kChunkBytesOfWarp                      on one node: that minimum for each warp of a combine
 //   plan_scratch()                         memory that may overlap the row movers' own
 //
-// and the row movers, which a whole warp calls together, and which alone have two forms:
+// and the row movers, which a whole warp calls together. Only they have a GPU and a CPU form:
 //
 //   CopyRow(warp, n, from, bytes, prepare, fetched)
 //                                            copies to each warp.terms[0..n).row that is not null.
 //                                            `prepare` fills those in while the row is on its way.
 //   FetchRow(place, from, bytes, words)      starts a row and its scales on their way to one of
 //                                            RowsAtOnce(bytes, words) places of the warp's own
-//   AwaitFetched()  Fetched(place, from, bytes, words)     waits for all those, and finds one
+//   AwaitFetched()  Fetched(place, from, bytes, words)     waits for all fetches; locates one row
 //   CastRow(warp, n, from, values, pow2, scales_offset, prepare)
-//                                            the same as FP8, with scales at row + scales_offset
+//                                            CopyRow() with an FP8 cast; scales go to
+//                                            row + scales_offset
 //   CastRowToFp4(warp, n, from, values, global, scales_offset, prepare)
-//                                            the same as NVFP4
+//                                            CastRow() for NVFP4
 //   ZeroRow(to, bytes, again)                clears a row; `again` if the warp's last move did too
 //   GatherRows(warp, n, bytes, to, stride)   copies terms[i].row to `to + i * stride`
 //   SumRows(warp, first, values)             adds up those columns of warp.sum, as each Fold says;
 //                                            at most SumPiece(terms) at a time
-//   PrefetchRow(row, bytes)                  a hint, from one lane
+//   PrefetchRow(row, bytes)                  a hint, from one thread
 //   DrainRows()                              waits until this thread's stores of rows are complete
 //   FenceRows()                              orders earlier accesses before later moves of rows
 #pragma once
@@ -57,11 +58,11 @@ enum class Fold : int16_t {
   kAdd,
   /// part = fma(weight, row, part), unless IsLeftOut(weight).
   kOpen,
-  /// The same, then total += bf16(part), and part = 0.
+  /// As kOpen, then total += bf16(part), and part = 0.
   kClose,
-  /// As kClose, but into the sum of a node: node += bf16(part). Only relayed groups have these two.
+  /// As kClose, but into the sum of a node: node += bf16(part). Only in relayed groups.
   kCloseInNode,
-  /// The same, then total += bf16(node), and node = 0.
+  /// As kCloseInNode, then total += bf16(node), and node = 0. Only in relayed groups.
   kCloseNode,
 };
 
@@ -81,7 +82,7 @@ struct Sum {
   int32_t values;
   /// Whether the terms have only one rounding, at the end: all are kAdd, or they form one part.
   bool plain;
-  /// The values that have been taken.
+  /// How many of the values warps have claimed.
   uint32_t taken;
   /// In an early sum: where the token's weights arrive.
   const float* weights;
@@ -119,8 +120,8 @@ struct PlanScratch {
   static constexpr int kBitmapWords = kMaxExperts + 128;
   static constexpr int kTileIds = 16384;
 
-  /// Rows so far for each of the destination's experts, for its ranks if it is a node, and for
-  /// itself.
+  /// The rows so far for each of the destination's experts, then for each of its ranks if it is a
+  /// node, and last for the whole destination.
   uint32_t running[kMaxExperts + kMaxNodeRanks + 1];
   /// One bit for each token of a tile and each thing counted, and the count before each word.
   uint32_t bitmap[kBitmapWords];
@@ -141,8 +142,8 @@ struct BlockStateFor {
   /// Combine: each rank's entries in the current round.
   int32_t begins[kRanks];
   int32_t ends[kRanks];
-  /// Dispatch: [source][local expert], the rows from that source and those before it. Where experts
-  /// are packed, those of the earlier experts are included, with their padding.
+  /// Dispatch: [source][local expert], the rows from that source and all earlier sources. Where
+  /// experts are packed, the earlier experts' rows and padding are included.
   uint32_t counts[kMaxExperts + kRanks];
   uint32_t fault_claimed;
   Fault fault;
@@ -157,7 +158,7 @@ EXPERTD_COLD void KeepFirstFault(Block& block, Fault fault) {
   if (BlockOr(block.fault_claimed, 1) == 0) block.fault = fault;
 }
 
-/// One thread's hold on the command that it runs: the `Context` of the protocol's templates.
+/// One thread's view of the command that it runs: the `Context` of the protocol's templates.
 template <class Team, class Block = BlockState>
 struct ThreadContext {
   Team& team;
@@ -173,7 +174,7 @@ struct ThreadContext {
   bool failed = false;
   /// Whether block.sources holds a publication of every rank.
   bool heard_all = false;
-  /// Whether any of them may be zero-copy.
+  /// Whether any of those publications may be zero-copy, and so need a credit.
   bool borrows = false;
   /// Where the addresses of the command's buffers are read from, each time that one is needed.
   const Command* whole = &command;
@@ -192,7 +193,7 @@ struct ThreadContext {
   EXPERTD_HD bool sends() const { return command.phase != Phase::kReceive; }
   EXPERTD_HD bool receives() const { return command.phase != Phase::kSend; }
   EXPERTD_HD bool masks() const { return view.layout.masks(); }
-  /// Whether the current step goes without a rank, once that has been waited for.
+  /// Whether the current step goes without the rank `other`. Valid after the wait for its flag.
   EXPERTD_HD bool lacks(int other) const {
     return EXPERTD_RARELY(masks()) && LoadRelaxed(flag_from(other)) >= kMaskedFlag;
   }

@@ -29,19 +29,19 @@ EXPERTD_HD Fault LoadStarts(Context& c, const HandleHeader& handle) {
   return {Cause::kOverflow, c.rank(), 0, received, c.geometry.capacity};
 }
 
-/// The tokens of each owner that a combine's rounds cover. Ranks that differ on who is missing
-/// differ on the largest batch, so under the policy `mask` they take the largest that there can be.
+/// How many tokens of each owner a combine's rounds cover. Under the policy `mask` that is
+/// `max_tokens`, since ranks that disagree on who is missing may disagree on the largest batch.
 template <class Context>
 EXPERTD_HD int TokensToCover(const Context& c, const HandleHeader& handle) {
   return c.masks() ? c.shape().max_tokens : handle.largest_batch;
 }
 
-/// Reads the handle's header, or zeros in its place if the handle is bad, and notes whose it is.
+/// Reads the handle's header, or zeros if the handle is bad, and notes its dispatch in c.dispatch.
 template <class Context>
 EXPERTD_HD Fault OpenHandle(Context& c, HandleHeader& handle) {
   handle = *InHandle<HandleHeader>(c, 0);
   Fault fault = LoadStarts(c, handle);
-  // The sums of one round would overwrite rows of the next.
+  // In place, the sums of one round would overwrite input rows of the next.
   const int tokens = TokensToCover(c, handle);
   if (EXPERTD_RARELY(c.command.in_place != 0) && !fault && tokens > c.geometry.round_tokens) {
     fault = {Cause::kInPlaceCombine, c.rank(), 0, tokens, c.geometry.round_tokens};
@@ -75,8 +75,8 @@ EXPERTD_HD bool AllInPlace(const Context& c) {
   return true;
 }
 
-/// A fused call that pushes much sums some chunks while it sends later ones, so that the link is
-/// busy while it sums. A chunk has as many tokens for each warp.
+/// A large fused combine that pushes sums earlier chunks while it sends later ones, to keep the
+/// link busy. A chunk's tokens are a multiple of the grid's warps.
 template <class Context>
 EXPERTD_HD CombineChunks PlanChunks(const Context& c, const CombineRound& round) {
   const CombineChunks one{1, round.tokens};
@@ -91,9 +91,8 @@ EXPERTD_HD CombineChunks PlanChunks(const Context& c, const CombineRound& round)
   return round.tokens >= 2 * each ? CombineChunks{CeilDiv(round.tokens, each), each} : one;
 }
 
-/// Whether every rank has written its header, and returned its rows for the round's first `tokens`.
-/// It never waits, so ranks need not agree on their chunks. A whole warp calls it, and returns the
-/// same.
+/// Whether every rank has written its header and returned its rows for the round's first `tokens`.
+/// This never waits, so ranks need not agree on their chunks. A whole warp calls it.
 template <class Context>
 EXPERTD_HD bool HaveReturned(Context& c, int tokens) {
   uint32_t lacking = 0;
@@ -109,8 +108,8 @@ EXPERTD_HD bool HaveReturned(Context& c, int tokens) {
   return lacking == 0;
 }
 
-/// The same, but it gives them a little time. Warps that never waited would leave all their sums
-/// for the end, while the slowest warp made its own early and so kept the last flag down.
+/// HaveReturned(), polled for up to kBoardIntervalNs. Without the wait, fast warps would leave all
+/// their sums for the end, while the slowest warp summed early and so delayed the rank's flag.
 template <class Context>
 EXPERTD_HD bool ReturnSoon(Context& c, int tokens) {
   const uint64_t start = c.team.Now();
@@ -153,16 +152,17 @@ EXPERTD_HD int RunRound(Context& c, const CombineRound& round, int largest_batch
   bool read = false;
   bool sound = true;
   int summed = 0;
-  // Each turn sends a chunk and sums those before it. With several chunks there is a turn before
-  // the first, in which reading the headers costs least, and one behind the last, which alone waits
-  // long for peers.
+  // Each turn sends a chunk and sums earlier chunks. With several chunks there are two more turns:
+  // one at the start, when reading the headers costs least, and one at the end, which is the only
+  // turn that waits long for peers.
   const int turns = chunks.count > 1 ? chunks.count : 0;
   EXPERTD_ROLLED
   for (int chunk = turns != 0 ? -1 : 0; chunk <= turns; ++chunk) {
     if (sends && InRange32(chunk, chunks.count)) SendChunk(c, round, chunks, chunk, weights);
     if (weights == Weights::kAbsent || !c.receives()) return -1;
     const bool last = chunk == turns;
-    if (last) PrefetchRouting(c);  // Again, since the rows have pushed it out of the cache.
+    // Prefetch again, since the rows have evicted the routing from the cache.
+    if (last) PrefetchRouting(c);
     if (last && !AwaitPublications(c)) sound = false;
     if (sound && (last || (!read && !team.SyncAny(!HaveReturned(c, 0))))) {
       sound = ReadCombineHeaders(c, round, fault);
@@ -201,8 +201,8 @@ EXPERTD_HD void Combine(Context& c) {
   } while (first_token < largest_batch);
 }
 
-/// Fills the results with NaN. The last block to finish calls this. Right values of
-/// blocks that succeeded may still land on top.
+/// Fills the results with NaN. The last block to finish calls this. Correct values from blocks that
+/// succeeded may still land on top.
 template <class Context>
 EXPERTD_HD void PoisonCombine(Context& c) {
   const auto fill = [&](Buffer buffer, int64_t words) {

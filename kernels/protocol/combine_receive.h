@@ -44,7 +44,7 @@ EXPERTD_HD void LoadToken(Context& c, int token) {
   });
 }
 
-/// The sum leaves a row out only if all its weights do.
+/// Adds up the weights of `ids`. The result IsLeftOut() only if every one of them is.
 EXPERTD_HD float SumOfWeights(const WarpState& warp, uint32_t ids) {
   auto sum = BitCast<float>(kLeftOut);
   EXPERTD_ROLLED
@@ -89,15 +89,14 @@ EXPERTD_HD uint32_t IdsAhead(const Context& c, int k, uint32_t leaders) {
   EXPERTD_ROLLED
   for (uint32_t ids = by_first ? leaders & BitsBelow(LowestBit(same_rank[k])) : leaders; ids != 0;
        ids &= ids - 1) {
-    // Of two ranks, that which is named last has the larger mask.
+    // Of two ranks, the one that the token names last has the larger mask of ids.
     const uint32_t other = same_rank[LowestBit(ids)];
     if (by_first || other < same_rank[k]) ahead |= other;
   }
   return ahead;
 }
 
-/// Fills `terms` with the rows of the loaded token in the order of the sum.
-/// Returns how many there are.
+/// Fills `terms` with the loaded token's rows, in the order of the sum. Returns their number.
 template <class Context>
 EXPERTD_HD int ListTerms(Context& c, int token, Part part, Term* terms) {
   WarpState& warp = c.warp();
@@ -160,8 +159,8 @@ EXPERTD_HD int ListBiases(Context& c, int64_t offset, int first) {
   return first;
 }
 
-/// Opens the warp's sum for a part of a token. list(terms) writes its rows there, behind or before
-/// the biases, and returns how many there are.
+/// Sets up the warp's Sum for a part of a token. list(terms) writes the token's rows into `terms`,
+/// before or after the biases, and returns how many there are.
 template <class Context, class List>
 EXPERTD_HD void OpenTokenSum(Context& c, int token, Part part, List list) {
   WarpState& warp = c.warp();

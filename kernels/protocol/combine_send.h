@@ -24,7 +24,8 @@ EXPERTD_HD float* SlotWeights(const Context& c, std::byte* slot, int index) {
   return At<float>(slot, c.geometry.slot.records) + int64_t{index} * c.shape().topk;
 }
 
-/// Where the `x_weights` of the expanded layout come back. The records hold the source's own.
+/// Where the expanded layout's `x_weights` come back: in the slot's scales, since its records hold
+/// the source's combine weights.
 template <class Context>
 EXPERTD_HD float* SlotRowWeights(const Context& c, std::byte* slot, int tokens, int index) {
   return At<float>(slot, c.geometry.slot.scales(tokens)) + int64_t{index} * c.shape().topk;
@@ -43,7 +44,8 @@ EXPERTD_HD void PublishWeights(Context& c, const CombineRound& round, int reader
   if (c.team.thread() == 0) StoreRelease(c.lane(reader).weight_flags[c.rank()], c.state.step + 1);
 }
 
-/// A peer that publishes the step without weights has a header that will fail the operation.
+/// Waits for every owner's weights. An owner's publication also ends the wait: if it came without
+/// weights, its header will fail the operation.
 template <class Context>
 EXPERTD_HD bool AwaitWeights(Context& c) {
   return AwaitRanks(c, [&](int owner) {
@@ -59,8 +61,7 @@ EXPERTD_HD int TokenOfEntry(const Context& c, int entry) {
   return InHandle<Received>(c, received)[int64_t{entry} * c.shape().topk].token;
 }
 
-/// The first of an owner's entries whose token is `token` or a later one. They are in order of
-/// token.
+/// The first of an owner's entries whose token is at least `token`. Entries are sorted by token.
 template <class Context>
 EXPERTD_HD int FirstEntryFrom(const Context& c, int owner, int token) {
   int low = c.block.starts[owner];
@@ -88,8 +89,8 @@ EXPERTD_HD void FindRoundEntries(Context& c, const CombineRound& round) {
   c.team.Sync();
 }
 
-/// Where a token-layout row is for its owner. Only a fused call still has its input when it sums,
-/// unless the sums overwrite it.
+/// Where `owner` finds its token-layout rows. A rank reads its own rows straight from `x` only in a
+/// fused call whose sums do not overwrite `x`.
 template <class Context>
 EXPERTD_HD Where WhereFor(const Context& c, int owner) {
   if (c.by_token() && owner == c.rank() && c.receives() && c.command.in_place == 0)
@@ -119,8 +120,8 @@ EXPERTD_HD Extent CombineExtent(const Context& c, const CombineRound& round, int
   return extent;
 }
 
-/// The tokens of a chunk, counted from the round's first. An entry of the chunk that names another
-/// is corrupt, and its row could land on one that the owner is summing.
+/// The tokens of a chunk, counted from the round's first. An entry of the chunk that names any
+/// other token is corrupt, and its row could land on a row that the owner is summing.
 struct ChunkTokens {
   int first;
   int count;
@@ -152,9 +153,9 @@ EXPERTD_HD void ReturnRow(Context& c, const CombineRound& round, ChunkTokens tok
   c.team.CopyRow(c.warp(), 1, from, 2 * part.values, prepare);
 }
 
-/// Lists in warp.terms what this rank's experts made of an entry's token, in the order of its ids:
-/// a row for each id if they are to be `summed`, else each distinct row. It sets warp.token, and
-/// returns how many there are, or 0 if the handle is out of range.
+/// Lists in warp.terms the local experts' output rows for an entry's token, in the order of its
+/// ids: a row for each id if they are to be `summed`, else each distinct row. Sets warp.token, and
+/// returns the number of rows, or 0 if the handle is out of range.
 template <class Context>
 EXPERTD_HD int ListExpertRows(Context& c, int entry, Part part, bool summed, bool prefetches) {
   constexpr int kPrefetchedBytes = 4096;
@@ -186,8 +187,8 @@ EXPERTD_HD int ListExpertRows(Context& c, int entry, Part part, bool summed, boo
   return PopCount(used);
 }
 
-/// After ListExpertRows() in the expanded layout: each id's `x_weights`, or 0 if it has no row
-/// here.
+/// After ListExpertRows() in the expanded layout: copies each id's `x_weights`, or 0 for an id that
+/// has no row on this rank.
 template <class Context>
 EXPERTD_HD void CopyRowWeights(Context& c, float* to) {
   const int32_t* rows = c.warp().rows;
@@ -195,8 +196,8 @@ EXPERTD_HD void CopyRowWeights(Context& c, float* to) {
   ForEachId(c, [&](int k) { to[k] = rows[k] < 0 ? 0.0F : from[rows[k]]; });
 }
 
-/// Lists the weighted sum of an entry's rows, or pushes each of them. `early` tells that the
-/// weights have not yet come; the memory would then stand idle unless the rows were prefetched.
+/// Lists the weighted sum of an entry's rows, or pushes each row. `early` means that the weights
+/// have not yet been awaited, so the rows are prefetched to keep the memory busy during that wait.
 template <class Context>
 EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, ChunkTokens tokens,
                                  int owner, int entry, Part part, bool early) {
@@ -222,24 +223,23 @@ EXPERTD_HD void ReturnExpertRows(Context& c, const CombineRound& round, ChunkTok
 /// block.counts, which only a dispatch needs.
 struct CombineChunks {
   int count;
-  /// In each but the last.
+  /// The tokens in each chunk but the last.
   int tokens;
 
-  /// [chunk, and one more][owner]: its first entry.
+  /// [chunks + 1][owner]: the owner's first entry in the chunk.
   template <class Context>
   EXPERTD_HD static int32_t* begins(const Context& c, int chunk) {
     static_assert((2 * kMaxCombineChunks + 1) * (kMaxNodeRanks + 1) <= kMaxExperts);
     return reinterpret_cast<int32_t*>(c.block.counts) + chunk * (c.ranks() + 1);
   }
-  /// [chunk][owner, and one more]: the entries to send for the owners before it.
+  /// [chunks][owners + 1]: how many entries the chunk sends to the earlier owners.
   template <class Context>
   EXPERTD_HD static int32_t* starts(const Context& c, int chunk) {
     return begins(c, kMaxCombineChunks + 1 + chunk);
   }
 };
 
-/// Publishes the round's headers and any weights, and fills the tables of its chunks. It ends in a
-/// barrier.
+/// Publishes the round's headers and any weights, fills the chunks' tables, and ends in a barrier.
 template <class Context>
 EXPERTD_HD void OpenRound(Context& c, const CombineRound& round, const CombineChunks& chunks) {
   ForEachOwnPeer(c, c.ranks(), [&](int owner) {
@@ -275,9 +275,8 @@ EXPERTD_HD void OpenRound(Context& c, const CombineRound& round, const CombineCh
 /// Whether a rank that sums early has waited for the round's weights, and has got them.
 enum class Weights { kUnknown, kHere, kAbsent };
 
-/// Sends the rows of a chunk, and tells the owners so. With several chunks a warp waits for no
-/// other, once the weights have come, since some are behind by the sums that they have made
-/// meanwhile.
+/// Sends the rows of a chunk, and announces them to the owners. With several chunks there is no
+/// block barrier once the weights have come, since warps that have been summing lag behind.
 template <class Context>
 EXPERTD_HD void SendChunk(Context& c, const CombineRound& round, const CombineChunks& chunks,
                           int chunk, Weights& weights) {
@@ -290,7 +289,7 @@ EXPERTD_HD void SendChunk(Context& c, const CombineRound& round, const CombineCh
     if (weights == Weights::kUnknown) weights = AwaitWeights(c) ? Weights::kHere : Weights::kAbsent;
   };
   if (sums) ClearSum(c);
-  // Chunks do not divide evenly among the warps, so those with a row more take turns.
+  // A chunk does not divide evenly among the warps, so the warps with an extra row rotate.
   ForEachEntry(
       c, chunks.starts(c, chunk), 3 * chunk % team.warps(),
       [&](int owner, int index, Part part) {
@@ -324,7 +323,8 @@ EXPERTD_HD void SendChunk(Context& c, const CombineRound& round, const CombineCh
           if (ends && owner == c.rank()) PostProgress(c);
         });
   }
-  // A peer that waits for weights keeps its flag down. Waiting for them too blames the right rank.
+  // A peer that still waits for weights does not raise its flag. This rank waits for the weights
+  // too, so that a timeout blames the late owner and not that peer.
   if (ends && sums) await_weights();
 }
 

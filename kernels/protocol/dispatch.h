@@ -71,8 +71,7 @@ EXPERTD_HD int Dispatch(Context& c) {
   return outcome.largest_batch;
 }
 
-/// Whether the command is to run only after a good count, and the lane's last operation was a bad
-/// one.
+/// Whether the command has `after_count`, and the lane's last operation was a count that failed.
 template <class Context>
 EXPERTD_HD bool FollowsFailedCount(const Context& c) {
   return c.command.after_count != 0 &&

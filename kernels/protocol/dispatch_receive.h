@@ -7,8 +7,8 @@
 
 namespace expertd {
 
-/// Checks what an extent says of its source's whole batch. Under the policy `mask` that has one
-/// round.
+/// Checks what an extent says of its source's whole batch. Under the policy `mask` a batch has only
+/// one round.
 template <class Context>
 EXPERTD_HD bool IsInBounds(const Context& c, const Extent& e) {
   const int max_tokens = c.shape().max_tokens != 0 ? c.shape().max_tokens : kMaxTokens;
@@ -204,7 +204,7 @@ EXPERTD_HD void DeliverEntry(Context& c, int entry, Part part, const std::byte* 
   c.team.CopyRow(warp, places, row + offset, BytesOfValues(c, part.values), prepare, fetched);
 }
 
-/// Where a source has a token's row and scales. `row` is null if the token is not among its own.
+/// Where a source has a token's row and scales. `row` is null for a token outside its extent.
 template <class Context>
 EXPERTD_HD SourceRow RowOfToken(const Context& c, int source, int token) {
   const Extent& extent = c.block.sources[source];
@@ -216,7 +216,7 @@ EXPERTD_HD SourceRow RowOfToken(const Context& c, int source, int token) {
           extent.scale_word_stride};
 }
 
-/// How many rows a warp has on their way at a time. A link stays full only with several short ones.
+/// How many rows a warp has in flight. If rows are short, it takes several to keep a link full.
 template <class Context>
 EXPERTD_HD int RowsInFlight(const Context& c) {
   const int rows =

@@ -107,8 +107,9 @@ EXPERTD_HD void PublishScales(Context& c, int token, int destinations, int64_t d
   }
 }
 
-/// Reads a part of a token's row once, and casts it if asked to. list(offset) names its
-/// `destinations`, each `offset` into a row whose scales begin `to_scales` behind it.
+/// Reads a part of a token's row once, casts it if asked to, and stores it at its `destinations`.
+/// list(offset) puts those in warp.terms, `offset` bytes into each row. A row's scales begin
+/// `to_scales` bytes after the row's start.
 template <class Context, class List>
 EXPERTD_HD void PublishRow(Context& c, int token, Part part, int destinations, int64_t to_scales,
                            List list) {
@@ -149,16 +150,16 @@ EXPERTD_HD void PublishRows(Context& c, const Extent& extent, int blocks) {
       [](bool) {});
 }
 
-/// `fault` is what keeps this rank from sending anything.
+/// If `fault` is set, this rank publishes only headers that report it.
 template <class Context>
 EXPERTD_HD void SendDispatch(Context& c, int round, const Fault& fault) {
   constexpr int kFewestTokensOfShare = 256;
   const Extent extent = DispatchExtent(c, round);
   const int blocks = c.team.blocks();
   const bool zero_copy = extent.where == Where::kZeroCopy;
-  if (round != 0) c.team.DrainRows();  // The planner's scratch may overlap rows on their way.
+  if (round != 0) c.team.DrainRows();  // The planner's scratch may overlap rows that are in flight.
 
-  // Blocks that have no rows to write share the planning.
+  // With zero-copy there are no rows to write, so several blocks share each reader's plan.
   const int shares =
       zero_copy ? Max(Min(blocks / c.ranks(), extent.tokens / kFewestTokensOfShare), 1) : 1;
   bool planned = false;
@@ -171,7 +172,7 @@ EXPERTD_HD void SendDispatch(Context& c, int round, const Fault& fault) {
       WriteHeader(c, task, extent, fault);
     }
   });
-  // Where there are blocks to spare, those that plan write no rows.
+  // In a grid with blocks to spare, the planning blocks write no rows.
   const int writers = blocks >= 4 * c.ranks() ? blocks - c.ranks() : blocks;
   if (!zero_copy && !fault && c.team.block() < writers) {
     if (EXPERTD_RARELY(planned)) {

@@ -1,12 +1,12 @@
 // The doorbell: how a persistent kernel takes commands from a worker's stream. doorbell_kernel.h
 // has the other side.
 //
-// Kernels come in generations. One word, the bell, holds the generation and the number of rings so
-// far. A doorbell kernel adds one ring. An idle leader parks by replacing the bell with the next
-// generation, which fails if a ring came first. So each ring belongs to exactly one generation, and
-// the doorbell kernel learns which: it tags the command's words with it and wakes that generation,
-// in case it still waits. A block that sees the right tag on every word has the whole command, with
-// no second read.
+// Each launch of a persistent kernel is a generation. One word, the bell, holds the generation and
+// the number of rings so far. A doorbell kernel adds one ring. An idle persistent kernel parks by a
+// compare-and-swap of the bell to the next generation, which fails if a ring came first. So each
+// ring belongs to exactly one generation, and the addition tells the doorbell kernel which. It tags
+// the command's words accordingly, and wakes that generation in case it has not started. A block
+// that sees the right tag on every word has the whole command, with no second read.
 #pragma once
 
 #include <cstring>
@@ -29,8 +29,8 @@ EXPERTD_HD uint64_t OffsetOf(const View& view, const Doorbell& doorbell) {
   return reinterpret_cast<const std::byte*>(&doorbell) - view.window(view.rank);
 }
 
-/// A block's shared memory, beside that of its protocol. It holds all that lasts from one command
-/// to the next, so that a command has every register.
+/// A block's shared memory, beside the protocol's own. All state that lasts between commands lives
+/// here, to leave every register to the running command.
 struct ServeState {
   Admission admission;
   /// What the bell reads while nobody rings.
@@ -45,8 +45,8 @@ EXPERTD_COLD void PostBadDoorbell(const View& view, int lane) {
   PostFailure(view, {{Cause::kBadDoorbell}, Op{}, lane});
 }
 
-/// The watch that the first thread of the leading block keeps over the bell while it waits for a
-/// command.
+/// Decides when a persistent kernel parks. Thread 0 of block 0 uses it to watch the bell while
+/// waiting for a command.
 class Parker {
  public:
   EXPERTD_HD Parker(const View& view, const Service& service, ServeState& state, Doorbell& doorbell)
@@ -58,8 +58,8 @@ class Parker {
     last_rung_ = LoadRelaxed<Scope::kGpu>(view_.control(view_.rank).last_rung);
   }
 
-  /// Parks if it is time to. The idle time counts from when all blocks have ended the last command.
-  /// A kernel makes way at once for another of the rank's, which may need its SMs.
+  /// Parks once all blocks have been idle for `park_after_ns`. An idle kernel parks at once if the
+  /// engine drains, or if another of the rank's kernels has been rung and may need the SMs.
   EXPERTD_HD void ParkIfIdle(uint64_t bell, uint64_t now) {
     const uint64_t served = state_.served;
     const bool at_work = done_ % kWhole != 0;
@@ -75,11 +75,10 @@ class Parker {
     }
   }
 
-  /// Mends a bell that no doorbell kernel can have left, or whose command never comes, by parking.
-  /// Any thread of that block may call this.
+  /// Parks to repair a bell whose value no doorbell kernel can have written, or whose command never
+  /// comes. Any thread of block 0 may call this.
   EXPERTD_HD void ParkIfBroken(uint64_t bell, uint64_t now) {
-    // A doorbell kernel writes its command within moments of its ring, but may lose the GPU in
-    // between.
+    // A doorbell kernel writes its command right after its ring, but may be preempted in between.
     constexpr uint64_t kCommandOverdueNs = 10'000'000'000;
     const uint64_t served = state_.served;
     if (bell == served || GenerationOf(bell) == GenerationOf(served) + 1) return;
@@ -153,7 +152,7 @@ EXPERTD_HD void CopyAdmissions(Team& team, Admissions& to, const Admissions& fro
   });
 }
 
-// One generation of a persistent kernel, in its steps. ServeWith() shows their order.
+// The steps of one generation of a persistent kernel. ServeWith() shows their order.
 
 /// Returns false if the lane is not to be served.
 template <class Team>
@@ -171,7 +170,7 @@ EXPERTD_HD bool BeginServing(Team& team, const View& view, const Service& servic
   return !team.SyncAny(abandoned != 0);
 }
 
-/// `outcome` is 0, or one of Headway's marks.
+/// `outcome` is 0, Headway::kHalted or Headway::kRefused.
 template <class Team>
 EXPERTD_HD void EndCommand(Team& team, const View& view, const Service& service, ServeState& state,
                            uint64_t outcome) {
@@ -186,7 +185,7 @@ EXPERTD_HD void EndCommand(Team& team, const View& view, const Service& service,
   }
 }
 
-/// Returns the command that has come, if it is to be run. Otherwise that has ended.
+/// Returns the command that has come. A ping or a refused command ends here, and gives null.
 template <class Team>
 EXPERTD_HD Admitted* TakeCommand(Team& team, const View& view, const Service& service,
                                  ServeState& state) {
@@ -205,15 +204,16 @@ EXPERTD_HD void BeginCommand(Team& team, const View& view, const Service& servic
 template <class Team>
 EXPERTD_HD void EndServing(Team& team, const View& view, const Service& service,
                            ServeState& state) {
-  // Once every block has ended a command, none is still to read what was kept.
+  // Block 0 may overwrite `kept` only after all blocks have read it, as they have once they have
+  // all ended a command.
   if (team.block() == 0 && state.has_served &&
       !team.SyncAny(LoadAcquire<Scope::kGpu>(DoorbellOf(view, service).done) % kWhole != 0)) {
     CopyAdmissions(team, *service.kept, state.admission.last);
   }
 }
 
-/// Calls run(admitted) until the kernel parks. That returns false if it has left the receive half
-/// of a command that `starts` undone.
+/// Calls run(admitted) for each command until the kernel parks. run() returns false if it has left
+/// the receive half of a command that `starts` undone.
 template <class Team, class Runner>
 EXPERTD_HD void ServeWith(Team& team, const View& view, const Service& service, ServeState& state,
                           Runner run) {

@@ -1,9 +1,9 @@
 // The doorbell kernel: a small kernel on the worker's stream, which hands a command to a persistent
 // kernel and holds the stream meanwhile. doorbell.h has the other side.
 //
-// The doorbell kernel of a command that `starts` lets the stream go once the inputs have been read.
-// The doorbell kernel of its receive half then only waits, unless the engine has left that half
-// undone.
+// For a command that `starts`, the doorbell kernel frees the stream once the engine has read the
+// inputs. The receive half's doorbell kernel then only waits, and rings only if the engine has left
+// that half undone.
 #pragma once
 
 #include "kernels/protocol/abandon.h"
@@ -13,16 +13,15 @@ namespace expertd {
 
 /// What a doorbell kernel is launched with.
 struct Ringing {
-  /// With references.
+  /// Its buffers are references to regions, not addresses.
   Command command;
   int32_t lane;
   Protocol protocol;
-  /// The doorbell kernel's own addresses of the buffers, for marking the results of a command that
-  /// is not served.
+  /// The buffers' addresses in the worker, for marking the results of a command that is not served.
   uint64_t addresses[kBuffers];
   /// Not 0, and the same for a command that `starts` and for its receive half.
   uint64_t fingerprint;
-  /// For Board::ended, unless it is 0.
+  /// Stored in Board::ended when the command ends, unless it is 0.
   uint64_t ticket;
 };
 
@@ -32,7 +31,7 @@ struct RingState {
 
   Next next;
   uint64_t bell;
-  /// What a Started would note of this command.
+  /// The lane's state before this command, which becomes LaneControl::started if it `starts`.
   Started before;
   uint32_t words[Doorbell::kWords];
 };
@@ -48,12 +47,13 @@ class DoorbellKernel {
         state_(state),
         lane_(view.control(view.rank).lanes[ringing.lane]),
         doorbell_(lane_.doorbells[ringing.protocol]) {
-    // A GPU reads its parameters a word at a time, and can do so while the kernel in front runs.
+    // Reading kernel parameters goes word by word, so it is done here, while the stream's previous
+    // kernel may still run.
     ForEach(team, Doorbell::kWords, [&](int i) { state.words[i] = WordOf<uint32_t>(command_, i); });
   }
 
-  /// One block calls this. team.PublishWord() stores a word behind all that the stream has written,
-  /// and team.Wake() stores one that a parked kernel may be waiting on.
+  /// One block calls this. team.PublishWord() stores a word, ordered after the stream's earlier
+  /// writes. team.Wake() stores a word that a parked kernel may be waiting on.
   EXPERTD_HD void Run() {
     const bool leads = team_.thread() == 0;
     if (leads) state_.next = Approach();
@@ -74,20 +74,22 @@ class DoorbellKernel {
   }
 
  private:
-  /// What Watch() waits for. With the first two the doorbell kernel ends then.
+  /// What Watch() waits for: that the inputs have been read, or that the command has ended.
+  /// kMayRing is kEnded where another ring will follow, so the stream's next kernel must not launch
+  /// early.
   enum Until { kSent, kEnded, kMayRing };
 
-  /// Takes a ring, unless the lane cannot have the command or needs none for it.
+  /// Adds a ring to the bell, unless the lane must refuse the command or the engine has run it.
   EXPERTD_HD RingState::Next Approach() {
     const bool may_follow = command_.phase == Phase::kReceive;
     const Revocation abandoned{LoadRelaxed<Scope::kGpu>(lane_.abandoned)};
     const Started started = lane_.started;
     const uint64_t done = LoadRelaxed<Scope::kGpu>(doorbell_.done);
-    // A command that has started may be writing this. A GPU loads it all the same, so that this
-    // load does not wait for the other.
+    // A command that has started may be writing the sequence number, which is then not used. A GPU
+    // loads it regardless, so that this load does not wait for the load of `started`.
     const uint64_t sequence =
         kOnGpu || started.fingerprint == 0 ? LoadRelaxed<Scope::kGpu>(lane_.state.sequence) : 0;
-    // Ringing at once, and taking that back in the rare cases, spares a wait for those loads.
+    // Ring before the loads above return, and undo the ring in the rare cases that forbid it.
     if (!may_follow) TakeRing();
     state_.before = {ringing_.fingerprint, done,
                      started.fingerprint != 0 ? started.sequence : sequence};
@@ -102,8 +104,8 @@ class DoorbellKernel {
     return RingState::kRing;
   }
 
-  /// A message or a ping between the halves of a command that has started. They have a doorbell of
-  /// their own, but one lane's commands may not run side by side.
+  /// Rings for a pipeline message or a ping between the halves of a command that has started. They
+  /// use the other doorbell, but must first wait, since a lane runs one command at a time.
   EXPERTD_HD RingState::Next Pass(const Started& started) {
     Headway headway{};
     if (const Revocation given_up = Watch(kLowLatency, started.done, kMayRing, headway)) {
@@ -161,8 +163,8 @@ class DoorbellKernel {
     const uint64_t& done = lane_.doorbells[protocol].done;
     const auto look = [&] { return headway = {LoadAcquire<Scope::kGpu>(done) - before}; };
     const Revocation given_up = Await(team_, view_, ringing_.lane, -1, [&] {
-      // The stream's next kernel may be launched once this wait can end with no more SMs, neither
-      // for the engine nor for a peer on the same GPU.
+      // Let the stream's next kernel launch early only once this wait needs no further SMs to end,
+      // either for the engine or for a peer on the same GPU.
       if (look().begun() && until != kMayRing &&
           (until_sent || headway.goes_on() || (headway.ended_shares() != 0 && !headway.halted()))) {
         team_.NearsEnd();

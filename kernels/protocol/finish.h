@@ -5,8 +5,9 @@
 
 namespace expertd {
 
-/// Adds to a Headway, for the block. On a GPU the loads that kSent speaks of have returned their
-/// values, so it needs no fence. A host's sanitizers do not know such an order.
+/// Adds the block's `amount` to Doorbell::done. A GPU needs no fence even for kSent, since the
+/// loads of the inputs have returned by then. A host uses release order, which its sanitizers
+/// understand.
 template <class Team>
 EXPERTD_HD void Advance(Team& team, Doorbell& doorbell, uint64_t amount) {
   if (team.thread() != team.threads() - 1) return;
@@ -28,7 +29,7 @@ struct Verdict {
 };
 
 /// Counts this block as finished. The first block to fail puts its fault on the board. With
-/// `ordered`, all that each block has written is in place for the last one.
+/// `ordered`, every block's writes are visible to the last block.
 template <class Context>
 EXPERTD_HD Verdict Finish(Context& c, bool ordered = false) {
   constexpr uint64_t kFailedBlock = uint64_t{1} << 32;
@@ -39,8 +40,9 @@ EXPERTD_HD Verdict Finish(Context& c, bool ordered = false) {
     if (failed && AddRelaxed<Scope::kGpu>(finished, kFailedBlock) < kFailedBlock) {
       PostFailure(c.view, {c.block.fault, c.op(), c.command.lane, c.state.sequence});
     }
-    // A fence here would wait for all the block's stores. Only what a failed block has written must
-    // be in place before the last block poisons it; the others have written right values.
+    // A fence would wait for all the block's stores, so by default only a failed block pays for
+    // one: its writes must land before the last block poisons the results. Other blocks' values are
+    // right.
     c.block.finished = 1 + (failed || ordered ? AddAcquireRelease<Scope::kGpu>(finished, 1)
                                               : AddRelaxed<Scope::kGpu>(finished, 1));
     if (c.block.finished >= kFailedBlock) LoadAcquire<Scope::kGpu>(finished);

@@ -66,7 +66,7 @@ EXPERTD_HD Fault FaultInHandle(const Context& c, const HandleHeader& found) {
   return {};
 }
 
-/// Checks the handle of a dispatch that takes its routing from one, and notes whose it is.
+/// Checks the handle of a dispatch that reuses one, and notes its dispatch in c.dispatch.
 template <class Context>
 EXPERTD_HD Fault OpenReusedHandle(Context& c) {
   if (!c.reuses_handle()) return {};

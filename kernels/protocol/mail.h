@@ -23,12 +23,12 @@ struct Mailbox {
   int peer;
   /// Its offset in the peer's window.
   uint64_t there;
-  /// The offset, in this window, of its counterpart that the peer fills.
+  /// The offset, in this rank's window, of the matching slot or place that the peer fills.
   uint64_t here;
 
   EXPERTD_HD uint64_t staged(const View& view) const { return here + view.layout.mailbox_bytes(); }
 
-  /// Where to write: in the peer's window, or where Ship() takes it from.
+  /// Where to write: in a local peer's window, or in the send area from which Ship() puts.
   EXPERTD_HD std::byte* address(const View& view) const {
     return view.is_local(peer) ? view.window(peer) + there : view.window(view.rank) + staged(view);
   }
@@ -46,9 +46,9 @@ EXPERTD_COLD Revocation Ship(Team team, Port& port, const View& view, Put put) {
   return given_up;
 }
 
-/// Raises this rank's signal at `put.peer`, behind all that it has written or shipped there, and
-/// behind `put`, which it ships first if that has bytes and the peer is on another node. One thread
-/// at a time does this for a signal.
+/// Raises this rank's signal at `put.peer`, ordered after all earlier writes and puts to that peer.
+/// If the peer is on another node and `put` has bytes, `put` is shipped first. Only one thread at a
+/// time may raise a given signal.
 template <class Team, class Port>
 EXPERTD_COLD Revocation Deliver(Team team, Port& port, const View& view, Put put, Signal kind,
                                 uint64_t value) {
@@ -68,7 +68,7 @@ EXPERTD_COLD Revocation Deliver(Team team, Port& port, const View& view, Put put
   return given_up ? given_up : port.Raise(team, view, raise);
 }
 
-/// Acquire order.
+/// Reads a signal from `source`, with acquire order.
 template <class Port>
 EXPERTD_HD uint64_t LoadSignal(Port& port, const View& view, int lane, Signal kind, int source) {
   const int index = SignalIndex(lane, kind, source);

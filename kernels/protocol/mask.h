@@ -1,4 +1,4 @@
-// How the kernels of a group with the policy `mask` go on without a rank. Hosts decide who that is.
+// How kernels go on without a lost rank under the policy `mask`. Only hosts decide who is lost.
 #pragma once
 
 #include "kernels/protocol/handle.h"
@@ -18,17 +18,17 @@ EXPERTD_HD void MaskSource(const View& view, int lane, int peer) {
   StoreAlike(own.masked[peer], 1);
 }
 
-/// Masks a word that its source has not raised to `wanted`, and returns whether it is masked. No
-/// block has seen it raised and none will, so the whole grid has one view of it, with no meeting.
+/// Masks a word unless its source has raised it to `wanted`, and returns whether it is masked. The
+/// compare-and-swap gives all blocks the same answer without a grid barrier.
 EXPERTD_HD bool MaskUnlessRaised(uint64_t& word, uint64_t wanted) {
   uint64_t seen = 0;
-  // It repeats only when the source has written the word meanwhile.
+  // The loop ends unless the source has written the word meanwhile.
   while ((seen = LoadAcquire(word)) < wanted) Replace(word, seen, kMaskedFlag);
   return seen >= kMaskedFlag;
 }
 
-/// Follows a wait for `peer` that was given up. Unless that has broken this rank too, the step goes
-/// without the peer, if its flag is still down.
+/// Handles a wait for `peer` that was given up. If this rank's abort word is set, returns
+/// `given_up`. Otherwise masks the peer, unless its flag has come after all.
 EXPERTD_COLD Revocation MaskIfGone(const View& view, int lane, uint64_t step, int peer,
                                    Revocation given_up) {
   if (LoadRevocation(view)) return given_up;
@@ -64,10 +64,9 @@ EXPERTD_HD bool CheckSameSources(Context& c) {
   return !c.team.SyncAny(differs);
 }
 
-/// Fails this rank's operation if the others have stopped waiting for it: they may then have
-/// written later rows over those that it has read. The last block to finish calls it, alone, since
-/// the reads of a board from several blocks queue up, at a microsecond each. `succeeded` is what
-/// that block has found so far, and the result takes its place.
+/// Fails the operation if peers have masked this rank, since they may then have overwritten rows
+/// while it read them. Only the last block to finish calls this, because reads of the board queue
+/// up at a microsecond each. Returns `succeeded`, or false if the rank is masked.
 template <class Context>
 EXPERTD_HD bool CheckStillMember(Context& c, bool succeeded) {
   if (!EXPERTD_RARELY(c.masks()) || !c.receives()) return succeeded;

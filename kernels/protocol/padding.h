@@ -20,7 +20,7 @@ EXPERTD_HD void ClearRow(Context& c, int64_t row, bool again) {
   if (command.buffers[kOutTokens] != 0) c.template buffer<int32_t>(kOutTokens)[row] = -1;
 }
 
-/// Does what the command's `padding` asks, across the grid. The experts are packed, and fit.
+/// Clears what the command's `padding` asks, across the grid. The rows must fit the capacity.
 template <class Context, class Totals>
 EXPERTD_HD void ClearPadding(Context& c, const Totals& totals) {
   if (!IsExpanded(c) || c.command.padding == Padding::kNone) return;
@@ -28,7 +28,8 @@ EXPERTD_HD void ClearPadding(Context& c, const Totals& totals) {
   const int warps = c.team.blocks() * c.team.warps();
   const int spans = experts + (c.command.padding == Padding::kZeroAll ? 1 : 0);
   const auto capacity = static_cast<uint32_t>(c.geometry.capacity);
-  // Rows go to the warps in turn, from one span to the next. The last warps have had fewest rows.
+  // Rows go to the warps round-robin, across spans. The last warps go first, since they have
+  // delivered the fewest rows.
   auto turn = static_cast<uint32_t>(warps - 1 - (c.team.warp() * c.team.blocks() + c.team.block()));
   bool again = false;
   uint32_t end = 0;

@@ -1,6 +1,5 @@
 // Pipeline send and receive. From each rank to each other, messages take `pipe_depth` places in
-// turn. The sender's signal counts those it has written, and the receiver's credits those it has
-// read.
+// turn. The sender's signal counts the messages written, and the receiver's credit those read.
 #pragma once
 
 #include "kernels/protocol/finish.h"
@@ -9,7 +8,7 @@
 
 namespace expertd {
 
-/// Whichever lane runs them, messages and their signals take this lane's way through a transport.
+/// Pipeline messages and signals use this lane's queues in a transport, whichever lane runs them.
 constexpr int kPipeLane = 0;
 
 /// Copies `bytes`, a multiple of 4, across the grid.
@@ -77,7 +76,7 @@ EXPERTD_HD void RunPipe(Context& c, Port port) {
   bool heard = false;
   if (team.thread() == 0) {
     c.block.fault_claimed = 0;
-    // The watchdog must not take a wait here for one in a collective operation.
+    // Post the operation, so that the watchdog does not mistake this wait for a collective's.
     if (team.block() == 0)
       StoreRelaxed(view.board->lanes[command.lane].posted, PackProgress(c.op(), message));
     Fault fault = sends ? AwaitPipe(c, port, Signal::kPipeCredit, Max(message + 1, depth) - depth)

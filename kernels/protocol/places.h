@@ -59,7 +59,7 @@ struct BlockTotals {
   }
   /// The entries of the sources before this one.
   EXPERTD_HD uint32_t start(int source) const { return c.block.starts[source]; }
-  // These two are for experts that are packed.
+  // These two are valid only where experts are packed.
   EXPERTD_HD uint32_t rows_end(int expert) const { return RowsEnd(c, expert); }
   EXPERTD_HD uint32_t padding_end(int expert) const { return PaddingEnd(c, expert); }
 };
@@ -69,8 +69,8 @@ EXPERTD_HD BlockTotals<Context> TotalsOf(const Context& c) {
   return {c};
 }
 
-/// Where experts are packed, adds each one's first row to its counts, which are summed over the
-/// sources. The whole block calls this with no row on its way, and passes a barrier afterwards.
+/// Where experts are packed, adds each expert's first row to its prefix sums in block.counts. The
+/// whole block calls this with no row in flight, and passes a barrier afterwards.
 template <class Context>
 EXPERTD_HD void PackExperts(Context& c) {
   if (!PacksExperts(c)) return;
@@ -107,7 +107,7 @@ class OutScales {
         words_(layout_ == ScaleLayout::kUe8m0 ? CeilDiv(c.geometry.scale_words, 4)
                                               : c.geometry.scale_words) {}
 
-  /// How many each row has, and how far apart they are.
+  /// How many words of scales a row has, and the stride between them.
   EXPERTD_HD int words() const { return words_; }
   EXPERTD_HD int64_t word_step() const {
     return layout_ == ScaleLayout::kByRow ? 1 : tiled() ? kTileRows : c_.geometry.capacity;

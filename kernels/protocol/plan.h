@@ -32,7 +32,7 @@ class Planner {
   }
 
   /// Counts the tokens from `begin` to `end`. Unless `entries` is null, it also writes their
-  /// entries there, where `first_entry` comes first, and their routing into the handle.
+  /// entries there, with entry `first_entry` at index 0, and their routing into the handle.
   EXPERTD_HD void Scan(int begin, int end, Choice* entries, int first_entry) {
     const int tile = bitmap().tile_tokens(c_.geometry.by_topk);
     EXPERTD_ROLLED
@@ -46,7 +46,7 @@ class Planner {
     if (begin >= end) c_.team.Sync();
   }
 
-  // These tell of all that was scanned since Start().
+  // The results of all scans since Start().
 
   EXPERTD_HD int entries() const { return static_cast<int>(scratch_.running[experts_]); }
 
@@ -64,7 +64,7 @@ class Planner {
     });
   }
 
-  /// It has a column for each expert that needs positions, and last one for the rank.
+  /// The bitmap has a column for each expert that needs positions, and a last column for the rank.
   EXPERTD_HD TokenBitmap bitmap() const { return {scratch_, columns_}; }
 
   EXPERTD_HD void Mark(int first, int tokens) {

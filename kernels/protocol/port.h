@@ -5,19 +5,18 @@
 //   uint64_t ReadSignal(view, lane, source, index)
 //   Revocation Quiet(team, view, lane)
 //
-// and many threads may do so at once. A port for which that is cheaper may also offer
-// PutAndRaise(team, view, put, raise), of one lane and peer. Every wait in them goes through
-// Await(), whose reason they return. A call is "earlier" than another if it happens before it, as
-// across a block barrier.
+// and many threads may do so at once. A port may also offer PutAndRaise(team, view, put, raise),
+// for one lane and peer, if that is cheaper than two calls. Every wait in these calls goes through
+// Await(), and they return its reason for giving up. A call is "earlier" than another if it happens
+// before it, as across a block barrier.
 //
 // What the protocol may rely on, and no more:
 //
 // - A put reads what was written before it, at any time until it has arrived.
 // - Puts arrive in any order, even those to the same bytes, and not atomically.
 // - A signal arrives behind all earlier puts of its lane to its peer. Later puts may overtake it.
-// - Signals with one index arrive in order, each at once. Some may never be seen but in a later
-// one.
-// - ReadSignal has acquire order: the GPU that calls it sees the puts that the signal is behind.
+// - Signals with one index arrive in order and atomically. A reader may miss intermediate values.
+// - ReadSignal has acquire order: the calling GPU sees the puts that precede the signal.
 // - Quiet returns when all earlier puts and signals of the rank, on both lanes, have arrived.
 // - What is sent to a peer that cannot be reached is dropped, and holds up nothing else for long.
 #pragma once
@@ -38,8 +37,9 @@ struct Put {
   uint64_t bytes;
 };
 
-/// Raises Control::signals[index] of the peer to `value`, which is `rise` above its last one. A
-/// transport uses whichever suits it, and may keep signals elsewhere, as only ReadSignal sees them.
+/// Raises the peer's Control::signals[index] to `value`, which is `rise` above the previous value.
+/// A transport may store `value` or add `rise`. It may keep signals elsewhere, since only its own
+/// ReadSignal reads them.
 struct Raise {
   int32_t lane;
   int32_t peer;

@@ -5,8 +5,8 @@
 
 namespace expertd {
 
-/// Whether a combine carries `x_weights` back: 1 if they are summed, and 2 if they are picked. A
-/// rank with neither rows nor tokens has no buffer to show that by, and agrees with every answer.
+/// Whether a combine carries `x_weights` back: 0 if not, 1 if summed, and 2 if picked. A rank with
+/// neither rows nor tokens has no buffers to tell by, and returns -1, which agrees with any value.
 template <class Context>
 EXPERTD_HD int32_t CarriesWeights(const Context& c) {
   if (c.command.tokens == 0 && c.command.capacity == 0) return -1;
@@ -14,9 +14,9 @@ EXPERTD_HD int32_t CarriesWeights(const Context& c) {
   return c.by_token() && c.command.whole_weights != 0 ? 2 : 1;
 }
 
-/// 1 if a dispatch wants its peers' weights, and 0 if it has tokens without any. A send half may
-/// lack its outputs, so it wants what it gives, and a low-latency receive half repeats that. Every
-/// other dispatch agrees with both answers.
+/// 1 if a dispatch wants its peers' weights, 0 if it has tokens but no weights, and otherwise -1,
+/// which agrees with both. A send half may lack its outputs, so it counts as wanting weights if it
+/// gives them. A low-latency receive half repeats its send half's answer.
 template <class Context>
 EXPERTD_HD int32_t WantsWeights(const Context& c) {
   const bool has_outputs = c.receives() && (c.sends() || !c.geometry.low_latency);
@@ -41,8 +41,8 @@ EXPERTD_HD Agreement AgreementOf(const Context& c) {
            shape.max_tokens, c.geometry.scale_words, origin, c.dispatch, weights, c.command.tag}};
 }
 
-/// The block that does, for one peer, what a single block must. The last blocks go first, since
-/// the first ones have the rows of a small batch.
+/// Shares out per-peer tasks among the blocks, and calls visit(task) for this block's share. The
+/// last blocks go first, since the first blocks move the rows of a small batch.
 template <class Context, class Visit>
 EXPERTD_HD void ForEachOwnPeer(Context& c, int tasks, Visit visit) {
   const int blocks = c.team.blocks();
@@ -50,8 +50,8 @@ EXPERTD_HD void ForEachOwnPeer(Context& c, int tasks, Visit visit) {
   for (int task = blocks - 1 - c.team.block(); task < tasks; task += blocks) visit(task);
 }
 
-/// What a header has as its step. With the sequence in it, ranks that have lost count of either can
-/// never take each other's rows.
+/// The value of Header::step. It includes the sequence number, so that ranks which disagree on
+/// either count never take each other's rows.
 template <class Context>
 EXPERTD_HD uint64_t Stamp(const Context& c) {
   return c.state.step + (c.state.sequence << 32);
@@ -63,9 +63,9 @@ EXPERTD_HD void WriteHeader(Context& c, int reader, const Extent& extent, const 
   *At<Header>(c.slot_to(reader), 0) = {Stamp(c), AgreementOf(c), extent, fault};
 }
 
-/// Counts this warp in `published`, as one of `parts` that are done with their stores. The last one
-/// calls raise(reader) for every rank, so each word takes one remote write, whatever the number of
-/// blocks. With release order in that, a reader that sees the word sees the stores of all parts.
+/// Counts this warp in `published`, as one of `parts` that have finished their stores. The last
+/// part calls raise(reader) for every rank, so each word takes one remote write whatever the grid's
+/// size. raise() must use release order, so that a reader that sees the word sees all the stores.
 template <class Context, class Raise>
 EXPERTD_HD void AnnounceIfLast(Context& c, uint64_t& published, int parts, Raise raise) {
   auto& team = c.team;
@@ -81,13 +81,14 @@ EXPERTD_HD void AnnounceIfLast(Context& c, uint64_t& published, int parts, Raise
     raise(reader);
 }
 
-/// The same for whole blocks, at the end of a step's stores.
+/// AnnounceIfLast() with whole blocks as the parts, at the end of a step's stores.
 template <class Context, class Raise>
 EXPERTD_HD void AnnounceOnce(Context& c, Raise raise) {
   auto& team = c.team;
   team.DrainRows();
   team.Sync();
-  // The releases take microseconds, and the first warps have the rows of a small batch.
+  // The last warp announces, since a release takes microseconds and the first warps move the rows
+  // of a small batch.
   if (team.warp() != team.warps() - 1) return;
   AnnounceIfLast(c, c.lane(c.rank()).published[0], team.blocks(), raise);
 }
@@ -109,7 +110,7 @@ EXPERTD_HD void PostProgress(const Context& c) {
 template <class Context>
 EXPERTD_HD void RaiseFlags(Context& c) {
   RaiseFlagsTo(c, FlagAfter(c.state.step));
-  // Behind the release, which would otherwise wait for this store to cross the PCIe bus.
+  // This follows the flags, or their release would wait for this store to cross PCIe.
   if (c.team.thread() == c.team.threads() - 1 && c.team.block() == 0) PostProgress(c);
 }
 
@@ -118,8 +119,8 @@ EXPERTD_HD bool HasPublished(const Context& c, int source) {
   return LoadAcquire(c.flag_from(source)) >= FlagAfter(c.state.step);
 }
 
-/// Waits until done(peer) for every rank that is not masked. Returns whether the whole block saw
-/// that.
+/// Waits until done(peer) for every rank that is not masked. Returns false, for the whole block, if
+/// any thread gave up.
 template <class Context, class Done>
 EXPERTD_HD bool AwaitRanks(Context& c, Done done) {
   Revocation given_up;
@@ -139,7 +140,7 @@ EXPERTD_HD void FailCorrupt(Context& c, int rank) {
   c.Fail(Revoke(c.view, Revocation::For(Cause::kCorrupt, rank, c.rank())).fault());
 }
 
-/// A negative value agrees with every other.
+/// The fault that `header` reports, or its first mismatch. A negative field agrees with any value.
 EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& header) {
   if (header.fault) return header.fault;
   constexpr int kOp = static_cast<int>(Field::kOp);
@@ -147,8 +148,8 @@ EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& h
   const int32_t* theirs = header.agreement.values;
   const auto op = static_cast<Op>(ours.values[kOp]);
   const auto their_op = static_cast<Op>(theirs[kOp]);
-  // A caller's sizes may decide whether it counts first, and are then the difference to name. Only
-  // in the expert layout is a count sure to have all the sizes of its dispatch.
+  // If one rank counts while another dispatches, different sizes may be the cause, so report those
+  // first. Only in the expert layout is a count sure to have all the sizes of its dispatch.
   const bool counts_alone = Min(op, their_op) == Op::kCount && Max(op, their_op) == Op::kDispatch;
   const bool by_expert =
       static_cast<Layout>(ours.values[static_cast<int>(Field::kLayout)]) == Layout::kExpert;
@@ -169,9 +170,9 @@ EXPERTD_COLD Fault ExplainDifference(Agreement ours, int source, const Header& h
   return {};
 }
 
-/// An overflow fails one rank alone. If that rank then differs from its peers on the operation, it
-/// has given up a step that they went on with, and its later calls would meet those of another
-/// step. This breaks the group in that case, and otherwise returns `fault`.
+/// An overflow fails only the rank that overflows. If that rank's next operation differs from its
+/// peers', it has skipped an operation, and its later calls would pair with the wrong ones. This
+/// breaks the group in that case, and otherwise returns `fault`.
 EXPERTD_COLD Fault BreakIfOutOfStep(const View& view, int lane, uint64_t sequence, Fault fault) {
   const uint64_t& after_overflow = view.control(view.rank).lanes[lane].after_overflow;
   if (fault.cause != Cause::kMismatch || static_cast<Field>(fault.subject) != Field::kOp ||
@@ -186,7 +187,7 @@ EXPERTD_COLD Fault BreakIfOutOfStep(const View& view, int lane, uint64_t sequenc
 template <class Context>
 EXPERTD_HD Fault FaultInHeader(const Context& c, int source, const Header& header) {
   Agreement ours = AgreementOf(c);
-  // A rank that agrees with both answers must still notice when its peers give both.
+  // A rank whose own value is -1 adopts a peer's, so that it too notices if its peers disagree.
   constexpr int kCarries = static_cast<int>(Field::kXWeights);
   EXPERTD_ROLLED
   for (int peer = 0; EXPERTD_RARELY(ours.values[kCarries] < 0) && peer < c.ranks(); ++peer) {
@@ -210,8 +211,8 @@ EXPERTD_HD bool InWindow(const View& view, uint64_t offset, int64_t count, int64
                         offset + (count - 1) * stride + bytes <= view.window_bytes);
 }
 
-/// Empties the marked rows that `source` has sent in a step which has failed, across the grid. Its
-/// flag has been seen, so none of them is still on its way.
+/// Zeroes the marked rows that `source` has sent in a failed step, across the grid. The source's
+/// flag has been seen, so no row is still in flight.
 template <class Context>
 EXPERTD_HD void ClearMarkedRows(Context& c, int source) {
   const WindowLayout& layout = c.view.layout;
@@ -234,15 +235,16 @@ EXPERTD_HD bool AwaitPublications(Context& c) {
   return c.heard_all;
 }
 
-/// Once every header has come, copies each extent to block.sources, where a rank that is
-/// missing gets zeros. It calls `meanwhile` while the headers load, and sound(source, extent) to
-/// check each extent's bounds. Returns, alike for the whole block, whether the step can go on.
+/// Once every header has come, copies each extent to block.sources, with zeros for a missing rank.
+/// Calls meanwhile() while the headers load, and sound(source, extent) to check each extent's
+/// bounds. Returns, alike for the whole block, whether the step can go on.
 template <class Context, class Meanwhile, class Sound>
 EXPERTD_HD bool ReadHeaders(Context& c, Meanwhile meanwhile, Sound sound) {
   c.team.FenceRows();
   bool bad = false;
   int unsound = -1;
-  // Two warps take the two kinds of check. A header with a fault has no extent to check.
+  // One warp checks the agreements, and another the extents. A fault in a header takes precedence
+  // over its extent.
   const int kinds = c.team.warps() >= 2 ? 2 : 1;
   const int kind = c.team.warps() - 1 - c.team.warp();
   bool zero_copy = false;
@@ -289,8 +291,8 @@ EXPERTD_HD std::byte* WindowOf(const Context& c, int source, const Extent& exten
   return c.view.window(extent.where == Where::kPushed ? c.rank() : source);
 }
 
-/// After the block's last pull: credits the ranks with zero-copy rows, and fails if one of them
-/// gave up waiting for that, since its rows may then have changed under the pull.
+/// After the block's last pull: credits each source of zero-copy rows. Fails if the abort word is
+/// set, since a source that gave up waiting for its credit may have changed rows during the pull.
 template <class Context>
 EXPERTD_HD void CreditZeroCopy(Context& c) {
   if (!EXPERTD_RARELY(c.heard_all && c.borrows)) return;
@@ -302,7 +304,7 @@ EXPERTD_HD void CreditZeroCopy(Context& c) {
   });
 }
 
-/// Holds the command until nobody reads its input any more.
+/// With zero-copy input, holds the command until every reader has sent its credit.
 template <class Context>
 EXPERTD_HD void AwaitCredits(Context& c) {
   if (c.where() != Where::kZeroCopy) return;

@@ -1,6 +1,5 @@
-// Records commands for traces and metrics. It touches only the rank's own window, awaits no reply
-// and has no fence. Decode is bound by instruction fetch, so the last block does as little as can
-// be.
+// Records commands for traces and metrics. This code touches only the rank's own window, awaits no
+// reply and has no fence. Every instruction in the last block adds to a decode call's latency.
 #pragma once
 
 #include "kernels/protocol/work.h"
@@ -16,7 +15,7 @@ EXPERTD_HD void BeginRecord(Team& team, const View& view, int lane, RecordStart&
 }
 
 /// Counts what a dispatch has delivered: rows(e) for each of the rank's `local` experts, of the
-/// group's `experts`. One block calls it, best the first to finish, for which nothing waits.
+/// group's `experts`. One block calls this, ideally the first to finish, which delays nothing.
 template <class Team, class Rows>
 EXPERTD_HD void RecordExperts(Team& team, const View& view, const RecordStart& start, int experts,
                               int local, Rows rows) {
@@ -28,8 +27,8 @@ EXPERTD_HD void RecordExperts(Team& team, const View& view, const RecordStart& s
   });
 }
 
-/// The end of a command, on all threads of the last block to finish. The last thread does it, while
-/// the first ones close the command.
+/// The end of a command, on all threads of the last block to finish. The last thread writes the
+/// record, while the first threads close the command.
 template <class Team>
 EXPERTD_HD void EndRecord(Team& team, const View& view, const RecordStart& start, int lane,
                           uint64_t sequence, const RecordedCommand& command) {

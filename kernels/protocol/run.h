@@ -29,7 +29,7 @@ EXPERTD_HD Fault FaultOfLane(const Context& c, Revocation revoked) {
   return {};
 }
 
-/// What every collective operation does around operate(), which returns what Dispatch() does.
+/// The start and end that all collectives share. operate() returns a dispatch's largest batch.
 template <class Context, class Operate>
 EXPERTD_HD void RunCollective(Context& c, Operate operate) {
   auto& team = c.team;
@@ -39,7 +39,8 @@ EXPERTD_HD void RunCollective(Context& c, Operate operate) {
   BeginRecord(team, view, c.command.lane, c.block.record);
   if (team.thread() == 0) c.block.fault_claimed = 0;
   const Fault refusal = FaultOfLane(c, revoked);
-  // A revocation may arrive between two threads' loads. Those that saw it know why.
+  // The abort word may be set between two threads' loads, so the block votes. Threads that saw it
+  // report the fault.
   const bool refused = team.SyncAny(static_cast<bool>(refusal));
   if (refusal) c.Fail(refusal);
 

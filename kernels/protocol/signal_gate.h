@@ -1,5 +1,5 @@
 // The gate: one block that holds the worker's stream until all rows of a combine are signalled. It
-// runs in front of a combine that cannot send rows as they come, and which then needs no signals.
+// precedes a combine that cannot send rows as they come, so that combine can ignore the signals.
 #pragma once
 
 #include "kernels/protocol/run.h"
@@ -16,7 +16,7 @@ struct GateState {
   uint32_t ends[kMaxExperts];
 };
 
-/// Fills in GateState::ends, which is all zeros. The command itself finds rows out of range.
+/// Fills in GateState::ends, which starts as zeros. Rows out of range are left for the combine.
 template <class Context>
 EXPERTD_HD void FindUsedRows(Context& c) {
   const Received* received = InHandle<Received>(c, c.geometry.handle.received);
@@ -40,7 +40,8 @@ EXPERTD_HD void RunGate(Team& team, const View& view, const Command& command,
   const int experts = geometry.experts.count(view.rank);
   if (team.thread() == 0) state.fault_claimed = 0;
   ForEach(team, experts, [&](int expert) { state.ends[expert] = 0; });
-  // In these cases no signal may ever come, and the command fails with the true reason.
+  // With a bad handle or a lane that is not ready, signals may never come. The combine that follows
+  // reports the cause.
   if (LoadStarts(c, *InHandle<HandleHeader>(c, 0)) || c.state.awaits != Awaits::kAnything) return;
   FindUsedRows(c);
   SignalWait wait(signals, team.Now());

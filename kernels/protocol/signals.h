@@ -1,9 +1,9 @@
 // The signals with which the kernel that writes a combine's rows says that some are complete. The
 // combine can then run beside that kernel, as in SGLang's single-batch overlap.
 //
-// They are no part of a command, and no engine sees them. A persistent kernel could not leave its
-// SMs to the writer, so a kernel on the worker's own stream does the waiting: the send half of
-// low_latency/signalled_send.h, or else the gate of signal_gate.h.
+// Signals are no part of a command, and no engine sees them. A persistent kernel could not leave
+// its SMs to the GEMM that writes the rows, so a kernel on the worker's own stream waits for them:
+// the send half of low_latency/signalled_send.h, or else the gate of signal_gate.h.
 #pragma once
 
 #include "kernels/protocol/fp8_scale.h"
@@ -51,14 +51,14 @@ struct MissedSignal {
 
 /// One thread's waits for the signals of one call, which together may take the group's timeout.
 ///
-/// Peers wait for this rank meanwhile. It tells the board of no wait, so the watchdog takes it for
-/// the late one, which it is. And it takes no grace, so it gives up before they do.
+/// Peers wait for this rank meanwhile. The wait is not posted on the board, so the watchdog rightly
+/// blames this rank as late. The wait also gets no grace, so it gives up before the peers do.
 class SignalWait {
  public:
   EXPERTD_HD SignalWait(const RowSignals& signals, uint64_t now) : signals_(signals), began_(now) {}
 
-  /// Polls while awaited() returns a signal, and until it returns -1. Returns false if it has given
-  /// up instead, which fails the call and breaks the group.
+  /// Polls until awaited() returns -1 in place of a pending signal's index. Returns false if the
+  /// wait is given up, which fails the call and breaks the group.
   template <class Context, class Awaited>
   EXPERTD_HD bool While(Context& c, Awaited awaited) {
     int signal = -1;

@@ -1,4 +1,4 @@
-// Counts a tile of tokens at a time, with a bit for each token and each thing that it may name.
+// Counts a tile of tokens at a time, with a bit for each token and each expert, rank or node.
 #pragma once
 
 #include "kernels/protocol/handle.h"
@@ -42,8 +42,8 @@ EXPERTD_HD Fault BadIdFault(const Context& c, uint32_t first_bad) {
   return {Cause::kBadExpert, c.rank(), index / c.shape().topk, LoadId(c, index), c.shape().experts};
 }
 
-/// A column for each thing that is counted. A token that names one twice sets one bit, and so takes
-/// one place there. Clear() and Accumulate() are for a whole block, and end in a barrier.
+/// A bitmap with a column for each expert, rank or node. A token that names one twice sets one bit,
+/// and so takes one place. A whole block calls Clear() and Accumulate(), which end in a barrier.
 struct TokenBitmap {
   PlanScratch& scratch;
   int columns;
@@ -69,7 +69,7 @@ struct TokenBitmap {
   /// Adds each column's bits to its `running` count.
   template <class Context>
   EXPERTD_HD void Accumulate(Context& c, int tokens, uint32_t* running) const {
-    // Loads that follow a store to shared memory wait for it, so several come first.
+    // A load from shared memory waits for earlier stores, so several loads go before any store.
     constexpr int kInFlight = 8;
     ForEach(c.team, columns, [&](int column) {
       uint32_t count = running[column];

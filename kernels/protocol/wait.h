@@ -6,10 +6,10 @@
 
 namespace expertd {
 
-/// A slow wait asks this often whether it should end.
+/// How often a slow wait checks whether it should give up.
 constexpr uint64_t kBoardIntervalNs = 200'000;
 
-/// A fault that breaks the group, in one word.
+/// A fault that breaks the group, packed as the value of an abort word.
 struct Revocation {
   uint64_t word = 0;
 
@@ -28,9 +28,9 @@ EXPERTD_HD Revocation LoadRevocation(const View& view) {
   return {LoadAcquire(view.control(view.rank).revocation)};
 }
 
-/// Tells the node's ranks that this one waits no more, and may reuse memory without their credits.
-/// Each keeps the first revocation that reaches it, so one fault does not cascade into others.
-/// Under the policy `mask` a rank fails alone, and counts itself as masked.
+/// Sets the abort word of the node's ranks: this rank waits no more, and may reuse memory without
+/// their credits. Each word keeps its first value, so one fault does not cascade into others. Under
+/// the policy `mask` a rank sets only its own word, and counts itself as masked.
 EXPERTD_COLD Revocation Revoke(const View& view, Revocation revocation) {
   EXPERTD_ROLLED
   for (int rank = view.first_local(); view.is_local(rank); ++rank) {
@@ -65,15 +65,15 @@ EXPERTD_HD void ReadOrders(const View& view) {
   StoreRelaxed<Scope::kGpu>(orders.timeout_ns, timeout_ns + grace_ns);
 }
 
-/// Whether the orders say that `peer` will post nothing more. All that it has posted is then seen.
+/// Whether the orders say that `peer` will post nothing more. If so, its earlier posts are visible.
 EXPERTD_HD bool IsGone(const View& view, int peer) {
   const uint64_t& word = view.control(view.rank).orders.gone[peer / 64];
   return (LoadRelaxed<Scope::kGpu>(word) >> peer % 64 & 1) != 0 &&
          LoadAcquire<Scope::kGpu>(word) != 0;
 }
 
-/// Why a slow wait for `peer` should end, if it should. A rank that waits for its own engine gives
-/// -1, and leaves the engine time to report what it is waiting for.
+/// Why a slow wait for `peer` should end, if it should. `peer` is -1 in a wait for the rank's own
+/// engine or blocks. Such a wait lasts longer, so that a wait for a peer is reported first.
 EXPERTD_HD Revocation ReasonToGiveUp(const View& view, int peer, uint64_t waited_ns) {
   constexpr uint64_t kEngineGraceNs = 2'000'000'000;
   const Control& own = view.control(view.rank);
@@ -100,13 +100,13 @@ EXPERTD_HD Revocation ReasonToGiveUp(const View& view, int peer, uint64_t waited
   return Revocation::For(Cause::kTimeout, peer, rank, waited_ns);
 }
 
-/// The part that a thread has in its rank's waiting.
+/// A waiting thread's role among the waits of its rank.
 enum class Waiter : int32_t {
-  /// Its time counts as the rank's for that peer. Only one thread for each peer has this part.
+  /// As kLeads, and its time is added to Control::waited_ns. Each peer has one such thread.
   kCounts,
   kLeads,
-  /// It may wait for a peer that is itself held up by a rank which a leader waits for. So it asks
-  /// less often and gives up later, and it is the leader's wait that is reported.
+  /// The thread's peer may itself be held up by a rank that a leader waits for. So a follower
+  /// checks less often and gives up later, and the leader's wait is the one reported.
   kFollows,
 };
 
@@ -120,7 +120,7 @@ struct SlowWait {
 };
 
 /// Ends an interval of a slow wait. However many threads of a lane wait, only one reads the board:
-/// the first to find that no other has done so for a whole interval.
+/// the first to find that no other thread has read it for a whole interval.
 EXPERTD_COLD SlowWait EndInterval(const View& view, int lane, int peer, uint64_t waited_ns,
                                   Waiter waiter, SlowWait wait) {
   const bool follows = waiter == Waiter::kFollows;
@@ -141,8 +141,8 @@ EXPERTD_COLD SlowWait EndInterval(const View& view, int lane, int peer, uint64_t
   return wait;
 }
 
-/// Polls until done(), which it returns as an empty revocation, or until the wait is given up.
-/// Under the policy `mask`, a peer that is gone ends it with Cause::kPeerLeft and breaks nothing.
+/// Polls until done() and returns an empty Revocation, or gives up and returns the reason. Under
+/// the policy `mask`, a peer that is gone ends the wait with Cause::kPeerLeft and breaks nothing.
 template <class Team, class Done>
 EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Done done,
                             Waiter waiter) {
@@ -152,7 +152,7 @@ EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Do
   uint64_t asked = 0;
   SlowWait slow;
   bool came = false;
-  // The reason comes before the last poll: a peer may post and then leave.
+  // Poll once more after finding a reason to give up, since a peer may post and then leave.
   while (!(came = done()) && !slow.reason) {
     waited = team.Now() - start;
     if (EXPERTD_RARELY(waited - asked >= interval)) {
@@ -169,7 +169,7 @@ EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Do
   return {};
 }
 
-/// The same where every block waits for the same things, with one thread for each peer.
+/// Await() where every block waits for the same peers, with one thread for each. Block 0 counts.
 template <class Team, class Done>
 EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Done done) {
   return Await(team, view, lane, peer, done, team.block() == 0 ? Waiter::kCounts : Waiter::kLeads);
@@ -178,11 +178,11 @@ EXPERTD_HD Revocation Await(Team& team, const View& view, int lane, int peer, Do
 EXPERTD_COLD void PostFailure(const View& view, const Failure& failure) {
   uint64_t& count = view.control(view.rank).failures;
   uint64_t number = 0;
-  do {  // It repeats only when another lane has posted meanwhile.
+  do {  // The loop repeats only if the group's other lane has posted meanwhile.
     const uint64_t taken = LoadAcquire(view.board->failures_taken);
     number = LoadRelaxed<Scope::kGpu>(count);
-    // A full board keeps its oldest failures, which are the ones that explain the rest. Its last
-    // entry is for a lane that has none among them.
+    // A full board keeps its oldest failures, which explain the later ones. The last free entry is
+    // reserved for a lane that has no failure on the board.
     if (number - taken >= Board::kFailures) return;
     EXPERTD_ROLLED
     for (uint64_t n = taken; number - taken == Board::kFailures - 1 && n < number; ++n) {

@@ -1,8 +1,8 @@
 // The weight with which each row of a rank's own tokens enters its sum.
 //
 // A combine places rows by the ids of its dispatch, which the handle keeps. The caller may give
-// other ids with its weights. Those only decide which weight each dispatched id has, and an id that
-// they no longer name has the weight kLeftOut.
+// other ids with its weights. The given ids only decide each dispatched id's weight, and a
+// dispatched id that is no longer among them gets kLeftOut.
 #pragma once
 
 #include "kernels/protocol/handle.h"
@@ -13,7 +13,7 @@ namespace expertd {
 struct GivenIds {
   const Sent* sent;
   const std::byte* ids;
-  /// Null if each is 1.
+  /// Null if every weight is 1.
   const float* weights;
   IdType id_type;
   int topk;
@@ -36,7 +36,7 @@ EXPERTD_HD GivenIds GivenIdsOf(const Context& c) {
           ByExpert(c)};
 }
 
-/// Where `ids` leave rows out, a caller's -0 counts as +0, which gives the same sums.
+/// Turns a caller's weight of -0, which would read as kLeftOut, into +0. The sums are the same.
 EXPERTD_HD float Counted(float weight) { return IsLeftOut(weight) ? 0.0F : weight; }
 
 /// Whether the id at `index` of [tokens][topk] repeats an earlier one of its token.
@@ -58,9 +58,9 @@ EXPERTD_COLD bool IsDispatched(GivenIds given, int index) {
   return found;
 }
 
-/// The weight of the dispatched id at `index`, in a token whose ids have changed. The n-th id that
-/// named an expert takes the weight of the n-th that names it now, and the last also all later
-/// ones.
+/// The weight of the dispatched id at `index`, in a token whose ids have changed. An expert's n-th
+/// occurrence among the dispatched ids takes the weight of its n-th among the given ids. Its last
+/// occurrence also takes the weights of any further ones.
 EXPERTD_COLD float WeightAfterChange(GivenIds given, int index) {
   const int first = index - index % given.topk;
   const int expert = given.sent[index].expert;
@@ -82,8 +82,7 @@ EXPERTD_COLD float WeightAfterChange(GivenIds given, int index) {
   return weight;
 }
 
-/// Whether the token whose ids start at `first` has others than in its dispatch. A whole warp calls
-/// it.
+/// Whether the ids of the token at `first` differ from its dispatch's. A whole warp calls this.
 template <class Context>
 EXPERTD_HD bool IdsHaveChanged(const Context& c, int64_t first) {
   const GivenIds given = GivenIdsOf(c);
@@ -91,7 +90,7 @@ EXPERTD_HD bool IdsHaveChanged(const Context& c, int64_t first) {
          c.team.IdsWhere(given.topk, [&](int k) { return given.differs(first + k); }) != 0;
 }
 
-/// The same for the token of the id at `index`, by a single thread.
+/// IdsHaveChanged() for the token of the id at `index`, by a single thread.
 EXPERTD_COLD bool HasChanged(GivenIds given, int index) {
   const int first = index - index % given.topk;
   bool changed = false;
@@ -117,14 +116,14 @@ EXPERTD_HD void CheckDispatched(Context& c, int index) {
   c.Fail({Cause::kUndispatched, c.rank(), c.geometry.by_topk.Into(index), given.id(index)});
 }
 
-/// WeightOf() with that check. A split call fails once, in the half that has the results.
+/// WeightOf() with CheckDispatched(). A split call checks only in its receive half, to fail once.
 template <class Context>
 EXPERTD_HD float WeightOf(Context& c, int64_t index, bool changed) {
   if (EXPERTD_RARELY(changed) && c.receives()) CheckDispatched(c, static_cast<int>(index));
   return WeightOf(GivenIdsOf(c), static_cast<int>(index), IsExpanded(c), changed);
 }
 
-/// The same for a single thread, which looks at all of the token's ids itself.
+/// WeightOf() for a single thread, which compares all of the token's ids itself.
 template <class Context>
 EXPERTD_HD float WeightOf(Context& c, int64_t index) {
   const GivenIds given = GivenIdsOf(c);

@@ -12,14 +12,14 @@ EXPERTD_HD void ForEach(Team& team, Index count, Visit visit) {
   for (Index i = team.thread(); i < count; i += team.threads()) visit(i);
 }
 
-/// The same, from the last thread down, so that it overlaps with a short ForEach().
+/// ForEach() from the last thread down, so that it overlaps with a short ForEach().
 template <class Team, class Visit>
 EXPERTD_HD void ForEachOnLastThreads(Team& team, int count, Visit visit) {
   EXPERTD_ROLLED
   for (int i = team.threads() - 1 - team.thread(); i < count; i += team.threads()) visit(i);
 }
 
-/// The same from the warp `first` on, so that several short loops overlap.
+/// ForEach() from the warp `first` on, so that several short loops overlap.
 template <class Team, class Visit>
 EXPERTD_HD void ForEachFromWarp(Team& team, int first, int count, Visit visit) {
   const int threads = team.threads();
@@ -34,10 +34,10 @@ struct Part {
   int values;
 };
 
-/// Calls visit(row, part) on one warp for each part of each of `rows` rows, and then after(last) on
-/// all the block's warps, where `last` tells that none of them has more to come. Rows are cut
-/// while the first `blocks` blocks have warps to spare, so one token keeps many busy. The warp
-/// `lead` has the first row.
+/// Calls visit(row, part) on one warp for each part of each of `rows` rows. After each wave, all
+/// the block's warps call after(last), where `last` means that the block has no further wave. Rows
+/// are cut into parts while the first `blocks` blocks have spare warps, so that even one token
+/// keeps many warps busy. The warp `lead` takes the first row.
 template <class Context, class Visit, class After>
 EXPERTD_HD void ForEachPart(Context& c, int blocks, int rows, Visit visit, After after,
                             int lead = 0) {
@@ -59,8 +59,8 @@ EXPERTD_HD void ForEachPart(Context& c, int blocks, int rows, Visit visit, After
   }
 }
 
-/// Adds up what is left of the warp's Sum. Tokens have unequal numbers of
-/// terms, so on the `last` occasion the warps go on to help one another.
+/// Adds up what is left of the warp's Sum. Tokens have unequal numbers of terms, so in the `last`
+/// wave a warp that has finished takes pieces of other warps' sums.
 template <class Context>
 EXPERTD_HD void WorkOffSums(Context& c, bool last) {
   auto& team = c.team;
@@ -139,7 +139,7 @@ EXPERTD_HD void PrefixOverRanks(Context& c, int32_t* starts, Count count) {
 }
 
 /// Calls use(i, load(i)) for each i below `count`, across the block, with several loads in flight.
-/// `kBrief` is for a `use` of few instructions, whose copies then overlap too.
+/// `kBrief` unrolls `use` too, which pays if it has few instructions.
 template <bool kBrief = false, class Context, class Load, class Use>
 EXPERTD_HD void ForEachLoaded(Context& c, int count, Load load, Use use) {
   constexpr int kInFlight = 8;
@@ -169,7 +169,7 @@ EXPERTD_HD void ForEachLoaded(Context& c, int count, Load load, Use use) {
   }
 }
 
-/// Asks for the start of the small inputs, whose loads would otherwise wait for one another.
+/// Prefetches the start of the handle, weights and ids, whose loads would otherwise be serial.
 template <class Context>
 EXPERTD_HD void PrefetchRouting(Context& c) {
   auto& team = c.team;
