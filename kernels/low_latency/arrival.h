@@ -1,10 +1,10 @@
 // How a reader knows that something has arrived, with no flag and no fence behind it.
 //
-// A packet is a unit with the number of its step inside. Any number of threads may read it, and
-// nobody clears it. A marked unit is all data. Its place holds zeros until it arrives, and its one
-// reader puts the zeros back. So that data never reads as zeros, the first word travels XORed with
-// a NaN that no cast or sum gives. A unit which begins with that very word is escaped: it goes to
-// its twin place in the slot, and behind a fence a note goes to its own.
+// A packet is a unit with its step's number inside. Any number of threads may read it, and nobody
+// clears it. A marked unit is all data. Its place holds zeros until it arrives, and its one reader
+// puts the zeros back. So that data never reads as zeros, the first word travels XORed with
+// kMarkKey, a NaN that no cast or sum gives. A unit that begins with kMarkKey is escaped: the data
+// goes to its twin (the same place in the slot), and after a fence a note goes to the inbox.
 #pragma once
 
 #include "kernels/low_latency/context.h"
@@ -12,13 +12,13 @@
 
 namespace expertd::low_latency {
 
-/// A NaN as two BF16 values and as a float, and with a NaN in it as FP8.
+/// Reads as NaN both as two BF16 values and as a float, and contains a NaN as four FP8 values.
 constexpr uint32_t kMarkKey = 0xffb1ffc5;
 
 struct Packet {
   Unit unit;
 
-  /// The tag has 48 bits, which never wrap, and is never 0. `small` has the other 16.
+  /// The step's tag has 48 bits, never wraps and is never 0. `small` fills the other 16 bits.
   EXPERTD_HD static Unit Make(uint64_t step, uint32_t first, uint32_t second = 0,
                               uint32_t small = 0) {
     const uint64_t tag = step + 1;
@@ -71,7 +71,8 @@ EXPERTD_HD void NoteUnsound(Context& c, int rank) {
   StoreAlike(c.block.unsound, rank + 1);
 }
 
-/// Waits until came(), and returns whether it has. If not, the block has a fault or a Trouble.
+/// Waits until came(), and returns true. Returns false if the source will not send, after noting
+/// any fault or Trouble in the block.
 template <class Context, class Came>
 EXPERTD_HD bool AwaitSource(Context& c, int source, Came came) {
   constexpr uint32_t kPollsOfLook = 64;
@@ -82,7 +83,7 @@ EXPERTD_HD bool AwaitSource(Context& c, int source, Came came) {
       [&] { return (here = came()) || (polls++ % kPollsOfLook == 0 && IsLeaving(c, source)); },
       c.closes() ? Waiter::kLeads : Waiter::kFollows);
   if (!EXPERTD_RARELY(!here)) return true;
-  // The source may have sent it just before the flag that has ended the wait.
+  // The data may have been sent just before the flag that ended the wait, so look once more.
   LoadAcquire(c.flag(source));
   LoadAcquire(c.control().weight_flags[source]);
   if (!given_up && came()) return true;
@@ -90,7 +91,7 @@ EXPERTD_HD bool AwaitSource(Context& c, int source, Came came) {
   return false;
 }
 
-/// Polls until came(), for as long as data takes that is already on its way, and returns came().
+/// Polls came() for about as long as data in flight takes to arrive, and returns its last result.
 template <class Team, class Came>
 EXPERTD_HD bool PollBriefly(Team& team, Came came) {
   EXPERTD_ROLLED
@@ -150,8 +151,8 @@ EXPERTD_HD void PutTerm(Context& c, Unit* at, Unit unit, uint32_t key) {
 /// Whether a load of a marked unit has yet to give its data.
 EXPERTD_HD bool IsPending(const Unit& loaded) { return loaded.words[0] == 0; }
 
-/// Waits until the marked unit at `at`, or the note in its place, has come, and returns that. It
-/// returns zeros if neither ever comes.
+/// Waits for the marked unit at `at`, or for the note that it was escaped, and returns what came.
+/// Returns zeros if neither ever comes.
 template <class Team>
 EXPERTD_COLD Unit AwaitMarkedSlowly(Team team, int source, const Unit* at) {
   auto c = ContextOf(team);
@@ -194,8 +195,8 @@ struct Run {
   }
 };
 
-/// Waits for `left` marked units of a run, which are late or escaped, and moves their data to their
-/// twins. Returns the first of those.
+/// Waits for a run's marked units, which are late or escaped, and moves their data to their twins
+/// in the slot. `left` is as in Run. Returns the first twin.
 template <class Team>
 EXPERTD_COLD Unit* SettleInSlot(Team team, int source, Unit* at, int left) {
   auto c = ContextOf(team);

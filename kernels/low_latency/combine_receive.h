@@ -20,7 +20,7 @@ struct Token {
   /// For each id, a bit for each id of its rank.
   PerId<uint32_t> same_rank;
 
-  /// Begins to load a token's ids. The number may lie behind the last token.
+  /// Issues the loads of a token's ids. `number` may be past the last token.
   EXPERTD_HD static PerId<Sent> Load(Context& c, int number) {
     const int topk = c.shape().topk;
     PerId<Sent> sent{};
@@ -59,7 +59,7 @@ struct Token {
   }
 
   EXPERTD_HD bool summed(int k) const { return sources[k].has(Form::kSummed); }
-  /// Whether the id is the one by which its rank's part is ordered.
+  /// Whether the id `k` decides where its rank's part comes in the order of the sum.
   EXPERTD_HD bool leads(const Context& c, int k) const {
     return SumOrderOf(c) == SumOrder::kBiasesLast ? (same_rank[k] & BitsBelow(k)) == 0
                                                   : same_rank[k] >> k == 1;
@@ -115,7 +115,7 @@ EXPERTD_HD auto WeightsOfRows(Context& c, const Token<Context>& token, uint32_t 
   return sums;
 }
 
-/// As ListParts(), where the owner forms any of the parts itself.
+/// As ListParts(), for a token for which the owner must form at least one rank's part itself.
 template <class Context>
 EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
   auto& team = c.team;
@@ -128,7 +128,7 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
   const uint32_t used = team.IdsWhere(
       topk, [&](int k) { return token.ranks[k] >= 0 && (token.leads(c, k) || !token.summed(k)); });
 
-  // Terms go by their rank's first or last id, and then by their own.
+  // Terms are sorted by their rank's first or last id, and then by their own id.
   typename Context::template PerId<int> keys{};
   typename Context::template PerId<int> positions{};
   team.ForIds(topk, [&](int k) {
@@ -163,8 +163,8 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
   return PopCount(used);
 }
 
-/// Lists the biases of a token in `terms`, and returns how many there are. Where the sum is rounded
-/// once they open its one part, which the last of them closes if the token is `alone` with them.
+/// Lists a token's biases in `terms`, and returns how many there are. A sum that rounds once has a
+/// single part, which the biases open. If they are `alone`, with no rows, the last bias closes it.
 template <class Context>
 EXPERTD_HD int ListBiases(Context& c, int token, bool alone, Term* terms) {
   int count = 0;
@@ -202,7 +202,7 @@ EXPERTD_HD void ReceiveRowWeights(Context& c, const Token<Context>& token, const
   });
 }
 
-/// Waits for the marked units that `count` terms have in a lane's run.
+/// Waits for the marked units that `count` terms have in this warp lane's run.
 template <class Team>
 EXPERTD_COLD void AwaitTermsSlowly(Team team, int first_term, int count, int first) {
   const Shared& shared = team.low_latency_memory();
@@ -217,8 +217,7 @@ EXPERTD_COLD void AwaitTermsSlowly(Team team, int first_term, int count, int fir
   }
 }
 
-/// Loads a lane's units of up to kTerms terms, once all have come. No unit of a combine is ever
-/// escaped.
+/// Loads a warp lane's units of up to kTerms terms, once all have come. A combine escapes no unit.
 template <int kTerms, int kCount, class Context>
 EXPERTD_HD void TakeTerms(Context& c, int first_term, int count, int first,
                           Run<kCount> (&runs)[kTerms]) {
@@ -238,8 +237,8 @@ EXPERTD_HD void TakeTerms(Context& c, int first_term, int count, int first,
   }
 }
 
-/// Adds up a lane's units of `count` terms from the unit `first` on, and `stores` them in `to`.
-/// Unless it `forms_parts`, every term has Term::kAdds.
+/// Adds up a warp lane's units of `count` terms from the unit `first` on, and writes them to `to`
+/// if `stores`. Without `forms_parts`, every term has Term::kAdds.
 template <class Context>
 EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts, int first,
                          bool stores, Unit* to) {
@@ -255,7 +254,7 @@ EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts
     const Term* terms = c.block.terms + first_term;
     Run<kCount> runs[kTerms];
     TakeTerms(c, first_term, count, first, runs);
-    // One copy of what follows serves all terms, which shift down to it.
+    // The runs shift down to runs[0], so that one copy of the loop's body serves all terms.
     EXPERTD_ROLLED
     for (int n = 0; n < Min(count, kTerms); ++n) {
       const Term term = terms[n];
@@ -288,8 +287,8 @@ EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts
   });
 }
 
-/// Whether the sums replace a bias that a replay would need again. Then only the replay stores
-/// them.
+/// Whether `out` is also a bias, which a replay would need intact. If so, the step is always
+/// replayed, and only the replay stores the sums.
 template <class Context>
 EXPERTD_HD bool StoresInReplay(const Context& c) {
   const uint64_t* buffers = c.command.buffers;

@@ -1,9 +1,9 @@
 // The send half of a low-latency combine: the experts' rows go back to the owners of their tokens.
 //
 // A rank that has several rows for a token sends fewer bytes if it sums them first, for which it
-// needs the owner's weights. A fused call waits for those. A send half waits only for a moment, and
-// sends each row as it is to an owner that is later than that. So the last rank to arrive, which
-// sets the pace, always sums. The owner forms the same parts, so the bits are the same either way.
+// needs the owner's weights. A fused call waits for the weights. A send half waits only briefly,
+// and sends unsummed rows to owners that are late. So the last rank to arrive, which sets the pace,
+// always sums. An owner forms the same parts from unsummed rows, so the result is bit-identical.
 #pragma once
 
 #include "kernels/low_latency/dispatch_send.h"
@@ -11,7 +11,7 @@
 
 namespace expertd::low_latency {
 
-/// With no more tokens than this on any rank, a send half does not ask whether it could sum.
+/// If no rank has more tokens than this, a send half sends unsummed rows without awaiting weights.
 constexpr int kMaxTokensSentAsRows = 4;
 
 /// How long a send half waits for weights: about half of what sending every row would cost.
@@ -23,13 +23,13 @@ EXPERTD_HD uint64_t PatienceNs(int largest_batch, int hidden) {
 /// How this rank returns rows. Every block works it out for itself, from the handle.
 struct Returns {
   int largest_batch;
-  /// The two Forms that it may take.
+  /// The Form of this rank's rows if they are summed, and if they are not.
   uint32_t summed;
   uint32_t unsummed;
-  /// Whether it sums for every owner, and whether the closing block decides that for each.
+  /// Whether the rank sums for every owner, and whether the closing block decides for each owner.
   bool sums;
   bool decides;
-  /// What that block has decided: a bit for each owner that gets every row.
+  /// The closing block's decision: a bit for each owner that gets unsummed rows.
   Packet late;
 
   template <class Context>
@@ -141,8 +141,7 @@ EXPERTD_COLD void PostBadHandle(Team team) {
   });
 }
 
-/// Posts the headers and the openings. The closing block calls this, once it has checked the
-/// handle.
+/// Posts the headers and the openings. The closing block calls this after checking the handle.
 template <class Context>
 EXPERTD_HD void OpenReturns(Context& c, const HandleHeader& handle, Returns& returns) {
   PostHeaders(c, handle);
@@ -167,8 +166,9 @@ struct OneThread {
   EXPERTD_HD static bool SyncAny(bool value) { return value; }
 };
 
-/// Follows an entry that is out of range. If the closing block finds the handle bad, the step fails
-/// in order. Otherwise an owner would wait for a row in vain, so the group is broken.
+/// Handles an entry that is out of range. If the handle's header is bad too, the closing block
+/// fails the step cleanly. Otherwise an owner would wait for a row in vain, so this breaks the
+/// group.
 template <class Team>
 EXPERTD_COLD void FailOnStrayEntry(Team team) {
   auto c = ContextOf(team);
@@ -184,7 +184,7 @@ struct Entry {
   int number;
   typename Context::template PerId<Received> ids;
 
-  /// Begins to load it. The number may lie behind the last entry.
+  /// Issues the loads of an entry. `number` may be past the last entry.
   EXPERTD_HD static Entry Load(Context& c, int number) {
     const int topk = c.shape().topk;
     const uint64_t received = c.geometry.handle.received;
@@ -270,9 +270,9 @@ EXPERTD_COLD bool AwaitWeightsSlowly(Team team, int owner, int token, uint32_t u
   });
 }
 
-/// Sends a lane's units of what this rank's experts have made of a token, from the unit `first` on:
+/// Sends a warp lane's units of the local experts' rows for a token, from the unit `first` on:
 /// their weighted sum in the order of the ids, or each distinct row. The weights are awaited while
-/// the first rows load. If they are late, it sends nothing and returns false.
+/// the first rows load. If the weights are late, nothing is sent and the result is false.
 template <class Context>
 EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int first) {
   constexpr int kCount = RunPieces::kReturn;
@@ -334,8 +334,8 @@ EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int f
   return true;
 }
 
-/// Sends a lane's units of a `row` of `x` as they are, from the unit `first` on, to a `place` among
-/// the owner's rows.
+/// Copies a warp lane's units of a `row` of `x`, from the unit `first` on, to a `place` among the
+/// owner's rows.
 template <class Context>
 EXPERTD_HD void PushUnits(Context& c, int owner, uint32_t form, int row, int place, int first) {
   const bool marked = (form & Form::kMarked) != 0;
@@ -357,7 +357,7 @@ EXPERTD_HD bool KeepsOwnRows(const Context& c) {
   return c.by_token() && c.sends() && c.fused() && c.command.in_place == 0;
 }
 
-/// Returns false if the entry lies behind the last one, or is `stray`.
+/// Returns false if the entry is past the last one, or is out of range, which also sets `stray`.
 template <class Context>
 EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Context>& entry,
                            const Turn& turn, bool& stray) {

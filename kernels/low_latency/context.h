@@ -1,7 +1,7 @@
 // What the threads of a block share while they run a command by the low-latency protocol.
 //
-// run.h describes the protocol. Like the other one it is written for a Team (protocol/block.h), but
-// it moves rows through registers. In place of the row movers, its Team offers
+// run.h describes the protocol. It is written for a Team (protocol/block.h), but moves rows through
+// registers and not by TMA. In place of the row movers, its Team offers
 //
 //   PerId<T>                           a value for each of a token's ids. [k] is for the visitor of
 //                                      the id k, and Of(k) gives it to the whole warp.
@@ -10,18 +10,18 @@
 //   AllIds(topk, test)                 whether test(k) for every id. Host threads may differ.
 //   IdsAlike(topk, values)             for each id, a bit for each id with the same value
 //   Put(unit, value)  Get(unit)        StoreUnit() and LoadUnit(), which tests delay and reorder
-//   FenceUnits()                       orders those at system scope
+//   FenceUnits()                       orders Put() and Get() at system scope
 //   Load(from)  Store(to, value)       16 aligned bytes of the caller's memory
 //   LoadOnceIf(wanted, from)           the same, or zeros, for bytes that nobody reads again
 //   LoadToCast(row, unit, values)      the BF16 values that become one unit of FP8
 //   CastUnit(loaded, pow2)             for a whole warp: their Cast
 //   Eight                              FP32 sums of a unit's BF16 values: Add() and Rounded()
 //   low_latency_memory()               the block's Shared
-//   kQuickPolls                        how often to poll before a wait counts as one
+//   kQuickPolls                        how many polls come before a wait goes through Await()
 //
-// Kernels are bound by instruction fetch, and a jump over unused code costs as much as a load from
-// L2. So whatever is rare lies in an EXPERTD_COLD function that takes little more than the Team,
-// and finds the rest in Shared.
+// Instruction fetch is a large part of these kernels' time, and a jump over unused code costs as
+// much as a load from L2. So each rare path is an EXPERTD_COLD function that takes little more than
+// the Team, and finds the rest in Shared.
 #pragma once
 
 #include "kernels/protocol/dispatch.h"
@@ -42,17 +42,17 @@ struct Cast {
 struct Form {
   /// In the inbox, where each unit shows that it has arrived. Otherwise in a slot, behind a flag.
   static constexpr uint32_t kMarked = 1;
-  /// Dispatch: that slot is the source's outbox.
+  /// Dispatch: the rows are in the source's outbox, and readers pull them.
   static constexpr uint32_t kInOutbox = 2;
   /// Combine: one row for each token, and not one for each of its experts.
   static constexpr uint32_t kSummed = 4;
-  /// Rows come at all. A source that cannot do its part lacks this, and its Header says why.
+  /// The source sends rows. A source with a fault lacks this bit, and its Header says why.
   static constexpr uint32_t kPresent = 8;
   static constexpr int kBits = 4;
 };
 
-/// What a reader must know before it touches a source's rows: their Form, and a count. That is the
-/// source's tokens in a dispatch, and in a combine its entries from the reader.
+/// What a reader must know before it touches a source's rows: their Form, and a count. The count is
+/// the source's tokens in a dispatch, and its entries from the reader in a combine.
 struct Opening {
   static constexpr int kCountBits = 13;
   static constexpr int kBits = Form::kBits + kCountBits;
@@ -102,8 +102,7 @@ struct alignas(16) Term {
   int16_t source;
 };
 
-/// What a block knows of a source once it has opened the step. All zeros if the step goes without
-/// it.
+/// What a block knows of a source that has opened the step. All zeros for a missing source.
 struct alignas(16) Source {
   Unit* rows;
   int32_t count;
@@ -112,7 +111,7 @@ struct alignas(16) Source {
   EXPERTD_HD bool has(uint32_t bits) const { return (form & bits) != 0; }
 };
 
-/// A block's shared memory. A kernel of its own is launched with only bytes() of it.
+/// A block's shared memory. An inline kernel is launched with only the first bytes() of it.
 struct Shared {
   // Prepare() clears these.
   uint32_t fault_claimed;
@@ -121,7 +120,7 @@ struct Shared {
   int32_t unsound;
   /// The largest batch of any source.
   uint32_t largest_batch;
-  /// A bit for each answer that sources have given where this rank agrees with any.
+  /// A bit for each value of Field::kXWeights that sources have given, if this rank's own is -1.
   uint32_t answers;
   /// The complement of the index of the first id that is out of range, or 0.
   uint32_t first_bad;
@@ -149,7 +148,7 @@ struct Shared {
     uint32_t words[(kTileWords + 5) * (kMaxExperts + 8) + 2 * kMaxNodeRanks];
     /// Combine: topk + kBiases for each warp.
     Term terms[kLowLatencyWarps * (kMaxTopk + kBiases)];
-    /// What a command that `starts` has turned out to be, if it has not gone on.
+    /// A command that `starts`, rewritten as a plain send half if it does not go on to receive.
     Command send_half;
   };
 
@@ -195,7 +194,7 @@ EXPERTD_HD T* AtAddress(uint64_t address) {
   return InGlobalMemory(reinterpret_cast<T*>(address));
 }
 
-/// The same address. The compiler keeps it whole, and does not add up its parts anew for each use.
+/// Returns `address`, hidden from the compiler so that it is not recomputed at each use.
 template <class T>
 EXPERTD_HD T* Whole(T* address) {
 #ifdef __CUDA_ARCH__
@@ -204,9 +203,9 @@ EXPERTD_HD T* Whole(T* address) {
   return address;
 }
 
-/// What a kernel runs. `known` and `masks` repeat what `command` and `view` say, but a kernel may
-/// have made constants of them. It keeps them so only while nothing takes their addresses, and so
-/// cold functions get the others.
+/// What a kernel runs. `known` and `masks` repeat `command` and `view`, but a specialised kernel
+/// makes constants of them. They stay constants only while nothing takes their addresses, so cold
+/// functions get `command` and `view`.
 struct Call {
   const View& view;
   const Command& command;
@@ -215,7 +214,7 @@ struct Call {
   bool masks = view.layout.masks();
 };
 
-/// One thread's hold on the command.
+/// One thread's view of the command.
 template <class Team>
 struct Context : ThreadContext<Team, Shared> {
   using Base = ThreadContext<Team, Shared>;
@@ -233,8 +232,7 @@ struct Context : ThreadContext<Team, Shared> {
   /// Whether the lane has masked any rank before this command.
   bool has_masked;
 
-  /// Loads the lane's state. Only the closing block changes it, once every block has counted
-  /// itself.
+  /// Loads the lane's state, which only the closing block changes, after all blocks have finished.
   EXPERTD_HD static Context For(Team& team, const Call& call, Shared& shared) {
     const LaneControl& lane = *AtAddress<LaneControl>(call.geometry.inbox.control);
     Context c{{team, call.view, call.known, call.geometry, shared, lane.state},
@@ -260,7 +258,8 @@ struct Context : ThreadContext<Team, Shared> {
     return control().openings[parity()][source];
   }
 
-  /// The block that checks the headers, writes what only one block may, and ends the command.
+  /// Whether this is the closing block, which checks the headers, writes what only one block may,
+  /// and ends the command.
   EXPERTD_HD bool closes() const { return team.block() == team.blocks() - 1; }
   EXPERTD_HD int movers(int busy) const { return InboxLayout::Movers(team.blocks(), busy); }
 
@@ -279,8 +278,8 @@ struct Context : ThreadContext<Team, Shared> {
     return EXPERTD_RARELY(has_masked) && LoadRelaxed(flag(reader)) >= kMaskedFlag;
   }
 
-  /// Whether so many rows go to an inbox. If an output overlaps them they go behind a flag, which
-  /// also holds back this rank's own blocks until all have read their inputs.
+  /// Whether `rows` rows go to an inbox as marked units. If an output overlaps the input, they go
+  /// behind a flag instead, which also holds this rank's blocks back until all have read the input.
   EXPERTD_HD bool may_mark(int rows) const {
     return rows <= inbox().marked_rows && command.in_place == 0;
   }
@@ -312,8 +311,8 @@ EXPERTD_HD Context<Team> ContextOf(Team& team) {
   return Context<Team>::For(team, {*shared.view, *shared.command, *shared.geometry}, shared);
 }
 
-/// Calls visit(lane) for each unit of a piece. A GPU's warp has a lane for each. A host thread has
-/// several, and what needs the whole warp goes into its first.
+/// Calls visit(lane) for each unit of a piece. On a GPU each warp lane takes one unit. A host
+/// thread takes several, and does any warp-wide work in its first visit.
 template <class Team, class Visit>
 EXPERTD_HD void ForEachLane(Team& team, Visit visit) {
 #ifdef __CUDA_ARCH__
@@ -330,8 +329,8 @@ EXPERTD_HD void Unrolled(Visit visit) {
   for (int i = 0; i < kCount; ++i) visit(i);
 }
 
-/// A warp's way through the spans of consecutive rows, which the warps of the first `blocks` blocks
-/// share. The last warps go first, since the first ones have other tasks.
+/// A warp's position in the spans of consecutive rows, which the warps of the first `blocks` blocks
+/// share. The last warps go first, since the first warps have other tasks.
 struct Turn {
   /// Beyond every batch.
   static constexpr int kNoRow = 1 << 30;

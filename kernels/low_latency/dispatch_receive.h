@@ -8,7 +8,7 @@ namespace expertd::low_latency {
 
 /// The sources' totals in shared memory, with the methods of expertd::BlockTotals.
 struct Totals {
-  /// [source, and one more][local expert, and then the entries]: those of the sources before it.
+  /// [sources + 1][local experts + 1]: prefix sums over sources. The last column counts entries.
   uint32_t* table;
   uint32_t* padded;
   uint32_t* firsts;
@@ -95,12 +95,12 @@ EXPERTD_HD void PackTotals(Context& c, const Totals& totals) {
   c.team.Sync();
 }
 
-/// Where the ids of a token that has come lead.
+/// The output rows to which a received token's ids lead.
 template <class Context>
 struct Places {
   /// A bit for each id that has a row.
   uint32_t placed;
-  /// In the whole layout. An id that leads nowhere has -1.
+  /// Each id's row in the whole layout, or -1 if it has none.
   typename Context::template PerId<int> rows;
   typename Context::template PerId<Choice> choices;
 
@@ -234,7 +234,7 @@ EXPERTD_HD void DeliverScales(Context& c, Unit scales, int unit, const Places<Co
   }
 }
 
-/// Returns a lane's units of a run from `at` on, once they have come.
+/// Returns a warp lane's units of a run from `at` on, once they have come.
 template <int kCount, class Context>
 EXPERTD_HD Run<kCount> TakeRun(Context& c, int source, bool marked, Unit* at, int left) {
   Run<kCount> run;
@@ -275,7 +275,7 @@ EXPERTD_HD void DeliverSpan(Context& c, const Totals& totals, int source, int to
   if (span.scales == 0) DeliverRouting(c, totals, source, token, places);
 }
 
-/// Writes the counts and the handle's header at once. Recover() takes them back if any block fails.
+/// Writes the counts and the handle's header early. Recover() overwrites them if any block fails.
 template <class Context>
 EXPERTD_HD void ReportCounts(Context& c, const Totals& totals) {
   CloseDispatch(c, totals, true, static_cast<int>(c.block.largest_batch));

@@ -1,5 +1,5 @@
-// The send half of a low-latency dispatch. A row goes to the place of its token, so it need not
-// wait for the plan, which one block for each reader makes meanwhile.
+// The send half of a low-latency dispatch. A row's place at its reader depends only on its token's
+// index, so rows are sent while one block for each reader is still planning the routing.
 #pragma once
 
 #include "kernels/low_latency/header.h"
@@ -39,7 +39,7 @@ struct Tile {
   EXPERTD_HD bool Has(uint32_t token, int column) const {
     return (bitmap[column].words[token / 32] >> token % 32 & 1) != 0;
   }
-  /// The column's count before the token, which may be the one behind the tile's last.
+  /// The column's count before `token`. kTileTokens gives the count after the whole tile.
   EXPERTD_HD int Before(int token, int column) const {
     const Unit bits = bitmap[column];
     auto count = static_cast<int>(running[column]);
@@ -49,8 +49,8 @@ struct Tile {
   }
 };
 
-/// What decides where a source's routing lies and what it means. It goes with each total, so that
-/// no block follows the routing of a source that differs in it.
+/// The arguments that decide the layout and meaning of a source's routing. They travel with each
+/// total, so that no block follows the routing of a source that disagrees on them.
 template <class Context>
 EXPERTD_HD uint32_t RoutingForm(const Context& c) {
   return c.shape().experts << 8 | c.shape().topk << 2 | static_cast<uint32_t>(c.shape().layout);
@@ -122,7 +122,7 @@ EXPERTD_HD Tile TileOf(const Context& c) {
           c.block.words + Shared::Tables::For(c.inbox(), c.ranks()).running};
 }
 
-/// Empties the tile's bitmap between two barriers. Its counts go on, or start again.
+/// Empties the tile's bitmap between two barriers. The counts carry over if `goes_on`.
 template <class Team>
 EXPERTD_COLD void ClearTile(Team team, bool goes_on) {
   const auto c = ContextOf(team);
@@ -174,10 +174,10 @@ EXPERTD_HD void PostRouting(Context& c, int reader, uint32_t form) {
 /// The ranks that have any of a token's experts.
 template <class Context>
 struct Readers {
-  /// The low halves of the token's ids, and then their ranks. An id that is out of range fails the
-  /// step in any case.
+  /// Load() puts the low 32 bits of the token's ids here, and Find() turns them into ranks. An id
+  /// that is out of range fails the step in any case.
   typename Context::template PerId<int> ranks;
-  /// A bit for the first id of each.
+  /// A bit for the first id that names each rank.
   uint32_t firsts;
 
   EXPERTD_HD void Load(Context& c, int token) {
@@ -200,7 +200,7 @@ struct Readers {
     });
   }
 
-  /// Calls send(to) with the place of a unit of the token's row, at each of them.
+  /// Calls send(to) for each reader, with the place there of a `unit` of the token's row.
   template <class Send>
   EXPERTD_HD void ForEach(Context& c, uint32_t form, int token, int unit, Send send) const {
     Unit* const to =
@@ -253,8 +253,8 @@ EXPERTD_HD void CastAndSend(Context& c, uint32_t form, const Turn& turn) {
   }
 }
 
-/// Loads a unit that is no aligned 16 bytes: the words from `first` on, of `words` that lie
-/// `stride` apart.
+/// Loads a unit that is not 16 aligned, contiguous bytes: four words from `first` on, out of
+/// `words` that lie `stride` apart.
 EXPERTD_HD Unit GatherUnit(const uint32_t* from, int first, int words, int64_t stride) {
   Unit unit{};
   Unrolled<4>([&](int i) {
@@ -263,19 +263,18 @@ EXPERTD_HD Unit GatherUnit(const uint32_t* from, int first, int words, int64_t s
   return unit;
 }
 
-/// Whether rows of single bytes are an odd multiple of 8 bytes long. The first test lets a kernel
-/// know that they are not.
+/// Whether rows of single bytes are an odd multiple of 8 bytes long. The test of `hidden` is
+/// redundant, but folds to false in a specialised kernel.
 template <class Context>
 EXPERTD_HD bool HasOddRows(const Context& c) {
   return c.shape().hidden % 16 != 0 && c.geometry.row_bytes % 16 != 0;
 }
 
-/// The units of a row that a turn takes. Behind the spans of the values, each has a piece of the
-/// scales.
+/// The units of a row that a Turn covers: a span of values, or one piece of the scales.
 struct Stretch {
   int begin;
   int end;
-  /// The number of that piece. It is negative for values.
+  /// Which piece of the scales this is, or a negative number for values.
   int scales;
 
   EXPERTD_HD static Stretch Of(const Turn& turn, const Spans& spans, const InboxLayout& inbox) {
@@ -324,8 +323,8 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
   }
 }
 
-/// Says that the rows which this rank has put into slots are complete. All blocks call this. A rank
-/// that has given up may have left rows out, and says nothing.
+/// Raises the flags that say that this rank's rows in slots are complete. All blocks call this. A
+/// rank that has given up may have left rows out, and raises no flag.
 template <class Team>
 EXPERTD_COLD void RaiseRowsFlags(Team team) {
   auto c = ContextOf(team);
@@ -340,11 +339,12 @@ EXPERTD_HD void SendDispatch(Context& c) {
   auto& team = c.team;
   const Spans& spans = c.inbox().sent;
   const int tokens = c.command.tokens;
-  // A batch beyond the inbox is written once and pulled, unless hooks may want it on its way.
+  // A batch too large for the inbox is written once, to the outbox, and pulled. The expert layout
+  // pushes instead, so that its rows travel before a receive hook is called.
   const uint32_t form = Form::kPresent | (c.may_mark(tokens) ? Form::kMarked
                                           : ByExpert(c)      ? 0
                                                              : Form::kInOutbox);
-  // The last blocks plan for the readers, and the closing one only if the others are too few.
+  // The last blocks plan for the readers. The closing block plans only if the others are too few.
   const int first_reader = c.closes() ? team.blocks() - 1 : team.blocks() - 2 - team.block();
   EXPERTD_ROLLED
   for (int reader = first_reader; reader < c.ranks(); reader += team.blocks()) {

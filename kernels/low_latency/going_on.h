@@ -5,9 +5,9 @@
 // But a kernel must not hold the rank's SMs for a late peer: the worker wants them, and the peer
 // may be waiting for work that needs them. So the kernel then stops, as a send half does.
 //
-// All blocks must do the same. One that has seen every opening goes on and tells nobody. One that
-// loses patience counts itself in LaneControl::impatient and keeps looking. It stops if that count
-// reaches all blocks, and takes itself out of it if the openings come first.
+// All blocks must decide alike. A block that has seen every opening goes on and tells nobody. A
+// block that times out counts itself in LaneControl::impatient and keeps polling. It stops if that
+// count reaches all blocks, and removes itself from the count if the openings come first.
 #pragma once
 
 #include "kernels/low_latency/sources.h"
@@ -15,7 +15,7 @@
 
 namespace expertd::low_latency {
 
-/// About what parking and waking would cost twice over.
+/// About twice the cost of parking and waking the kernel.
 constexpr uint64_t kPatienceForPeersNs = 15'000;
 
 /// Whether the sources that this thread looks after have opened the step.
@@ -52,7 +52,7 @@ EXPERTD_COLD bool SettleImpatience(Team team) {
   return goes_on;
 }
 
-/// All threads call this once they have sent, and all of the grid get the same answer.
+/// All threads call this once they have sent, and the whole grid gets the same answer.
 template <class Context>
 EXPERTD_HD bool GoesOn(Context& c) {
   auto& team = c.team;

@@ -1,7 +1,7 @@
 // The header that every rank sends to every rank in a step: its Agreement and its sequence number.
 //
 // Only the closing block posts and checks headers. The other blocks do not wait for its verdict.
-// They keep every access within its bounds, and stop waiting for a source that it finds to differ.
+// They keep every access within bounds, and stop waiting for a source that it finds to disagree.
 #pragma once
 
 #include "kernels/low_latency/sources.h"
@@ -9,7 +9,7 @@
 
 namespace expertd::low_latency {
 
-/// Each has two fields of the Agreement. One more has the sequence number.
+/// Each of these packets has two fields of the Agreement. One more packet has the sequence number.
 constexpr int kAgreementPackets = Agreement::kFields / 2;
 static_assert(Agreement::kFields % 2 == 0 && kAgreementPackets < InboxLayout::kHeaderPackets);
 
@@ -22,7 +22,7 @@ EXPERTD_HD void ForEachHeaderPacket(Context& c, Visit visit) {
   });
 }
 
-/// Shared::agreement has what the command says, and `handle` adds the dispatch of a combine.
+/// One packet of this rank's header: from Shared::agreement, and in a combine also from `handle`.
 template <class Context>
 EXPERTD_HD Unit HeaderPacket(const Context& c, const HandleHeader& handle, int packet) {
   constexpr int kOrigin = static_cast<int>(Field::kOrigin);
@@ -43,8 +43,8 @@ EXPERTD_HD void PostHeaders(Context& c, const HandleHeader& handle) {
   });
 }
 
-/// Posts the opening of a rank that cannot do its part. One thread calls this. A rank that is
-/// masked must not fail the others.
+/// Posts a Header with `fault`, and an empty opening. One thread calls this. A rank whose abort
+/// word is set posts nothing, since a masked rank must not fail the others.
 template <class Context>
 EXPERTD_HD void PostFault(Context& c, int reader, const Fault& fault) {
   if (LoadRevocation(c.view)) return;
@@ -56,8 +56,8 @@ EXPERTD_HD bool AreEqual(const Packet& a, const Packet& b) {
   return a.first() == b.first() && a.second() == b.second();
 }
 
-/// Whether two packets of a header that are not equal still agree. One side may have a negative
-/// `x_weights`, and then notes the other's, since it must fail if its peers give several answers.
+/// Whether two unequal header packets still agree, because one has -1 for Field::kXWeights. A rank
+/// with -1 notes its peers' values, since it must fail too if they disagree among themselves.
 EXPERTD_HD bool AgreesAnyway(Shared& shared, int packet, Packet ours, Packet theirs) {
   constexpr int kField = static_cast<int>(Field::kXWeights);
   static_assert(kField % 2 == 0);

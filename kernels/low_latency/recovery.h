@@ -1,5 +1,5 @@
 // What the closing block does, alone, after a step in which any block has had trouble. All other
-// blocks have ended by then, so nothing here needs a meeting, and none of it needs to be fast.
+// blocks have ended by then, so nothing here needs a grid barrier or has to be fast.
 #pragma once
 
 #include "kernels/low_latency/combine_receive.h"
@@ -14,8 +14,8 @@ struct Alone : Team {
   EXPERTD_HD static int blocks() { return 1; }
 };
 
-/// Waits until nothing of this step is on its way from any source. A source has then failed the
-/// step too, unless it saw no fault because it has masked the rank that had it, and has gone on.
+/// Waits until no source has data of this step in flight. Each source has then either failed the
+/// step too, or begun the next step because it had masked the faulty rank and saw no fault.
 template <class Context>
 EXPERTD_HD bool AwaitSilence(Context& c) {
   const LaneControl& lane = c.lane(c.rank());
@@ -49,7 +49,7 @@ EXPERTD_HD void FailStep(Context& c) {
   auto& team = c.team;
   HandleHeader handle;
   const Fault fault = c.op() == Op::kCombine ? OpenHandle(c, handle) : Fault{};
-  // A rank that has opened the step with a fault has written its Headers then.
+  // A rank that opened the step with a fault has already written its Headers.
   const uint64_t own = LoadRelaxed(c.lane(c.rank()).openings[c.state.step % kDepth][c.rank()]);
   if ((own & Form::kPresent) != 0) {
     ForEach(team, c.ranks(), [&](int reader) {
@@ -69,8 +69,8 @@ EXPERTD_HD void FailStep(Context& c) {
   for (int source = 0; source < c.ranks(); ++source) ClearMarkedRows(c, source);
 }
 
-/// Receives the step again without the sources that have been dropped. Every unit of the others has
-/// been taken, and Release() has kept it in the slot.
+/// Receives the step again without the dropped sources. The first pass has taken every unit of the
+/// other sources, and Release() has kept a copy in the slot.
 template <Op kOp, class Context>
 EXPERTD_HD void Replay(Context& c) {
   if constexpr (kOp == Op::kDispatch) {
@@ -82,9 +82,8 @@ EXPERTD_HD void Replay(Context& c) {
   }
 }
 
-/// `trouble` is that of all blocks, and `failed` whether any has posted a failure.
-/// Returns whether the operation has
-/// succeeded after all; if not, its results are marked.
+/// `trouble` has the Trouble bits of all blocks, and `failed` is whether any block has posted a
+/// failure. Returns whether the operation has succeeded after all. If not, poisons its results.
 template <Op kOp, class Team>
 EXPERTD_HD bool Recover(Team grid, uint32_t trouble, bool failed) {
   Alone<Team> team{grid};
@@ -114,7 +113,8 @@ EXPERTD_HD bool Recover(Team grid, uint32_t trouble, bool failed) {
   } else if ((trouble & Trouble::kDisagreed) != 0) {
     FailStep(static_cast<ThreadContext<Alone<Team>, Shared>&>(c));
   } else if ((trouble & Trouble::kDropped) != 0 && !failed) {
-    // Blocks that differ on a dropped source may have found sound routing out of range.
+    // Blocks that disagreed on a dropped source may have misjudged valid routing, so the replay
+    // overrides Trouble::kUnsound.
     Replay<kOp>(c);
     trouble |= Trouble::kReadSlot;
     team.Sync();

@@ -1,5 +1,5 @@
-// The low-latency protocol: dispatch and combine on one node, for decode. Geometry::For() says
-// which commands take it.
+// The low-latency protocol: dispatch and combine on one node, for decode.
+// Geometry::ChoosesLowLatency() says which commands take it.
 //
 // Everything that crosses to another rank carries the proof of its own arrival (arrival.h), so an
 // operation has no fence, no flag and no barrier among blocks, and a dispatch is one crossing:
@@ -16,7 +16,7 @@
 // credit with which its peers write the same inboxes again in step n + 2.
 //
 // A batch that its inbox does not hold goes through the slot, behind a flag. Each source chooses
-// for itself, and its header says which. recovery.h has all that happens when a step goes wrong.
+// for itself, and its opening says which way. recovery.h handles a step that goes wrong.
 #pragma once
 
 #include "kernels/low_latency/going_on.h"
@@ -25,13 +25,13 @@
 
 namespace expertd::low_latency {
 
-/// LaneControl::finished has a count of blocks, one of those with each Trouble, and one of
-/// failures.
+/// LaneControl::finished packs counts of kCountBits each: the finished blocks, the blocks with each
+/// kind of Trouble, and the blocks that have failed.
 constexpr int kCountBits = 10;
 constexpr uint64_t kFailedBlock = uint64_t{1} << (1 + Trouble::kKinds) * kCountBits;
 static_assert(kMaxSms < 1 << kCountBits);
 
-/// What a block may do before the kernel in front of it has ended. It ends in a barrier.
+/// The setup that a block may do before the stream's previous kernel ends. It ends in a barrier.
 template <class Team>
 EXPERTD_HD void Prepare(Team& team, const Call& call, Shared& shared) {
   constexpr int kWords = offsetof(Shared, finished) / sizeof(uint32_t);
@@ -47,10 +47,9 @@ EXPERTD_HD void Prepare(Team& team, const Call& call, Shared& shared) {
   team.Sync();
 }
 
-// A block counts itself with no fence, which would wait for all its stores. Unless there is
-// trouble, the closing block then overwrites only the lane's state, whose values that block has
-// already used. A host's sanitizers do not know such an order, so there these two release and
-// acquire.
+// A block counts itself without a fence, which would wait for all its stores. That is safe because,
+// barring trouble, the closing block then overwrites only the lane's state, which the counted block
+// has already read. A host uses release and acquire order, which its sanitizers understand.
 
 EXPERTD_HD void AddBlocks(uint64_t& finished, uint64_t counts) {
 #ifdef __CUDA_ARCH__
@@ -133,8 +132,8 @@ EXPERTD_HD uint64_t AwaitBlocks(Context& c) {
   return counts;
 }
 
-/// Reads what the closing block needs only at its end. The board lies across the PCIe bus, so this
-/// follows the posts that peers wait for, on a thread that has no header to check.
+/// Loads what the closing block needs only at its end. Reading the board crosses PCIe, so this
+/// comes after the posts that peers wait for, on a thread that has no header to check.
 template <class Context>
 EXPERTD_HD void LoadForClosing(Context& c) {
   if (c.team.thread() != Max(c.team.threads() - 1 - 2 * c.team.warp_size(), 0)) return;
@@ -146,7 +145,7 @@ EXPERTD_HD void LoadForClosing(Context& c) {
   c.block.revoked = revocation != 0 ? 1 : 0;
 }
 
-/// Asks for the start of the small inputs, whose loads would otherwise wait for one another.
+/// Prefetches the start of the ids, weights and handle, whose loads would otherwise be serial.
 template <class Team>
 EXPERTD_HD void PrefetchInputs(Team& team, const Call& call) {
   const Command& command = call.known;
@@ -165,8 +164,8 @@ EXPERTD_HD void PrefetchInputs(Team& team, const Call& call) {
   }
 }
 
-/// Writes the record and moves the lane on. A command that was not admitted leaves it as it was.
-/// The last thread calls this.
+/// Writes the record and, if the command was admitted, advances the lane's state. The closing
+/// block's last thread calls this.
 template <class Context>
 EXPERTD_HD void Conclude(Context& c, bool succeeded) {
   if (c.admitted()) {
@@ -190,7 +189,7 @@ EXPERTD_HD void RecordRows(Context& c, int64_t sign) {
                 [&](int expert) { return sign * totals.rows(expert); });
 }
 
-/// It takes all registers, so it is the last thing that a kernel calls.
+/// This function needs all registers, so it is the last that a kernel calls.
 template <Op kOp, class Team>
 EXPERTD_COLD void ConcludeAfterTrouble(Team team) {
   auto c = ContextOf(team);
@@ -291,9 +290,8 @@ EXPERTD_HD void Begin(Team& team, Context<Team>& c, Shared& shared) {
   }
 }
 
-/// The command has passed the checks, and its buffers are addresses. All blocks of the team must be
-/// able to run at the same time, and have called Prepare(). Returns false if the command
-/// `starts`, and has ended as a send half.
+/// Runs a checked command whose buffers are addresses. All blocks of the team must be co-resident,
+/// and have called Prepare(). Returns false if the command `starts` and has ended as a send half.
 template <Op kOp, class Team>
 EXPERTD_HD bool Execute(Team& team, const Call& call, Shared& shared) {
   PrefetchInputs(team, call);

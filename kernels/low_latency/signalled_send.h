@@ -1,11 +1,11 @@
 // The send half of a combine that runs beside the kernel which writes its rows, on a few SMs.
 //
-// It sends each row as it is, once its signal has come, since a sum would have to wait for the last
-// of a token's experts. To its peers it is an ordinary send half that has found them all late, so
-// the bits of their sums are the same.
+// Each row is sent unsummed once its signal has come, since a sum would have to wait for the last
+// of a token's experts. Peers see an ordinary send half that has found them all late, so their sums
+// are bit-identical.
 //
-// Signals come in any order. A block lists its share of the rows, and then takes turns: its threads
-// poll for all rows that are left, and its warps share out those that have become ready.
+// Signals come in any order. A block lists its share of the rows, and then alternates: its threads
+// poll for all remaining rows, and its warps send the rows that have become ready.
 #pragma once
 
 #include "kernels/low_latency/run.h"
@@ -17,13 +17,13 @@ namespace expertd::low_latency {
 struct RowList {
   /// A block that has more rows than this lists the next ones when these have gone.
   static constexpr int kEnough = 2048;
-  /// Each warp learns that the list has enough by adding an entry's rows to it.
+  /// The list may overshoot kEnough, since a warp sees that it is full only by adding an entry.
   static constexpr int kMax = kEnough + (kLowLatencyWarps + 1) * kMaxTopk;
 
   struct Row {
-    /// -1 once it has come.
+    /// The row's signal, or -1 once the signal has come.
     int32_t signal;
-    /// In `x`, and among the rows that the owner gets from this rank.
+    /// The row's index in `x`, and its place among the rows that the owner gets from this rank.
     int32_t row;
     int32_t place;
     int32_t owner;
@@ -36,8 +36,8 @@ struct RowList {
   uint16_t order[kMax];
 };
 
-/// Lists the rows of a warp's entries from `number` on, and moves that on. Returns whether the warp
-/// has stopped only because the list has enough.
+/// Lists the rows of a warp's entries from `number` on, and advances `number`. Returns true if the
+/// warp has stopped only because the list is full.
 template <class Context>
 EXPERTD_HD bool ListEntries(Context& c, const Returns& returns, const RowSignals& signals,
                             RowList& list, int& number) {
@@ -106,7 +106,7 @@ EXPERTD_HD bool SendList(Context& c, uint32_t form, const RowSignals& signals, S
       const int awaited = PollRows(team, signals, listed, list);
       return static_cast<int>(BlockLoad(list.ready)) == sent ? awaited : -1;
     });
-    // The barrier also hands on to the other threads what a thread has acquired with its signals.
+    // The barrier also makes the rows that one thread has acquired visible to the other threads.
     if (EXPERTD_RARELY(team.SyncAny(!found))) return false;
     const auto ready = static_cast<int>(BlockLoad(list.ready));
     team.Sync();

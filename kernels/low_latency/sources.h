@@ -1,8 +1,8 @@
 // How a block learns which sources count in a step, and where their rows are.
 //
-// Warps share out the work by the openings, so all blocks must count a source or none. That is why
-// an opening is a word that is only ever raised: a reader can mask it by compare-and-swap, where a
-// late store would overwrite a packet.
+// Warps share out the work by the openings, so either all blocks must count a source or none. An
+// opening is therefore a word that is only ever raised, which a reader can mask by
+// compare-and-swap. A packet would not do, since a late store could overwrite the mask.
 #pragma once
 
 #include "kernels/low_latency/arrival.h"
@@ -32,7 +32,7 @@ EXPERTD_COLD Opening AwaitOpeningSlowly(Team team, int source) {
     word = LoadRelaxed(c.opening(source));
   }
   if (IsOpen(c, word)) return Opening::In(word);
-  if (word > least) FailCorrupt(c, source);  // It is steps ahead, and so has lost count.
+  if (word > least) FailCorrupt(c, source);  // The source is ahead, and so has lost count of steps.
   return {};
 }
 
@@ -42,15 +42,15 @@ EXPERTD_HD int RowsOfToken(const Context& c, uint32_t form) {
   return (form & Form::kSummed) != 0 ? 1 : c.geometry.unsummed_rows;
 }
 
-/// How many of its rows' places this rank may read, by a source's opening.
+/// How many row places of a source this rank may read, according to the source's opening.
 template <class Context>
 EXPERTD_HD int RowsRead(const Context& c, Opening opening) {
   return c.op() == Op::kDispatch ? opening.count()
                                  : c.command.tokens * RowsOfToken(c, opening.bits);
 }
 
-/// For a source whose rows are not simply marked ones. It waits for any that come behind a flag.
-/// In a replay, the rows that were marked are in the slot too.
+/// The slow path of NoteSource(): for a source that is absent or out of bounds, or whose rows come
+/// behind a flag, which this awaits. A replay comes here too, and reads marked rows from the slot.
 template <class Team>
 EXPERTD_COLD void NoteUnusualSource(Team team, int source, Opening opening) {
   auto c = ContextOf(team);
