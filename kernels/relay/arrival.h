@@ -11,8 +11,8 @@ EXPERTD_HD Revocation AwaitStage(Context& c, Signal kind, int source, int stage)
                      c.at_stage(stage));
 }
 
-/// Waits until every node batch has landed up to the chunk `last`. Only a relay reads a signal from
-/// the network. It passes those on before it waits for any other relay.
+/// Waits until every node batch has landed up to the chunk `last`. Only a batch's relay reads its
+/// signal from the network. A relay forwards its own signals before it waits for any other relay.
 template <class Context>
 EXPERTD_HD void AwaitNodeBatches(Context& c, int last) {
   EXPERTD_ROLLED
@@ -22,7 +22,7 @@ EXPERTD_HD void AwaitNodeBatches(Context& c, int last) {
       const int stage = control_message.chunks_through(last);
       const bool local = c.view.is_local(source);
       const bool here = local || control_message.relay == c.rank();
-      // ReadControlMessages() finds a relay of another node corrupt.
+      // A relay outside this node is skipped here, and ReadControlMessages() reports it as corrupt.
       if (stage == 0 || here != (pass == 0) || !c.view.is_local(control_message.relay)) return {};
       const Revocation given_up =
           AwaitSource(c.team, c.port, c.view, c.command.lane, Signal::kNodeBatch, source,
@@ -47,7 +47,7 @@ EXPERTD_HD bool NodeBatchIsInBounds(const Context& c, const ControlMessage& cont
          control_message.header.extent.tokens <= c.geometry.round_tokens;
 }
 
-/// Checks each control message, with sound(extent) for what is the operation's own, and fills
+/// Checks each control message, with sound(extent) for the operation's own checks, and fills
 /// block.sources. Returns, alike for the whole grid, whether the step can go on.
 template <class Context, class Sound>
 EXPERTD_HD bool ReadControlMessages(Context& c, Sound sound) {
@@ -78,9 +78,8 @@ EXPERTD_HD bool ReadControlMessages(Context& c, Sound sound) {
   return false;
 }
 
-/// Starts the receive half of a step: waits for all control messages and for the first chunk of
-/// each node batch. A source counts wholly or not at all, so under the policy `mask` it waits for
-/// every chunk.
+/// Starts a step's receive half: waits for all control messages and each node batch's first chunk.
+/// Under the policy `mask` it waits for every chunk, since a source counts wholly or not at all.
 template <class Context, class Sound>
 EXPERTD_HD bool OpenStep(Context& c, Sound sound) {
   ForEachPresent(c, [&](int source) {
@@ -90,13 +89,13 @@ EXPERTD_HD bool OpenStep(Context& c, Sound sound) {
   ReportMissing(c);
   if (!GridRelease(c)) return false;
   if (ReadControlMessages(c, sound)) return true;
-  // A put that nobody has waited for could land on top of a later one.
+  // Await the failed step's remaining puts, or they could land on top of a later step's.
   if (!c.masks()) AwaitNodeBatches(c, kMaxChunks - 1);
   return false;
 }
 
-/// Sets block.begins and block.round_starts to the entries of a chunk, for ForEachEntry(). It takes
-/// the sources for which wanted(source). Returns whether any node batch goes on behind that chunk.
+/// Sets block.begins and block.round_starts, for ForEachEntry(), to the entries of the chunks
+/// `first` to `last` of each wanted(source). Returns whether any node batch has a later chunk.
 template <class Context, class Wanted>
 EXPERTD_HD bool FindChunk(Context& c, int first, int last, Wanted wanted) {
   bool more = false;

@@ -7,7 +7,7 @@
 
 namespace expertd {
 
-/// `own` is how this rank cuts its tokens, and `direct` whether it sends its rows at once.
+/// `own` is how this rank cuts its tokens into chunks. With round.direct, the rows are sent too.
 template <class Context>
 EXPERTD_HD void SendCombineControlMessages(Context& c, const ReturnRound& round, Chunks own,
                                            const Fault& fault) {
@@ -62,7 +62,7 @@ EXPERTD_HD void ReceiveReturns(Context& c, ReturnRound round, Chunks own, const 
   const bool mixed = round.direct && c.team.SyncAny(fused);
   if (!round.direct) SumThroughRelays(c, round);
   if (mixed) CatchUp(c, round, sent);
-  // Only a split call's handle can have gone bad without its peers' knowing.
+  // A fault here is in a split call's handle, which went bad after the send half told the peers.
   if (fault) return c.Fail(fault);
   if (round.direct) own.each = Max(own.tokens, 1);
   EXPERTD_ROLLED

@@ -1,6 +1,6 @@
-// A combine whose rows go straight to their owners. A send half must do so: it cannot wait for the
-// weights, and no relay has SMs until the receive half. Under the policy `mask` all do, so that no
-// rank's rows depend on another rank, as do those that round only once.
+// A combine whose rows go straight to their owners. A send half must go direct: it cannot wait for
+// the weights, and no relay has SMs until the receive half. So must a combine that rounds once, and
+// any combine under the policy `mask`, where no rank's rows may depend on a third rank.
 #pragma once
 
 #include "kernels/protocol/combine_send.h"
@@ -70,8 +70,7 @@ EXPERTD_HD int RowsOfEntry(const Context& c, int entry) {
   return Min(count, c.geometry.unsummed_rows);
 }
 
-/// Writes this rank's rows into their owners' slots, with a put for each entry that leaves the
-/// node.
+/// Writes this rank's rows into their owners' slots, with one put for each entry of another node.
 template <class Context>
 EXPERTD_HD void SendOwnRows(Context& c, const ReturnRound& round) {
   PlaceOwnRows(c, round);

@@ -1,7 +1,7 @@
-// A fused combine that sums within each node. Owners have sent their routing and weights as
-// node batches. Chunk by chunk, each rank forms its parts; a relay adds up its node's, in place of
-// its own, and puts the sums; the owner adds up its own node's parts alike, and then all those
-// sums.
+// A fused combine that sums within each node. Owners have sent their routing and weights as node
+// batches. Chunk by chunk, each rank forms its part of each token. A relay adds up its node's
+// parts, overwriting its own, and puts the sums to the owner. The owner adds up its own node's
+// parts in the same way, and then the sums of all nodes.
 #pragma once
 
 #include "kernels/relay/combine_direct.h"
@@ -120,7 +120,7 @@ EXPERTD_HD void AwaitSums(Context& c, int chunk) {
   });
 }
 
-/// All but the owners' last sums.
+/// Forms this rank's parts, and forms and puts the node sums that it relays. SumReturns() follows.
 template <class Context>
 EXPERTD_HD void SumThroughRelays(Context& c, const ReturnRound& round) {
   bool more = true;

@@ -29,8 +29,9 @@ EXPERTD_HD float* CarriedWeights(const Context& c, std::byte* row) {
   return At<float>(row, AlignUp(uint64_t{2} * c.shape().hidden, kRowAlignment));
 }
 
-/// Gathers the weights that are carried behind rows. If they are summed, it adds up those of
-/// `count` terms, grouped as they are. Otherwise the id k takes that behind row_of(k), or 0.
+/// Merges the `x_weights` that travel behind rows. If SumsWeights(), adds up the weights of `count`
+/// terms, grouped by node as the rows are. Otherwise the id k takes its weight from row_of(k), or
+/// 0.
 template <class Context, class RowOf>
 EXPERTD_HD void MergeCarriedWeights(Context& c, const Term* terms, int count, RowOf row_of,
                                     float* to) {
@@ -51,7 +52,7 @@ EXPERTD_HD void MergeCarriedWeights(Context& c, const Term* terms, int count, Ro
   });
 }
 
-/// Where the ids in `ids`, which name one rank or node, put its rows in a sum.
+/// The sort key, within a sum, of the rank or node that the ids in `ids` name.
 template <class Context>
 EXPERTD_HD int TurnOf(const Context& c, uint32_t ids) {
   return SumOrderOf(c) == SumOrder::kBiasesLast ? LowestBit(ids) : BitWidth(ids) - 1;
@@ -68,7 +69,7 @@ EXPERTD_HD void LoadReturns(Context& c, const ReturnRound& round, int token, Ter
     int rank = InRange(expert, c.shape().experts) ? c.geometry.experts.rank_of(expert) : -1;
     if (rank < 0 && expert != -1) FailCorrupt(c, c.rank());
     if (rank >= 0 && c.block.sources[rank].batch_entries == 0) {
-      // The rank is missing now, or this one was missing from its dispatch.
+      // The expert's rank is missing now, or it dispatched without this rank.
       int32_t* missing = c.template buffer<int32_t>(kMissing);
       if (!c.masks()) FailCorrupt(c, c.rank());
       if (missing != nullptr) StoreAlike(missing[rank], 1);
@@ -93,8 +94,8 @@ EXPERTD_HD std::byte* ReturnedRow(const Context& c, const ReturnRound& round, in
   return c.slot_from(sender) + ReturnOffset(c, round, place);
 }
 
-/// How a row is folded that no relay has summed. Where several ranks share a node, their parts are
-/// added and rounded as its relay would, so that every way and every owner give the same bits.
+/// The Fold of a row that no relay has summed. Parts from ranks of one node are added and rounded
+/// as their relay would, so that the result is bit-identical for every path and every owner.
 template <class Context>
 EXPERTD_HD Fold FoldOf(const Context& c, bool ends_rank, bool shares_node, bool ends_node) {
   if (RoundsOnce(c) || !ends_rank) return Fold::kOpen;

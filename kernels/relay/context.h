@@ -1,9 +1,10 @@
 // The protocol of groups that span nodes: what its threads share.
 //
 // In each step a rank sends every rank a *control message*: a header, and in a dispatch the totals
-// of the reader's experts. That signal is also the credit for the step before. Its tokens go to
-// each node once, as a *node batch* of packed entries in the slot at one *relay* there, in chunks
-// with a signal behind each. On its own node a rank is its own relay.
+// of the reader's experts. The message's signal is also the credit for the step before. The rank's
+// tokens go to each node once, as a *node batch* of packed entries, into its slot at one *relay*
+// rank there. A batch goes in chunks, each followed by a signal. On its own node a rank is its own
+// relay.
 //
 // Under the policy `mask` no rank's rows may depend on a third rank, which could be lost. Every
 // rank then counts as a node: it gets a node batch of its own, and is its own relay.
@@ -15,11 +16,10 @@
 namespace expertd {
 
 constexpr int kMaxChunks = 8;
-/// 40 microseconds at 400 Gb/s. A GPU's meetings for a chunk of a combine take about 20.
+/// 40 microseconds at 400 Gb/s. The grid barriers for one chunk of a combine take about 20.
 constexpr uint64_t kGpuChunkBytes = 2 << 20;
 
-/// The start of every slot. The block that plans a node writes the control messages of all its
-/// ranks.
+/// The start of every slot. The block that plans a node writes the messages to all its ranks.
 struct alignas(16) ControlMessage {
   /// In a combine, `extent.summed` is 0 if the rows have come with the control message.
   Header header;
@@ -29,7 +29,7 @@ struct alignas(16) ControlMessage {
   int32_t ends[kMaxChunks];
 
   EXPERTD_HD int begin(int chunk) const { return chunk == 0 ? 0 : ends[chunk - 1]; }
-  /// The chunks up to `last` that must have landed: empty ones at the end have no signal.
+  /// How many of the chunks up to `last` to wait for. Empty chunks at the end have no signal.
   EXPERTD_HD int chunks_through(int last) const {
     int count = last + 1;
     EXPERTD_ROLLED
@@ -39,7 +39,7 @@ struct alignas(16) ControlMessage {
 };
 static_assert(sizeof(ControlMessage) <= kHeaderBytes);
 
-/// What a block keeps of a source's control message. All is 0 for one that is missing.
+/// What a block keeps of a source's control message. All zeros for a missing source.
 struct Source {
   int32_t batch_tokens;
   int32_t batch_entries;
@@ -83,7 +83,7 @@ struct RelayContext : ThreadContext<Team, RelayBlock> {
   }
   EXPERTD_HD bool leads() const { return team.block() == 0; }
   EXPERTD_HD RelayLane& relay_lane(int of) const { return view.control(of).relay[command.lane]; }
-  /// Only the leader changes this, and only before the others' first look at the step.
+  /// Only the leader changes `missing`, and only before the other blocks first read it in a step.
   EXPERTD_HD bool lacks(int other) const {
     return Base::masks() && relay_lane(rank()).missing[other] != 0;
   }
@@ -109,7 +109,7 @@ struct RelayContext : ThreadContext<Team, RelayBlock> {
   EXPERTD_HD const ControlMessage& control_message_from(int source) const {
     return *At<ControlMessage>(Base::slot_from(source), 0);
   }
-  /// The rank in whose slot_to() the node batch for a node is written, whichever relay it goes to.
+  /// The rank whose slot_to() holds the batch for `node`, whichever relay the batch goes to.
   EXPERTD_HD int node_batch_home(int node) const {
     return node == node_of(rank()) ? rank() : first_rank(node);
   }
@@ -118,8 +118,7 @@ struct RelayContext : ThreadContext<Team, RelayBlock> {
   EXPERTD_HD uint64_t entry_bytes() const {
     return Base::geometry.slot.token_bytes(Base::op() == Op::kCombine ? 0 : 1);
   }
-  /// Of an entry within its slot. It has the row, the scales, the tag and the visits, in that
-  /// order.
+  /// An entry's offset in its slot. An entry is the row, scales, tag and visits, in that order.
   EXPERTD_HD uint64_t entry_offset(int index) const {
     return Base::geometry.slot.records + index * entry_bytes();
   }
@@ -133,8 +132,7 @@ struct RelayContext : ThreadContext<Team, RelayBlock> {
     return view.window(block.sources[source].relay) + Base::slot_offset(source) +
            entry_offset(index);
   }
-  /// [tokens of the round][topk]: for each valid id, its token's entry in the node batch to its
-  /// node.
+  /// [tokens of the round][topk]: for each valid id, its token's entry in the batch for its node.
   EXPERTD_HD int32_t* places() const {
     return At<int32_t>(view.window(rank()), view.layout.scratch_offset(command.lane, state.step));
   }
@@ -163,8 +161,8 @@ struct Chunks {
   EXPERTD_HD int size(int chunk) const { return first(chunk + 1) - first(chunk); }
 };
 
-/// A chunk costs meetings of the grid at each end. The network should take longer over it than
-/// those.
+/// Each chunk costs grid barriers at both ends, so it must be large enough to take longer on the
+/// network than they do.
 template <class Context>
 EXPERTD_HD Chunks ChunksOf(const Context& c, int tokens, uint64_t row_bytes) {
   return Chunks::For(tokens, row_bytes, Min(c.nodes() - 1, c.shape().topk), c.team.ChunkBytes());

@@ -43,7 +43,7 @@ EXPERTD_HD void PackRows(Context& c, int first_token, int first_index, int token
       [](bool) {});
 }
 
-/// The network has each chunk while the next is packed.
+/// Packs and puts the node batches. Each chunk is on the wire while the next is packed.
 template <class Context>
 EXPERTD_HD void SendNodeBatches(Context& c, int round, const Fault& fault) {
   const Extent extent = DispatchExtent(c, round);

@@ -1,5 +1,5 @@
-// How the blocks of a rank keep in step. Block 0 leads: it alone signals and waits for other ranks,
-// so that the whole grid has one view of who is missing.
+// The grid barriers of a relayed group. Block 0 is the leader: it alone signals and waits for other
+// ranks, so that the whole grid has one view of who is missing.
 #pragma once
 
 #include "kernels/protocol/work.h"
@@ -7,16 +7,16 @@
 
 namespace expertd {
 
-/// Ends a wait of the whole block. `given_up` is this thread's part in it.
+/// Ends a wait with a block barrier. If any thread has `given_up`, the whole block becomes broken.
 template <class Context>
 EXPERTD_HD void Settle(Context& c, Revocation given_up) {
   if (given_up) c.Fail(given_up.fault());
   c.broken |= c.team.SyncAny(static_cast<bool>(given_up));
 }
 
-// The waits are functions of their own: there are dozens, and each would be a copy of Await().
+// The waits are not inlined: there are dozens of calls, and each would be a copy of Await().
 
-/// Waits for another block, which does not come if it has found the group broken.
+/// Waits for another block, or for the abort word, since a block that is broken never arrives.
 template <class Team>
 EXPERTD_COLD Revocation AwaitBlock(Team team, const View& view, int lane, const uint64_t& word,
                                    uint64_t barrier) {
@@ -35,8 +35,8 @@ EXPERTD_HD uint64_t& GridBarriers(Context& c) {
   return c.state.zero_copy_calls;
 }
 
-/// After this, all that the grid has done is in place for the leader. Others do not wait. Returns
-/// whether this block leads and can go on.
+/// Makes all blocks' writes visible to the leader, which alone waits. Returns whether this block
+/// leads and can go on.
 template <class Context>
 EXPERTD_HD bool GridArrive(Context& c) {
   if (c.broken) return false;
@@ -56,8 +56,8 @@ EXPERTD_HD bool GridArrive(Context& c) {
   return !c.broken;
 }
 
-/// After this, all that the leader has done or seen is in place for the grid. Returns whether the
-/// block can go on.
+/// Makes all that the leader has written or seen visible to the grid. Returns whether the block can
+/// go on.
 template <class Context>
 EXPERTD_HD bool GridRelease(Context& c) {
   if (c.broken) return false;
@@ -84,8 +84,9 @@ EXPERTD_HD void LoadMask(Context& c) {
   c.team.Sync();
 }
 
-/// One of the leader's threads waits until the signal of `source` has reached `value`: here if
-/// `via` is the source, else at that relay. If the source is masked, the operation goes without it.
+/// One of the leader's threads waits until the signal of `source` has reached `value`. It polls its
+/// own signal if `via` is the source, and else the copy that the relay `via` forwards. If the
+/// source is masked, the operation goes without it.
 template <class Team, class Port>
 EXPERTD_COLD Revocation AwaitSource(Team team, Port& port, const View& view, int lane, Signal kind,
                                     int source, int via, uint64_t value) {
@@ -119,7 +120,7 @@ EXPERTD_HD void SendToRanks(Context& c, Act act) {
   Settle(c, given_up);
 }
 
-/// The same for one kind: act(rank).
+/// SendToRanks() for one kind of send or wait: act(rank).
 template <class Context, class Act>
 EXPERTD_HD void ForEachPresent(Context& c, Act act) {
   SendToRanks<1>(c, [&](int, int rank) { return act(rank); });

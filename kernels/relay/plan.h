@@ -8,7 +8,7 @@
 
 namespace expertd {
 
-/// A whole block uses it together. It counts the node's experts, then its ranks, then the node.
+/// Plans for one node, with a whole block. The counts are by expert, then by rank, then the node's.
 template <class Context>
 class NodePlanner {
  public:
@@ -140,7 +140,7 @@ class NodePlanner {
   const int ranks_;
   const int first_expert_;
   const int experts_;
-  /// The counts before this one have no column in the bitmap, as they need no positions.
+  /// How many leading counts have no column in the bitmap, because they need no positions.
   const int unplaced_;
   const int columns_;
   std::byte* const node_batch_;
@@ -151,7 +151,7 @@ class NodePlanner {
 template <class Context>
 EXPERTD_HD void PlanNodes(Context& c, const Extent& extent, Chunks chunks, bool first_round,
                           bool totals) {
-  c.team.DrainRows();  // The planner's scratch may overlap rows on their way.
+  c.team.DrainRows();  // The planner's scratch may overlap rows that are in flight.
   ForEachOwnPeer(c, c.nodes(),
                  [&](int node) { NodePlanner(c, node).Plan(extent, chunks, first_round, totals); });
 }

@@ -16,7 +16,7 @@ EXPERTD_HD int RelayOn(const Context& c, int node) {
   return first + (c.rank() - c.view.first_local()) % (c.first_rank(node + 1) - first);
 }
 
-/// The put of `bytes` at `offset` in what this rank has written for `home` to its slot at `peer`.
+/// A put of `bytes` at `offset`, from the send area for `home` to this rank's slot at `peer`.
 template <class Context>
 EXPERTD_HD Put PutFromSlot(const Context& c, int home, int peer, uint64_t offset, uint64_t bytes) {
   return {c.command.lane, peer, c.mailbox(peer).there + offset,
@@ -33,8 +33,8 @@ EXPERTD_HD Revocation RaiseStage(Context& c, Signal kind, int peer, int stage) {
   return DeliverStage(c, {c.command.lane, peer}, kind, stage);
 }
 
-/// Writes control messages that announce no node batch, across the grid. extent(reader) gives each
-/// one's.
+/// Writes control messages that announce no node batch, each with extent(reader). All blocks may
+/// call this, and the last one writes.
 template <class Context, class ExtentFor>
 EXPERTD_HD void WriteBareControlMessages(Context& c, const Fault& fault, ExtentFor extent) {
   if (c.team.block() != c.team.blocks() - 1) return;
@@ -65,9 +65,8 @@ EXPERTD_HD Revocation PostChunks(Context& c, int reader, int first, int last) {
 }
 
 /// Sends the chunks from `first` to `last` of each node batch. With the first chunk, every rank
-/// gets its control message: the first `control_message_bytes` of its slot. This follows a
-/// GridArrive(), so the control message's signal also tells that the whole grid has done with the
-/// step before.
+/// gets its control message: the first `control_message_bytes` of the slot. A GridArrive() comes
+/// first, so the message's signal also says that the whole grid has finished the previous step.
 template <class Context>
 EXPERTD_HD void Post(Context& c, uint64_t control_message_bytes, int first = 0,
                      int last = kMaxChunks - 1) {

@@ -22,7 +22,7 @@ EXPERTD_HD void RelayBarrier(Context& c) {
   ++c.state.step;
 }
 
-/// As Run().
+/// As RunHighThroughput(), for a relayed group.
 template <class Team, class Port>
 EXPERTD_HD void RunRelayed(Team& team, Port& port, const View& view, const Command& command,
                            const Geometry& geometry, RelayBlock& block) {
@@ -44,7 +44,7 @@ EXPERTD_HD void RunRelayed(Team& team, Port& port, const View& view, const Comma
   });
 }
 
-/// As Serve().
+/// One generation of a relayed group's persistent kernel.
 template <class Team, class Port>
 EXPERTD_HD void ServeRelayed(Team& team, Port& port, const View& view, const Service& service,
                              ServeState& state, RelayBlock& block) {
