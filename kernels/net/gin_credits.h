@@ -5,9 +5,9 @@
 
 namespace expertd {
 
-/// Operations on a queue take tickets, and consecutive tickets form a batch. A batch may start once
-/// all but the one before it have finished. Batches take turns on two of GIN's counters: with one,
-/// later operations could stand in for a stuck one, whose place in the queue never becomes free.
+/// Operations on a queue take tickets, and consecutive tickets form a batch. Batch n may start once
+/// all batches up to n - 2 have finished. Batches alternate between two GIN counters. With a single
+/// counter, later completions could hide a stuck operation, whose queue entry is never freed.
 struct GinCredits {
   static constexpr int kCounters = 2;
   static constexpr int kCounterBits = 56;
@@ -27,12 +27,12 @@ struct GinCredits {
 
   /// The value of a batch's counter once it has finished. It is negative for batches before 0.
   EXPERTD_HD int64_t After(int64_t batch) const { return ((batch >> 1) + 1) * size(); }
-  /// The same for those of its operations that are among the first `tickets`.
+  /// As After(batch), counting only the batch's operations among the first `tickets`.
   EXPERTD_HD int64_t After(int64_t batch, uint64_t tickets) const {
     return After(batch - kCounters) + Min(static_cast<int64_t>(tickets) - batch * size(), size());
   }
 
-  /// Signed, and across the counter's wrap.
+  /// Whether `counter` has reached `target`, by a signed comparison that survives the wrap.
   EXPERTD_HD static bool Reached(uint64_t counter, int64_t target) {
     return static_cast<int64_t>((counter - target) << (64 - kCounterBits)) >= 0;
   }

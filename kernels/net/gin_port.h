@@ -48,9 +48,9 @@ struct GinPortOver {
   int32_t contexts;
   GinCredits credits;
 
-  /// Nothing orders two contexts, so all that a lane sends between two ranks takes one, which both
-  /// can name. NCCL gives context n the NIC n mod their count. Rows travel within a rail, so the
-  /// context changes from one rail to the next, and from one of a rank's peers to the next.
+  /// GIN does not order two contexts, so a lane's traffic between two ranks uses one, which both
+  /// ends compute. NCCL gives context n the NIC n mod their count. Rows travel within a rail, so to
+  /// spread them over NICs the context varies with both the rail and the peer's node.
   EXPERTD_HD int ContextFor(int lane, int rank, int other, const NodeTable& nodes) const {
     const uint32_t turn = lane + Min(rank, other) + nodes.of[rank] + nodes.of[other];
     return static_cast<int>(turn % static_cast<uint32_t>(contexts));
@@ -87,8 +87,8 @@ struct GinPortOver {
     return net.ReadSignal(QueueTo(view, lane, source).context, index);
   }
 
-  /// GIN's flush has no bound and says nothing of arrival. This puts a signal behind all that each
-  /// queue has carried, and waits for its acknowledgement, which needs no kernel on the peer.
+  /// GIN's flush has no time limit and says nothing of arrival. So this sends a signal on each used
+  /// queue, and waits for the NIC's acknowledgement, which needs no kernel on the peer.
   template <class Team>
   EXPERTD_HD Revocation Quiet(Team& team, const View& view, int lane) const {
     const Revocation given_up = ForUsedQueues(view, [&](Queue queue) {
@@ -101,7 +101,7 @@ struct GinPortOver {
       const uint64_t& tickets = link(queue).tickets;
       const int64_t batch = credits.BatchOf(LoadRelaxed<Scope::kGpu>(tickets) - 1);
       return AwaitQueue(team, view, lane, queue, [&] {
-        // The counter is read first: it cannot then hold an operation that `tickets` lacks.
+        // Read the counter first, so that it cannot include an operation that `tickets` lacks.
         const uint64_t counter = ReadCounter(queue, batch);
         const int64_t target = credits.After(batch, LoadRelaxed<Scope::kGpu>(tickets));
         return GinCredits::Reached(counter, target) && Finished(queue, batch - 1);
@@ -173,7 +173,7 @@ struct GinPortOver {
     return {};
   }
 
-  /// A peer that is gone needs nothing more, whatever the policy, so its link is closed instead.
+  /// Waits until done(). If the peer is gone, the link is closed instead, under either policy.
   template <class Team, class Done>
   EXPERTD_HD Revocation AwaitQueue(Team& team, const View& view, int lane, Queue queue,
                                    Done done) const {

@@ -20,7 +20,7 @@ EXPERTD_HD uint64_t Fields(uint32_t first, uint32_t second) {
   return SwapBytes(uint64_t{first} << 32 | second);
 }
 
-/// The NIC counts requests in 16 bits.
+/// The NIC counts WQEs in 16 bits.
 constexpr uint64_t kCounterMask = 0xffff;
 
 enum class Opcode : uint32_t { kNop = 0x00, kWrite = 0x08, kFetchAdd = 0x12 };
@@ -36,18 +36,18 @@ struct Address {
 struct Work {
   Opcode opcode;
   Address remote;
-  /// What a write reads, or where an addition leaves the old value.
+  /// The source of an RDMA write, or where a fetch-and-add leaves the old value.
   Address local;
   /// The bytes of a write, or what is added.
   uint64_t amount;
 };
 
-/// One slot of a send queue. Its first word is also what rings the doorbell.
+/// A WQE: one slot of a send queue. Its first word is also what is written to the NIC's doorbell.
 struct alignas(64) Request {
   uint64_t words[8];
 };
 
-/// Request number `ticket` of the queue pair `pair`. With `completes`, the NIC reports its end.
+/// Encodes WQE number `ticket` of the queue pair `pair`. With `completes`, it asks for a CQE.
 EXPERTD_HD Request Encode(const Work& work, uint32_t pair, uint64_t ticket, bool completes) {
   constexpr uint32_t kCompletionWanted = 8;
   Request request{};
@@ -72,20 +72,20 @@ EXPERTD_HD Request Encode(const Work& work, uint32_t pair, uint64_t ticket, bool
   return request;
 }
 
-/// A queue pair's doorbell record after `posted` requests. Its first half counts receives.
+/// A queue pair's doorbell record after `posted` WQEs. Its first half counts receives.
 EXPERTD_HD uint64_t DoorbellRecord(uint64_t posted) {
   return Fields(0, static_cast<uint32_t>(posted & kCounterMask));
 }
 
-/// The one entry of a collapsed completion queue, which the NIC overwrites.
+/// The one CQE of a collapsed completion queue, which the NIC overwrites.
 struct alignas(64) Completion {
-  /// An entry filled with this byte is no error, and says that no request has ended.
+  /// A CQE filled with this byte shows no error and no completed WQE.
   static constexpr uint8_t kBlank = 0xff;
 
   uint8_t unused[54];
   uint8_t vendor_syndrome;
   uint8_t syndrome;
-  /// Holds both the counter and the kind of entry, so one load sees them agree.
+  /// Holds both the WQE counter and the CQE's opcode, so one load reads them consistently.
   uint64_t tail;
 };
 
@@ -96,8 +96,8 @@ EXPERTD_HD bool IsError(uint64_t tail) {
   return kind == kRequesterError || kind == kResponderError;
 }
 
-/// How many requests have ended, given that `known` had before `tail` was read. If the counter has
-/// gone all the way round since, the result is too small, which is the safe side.
+/// How many WQEs have completed, given that `known` had before `tail` was read. If the 16-bit
+/// counter has gone all the way round since, the result is too small, which is safe.
 EXPERTD_HD uint64_t Widen(uint64_t known, uint64_t tail) {
   const uint64_t last = SwapBytes(tail) >> 16;
   return known + ((last + 1 - known) & kCounterMask);

@@ -15,16 +15,16 @@ struct Traffic {
 /// A reliable connection for each lane, so that neither lane's puts wait behind the other's.
 struct Peer {
   SendQueue queues[kLanes];
-  /// Its key opens only the part that puts may write.
+  /// The peer's window. The rkey covers only the part that puts may write.
   Address window;
-  /// Its Control::signals.
+  /// The peer's Control::signals.
   Address signals;
   /// False for the ranks of this node, and for masked ones.
   bool connected;
 };
 
-/// The port of the transport in which kernels post to the NIC themselves. A queue that has failed
-/// drops all that it is given; the host reads the same completion entry, and reports the link.
+/// The port of the `mlx5` transport, in which kernels post WQEs themselves, as in IBGDA. A failed
+/// queue drops all that it is given. The host reads the same CQE, and reports the link as down.
 struct Port {
   /// By rank.
   Peer* peers;
@@ -48,7 +48,8 @@ struct Port {
     return Post(team, view, raise.lane, raise.peer, {Opcode::kFetchAdd, signal, sink, raise.rise});
   }
 
-  /// The NIC reads the word before it adds to it, and on PCIe a read pushes earlier writes ahead.
+  /// A signal needs no flush: the NIC's atomic reads the word before adding to it, and on PCIe a
+  /// read pushes earlier writes ahead.
   EXPERTD_HD static uint64_t ReadSignal(const View& view, int, int, int index) {
     return LoadAcquire(view.control(view.rank).signals[index]);
   }
@@ -99,7 +100,7 @@ struct Port {
     }
   };
 
-  /// It asks all queues before it waits for any, and so takes one round trip.
+  /// Posts to all queues before waiting for any, so that a quiet takes one round trip.
   template <class WaitFor>
   EXPERTD_HD void QuietQueues(int ranks, WaitFor wait_for) const {
     EXPERTD_ROLLED

@@ -1,9 +1,10 @@
 // An mlx5 send queue that any number of threads post to at once. tests/mlx5/queue.pml is this file
 // in Promela, and changes with it.
 //
-// A thread takes a ticket with one addition and never gives it back, so nothing is retried. It
-// waits only for the NIC to free the ticket's slot, which earlier tickets alone decide. It then
-// fills the slot and marks it. Whoever finds nobody ringing rings for all the marked slots.
+// A thread takes a ticket with one atomic addition and never gives it back, so nothing is retried.
+// It waits only for the NIC to free the ticket's slot, which depends on earlier tickets alone. It
+// then writes its WQE and marks the slot as ready. The first thread to find the doorbell free rings
+// it for every ready WQE, including other threads'.
 #pragma once
 
 #include "kernels/abi/atomics.h"
@@ -29,8 +30,8 @@ struct Rings {
 
 enum class Progress { kPending, kReached, kFailed };
 
-/// It lies in the memory of the device that posts. A `wait(done)` polls until done(), or until it
-/// gives up.
+/// The queue lies in the memory of the device that posts. Each `wait(done)` argument polls until
+/// done(), or until it gives up.
 class SendQueue {
  public:
   SendQueue() = default;
@@ -52,7 +53,7 @@ class SendQueue {
     const uint64_t ticket = Reserve();
     PostAs(ticket, {Opcode::kNop}, true, wait);
     uint64_t asked = 0;
-    do {  // It repeats only when another quiet has raised the word.
+    do {  // The loop repeats only if another quiet has raised the word.
       asked = LoadRelaxed<Scope::kGpu>(asked_);
     } while (asked <= ticket && !Replace<Scope::kGpu>(asked_, asked, ticket + 1));
   }
@@ -67,8 +68,8 @@ class SendQueue {
 
   EXPERTD_HD uint64_t Reserve() { return AddRelaxed<Scope::kGpu>(reserved_, 1); }
 
-  /// A GPU may hold lanes that have a slot until their whole warp has. So tickets that lanes bring
-  /// here together must lie within half a queue, as those of one Reserve() do.
+  /// A GPU may stall warp lanes that have a slot until their whole warp has. So the tickets that a
+  /// warp brings here together must lie within half a queue, as those of one Reserve() do.
   template <class Wait>
   EXPERTD_HD bool PostAs(uint64_t ticket, const Work& work, bool completes, Wait wait) {
     if (!Fill(ticket, work, completes, wait)) return false;
@@ -91,9 +92,9 @@ class SendQueue {
     return true;
   }
 
-  /// Hands the NIC all requests below `posted`, and what they read. One thread at a time calls it.
+  /// Hands the NIC all WQEs below `posted`, and their data. One thread at a time calls this.
   EXPERTD_HD void Ring(uint64_t posted) {
-    // Once the record is written, the NIC may end the request, and another may take its slot.
+    // Read the WQE first: once the record is written, the NIC may complete it and free its slot.
     const uint64_t last = slot(posted - 1).words[0];
     StoreRelease(*rings_.record, DoorbellRecord(posted));
     StoreRelease(*rings_.doorbell, last);
@@ -104,8 +105,8 @@ class SendQueue {
   EXPERTD_HD uint64_t& marks(uint64_t ticket) { return marks_[(ticket & (rings_.depth - 1)) / 64]; }
   EXPERTD_HD bool OddLap(uint64_t ticket) const { return (ticket & rings_.depth) != 0; }
 
-  /// Whether `count` requests have ended. Slots are granted by `completed_` alone, so the NIC is at
-  /// most one queue ahead of it, and a value that replaces it is exact however late it comes.
+  /// Whether `count` WQEs have completed. Only `completed_` frees slots, so the NIC is at most one
+  /// queue depth ahead of it, and a successful compare-and-swap stores an exact count however late.
   EXPERTD_HD Progress Poll(uint64_t count) {
     const uint64_t known = LoadAcquire<Scope::kGpu>(completed_);
     if (known >= count) return Progress::kReached;
@@ -116,8 +117,7 @@ class SendQueue {
     return raised && ended >= count ? Progress::kReached : Progress::kPending;
   }
 
-  /// The doorbell kernel may be another lane of this warp, and a loop that only polls would starve
-  /// it.
+  /// The thread that rings the NIC's doorbell may be in this warp, and a tight poll starves it.
   EXPERTD_HD static void GiveWay() {
 #ifdef __CUDA_ARCH__
     __nanosleep(100);
@@ -147,7 +147,8 @@ class SendQueue {
     }
   }
 
-  /// The thread that raises the count of callers from 0 rings until it has served them all.
+  /// Rings the doorbell for all marked WQEs. The thread that raises the count of callers from 0
+  /// keeps ringing until it has served every caller, and the others return at once.
   EXPERTD_HD void Publish() {
     constexpr uint64_t kCallers = 0xffffffff;
     uint64_t turn = AddAcquireRelease<Scope::kGpu>(turn_, 1) + 1;
@@ -170,7 +171,7 @@ class SendQueue {
   uint64_t asked_ = 0;
   /// Nonzero once a ticket has gone unused. The NIC will never get past it, so nobody waits again.
   uint64_t abandoned_ = 0;
-  /// The low half of how many requests were rung, and below it the callers of Publish() to serve.
+  /// High half: how many WQEs were rung, mod 2^32. Low half: the callers of Publish() to serve.
   alignas(128) uint64_t turn_ = 0;
   alignas(128) uint64_t marks_[kMaxSlots / 64] = {};
 };

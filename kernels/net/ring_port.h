@@ -12,8 +12,8 @@ EXPERTD_HD uint64_t& ProxySignal(Board& board, int index) {
   return board.rings[index % kRings].signals[index / kRings];
 }
 
-/// A host calls this behind an entry. The proxy exchanges `asleep` too, before its last look at the
-/// ring, so one of the two sees the other. A GPU cannot wake it, and is polled for.
+/// A host thread calls this after posting an entry. The proxy also exchanges `asleep` before it
+/// last checks the ring, so no wake-up is lost. A GPU cannot wake the proxy, which then polls.
 inline void WakeProxy(Board& board, int ring) {
   if (std::atomic_ref(board.rings[ring].asleep).exchange(0) == 0) return;
   AddRelease(board.rings[0].bell, 1);
@@ -46,7 +46,7 @@ struct RingPort {
     return LoadAcquire(ProxySignal(*view.board, index));
   }
 
-  /// It goes to every ring: a thread drains several, and a quiet on one fences none of the others.
+  /// Posts a quiet to every ring: a proxy thread drains several, and a quiet fences only its own.
   template <class Team>
   EXPERTD_HD static Revocation Quiet(Team& team, const View& view, int lane) {
     uint64_t numbers[kRings] = {};
