@@ -13,9 +13,9 @@ constexpr int kWordBytes = sizeof(uint32_t);
 /// Which rows of a buffer move.
 enum class Rows : int32_t {
   kAll,
-  /// The first ones, as many as the plan has entries.
+  /// The first rows, as many as the plan has entries.
   kEntries,
-  /// The first ones of each expert, as many as `expert_counts` says.
+  /// The first rows of each expert, as many as `expert_counts` says.
   kOfExperts,
   /// Those that the plan's entries name in `received`.
   kReceived,
@@ -33,18 +33,18 @@ struct Move {
   Strided from;
   Strided to;
   Rows which;
-  /// The rows that exist: in the buffer, or with Rows::kOfExperts in each expert, whose rows take
-  /// `rows * row_bytes` on both sides. No count or handle leads beyond them.
+  /// How many rows the buffer has, or with Rows::kOfExperts each expert, which then takes `rows *
+  /// row_bytes` on both sides. Rows that a count or handle names beyond these are skipped.
   int32_t rows;
   int32_t row_bytes;
-  /// A row is cut into 2^cuts pieces of `piece_bytes`. With 0 bytes, rows lie end to end on both
-  /// sides and are cut as one.
+  /// A row is cut into 2^cuts pieces of `piece_bytes`. If that is 0, the rows are contiguous on
+  /// both sides and are cut as one range.
   int16_t cuts;
   int16_t piece_bytes;
 };
 
 struct StagePlan {
-  /// A dispatch's outputs, with its handle in three parts.
+  /// Enough for all of a dispatch's outputs, with its handle in three parts.
   static constexpr int kMaxMoves = 13;
 
   int32_t move_count;
@@ -58,7 +58,7 @@ struct StagePlan {
   /// [experts], each taken as at most `max_entries`. There are none unless a move needs them.
   const int32_t* expert_counts;
   int32_t experts;
-  /// For the size of the grid: the pieces that even routing yields.
+  /// Sizes the grid: the number of pieces to expect if routing is uniform.
   int64_t likely_pieces;
   Move moves[kMaxMoves];
 };
