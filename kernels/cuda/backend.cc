@@ -126,8 +126,8 @@ class CudaBackend : public Backend {
   }
 
   absl::Status Stage(const StagePlan& plan, Stream stream) override {
-    // Each warp gets a few pieces. Two blocks for each SM start at once, and a second wave measures
-    // slower.
+    // Each warp gets a few pieces. The grid stops at two blocks for each SM, which start at once,
+    // since a second wave of blocks is slower.
     constexpr int64_t kPiecesOfBlock = 16;
     if (plan.move_count == 0) return absl::OkStatus();
     const Device::Scope scope(*device_);

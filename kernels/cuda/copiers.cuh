@@ -9,8 +9,8 @@ namespace expertd::gpu {
 constexpr int kCopierThreads = 256;
 constexpr int kCopierBlocksOfSm = 4;
 
-/// Blocks that run a StagePlan. They copy through registers: bulk copies need shared memory, and
-/// take longer to start than a small piece takes to move.
+/// Blocks that run a StagePlan. They copy through registers, since TMA needs shared memory and
+/// takes longer to start than a small piece takes to move.
 struct Copiers {
   int own_block = blockIdx.x;
   int grid = gridDim.x;

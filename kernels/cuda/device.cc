@@ -106,7 +106,8 @@ absl::Status Device::LoadDriver() {
   return absl::OkStatus();
 }
 
-/// Loading a kernel at its first launch can wait for running ones, which may be waiting for it.
+/// Loads all kernels now. Lazy loading can wait for running kernels, which may in turn be waiting
+/// for the kernel being loaded.
 absl::Status Device::LoadKernels() const {
   const Scope scope(*this);
   std::vector<Kernel> kernels = LowLatencyKernels();
@@ -124,14 +125,14 @@ absl::Status Device::Load(const Kernel& kernel) {
                                  static_cast<int>(kernel.shared_bytes)),
             "load a kernel"));
   if (kernel.wants_cache) return absl::OkStatus();
-  // An SM keeps one split of its memory while any kernel runs on it. With the usual split, a
-  // waiting doorbell kernel would keep the kernel that it waits for off its SM.
+  // An SM keeps its split of L1 and shared memory while any kernel runs on it. With the default
+  // carveout, a waiting doorbell kernel would keep the persistent kernel off that SM.
   return Check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
                                     cudaSharedmemCarveoutMaxShared),
                "load a kernel");
 }
 
-/// A percentage that MPS has set shows in sms(). A green context does not.
+/// sms() already reflects an MPS thread percentage, so only a green context needs this check.
 absl::Status Device::CheckResident(int blocks, cudaStream_t stream) const {
   CUgreenCtx green = nullptr;
   EXPERTD_RETURN_IF_ERROR(Check(driver_.cuStreamGetGreenCtx(stream, &green), "inspect the stream"));
@@ -157,7 +158,7 @@ absl::Status Device::Check(CUresult result, const char* what) const {
 
 absl::Status Device::Check(cudaError_t error, const char* what) {
   if (error == cudaSuccess) return absl::OkStatus();
-  cudaGetLastError();  // Or the caller's next check would find it.
+  cudaGetLastError();  // Clear the error, or the caller's next check would find it.
   return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
                                              : absl::StatusCode::kInternal,
           absl::StrCat("cannot ", what, ": ", cudaGetErrorString(error))};

@@ -90,7 +90,7 @@ class Device {
   const std::string& name() const { return name_; }
   int sms() const { return sms_; }
   uint64_t memory_bytes() const { return memory_bytes_; }
-  /// 0 for one that the driver does not know.
+  /// Returns 0 for an attribute that the driver does not know.
   int attribute(CUdevice_attribute which) const;
 
   /// Refuses a grid whose blocks wait for one another, unless the stream has an SM for each.
@@ -102,8 +102,8 @@ class Device {
 
   /// Prepares a kernel that is not the backend's own for its first launch. The device is current.
   static absl::Status Load(const Kernel& kernel);
-  /// With `early`, the kernel may start while the one before it ends, and must wait for that
-  /// itself. The device is current.
+  /// `early` is programmatic dependent launch: the kernel may start before the stream's previous
+  /// kernel ends, and must call ptx::AwaitEarlierKernel(). The device is current.
   static absl::Status Launch(const Kernel& kernel, int blocks, cudaStream_t stream, bool early,
                              std::initializer_list<const void*> arguments);
 

@@ -8,7 +8,7 @@ namespace {
 struct Warp : ThreadsOf<1> {
   __device__ static void Sync() { __syncwarp(); }
 
-  /// All that the stream has written is visible on this GPU before a kernel starts.
+  /// Relaxed order suffices: the stream's earlier writes are already visible on this GPU.
   __device__ static void PublishWord(uint64_t& word, uint64_t value) {
     StoreRelaxed<Scope::kGpu>(word, value);
   }

@@ -1,5 +1,5 @@
-// The port on NCCL itself. It uses the public device API alone, and none of its waits: they have no
-// bound. Host code may include this, to fill in a port and pass it to a kernel.
+// The GIN port on real NCCL. It uses only the public device API, and none of NCCL's waits, which
+// have no time limit. Host code may include this, to fill in a port and pass it to a kernel.
 #pragma once
 
 #include <nccl_device.h>
@@ -13,7 +13,7 @@ struct NcclNet {
   ncclWindow_t window;
 
 #ifdef __CUDACC__
-  // NCCL inlines the code of every backend into each call, so there is one copy of each.
+  // NCCL inlines every backend's code into each call, so __noinline__ keeps it to one copy.
   __device__ __noinline__ void Put(int context, int member, ncclGinCounter_t counter, uint64_t to,
                                    uint64_t from, uint64_t bytes) const {
     ncclGin(comm, context)

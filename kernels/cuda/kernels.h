@@ -16,16 +16,16 @@ struct Kernel {
   const void* function;
   int threads;
   size_t shared_bytes;
-  /// Whether the SM should keep what the kernel leaves of its memory as L1 cache.
+  /// Whether the SM's memory that the kernel does not use as shared memory should be L1 cache.
   bool wants_cache = false;
 };
 
 /// Takes a View, a Command with addresses, and its Geometry.
 Kernel InlineKernel();
-/// The same for a command of the low-latency protocol, and all the kernels that this can return.
+/// As InlineKernel(), for a low-latency command. LowLatencyKernels() lists all its variants.
 Kernel LowLatencyKernel(const View& view, const Command& command, const Geometry& geometry);
 std::vector<Kernel> LowLatencyKernels();
-/// These take the same, and then RowSignals. The gate runs as one block.
+/// These take the arguments of InlineKernel(), and then RowSignals. The gate runs as one block.
 Kernel SignalledSendKernel();
 Kernel SignalGateKernel();
 /// These take a View and a Service. The second is for the low-latency protocol, in a group of so

@@ -1,7 +1,7 @@
 // The persistent kernel of the low-latency protocol, in the daemon placement.
 //
-// It needs no fence between commands to put its marks back in time. Its blocks release
-// Doorbell::done, the doorbell kernel acquires that, and it ends before
+// The zeros that one command puts back in its inboxes need no extra fence before the next command:
+// the blocks release Doorbell::done, the doorbell kernel acquires it, and that kernel ends before
 // the next one rings.
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/low_latency_team.cuh"
@@ -14,8 +14,9 @@ namespace {
 
 constexpr int kThreads = kLowLatencyWarps * kWarpSize;
 
-/// The kernel's forms are functions of their own, which find their arguments here. Inlined, they
-/// would have their invariants hoisted out of the serving loop, and would all spill.
+/// The kernel's forms are separate functions, which find their arguments here. If they were
+/// inlined, the compiler would hoist all their invariants out of the serving loop, and spill
+/// registers.
 struct ServerMemory {
   View view;
   Service service;
@@ -54,7 +55,7 @@ __device__ __noinline__ void RunAs() {
 /// Admitted::form is the number of a Call, from 1, and is negated for a combine.
 template <class... Calls>
 struct Forms {
-  /// Takes a command that is no repeat. Returns its form, or 0 if it has ended.
+  /// Checks a command that AdmitRepeat() did not admit. Returns its form, or 0 if it has ended.
   static __device__ __noinline__ int TakeAnew() {
     LowLatencyTeam team;
     auto& [view, service, state, _] = ServerMemory::Own();
@@ -70,7 +71,7 @@ struct Forms {
   }
 
   static __device__ __forceinline__ void Run(int form) {
-    // The shuffle tells the compiler that all lanes take the same branch.
+    // The shuffle tells the compiler that `form` is warp-uniform.
     form = __shfl_sync(kAllLanes, form, 0);
     if (form > 0) {
       ((--form == 0 && (RunAs<Op::kDispatch, Calls>(), true)) || ...);
@@ -95,8 +96,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     memory.zero = 0;
   }
   if (!BeginServing(team, view, service, memory.serve)) return;
-  // As ServeWith(), but with nothing that lives across a call. It would be spilled, and a poll of
-  // the doorbell empties the cache.
+  // As ServeWith(), but no variable lives across a call. It would spill to local memory, and each
+  // poll of the doorbell empties the L1 cache.
   for (;;) {
     auto& [own_view, own_service, state, _] = ServerMemory::InRegister();
     if (!AwaitCommand(team, own_view, own_service, state)) break;

@@ -12,14 +12,14 @@ struct LowLatencyTeam : ThreadsOf<kLowLatencyWarps> {
   /// About 100 microseconds.
   static constexpr int kQuickPolls = 256;
 
-  /// The shuffle tells the compiler that all lanes have the same, and so take the same branches.
+  /// The shuffle tells the compiler that the result is warp-uniform, so branches do not diverge.
   __device__ static int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
   __device__ static low_latency::Shared& low_latency_memory() {
     extern __shared__ low_latency::Shared low_latency_shared[];
     return *low_latency_shared;
   }
 
-  /// Lane k has the value of the id k.
+  /// Warp lane k holds the value of the id k.
   template <class T>
   struct PerId {
     T own;

@@ -36,7 +36,7 @@ absl::StatusOr<uint64_t> OffsetInAllocation(const Device& device, const void* st
   return address - base;
 }
 
-/// Ranks raise flags in one another's windows by atomic additions, which PCIe does not carry.
+/// Ranks raise flags in one another's windows by atomics, which need NVLink and not PCIe.
 absl::Status CheckReach(const Device& device, CUmemGenericAllocationHandle handle) {
   CUmemAllocationProp properties{};
   // The driver may not name an owner that is hidden from this process. The engine sees all of the

@@ -10,8 +10,8 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// The same shared memory. Without this the compiler works the address out anew for each access,
-/// from a special register that is slow to read.
+/// Returns `shared`, given a `zero` that the compiler cannot see. Otherwise the compiler recomputes
+/// the address for each access, from a special register that is slow to read.
 template <class T>
 __device__ __forceinline__ T* KeepInRegister(T* shared, uint32_t zero) {
   return static_cast<T*>(__cvta_shared_to_generic(SharedAddress(shared) + zero * threadIdx.x * 16));
@@ -23,17 +23,17 @@ __device__ __forceinline__ uint64_t NowNs() {
   return now;
 }
 
-/// Waits for the kernel before this one in the stream, where this one was allowed to start early.
+/// With programmatic dependent launch, waits until the stream's previous kernel has ended.
 __device__ __forceinline__ void AwaitEarlierKernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-/// Lets the next kernel in the stream start early, if it was launched to, once all blocks say so.
+/// Lets the stream's next kernel start early, if it was launched so, once all blocks call this.
 __device__ __forceinline__ void LetNextKernelStart() {
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
-// These order ordinary accesses and bulk copies. The fence for both spaces at once is far slower.
+// These order ordinary accesses against TMA copies. One fence for both spaces is far slower.
 
 __device__ __forceinline__ void FenceProxyGlobal() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
@@ -47,7 +47,7 @@ __device__ __forceinline__ void Prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-/// A barrier that one thread arrives at.
+/// Initialises an mbarrier with an arrival count of 1.
 __device__ __forceinline__ void InitBarrier(uint32_t barrier) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
 }
@@ -69,7 +69,7 @@ __device__ __forceinline__ void LoadWordAsync(uint32_t to, const void* from) {
 /// Waits for this thread's LoadWordAsync().
 __device__ __forceinline__ void AwaitWords() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-/// Waits for copies that are already under way, and so for no other thread or rank.
+/// Needs no time limit: it waits only for copies under way, and for no other thread or rank.
 __device__ __forceinline__ void AwaitBarrier(uint32_t barrier, uint32_t parity) {
   uint32_t done;
   do {
@@ -82,7 +82,7 @@ __device__ __forceinline__ void AwaitBarrier(uint32_t barrier, uint32_t parity) 
   } while (done == 0);
 }
 
-/// Addresses and sizes of bulk copies are multiples of 16.
+/// Addresses and sizes of bulk (TMA) copies are multiples of 16.
 __device__ __forceinline__ void BulkLoad(uint32_t to, const void* from, uint32_t bytes,
                                          uint32_t barrier) {
   asm volatile(
@@ -92,7 +92,7 @@ __device__ __forceinline__ void BulkLoad(uint32_t to, const void* from, uint32_t
       : "memory");
 }
 
-/// The same for bytes that nobody reads again, which L2 then gives up before others.
+/// BulkLoad() for bytes that nobody reads again, which L2 evicts first.
 __device__ __forceinline__ void BulkLoadOnce(uint32_t to, const void* from, uint32_t bytes,
                                              uint32_t barrier) {
   uint64_t policy;
@@ -134,7 +134,7 @@ __device__ __forceinline__ void AwaitBulkStores() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-/// A store that the compiler knows to miss shared memory, so that it keeps what it has read there.
+/// A store that the compiler knows not to alias shared memory, so it need not reload from there.
 __device__ __forceinline__ void Store(void* to, uint4 value) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x), "r"(value.y),
                "r"(value.z), "r"(value.w));
@@ -148,7 +148,7 @@ __device__ __forceinline__ uint4 Load(const void* from) {
   return value;
 }
 
-/// The same for bytes that nobody reads again, which the caches then give up before others.
+/// Load() for bytes that nobody reads again, which the caches evict first.
 __device__ __forceinline__ uint4 LoadOnce(const void* from) {
   uint4 value;
   asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -157,8 +157,8 @@ __device__ __forceinline__ uint4 LoadOnce(const void* from) {
   return value;
 }
 
-/// The same, or zeros. With the condition outside, the compiler loads several such values through
-/// the same registers, one after another.
+/// LoadOnce() if `wanted`, else zeros. The predicate is inside the asm, or the compiler would
+/// serialise several such loads through the same registers.
 __device__ __forceinline__ uint4 LoadOnceIf(bool wanted, const void* from) {
   uint4 value{};
   asm volatile(

@@ -6,7 +6,7 @@
 
 namespace expertd::gpu {
 
-/// Fewer than other kernels have, which leaves shared memory for the tables of 1,024 ranks.
+/// Fewer warps than other kernels have, to leave shared memory for the tables of 1,024 ranks.
 constexpr int kRelayWarps = 12;
 constexpr int kRelayThreads = kRelayWarps * kWarpSize;
 

@@ -1,8 +1,8 @@
 // The GPU's form of the row movers. kernels/protocol/block.h says what each does.
 //
-// Each warp has a stage in shared memory. Rows come into it by bulk asynchronous copy, and leave
-// the same way, one store for each destination. A stage holds one long row or several short ones,
-// and the warps of a block overlap one another, so no register holds a row in flight.
+// Each warp has a staging buffer in shared memory, its stage. Rows enter the stage by TMA and leave
+// by TMA, with one store for each destination. A stage holds one long row or several short ones,
+// and a block's warps overlap one another, so no register holds a row in flight.
 #pragma once
 
 #include "kernels/cuda/threads.cuh"
@@ -35,7 +35,7 @@ class RowMovers {
   __device__ __forceinline__ void CopyRow(WarpState& warp, int count, const std::byte* from,
                                           int bytes, Prepare prepare, bool fetched = false) {
     const bool bulk = ((reinterpret_cast<uint64_t>(from) | bytes) & 15) == 0;
-    // Two even pieces overlap better than a full one and a scrap.
+    // Two equal pieces overlap better than a full stage and a small remainder.
     const int most =
         bytes > kStageBytes && bytes <= 2 * kStageBytes ? AlignUp(bytes / 2, 128) : kStageBytes;
 #pragma unroll 1
@@ -270,7 +270,7 @@ class RowMovers {
     AwaitLoads();
   }
 
-  /// Zeros in place of the staged terms that IsLeftOut() keep a branch out of the sums' loops.
+  /// Zeroes the staged terms whose weight IsLeftOut(), so that the summing loops need no branch.
   __device__ __forceinline__ void ZeroLeftOut(const WarpState& warp, int count, int piece) {
     bool any = false;
 #pragma unroll 1
@@ -288,7 +288,7 @@ class RowMovers {
     __syncwarp();
   }
 
-  /// For rows whose length is an odd multiple of 8, which bulk copies cannot address.
+  /// For rows whose length is an odd multiple of 8, which TMA cannot copy.
   __device__ __forceinline__ static void CopyWords(std::byte* to, const std::byte* from,
                                                    int bytes) {
 #pragma unroll 1

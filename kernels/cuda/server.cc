@@ -80,7 +80,7 @@ class KernelServer : public Server {
     StoreRelaxed(board_.draining, 1);
     const auto busy = [](const Chain& chain) { return chain.stocked; };
     while (std::ranges::any_of(chains_, busy) && SteadyNow() < deadline) {
-      // A doorbell kernel may lower the word again, so once is not enough.
+      // A doorbell kernel may lower `wake` again, so it is written on every pass.
       for (const Chain& chain : chains_) {
         if (chain.stocked) WriteNow(doorbell(chain).wake, kEveryGeneration).IgnoreError();
       }
@@ -98,14 +98,14 @@ class KernelServer : public Server {
  private:
   /// The generations of one persistent kernel, queued on a stream, each behind a stream wait.
   struct Chain {
-    /// Its generation is the next one to queue.
+    /// service.generation is the next generation to queue.
     Service service;
     std::shared_ptr<void> stream;
     std::array<cudaEvent_t, kBatches> used_up{};
-    /// Whether to let the queued generations run out. It holds until they have, even if whoever set
-    /// it has lost patience, since they may all have been woken.
+    /// Whether to let the queued generations run out. It stays set until they have, even if
+    /// WhileIdle() has timed out, since they may all have been woken.
     std::atomic<bool> runs_out = false;
-    /// Whether any are queued. `mutex_` guards it.
+    /// Whether any generation is queued. `mutex_` guards this.
     bool stocked = false;
     std::thread thread;
 
@@ -151,9 +151,9 @@ class KernelServer : public Server {
     return Device::Check(cudaEventRecord(chain.used_up[batch], chain.native()), "queue an event");
   }
 
-  /// Queues the first batches of an empty chain. Chains take turns at this: when two threads stock
-  /// theirs at once, one now and then never runs its kernels. The likely cause is that both streams
-  /// get one hardware queue, where the idle one's wait blocks the other.
+  /// Queues the first batches of an empty chain, under the mutex. If two threads stock their chains
+  /// at once, one chain occasionally never runs. The likely cause is that both streams get the same
+  /// hardware queue, where the idle stream's wait blocks the other.
   absl::Status Stock(Chain& chain) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     static const Admissions none{};
     uint64_t bell = 0;
@@ -182,10 +182,10 @@ class KernelServer : public Server {
     }
   }
 
-  /// The GPU looks at all streams that wait in turn, so each of them slows every other's waking. A
-  /// chain therefore stays empty until its doorbell is used, and most workers use one.
+  /// The GPU polls all waiting streams in turn, so each one slows the waking of the others. A chain
+  /// therefore stays empty until its doorbell is first used. Most workers use one doorbell.
   void AwaitFirstUse(const Chain& chain) const {
-    // The worker can write the word, and so could hide the destructor's change.
+    // The sleep has a limit, since the worker could overwrite the destructor's change to the word.
     const timespec limit{.tv_sec = 1};
     const uint64_t bit = DoorbellBit(chain.service.lane, chain.service.protocol);
     for (uint64_t used = LoadAcquire(board_.doorbells_used); (used & bit) == 0 && !ending_;
@@ -217,7 +217,7 @@ class KernelServer : public Server {
   Board& board_;
   const ServeOptions options_;
   std::shared_ptr<void> control_;
-  /// What each chain keeps, and then the regions.
+  /// Each chain's Admissions, and then the region table.
   Mapping memory_;
   std::span<Region> regions_;
   absl::Mutex mutex_;

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kSendThreads, 1)
   __shared__ low_latency::RowList list;
   LowLatencyTeam team;
   low_latency::Shared& shared = team.low_latency_memory();
-  // The host launches it with these, and the compiler can leave out all else.
+  // The host always launches with these values. As constants, they let the compiler drop code.
   Command command = given;
   command.op = Op::kCombine;
   command.phase = Phase::kSend;

@@ -41,7 +41,8 @@ struct ThreadsOf {
   }
   __device__ static void Announce(uint64_t& word, uint64_t value) { RaiseRelease(word, value); }
   __device__ static void Prefetch(const std::byte* address) { ptx::Prefetch(address); }
-  /// No earlier, or the next kernel could take SMs that a peer on the same GPU needs to answer.
+  /// Lets the stream's next kernel start. Any earlier, that kernel could take SMs that a peer on
+  /// the same GPU needs to answer this rank.
   __device__ static void NearsEnd() { ptx::LetNextKernelStart(); }
 };
 

@@ -11,8 +11,8 @@
 
 namespace expertd::gpu {
 
-/// Each form overwrites what it knows of a command, and serves the commands that this leaves as
-/// they are.
+/// A form's Fix() overwrites the fields that it assumes with constants. The form serves exactly the
+/// commands that Fix() leaves unchanged.
 struct AnyCall {
   EXPERTD_HD static void Fix(Op, Command&, Policy&) {}
 };
