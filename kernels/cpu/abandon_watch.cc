@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint64_t kIntervalNs = kLeaveNs / 4;
 
-/// The word to watch while the thread serves, and where it goes if that is set.
+/// The word to watch while the thread serves, and where the thread jumps once the word is set.
 thread_local std::atomic<const uint64_t*> watched = nullptr;
 thread_local sigjmp_buf way_out;
 
@@ -30,7 +30,7 @@ void LeaveIfAbandoned(int) {
 AbandonWatch::AbandonWatch(const uint64_t& abandoned) : abandoned_(abandoned) {
   struct sigaction action {};
   action.sa_handler = LeaveIfAbandoned;
-  // The handler may not return, and must not leave its signal blocked.
+  // The handler may jump out and never return, so its signal must not be blocked while it runs.
   action.sa_flags = SA_RESTART | SA_NODEFER;
   sigaction(SIGRTMIN, &action, nullptr);
   sigset_t signals;

@@ -49,8 +49,8 @@ float CastBlock(const uint16_t* from, int values, bool pow2, uint8_t* to) {
 
 constexpr int kSumValues = 512;
 
-// Without the instruction, each fused multiply-add is a library call. Sanitizers cannot run the
-// resolver that picks a clone.
+// Without the FMA instruction each std::fma is a library call, so these functions get a clone that
+// uses it. ThreadSanitizer cannot run the resolver that picks a clone.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
 #define EXPERTD_WITH_FMA __attribute__((target_clones("fma", "default")))
 #else

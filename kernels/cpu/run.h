@@ -7,8 +7,8 @@
 
 namespace expertd {
 
-/// team.ForLowLatency() gives the team of that protocol, whose shared memory may
-/// overlap the row movers' own. Returns what low_latency::Execute() does.
+/// team.ForLowLatency() gives the low-latency team, whose shared memory may overlap the row
+/// movers'. Returns what low_latency::Execute() does.
 template <class Team>
 EXPERTD_HD bool Run(Team& team, const View& view, const Command& command, const Geometry& geometry,
                     BlockState& block) {
@@ -23,7 +23,8 @@ EXPERTD_HD bool Run(Team& team, const View& view, const Command& command, const 
   const bool whole = command.op == Op::kDispatch
                          ? low_latency::Execute<Op::kDispatch>(units, call, shared)
                          : low_latency::Execute<Op::kCombine>(units, call, shared);
-  // The marks must be back before the next header says so, and no kernel ends in between.
+  // The inboxes' zeros must be visible before the next header frees the inboxes, and here no kernel
+  // boundary orders the two.
   team.Sync();
   if (team.thread() == 0) units.FenceUnits();
   return whole;

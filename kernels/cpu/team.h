@@ -14,7 +14,7 @@ union Scratch {
   low_latency::Shared low_latency;
 };
 
-/// The calling thread, as a team of one block of one warp of one lane.
+/// The calling thread, as a team of one block of one warp of one thread.
 class Team {
  public:
   explicit Team(Scratch* scratch) : scratch_(scratch) {}
@@ -97,7 +97,7 @@ class Team {
   static void DrainRows() {}
   static void FenceRows() {}
 
-  // What the low-latency protocol needs beside those.
+  // The further members that the low-latency protocol needs.
 
   using Eight = cpu::Eight;
   template <class T>
@@ -132,7 +132,7 @@ class Team {
 
   static void Put(Unit& to, Unit unit) { StoreUnit(to, unit); }
   static Unit Get(const Unit& from) { return LoadUnit(from); }
-  /// A host's units release and acquire by themselves.
+  /// On a host, StoreUnit() and LoadUnit() already have release and acquire order.
   static void FenceUnits() {}
   static Unit Load(const std::byte* from) {
     Unit unit;
