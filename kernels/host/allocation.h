@@ -6,8 +6,8 @@
 
 namespace expertd {
 
-/// Tells an allocation from all others of the process, those that have had its address before it
-/// included. It is zeros where nothing is allocated.
+/// Unique among a process's allocations, including earlier ones at the same address. It is zeros
+/// where nothing is allocated.
 using AllocationId = std::pair<uint64_t, uint64_t>;
 
 struct Allocation {
@@ -18,8 +18,8 @@ struct Allocation {
   uint64_t begin = 0;
   uint64_t end = 0;
   Export by = Export::kNone;
-  /// Whether its owner may put other memory at its addresses while what it holds is alive, as an
-  /// allocator with a sleep mode does. A graph that was captured before then stays valid.
+  /// Whether the allocator may map other memory at these addresses while the tensors stay alive, as
+  /// an allocator with a sleep mode does. Graphs captured earlier stay valid across that.
   bool may_be_replaced = false;
 };
 

@@ -58,8 +58,9 @@ struct ServeOptions {
   int sms;
   /// Zero parks the kernel after every command.
   absl::Duration park_after;
-  /// Set by a transport that kernels drive themselves. It runs one generation of its own kernel in
-  /// place of the backend's: queued on the stream, whose device is current, or on the CPU at once.
+  /// Set by a transport that kernels drive themselves, to run one generation of its own persistent
+  /// kernel. On a GPU it queues the kernel on the stream, whose device is current. On the CPU it
+  /// runs the generation at once.
   std::function<absl::Status(const View&, const Service&, int sms, Stream)> launch;
 };
 
@@ -70,17 +71,17 @@ class Server {
  public:
   virtual ~Server() = default;
 
-  /// Changes an entry of the kernels' region table. A kernel may go on using what an entry was
+  /// Changes an entry of the kernels' region table. A kernel may go on using the entry's old value
   /// until WhileIdle() has succeeded.
   virtual absl::Status SetRegion(uint32_t number, Region region) = 0;
-  /// Runs `change` with no kernel running or queued, which the driver needs to close a mapping.
-  /// Commands wait meanwhile. A running one may be waiting for those, by way of a peer, so after
-  /// `patience` it serves on and returns false. One thread at a time calls this.
+  /// Runs `change` with no kernel running or queued, which the driver needs to close a mapping. New
+  /// commands wait meanwhile. A running command may depend on them through a peer, so after
+  /// `patience` this resumes serving and returns false. One thread at a time calls this.
   virtual bool WhileIdle(absl::Duration patience, absl::FunctionRef<void()> change) = 0;
 };
 
-/// Any thread may call any method; none changes the thread's current device for good. Whatever a
-/// backend returns must be destroyed before it.
+/// Any thread may call any method, and each method restores the thread's current device. Whatever a
+/// backend returns must be destroyed before the backend.
 class Backend {
  public:
   /// `device` is a GPU's UUID as device() gives it; empty means the calling thread's current one.
@@ -117,11 +118,11 @@ class Backend {
   /// Makes page-aligned host memory, such as a board, visible to kernels.
   virtual absl::StatusOr<Mapping> Pin(void* host, uint64_t bytes) = 0;
 
-  // The defaults are the CPU's, none of whose ordinary memory another process can open.
+  // The defaults below suit the CPU, where no other process can open ordinary memory.
 
   virtual AllocationId Identify(uint64_t /*address*/) const { return {}; }
-  /// Only memory of this device can be exported. Of a VMM range it tells the one mapping at the
-  /// address.
+  /// Describes the allocation at `address`; in a VMM range, only the one mapping there. Only memory
+  /// of this device can be exported.
   virtual Allocation Describe(uint64_t /*address*/) const { return {}; }
   /// For MapShared(), of an allocation that has Export::kDescriptor.
   virtual absl::StatusOr<Fd> ExportDescriptor(uint64_t /*address*/) {
@@ -132,8 +133,8 @@ class Backend {
   virtual bool is_time_sliced() const { return false; }
 
   virtual NicAccess nic_access() const { return {}; }
-  /// Makes the GPU current on this thread, for libraries that call CUDA themselves. The same thread
-  /// drops the result to undo that, the last one first.
+  /// Makes the GPU current on this thread, for libraries that call CUDA themselves. Dropping the
+  /// result undoes that, and must happen on the same thread, in reverse order of binding.
   [[nodiscard]] virtual std::shared_ptr<void> BindThread() { return nullptr; }
   /// A dma-buf of mapped shared memory, where nic_access() offers that. Both ends of the range are
   /// multiples of kWindowAlignment.
@@ -153,14 +154,14 @@ class Backend {
 
   /// Runs a command on the stream. Its buffers are addresses, and it has passed CheckCommand().
   virtual absl::Status Run(const View& view, const Command& command, int sms, Stream stream) = 0;
-  /// The same for the send half of a low-latency combine whose rows are signalled, on their `sms`.
+  /// Run() for the send half of a low-latency combine whose rows are signalled, on `signals.sms`.
   virtual absl::Status RunSignalled(const View& view, const Command& command,
                                     const RowSignals& signals, Stream stream) = 0;
   /// Holds the stream until all rows of a combine are signalled, as signal_gate.h says.
   virtual absl::Status Gate(const View& view, const Command& command, const RowSignals& signals,
                             Stream stream) = 0;
-  /// Hands a command to a persistent kernel, and holds the stream as doorbell_kernel.h says. That
-  /// kernel checks it, and puts a refusal on the board.
+  /// Hands a command to a persistent kernel, and holds the stream as doorbell_kernel.h says. The
+  /// persistent kernel checks the command, and puts any refusal on the board.
   virtual absl::Status Ring(const View& view, const Ringing& ringing, Stream stream) = 0;
   virtual absl::Status Stage(const StagePlan& plan, Stream stream) = 0;
   virtual absl::Status Tally(const TallyJob& job, Stream stream) = 0;
@@ -181,9 +182,9 @@ struct WindowStart {
   uint32_t origin = 0;
 };
 
-/// Sets all control words of the rank's window, empties its inboxes, and waits for that. No kernel
-/// of the group may run meanwhile. The rank's count of failures starts from 0, as must its board's,
-/// and its rings.
+/// Sets all control words of the rank's window, empties its inboxes, and waits for both. No kernel
+/// of the group may run meanwhile. The window's failure count and ring cursors restart from 0, so
+/// the board's failures and rings must too.
 absl::Status InitializeWindow(Backend& backend, const View& view, uint64_t first_sequence,
                               const WindowStart& start = {});
 

@@ -78,7 +78,7 @@ absl::StatusOr<uint64_t> SlotBytesFor(const Shape& shape, int ranks) {
   EXPERTD_RETURN_IF_ERROR(CheckRanks(ranks));
   if (const Fault fault = CheckShape(shape)) return RefusalStatus(Op::kDispatch, fault);
   const int tokens = std::max(shape.max_tokens, 1);
-  // A relayed group needs a little more than others, and the caller need not know which it has.
+  // Size for a relayed group, which needs slightly more, so the caller need not know the topology.
   const uint64_t dispatch = SlotLayout::For(shape, ranks, false, true).bytes(tokens, 1);
   const uint64_t combine =
       SlotLayout::For(shape, ranks, true, true).bytes(tokens, UnsummedRows(shape, ranks));

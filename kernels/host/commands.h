@@ -28,19 +28,19 @@ absl::StatusOr<uint64_t> HandleBytesFor(const Shape& shape, int ranks, int token
 /// Checks a group's sizes against the limits. A `slot_bytes` of 0 takes the default; others are
 /// rounded up, as is `heap_bytes`.
 absl::StatusOr<WindowLayout> MakeWindowLayout(int ranks, uint64_t slot_bytes, uint64_t heap_bytes);
-/// The same for its pipelines. A `depth` of 0 takes the default.
+/// Checks the sizes of a group's pipelines, and adds them. A `depth` of 0 takes the default.
 absl::Status AddPipes(WindowLayout& layout, uint64_t bytes, int depth);
 
-/// What to ring for a checked command, given with its references and with the doorbell kernel's
-/// addresses.
+/// The doorbell kernel's argument for a checked command, which is given twice: with references, and
+/// with the worker's addresses.
 Ringing RingingOf(const View& view, const Command& referenced, const Command& addressed);
 
 /// A doorbell's bit in Board::doorbells_used.
 constexpr uint64_t DoorbellBit(int lane, Protocol protocol) {
   return uint64_t{1} << (protocol * kLanes + lane);
 }
-/// Comes before a doorbell kernel is launched. An engine serves a doorbell only once it has been
-/// told of it so, which takes a system call the first time.
+/// Call this before launching a doorbell kernel. A GPU's engine serves a doorbell only after the
+/// first such call, which alone makes a system call.
 void NoteRinging(Board& board, const Ringing& ringing);
 
 }  // namespace expertd

@@ -9,8 +9,8 @@
 
 namespace expertd {
 
-/// A rank that wakes up masked may find later operations in its slots. That is no fault of a
-/// peer's.
+/// Reports a masked rank's mismatch or corruption as Cause::kMasked. A rank that wakes up masked
+/// may find later operations in its slots, which is no fault of its peers.
 inline Failure AllowForMask(Failure failure, const Board& board, int rank) {
   const bool masked = LoadAcquire(board.abort) == static_cast<uint64_t>(Abort::kMasked);
   const Cause cause = failure.fault.cause;
@@ -26,7 +26,7 @@ inline absl::Status WithDetail(const absl::Status& status, const Board& board) {
   for (const char& byte : board.detail) {
     const char c = __atomic_load_n(&byte, __ATOMIC_ACQUIRE);
     if (c == '\0') break;
-    // The text may be cut within a character, and a worker can write it.
+    // Keep only ASCII: the text may be cut within a UTF-8 character, and a worker can write it.
     text += c >= ' ' && c <= '~' ? c : '?';
   }
   if (text.empty()) return status;

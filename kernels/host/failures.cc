@@ -184,7 +184,7 @@ std::string HandleText(const Fault& f, const std::string& culprit) {
                          ValueText(f.subject, f.wanted));
 }
 
-/// What a rank has noted if it was waiting for the signal of a row when it gave up.
+/// Describes the missing signal, if the rank was waiting for a row's signal when it gave up.
 std::string SignalText(const Fault& f) {
   if (f.wanted == 0) return "";
   const auto missed = BitCast<MissedSignal>(f.wanted);
@@ -286,7 +286,8 @@ std::optional<Failure> ReadFailure(const Board& board, uint64_t number) {
 }
 
 std::optional<Failure> TakeFailure(Board& board) {
-  // Another taker makes one attempt fail; the bound is against a worker that scribbles.
+  // An attempt fails if another process takes the failure first. The loop is bounded in case a
+  // worker keeps overwriting the board.
   for (int attempt = 0; attempt < Board::kFailures; ++attempt) {
     const uint64_t taken = LoadAcquire(board.failures_taken);
     const std::optional<Failure> first = ReadFailure(board, taken);

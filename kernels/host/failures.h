@@ -13,10 +13,10 @@ namespace expertd {
 
 std::string_view OpName(Op op);
 std::string_view BufferName(Buffer buffer);
-/// As the public header spells it, or a few words.
+/// The field's name in the public header, or a few words if it has none.
 std::string_view FieldName(Field field);
 
-/// The first failure since the last call by any process; those behind it are dropped.
+/// The first failure since the last call by any process. Any later failures are dropped.
 std::optional<Failure> TakeFailure(Board& board);
 
 /// The rank's failure with this number, if the board holds it.

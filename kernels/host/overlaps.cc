@@ -46,11 +46,11 @@ absl::StatusOr<bool> FindInPlace(const View& view, const Command& command,
     const Range later{buffer, RoleOf(command, buffer), begin,
                       begin + NeedOf(view, command, geometry, buffer).bytes};
     if (later.role == Role::kSent && command.phase == Phase::kReceive) continue;
-    // Buffer has the inputs first, so of two that conflict the later is one that is written.
+    // The enum Buffer lists inputs first, so in any conflict the later buffer is written.
     for (int i = 0; i < count && later.role >= Role::kOutput; ++i) {
       const Range& earlier = ranges[i];
       if (Max(earlier.begin, later.begin) >= Min(earlier.end, later.end)) continue;
-      // The warp that reads a piece of a bias is the one that then writes that piece of the sum.
+      // `out` may be a bias: the warp that reads a piece of the bias then writes that same piece.
       const bool is_bias = (earlier.buffer == kBias0 || earlier.buffer == kBias1) &&
                            buffer == kOut && earlier.begin == begin;
       if (is_bias) continue;

@@ -14,7 +14,7 @@ bool IsOnlySent(const Command& command, Buffer buffer);
 /// Refuses the overlaps that no way of running the command allows.
 absl::Status CheckOverlaps(const View& view, const Command& command);
 
-/// Does the same for buffers that a kernel is to use as they are. It also sets `in_place`, and
+/// CheckOverlaps() for buffers that a kernel uses without staging. It also sets `in_place`, and
 /// refuses a dispatch that would overwrite rows which it has yet to send.
 absl::Status SettleOverlaps(const View& view, Command& command);
 

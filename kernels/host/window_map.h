@@ -11,7 +11,7 @@ namespace expertd {
 /// graphs outlast the ranks that come and go.
 ///
 /// The supervisor gives each window an id, which is never 0. A rank that has no window yet has the
-/// id 0 and a stand-in, because kernels write to the ranks that they go without.
+/// id 0 and a stand-in mapping, because kernels also write to absent ranks.
 class WindowMap {
  public:
   /// `files` has a descriptor for each of `ids` that is not 0.
