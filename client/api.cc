@@ -59,7 +59,7 @@ expertd_code CallOnLane(expertd_group* group, int lane, Body body) {
 
 absl::Status Submit(Member& member, const Command& command, const expertd_launch& launch,
                     const RowSignals& signals = {}) {
-  // The member has the words for a lane that does not exist.
+  // Member::Submit() reports the error for a lane that does not exist.
   if (!InRange(launch.lane, kLanes)) return member.Submit(command, launch, signals);
   return member.lanes()[launch.lane].Submit(member, command, launch, signals);
 }
@@ -266,7 +266,7 @@ expertd_code expertd_admit(expertd_group* group, const int32_t* ranks, int32_t c
     }
     EXPERTD_RETURN_IF_ERROR(CheckRange("count", count, 0, info.ranks));
     if (count != 0) EXPERTD_RETURN_IF_ERROR(CheckNotNull(ranks, "ranks"));
-    // With the caller's own, the list is never empty, which would mean all.
+    // Adding the caller's own rank keeps the list from being empty, which would mean all ranks.
     std::vector<int32_t> wanted(ranks, ranks + count);
     wanted.push_back(info.rank);
     for (const int32_t rank : wanted)

@@ -12,8 +12,7 @@ namespace expertd::client {
 absl::Status CheckNotNull(const void* pointer, const char* name);
 absl::Status CheckRange(const char* name, int64_t value, int64_t least, int64_t most);
 
-/// Takes the bits of a caller's enum. C lets it hold any number, but C++ may load only those in
-/// range.
+/// Copies the bits of a caller's enum, which C lets hold values that C++ may not load.
 template <class To, class Enum>
 To ReadEnum(const Enum& theirs) {
   static_assert(sizeof(To) == sizeof(Enum));
@@ -22,11 +21,11 @@ To ReadEnum(const Enum& theirs) {
   return ours;
 }
 
-/// Copies as much of `theirs` as `ours` holds. What is left of `theirs` must be zero: a field that
-/// this version does not know can be ignored only while it has its default.
+/// Copies as much of `theirs` as `ours` holds. The rest of `theirs` must be zero: a field that this
+/// version does not know can be ignored only while it has its default.
 absl::Status ReadSized(const void* theirs, void* ours, size_t our_size, const char* name);
 
-/// Copies as much of `ours` as `theirs` holds, and zeroes what is left of it. Its `size` stays.
+/// Copies as much of `ours` as `theirs` holds, and zeroes the rest of `theirs` except its `size`.
 absl::Status WriteSized(const void* ours, size_t our_size, void* theirs, const char* name);
 
 /// The fields that an older caller lacks are zero in the result.

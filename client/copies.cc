@@ -106,7 +106,7 @@ class CopyPlanner {
     if (given_.shape.format == Format::kCastNvfp4) {
       Add(kIn, kXScales, Words(Min(given_.tokens, 1)));
     } else if (unseen_[kXScales]) {
-      // A stride of 0 repeats a scale here, where in a Span it would mean dense.
+      // Add() cannot do this: here a stride of 0 repeats a scale, but in a Span it means dense.
       const Strided from{given_.buffer(kXScales), g_.x_scale_row_stride * kWordBytes,
                          g_.x_scale_word_stride * kWordBytes};
       const Span span = OfTokens(int64_t{g_.scale_words} * kWordBytes);
@@ -134,7 +134,8 @@ class CopyPlanner {
       Zero(kHandle, HandlePart(0, g_.handle.sent));
       CountEntries(after_, placed_.buffer(kHandle));
       Add(kBack, kHandle, HandlePart(0, g_.handle.sent));
-      // The plan has one count, which the expanded layout needs for its rows.
+      // A plan has only one count, and the expanded layout uses it for rows. So that layout copies
+      // all of the handle's entries.
       Add(kBack, kHandle,
           expanded() ? HandlePart(g_.handle.received, g_.handle.bytes) : HandleEntries());
     }
@@ -210,7 +211,8 @@ class CopyPlanner {
     plan.likely_pieces += pieces(span.which == Rows::kAll ? most : Min(most, LikelyRows()));
   }
 
-  /// Peers probably send as many tokens as this rank. One with few must still cope with full peers.
+  /// Estimates the rows received, to size the grid. Peers probably send as many tokens as this
+  /// rank, but a rank with few tokens must still cope with peers that send full batches.
   int64_t LikelyRows() const {
     constexpr int kMaxImbalance = 64;
     if (!by_expert()) return g_.capacity;

@@ -6,14 +6,14 @@
 
 namespace expertd::client {
 
-/// The output of a dispatch that tells which rows of the others are used.
+/// The output of a dispatch that tells how many rows of its other outputs are used.
 Buffer RowCounts(const Command& command);
 /// Whether the copies read RowCounts(), so that the engine must write it even if the caller does
 /// not ask for it.
 bool NeedsRowCounts(const Command& command, BufferSet unseen);
 
-/// The copies between the `unseen` buffers of the caller's command and their dense twins in
-/// `placed`. The buffers of both are addresses.
+/// Plans the copies between the buffers of `given` that the engine cannot see (`unseen`) and their
+/// dense staging copies in `placed`. The buffers of both commands are addresses.
 Staging PlanCopies(const View& view, const Command& given, const Command& placed, BufferSet unseen);
 
 }  // namespace expertd::client

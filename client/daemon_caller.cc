@@ -14,11 +14,12 @@ namespace {
 /// A group's timeout may be far shorter than a busy supervisor takes to answer, or to restart.
 constexpr absl::Duration kLeastTimeout = absl::Seconds(2);
 constexpr absl::Duration kProbePause = absl::Milliseconds(500);
-/// A longer gap between two looks means that the worker itself has stood still.
+/// A longer gap between two polls means that the worker itself was stopped, and is not counted as
+/// the daemon's silence.
 constexpr absl::Duration kLongestLook = absl::Milliseconds(250);
 /// How long an interrupted rank tries to tell the daemon that it leaves.
 constexpr absl::Duration kHurriedLeave = absl::Milliseconds(400);
-/// An answer vouches for its connection this long, which is less than a supervisor takes to start.
+/// For this long after an answer, the connection counts as live. No supervisor restarts faster.
 constexpr absl::Duration kFreshAnswer = absl::Milliseconds(10);
 
 /// A call that shows only whether the daemon answers. A refusal is an answer too.

@@ -16,10 +16,10 @@
 
 namespace expertd::client {
 
-/// Makes a worker's RPCs, and decides how long each may wait. A join or a reset rightly waits for
-/// other ranks, so a deadline cannot tell it from a daemon that has stopped. While a call waits,
-/// the caller therefore asks the daemon something that changes nothing, and gives up once the
-/// daemon has been silent for the timeout. Any thread may call any method but the setters.
+/// Makes a worker's RPCs, and decides how long each may wait. A join or a reset may rightly wait
+/// long for other ranks, so a deadline cannot tell that from a stopped daemon. While a call waits,
+/// this class therefore probes the daemon with a read-only RPC, and gives up once the daemon has
+/// been silent for the timeout. Any thread may call any method but the setters.
 class DaemonCaller {
  public:
   using Stub = v1::WorkerService::Stub;
@@ -28,9 +28,10 @@ class DaemonCaller {
       grpc::ClientContext*, const Request&, grpc::CompletionQueue*);
 
   enum class Kind {
-    /// It ends at an interruption, or when the daemon is silent.
+    /// The call ends at an interruption, or when the daemon is silent.
     kUsual,
-    /// Leaving raises the interruption, so this heeds only the program's, and a moment later.
+    /// Leaving itself raises the interruption, so only the program's own ends this call, after a
+    /// short delay.
     kLeave,
     /// The engine may write to the caller's buffers until it answers, so only `limit` ends this.
     kLaunch,
@@ -38,7 +39,7 @@ class DaemonCaller {
 
   struct Wait {
     Kind kind = Kind::kUsual;
-    /// For a daemon that answers other calls, and never this one.
+    /// Bounds the call even if the daemon keeps answering probes.
     absl::Duration limit = absl::InfiniteDuration();
     absl::Time start = SteadyNow();
   };
@@ -51,8 +52,8 @@ class DaemonCaller {
   /// While `lives` holds, calls wait for a supervisor that is being replaced.
   void set_engine_lives(std::function<bool()> lives) { engine_lives_ = std::move(lives); }
 
-  /// Makes a call that must not be made twice. The connection to a supervisor that is dying still
-  /// looks open, so after a pause a call that changes nothing goes first.
+  /// Makes a call that must not be repeated. The connection to a dying supervisor still looks open,
+  /// so Greet() first tests a connection that has been idle.
   template <class Request, class Response>
   absl::StatusOr<Response> CallOnce(Method<Request, Response> method, const Request& request,
                                     const Wait& wait) {
@@ -61,7 +62,7 @@ class DaemonCaller {
     return Exchange(channel, method, request, wait);
   }
 
-  /// Makes a call, and makes it again of the successor if the supervisor ends meanwhile.
+  /// Makes a call, and repeats it to the new supervisor if the old one ends meanwhile.
   template <class Request, class Response>
   absl::StatusOr<Response> CallThroughRestarts(Method<Request, Response> method,
                                                const Request& request, const Wait& wait) {

@@ -12,8 +12,8 @@
 namespace expertd::client {
 namespace {
 
-/// Makes a send half one that `starts`, if the engine could go on with it. Its overlaps are then
-/// settled.
+/// Turns a send half into a command that `starts`, if the engine could go on to its receive half.
+/// Returns whether it has, in which case SettleOverlaps() has been applied too.
 bool LetStart(const View& view, Command& command) {
   if (!GeometryIfAny(view, command).low_latency) return false;
   Command whole = command;
@@ -46,7 +46,7 @@ absl::Status EngineRoute::Reserve(uint64_t staging_bytes) {
 }
 
 absl::Status EngineRoute::Submit(Command command, const expertd_launch& launch) {
-  // This refuses a stream that is being captured, before its graph gains a kernel.
+  // Synchronize() refuses a stream that is being captured, before its graph gains a kernel.
   if (!by_doorbell_) EXPERTD_RETURN_IF_ERROR(backend_.Synchronize(launch.stream));
   Plan plan{command};
   absl::Status status = Resolve(plan, launch.stream);
@@ -57,7 +57,7 @@ absl::Status EngineRoute::Submit(Command command, const expertd_launch& launch) 
 
 void EngineRoute::AwaitStarted(const Command& command, const expertd_launch& launch) {
   if (command.phase != Phase::kReceive || !lanes_[command.lane].has_started) return;
-  // Its doorbell kernel finds what the host has found, and gives up once the engine has let go.
+  // The doorbell kernel will see the same abort as the host, and ends once the engine has stopped.
   Submit(command, launch).IgnoreError();
 }
 
@@ -78,7 +78,8 @@ absl::Status EngineRoute::Resolve(Plan& plan, Stream stream) {
       reference = shared_.Resolve(address, bytes, *plan.use);
     }
     if (absl::IsInvalidArgument(reference.status())) {
-      // The caller may have freed it, and a smaller allocation may have its address by now.
+      // A receive half does not read this input. The caller may have freed it, and a smaller
+      // allocation may have its address by now.
       if (command.phase == Phase::kReceive && IsOnlySent(command, buffer)) {
         plan.unseen[buffer] = true;
         continue;
@@ -90,8 +91,8 @@ absl::Status EngineRoute::Resolve(Plan& plan, Stream stream) {
     EXPERTD_ASSIGN_OR_RETURN(plan.references[buffer], reference);
     plan.unseen[buffer] = plan.references[buffer] == 0;
   }
-  // Peers may read rows in place only if a doorbell kernel that gives up can write its revocation
-  // to their windows. Otherwise they would not learn in time that the caller has its rows back.
+  // Zero-copy needs a doorbell kernel that can set the peers' abort words if it gives up. Otherwise
+  // peers would not learn in time that the caller may reuse `x`, so `x` is staged.
   if (!memory_.peer_access().ok() && GeometryToRun(view_, command, 1).where == Where::kZeroCopy &&
       plan.references[kX] != 0) {
     plan.unseen[kX] = true;
@@ -101,7 +102,7 @@ absl::Status EngineRoute::Resolve(Plan& plan, Stream stream) {
 
 absl::Status EngineRoute::StageAndSend(Plan& plan, const expertd_launch& launch) {
   const Command given = plan.command;
-  // The copies part some buffers, which then overlap only in the caller's memory.
+  // Check overlaps before staging, which would hide those in the caller's memory.
   EXPERTD_RETURN_IF_ERROR(CheckOverlaps(view_, given));
   EXPERTD_ASSIGN_OR_RETURN(const Room* room,
                            RoomOf(lanes_[given.lane], StagedBytes(view_, plan.unseen, given)));
@@ -146,7 +147,7 @@ absl::Status EngineRoute::Send(Plan& plan, const expertd_launch& launch) {
 
 absl::StatusOr<const EngineRoute::Room*> EngineRoute::RoomOf(Lane& lane, uint64_t bytes) {
   if (!lane.rooms.empty() && bytes <= lane.rooms.back().bytes) return &lane.rooms.back();
-  // By doubling, the rooms that have been outgrown take less together than the last one.
+  // Each room at least doubles, so all outgrown rooms together are smaller than the newest.
   bytes =
       AlignUp(Max(bytes, lane.rooms.empty() ? 1 : 2 * lane.rooms.back().bytes), kWindowAlignment);
   absl::StatusOr<Fd> file = backend_.CreateShared(bytes);

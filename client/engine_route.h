@@ -11,21 +11,21 @@
 
 namespace expertd::client {
 
-/// Takes a worker's commands to its engine, by doorbell or by gRPC, and lets the engine see their
-/// buffers. It uses in place those of the heap, registered ones, and any that can be shared, and
-/// stages the rest. One thread at a time may use each lane.
+/// Takes a worker's commands to its engine, by doorbell or by gRPC, and makes their buffers visible
+/// to the engine. Buffers in the heap, registered buffers and shareable allocations are used in
+/// place, and the rest are staged. One thread at a time may use each lane.
 class EngineRoute {
  public:
-  /// All the arguments outlive it.
+  /// All the arguments must outlive this object.
   EngineRoute(const GroupMemory& memory, Backend& backend, Session& session,
               const RegionMap& registered, expertd_entry entry);
 
-  /// Takes so much room for staging at once, half for each lane.
+  /// Allocates `staging_bytes` of staging memory now, half for each lane.
   absl::Status Reserve(uint64_t staging_bytes);
   /// Takes a checked command whose buffers are addresses.
   absl::Status Submit(Command command, const expertd_launch& launch);
-  /// Takes a command that the host refuses since the rank is not served. If that is the receive
-  /// half of one that has started, the stream still waits until the engine writes no more.
+  /// For a command that the host refuses because the rank is not served. If it is the receive half
+  /// of a command that has started, this still holds the stream until the engine writes no more.
   void AwaitStarted(const Command& command, const expertd_launch& launch);
   absl::Status AcrossReset(absl::FunctionRef<absl::Status()> reset);
 
@@ -41,13 +41,14 @@ class EngineRoute {
     uint64_t ticket = 0;
     /// Whether its last operation `starts`.
     bool has_started = false;
-    /// The last one is in use. Graphs and queued calls may name the others, so they stay.
+    /// Staging areas. The last is in use, and the others stay since graphs and queued calls may
+    /// refer to them.
     std::vector<Room> rooms;
   };
 
   /// A command on its way.
   struct Plan {
-    /// With the addresses that the engine's buffers have here.
+    /// Its buffers are the worker's addresses of the memory that the engine will use.
     Command command;
     std::array<uint64_t, kBuffers> references{};
     BufferSet unseen;

@@ -7,8 +7,8 @@
 
 namespace expertd::client {
 
-/// Marks `status` as the failure of an accepted operation, so that Report() can say of which.
-/// `own_rank` is the rank whose board held it.
+/// Attaches `failure` to `status`, so that Report() can name the operation that failed. `own_rank`
+/// is the rank whose board held the failure.
 absl::Status WithFailure(absl::Status status, const Failure& failure, int own_rank);
 
 /// Returns the code of `status`. A failure also becomes the calling thread's last error.

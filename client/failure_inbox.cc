@@ -40,8 +40,8 @@ void FailureInbox::Clear() {
   read_ = {};
 }
 
-// One lane's entry may be complete while the other lane still writes the one before it. So this
-// looks at every entry, and hands back to the kernels only those up to the first gap.
+// One lane's entry may be complete while the other lane still writes an earlier entry. So this
+// reads every entry, but frees for the kernels only the entries before the first incomplete one.
 void FailureInbox::Collect() {
   const uint64_t taken = LoadAcquire(board_.failures_taken);
   uint64_t end = taken;

@@ -17,14 +17,14 @@ class FailureInbox {
   struct Waiting {
     bool operator==(const Waiting&) const = default;
 
-    /// No other failure has it.
+    /// Unique among the rank's failures, across resets too.
     uint64_t number;
     int lane;
   };
 
   explicit FailureInbox(Board& board) : board_(board) {}
 
-  /// The first failure of `lane`, or of kAllLanes, since the last call. It drops those behind it.
+  /// The first failure of `lane`, or of kAllLanes, since the last call. Later failures are dropped.
   std::optional<Failure> Take(int lane) ABSL_LOCKS_EXCLUDED(mutex_);
   /// The earliest failure that Take() has yet to give.
   std::optional<Waiting> Oldest() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -42,7 +42,7 @@ class FailureInbox {
   Board& board_;
   absl::Mutex mutex_;
   std::array<std::optional<Numbered>, kLanes> first_ ABSL_GUARDED_BY(mutex_);
-  /// Entries of the board that have been read, but lie behind one that is still being written.
+  /// Entries of the board that have been read, but follow an entry that is still being written.
   std::array<bool, Board::kFailures> read_ ABSL_GUARDED_BY(mutex_){};
   uint64_t clears_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -22,7 +22,8 @@ uintptr_t NumberOf(const expertd_group* group) { return reinterpret_cast<uintptr
 std::array<GroupTable::Entry, GroupTable::kMaxGroups> GroupTable::entries_{};
 
 GroupTable::Use::Use(const expertd_group* group) {
-  // The first look keeps late callers from holding up Remove(), and the second decides.
+  // The first check keeps late callers from delaying Remove(). The check after the increment is the
+  // one that excludes a race with it.
   Entry* entry = EntryOf(group);
   if (entry == nullptr || entry->number != NumberOf(group)) return;
   ++entry->uses;
@@ -81,8 +82,8 @@ GroupTable::Entry* GroupTable::EntryOf(const expertd_group* group) {
   return NumberOf(group) < kMaxGroups ? nullptr : &entries_[NumberOf(group) % kMaxGroups];
 }
 
-// The members are not destroyed: their threads are not in the child, and their boards are shared
-// with the parent.
+// Runs in a forked child. The members are leaked and not destroyed, since their threads do not
+// exist in the child and their boards are shared with the parent.
 void GroupTable::ForgetParentsGroups() {
   forked = true;
   for (Entry& entry : entries_) entry.number = kBusy;

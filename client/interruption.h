@@ -5,8 +5,8 @@
 
 namespace expertd::client {
 
-/// Whether a rank's calls should stop waiting. The program says so through the word that it gave
-/// at the join, and the library when the rank leaves.
+/// Whether a rank's calls should stop waiting. The program asks for that through the word that it
+/// gave at the join, and the library calls Raise() when the rank leaves.
 class Interruption {
  public:
   /// `word` may be null.

@@ -9,7 +9,8 @@ namespace expertd::client {
 namespace {
 
 constexpr int32_t kNotLanded = -1;
-/// Asking the stream takes about a microsecond, in which the counts would go unnoticed.
+/// How often to query the stream. A query takes about a microsecond, during which the counts are
+/// not polled.
 constexpr absl::Duration kStreamCheck = absl::Microseconds(20);
 
 }  // namespace
@@ -42,8 +43,8 @@ absl::StatusOr<bool> Landing::Await(Streams& streams, Stream stream, absl::Durat
   return true;
 }
 
-// A failed count writes zeros, and only its kernel's end puts the failure in sight. So zeros alone
-// prove nothing.
+// A failed count writes zeros, and its failure is visible only once its kernel has ended. So if all
+// counts are zero, Await() goes on until the stream is idle.
 bool Landing::HaveLanded() const {
   bool any = false;
   for (int32_t& word : words_) {

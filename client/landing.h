@@ -9,13 +9,14 @@ namespace expertd::client {
 
 /// Host memory to which a count writes its results, and the host's wait for them.
 ///
-/// A kernel writes each word once, so the host watches the words. That needs no event, and does not
-/// wait for what is queued behind the count.
+/// A kernel writes each word once, so the host polls the words. Polling needs no event, and does
+/// not wait for work that is queued after the count.
 class Landing {
  public:
-  /// Prepares for a count, which must be the only one under way. The first call takes the memory.
+  /// Prepares for a count, which must be the only one under way. The first call allocates.
   absl::Status Clear(Streams& streams, int sources, int experts);
-  /// Spins until the count on `stream` has written all, or for `limit`. Returns whether it has.
+  /// Spins until the count has written all its results or `stream` is idle, and returns true.
+  /// Returns false after `limit`.
   absl::StatusOr<bool> Await(Streams& streams, Stream stream, absl::Duration limit);
 
   std::span<int32_t> by_source() const { return words_.first(sources_); }

@@ -12,7 +12,7 @@
 namespace expertd::client {
 namespace {
 
-/// A smaller batch is published too quickly to hide a further launch.
+/// Below this size, sending rows while the host awaits the counts does not repay the extra launch.
 constexpr int64_t kLeastEarlyBytes = int64_t{2} << 20;
 
 expertd_dispatch_args WithoutOutputs(expertd_dispatch_args args) {
@@ -31,7 +31,7 @@ bool PaysToSendEarly(const Member& member, const expertd_dispatch_args& args) {
   if (args.handle == nullptr || shape.layout != Layout::kToken || bytes < kLeastEarlyBytes) {
     return false;
   }
-  // Peers read rows in the window in place, and only those of a fused call.
+  // Rows in the heap are better sent zero-copy, which only a fused call can do.
   const View& view = member.view();
   const uintptr_t offset =
       reinterpret_cast<uintptr_t>(args.x) - reinterpret_cast<uintptr_t>(view.heap());
@@ -61,8 +61,8 @@ void Lane::Forget() {
 absl::Status Lane::Submit(Member& member, const Command& command, const expertd_launch& launch,
                           const RowSignals& signals) {
   const bool is_operation = command.op != Op::kPing && !IsPipe(command.op);
-  // The kernels that wait for signals pass no doorbell kernel, which would know of a command that
-  // has started.
+  // A signalled combine bypasses the doorbell kernel, which is what would notice a command that has
+  // started. So the host must check that the lane is free.
   const bool signalled = signals.words != nullptr;
   if ((order_ != nullptr || signalled) && is_operation && awaits_receive_ &&
       command.phase != Phase::kReceive) {
@@ -92,7 +92,7 @@ absl::Status Lane::BeginExact(Member& member, const expertd_dispatch_args& args)
   exact_ = Exact::kCounting;
   expertd_dispatch_args half = begun_;
   half.launch.phase = EXPERTD_PHASE_SEND;
-  // A batch beyond its slot is refused here, and later goes in rounds.
+  // If the batch does not fit a slot, this send half is refused, and Deliver() sends it in rounds.
   sent_early_ =
       PaysToSendEarly(member, half) && Submit(member, DispatchCommand(half), half.launch).ok();
   return absl::OkStatus();
@@ -142,7 +142,7 @@ absl::Status Lane::EndExact(Member& member, const expertd_dispatch_args* args) {
 
 absl::Status Lane::Deliver(Member& member, expertd_dispatch_args args) {
   args.launch = begun_.launch;
-  // The host cannot tell a failed count from an earlier failure, so the kernel does.
+  // The host cannot tell a failed count from an earlier failure, so the kernel checks.
   args.after_count = 1;
   if (sent_early_) {
     args.launch.phase = EXPERTD_PHASE_RECEIVE;
@@ -156,9 +156,10 @@ absl::Status Lane::Deliver(Member& member, expertd_dispatch_args args) {
   return Submit(member, DispatchCommand(args), args.launch);
 }
 
-// If the count has succeeded, the peers go on to their dispatch, which must not meet this rank's
-// next call. Where they have this rank's rows by now, it takes none of theirs. Otherwise an empty
-// count meets them, so that they fail at once.
+// Keeps the ranks in step when this rank gives up an exact dispatch. After a successful count the
+// peers go on to dispatch, and that must not pair with this rank's next call. If this rank has sent
+// its rows, it runs the receive half with no capacity. Otherwise it runs an empty count, whose
+// mismatch fails the peers at once.
 absl::Status Lane::KeepInStep(Member& member) {
   expertd_dispatch_args args = begun_;
   if (sent_early_) return Deliver(member, args);

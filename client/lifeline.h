@@ -13,9 +13,9 @@
 
 namespace expertd::client {
 
-/// Shows the daemon that the worker lives, runs and has the windows mapped. It ends the rank's
-/// waits once the program interrupts them, or the engine has died. A supervisor sees that death
-/// sooner, but it may have died too.
+/// Shows the daemon that the worker is alive, is running and has the windows mapped. It also aborts
+/// the rank's waits if the program interrupts them or the engine dies. The supervisor would notice
+/// the engine's death sooner, but may have died too.
 class LifelineKeeper {
  public:
   /// `file` is the process's only descriptor of `board`.
@@ -30,10 +30,11 @@ class LifelineKeeper {
   }
 
   const std::shared_ptr<const Fd>& file() const { return file_; }
-  /// Held through a reset, which may bring a new engine and then clear the board.
+  /// Suspends the check of the engine. A reset holds it, since it may replace the engine and then
+  /// clear the board.
   absl::Mutex& pause() { return pause_; }
 
-  /// An earlier reason stays.
+  /// Sets Board::abort, unless it already has a reason.
   void SetAbort(Abort reason) {
     Replace(board_.abort, static_cast<uint64_t>(Abort::kNone), static_cast<uint64_t>(reason));
   }

@@ -173,7 +173,7 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch,
   }
   if (signals.words != nullptr) {
     EXPERTD_RETURN_IF_ERROR(CheckOverlaps(view, command));
-    // This kernel writes to peers from the worker's own stream, in either placement.
+    // A signalled send writes to peers from the worker's own stream, in either placement.
     if (by_doorbell_ && memory_.peer_access().ok() && CanSendAsSignalled(view, command)) {
       needs_peers_.store(true, std::memory_order_relaxed);
       return SendAsSignalled(*backend_, view, command, signals, SmsOf(launch), launch.stream);
@@ -194,8 +194,8 @@ absl::Status Member::Tally(const expertd_tally_args& args) {
   return backend_->Tally(job, args.stream);
 }
 
-// The Quiet RPC has no part here, since each Launch has waited already. It would also wait for the
-// other lane, and two ranks with a thread on each lane could then wait for each other.
+// This does not use the Quiet RPC, since each Launch has already waited. The RPC would also wait
+// for the other lane, so two ranks with a thread on each lane could deadlock.
 absl::Status Member::Quiet(Stream stream, int lane) {
   const Watcher::Pause pause(watcher_);
   EXPERTD_RETURN_IF_ERROR(backend_->Synchronize(stream));
@@ -245,13 +245,13 @@ absl::Status Member::Reset(int64_t wait_ms, std::span<const int32_t> wanted) {
   const Watcher::Pause pause(watcher_);
   for (Lane& lane : lanes_) lane.Forget();
   const absl::MutexLock lock(&lifeline_.pause());
-  // Unmapping waits for the device. A rank may wait here for long, while its other threads start
-  // kernels that wait for the very ranks that admit it, so it maps what it can beforehand.
+  // Remapping a window waits for the device. While a standby rank waits here, its other threads may
+  // start kernels that wait for the ranks that admit it. So it maps what it can before the reset.
   if (std::exchange(stands_by_, false)) EXPERTD_RETURN_IF_ERROR(UpdateWindows());
   const auto reset = [&] { return session_->Reset(wait_ms, wanted); };
   EXPERTD_RETURN_IF_ERROR(route_ ? route_->AcrossReset(reset) : reset());
   if (absl::Status mapped = UpdateWindows(); !mapped.ok()) {
-    // What this rank sends would not reach all of its node.
+    // This rank could not reach all ranks of its node, so it masks itself.
     lifeline_.SetAbort(Abort::kMasked);
     session_->Mask(view().rank).IgnoreError();
     return mapped;

@@ -79,7 +79,8 @@ class Member {
   }
 
   std::shared_ptr<Streams> streams_;
-  /// Kernels write to a lane's memory, so it outlasts `memory_`, whose end waits for the device.
+  /// Kernels write to a lane's Landing, so the lanes must outlive `memory_`, whose destructor waits
+  /// for the device.
   std::array<Lane, kLanes> lanes_;
   Watcher watcher_;
   const std::string group_;
@@ -90,10 +91,10 @@ class Member {
   const bool by_doorbell_;
   GroupMemory memory_;
   const std::string placement_reason_;
-  /// Whether the worker's kernels must reach its peers' windows. Once a call has relied on that it
-  /// stays so, because a graph may have captured the call.
+  /// Whether the worker's kernels must reach its peers' windows. Once a call has relied on them,
+  /// this stays true, because a graph may have captured the call.
   std::atomic<bool> needs_peers_ = true;
-  /// Whether the rank has joined to stand by, and has not yet asked to come in.
+  /// Whether the rank has joined as a standby, and has not yet called Reset() to be admitted.
   bool stands_by_;
   LifelineKeeper lifeline_;
   FailureInbox failures_;

@@ -16,7 +16,7 @@ absl::StatusOr<std::shared_ptr<Board>> MapBoard(const Fd& fd) {
                                 [](Board* board) { munmap(board, kBoardBytes); });
 }
 
-/// Leaves only the window at the index `own`.
+/// Removes from `files` every window except the one at the index `own`.
 void DropPeers(NodeFiles& files, int own) {
   std::vector<Fd> kept;
   auto file = files.fds.windows.begin();
@@ -49,7 +49,7 @@ absl::StatusOr<GroupMemory> GroupMemory::Map(Backend& backend, NodeFiles& files,
     return WindowMap::Create(backend, files.window_ids, files.fds.windows, layout.bytes());
   };
   absl::StatusOr<WindowMap> windows = map();
-  // A lack of memory says nothing of which GPUs the process can open.
+  // Fall back to the rank's own window, unless the error is only a lack of memory.
   if (!windows.ok() && !absl::IsResourceExhausted(windows.status())) {
     memory.peer_access_ = windows.status();
     DropPeers(files, rank - terms.first_local_rank);

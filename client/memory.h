@@ -10,12 +10,12 @@ namespace expertd::client {
 /// device, so that no kernel loses its memory.
 class GroupMemory {
  public:
-  /// If peers' windows are denied, it drops them from `files` and maps only the rank's own.
+  /// If peers' windows cannot be mapped, drops them from `files` and maps only the rank's own.
   static absl::StatusOr<GroupMemory> Map(Backend& backend, NodeFiles& files, const Terms& terms,
                                          int rank);
 
-  /// Maps the windows that the node has gained. No operation may be under way. Once a window
-  /// has been denied, it tries again only for a worker that `needs_peers`.
+  /// Maps the windows that the node has gained. No operation may be under way. Once a peer's window
+  /// has been denied, this tries again only for a worker that `needs_peers`.
   absl::Status Update(Session& session, bool needs_peers);
 
   /// OK while the worker maps every window of its node, and otherwise why it does not. A process
@@ -24,13 +24,14 @@ class GroupMemory {
   const absl::Status& peer_access() const { return peer_access_; }
 
   const View& view() const { return view_; }
-  /// At the host's address; the view has the device's.
+  /// The board at the host's address. view().board is the device's address.
   Board& board() const { return *board_; }
 
  private:
   GroupMemory() = default;
 
-  // The windows go first, which is what waits; then the board is unpinned, and then unmapped.
+  // In reverse order of destruction: unmapping the windows waits for the device, and only then is
+  // the board unpinned and unmapped.
   std::shared_ptr<Board> board_;
   Mapping pinned_board_;
   WindowMap windows_;

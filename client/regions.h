@@ -15,8 +15,8 @@ namespace expertd::client {
 /// Indexed by Buffer.
 using BufferSet = std::bitset<kBuffers>;
 
-/// The memory that a worker has itself shown to its engine, at the worker's addresses for it: the
-/// heap, and registered buffers. No two regions overlap. Any thread may call any method.
+/// The memory that a worker has explicitly given its engine, at the worker's addresses: the heap,
+/// and registered buffers. No two regions overlap. Any thread may call any method.
 class RegionMap {
  public:
   explicit RegionMap(const View& view);
@@ -27,8 +27,8 @@ class RegionMap {
   /// Forgets the registered buffer that starts at `buffer`, and returns its region.
   absl::StatusOr<uint32_t> Remove(const void* buffer);
 
-  /// The reference for a buffer, or 0 if it starts in no region. It refuses one that leaves its
-  /// region, in words that follow the buffer's name, and otherwise makes no allocation.
+  /// The reference for a buffer, or 0 if it starts in no region. A buffer that overruns its region
+  /// is an error, whose message is to follow the buffer's name. Only an error allocates.
   absl::StatusOr<uint64_t> Resolve(uint64_t address, uint64_t bytes) const;
 
  private:

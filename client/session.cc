@@ -15,11 +15,11 @@ namespace {
 using Kind = DaemonCaller::Kind;
 using Stub = DaemonCaller::Stub;
 
-// The daemon applies the group's timeout itself, and its error names the rank at fault. Limits here
-// are only for a call that it has lost, so they lie well behind that timeout.
+// The daemon applies the group's timeout itself, and its error names the rank at fault. The limits
+// here are only for a call that the daemon has lost, so they are well above that timeout.
 constexpr absl::Duration kGrace = absl::Minutes(2);
 constexpr absl::Duration kLeavePatience = absl::Seconds(30);
-/// For a daemon that takes connections and does not serve them, as one that is stopped does.
+/// Bounds the wait for a stopped daemon, which accepts connections but does not answer.
 constexpr absl::Duration kGreetingPatience = absl::Seconds(20);
 
 absl::Duration Patience(int64_t timeout_ms) { return 2 * absl::Milliseconds(timeout_ms) + kGrace; }
@@ -28,7 +28,7 @@ absl::StatusOr<v1::JoinRequest> MakeJoinRequest(const Settings& settings, const 
   const expertd_join_options& options = settings.options;
   v1::JoinRequest request;
   request.set_group(options.group);
-  // Protobuf is the judge of UTF-8, and the daemon could only say that the request is unreadable.
+  // Let Protobuf check for UTF-8 here, since the daemon could only call the request unreadable.
   if (!request.ParseFromString(request.SerializeAsString())) {
     return absl::InvalidArgumentError("the name in `group` is not UTF-8");
   }
@@ -137,7 +137,8 @@ class GrpcSession final : public Session {
         daemon_.CallThroughRestarts(&Stub::AsyncLeave, request, {Kind::kLeave, kLeavePatience})
             .status();
     daemon_.HangUp();
-    // A successor does not know a rank that its predecessor had let go before it could answer.
+    // The old supervisor may have removed the rank and ended before it could answer. Its successor
+    // then does not know the session, and the rank has left all the same.
     return absl::IsUnauthenticated(status) ? absl::OkStatus() : status;
   }
 

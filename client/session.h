@@ -45,12 +45,11 @@ class Session : public Sharer {
   virtual const Terms& terms() const = 0;
   /// Once it is raised, every call but Leave() fails.
   virtual Interruption& interruption() = 0;
-  /// While `lives` holds, calls wait for a supervisor that is being replaced. It is not
-  /// thread-safe.
+  /// While `lives` holds, calls wait for a supervisor that is being replaced. Not thread-safe.
   virtual void WatchEngine(std::function<bool()> lives) = 0;
-  /// Works once.
+  /// Fetches the descriptors that the join has offered. Only the first call succeeds.
   virtual absl::StatusOr<NodeFiles> FetchFds() = 0;
-  /// Returns nothing if the node has no windows but those that are `mapped`.
+  /// Returns nullopt if all of the node's windows are already `mapped`.
   virtual absl::StatusOr<std::optional<NodeFiles>> FetchNewWindows(
       std::span<const uint64_t> mapped) = 0;
   /// Only the first call goes to the daemon. This and Reset() outlast a change of supervisor.

@@ -13,7 +13,7 @@ namespace expertd::client {
 namespace {
 
 constexpr size_t kMaxNameBytes = 128;
-/// A daemon's default timeout. One that is not there cannot be asked for its own.
+/// The daemon's default timeout, repeated here since an absent daemon cannot be asked for it.
 constexpr absl::Duration kDefaultDaemonWait = absl::Seconds(100);
 
 template <class Enum>

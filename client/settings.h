@@ -9,7 +9,7 @@
 
 namespace expertd::client {
 
-/// A caller's options, once the environment has had its say.
+/// A caller's options, with the environment variables applied.
 struct Settings {
   /// Its enumerations are in range. Its strings are the caller's, and last only for the join.
   expertd_join_options options;
@@ -24,7 +24,7 @@ struct Settings {
   absl::Duration daemon_wait;
 };
 
-/// Refuses what should not have to wait for a daemon to be refused.
+/// Checks all that can be checked without a daemon, so that bad options fail at once.
 absl::StatusOr<Settings> MakeSettings(const expertd_join_options& options);
 
 }  // namespace expertd::client

@@ -9,17 +9,17 @@
 namespace expertd::client {
 namespace {
 
-/// Numbers that only the library's own memory may take, of which it needs one each time it doubles.
+/// Region numbers reserved for staging areas, which need a new one each time they double.
 constexpr size_t kSpareNumbers = 64;
 
-/// A supervisor that is replaced loses the calls under way, which may or may not have arrived.
+/// A supervisor's restart loses the calls under way, which may or may not have taken effect.
 constexpr int kAttempts = 3;
 
 bool WasLost(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsUnauthenticated(status);
 }
 
-/// Shares under a number that cannot change, since a graph or a staging room has it.
+/// Retries `share` under a fixed region number, which a graph or a staging area already refers to.
 absl::Status Insist(absl::FunctionRef<absl::Status()> share) {
   absl::Status status = share();
   for (int attempt = 1; attempt < kAttempts && WasLost(status); ++attempt) {
@@ -72,14 +72,16 @@ std::optional<uint64_t> SharedAllocations::Find(uint64_t address, uint64_t bytes
     if (offset >= entry.bytes() || bytes > entry.bytes() - offset) continue;
     const uint64_t first = offset / entry.piece_bytes();
     const uint64_t last = (offset + bytes - 1) / entry.piece_bytes();
-    // A region is closed once any of it is freed, and a graph must not lose it with a neighbour.
+    // A region is closed once any of its allocations is freed. So a captured call needs a region of
+    // exactly the allocations that it touches, or freeing a neighbour would break the graph.
     bool serves = entry.ids[first] == id && (!captures || last - first + 1 == entry.ids.size());
     for (uint64_t piece = first + 1; serves && piece <= last; ++piece) {
       serves = backend_.Identify(entry.piece_at(piece)) == entry.ids[piece];
     }
     if (!serves) continue;
     entry.last_use = ++uses_;
-    // A replay tells the library nothing, so the engine would go on using the replaced memory.
+    // Stage replaceable memory in a graph. A replay does not pass through the library, so the
+    // engine would go on using the old memory.
     if (entry.region == 0 || (captures && entry.first.may_be_replaced)) return 0;
     entry.captured |= captures;
     entry.tickets[use.lane] = Max(entry.tickets[use.lane], use.ticket);
@@ -123,7 +125,7 @@ absl::StatusOr<bool> SharedAllocations::Add(Entry entry) {
   const auto open = [&](uint32_t region) { return Open(region, entry); };
   absl::StatusOr<uint32_t> region = WithNumber(open);
   if (!region.ok() && IsAboutMemory(region.status())) {
-    // The driver may refuse an allocation while the engine has its predecessor open.
+    // The driver may refuse an allocation while the engine still has a freed predecessor open.
     SweepNow();
     if (!closing_.empty()) return false;
     region = WithNumber(open);

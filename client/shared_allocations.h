@@ -26,13 +26,13 @@ class Sharer {
   virtual absl::StatusOr<bool> Unshare(std::span<const uint32_t> regions) = 0;
 };
 
-/// Shows the caller's own allocations to its engine, each when a call first names it.
+/// Shares the caller's own allocations with its engine, each when a call first uses it.
 ///
 /// A region is one allocation or, where VMM has mapped several side by side, the run of them that a
-/// buffer has touched. Every use compares the driver's ids of those, so an allocation is never
-/// taken for an earlier one at its address. An open region keeps its memory alive, so a thread
-/// looks for those that their owner has freed, and has the engine close them. Any thread may call
-/// any method.
+/// buffer has touched. Every use compares the driver's allocation ids, so an allocation is never
+/// mistaken for an earlier one at its address. An open region keeps its memory alive, so a thread
+/// looks for allocations that the caller has freed, and has the engine close their regions. Any
+/// thread may call any method.
 class SharedAllocations {
  public:
   /// The call that uses a buffer.
@@ -48,21 +48,21 @@ class SharedAllocations {
   };
 
   SharedAllocations(Backend& backend, Sharer& sharer, const Board& board, Limits limits);
-  /// Leaves the closing to the engine's end.
+  /// Closes no region: the engine closes them all when it ends.
   ~SharedAllocations();
 
   /// The reference for a buffer, or 0 if it cannot be shared. For an allocation that has been seen
   /// before, it makes no RPC and allocates nothing.
   absl::StatusOr<uint64_t> Resolve(uint64_t address, uint64_t bytes, Use use)
       ABSL_LOCKS_EXCLUDED(changing_, mutex_);
-  /// For a call that has been refused after all, and so will never end.
+  /// Releases the `use` of a call that was refused after Resolve(), and so will never end.
   void Retract(Use use) ABSL_LOCKS_EXCLUDED(changing_, mutex_);
 
   /// Shares memory of the library's own for good, and returns its region.
   absl::StatusOr<uint32_t> ShareForGood(Fd file, uint64_t bytes) ABSL_LOCKS_EXCLUDED(changing_);
 
-  /// Runs a reset, which closes all regions. Then it shares again, under their old numbers, those
-  /// that graphs may name.
+  /// Runs a reset, which closes all regions. Then it shares again, under their old numbers, the
+  /// regions that graphs may refer to.
   absl::Status AcrossReset(absl::FunctionRef<absl::Status()> reset)
       ABSL_LOCKS_EXCLUDED(changing_, mutex_);
 
@@ -99,9 +99,9 @@ class SharedAllocations {
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// An entry for the allocations that the buffer touches, which has no ids if it cannot be shared.
   absl::StatusOr<Entry> Survey(uint64_t address, uint64_t bytes) const;
-  /// Returns false if there is no room for it at present.
+  /// Shares the entry's allocations. Returns false if no region is available at present.
   absl::StatusOr<bool> Add(Entry entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(changing_);
-  /// Gives `share` a free number, and returns that if it succeeds.
+  /// Calls `share` with a free region number, and returns the number if the call succeeds.
   absl::StatusOr<uint32_t> WithNumber(absl::FunctionRef<absl::Status(uint32_t)> share)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(changing_);
   absl::Status Open(uint32_t region, const Entry& entry);
@@ -119,10 +119,10 @@ class SharedAllocations {
   /// Held through every change and its RPCs. A call for a known allocation never takes it.
   absl::Mutex changing_ ABSL_ACQUIRED_BEFORE(mutex_);
   Entries entries_ ABSL_GUARDED_BY(changing_);
-  /// Those that queued calls may still name.
+  /// Entries that no new call can find, but that queued calls may still use.
   Entries withdrawn_ ABSL_GUARDED_BY(changing_);
   std::vector<Permanent> permanent_ ABSL_GUARDED_BY(changing_);
-  /// Numbers that the engine is to close. They then go to the back of the free ones, so that a
+  /// Regions that the engine is to close. Their numbers then go to the back of `free_`, so that a
   /// stale reference is more likely to be refused than to reach another buffer.
   std::vector<uint32_t> closing_ ABSL_GUARDED_BY(changing_);
   std::deque<uint32_t> free_ ABSL_GUARDED_BY(changing_);

@@ -23,7 +23,7 @@ absl::Status CheckSignals(const expertd_combine_args& args, int max_sms) {
   }
   EXPERTD_RETURN_IF_ERROR(CheckRange("signal_rows", args.signal_rows, 0, INT32_MAX));
   EXPERTD_RETURN_IF_ERROR(CheckRange("signal_value", args.signal_value, 1, INT32_MAX));
-  // With all SMs it could keep off the device the very kernel that it waits for.
+  // With all SMs, the combine could keep the kernel that raises its signals from running.
   return CheckRange("signal_sms", args.signal_sms, 0, Max(max_sms - 1, 1));
 }
 
@@ -57,7 +57,8 @@ absl::Status SendAsSignalled(Backend& backend, const View& view, Command command
   EXPERTD_RETURN_IF_ERROR(backend.RunSignalled(view, command, signals, stream));
   command.phase = Phase::kReceive;
   if (!receives || backend.Run(view, command, sms, stream).ok()) return absl::OkStatus();
-  // The stream's green context has too few SMs, and it is too late to refuse the call.
+  // The stream's green context has too few SMs. The send half is already queued, so the call cannot
+  // be refused, and the receive half takes the send half's SM count.
   return backend.Run(view, command, signals.sms, stream);
 }
 

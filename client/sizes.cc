@@ -36,7 +36,7 @@ void DescribeScales(const Shape& shape, ScaleLayout layout, expertd_sizes& sizes
   }
 }
 
-/// The least slot whose inbox has room for `packets`, or has as much room as any.
+/// The smallest slot whose inbox holds `packets`, or holds as many packets as any inbox can.
 uint64_t SlotForPackets(uint64_t packets, int ranks) {
   const auto room = [ranks](uint64_t slot) { return WindowLayout{ranks, slot}.packet_bytes(); };
   const uint64_t wanted = Min<uint64_t>(packets * sizeof(Unit), room(kMaxSlotBytes));
@@ -72,7 +72,7 @@ absl::StatusOr<expertd_sizes> SizesOf(const expertd_dispatch_args& args, int ran
 absl::StatusOr<uint64_t> PackedSlotBytes(Shape shape, int ranks, bool rounds_once) {
   shape.layout = Layout::kToken;
   EXPERTD_ASSIGN_OR_RETURN(uint64_t slot, SlotBytesFor(shape, ranks));
-  // A sum that is rounded once sends every row as it is, and one of few tokens is faster if it can.
+  // A combine that rounds once needs room for unsummed rows, and a small one is faster with it.
   const int unsummed = rounds_once ? shape.max_tokens : Min(shape.max_tokens, kMaxUnsummedTokens);
   const uint64_t row = SlotLayout::ForCombine(shape).row_stride + 2 * kRowAlignment;
   slot = Max(slot, (static_cast<uint64_t>(unsummed) * shape.topk + 1) * row);

@@ -9,7 +9,7 @@
 namespace expertd::client {
 namespace {
 
-/// An address for when only sizes matter. It is not 0, which would mean no buffer.
+/// A dummy address for when only sizes matter. It is not 0, which would mean no buffer.
 constexpr uint64_t kSomewhere = kHeapAlignment;
 
 /// The copies may need counts that the caller has not asked for.

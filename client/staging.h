@@ -1,5 +1,5 @@
-// The places through which buffers pass that the engine cannot see. Nothing in them outlives a
-// call, not even the send half of a split one.
+// Staging areas, through which buffers pass that the engine cannot see. Their contents never
+// outlive a call, even if that call is only the send half of a split one.
 #pragma once
 
 #include "client/regions.h"

@@ -26,7 +26,7 @@ absl::Status StreamOrder::Overtake(Stream stream, absl::FunctionRef<absl::Status
   EXPERTD_RETURN_IF_ERROR(has_mark ? streams_->Await(stream, mark_) : MoveTo(stream));
   EXPERTD_RETURN_IF_ERROR(queue());
   EXPERTD_RETURN_IF_ERROR(Mark(stream));
-  // Later work still follows all that this has overtaken.
+  // Later calls must still follow the work that this one has overtaken.
   return MoveTo(stream);
 }
 

@@ -20,12 +20,13 @@ class StreamOrder {
 
   /// Orders `stream` behind the stream of the last call.
   absl::Status Follow(Stream stream) ABSL_LOCKS_EXCLUDED(mutex_);
-  /// The same, and lets no other call come before `queue` has put its work on the stream.
+  /// Follow(), then `queue`, with no other call in between.
   absl::Status Follow(Stream stream, absl::FunctionRef<absl::Status()> queue)
       ABSL_LOCKS_EXCLUDED(mutex_);
-  /// The same, but the work waits only for that of the earlier `queue`s, and so can run beside what
-  /// others have put behind that. This takes an event behind each such work, which is recorded from
-  /// the first of these calls on. That call, and one that begins a capture, only follow.
+  /// As Follow(), but the work waits only for the work of earlier `queue` calls, and can overlap
+  /// whatever else is on their streams. That needs an event after each `queue`, which is recorded
+  /// only from the first Overtake() on. So the first Overtake(), and the first in a capture, only
+  /// follow.
   absl::Status Overtake(Stream stream, absl::FunctionRef<absl::Status()> queue)
       ABSL_LOCKS_EXCLUDED(mutex_);
   /// As Follow(), and also behind `origin`.
@@ -38,7 +39,7 @@ class StreamOrder {
 
   const std::shared_ptr<Streams> streams_;
   const Streams::Event event_;
-  /// Lies behind the work of the last `queue`, once the order `marks_`.
+  /// Recorded after the work of the last `queue`, once `marks_` is set.
   const Streams::Event mark_;
   absl::Mutex mutex_;
   bool marks_ ABSL_GUARDED_BY(mutex_) = false;

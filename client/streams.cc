@@ -45,7 +45,7 @@ class CudaStreams final : public Streams {
     return Device::Check(cudaStreamWaitEvent(Native(stream), Native(event)), "order two streams");
   }
 
-  // The default stream cannot be captured, and to ask about it would fail some other captures.
+  // The default stream cannot be captured, and querying it could invalidate other captures.
   std::optional<uint64_t> CaptureOf(Stream stream) override {
     if (stream == nullptr) return std::nullopt;
     const Device::Scope scope(*device_);

@@ -9,8 +9,8 @@
 
 namespace expertd::client {
 
-/// What the client needs of a device's streams beside launching on them. The class itself serves
-/// the CPU, where every call has ended when it returns. Any thread may call any method.
+/// What the client needs of a device's streams besides launching kernels. This base class serves
+/// the CPU, where every call is synchronous. Any thread may call any method.
 class Streams {
  public:
   using Event = std::shared_ptr<void>;

@@ -15,8 +15,8 @@ constexpr absl::Duration kInterval = absl::Milliseconds(500);
 
 }  // namespace
 
-// The thread knows the group only by its number, and ends once that is gone. So nobody joins it,
-// and the function that it calls is free to leave the group.
+// The thread knows the group only by its number, and ends once the group is gone. So the thread is
+// never joined, and `function` may leave the group without a deadlock.
 void Watcher::Start(expertd_group* group, expertd_watch_function function) {
   function_ = function;
   if (!started_.exchange(true)) std::thread(Watch, group).detach();

@@ -8,11 +8,11 @@
 
 namespace expertd::client {
 
-/// Reports a failure that nobody asks about, as one in a replayed graph. Any thread may call any
-/// method.
+/// Reports failures that the program does not ask about, such as those in a replayed graph. Any
+/// thread may call any method.
 class Watcher {
  public:
-  /// Holds the watcher back while a call waits that reports failures itself, or makes them moot.
+  /// Suspends the watcher during a call that reports failures itself, or clears them.
   class Pause {
    public:
     explicit Pause(Watcher& watcher) : watcher_(watcher) { ++watcher_.pauses_; }
@@ -26,9 +26,9 @@ class Watcher {
   /// `group` is the one whose member has this watcher.
   void Start(expertd_group* group, expertd_watch_function function);
   void Stop() { function_ = nullptr; }
-  /// The failure that the function has been called for, until that returns. The function may have
-  /// to wait for a lock, and a program that asks meanwhile must not hear that all is well. `lane`
-  /// may be kAllLanes.
+  /// Takes the failure for which the watch function is being called, until that function returns.
+  /// The function may block on a lock, and a program that checks meanwhile must still get the
+  /// error. `lane` may be kAllLanes.
   absl::Status TakeUntold(int lane);
 
  private:
