@@ -17,6 +17,8 @@ class Audit {
   void Suspect(const RankSet& ranks) { suspects_ |= ranks; }
   /// The rank may be masked as a bystander, but no epoch may begin without it.
   void Park(int rank) { parked_[rank] = true; }
+  /// A parked rank whose own reset has timed out has had its turn, and nobody waits for it again.
+  void OnResetTimedOut(int rank) { parked_[rank] = false; }
   /// From now on, sides may run apart.
   void AllowSides() { sides_ = true; }
   void Acquit();

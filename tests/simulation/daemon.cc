@@ -379,6 +379,7 @@ void Daemon::Perform(action::Finish& finish) {
     EndWorker(finish.rank, /*orderly=*/true);
   } else {
     rank.worker = Worker::kFailed;
+    if (absl::IsDeadlineExceeded(finish.status)) around_.audit.OnResetTimedOut(finish.rank);
   }
 }
 
