@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "daemon/supervisor/machines/epochs.h"
+#include "daemon/supervisor/machines/meeting.h"
 #include "tests/support/status.h"
 
 namespace expertd::test {
@@ -242,6 +243,33 @@ TEST_F(ReportsTest, OfTwoEpochsThatBeginAtOnceTheLaterMasksNobodyWhomTheEarlierH
   ASSERT_EQ(sites_[1].epoch().number(), sites_[0].epoch().number());
   EXPECT_FALSE(sites_[1].masked(2) || sites_[1].masked(3));
   EXPECT_EQ(sites_[1].rank(2).endpoint_address(), "");
+}
+
+TEST_F(ReportsTest, ARankThatRunsVouchesForALostNodeThatHadConnected) {
+  for (const int site : {0, 1}) {
+    for (const int rank : sites_[site].own_ranks()) sites_[site].SetStage(rank, v1::STAGE_PREPARED);
+    Tell(site, 2);
+  }
+  sites_[2].SetStage(4, v1::STAGE_CALLED);
+  Turn turn{sites_[2], now_};
+  Gossip gossip(3, now_);
+  Meeting meeting(turn, 4, {Purpose::kJoin, absl::Seconds(1), now_ + absl::Seconds(1)});
+  // It prepares, and then connects.
+  for (int task = 0; task < 2; ++task) {
+    meeting.OnTaskDone(turn, "");
+    meeting.Advance(turn, gossip, /*tick=*/true);
+  }
+  ASSERT_EQ(sites_[2].stage(4), v1::STAGE_CONNECTED);
+
+  // Site 0 is lost when only site 1 has heard that it has connected.
+  const uint64_t epoch = sites_[1].epoch().number();
+  for (const int rank : {2, 3}) {
+    sites_[1].Edit(rank, [&](v1::RankReport& own) { own.set_met(epoch); });
+    sites_[1].SetStage(rank, v1::STAGE_RUNNING);
+  }
+  Tell(1, 2);
+  meeting.Advance(turn, gossip, /*tick=*/true);
+  EXPECT_EQ(meeting.outcome(), absl::OkStatus());
 }
 
 TEST_F(ReportsTest, ASupervisorThatHasStoodStillCountsOnNoNodeThatItHasNotHeardSince) {

@@ -36,6 +36,15 @@ bool IsHeldUp(const GroupState& state, int rank, absl::Duration least) {
   return false;
 }
 
+/// A rank runs only once it has heard that all have connected. That proves it to a site which has
+/// missed the last report of a lost daemon, and whose ranks the others would otherwise blame.
+bool AnyRankRuns(const GroupState& state, uint64_t epoch) {
+  for (int rank = 0; rank < state.ranks(); ++rank) {
+    if (state.stage(rank) == v1::STAGE_RUNNING && state.rank(rank).met() == epoch) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 Meeting::Meeting(Turn& turn, int rank, Terms terms)
@@ -164,6 +173,7 @@ bool Meeting::AwaitOthers(Turn& turn, bool tick) {
   };
   if (!Holds(state)) return fail_over(rank_);
   if (!tick && !HasReached(state, laggard_) && !state.gone(laggard_)) return false;
+  if (phase_ == Phase::kConnected && AnyRankRuns(state, epoch_)) return true;
   std::vector<int> late;
   std::vector<int> silent;
   for (int other = 0; other < state.ranks(); ++other) {
