@@ -1,8 +1,6 @@
 find_package(CLI11 REQUIRED)
-find_package(Protobuf REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(tomlplusplus REQUIRED)
-find_library(GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
 
 add_subdirectory(admin)
 add_subdirectory(peer)
@@ -27,10 +25,13 @@ add_executable(expertd
   supervisor/group/chronicle.cc supervisor/group/claims.cc supervisor/group/describe.cc
   supervisor/group/group.cc supervisor/group/pulse_watch.cc supervisor/group/local_ranks.cc
   supervisor/joining/rendezvous.cc supervisor/joining/pending_group.cc
-  supervisor/rpc/admin_service.cc supervisor/rpc/denial_server.cc supervisor/rpc/fd_front.cc
+  supervisor/rpc/admin_service.cc supervisor/rpc/connection_server.cc supervisor/rpc/fd_front.cc
   supervisor/rpc/fd_request.cc supervisor/rpc/grpc_front.cc supervisor/callers/listener.cc
   supervisor/rpc/worker_service.cc)
 target_link_libraries(expertd PRIVATE
-  expertd_admin expertd_engines expertd_peer expertd_transport ${GRPC_REFLECTION}
+  expertd_admin expertd_engines expertd_peer expertd_transport gRPC::grpc++_reflection
   expertd_proto CLI11::CLI11 tomlplusplus::tomlplusplus)
+if(TARGET absl::log_initialize)
+  target_link_libraries(expertd PRIVATE absl::log_globals absl::log_initialize absl::log_sink_registry)
+endif()
 install(TARGETS expertd)

@@ -24,6 +24,13 @@ Message With(const std::string& text, Message message = {}) {
   return message;
 }
 
+/// The inverse of With(). DebugString() is no substitute, as newer Protobuf makes it unparsable.
+inline std::string TextOf(const google::protobuf::Message& message) {
+  std::string text;
+  EXPECT_TRUE(google::protobuf::TextFormat::PrintToString(message, &text));
+  return text;
+}
+
 /// A request for small CPU windows, changed by `text`.
 v1::JoinRequest JoinOf(const std::string& group, int rank, int ranks, const std::string& text = "");
 

@@ -1,3 +1,6 @@
+#include <sys/resource.h>
+#include <sys/socket.h>
+
 #include <iostream>
 #include <utility>
 
@@ -5,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "kernels/abi/limits.h"
+#include "proto/unix_socket.h"
 #include "tests/daemon/fixture.h"
 #include "tests/daemon/program.h"
 
@@ -87,6 +91,29 @@ TEST_F(ResourceTest, TwoHundredJoinsAndLeavesLeakNothing) {
   if (kSanitized) return;
   EXPECT_LT(after.mappings, before.mappings + 100);
   EXPECT_LT(after.resident_kib, before.resident_kib + 2048);
+}
+
+TEST_F(ResourceTest, AClientThatLeaksConnectionsIsTurnedAwayUntilItClosesThem) {
+  constexpr int kBound = 1024;
+  rlimit limit{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &limit), 0);
+  if (kSanitized || limit.rlim_max < 4 * kBound) GTEST_SKIP() << "skipped: it takes many threads";
+  limit.rlim_cur = limit.rlim_max;
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+
+  ASSERT_OK_AND_ASSIGN(const auto ranks, JoinAll("g", 2));
+  ASSERT_OK_AND_ASSIGN(const sockaddr_un address, UnixAddress(socket()));
+  std::vector<Fd> leaked(kBound);
+  for (Fd& fd : leaked) {
+    fd = Fd(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    ASSERT_EQ(connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
+  }
+  EXPECT_TRUE(daemon_->Logs("1024 connections are open already"));
+  EXPECT_TRUE(Meet(ranks));
+
+  leaked.clear();
+  EXPECT_TRUE(Eventually([&] { return UsageOf(daemon_->pid()).threads < kBound / 4; }));
+  EXPECT_OK(Stub(socket()).Call(v1::StatusRequest()));
 }
 
 TEST_F(ResourceTest, AnIdleDaemonUsesUnderAHundredthOfACore) {

@@ -31,8 +31,8 @@ class UsersTest : public DaemonTest {
     std::filesystem::permissions(std::filesystem::path(socket).parent_path(),
                                  std::filesystem::perms::others_exec,
                                  std::filesystem::perm_options::add);
-    return std::make_unique<Program>(std::vector<std::string>{ProgramPath("idle_worker"), socket,
-                                                              join.ShortDebugString(), kOther});
+    return std::make_unique<Program>(
+        std::vector<std::string>{ProgramPath("idle_worker"), socket, TextOf(join), kOther});
   }
 
   static testing::AssertionResult Says(const Program& worker, const char* words) {
@@ -62,8 +62,8 @@ TEST_F(UsersTest, NorDoesItByWayOfAnotherDaemon) {
   std::vector<std::string> flags = Flags();
   flags.insert(flags.end(), {"--log-level", "debug"});
   ASSERT_OK_AND_ASSIGN(const auto cluster, Cluster::Start(2, {.flags = flags}));
-  const Program first({ProgramPath("idle_worker"), cluster->node(0).socket(),
-                       JoinOf("g", 0, 2).ShortDebugString()});
+  const Program first(
+      {ProgramPath("idle_worker"), cluster->node(0).socket(), TextOf(JoinOf("g", 0, 2))});
   ASSERT_TRUE(Eventually([&] { return absl::StrContains(cluster->Log(), "is claimed by"); }));
   EXPECT_TRUE(Says(*Stranger(cluster->node(1).socket(), JoinOf("g", 1, 2)), kRefusal));
 }
@@ -76,6 +76,17 @@ TEST_F(UsersTest, UnlessTheOperatorLetsUsersMix) {
   ASSERT_OK_AND_ASSIGN(const Rank rank, Join(JoinOf("g", 0, 2)));
   EXPECT_TRUE(Says(*stranger, "join: OK"));
   EXPECT_EQ(StatusOfRank("g", 1).worker_uid(), 54321);
+}
+
+TEST_F(UsersTest, AJoinBelongsToItsOwnConnectionAndNotToALaterOne) {
+  Stub earlier(socket());
+  ASSERT_OK(earlier.Call(v1::StatusRequest()));
+  const auto stranger = Stranger(socket(), JoinOf("theirs", 0, 1));
+  ASSERT_TRUE(Says(*stranger, "join: OK"));
+  ASSERT_OK(earlier.Call(JoinOf("ours", 0, 1)));
+  EXPECT_EQ(StatusOfRank("theirs", 0).worker_uid(), 54321);
+  EXPECT_EQ(StatusOfRank("ours", 0).worker_uid(), 0);
+  EXPECT_EQ(StatusOfRank("ours", 0).worker_pid(), getpid());
 }
 
 }  // namespace

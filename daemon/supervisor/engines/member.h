@@ -10,7 +10,7 @@
 #include "absl/synchronization/mutex.h"
 #include "daemon/common/board_page.h"
 #include "daemon/common/settings.h"
-#include "daemon/supervisor/callers/connections.h"
+#include "daemon/supervisor/callers/connection.h"
 #include "daemon/supervisor/callers/fd_tokens.h"
 #include "daemon/supervisor/engines/checkpoint.h"
 #include "daemon/supervisor/engines/engine_handle.h"

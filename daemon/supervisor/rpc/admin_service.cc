@@ -67,7 +67,7 @@ grpc::Status SendEvents(EventLog& log, const grpc::ServerContext& context,
 
 }  // namespace
 
-absl::Status AdminService::Start() {
+absl::Status Admin::Start() {
   const NodeView node = {.groups = [this] { return registry_.Describe(); },
                          .ranks = [this] { return *Ranks(""); },
                          .draining = [this] { return registry_.draining(); },
@@ -84,23 +84,23 @@ absl::Status AdminService::Start() {
   return absl::OkStatus();
 }
 
-void AdminService::SetReloadError(absl::string_view error) {
+void Admin::SetReloadError(absl::string_view error) {
   const absl::MutexLock lock(&mutex_);
   reload_error_ = std::string(error);
   // It may quote a file that is not text, and Protobuf refuses what is not UTF-8.
   std::ranges::replace_if(reload_error_, std::not_fn(absl::ascii_isascii), '?');
 }
 
-std::string AdminService::reload_error() const {
+std::string Admin::reload_error() const {
   const absl::MutexLock lock(&mutex_);
   return reload_error_;
 }
 
-absl::Duration AdminService::uptime() const {
+absl::Duration Admin::uptime() const {
   return absl::FromChrono(std::chrono::steady_clock::now() - started_);
 }
 
-absl::StatusOr<std::vector<v1::GroupStatus>> AdminService::Groups(const std::string& name) const {
+absl::StatusOr<std::vector<v1::GroupStatus>> Admin::Groups(const std::string& name) const {
   std::vector<v1::GroupStatus> groups = registry_.Describe();
   if (name.empty()) return groups;
   std::erase_if(groups, [&](const v1::GroupStatus& group) { return group.name() != name; });
@@ -108,7 +108,7 @@ absl::StatusOr<std::vector<v1::GroupStatus>> AdminService::Groups(const std::str
   return groups;
 }
 
-absl::StatusOr<std::vector<RankBoard>> AdminService::Ranks(const std::string& group) const {
+absl::StatusOr<std::vector<RankBoard>> Admin::Ranks(const std::string& group) const {
   std::vector<RankBoard> ranks;
   for (const std::shared_ptr<Member>& member : registry_.Members()) {
     const JoinPlan& plan = member->plan();
@@ -131,20 +131,25 @@ absl::StatusOr<std::vector<RankBoard>> AdminService::Ranks(const std::string& gr
   return ranks;
 }
 
+int Admin::CountFollower(uid_t uid, int change) {
+  const absl::MutexLock lock(&mutex_);
+  return followers_[uid] += change;
+}
+
 grpc::Status AdminService::Status(grpc::ServerContext* /*context*/,
                                   const v1::StatusRequest* request, v1::StatusResponse* response) {
-  absl::StatusOr<std::vector<v1::GroupStatus>> groups = Groups(request->group());
+  absl::StatusOr<std::vector<v1::GroupStatus>> groups = admin_.Groups(request->group());
   if (!groups.ok()) return Answer(groups.status());
   for (v1::GroupStatus& group : *groups) *response->add_groups() = std::move(group);
   response->set_version(EXPERTD_VERSION);
   response->set_protocol_version(kProtocolVersion);
   response->set_pid(getpid());
-  response->set_uptime_ms(absl::ToInt64Milliseconds(uptime()));
+  response->set_uptime_ms(absl::ToInt64Milliseconds(admin_.uptime()));
   response->set_draining(registry_.draining());
   response->set_node(registry_.node_name());
   response->set_peer_address(registry_.peer_address());
-  response->set_reload_error(reload_error());
-  if (metrics_ != nullptr) response->set_metrics_address(metrics_->address());
+  response->set_reload_error(admin_.reload_error());
+  if (admin_.metrics_ != nullptr) response->set_metrics_address(admin_.metrics_->address());
   return grpc::Status::OK;
 }
 
@@ -161,8 +166,8 @@ grpc::Status AdminService::Activity(grpc::ServerContext* /*context*/,
                                     const v1::ActivityRequest* request,
                                     v1::ActivityResponse* response) {
   // Engines copy at once, and only stuck ones make the call last.
-  const absl::Duration now = uptime();
-  const absl::StatusOr<std::vector<RankBoard>> ranks = Ranks(request->group());
+  const absl::Duration now = admin_.uptime();
+  const absl::StatusOr<std::vector<RankBoard>> ranks = admin_.Ranks(request->group());
   if (!ranks.ok()) return Answer(ranks.status());
   *response = GatherActivity(*ranks);
   response->set_uptime_us(absl::ToInt64Microseconds(now));
@@ -171,7 +176,7 @@ grpc::Status AdminService::Activity(grpc::ServerContext* /*context*/,
 
 grpc::Status AdminService::Trace(grpc::ServerContext* /*context*/, const v1::TraceRequest* request,
                                  grpc::ServerWriter<v1::TraceResponse>* writer) {
-  const absl::StatusOr<std::vector<RankBoard>> ranks = Ranks(request->group());
+  const absl::StatusOr<std::vector<RankBoard>> ranks = admin_.Ranks(request->group());
   if (!ranks.ok()) return Answer(ranks.status());
   WriteTrace(*ranks, [writer](absl::string_view piece) {
     v1::TraceResponse response;
@@ -183,43 +188,34 @@ grpc::Status AdminService::Trace(grpc::ServerContext* /*context*/, const v1::Tra
 
 grpc::Status AdminService::Events(grpc::ServerContext* context, const v1::EventsRequest* request,
                                   grpc::ServerWriter<v1::EventsResponse>* writer) {
-  const std::shared_ptr<const Connection> connection = connections_.Find(context->peer());
-  if (connection == nullptr) return grpc::Status::CANCELLED;
-  const uid_t uid = connection->peer.uid;
+  const uid_t uid = caller_.uid;
   const grpc::Status status =
-      CountFollower(uid, 1) <= kMaxFollowers
+      admin_.CountFollower(uid, 1) <= kMaxFollowers
           ? SendEvents(registry_.events(), *context, *request, *writer)
           : grpc::Status(grpc::RESOURCE_EXHAUSTED,
                          absl::StrFormat("uid %d follows this daemon's events %d times already",
                                          uid, kMaxFollowers));
-  CountFollower(uid, -1);
+  admin_.CountFollower(uid, -1);
   return status;
-}
-
-int AdminService::CountFollower(uid_t uid, int change) {
-  const absl::MutexLock lock(&mutex_);
-  return followers_[uid] += change;
 }
 
 grpc::Status AdminService::Change(grpc::ServerContext& context, const std::string& what,
                                   LogFields fields, absl::FunctionRef<absl::Status()> change) {
-  const std::shared_ptr<const Connection> connection = connections_.Find(context.peer());
-  if (connection == nullptr || context.IsCancelled()) return grpc::Status::CANCELLED;
-  const uid_t uid = connection->peer.uid;
-  const bool permitted = std::ranges::count(settings_.admin_uids, uid) != 0;
+  if (context.IsCancelled()) return grpc::Status::CANCELLED;
+  const uid_t uid = caller_.uid;
+  const bool permitted = std::ranges::count(admin_.settings_.admin_uids, uid) != 0;
   const absl::Status status =
       permitted ? change()
                 : absl::PermissionDeniedError(absl::StrFormat(
                       "uid %d may look but not change; run this as a user of expertd's --admin-uid",
                       uid));
   fields.insert(fields.end(), {{"event", "admin"}, {"uid", int64_t{uid}}});
-  const std::string line =
-      absl::StrFormat("uid %d (pid %d) asked to %s: %s", uid, connection->peer.pid, what,
-                      status.ok() ? "done" : status.message());
+  const std::string line = absl::StrFormat("uid %d (pid %d) asked to %s: %s", uid, caller_.pid,
+                                           what, status.ok() ? "done" : status.message());
   if (permitted) {
     Log(status.ok() ? LogLevel::kInfo : LogLevel::kWarning, line, fields);
   } else {
-    denials_.Log(LogLevel::kWarning, line, fields);
+    admin_.denials_.Log(LogLevel::kWarning, line, fields);
   }
   return Answer(status);
 }
@@ -256,7 +252,7 @@ grpc::Status AdminService::Drain(grpc::ServerContext* context, const v1::DrainRe
   return Change(*context, request->cancel() ? "accept joins again" : "drain", {}, [&] {
     absl::Status status;
     // The file's lock keeps it in step with the registry when two callers race.
-    state_file_.Update([&](StateFile::State& state) {
+    admin_.state_file_.Update([&](StateFile::State& state) {
       status = registry_.Drain(!request->cancel());
       if (status.ok()) state.drained = !request->cancel();
     });

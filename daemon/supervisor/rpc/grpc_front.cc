@@ -4,8 +4,6 @@
 #include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/server_builder.h>
-#include <grpcpp/server_posix.h>
 #include <sys/epoll.h>
 
 #include <thread>
@@ -13,55 +11,31 @@
 #include "absl/strings/str_format.h"
 #include "daemon/common/descriptor_share.h"
 #include "daemon/common/log.h"
-#include "daemon/supervisor/rpc/admin_service.h"
 #include "daemon/supervisor/rpc/admission.h"
-#include "daemon/supervisor/rpc/denial_server.h"
-#include "daemon/supervisor/rpc/worker_service.h"
-#include "proto/call_watch.h"
+#include "daemon/supervisor/rpc/connection_server.h"
 
 namespace expertd {
 namespace {
 
 /// Users who are not admitted cannot use up the daemon's descriptors.
 constexpr size_t kMaxDeniedConnections = 64;
-/// Idle threads that gRPC keeps. With fewer than there are busy ranks, it starts one for each call.
-constexpr int kIdleThreads = 16;
+/// Each connection of an admitted user has a thread, and gRPC ends the process if it cannot start
+/// that. So a client that leaks connections is turned away well before a usual limit on threads.
+constexpr size_t kMaxAdmittedConnections = 1024;
 /// How long calls have to end when the daemon does.
 constexpr absl::Duration kShutdownGrace = absl::Milliseconds(250);
 
 }  // namespace
-
-struct GrpcFront::Servers {
-  Servers(const Settings& settings, Registry& registry, const Connections& connections,
-          StateFile& state_file)
-      : denial(connections),
-        worker(settings, registry, connections, [this] { admin.OnJoin(); }),
-        admin(settings, registry, connections, state_file) {
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
-    builder.RegisterService(&worker).RegisterService(&admin);
-    builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kIdleThreads);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-    server = builder.BuildAndStart();
-    for (const char* name :
-         {v1::WorkerService::service_full_name(), v1::AdminService::service_full_name()}) {
-      server->GetHealthCheckService()->SetServingStatus(name, true);
-    }
-  }
-
-  DenialServer denial;
-  WorkerService worker;
-  AdminService admin;
-  std::unique_ptr<grpc::Server> server;
-};
 
 GrpcFront::GrpcFront(const Settings& settings, EventLoop& loop, Registry& registry,
                      StateFile& state_file)
     : settings_(settings),
       loop_(loop),
       registry_(registry),
-      servers_(std::make_unique<Servers>(settings, registry, connections_, state_file)) {}
+      admin_(std::make_unique<Admin>(settings, registry, state_file)) {
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+}
 
 GrpcFront::~GrpcFront() {
   registry_.events().Close();
@@ -71,7 +45,8 @@ GrpcFront::~GrpcFront() {
     if (ended.WaitFor(2 * kShutdownGrace)) return;
     for (const auto& [fd, watched] : watched_) shutdown(fd, SHUT_RDWR);
   });
-  servers_->server->Shutdown(GrpcDeadline(kShutdownGrace));
+  for (auto& [fd, watched] : watched_) Retire(std::move(watched.server), kShutdownGrace);
+  for (const std::future<void>& retired : retiring_) retired.wait();
   ended.Notify();
   cutter.join();
   for (const auto& [fd, watched] : watched_) loop_.Forget(fd);
@@ -80,16 +55,19 @@ GrpcFront::~GrpcFront() {
 absl::Status GrpcFront::Start() {
   // It is never undone. gRPC's shutdown can wait 10 s for a poller, and hold up the daemon's exit.
   grpc_init();
-  return servers_->admin.Start();
+  return admin_->Start();
 }
 
 void GrpcFront::Adopt(Accepted accepted) {
   const bool admitted = Admits(settings_, accepted.peer.uid);
+  if (admitted && watched_.size() - denied_.size() >= kMaxAdmittedConnections) {
+    overloads_.Log(LogLevel::kError,
+                   absl::StrFormat("turned pid %d away: %d connections are open already",
+                                   accepted.peer.pid, kMaxAdmittedConnections));
+    return;
+  }
   if (!admitted) {
-    while (denied_.size() >= DescriptorShare(32, kMaxDeniedConnections)) {
-      shutdown(denied_.front(), SHUT_RDWR);
-      OnClosed(denied_.front());
-    }
+    while (denied_.size() >= DescriptorShare(32, kMaxDeniedConnections)) OnClosed(denied_.front());
     denials_.Log(LogLevel::kWarning, absl::StrFormat("denied pid %d: %s", accepted.peer.pid,
                                                      NotAdmitted(accepted.peer.uid).message()));
   }
@@ -101,19 +79,30 @@ void GrpcFront::Adopt(Accepted accepted) {
   }
   if (!admitted) denied_.push_back(fd);
   const auto connection = std::make_shared<Connection>(accepted.peer);
-  watched_[fd] = {std::move(duplicate), connection};
-  connections_.Add(accepted.socket.get(), connection);
-  grpc::AddInsecureChannelFromFd(admitted ? servers_->server.get() : &servers_->denial.server(),
-                                 accepted.socket.release());
+  std::unique_ptr<ConnectionServer> server =
+      admitted ? NewServer(connection)
+               : std::make_unique<ConnectionServer>(NotAdmitted(accepted.peer.uid));
+  if (stopping_) server->ReportStopping();
+  server->Serve(std::move(accepted.socket));
+  watched_[fd] = {std::move(duplicate), connection, std::move(server)};
 }
 
-void GrpcFront::ReportStopping() { servers_->server->GetHealthCheckService()->Shutdown(); }
-
-void GrpcFront::ReportReloadError(absl::string_view error) {
-  servers_->admin.SetReloadError(error);
+std::unique_ptr<ConnectionServer> GrpcFront::NewServer(
+    const std::shared_ptr<Connection>& connection) {
+  return std::make_unique<ConnectionServer>(
+      std::make_unique<WorkerService>(settings_, registry_, refused_joins_, connection,
+                                      [this] { admin_->OnJoin(); }),
+      std::make_unique<AdminService>(*admin_, connection->peer));
 }
 
-int GrpcFront::metrics_port() const { return servers_->admin.metrics_port(); }
+void GrpcFront::ReportStopping() {
+  stopping_ = true;
+  for (const auto& [fd, watched] : watched_) watched.server->ReportStopping();
+}
+
+void GrpcFront::ReportReloadError(absl::string_view error) { admin_->SetReloadError(error); }
+
+int GrpcFront::metrics_port() const { return admin_->metrics_port(); }
 
 void GrpcFront::OnClosed(int fd) {
   loop_.Forget(fd);
@@ -124,7 +113,23 @@ void GrpcFront::OnClosed(int fd) {
   } else {
     denied_.remove(fd);
   }
+  // This also frees a handler that writes to a peer which has closed only its own direction.
+  shutdown(fd, SHUT_RDWR);
+  Retire(std::move(watched_.at(fd).server), absl::ZeroDuration());
   watched_.erase(fd);
+}
+
+void GrpcFront::Retire(std::unique_ptr<ConnectionServer> server, absl::Duration grace) {
+  retiring_.remove_if([](const std::future<void>& retired) {
+    return retired.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  });
+  std::packaged_task<void()> end([server = std::move(server), grace]() mutable {
+    server->Shutdown(grace);
+    server.reset();
+  });
+  retiring_.push_back(end.get_future());
+  // A supervisor that hands over exits at once, and has no moment to join the thread.
+  std::thread(std::move(end)).detach();
 }
 
 }  // namespace expertd

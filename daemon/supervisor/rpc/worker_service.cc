@@ -34,19 +34,17 @@ absl::Status ComputeSizes(const v1::GetSizesRequest& request, v1::GetSizesRespon
 
 grpc::Status WorkerService::Join(Context* context, const v1::JoinRequest* request,
                                  v1::JoinResponse* response) {
-  const std::shared_ptr<const Connection> connection = connections_.Find(context->peer());
-  if (connection == nullptr) return grpc::Status::CANCELLED;
   const absl::StatusOr<JoinPlan> plan = PlanJoin(*request, settings_);
   absl::StatusOr<v1::JoinResponse> joined =
-      plan.ok() ? registry_.Join(*plan, connection, [context] { return context->IsCancelled(); })
+      plan.ok() ? registry_.Join(*plan, connection_, [context] { return context->IsCancelled(); })
                 : plan.status();
   if (!joined.ok()) {
-    refusals_.Log(
-        LogLevel::kWarning,
-        absl::StrFormat("pid %d did not join: %s", connection->peer.pid, joined.status().message()),
-        {{"group", request->group().substr(0, 256)},
-         {"rank", request->rank()},
-         {"event", "refused"}});
+    refusals_.Log(LogLevel::kWarning,
+                  absl::StrFormat("pid %d did not join: %s", connection_->peer.pid,
+                                  joined.status().message()),
+                  {{"group", request->group().substr(0, 256)},
+                   {"rank", request->rank()},
+                   {"event", "refused"}});
     return ToGrpc(joined.status());
   }
   on_join_();

@@ -1,22 +1,25 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 #include "daemon/common/refusal_log.h"
-#include "daemon/supervisor/callers/connections.h"
+#include "daemon/supervisor/callers/connection.h"
 #include "daemon/supervisor/registry.h"
 #include "expertd/v1/worker.grpc.pb.h"
 
 namespace expertd {
 
-/// proto/expertd/v1/worker.proto has the contract of each call.
+/// Serves the workers of one connection. proto/expertd/v1/worker.proto has the contract of each
+/// call.
 class WorkerService final : public v1::WorkerService::Service {
  public:
-  WorkerService(const Settings& settings, Registry& registry, const Connections& connections,
-                std::function<void()> on_join)
+  WorkerService(const Settings& settings, Registry& registry, RefusalLog& refusals,
+                std::shared_ptr<const Connection> connection, std::function<void()> on_join)
       : settings_(settings),
         registry_(registry),
-        connections_(connections),
+        refusals_(refusals),
+        connection_(std::move(connection)),
         on_join_(std::move(on_join)) {}
 
   using Context = grpc::ServerContext;
@@ -59,9 +62,9 @@ class WorkerService final : public v1::WorkerService::Service {
 
   const Settings& settings_;
   Registry& registry_;
-  const Connections& connections_;
+  RefusalLog& refusals_;
+  const std::shared_ptr<const Connection> connection_;
   const std::function<void()> on_join_;
-  RefusalLog refusals_;
 };
 
 }  // namespace expertd
