@@ -50,7 +50,6 @@ if(EXPERTD_CUDA)
   find_package(CUDAToolkit 12.8 REQUIRED)
 endif()
 include(cmake/Requirements.cmake)
-include(cmake/Grpc.cmake)
 find_package(Threads REQUIRED)
 
 add_subdirectory(base)

@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-find_package(Protobuf REQUIRED)
 
 # All that needs neither a daemon nor a device, which the tests link directly.
 add_library(expertd_cli_core STATIC

@@ -13,7 +13,6 @@ add_custom_command(OUTPUT ${lite_sources} ${lite_headers}
   DEPENDS ${EXPERTD_PUBLIC_PROTOS}
   VERBATIM)
 set_source_files_properties(${lite_sources} PROPERTIES COMPILE_OPTIONS -w)
-find_package(Protobuf REQUIRED)
 
 # All that needs no connection to a daemon, which the tests link directly.
 add_library(expertd_client_core STATIC
@@ -32,7 +31,7 @@ target_include_directories(expertd_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(expertd_client PRIVATE
-  expertd_client_core protobuf::libprotobuf PkgConfig::GRPC)
+  expertd_client_core protobuf::libprotobuf gRPC::grpc++)
 # nodelete: gRPC's threads may still run the library's code after a dlclose().
 target_link_options(expertd_client PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete

@@ -11,8 +11,8 @@ option(EXPERTD_PRECOMPILE "Precompile the headers of the tests' libraries" ${unc
 
 set(quick_options -Og)
 if(EXPERTD_PRECOMPILE)
-  # A precompiled header serves only code with the same addressing and macros. gRPC brings this one.
-  list(APPEND quick_options -fPIC -DNOMINMAX)
+  # A precompiled header serves only code with the same addressing.
+  list(APPEND quick_options -fPIC)
 endif()
 if(EXPERTD_WERROR)
   # At -Og, GCC can take the contents of a std::optional for uninitialized.
@@ -25,6 +25,8 @@ set(headers_plain <algorithm> <atomic> <filesystem> <fstream> <functional> <futu
 set(headers_rpc ${headers_plain} <google/protobuf/extension_set.h>
   <google/protobuf/generated_message_reflection.h> <grpcpp/grpcpp.h>
   <grpcpp/impl/codegen/proto_utils.h>)
+set(libraries_plain absl::base)
+set(libraries_rpc gRPC::grpc++)
 
 # Applies to the GoogleTest targets of the folders. KIND is plain, or rpc where most files use gRPC.
 function(expertd_quick_tests kind)
@@ -32,7 +34,7 @@ function(expertd_quick_tests kind)
   if(EXPERTD_PRECOMPILE)
     file(CONFIGURE OUTPUT empty.cc CONTENT "")
     add_library(${headers} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
-    target_link_libraries(${headers} PRIVATE GTest::gtest)
+    target_link_libraries(${headers} PRIVATE GTest::gtest ${libraries_${kind}})
     target_compile_options(${headers} PRIVATE "${quick_options}")
     target_precompile_headers(${headers} PRIVATE ${headers_${kind}})
   endif()

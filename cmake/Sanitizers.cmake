@@ -12,9 +12,9 @@ list(JOIN left_out "|" left_out)
 # These folders move the rows, and get -O1. All else gets -Og, which compiles as quickly as -O0.
 set(optimised "^(kernels|reference|tests/(mlx5|protocol))$")
 
-# A precompiled header serves only code with the same addressing and macros; gRPC brings NOMINMAX.
+# A precompiled header serves only code with the same addressing.
 # Instrumented code draws false warnings, and the ordinary build has judged the same files.
-set(sanitize_options -fsanitize=${EXPERTD_SANITIZE} -fno-sanitize-recover=all -g1 -fPIC -DNOMINMAX -w)
+set(sanitize_options -fsanitize=${EXPERTD_SANITIZE} -fno-sanitize-recover=all -g1 -fPIC -w)
 set(prelude ${PROJECT_SOURCE_DIR}/tests/sanitizers/prelude.h)
 
 # usage: add_sanitized_headers(NAME LEVEL [HEADER...])
@@ -22,6 +22,7 @@ function(add_sanitized_headers name level)
   file(CONFIGURE OUTPUT empty.cc CONTENT "")
   add_library(${name} OBJECT EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
   target_compile_options(${name} PRIVATE ${sanitize_options} ${level})
+  target_link_libraries(${name} PRIVATE absl::base)
   target_precompile_headers(${name} PRIVATE ${prelude} ${ARGN})
   set_target_properties(${name} PROPERTIES CXX_COMPILER_LAUNCHER "")
 endfunction()

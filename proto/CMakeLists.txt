@@ -1,6 +1,3 @@
-find_package(Protobuf REQUIRED)
-find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
-
 set(EXPERTD_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated CACHE INTERNAL "")
 file(MAKE_DIRECTORY ${EXPERTD_GENERATED_DIR})
 file(GLOB public_protos ${CMAKE_CURRENT_SOURCE_DIR}/expertd/v1/*.proto)
@@ -20,7 +17,7 @@ function(expertd_generate_protos target)
   foreach(name IN LISTS arg_NAMES)
     set(stem ${EXPERTD_GENERATED_DIR}/${name}.${suffix})
     add_custom_command(OUTPUT ${stem}.h ${stem}.cc
-      COMMAND ${Protobuf_PROTOC_EXECUTABLE} --experimental_allow_proto3_optional ${flags}
+      COMMAND protobuf::protoc --experimental_allow_proto3_optional ${flags}
               -I ${PROJECT_SOURCE_DIR}/proto -I ${arg_ROOT} ${arg_ROOT}/${name}.proto
       DEPENDS ${arg_ROOT}/${name}.proto ${EXPERTD_PUBLIC_PROTOS}
       VERBATIM)
@@ -39,4 +36,4 @@ target_link_libraries(expertd_messages PUBLIC expertd_base protobuf::libprotobuf
 add_library(expertd_proto STATIC channel.cc)
 expertd_generate_protos(expertd_proto SERVICES ROOT ${CMAKE_CURRENT_SOURCE_DIR}
   NAMES expertd/v1/admin expertd/v1/worker)
-target_link_libraries(expertd_proto PUBLIC expertd_messages PkgConfig::GRPC)
+target_link_libraries(expertd_proto PUBLIC expertd_messages gRPC::grpc++)

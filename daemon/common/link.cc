@@ -25,7 +25,7 @@ constexpr absl::Duration kSendCheck = absl::Milliseconds(50);
 absl::Status Link::Send(const google::protobuf::MessageLite& message, std::span<const int> fds,
                         absl::Time deadline) {
   std::string frame(sizeof(Length), '\0');
-  message.AppendToString(&frame);
+  if (!message.AppendToString(&frame)) return absl::InternalError("a message cannot be encoded");
   const auto length = static_cast<Length>(frame.size() - sizeof(Length));
   std::memcpy(frame.data(), &length, sizeof length);
 

@@ -31,6 +31,8 @@ class TcpPort {
   ~TcpPort();
 
   int port() const { return port_; }
+  /// One of the sockets that listen.
+  int listener() const { return listeners_.front().get(); }
 
   /// Starts the thread, which gives each connection its own copy of `visit`. At most
   /// `max_strangers` untrusted connections are served at once.

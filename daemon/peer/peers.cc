@@ -166,6 +166,8 @@ class GrpcPeers final : public Peers {
     const auto visit = [this, given = false](int socket) mutable -> int16_t {
       if (std::exchange(given, true)) return 0;
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+      // Newer releases drop a connection that names no listener, though they do not use it.
+      connection.listener_fd = port_->listener();
       connection.fd = fcntl(socket, F_DUPFD_CLOEXEC, 0);
       if (connection.fd < 0) return 0;
       acceptor_->HandleNewConnection(&connection);

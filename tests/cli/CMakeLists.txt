@@ -5,7 +5,6 @@ gtest_discover_tests(cli_units_test TEST_PREFIX cli. DISCOVERY_MODE PRE_TEST)
 add_library(flip_bit MODULE flip_bit.cc)
 target_link_libraries(flip_bit PRIVATE expertd_client ${CMAKE_DL_LIBS})
 
-find_package(Protobuf REQUIRED)
 add_executable(cli_test
   bench_test.cc expertctl.cc nodes_test.cc records_test.cc settings_test.cc status_test.cc
   steering_test.cc)

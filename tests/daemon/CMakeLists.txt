@@ -21,9 +21,12 @@ gtest_discover_tests(daemon_test TEST_PREFIX daemon. DISCOVERY_MODE PRE_TEST NO_
 
 # The distribution's grpcio belongs to the distribution's Python, which may not be first on the PATH.
 find_program(EXPERTD_GRPCIO_PYTHON python3 HINTS /usr/bin REQUIRED)
-find_program(GRPC_PYTHON_PLUGIN grpc_python_plugin REQUIRED)
+# So do the generators, whose code must suit that Python's Protobuf and not ours.
+cmake_path(GET EXPERTD_GRPCIO_PYTHON PARENT_PATH folder)
+find_program(EXPERTD_GRPCIO_PROTOC protoc HINTS ${folder} NO_CMAKE_PATH REQUIRED)
+find_program(GRPC_PYTHON_PLUGIN grpc_python_plugin HINTS ${folder} NO_CMAKE_PATH REQUIRED)
 add_test(NAME daemon.grpcio
   COMMAND ${EXPERTD_GRPCIO_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/grpcio_test.py
-          $<TARGET_FILE:expertd> ${PROJECT_SOURCE_DIR}/proto ${Protobuf_PROTOC_EXECUTABLE}
+          $<TARGET_FILE:expertd> ${PROJECT_SOURCE_DIR}/proto ${EXPERTD_GRPCIO_PROTOC}
           ${GRPC_PYTHON_PLUGIN})
 set_tests_properties(daemon.grpcio PROPERTIES TIMEOUT 300)

@@ -62,8 +62,7 @@ TEST_P(FailureTest, ATimeoutIsDataThatIsReportedOnce) {
 }
 
 TEST_P(FailureTest, PeersLearnOfADeadWorker) {
-  const Program worker(
-      {ProgramPath("idle_worker"), socket(), JoinOf("g", 1, 2, Placed()).ShortDebugString()});
+  const Program worker({ProgramPath("idle_worker"), socket(), TextOf(JoinOf("g", 1, 2, Placed()))});
   ASSERT_OK_AND_ASSIGN(const Rank rank, Join(JoinOf("g", 0, 2, Placed(kPatient))));
   ASSERT_TRUE(Reaches("g", 1, v1::RANK_STATE_ACTIVE));
   const pid_t engine = StatusOfRank("g", 1).engine_pid();
@@ -80,8 +79,8 @@ TEST_P(FailureTest, PeersLearnOfADeadWorker) {
 }
 
 TEST_P(FailureTest, AWorkerThatDiesInItsJoinFreesItsRank) {
-  const Program worker({ProgramPath("idle_worker"), socket(),
-                        JoinOf("g", 1, 2, Placed(kPatient)).ShortDebugString()});
+  const Program worker(
+      {ProgramPath("idle_worker"), socket(), TextOf(JoinOf("g", 1, 2, Placed(kPatient)))});
   ASSERT_TRUE(Reaches("g", 1, v1::RANK_STATE_JOINING));
   kill(worker.pid(), SIGKILL);
   ASSERT_TRUE(Eventually([&] { return Status().groups().empty(); }));
@@ -94,8 +93,8 @@ TEST_P(FailureTest, ADeadWorkersRankIsFreeAlthoughItsChildHoldsTheConnection) {
   // One rank is a group at once, and one of two is a group that forms.
   for (const int ranks : {1, 2}) {
     const std::string group = absl::StrCat("of ", ranks);
-    Program worker({ProgramPath("idle_worker"), socket(),
-                    JoinOf(group, 0, ranks, Placed(kPatient)).ShortDebugString()});
+    Program worker(
+        {ProgramPath("idle_worker"), socket(), TextOf(JoinOf(group, 0, ranks, Placed(kPatient)))});
     ASSERT_TRUE(Reaches(group, 0, ranks == 1 ? v1::RANK_STATE_ACTIVE : v1::RANK_STATE_JOINING));
     const auto join = [&](const std::string& text) {
       return StartJoin(JoinOf(group, 0, ranks, Placed(text)));

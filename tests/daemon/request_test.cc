@@ -81,7 +81,7 @@ TEST_P(RequestTest, AllocatesAndFrees) {
   EXPECT_EQ(StatusOfRank("g", 0).heap_used_bytes(), 256 + 1024);
   EXPECT_TRUE(Fails(Call<v1::AllocateRequest>("bytes: 8388608"), Code::kResourceExhausted));
 
-  const std::string buffer = "buffer { " + second.buffer().DebugString() + " }";
+  const std::string buffer = "buffer { " + TextOf(second.buffer()) + " }";
   EXPECT_TRUE(Fails(ranks_[1].Call<v1::FreeRequest>(buffer), Code::kNotFound));
   EXPECT_TRUE(Fails(Call<v1::FreeRequest>("buffer { region: 2 }"), {"region 2"}));
   EXPECT_OK(Call<v1::FreeRequest>(buffer));
