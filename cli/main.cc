@@ -25,7 +25,7 @@ enum ExitCode {
   kInterrupted = 130,
 };
 
-ExitCode Report(const absl::Status& status) {
+ExitCode Conclude(const absl::Status& status) {
   if (!status.ok()) std::cerr << "expertctl: " << status.message() << '\n';
   switch (status.code()) {
     case absl::StatusCode::kOk: return kSuccess;
@@ -51,7 +51,7 @@ absl::StatusOr<AdminClient> OpenDaemon(const AdminFlags& flags) {
 ExitCode RunChosen(const AdminFlags& flags) {
   const auto daemon = OpenDaemon(flags);
   const Result result = daemon.ok() ? flags.chosen()(*daemon, flags.options()) : daemon.status();
-  if (!result.ok()) return Report(result.status());
+  if (!result.ok()) return Conclude(result.status());
   return *result == Outcome::kWell ? kSuccess : kUnwell;
 }
 
@@ -117,9 +117,9 @@ int Main(int argc, char** argv) {
   }
   if (admin.chosen()) return RunChosen(admin);
   if (bench_options.socket.empty()) bench_options.socket = admin.options().socket;
-  if (bench->parsed()) return Report(RunBench(bench_options));
+  if (bench->parsed()) return Conclude(RunBench(bench_options));
   if (serving.socket.empty()) serving.socket = admin.options().socket;
-  if (!serving.command.empty()) return Report(RunServing(serving));
+  if (!serving.command.empty()) return Conclude(RunServing(serving));
   std::cout << CompletionScript(shell);
   return kSuccess;
 }

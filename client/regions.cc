@@ -5,22 +5,22 @@
 namespace expertd::client {
 namespace {
 
-uint64_t Address(const void* buffer) { return reinterpret_cast<uintptr_t>(buffer); }
+uint64_t StartOf(const void* buffer) { return reinterpret_cast<uintptr_t>(buffer); }
 
 }  // namespace
 
 RegionMap::RegionMap(const View& view)
     : view_(view),
-      heap_{Address(view.heap()), Address(view.heap()) + view.layout.heap_bytes, kHeapRegion} {}
+      heap_{StartOf(view.heap()), StartOf(view.heap()) + view.layout.heap_bytes, kHeapRegion} {}
 
 absl::Status RegionMap::CheckNew(const void* buffer, uint64_t bytes) const {
-  const uint64_t begin = Address(buffer);
+  const uint64_t begin = StartOf(buffer);
   const uint64_t end = begin + bytes;
   if (end <= begin || bytes > kMaxOffset) {
     return absl::InvalidArgumentError(
         absl::StrFormat("`bytes` is %d; it must be from 1 to %d", bytes, kMaxOffset));
   }
-  const uint64_t windows = Address(view_.window(view_.first_local()));
+  const uint64_t windows = StartOf(view_.window(view_.first_local()));
   if (begin < windows + view_.locals() * view_.window_bytes && windows < end) {
     return absl::AlreadyExistsError(absl::StrFormat(
         "`buffer` at %#x overlaps the group's windows; memory from expertd_alloc() needs no "
@@ -36,17 +36,17 @@ absl::Status RegionMap::CheckNew(const void* buffer, uint64_t bytes) const {
 }
 
 void RegionMap::Add(const void* buffer, uint64_t bytes, uint32_t region) {
-  const Entry entry{Address(buffer), Address(buffer) + bytes, region};
+  const Entry entry{StartOf(buffer), StartOf(buffer) + bytes, region};
   absl::MutexLock lock(&mutex_);
   registered_.emplace(entry.end, entry);
 }
 
 absl::StatusOr<uint32_t> RegionMap::Remove(const void* buffer) {
   absl::MutexLock lock(&mutex_);
-  const auto found = registered_.upper_bound(Address(buffer));
-  if (found == registered_.end() || found->second.begin != Address(buffer)) {
+  const auto found = registered_.upper_bound(StartOf(buffer));
+  if (found == registered_.end() || found->second.begin != StartOf(buffer)) {
     return absl::NotFoundError(absl::StrFormat(
-        "`buffer` at %#x is not the start of a registered buffer", Address(buffer)));
+        "`buffer` at %#x is not the start of a registered buffer", StartOf(buffer)));
   }
   return registered_.extract(found).mapped().region;
 }

@@ -6,7 +6,7 @@
 namespace expertd::reference {
 namespace {
 
-constexpr size_t kBlock = 16;
+constexpr size_t kNvfp4Block = 16;
 
 /// `code` is finite and not negative.
 float FromFp8(Fp8 code) {
@@ -33,15 +33,15 @@ void CastToNvfp4(std::span<const Bf16> values, float global, std::span<uint8_t> 
                  std::span<std::byte> scales) {
   std::ranges::fill(bytes, 0);
   std::ranges::fill(scales, std::byte{0});
-  for (size_t first = 0; first < values.size(); first += kBlock) {
+  for (size_t first = 0; first < values.size(); first += kNvfp4Block) {
     Bf16 top = 0;
-    for (const Bf16 value : values.subspan(first, kBlock))
+    for (const Bf16 value : values.subspan(first, kNvfp4Block))
       top = std::max<Bf16>(top, value & 0x7fff);
     const Fp8 scale = top >= kBf16Infinity ? kFp8Nan : ToFp8(global * (FromBf16(top) / 6));
-    scales[first / kBlock] = std::byte{scale};
+    scales[first / kNvfp4Block] = std::byte{scale};
     if (scale == 0 || scale == kFp8Nan) continue;
     const float factor = global / FromFp8(scale);
-    for (size_t i = first; i < first + kBlock; ++i) {
+    for (size_t i = first; i < first + kNvfp4Block; ++i) {
       bytes[i / 2] |= ToFp4(FromBf16(values[i]) * factor) << i % 2 * 4;
     }
   }

@@ -16,7 +16,7 @@ int Capacity(const expertd_shape& shape, int ranks) {
 
 /// Runs an operation as one call, or as its two halves.
 template <class Args>
-absl::Status Call(Member& member, absl::Status (Group::*operation)(Args), Args args) {
+absl::Status Perform(Member& member, absl::Status (Group::*operation)(Args), Args args) {
   args.launch.stream = member.stream();
   if (member.plan().options.split) {
     args.launch.phase = EXPERTD_PHASE_START;
@@ -129,32 +129,32 @@ absl::Status InputSet::Poison() {
 // and go to combine in the expert layout.
 
 absl::Status InputSet::Dispatch() {
-  return Call(*member_, &Group::Dispatch,
-              {.shape = batch_.shape,
-               .tokens = batch_.tokens(member_->rank()),
-               .capacity = Capacity(batch_.shape, batch_.ranks()),
-               .x = Get(kX),
-               .x_scales = Get(kXScales),
-               .ids = Get(kIds),
-               .weights = ByToken(batch_.shape) ? Get<float>(kWeights) : nullptr,
-               .handle = Get(kHandle),
-               .out = Get(kOut),
-               .out_scales = Get(kOutScales),
-               .out_ids = Get(kOutIds),
-               .out_weights = Get<float>(kOutWeights),
-               .expert_counts = Get<int32_t>(kExpertCounts),
-               .source_counts = Get<int32_t>(kSourceCounts)});
+  return Perform(*member_, &Group::Dispatch,
+                 {.shape = batch_.shape,
+                  .tokens = batch_.tokens(member_->rank()),
+                  .capacity = Capacity(batch_.shape, batch_.ranks()),
+                  .x = Get(kX),
+                  .x_scales = Get(kXScales),
+                  .ids = Get(kIds),
+                  .weights = ByToken(batch_.shape) ? Get<float>(kWeights) : nullptr,
+                  .handle = Get(kHandle),
+                  .out = Get(kOut),
+                  .out_scales = Get(kOutScales),
+                  .out_ids = Get(kOutIds),
+                  .out_weights = Get<float>(kOutWeights),
+                  .expert_counts = Get<int32_t>(kExpertCounts),
+                  .source_counts = Get<int32_t>(kSourceCounts)});
 }
 
 absl::Status InputSet::Combine() {
-  return Call(*member_, &Group::Combine,
-              {.shape = batch_.shape,
-               .tokens = batch_.tokens(member_->rank()),
-               .capacity = Capacity(batch_.shape, batch_.ranks()),
-               .handle = Get(kHandle),
-               .x = Get(kExpertOutputs),
-               .weights = ByToken(batch_.shape) ? nullptr : Get<float>(kWeights),
-               .out = Get(kCombined)});
+  return Perform(*member_, &Group::Combine,
+                 {.shape = batch_.shape,
+                  .tokens = batch_.tokens(member_->rank()),
+                  .capacity = Capacity(batch_.shape, batch_.ranks()),
+                  .handle = Get(kHandle),
+                  .x = Get(kExpertOutputs),
+                  .weights = ByToken(batch_.shape) ? nullptr : Get<float>(kWeights),
+                  .out = Get(kCombined)});
 }
 
 absl::Status InputSet::Check() {

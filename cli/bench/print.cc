@@ -10,7 +10,7 @@
 namespace expertd::cli {
 namespace {
 
-std::string Number(double value) { return absl::StrFormat("%.*f", value < 100 ? 2 : 1, value); }
+std::string Figure(double value) { return absl::StrFormat("%.*f", value < 100 ? 2 : 1, value); }
 
 std::string DescribeGroup(const Report& report) {
   std::string text = absl::StrFormat("%s, %d rank%s, by %s, placement %s (%s)\n", report.device(),
@@ -49,14 +49,14 @@ std::string DescribeWork(const Report& report) {
 std::string TransferTable(const Report& r) {
   return FormatTable(
       {{"", "p50 us", "p99 us", "GB/s", "copy us", "x copy", "samples"},
-       {"dispatch", Number(r.dispatch_us()), Number(r.dispatch_p99_us()),
-        Number(r.dispatch_gb_per_s()), Number(r.dispatch_copy_us()), Number(r.dispatch_over_copy()),
+       {"dispatch", Figure(r.dispatch_us()), Figure(r.dispatch_p99_us()),
+        Figure(r.dispatch_gb_per_s()), Figure(r.dispatch_copy_us()), Figure(r.dispatch_over_copy()),
         absl::StrCat(r.dispatch_samples())},
-       {"combine", Number(r.combine_us()), Number(r.combine_p99_us()), Number(r.combine_gb_per_s()),
-        Number(r.combine_copy_us()), Number(r.combine_over_copy()),
+       {"combine", Figure(r.combine_us()), Figure(r.combine_p99_us()), Figure(r.combine_gb_per_s()),
+        Figure(r.combine_copy_us()), Figure(r.combine_over_copy()),
         absl::StrCat(r.combine_samples())},
-       {"pair", Number(r.pair_us()), Number(r.pair_p99_us()), Number(r.pair_gb_per_s()),
-        Number(r.dispatch_copy_us() + r.combine_copy_us()), Number(r.pair_over_copy()),
+       {"pair", Figure(r.pair_us()), Figure(r.pair_p99_us()), Figure(r.pair_gb_per_s()),
+        Figure(r.dispatch_copy_us() + r.combine_copy_us()), Figure(r.pair_over_copy()),
         absl::StrCat(r.pair_samples())}});
 }
 
@@ -65,7 +65,7 @@ std::string NetworkTable(const Report& r) {
                        double share) {
     return std::vector<std::string>{
         name, FormatBytes(static_cast<uint64_t>(bytes)), absl::StrFormat("%.3f", over_least),
-        Number(rate), r.has_provider_gb_per_s() ? absl::StrFormat("%.0f%%", 100 * share) : "-"};
+        Figure(rate), r.has_provider_gb_per_s() ? absl::StrFormat("%.0f%%", 100 * share) : "-"};
   };
   std::vector<std::vector<std::string>> rows = {
       {"network", "bytes", "x least", "GB/s", "of provider"},
@@ -74,7 +74,7 @@ std::string NetworkTable(const Report& r) {
       row("combine", r.combine_network_bytes(), r.combine_over_least(),
           r.combine_network_gb_per_s(), r.combine_over_provider())};
   if (r.has_provider_gb_per_s())
-    rows.push_back({"provider", "", "", Number(r.provider_gb_per_s())});
+    rows.push_back({"provider", "", "", Figure(r.provider_gb_per_s())});
   return FormatTable(rows);
 }
 
@@ -82,11 +82,11 @@ std::string EmptyTable(const Report& r) {
   const std::string samples = absl::StrCat(r.empty_samples());
   std::vector<std::vector<std::string>> rows = {
       {"", "p50 us", "p99 us", "samples"},
-      {"empty command", Number(r.empty_us()), Number(r.empty_p99_us()), samples}};
+      {"empty command", Figure(r.empty_us()), Figure(r.empty_p99_us()), samples}};
   if (r.has_round_trip_us()) {
     rows.push_back(
-        {"bare round trip", Number(r.round_trip_us()), Number(r.round_trip_p99_us()), samples});
-    rows.push_back({"ratio", Number(r.empty_over_round_trip())});
+        {"bare round trip", Figure(r.round_trip_us()), Figure(r.round_trip_p99_us()), samples});
+    rows.push_back({"ratio", Figure(r.empty_over_round_trip())});
   }
   return FormatTable(rows);
 }

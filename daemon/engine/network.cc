@@ -14,7 +14,7 @@
 namespace expertd {
 namespace {
 
-constexpr absl::Duration kFlushLimit = absl::Seconds(2);
+constexpr absl::Duration kTransportFlushLimit = absl::Seconds(2);
 
 TransportOptions OptionsOf(const wire::Open& request) {
   return {request.transport_options().begin(), request.transport_options().end()};
@@ -91,7 +91,7 @@ absl::Status Network::Connect(const wire::Connect& request) {
 
 void Network::Close() {
   if (std::exchange(connected_, false)) {
-    const absl::Status flushed = transport_->Flush(SteadyNow() + kFlushLimit);
+    const absl::Status flushed = transport_->Flush(SteadyNow() + kTransportFlushLimit);
     if (!flushed.ok()) Log(LogLevel::kWarning, flushed.message());
   }
   std::vector<LinkCounters> last = counters();

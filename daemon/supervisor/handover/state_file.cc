@@ -16,7 +16,7 @@ namespace expertd {
 namespace {
 
 /// The text has a fixed length, so one write replaces the whole file.
-std::string Format(const StateFile::State& state) {
+std::string Serialize(const StateFile::State& state) {
   return absl::StrFormat("drained %d\npeer-port %5d\nmetrics-port %5d\n", state.drained,
                          state.peer_port, state.metrics_port);
 }
@@ -66,7 +66,7 @@ StateFile::State StateFile::state() const {
 void StateFile::Update(absl::FunctionRef<void(State&)> change) {
   const absl::MutexLock lock(&mutex_);
   change(state_);
-  const std::string text = Format(state_);
+  const std::string text = Serialize(state_);
   if (!file_.valid() || pwrite(file_.get(), text.data(), text.size(), 0) == std::ssize(text))
     return;
   const absl::Status status = absl::ErrnoToStatus(errno, "cannot write " + path_);

@@ -21,7 +21,7 @@ constexpr char kPciDevices[] = "/sys/bus/pci/devices/";
 constexpr size_t kMaxUnasked = 4;
 
 /// Empty if there is no such path.
-std::string Resolve(const std::string& path) {
+std::string RealPath(const std::string& path) {
   const std::unique_ptr<char, decltype(&std::free)> real(realpath(path.c_str(), nullptr),
                                                          std::free);
   return real ? real.get() : "";
@@ -29,7 +29,7 @@ std::string Resolve(const std::string& path) {
 
 /// An attribute of the device, or of the nearest above it that has one.
 std::string Attribute(const std::string& device, const char* name) {
-  for (std::string path = Resolve(device); !path.empty(); path.resize(path.rfind('/'))) {
+  for (std::string path = RealPath(device); !path.empty(); path.resize(path.rfind('/'))) {
     if (std::string value; std::ifstream(path + "/" + name) >> value) return value;
   }
   return "";
@@ -37,7 +37,7 @@ std::string Attribute(const std::string& device, const char* name) {
 
 struct Position {
   explicit Position(const std::string& device)
-      : path(absl::StrSplit(Resolve(device), '/')), numa_node(Attribute(device, "numa_node")) {}
+      : path(absl::StrSplit(RealPath(device), '/')), numa_node(Attribute(device, "numa_node")) {}
 
   int Nearness(const Position& other) const {
     const auto shared =

@@ -7,8 +7,8 @@
 namespace expertd::verbs {
 namespace {
 
-constexpr int kSendDepth = 64;
-constexpr int kReceiveDepth = 256;
+constexpr int kHailsInFlight = 64;
+constexpr int kHailsAwaited = 256;
 constexpr std::chrono::milliseconds kInterval{50};
 /// The Q_Key of both ends. One with the top bit set would need privileges.
 constexpr uint32_t kQueueKey = 0x65787074;
@@ -22,19 +22,19 @@ absl::Status Hailer::Open() {
   EXPERTD_ASSIGN_OR_RETURN(
       registration_,
       Registration::OfHost(adapter_, std::as_writable_bytes(std::span(&header_, 1))));
-  EXPERTD_ASSIGN_OR_RETURN(completions_,
-                           Own(library.create_cq(adapter_.context.get(), kSendDepth + kReceiveDepth,
-                                                 nullptr, nullptr, 0),
-                               library.destroy_cq, "make a completion queue"));
+  EXPERTD_ASSIGN_OR_RETURN(
+      completions_, Own(library.create_cq(adapter_.context.get(), kHailsInFlight + kHailsAwaited,
+                                          nullptr, nullptr, 0),
+                        library.destroy_cq, "make a completion queue"));
   ibv_qp_init_attr shape{.send_cq = completions_.get(),
                          .recv_cq = completions_.get(),
-                         .cap = {kSendDepth, kReceiveDepth, 1, 1},
+                         .cap = {kHailsInFlight, kHailsAwaited, 1, 1},
                          .qp_type = IBV_QPT_UD,
                          .sq_sig_all = 1};
   EXPERTD_ASSIGN_OR_RETURN(pair_, Own(library.create_qp(adapter_.domain.get(), &shape),
                                       library.destroy_qp, "make a queue pair for datagrams"));
   EXPERTD_RETURN_IF_ERROR(StartDatagrams(adapter_, pair_.get(), kQueueKey));
-  for (int posted = 0; posted < kReceiveDepth; ++posted) {
+  for (int posted = 0; posted < kHailsAwaited; ++posted) {
     errno = PostReceive();
     if (errno != 0) return LastError("post receives");
   }
@@ -55,8 +55,8 @@ int Hailer::PostReceive() {
 }
 
 void Hailer::Harvest() {
-  ibv_wc completions[kSendDepth];
-  const int count = ibv_poll_cq(completions_.get(), kSendDepth, completions);
+  ibv_wc completions[kHailsInFlight];
+  const int count = ibv_poll_cq(completions_.get(), kHailsInFlight, completions);
   for (const ibv_wc& completion : std::span(completions, Max(count, 0))) {
     if (completion.wr_id == kSend) {
       --in_flight_;
@@ -72,7 +72,7 @@ bool Hailer::Exchange(int rank) {
   Harvest();
   Peer& peer = peers_[rank];
   const auto now = std::chrono::steady_clock::now();
-  if (peer.heard || now < peer.next_hail || in_flight_ == kSendDepth) return peer.heard;
+  if (peer.heard || now < peer.next_hail || in_flight_ == kHailsInFlight) return peer.heard;
   peer.next_hail = now + kInterval;
   ibv_send_wr request{.wr_id = kSend, .opcode = IBV_WR_SEND_WITH_IMM};
   request.imm_data = htobe32(rank_);
