@@ -2,9 +2,11 @@
 #   cuda    expertd and expertctl with both backends. The container runtime supplies the driver.
 #   cpu     the same without CUDA
 #   server  SERVER, an image of vLLM or SGLang, with the wheel in place of DeepEP
-# The argument JOBS limits the compilers that run at once.
+# The argument JOBS limits the compilers that run at once. WHEEL_CUDA is the major release of CUDA
+# that the wheel is built with: 13 needs a driver of 580 or later, so give 12 for a SERVER of CUDA 12.
 ARG BASE=debian:bookworm-slim
 ARG SERVER=vllm/vllm-openai
+ARG WHEEL_CUDA=13
 
 FROM $BASE AS toolchain
 WORKDIR /src
@@ -27,8 +29,17 @@ FROM toolchain-cuda AS build-cuda
 COPY . .
 RUN --mount=type=cache,target=/var/cache/ccache scripts/package
 
-FROM build-cuda AS build-wheel
-RUN --mount=type=cache,target=/var/cache/ccache scripts/wheel
+FROM toolchain-cuda AS toolchain-wheel-13
+
+# nvcc 12 comes from conda-forge.
+FROM toolchain AS toolchain-wheel-12
+RUN bash -c '. scripts/common.sh && install_packages ca-certificates'
+COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/
+
+FROM toolchain-wheel-$WHEEL_CUDA AS build-wheel
+ARG WHEEL_CUDA
+COPY . .
+RUN --mount=type=cache,target=/var/cache/ccache scripts/wheel --cuda "$WHEEL_CUDA"
 
 FROM $SERVER AS server
 COPY --from=build-wheel /src/build-wheel/dist/*.whl /tmp/

@@ -9,9 +9,10 @@ build=$root/build
 test_venv=$(realpath --canonicalize-missing "${EXPERTD_VENV:-$root/build-tools/python}")
 newest_venv=$test_venv-newest
 vllm_venv=$test_venv-vllm
+debian13=$root/build-tools/debian13
 
 build_packages=(ccache cmake g++ libabsl-dev libcli11-dev libfabric-dev libgrpc++-dev libibverbs-dev
-  libprotobuf-dev libspdlog-dev libssl-dev libtomlplusplus-dev ninja-build pkg-config
+  libprotobuf-dev libspdlog-dev libssl-dev libtomlplusplus-dev libzstd-dev ninja-build pkg-config
   prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc)
 # shellcheck disable=SC2034  # The scripts that source this one use it.
 test_packages=("${build_packages[@]}" libgmock-dev libgtest-dev python3 python3-grpcio
@@ -88,6 +89,18 @@ provide_vllm() {
   "$vllm_venv/bin/pip" install --quiet --no-compile --no-deps vllm==0.36.0
 }
 
+# usage: provide_conda FOLDER CONDA_PACKAGE...
+provide_conda() {
+  local folder=$1
+  shift
+  cmp -s <(echo "$*") "$folder/packages.txt" && return
+  command -v micromamba >/dev/null || die "install micromamba, to fetch $* from conda-forge"
+  note "installing $* into $folder"
+  rm -rf "$folder"
+  micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" >&2
+  echo "$*" >"$folder/packages.txt"
+}
+
 # usage: provide_programs "PROGRAM..." CONDA_PACKAGE...
 # For programs that Debian lacks. Unless all are on the PATH, they come from conda-forge.
 provide_programs() {
@@ -96,10 +109,7 @@ provide_programs() {
   shift
   local folder=$root/build-tools/${programs[0]}
   PATH=$PATH:$folder/bin
-  type "${programs[@]}" &>/dev/null && return
-  command -v micromamba >/dev/null || die "install ${programs[*]}, or micromamba to fetch them"
-  note "installing $* into $folder"
-  micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" >&2
+  type "${programs[@]}" &>/dev/null || provide_conda "$folder" "$@"
 }
 
 provide_deploy_programs() {
@@ -114,12 +124,41 @@ provide_deploy_programs() {
   command -v promtool >/dev/null || die "install promtool"
 }
 
+# Unpacks what the wheel's library is linked from on Debian 13, without installing it. The packages
+# come from the mirror that this machine's Debian uses.
+provide_debian13() {
+  [[ -d $debian13 ]] && return
+  local apt=$debian13-apt release mirror
+  release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+  # shellcheck disable=SC2016  # apt expands it.
+  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' "Release: $release" \
+    'Component: main' | grep '/debian/$' | tail -n 1) || die "this needs a machine with Debian"
+  rm -rf "$apt" && mkdir -p "$apt"/{lists,archives,tree} && touch "$apt/status"
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" \
+    >"$apt/sources.list"
+  local options=(-qq -o "Dir::Etc::SourceList=$apt/sources.list" -o Dir::Etc::SourceParts=/dev/null
+    -o "Dir::State=$apt" -o "Dir::State::Status=$apt/status" -o "Dir::Cache=$apt"
+    -o "APT::Sandbox::User=$(id -un)" -o Acquire::Retries=3)
+  apt-get "${options[@]}" update --error-on=any
+  apt-get "${options[@]}" install --download-only --no-install-recommends libc6-dev libgrpc++-dev \
+    libprotobuf-dev libssl-dev libzstd-dev protobuf-compiler-grpc
+  printf '%s\n' "$apt"/archives/*.deb | xargs -d '\n' -I {} dpkg-deb --extract {} "$apt/tree"
+  ln -s usr/lib usr/lib64 "$apt/tree"
+  mv "$apt/tree" "$debian13"
+  rm -rf "$apt"
+}
+
+# usage: release_of NVCC
+release_of() {
+  "$1" --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p'
+}
+
 # Prints the path of an nvcc that is new enough, or fails.
 find_nvcc() {
   local nvcc version
   for nvcc in "${CUDACXX:-}" "$(command -v nvcc)" /usr/local/cuda/bin/nvcc; do
     [[ -x $nvcc ]] || continue
-    version=$("$nvcc" --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
+    version=$(release_of "$nvcc")
     if printf '%s\n' "$min_cuda" "$version" | sort --check=quiet --version-sort; then
       echo "$nvcc"
       return
@@ -129,19 +168,39 @@ find_nvcc() {
   return 1
 }
 
-# Where no CUDA toolkit is installed, takes the compiler from NVIDIA's wheels.
-provide_nvcc() {
-  find_nvcc >/dev/null && return
+# Takes the compiler of CUDA 13 from NVIDIA's wheels, and names it in CUDACXX.
+provide_cuda13() {
   local toolkit=$root/build-tools/cuda/nvidia/cu13
   if [[ ! -e $toolkit/lib64 ]]; then
     install_packages python3-pip
     /usr/bin/python3 -m pip install --quiet --upgrade --target "$root/build-tools/cuda" \
-      --requirement "$root/.ci/cuda-requirements.txt"
+      --requirement "$root/.ci/cuda-requirements.txt" >&2
     # The wheels lack two links that CMake and nvcc look for.
     ln -sf libcudart.so.13 "$toolkit/lib/libcudart.so"
     ln -s lib "$toolkit/lib64"
   fi
   export CUDACXX=$toolkit/bin/nvcc
+}
+
+# The same for CUDA 12, from conda-forge, since NVIDIA's wheels of that release lack nvcc.
+provide_cuda12() {
+  local folder=$root/build-tools/cuda12
+  provide_conda "$folder" "cuda-version=$min_cuda" cuda-nvcc-impl cuda-nvtx-dev
+  export CUDACXX=$folder/bin/nvcc
+}
+
+# Lets CMake find the release of NCCL that provide_cuda13 installs, as NVIDIA builds it for CUDA 12.
+provide_cuda12_nccl() {
+  local folder=$root/build-tools/cuda12-nccl
+  export CMAKE_INCLUDE_PATH=$folder/nvidia/nccl/include
+  [[ -d $CMAKE_INCLUDE_PATH ]] && return
+  install_packages python3-pip
+  /usr/bin/python3 -m pip install --quiet --no-deps --target "$folder" \
+    "$(sed -n 's/nccl-cu13/nccl-cu12/p' "$root/.ci/cuda-requirements.txt")" >&2
+}
+
+provide_nvcc() {
+  find_nvcc >/dev/null || provide_cuda13
 }
 
 # usage: configure FOLDER [CMAKE_OPTION...]

@@ -1,7 +1,9 @@
 """What the installed wheel promises. These skip when the modules come from a checkout."""
 
 import importlib.metadata
+import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -12,7 +14,8 @@ import pytest
 import expertd
 
 NATIVE = Path(expertd.__file__).resolve().parent / "_native"
-RUNTIMES = re.compile(r"lib(c|dl|gcc_s|m|pthread|rt|stdc\+\+)\.so")
+# What the manylinux standard promises of every system.
+SYSTEM = re.compile(r"lib(c|dl|gcc_s|m|pthread|rt|stdc\+\+|z)\.so")
 
 USE_GRPCIO = """
 import concurrent.futures, grpc
@@ -61,18 +64,42 @@ def script(wheel: importlib.metadata.Distribution, name: str) -> Path:
     return moved if moved.exists() else Path(entry.locate())
 
 
-def test_one_wheel_serves_every_python(wheel: importlib.metadata.Distribution) -> None:
-    assert re.findall(r"^Tag: (\w+-\w+)-", wheel.read_text("WHEEL"), re.MULTILINE) == ["cp310-abi3"]
+def test_one_wheel_serves_every_python_on_systems_as_old_as_this_one(
+    wheel: importlib.metadata.Distribution,
+) -> None:
+    tags = re.findall(r"^Tag: (.+)", wheel.read_text("WHEEL"), re.MULTILINE)
+    assert tags
+    for tag in tags:
+        matched = re.fullmatch(rf"cp310-abi3-manylinux_2_(\d+)_{platform.machine()}", tag)
+        assert matched, tag
+        assert int(matched[1]) <= int(platform.libc_ver()[1].split(".")[1])
 
 
-@pytest.mark.parametrize("file", ["bin/expertd", "bin/expertctl", "lib/libexpertd.so"])
-def test_only_the_language_runtimes_come_from_the_system(file: str) -> None:
+@pytest.mark.parametrize(
+    "file", ["bin/expertd", "bin/expertctl", "lib/libexpertd.so", "../_binding.abi3.so"]
+)
+def test_only_what_manylinux_promises_comes_from_the_system(file: str) -> None:
     needed = re.findall(r"(\S+) => (\S+)", output_of("ldd", NATIVE / file))
-    bundled = {name: path for name, path in needed if not RUNTIMES.match(name)}
+    bundled = [Path(path).resolve() for name, path in needed if not SYSTEM.match(name)]
     assert bundled
-    for name, path in bundled.items():
-        assert name.startswith("libexpertd")
-        assert Path(path).resolve().parent == NATIVE / "lib"
+    assert {path.parent for path in bundled} <= {NATIVE / "lib", NATIVE.parents[1] / "expertd.libs"}
+
+
+def test_all_code_of_others_has_its_licence(wheel: importlib.metadata.Distribution) -> None:
+    notices: dict[str, str] = {}
+    for file in wheel.files:
+        if file.parts[1:2] == ("licenses",):
+            notices[file.parts[2]] = notices.get(file.parts[2], "") + file.read_text()
+    inventory = json.loads(wheel.read_text("sboms/auditwheel.cdx.json"))
+    bundled = {component["name"] for component in inventory["components"]} - {"expertd"}
+    assert bundled
+    static = {"libgrpc-dev", "libssl-dev", "libc-ares-dev", "zlib1g-dev"}
+    headers = {"libcli11-dev", "libfabric-dev", "libibverbs-dev", "apache-tvm-ffi"}
+    assert bundled | static | headers <= notices.keys()
+    # Debian's own notice only refers to this text.
+    assert "TERMS AND CONDITIONS FOR USE, REPRODUCTION" in notices["libgrpc-dev"]
+    has_cuda = "Build: 0cpu" not in wheel.read_text("WHEEL")
+    assert has_cuda == any("cuda" in package for package in notices)
 
 
 def test_the_library_keeps_its_grpc_to_itself() -> None:
