@@ -108,7 +108,8 @@ bool Measure(Backend& gpu) {
   };
   std::printf("%s, %u slots; posts a second\n%8s %7s %12s %19s %12s\n", gpu.name().c_str(), kDepth,
               "threads", "blocks", "tickets", "locked reservation", "locked post");
-  for (const auto [blocks, threads] : {std::pair{1, 1}, {1, 32}, {1, 128}, {32, 1}, {128, 1}}) {
+  const std::pair<int, int> grids[] = {{1, 1}, {1, 32}, {1, 128}, {32, 1}, {128, 1}};
+  for (const auto& [blocks, threads] : grids) {
     std::printf("%8d %7d", blocks * threads, blocks);
     print(12, PostsASecond<kTickets>(gpu, blocks, threads));
     print(19, PostsASecond<kLockedReservation>(gpu, blocks, threads));
