@@ -7,6 +7,9 @@ extern "C" {
 const char* __asan_default_options() { return "handle_abort=1"; }
 const char* __ubsan_default_options() { return "abort_on_error=1:print_stacktrace=1"; }
 
+/// Debian 12's c-ares leaks a few bytes each time that gRPC resolves "localhost".
+const char* __lsan_default_suppressions() { return "leak:libcares.so\n"; }
+
 /// By default every process sleeps for a second as it exits.
 const char* __tsan_default_options() { return "atexit_sleep_ms=0"; }
 
