@@ -280,6 +280,20 @@ TEST_F(ReportsTest, ASupervisorThatHasStoodStillCountsOnNoNodeThatItHasNotHeardS
   EXPECT_FALSE(sites_[2].excluded(2) || sites_[2].excluded(3));
 }
 
+TEST_F(ReportsTest, NorDoesItBeginAnEpochOnReportsThatHaveWaitedInItsSocket) {
+  for (GroupState& state : sites_) {
+    for (const int rank : state.own_ranks()) state.SetStage(rank, v1::STAGE_WAITING);
+  }
+  const absl::Time woken = now_ + absl::Seconds(5);
+  for (const int site : {1, 2}) Merge(sites_[0], MakeReport(sites_[site], 0), woken);
+  EXPECT_FALSE(DueEpoch(sites_[0]));
+  const uint64_t changes = sites_[0].changes();
+  for (const int site : {1, 2})
+    Merge(sites_[0], MakeReport(sites_[site], 0), woken + absl::Milliseconds(300));
+  EXPECT_GT(sites_[0].changes(), changes);
+  EXPECT_TRUE(DueEpoch(sites_[0]));
+}
+
 TEST_F(ReportsTest, NorDoesItTakeTheLossOfSuchANodeForAPartition) {
   WriteOff(2, 1);
   sites_[2].SetSilence(0, {{now_, "stopped"}});

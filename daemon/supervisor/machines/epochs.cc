@@ -78,6 +78,8 @@ std::optional<v1::Epoch> DueEpoch(const GroupState& state) {
   uint64_t sequence = state.epoch().first_sequence();
   for (int rank = 0; rank < state.ranks(); ++rank) {
     if (IsAwaited(state, rank)) return std::nullopt;
+    // While this supervisor stood still, the rank may have reset without it and be running.
+    if (asks(rank) && state.outdated(state.site_of(rank))) return std::nullopt;
     const v1::RankReport& report = state.rank(rank);
     for (const v1::LaneReport& lane : report.lanes()) {
       sequence = std::max(sequence, ProgressSequence(lane.posted()) % kMaxFirstSequence);

@@ -74,6 +74,7 @@ void Gossip::Tick(Turn& turn) {
     }
     silent += contact.silence ? 1 : 0;
     if (contact.heard <= stale) Ask(site, turn.now - stale);
+    if (contact.ever_heard && !contact.silence && state.outdated(site)) Ask(site, kRetry);
   }
   if (silent == 0) return;
   for (int site = 0; site < state.sites(); ++site) {

@@ -300,6 +300,7 @@ bool GroupState::outdated(int site) const {
 
 void GroupState::Hear(int site, uint64_t version, const RankSet& side, absl::Time now) {
   Contact& contact = contacts_[site];
+  if (contact.heard < current_from_ && now >= current_from_) ++changes_;
   if (std::exchange(contact.side, side) != side && (side & absent_).any()) ++changes_;
   contact.version = version;
   contact.heard = now;
