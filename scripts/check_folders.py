@@ -1,6 +1,7 @@
 """Checks that nothing which ships includes tests/, and that no folders include each other."""
 
 import graphlib
+import itertools
 import re
 import subprocess
 import sys
@@ -44,7 +45,7 @@ def find_faults(graph: Graph) -> list[str]:
     except graphlib.CycleError as error:
         # Each folder of the cycle is included by the next.
         cycle = error.args[1]
-        steps = (graph[folder][other] for other, folder in zip(cycle, cycle[1:], strict=False))
+        steps = (graph[folder][other] for other, folder in itertools.pairwise(cycle))
         faults.append("folders include each other:\n  " + "\n  ".join(steps))
     return faults
 

@@ -94,9 +94,7 @@ class Prefill(Flow):
         with_ids, alignment = self.shared.chance(0.85), self.shared.pick(1, 1, 4, 128)
         worst = 0
         if with_ids and self.shared.chance(0.3):
-            worst = self.shared.pick(
-                MAX_TOKENS * self.ranks, max(1, *self.reached.sum(0).tolist())
-            )
+            worst = self.shared.pick(MAX_TOKENS * self.ranks, max(1, *self.reached.sum(0).tolist()))
         self.begin("dispatch", change=self.change, ids=with_ids, alignment=alignment, worst=worst)
         self.size = worst or self.came
         rows, scales = self.draw_payload()
