@@ -13,8 +13,8 @@
 
 #define OVERRUN 1
 #define NO_HALF_COMPLETION 2
-#define CALLER_LEAVES_EARLY 3
-#define CALLER_NEVER_LEAVES 4
+#define RINGER_LEAVES_EARLY 3
+#define RINGER_NEVER_LEAVES 4
 #ifndef FAULT
 #define FAULT 0
 #endif
@@ -69,8 +69,8 @@ inline Publish() {
      atomic {
        rung = rung + seen;
        if
-       :: FAULT == CALLER_LEAVES_EARLY -> callers = 0
-       :: FAULT == CALLER_NEVER_LEAVES
+       :: FAULT == RINGER_LEAVES_EARLY -> callers = 0
+       :: FAULT == RINGER_NEVER_LEAVES
        :: else -> callers = callers - serving
        fi;
        serving = callers; known = (callers > 0 -> rung : 0); seen = 0

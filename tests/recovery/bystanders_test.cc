@@ -155,7 +155,8 @@ TEST_F(Bystanders, OneThatNeverComesBackHoldsTheResetUpForOneTimeout) {
   ASSERT_OK(stage().Reset(Bit(1) | Bit(3)));
   Release({0});
   ASSERT_OK(stage().AwaitSteps(Bit(1) | Bit(3)));
-  EXPECT_EQ(Why(), "1 3");
+  // Ranks 0 and 2 run, so at any one moment `why` may also find one waiting for the other.
+  EXPECT_TRUE(ComesToSay("1 3"));
   EXPECT_EQ(Failed(), 0);
 }
 

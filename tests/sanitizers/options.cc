@@ -15,8 +15,12 @@ const char* __tsan_default_options() { return "atexit_sleep_ms=0"; }
 
 /// These libraries are not instrumented. ThreadSanitizer sees their calls of memcpy, free and the
 /// like, but not the atomics that order those calls. Their callbacks into our code stay checked.
+///
+/// For the same reason it misses that gRPC closes a socket which we have accepted. It does not know
+/// memfd_create either, so it takes a later file with the same number for that socket.
 const char* __tsan_default_suppressions() {
-  return "called_from_lib:libabsl_cord.so\n"
+  return "race:accept4\n"
+         "called_from_lib:libabsl_cord.so\n"
          "called_from_lib:libabsl_graphcycles_internal.so\n"
          "called_from_lib:libabsl_status.so\n"
          "called_from_lib:libabsl_str_format_internal.so\n"
