@@ -19,9 +19,12 @@ const char* __tsan_default_options() { return "atexit_sleep_ms=0"; }
 /// For the same reason it misses that gRPC closes a socket which we have accepted. It does not know
 /// memfd_create either, so it takes a later file with the same number for that socket. Nor does it
 /// see the count of references by which gRPC orders a reactor's OnDone() after its creation.
+///
+/// gRPC joins a finished poller only later, which a supervisor that hands over does not wait for.
 const char* __tsan_default_suppressions() {
   return "race:accept4\n"
          "race:grpc::internal::CallbackBidiHandler\n"
+         "thread:grpc_core::Thread::Thread\n"
          "called_from_lib:libabsl_cord.so\n"
          "called_from_lib:libabsl_graphcycles_internal.so\n"
          "called_from_lib:libabsl_status.so\n"
