@@ -47,7 +47,7 @@ absl::StatusOr<RowSignals> ReadSignals(const expertd_combine_args& args, int ran
 
 bool CanSendAsSignalled(const View& view, const Command& command) {
   const Geometry geometry = Geometry::For(view, command);
-  return geometry.low_latency && geometry.unsummed_fits;
+  return geometry.low_latency && geometry.unsummed_fits && !view.layout.relayed();
 }
 
 absl::Status SendAsSignalled(Backend& backend, const View& view, Command command,

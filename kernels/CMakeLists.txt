@@ -12,6 +12,7 @@ if(EXPERTD_CUDA)
     cuda/inline_kernel.cu cuda/low_latency_kernels.cu cuda/persistent_kernel.cu cuda/doorbell_kernel.cu
     cuda/relay_inline_kernel.cu cuda/relay_persistent_kernel.cu
     cuda/low_latency_persistent_kernel.cu cuda/stage_kernel.cu cuda/tally_kernel.cu
+    cuda/low_latency_ring_kernels.cu cuda/low_latency_ring_persistent_kernel.cu
     cuda/signal_kernels.cu)
   target_compile_options(expertd_kernels PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-lineinfo>")

@@ -1,7 +1,7 @@
 // The records that lie in slots and in handles.
 #pragma once
 
-#include "kernels/abi/fault.h"
+#include "kernels/abi/window.h"
 
 namespace expertd {
 
@@ -15,7 +15,7 @@ enum class Where : int32_t {
   kZeroCopy,
   /// In the command's own input. Only a rank's publication to itself has this value.
   kOwn,
-  /// In the reader's inbox, for a low-latency step that has failed. The reader empties it.
+  /// Sent by the low-latency protocol. If the step fails, the reader empties the source's inbox.
   kInbox,
 };
 
@@ -60,8 +60,22 @@ struct alignas(16) Header {
   Fault fault;
 };
 
+/// The start of every slot in a group that spans nodes. Both protocols send it, so that ranks which
+/// choose differently hear why.
+struct alignas(16) ControlMessage {
+  /// In a combine through relays, `extent.summed` is 0 if the rows have come with this message.
+  Header header;
+  /// From the low-latency protocol: the bits of the source's opening, and the rows that follow.
+  /// Otherwise `opening` is 0.
+  uint32_t opening;
+  int32_t rows;
+  /// Which rank of the reader's node has the node batch, and its chunks.
+  int32_t relay;
+  ChunkEnds chunks;
+};
+
 constexpr uint64_t kHeaderBytes = 256;
-static_assert(sizeof(Header) <= kHeaderBytes);
+static_assert(sizeof(ControlMessage) <= kHeaderBytes);
 
 /// In a dispatch slot, each entry is topk of these: one for each of the token's ids.
 struct alignas(16) Choice {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/abi/inbox.h"
+#include "kernels/abi/network_model.h"
 
 namespace expertd {
 
@@ -17,6 +18,9 @@ constexpr int kMaxUnsummedTokens = 16;
 /// lower limit: their large shapes are for prefill, which gains more from TMA and zero-copy.
 constexpr int kMaxLowLatencyTokens = 4096;
 constexpr int kMaxLowLatencyPackedTokens = 1024;
+/// Across nodes, a block's shared memory limits that protocol's ranks, and their ids in all.
+constexpr int kMaxLowLatencyRanks = 256;
+constexpr int kMaxLowLatencyIds = 1 << 18;
 
 constexpr uint64_t kRowAlignment = 128;
 
@@ -203,12 +207,25 @@ struct Geometry {
     const bool combine = command.op == Op::kCombine;
     if (!combine && (command.reuse_handle != 0 || shape.format == Format::kCastNvfp4)) return false;
     inbox = InboxLayout::For(view, command, experts.count(view.rank), row_bytes, scale_words);
+    if (inbox.packets_end > inbox.marked || shape.max_tokens * shape.topk >= 1 << 16) return false;
+    if (window.relayed()) return GoesDirect(window, command);
     // A combine needs room for unsummed rows whenever the high-throughput protocol could send them,
     // and always if it rounds once.
     const int rows = combine && unsummed_fits ? unsummed_rows : round_rows(command);
-    return inbox.packets_end <= inbox.marked && shape.max_tokens * shape.topk < 1 << 16 &&
-           inbox.slot_holds(window, int64_t{shape.max_tokens} * rows) &&
+    return inbox.slot_holds(window, int64_t{shape.max_tokens} * rows) &&
            (unsummed_fits || rows == 1);
+  }
+
+  /// The rest of that choice, in a group that spans nodes. Callers of the expert layout state a
+  /// large `max_tokens` and send any number. The others state about what they send.
+  EXPERTD_HD bool GoesDirect(const WindowLayout& window, const Command& command) const {
+    const int most = command.shape.max_tokens;
+    const int fewest = command.shape.layout == Layout::kExpert ? 1 : CeilDiv(most, 2);
+    return window.ranks <= kMaxLowLatencyRanks &&
+           window.ranks * inbox.packing_units * 8 * sizeof(Unit) <= kMaxLowLatencyIds &&
+           inbox.message_bytes(int64_t{most} * unsummed_rows) <= window.slot_bytes &&
+           NetworkModel(window, command, inbox.row_stride * sizeof(Unit))
+               .PrefersDirect(fewest, most);
   }
 
   /// The rows that a round needs for each of its tokens.

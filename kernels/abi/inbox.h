@@ -47,6 +47,9 @@ struct Spans {
 /// An inbox holds packets and then marked rows. The packets are a header, a dispatch's totals, and
 /// tables with a packet for each id of each token. Sizes and places within it are in units.
 ///
+/// A rank of another node gets one *message* in its slot instead: a ControlMessage, the header, the
+/// totals, and packed rows. Behind each row lie its token's packets, in place of the tables.
+///
 /// A small operation's time goes into its instructions, so all that does not depend on the step is
 /// worked out here, on the host.
 struct InboxLayout {
@@ -61,6 +64,8 @@ struct InboxLayout {
   /// The rows of this rank's slot in rank 0's window, and the bytes to the other parity's slot.
   uint64_t to_slot;
   uint64_t slot_parity_bytes;
+  /// What follows the ControlMessage in rank 0's slot of this window.
+  uint64_t from_slot;
   /// The distance in units from a marked unit of rank 0 to its twin (the same place in the slot),
   /// and how much that distance grows with each later inbox.
   int64_t to_twin;
@@ -88,6 +93,8 @@ struct InboxLayout {
   Divisor by_columns;
   /// The most columns of any rank, rounded up to whole units.
   int32_t max_columns;
+  /// Across nodes: the units that each rank has in a Packing.
+  int32_t packing_units;
 
   EXPERTD_HD static InboxLayout For(const View& view, const Command& command, int local_experts,
                                     int row_bytes, int scale_words) {
@@ -104,6 +111,8 @@ struct InboxLayout {
     inbox.to = origin + window.inbox_offset(command.lane, 0, view.rank);
     inbox.to_slot = origin + window.slot_offset(command.lane, 0, view.rank) + kHeaderBytes;
     inbox.slot_parity_bytes = window.ranks * window.slot_bytes;
+    inbox.from_slot = origin + view.rank * view.window_bytes +
+                      window.slot_offset(command.lane, 0, 0) + kHeaderBytes;
     inbox.bytes = static_cast<uint32_t>(window.inbox_bytes());
     inbox.parity_bytes = window.ranks * inbox.bytes;
     inbox.to_twin =
@@ -122,9 +131,22 @@ struct InboxLayout {
 
     inbox.value_units = CeilDiv(row_bytes, kUnitBytes);
     inbox.scale_units = CeilDiv(scale_words, 4);
-    inbox.row_stride = CeilDiv(inbox.value_units + inbox.scale_units, kLineUnits) * kLineUnits;
+    const bool combine = command.op == Op::kCombine;
+    const bool has_packets = window.relayed() && (!combine || shape.layout != Layout::kExpert);
+    const int row_units = inbox.row_packets() + (has_packets ? shape.topk : 0);
+    inbox.row_stride = CeilDiv(row_units, kLineUnits) * kLineUnits;
+    if (window.relayed()) {
+      inbox.packing_units = CeilDiv(combine ? table : shape.max_tokens, 8 * kUnitBytes);
+    }
     inbox.marked_rows = static_cast<int32_t>(window.marked_bytes() / kUnitBytes / inbox.row_stride);
     return inbox;
+  }
+
+  /// In a message: where the rows begin, and where a row's packets begin within the row.
+  EXPERTD_HD uint32_t message_rows() const { return routing; }
+  EXPERTD_HD int row_packets() const { return value_units + scale_units; }
+  EXPERTD_HD uint64_t message_bytes(int64_t rows) const {
+    return kHeaderBytes + (message_rows() + rows * row_stride) * sizeof(Unit);
   }
 
   /// Cuts rows into spans for a grid of `blocks`, assuming that peers have batches of this size.

@@ -1,5 +1,5 @@
-// Where things lie in a window: control words, slots, what a relayed group and pipelines need, the
-// inboxes of the low-latency protocol, then the heap.
+// Where things lie in a window: control words, slots, the places of pipeline messages, the inboxes
+// of the low-latency protocol, then the heap.
 #pragma once
 
 #include "kernels/abi/board.h"
@@ -137,15 +137,17 @@ struct LaneControl {
   /// Counts the blocks that have written their part of the current step. In a combine of several
   /// chunks, it counts warps for each chunk. See AnnounceIfLast().
   alignas(128) uint64_t published[kMaxCombineChunks];
+  /// Counts the blocks that have staged their part of a low-latency step for other nodes.
+  alignas(128) uint64_t staged;
   /// By source: ProgressAfter(step, n) once it has returned all rows for the round's first n
   /// tokens. n = 0 means that it has written its header.
   alignas(128) uint64_t progress[kMaxNodeRanks];
   /// By source: FlagAfter() the last step of this parity whose publication is complete.
   alignas(128) uint64_t flags[kDepth][kMaxRanks];
   /// By source: the last low-latency step of this parity that it has opened, as an Opening.
-  uint64_t openings[kDepth][kMaxNodeRanks];
+  uint64_t openings[kDepth][kMaxRanks];
   /// By source: 1 + the last low-latency step in which its header has disagreed.
-  uint64_t differs[kMaxNodeRanks];
+  uint64_t differs[kMaxRanks];
   /// A rank whose routing the current low-latency step has found out of range.
   uint64_t unsound;
   /// A packet with a bit for each owner to which a low-latency send half sends unsummed rows.
@@ -176,6 +178,31 @@ EXPERTD_HD constexpr int SignalIndex(int lane, Signal kind, int rank) {
   return (rank * kLanes + lane) * kSignalKinds + static_cast<int>(kind);
 }
 
+/// The relay protocol sends a node batch in up to this many chunks.
+constexpr int kMaxChunks = 8;
+
+/// The value of a signal at a stage of a step. Stages start at 1.
+EXPERTD_HD constexpr uint64_t SignalAt(uint64_t step, int stage) {
+  return step * 2 * kMaxChunks + stage;
+}
+/// The stage of Signal::kControlMessage at which the control message has arrived.
+constexpr int kControlMessageStage = 1;
+
+/// A node batch's entries up to the end of each chunk.
+struct ChunkEnds {
+  int32_t ends[kMaxChunks];
+
+  EXPERTD_HD int begin(int chunk) const { return chunk == 0 ? 0 : ends[chunk - 1]; }
+  EXPERTD_HD int end(int chunk) const { return ends[chunk]; }
+  /// How many of the chunks up to `last` to wait for. Empty chunks at the end have no signal.
+  EXPERTD_HD int through(int last) const {
+    int count = last + 1;
+    EXPERTD_ROLLED
+    while (count > 0 && end(count - 1) == begin(count - 1)) --count;
+    return count;
+  }
+};
+
 /// What a lane of a relayed group keeps. See kernels/relay/.
 struct RelayLane {
   /// The last grid barrier that each block has reached, and the last that the leader has released.
@@ -183,8 +210,9 @@ struct RelayLane {
   alignas(128) uint64_t released;
   /// By source: the last value of its node batch's signal, for the other ranks of the node.
   alignas(128) uint64_t landed[kMaxRanks];
-  /// By rank: nonzero if the current operation goes without it.
-  int32_t missing[kMaxRanks];
+  /// By reader: the chunks that its control message announces. The staged message itself may be
+  /// overwritten as soon as the reader has all that it needs.
+  ChunkEnds announced[kMaxRanks];
 };
 
 /// The nodes of a group. Each is a run of consecutive ranks.
@@ -248,9 +276,9 @@ struct WindowLayout {
   int32_t pipe_depth = 0;
   bool high_throughput_only = false;
 
-  /// Whether the group runs the protocol of kernels/relay/.
+  /// Whether the group spans nodes, so that its high-throughput protocol is that of kernels/relay/.
   EXPERTD_HD bool relayed() const { return nodes > 1; }
-  EXPERTD_HD bool has_inboxes() const { return !relayed() && !high_throughput_only; }
+  EXPERTD_HD bool has_inboxes() const { return !high_throughput_only; }
   EXPERTD_HD bool masks() const { return policy == Policy::kMask; }
   /// How many of the protocols its commands can take.
   EXPERTD_HD int protocols() const { return has_inboxes() ? kProtocols : 1; }
@@ -260,41 +288,45 @@ struct WindowLayout {
     const int set = lane * kDepth + static_cast<int>(step % kDepth);
     return kControlBytes + static_cast<uint64_t>(set * ranks + source) * slot_bytes;
   }
+  /// Where this rank stages what it puts to `peer`, of another node, in a step. That is the peer's
+  /// slot for the next step, which is idle: this rank has read the last step from it, and the peer
+  /// writes the next only when these puts have arrived. So a window needs no send area.
+  EXPERTD_HD uint64_t staging_offset(int lane, uint64_t step, int peer) const {
+    static_assert(kDepth == 2);
+    return slot_offset(lane, step + 1, peer);
+  }
   /// The place that only `source` writes for its message number `message`.
   EXPERTD_HD uint64_t pipe_offset(int source, uint64_t message) const {
     return slot_offset(kLanes, 0, 0) +
            (source * pipe_depth + message % pipe_depth) * (kPipeHeaderBytes + pipe_bytes);
   }
-  /// The size of all slots and pipes. A relayed group has a send area of the same size behind them:
-  /// data for a remote peer waits for its put at this distance behind that peer's local slot or
-  /// pipe.
-  EXPERTD_HD uint64_t mailbox_bytes() const {
-    return kLanes * kDepth * ranks * slot_bytes +
-           ranks * pipe_depth * (kPipeHeaderBytes + pipe_bytes);
+  /// Where this rank stages its message number `message` for `peer`, of another node.
+  EXPERTD_HD uint64_t pipe_staging_offset(int peer, uint64_t message) const {
+    return pipe_offset(ranks + peer, message);
   }
   /// Puts read and write only between kControlBytes and this.
   EXPERTD_HD uint64_t network_end() const {
-    return kControlBytes + (relayed() ? 2 : 1) * mailbox_bytes();
+    return slot_offset(kLanes, 0, 0) +
+           (relayed() ? 2 : 1) * ranks * pipe_depth * (kPipeHeaderBytes + pipe_bytes);
   }
-  /// A slot of a relayed group that no other rank touches.
-  EXPERTD_HD uint64_t scratch_offset(int lane, uint64_t step) const {
-    return network_end() + (lane * kDepth + step % kDepth) * slot_bytes;
-  }
-  /// On one node each slot has an inbox beside it, of packets and then marked rows. Both grow with
-  /// the slots up to a limit, which falls as a group grows beyond eight ranks.
+  /// Each slot has an inbox beside it, of packets and then marked rows. Both grow with the slots up
+  /// to a limit, which falls as a group grows beyond eight ranks. They are smaller in a group that
+  /// spans nodes, where only a rank's neighbours use them and the network sets the pace.
   EXPERTD_HD uint64_t packet_bytes() const {
     const uint64_t most = kMaxPacketBytes >> BitWidth((ranks - 1) / 8);
-    return AlignUp(kLeastPacketBytes + Min(slot_bytes / 16, most), kSlotAlignment);
+    return AlignUp(kLeastPacketBytes + Min(slot_bytes >> (relayed() ? 9 : 4), most),
+                   kSlotAlignment);
   }
   EXPERTD_HD uint64_t marked_bytes() const {
-    return Min(slot_bytes - kSlotAlignment, kMaxMarkedBytes >> BitWidth((ranks - 1) / 8));
+    const uint64_t most = kMaxMarkedBytes >> (BitWidth((ranks - 1) / 8) + (relayed() ? 2 : 0));
+    return Min(slot_bytes - kSlotAlignment, most);
   }
   EXPERTD_HD uint64_t inbox_bytes() const {
     return has_inboxes() ? packet_bytes() + marked_bytes() : 0;
   }
   EXPERTD_HD uint64_t inbox_offset(int lane, uint64_t step, int source) const {
     const int set = lane * kDepth + static_cast<int>(step % kDepth);
-    return scratch_offset(relayed() ? kLanes : 0, 0) + (set * ranks + source) * inbox_bytes();
+    return network_end() + (set * ranks + source) * inbox_bytes();
   }
   EXPERTD_HD uint64_t heap_offset() const { return inbox_offset(kLanes, 0, 0); }
   EXPERTD_HD uint64_t bytes() const {

@@ -1,6 +1,6 @@
 #include "kernels/cpu/relay.h"
 
-#include "kernels/cpu/relay_server.h"
+#include "kernels/cpu/run_across_nodes.h"
 #include "kernels/net/ring_port.h"
 
 namespace expertd::cpu {
@@ -9,11 +9,11 @@ void RunOverRings(const View& view, const Command& command) {
   auto& memory = ThreadMemory<RelayBlock>::Own();
   Team team(&memory.scratch);
   RingPort port;
-  RunRelayed(team, port, view, command, GeometryToRun(view, command, 1), memory.block);
+  RunAcrossNodes(team, port, view, command, GeometryToRun(view, command, 1), memory.block);
 }
 
 void ServeOverRings(const View& view, const Service& service) {
-  ServeRelayed(view, service, RingPort());
+  ServeAcrossNodes(view, service, RingPort());
 }
 
 }  // namespace expertd::cpu

@@ -1,4 +1,4 @@
-// Relayed groups on the CPU, over the proxy's rings.
+// Groups that span nodes, on the CPU and over the proxy's rings.
 #pragma once
 
 #include "kernels/host/backend.h"

@@ -1,5 +1,5 @@
-// Runs one command of a group on one node, by the protocol that its geometry names. This is for
-// hosts; a GPU has kernels for each protocol.
+// Runs one command by the protocol that its geometry names. This is for hosts; a GPU has kernels
+// for each protocol.
 #pragma once
 
 #include "kernels/low_latency/run.h"
@@ -7,32 +7,34 @@
 
 namespace expertd {
 
-/// team.ForLowLatency() gives the low-latency team, whose shared memory may overlap the row
-/// movers'. Returns what low_latency::Execute() does.
+/// Returns what low_latency::Execute() does.
 template <class Team>
-EXPERTD_HD bool Run(Team& team, const View& view, const Command& command, const Geometry& geometry,
-                    BlockState& block) {
-  if (!geometry.low_latency) {
-    RunHighThroughput(team, view, command, geometry, block);
-    return true;
-  }
-  auto&& units = team.ForLowLatency();
-  low_latency::Shared& shared = units.low_latency_memory();
+bool RunLowLatency(Team& team, const View& view, const Command& command, const Geometry& geometry) {
+  low_latency::Shared& shared = team.low_latency_memory();
   const low_latency::Call call{view, command, geometry};
-  low_latency::Prepare(units, call, shared);
+  low_latency::Prepare(team, call, shared);
   const bool whole = command.op == Op::kDispatch
-                         ? low_latency::Execute<Op::kDispatch>(units, call, shared)
-                         : low_latency::Execute<Op::kCombine>(units, call, shared);
+                         ? low_latency::Execute<Op::kDispatch>(team, call, shared)
+                         : low_latency::Execute<Op::kCombine>(team, call, shared);
   // The inboxes' zeros must be visible before the next header frees the inboxes, and here no kernel
   // boundary orders the two.
   team.Sync();
-  if (team.thread() == 0) units.FenceUnits();
+  if (team.thread() == 0) team.FenceUnits();
   return whole;
 }
 
+/// For a group on one node.
 template <class Team>
-EXPERTD_HD void Serve(Team& team, const View& view, const Service& service, ServeState& state,
-                      BlockState& block) {
+bool Run(Team& team, const View& view, const Command& command, const Geometry& geometry,
+         BlockState& block) {
+  if (geometry.low_latency) return RunLowLatency(team, view, command, geometry);
+  RunHighThroughput(team, view, command, geometry, block);
+  return true;
+}
+
+template <class Team>
+void Serve(Team& team, const View& view, const Service& service, ServeState& state,
+           BlockState& block) {
   ServeWith(team, view, service, state, [&](const Admitted& admitted) {
     return Run(team, view, admitted.command, admitted.geometry, block);
   });

@@ -110,7 +110,6 @@ class Team {
   };
   static constexpr int kQuickPolls = 0;
 
-  Team& ForLowLatency() { return *this; }
   low_latency::Shared& low_latency_memory() const { return scratch_->low_latency; }
 
   template <class Visit>

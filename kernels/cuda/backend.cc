@@ -13,6 +13,12 @@ namespace {
 
 cudaStream_t Native(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
+Kernel InlineKernelFor(const View& view, const Command& command, const Geometry& geometry) {
+  const bool spans_nodes = view.layout.relayed();
+  if (!geometry.low_latency) return spans_nodes ? RelayInlineKernel() : InlineKernel();
+  return (spans_nodes ? LowLatencyRingKernel : LowLatencyKernel)(view, command, geometry);
+}
+
 class CudaBackend : public Backend {
  public:
   explicit CudaBackend(DevicePtr device) : device_(std::move(device)) {}
@@ -95,12 +101,8 @@ class CudaBackend : public Backend {
     const Geometry geometry = GeometryToRun(view, command, sms);
     const int blocks = HasShape(command.op) || IsPipe(command.op) ? sms : 1;
     EXPERTD_RETURN_IF_ERROR(device_->CheckResident(blocks, Native(stream)));
-    if (geometry.low_latency) {
-      return Device::Launch(LowLatencyKernel(view, command, geometry), blocks, Native(stream), true,
-                            {&view, &command, &geometry});
-    }
-    return Device::Launch(view.layout.relayed() ? RelayInlineKernel() : InlineKernel(), blocks,
-                          Native(stream), true, {&view, &command, &geometry});
+    return Device::Launch(InlineKernelFor(view, command, geometry), blocks, Native(stream), true,
+                          {&view, &command, &geometry});
   }
 
   absl::Status RunSignalled(const View& view, const Command& command, const RowSignals& signals,

@@ -1,5 +1,7 @@
 #include "kernels/cuda/device.h"
 
+#include <algorithm>
+
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 
@@ -111,10 +113,11 @@ absl::Status Device::LoadDriver() {
 absl::Status Device::LoadKernels() const {
   const Scope scope(*this);
   std::vector<Kernel> kernels = LowLatencyKernels();
+  std::ranges::copy(LowLatencyRingKernels(), std::back_inserter(kernels));
   kernels.insert(kernels.end(),
                  {InlineKernel(), PersistentKernel(), RelayInlineKernel(), RelayPersistentKernel(),
-                  LowLatencyPersistentKernel(1), RingKernel(), StageKernel(), TallyKernel(),
-                  SignalledSendKernel(), SignalGateKernel()});
+                  LowLatencyPersistentKernel(1), LowLatencyRingPersistentKernel(1), RingKernel(),
+                  StageKernel(), TallyKernel(), SignalledSendKernel(), SignalGateKernel()});
   for (const Kernel& kernel : kernels) EXPERTD_RETURN_IF_ERROR(Load(kernel));
   return absl::OkStatus();
 }

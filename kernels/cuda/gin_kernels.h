@@ -5,8 +5,9 @@
 
 namespace expertd::gpu {
 
-/// The persistent kernel. Takes a View, a Service and a GinPort.
+/// The persistent kernel of each protocol. They take a View, a Service and a GinPort.
 Kernel GinKernel();
+Kernel LowLatencyGinKernel(int ranks);
 /// Takes a GinPort and its number of links, as an int. It runs as one block, and never waits.
 Kernel GinSurveyKernel();
 

@@ -32,9 +32,12 @@ Kernel SignalGateKernel();
 /// many ranks.
 Kernel PersistentKernel();
 Kernel LowLatencyPersistentKernel(int ranks);
-/// The inline and the persistent kernel of a relayed group, over the proxy's rings.
+/// The counterparts of those for a group that spans nodes, over the proxy's rings.
 Kernel RelayInlineKernel();
+Kernel LowLatencyRingKernel(const View& view, const Command& command, const Geometry& geometry);
+std::vector<Kernel> LowLatencyRingKernels();
 Kernel RelayPersistentKernel();
+Kernel LowLatencyRingPersistentKernel(int ranks);
 /// Takes a View and a Ringing. It runs as one block.
 Kernel RingKernel();
 /// Takes a StagePlan.

@@ -1,118 +1,23 @@
-// The persistent kernel of the low-latency protocol, in the daemon placement.
-//
-// The zeros that one command puts back in its inboxes need no extra fence before the next command:
-// the blocks release Doorbell::done, the doorbell kernel acquires it, and that kernel ends before
-// the next one rings.
-#include "kernels/cuda/kernels.h"
-#include "kernels/cuda/low_latency_team.cuh"
-#include "kernels/cuda/usual_calls.cuh"
-#include "kernels/low_latency/run.h"
-#include "kernels/protocol/doorbell.h"
+#include "kernels/cuda/low_latency_server.cuh"
 
 namespace expertd::gpu {
 namespace {
 
-constexpr int kThreads = kLowLatencyWarps * kWarpSize;
+using FormsOnOneNode =
+    Forms<LowLatencyTeam, UsualCall<Layout::kExpert, Phase::kBoth, Policy::kFail, true>,
+          UsualCall<Layout::kExpert, Phase::kBoth>,
+          UsualCall<Layout::kExpert, Phase::kBoth, Policy::kMask, true>, AnyCall>;
 
-/// The kernel's forms are separate functions, which find their arguments here. If they were
-/// inlined, the compiler would hoist all their invariants out of the serving loop, and spill
-/// registers.
-struct ServerMemory {
-  View view;
-  Service service;
-  ServeState serve;
-  uint32_t zero;
-
-  __device__ static ServerMemory& Own() {
-    __shared__ Unit units[CeilDiv(sizeof(ServerMemory), sizeof(Unit))];
-    return *reinterpret_cast<ServerMemory*>(units);
-  }
-  __device__ static ServerMemory& InRegister() { return *ptx::KeepInRegister(&Own(), Own().zero); }
-};
-
-template <Op kOp, class Call>
-__device__ __noinline__ void RunAs() {
-  LowLatencyTeam team;
-  auto& [view, service, state, zero] = ServerMemory::InRegister();
-  low_latency::Shared& shared = *ptx::KeepInRegister(&team.low_latency_memory(), zero);
-  Policy policy = view.layout.policy;
-  const auto fixed = [&](Command command) EXPERTD_INLINED {
-    command.op = kOp;
-    Call::Fix(kOp, command, policy);
-    return command;
-  };
-  // Where the phase is a constant, so is this address.
-  const Admitted& admitted = state.admission.last.For(fixed(state.admission.rung));
-  const Command known = fixed(admitted.command);
-  const low_latency::Call call{view, admitted.command, admitted.geometry, known,
-                               policy == Policy::kMask};
-  BeginCommand(team, view, service);
-  low_latency::Prepare(team, call, shared);
-  const bool whole = low_latency::Execute<kOp>(team, call, shared);
-  EndCommand(team, view, service, state, whole ? 0 : Headway::kHalted);
-}
-
-/// Admitted::form is the number of a Call, from 1, and is negated for a combine.
-template <class... Calls>
-struct Forms {
-  /// Checks a command that AdmitRepeat() did not admit. Returns its form, or 0 if it has ended.
-  static __device__ __noinline__ int TakeAnew() {
-    LowLatencyTeam team;
-    auto& [view, service, state, _] = ServerMemory::Own();
-    Admitted* const admitted = TakeCommand(team, view, service, state);
-    if (admitted == nullptr) return 0;
-    if (team.thread() == 0) {
-      int form = 0;
-      ((++form, Serves<Calls>(admitted->command, view.layout.policy)) || ...);
-      admitted->form = admitted->command.op == Op::kDispatch ? form : -form;
-    }
-    team.Sync();
-    return admitted->form;
-  }
-
-  static __device__ __forceinline__ void Run(int form) {
-    // The shuffle tells the compiler that `form` is warp-uniform.
-    form = __shfl_sync(kAllLanes, form, 0);
-    if (form > 0) {
-      ((--form == 0 && (RunAs<Op::kDispatch, Calls>(), true)) || ...);
-    } else {
-      ((++form == 0 && (RunAs<Op::kCombine, Calls>(), true)) || ...);
-    }
-  }
-};
-
-using AllForms = Forms<UsualCall<Layout::kExpert, Phase::kBoth, Policy::kFail, true>,
-                       UsualCall<Layout::kExpert, Phase::kBoth>,
-                       UsualCall<Layout::kExpert, Phase::kBoth, Policy::kMask, true>, AnyCall>;
-
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kLowLatencyThreads, 1)
     expertd_low_latency_persistent(const __grid_constant__ View view,
                                    const __grid_constant__ Service service) {
-  LowLatencyTeam team;
-  ServerMemory& memory = ServerMemory::Own();
-  if (team.thread() == 0) {
-    memory.view = view;
-    memory.service = service;
-    memory.zero = 0;
-  }
-  if (!BeginServing(team, view, service, memory.serve)) return;
-  // As ServeWith(), but no variable lives across a call. It would spill to local memory, and each
-  // poll of the doorbell empties the L1 cache.
-  for (;;) {
-    auto& [own_view, own_service, state, _] = ServerMemory::InRegister();
-    if (!AwaitCommand(team, own_view, own_service, state)) break;
-    Admitted& admitted = state.admission.last.For(state.admission.rung);
-    const bool repeats = AdmitRepeat(team, own_service, state.admission.rung, admitted);
-    AllForms::Run(EXPERTD_RARELY(!repeats) ? AllForms::TakeAnew() : admitted.form);
-  }
-  EndServing(team, view, service, memory.serve);
+  ServeLowLatency<FormsOnOneNode>(view, service);
 }
 
 }  // namespace
 
 Kernel LowLatencyPersistentKernel(int ranks) {
-  return {reinterpret_cast<const void*>(expertd_low_latency_persistent), kThreads,
-          low_latency::Shared::max_bytes(ranks), true};
+  return LowLatencyServer(expertd_low_latency_persistent, ranks, false);
 }
 
 }  // namespace expertd::gpu

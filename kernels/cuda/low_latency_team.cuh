@@ -8,6 +8,8 @@
 
 namespace expertd::gpu {
 
+constexpr int kLowLatencyThreads = kLowLatencyWarps * kWarpSize;
+
 struct LowLatencyTeam : ThreadsOf<kLowLatencyWarps> {
   /// About 100 microseconds.
   static constexpr int kQuickPolls = 256;

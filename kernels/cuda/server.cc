@@ -20,6 +20,13 @@ namespace {
 constexpr int kBatches = 4;
 constexpr int kGenerationsOfBatch = 16;
 
+Kernel PersistentKernelFor(const WindowLayout& layout, Protocol protocol) {
+  if (protocol != kLowLatency)
+    return layout.relayed() ? RelayPersistentKernel() : PersistentKernel();
+  return (layout.relayed() ? LowLatencyRingPersistentKernel
+                           : LowLatencyPersistentKernel)(layout.ranks);
+}
+
 class KernelServer : public Server {
  public:
   KernelServer(DevicePtr device, const View& view, Board& board, const ServeOptions& options)
@@ -138,11 +145,8 @@ class KernelServer : public Server {
                            chain.native(), wake, service.generation, CU_STREAM_WAIT_VALUE_GEQ),
                        "queue a stream wait"));
     if (options_.launch) return options_.launch(view_, service, options_.sms, chain.native());
-    const Kernel kernel = service.protocol == kLowLatency
-                              ? LowLatencyPersistentKernel(view_.ranks())
-                          : view_.layout.relayed() ? RelayPersistentKernel()
-                                                   : PersistentKernel();
-    return Device::Launch(kernel, options_.sms, chain.native(), false, {&view_, &service});
+    return Device::Launch(PersistentKernelFor(view_.layout, service.protocol), options_.sms,
+                          chain.native(), false, {&view_, &service});
   }
 
   absl::Status ArmBatch(Chain& chain, int batch) {

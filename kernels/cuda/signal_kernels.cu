@@ -7,11 +7,10 @@
 namespace expertd::gpu {
 namespace {
 
-constexpr int kSendThreads = kLowLatencyWarps * kWarpSize;
 constexpr int kGateWarps = 8;
 constexpr int kGateThreads = kGateWarps * kWarpSize;
 
-__global__ void __launch_bounds__(kSendThreads, 1)
+__global__ void __launch_bounds__(kLowLatencyThreads, 1)
     expertd_signalled_send(const __grid_constant__ View view, const __grid_constant__ Command given,
                            const __grid_constant__ Geometry geometry,
                            const __grid_constant__ RowSignals signals) {
@@ -45,7 +44,7 @@ __global__ void __launch_bounds__(kGateThreads)
 Kernel SignalledSendKernel() {
   using low_latency::Shared;
   // A send half keeps nothing in the tables at the end of its shared memory.
-  return {reinterpret_cast<const void*>(expertd_signalled_send), kSendThreads,
+  return {reinterpret_cast<const void*>(expertd_signalled_send), kLowLatencyThreads,
           offsetof(Shared, words), true};
 }
 

@@ -26,8 +26,7 @@ absl::Status InitializeWindow(Backend& backend, const View& view, uint64_t first
     for (int parity = 0; parity < kDepth; ++parity) {
       std::ranges::fill(lane.flags[parity], FlagAfter(step - 1));
       for (const int rank : start.masked) {
-        lane.flags[parity][rank] = kMaskedFlag;
-        if (!layout.relayed()) lane.openings[parity][rank] = kMaskedFlag;
+        lane.flags[parity][rank] = lane.openings[parity][rank] = kMaskedFlag;
       }
     }
     std::ranges::fill(lane.weight_flags, step);

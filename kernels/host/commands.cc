@@ -78,11 +78,18 @@ absl::StatusOr<uint64_t> SlotBytesFor(const Shape& shape, int ranks) {
   EXPERTD_RETURN_IF_ERROR(CheckRanks(ranks));
   if (const Fault fault = CheckShape(shape)) return RefusalStatus(Op::kDispatch, fault);
   const int tokens = std::max(shape.max_tokens, 1);
-  // Size for a relayed group, which needs slightly more, so the caller need not know the topology.
-  const uint64_t dispatch = SlotLayout::For(shape, ranks, false, true).bytes(tokens, 1);
-  const uint64_t combine =
-      SlotLayout::For(shape, ranks, true, true).bytes(tokens, UnsummedRows(shape, ranks));
-  return AlignUp(std::max({dispatch, combine, kMinSlotBytes}), kSlotAlignment);
+  // Size for a group that spans nodes, which needs slightly more, so that the caller need not know
+  // the topology.
+  const View view{.layout = {.ranks = ranks, .slot_bytes = kMinSlotBytes, .nodes = 2}};
+  uint64_t bytes = kMinSlotBytes;
+  for (const Op op : {Op::kDispatch, Op::kCombine}) {
+    const Command command{.op = op, .shape = shape};
+    const Geometry g = Geometry::For(view, command);
+    const InboxLayout inbox = InboxLayout::For(view, command, 0, g.row_bytes, g.scale_words);
+    bytes = std::max({bytes, g.slot.bytes(tokens, g.unsummed_rows),
+                      inbox.message_bytes(int64_t{tokens} * g.unsummed_rows)});
+  }
+  return AlignUp(bytes, kSlotAlignment);
 }
 
 absl::StatusOr<uint64_t> HandleBytesFor(const Shape& shape, int ranks, int tokens, int capacity) {

@@ -7,7 +7,7 @@
 // goes to its twin (the same place in the slot), and after a fence a note goes to the inbox.
 #pragma once
 
-#include "kernels/low_latency/context.h"
+#include "kernels/low_latency/across_nodes.h"
 #include "kernels/protocol/mask.h"
 
 namespace expertd::low_latency {
@@ -44,6 +44,9 @@ EXPERTD_HD bool IsLeaving(const Context& c, int source) {
   const uint64_t weights = LoadRelaxed(c.control().weight_flags[source]);
   const uint64_t differs = LoadRelaxed<Scope::kGpu>(c.control().differs[source]);
   const uint64_t revocation = LoadRelaxed(c.view.control(c.rank()).revocation);
+  if constexpr (kSpansNodes<Context>) {
+    if (!c.is_remote(source) && HasSignalled(c, source)) return true;
+  }
   return flag >= FlagAfter(step) || opening == Opening::WordOf(step) ||
          Max(weights, differs) > step || revocation != 0;
 }

@@ -42,6 +42,7 @@ struct Token {
         NoteUnsound(c, c.rank());
       ranks[k] = comes ? rank : -1;
       if (KeepsOwnRows(c) && comes && rank == c.rank()) ReadInPlace(c, k, sent[k].entry);
+      if (c.is_remote(rank) && comes) ReadInMessage(c, k, sent[k].entry);
     });
     same_rank = c.team.IdsAlike(c.shape().topk, ranks);
   }
@@ -56,6 +57,15 @@ struct Token {
     const uint64_t address = c.command.buffers[kX] + uint64_t{row} * c.geometry.x_stride;
     sources[k].rows = AtAddress<Unit>(address - sizeof(Unit) * (number * c.inbox().row_stride));
     sources[k].form &= ~Form::kMarked;
+  }
+
+  /// Moves an id's source likewise, since the rows of a message are packed.
+  EXPERTD_HD void ReadInMessage(Context& c, int k, int entry) {
+    const int place =
+        c.by_token() ? entry
+                     : Packing::Of(c, Packing::kReceived).Before(ranks[k], number * c.shape().topk);
+    const int64_t rows = place - number * c.geometry.unsummed_rows;
+    sources[k].rows += rows * c.inbox().row_stride;
   }
 
   EXPERTD_HD bool summed(int k) const { return sources[k].has(Form::kSummed); }
@@ -115,9 +125,10 @@ EXPERTD_HD auto WeightsOfRows(Context& c, const Token<Context>& token, uint32_t 
   return sums;
 }
 
-/// As ListParts(), for a token for which the owner must form at least one rank's part itself.
+/// As ListParts(), but in general: for a token for which the owner `forms_parts` of some ranks
+/// itself, or whose parts add up node by node.
 template <class Context>
-EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
+EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, bool forms_parts, Term* terms) {
   auto& team = c.team;
   const int topk = c.shape().topk;
   const auto& same_rank = token.same_rank;
@@ -128,14 +139,26 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
   const uint32_t used = team.IdsWhere(
       topk, [&](int k) { return token.ranks[k] >= 0 && (token.leads(c, k) || !token.summed(k)); });
 
-  // Terms are sorted by their rank's first or last id, and then by their own id.
+  typename Context::template PerId<uint32_t> same_node{};
+  if constexpr (kSpansNodes<Context>) {
+    typename Context::template PerId<int> nodes{};
+    team.ForIds(topk,
+                [&](int k) { nodes[k] = token.ranks[k] < 0 ? -1 : c.block.nodes[token.ranks[k]]; });
+    same_node = team.IdsAlike(topk, nodes);
+  }
+
+  // Terms are sorted by their node's first or last id, then by their rank's, and then by their own.
   typename Context::template PerId<int> keys{};
   typename Context::template PerId<int> positions{};
+  typename Context::template PerId<uint32_t> later{};
+  const auto turn_of = [&](uint32_t ids) {
+    return RoundsOnce(c)                            ? 0
+           : SumOrderOf(c) == SumOrder::kBiasesLast ? LowestBit(ids)
+                                                    : BitWidth(ids);
+  };
   team.ForIds(topk, [&](int k) {
-    const bool by_first = SumOrderOf(c) == SumOrder::kBiasesLast;
-    keys[k] = k + 32 * (RoundsOnce(c) ? 0
-                        : by_first    ? LowestBit(same_rank[k])
-                                      : BitWidth(same_rank[k]));
+    keys[k] =
+        k + 32 * (turn_of(same_rank[k]) + (kSpansNodes<Context> ? 64 * turn_of(same_node[k]) : 0));
   });
   EXPERTD_ROLLED
   for (int first = 0; first < topk; first += 4) {
@@ -143,6 +166,7 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
       const int key = keys.Of(first + i);
       team.ForIds(topk, [&](int k) {
         positions[k] += (used >> (first + i) & 1) != 0 && key < keys[k] ? 1 : 0;
+        later[k] |= key > keys[k] ? uint32_t{1} << (first + i) : 0;
       });
     });
   }
@@ -150,7 +174,7 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
   team.ForIds(topk, [&](int k) {
     if ((used >> k & 1) == 0 || !team.OwnsId(k)) return;
     int row = token.number;
-    uint32_t flags = Term::kLastUse | (c.by_token() ? Term::kCloses : Term::kAdds);
+    uint32_t flags = Term::kLastUse | (c.by_token() && forms_parts ? Term::kCloses : Term::kAdds);
     if (!token.summed(k)) {
       const int within = PopCount(same_rank[k] & distinct & BitsBelow(LowestBit(same_expert[k])));
       row = row * c.geometry.unsummed_rows + Min(within, c.geometry.unsummed_rows - 1);
@@ -158,6 +182,7 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, Term* terms) {
           RoundsOnce(c) ? positions[k] == PopCount(used) - 1 : same_rank[k] >> k == 1;
       flags = (same_expert[k] >> k == 1 ? Term::kLastUse : 0) | (closes ? Term::kCloses : 0);
     }
+    if ((later[k] & used & same_node[k]) != 0) flags |= Term::kStaysInNode;
     terms[positions[k]] = token.term(c, k, row, weights[k], flags);
   });
   return PopCount(used);
@@ -190,12 +215,23 @@ EXPERTD_HD void ReceiveRowWeights(Context& c, const Token<Context>& token, const
     if (!c.team.OwnsId(k)) return;
     const int index = token.number * c.shape().topk + k;
     float sum = 0.0F;
+    float of_node = 0.0F;
     EXPERTD_ROLLED
     for (int i = 0; i < (SumsWeights(c) ? count : 1); ++i) {
       const int source = SumsWeights(c) ? terms[i].source : token.ranks[k];
       if (source < 0) break;
       const Unit* packet = c.inbox_from(source) + c.inbox().row_weights + index;
-      const auto weight = BitCast<float>(AwaitPacket(c, source, packet).first());
+      if (c.is_remote(source)) {
+        const uint32_t first = token.number * c.geometry.unsummed_rows * c.inbox().row_stride;
+        packet = (SumsWeights(c) ? terms[i].row : token.sources[k].rows + first) +
+                 c.inbox().row_packets() + k;
+      }
+      auto weight = BitCast<float>(AwaitPacket(c, source, packet).first());
+      if (kSpansNodes<Context> && SumsWeights(c)) {
+        weight = of_node += weight;
+        if ((terms[i].flags & Term::kStaysInNode) != 0) continue;
+        of_node = 0.0F;
+      }
       sum = SumsWeights(c) ? sum + weight : weight;
     }
     c.template buffer<float>(kOutWeights)[index] = sum;
@@ -249,6 +285,7 @@ EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts
   if (left <= 0) return;
   typename Context::Eight totals[kCount];
   typename Context::Eight parts[kCount];
+  typename Context::Eight nodes[kCount];
   EXPERTD_ROLLED
   for (; count > 0; count -= kTerms, first_term += kTerms) {
     const Term* terms = c.block.terms + first_term;
@@ -276,6 +313,14 @@ EXPERTD_HD void SumUnits(Context& c, int first_term, int count, bool forms_parts
         Unrolled<kCount>([&](int i) {
           run.units[i] = parts[i].Rounded();
           parts[i] = {};
+        });
+      }
+      if constexpr (kSpansNodes<Context>) {
+        Unrolled<kCount>([&](int i) { nodes[i].Add(1.0F, run.units[i]); });
+        if ((term.flags & Term::kStaysInNode) != 0) continue;
+        Unrolled<kCount>([&](int i) {
+          run.units[i] = nodes[i].Rounded();
+          nodes[i] = {};
         });
       }
       Unrolled<kCount>([&](int i) { totals[i].Add(1.0F, run.units[i]); });
@@ -315,8 +360,9 @@ EXPERTD_HD void ReceiveSpan(Context& c, const Token<Context>& token, const Turn&
   const int before = biases && !biases_last ? (command.buffers[kBias0] != 0 ? 1 : 0) +
                                                   (command.buffers[kBias1] != 0 ? 1 : 0)
                                             : 0;
-  const int returns =
-      forms_parts ? ListRows(c, token, terms + before) : ListParts(c, token, terms + before);
+  const int returns = forms_parts || kSpansNodes<Context>
+                          ? ListRows(c, token, forms_parts, terms + before)
+                          : ListParts(c, token, terms + before);
   int count = returns;
   if (biases)
     count += ListBiases(c, token.number, returns == 0, terms + (biases_last ? returns : 0));
@@ -355,16 +401,44 @@ EXPERTD_HD void ReportOnIds(Context& c) {
   if (EXPERTD_RARELY(c.team.SyncAny(changed))) CheckDispatchedIds(c.team);
 }
 
+/// Notes in the Packing the ids of this rank's tokens for which other nodes return a row.
+template <class Context>
+EXPERTD_HD void PackReturns(Context& c) {
+  const Packing packing = Packing::Of(c, Packing::kReceived);
+  const Sent* sent = InHandle<Sent>(c, c.geometry.handle.sent);
+  ForEachOnLastThreads(c.team, c.command.tokens * c.shape().topk, [&](int i) {
+    const int expert = sent[i].expert;
+    bool distinct = InRange32(expert, c.shape().experts);
+    EXPERTD_ROLLED
+    for (int first = c.geometry.by_topk.Into(i) * c.shape().topk; first < i; first += 8) {
+      Unrolled<8>([&](int n) { distinct &= first + n >= i || sent[first + n].expert != expert; });
+    }
+    if (distinct) packing.Set(c.geometry.experts.rank_of(expert), i);
+  });
+}
+
+/// Both ends count a message's rows by their own handles. If those differed, one missing row would
+/// shift all later ones to other tokens.
+template <class Context>
+EXPERTD_HD void CheckPackedRows(Context& c) {
+  const Packing packing = Packing::Of(c, Packing::kReceived);
+  ForEach(c.team, c.ranks(), [&](int source) {
+    if (!c.is_remote(source) || !c.block.sources[source].has(Form::kPresent)) return;
+    const int rows = packing.Before(source, c.command.tokens * c.shape().topk);
+    if (EXPERTD_RARELY(rows != ControlMessageFrom(c, source).rows)) NoteUnsound(c, source);
+  });
+}
+
 /// Waits for each source's opening, and for any rows that come behind a flag. It ends in a barrier.
 template <class Context>
 EXPERTD_HD void AwaitOpenings(Context& c, bool replays) {
+  if (kSpansNodes<Context> && !c.by_token()) PackReturns(c);
   ForEach(c.team, c.ranks(), [&](int source) {
-    uint64_t word = 0;
-    const bool came =
-        PollBriefly(c.team, [&] { return IsOpen(c, word = LoadRelaxed(c.opening(source))); });
-    NoteSource(c, source,
-               EXPERTD_RARELY(!came) ? AwaitOpeningSlowly(c.team, source) : Opening::In(word),
-               replays);
+    // Under the policy `mask` no relay sums for a node, so each rank counts as one.
+    const int node =
+        kSpansNodes<Context> && !c.masks() ? c.view.control(c.rank()).nodes.of[source] : source;
+    NoteSource(c, source, AwaitOpening(c, source), replays);
+    if (kSpansNodes<Context>) c.block.nodes[source] = static_cast<uint8_t>(node);
   });
   c.team.Sync();
 }
@@ -378,6 +452,7 @@ EXPERTD_HD void ReceiveCombine(Context& c, bool replays) {
   if (!c.admitted()) return;
   AwaitOpenings(c, replays);
   if (c.closes()) ReportOnIds(c);
+  if (kSpansNodes<Context> && c.closes() && !c.by_token()) CheckPackedRows(c);
   if (StoresInReplay(c) && c.team.thread() == 0) BlockOr(c.block.trouble, Trouble::kDropped);
   EXPERTD_ROLLED
   while (turn.row < c.command.tokens) {

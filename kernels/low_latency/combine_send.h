@@ -4,6 +4,8 @@
 // needs the owner's weights. A fused call waits for the weights. A send half waits only briefly,
 // and sends unsummed rows to owners that are late. So the last rank to arrive, which sets the pace,
 // always sums. An owner forms the same parts from unsummed rows, so the result is bit-identical.
+//
+// Owners on other nodes get unsummed rows, and those go first, to keep the network busy.
 #pragma once
 
 #include "kernels/low_latency/dispatch_send.h"
@@ -31,6 +33,8 @@ struct Returns {
   bool decides;
   /// The closing block's decision: a bit for each owner that gets unsummed rows.
   Packet late;
+  /// The owner of the first of those bits.
+  int first_local;
 
   template <class Context>
   EXPERTD_HD static Returns For(const Context& c) {
@@ -40,14 +44,24 @@ struct Returns {
       return Form::kPresent | (c.may_mark(most * rows) ? Form::kMarked : 0);
     };
     const bool has_parts = !c.by_token() && !RoundsOnce(c);
-    return {most, form(1) | Form::kSummed, form(c.geometry.unsummed_rows),
+    return {most,
+            form(1) | Form::kSummed,
+            form(c.geometry.unsummed_rows),
             c.by_token() || (has_parts && c.fused()),
-            has_parts && !c.fused() && most > kMaxTokensSentAsRows};
+            has_parts && !c.fused() && most > kMaxTokensSentAsRows,
+            {},
+            c.first_local()};
+  }
+  /// The same for the owners of other nodes.
+  template <class Context>
+  EXPERTD_HD Returns InMessages(const Context& c) const {
+    return {largest_batch, MessageForm(c), MessageForm(c), c.by_token()};
   }
 
   EXPERTD_HD bool sums_for(int owner) const {
-    const uint32_t bits = owner < 32 ? late.first() : owner < 64 ? late.second() : late.small();
-    return sums || (decides && (bits >> owner % 32 & 1) == 0);
+    const uint32_t bit = owner - first_local;
+    const uint32_t bits = bit < 32 ? late.first() : bit < 64 ? late.second() : late.small();
+    return sums || (decides && (bits >> bit % 32 & 1) == 0);
   }
   EXPERTD_HD uint32_t form(int owner) const { return sums_for(owner) ? summed : unsummed; }
   /// Whether any owner's rows go behind a flag.
@@ -101,7 +115,7 @@ EXPERTD_HD void PostWeights(Context& c) {
     if (EXPERTD_RARELY(changed)) weight = WeightAfterAnyChange(c.team, i);
     if (!InRange32(expert, c.shape().experts) || !c.admitted()) return;
     const int reader = c.geometry.experts.rank_of(expert);
-    if (c.skips(reader)) return;
+    if (c.is_remote(reader) || c.skips(reader)) return;
     c.team.Put(c.inbox_to(reader)[c.inbox().routing + i],
                Packet::Make(c.state.step, BitCast<uint32_t>(weight)));
   });
@@ -115,6 +129,8 @@ EXPERTD_HD void FindLateOwners(Context& c, const HandleHeader& handle, Returns& 
   uint32_t* late = c.block.late;
   const uint64_t deadline = team.Now() + PatienceNs(returns.largest_batch, c.shape().hidden);
   ForEachHeaderPacket(c, [&](int owner, int packet) {
+    if (c.is_remote(owner)) return;
+    const uint32_t bit = owner - c.first_local();
     const auto came = [&](const Packet& theirs) {
       return theirs.is_of(c.state.step) && AreEqual(theirs, {HeaderPacket(c, handle, packet)});
     };
@@ -122,7 +138,7 @@ EXPERTD_HD void FindLateOwners(Context& c, const HandleHeader& handle, Returns& 
     while (!came({team.Get(c.inbox_from(owner)[packet])})) {
       // A rank is never late for itself, however slow its stores are.
       if (team.Now() >= deadline && owner != c.rank())
-        return void(BlockOr(late[owner / 32], uint32_t{1} << owner % 32));
+        return void(BlockOr(late[bit / 32], uint32_t{1} << bit % 32));
       team.Pause(0);
     }
   });
@@ -132,23 +148,23 @@ EXPERTD_HD void FindLateOwners(Context& c, const HandleHeader& handle, Returns& 
 }
 
 template <class Team>
-EXPERTD_COLD void PostBadHandle(Team team) {
+EXPERTD_COLD void PostBadHandle(Team team, bool remote) {
   auto c = ContextOf(team);
   HandleHeader handle;
   const Fault fault = OpenHandle(c, handle);
   ForEach(team, c.ranks(), [&](int owner) {
-    if (!c.skips(owner)) PostFault(c, owner, fault);
+    if (c.is_remote(owner) == remote && !c.skips(owner)) PostFault(c, owner, fault);
   });
 }
 
-/// Posts the headers and the openings. The closing block calls this after checking the handle.
+/// Posts the openings for the owners of this node, or for those that are `remote`. The closing
+/// block calls this after checking the handle and posting the headers.
 template <class Context>
-EXPERTD_HD void OpenReturns(Context& c, const HandleHeader& handle, Returns& returns) {
-  PostHeaders(c, handle);
+EXPERTD_HD void OpenReturns(Context& c, const HandleHeader& handle, Returns& returns, bool remote) {
   if (returns.decides) FindLateOwners(c, handle, returns);
-  if (EXPERTD_RARELY(c.dispatch < 0)) return PostBadHandle(c.team);
+  if (EXPERTD_RARELY(c.dispatch < 0)) return PostBadHandle(c.team, remote);
   ForEach(c.team, c.ranks(), [&](int owner) {
-    if (c.skips(owner)) return;
+    if (c.is_remote(owner) != remote || c.skips(owner)) return;
     PostOpening(
         c, owner,
         Opening::For(returns.form(owner), Min(EntriesFrom(c, owner), c.shape().max_tokens)));
@@ -158,7 +174,7 @@ EXPERTD_HD void OpenReturns(Context& c, const HandleHeader& handle, Returns& ret
 /// A single thread, as a team that can check a handle.
 struct OneThread {
   struct Block {
-    int32_t starts[kMaxNodeRanks + 1];
+    int32_t starts[kMaxLowLatencyRanks + 1];
   };
 
   EXPERTD_HD static int thread() { return 0; }
@@ -223,6 +239,13 @@ struct Return {
   typename Context::template PerId<int> rows;
   typename Context::template PerId<float> weights;
   bool has_weights;
+  /// The place of its first row in a message.
+  int packed;
+
+  /// The place of its first row at the owner.
+  EXPERTD_HD uint32_t place(const Context& c, bool sums) const {
+    return c.is_remote(owner) ? packed : sums ? token : token * c.geometry.unsummed_rows;
+  }
 
   /// Returns false if anything is out of range.
   EXPERTD_HD bool Plan(Context& c, const Returns& returns, const Entry<Context>& entry) {
@@ -243,6 +266,11 @@ struct Return {
       used &= c.team.IdsWhere(topk, [&](int k) { return (alike[k] & BitsBelow(k)) == 0; });
       if (PopCount(used) > c.geometry.unsummed_rows) return false;
     }
+    if (c.is_remote(owner)) {
+      const int index = entry.number - InHandle<int32_t>(c, HandleLayout::kStarts)[owner];
+      if (!InRange32(index, returns.largest_batch)) return false;
+      packed = c.by_token() ? index : Packing::Of(c, Packing::kSent).Before(owner, index * topk);
+    }
     return used != 0 && stray == 0 && InRange32(token, returns.largest_batch);
   }
 };
@@ -252,10 +280,15 @@ template <class Context>
 EXPERTD_HD void ReturnRowWeights(Context& c, const Return<Context>& to, int entry) {
   const int topk = c.shape().topk;
   const float* from = c.template buffer<float>(kXWeights);
+  const InboxLayout& inbox = c.inbox();
+  const uint32_t first =
+      c.is_remote(to.owner)
+          ? inbox.message_rows() + to.packed * inbox.row_stride + inbox.row_packets()
+          : inbox.row_weights + to.token * topk;
   c.team.ForIds(topk, [&](int k) {
     if (!c.team.OwnsId(k) || (!c.by_token() && to.rows[k] < 0)) return;
     const float weight = from[c.by_token() ? entry * topk + k : to.rows[k]];
-    c.team.Put(c.inbox_to(to.owner)[c.inbox().row_weights + to.token * topk + k],
+    c.team.Put(c.inbox_to(to.owner)[first + k],
                Packet::Make(c.state.step, BitCast<uint32_t>(weight)));
   });
 }
@@ -287,7 +320,7 @@ EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int f
   const auto places = [&](uint32_t row) {
     return c.rows_to(entry.owner, marked) + (row * stride + first);
   };
-  uint32_t row = entry.token * c.geometry.unsummed_rows;
+  uint32_t row = entry.place(c, false);
   typename Context::Eight parts[kCount];
   EXPERTD_ROLLED
   for (uint32_t ids = entry.used; ids != 0;) {
@@ -327,7 +360,7 @@ EXPERTD_HD bool ReturnUnits(Context& c, Return<Context>& entry, bool sums, int f
     });
   }
   if (!sums) return true;
-  Unit* const to = places(entry.token);
+  Unit* const to = places(entry.place(c, true));
   Unrolled<kCount>([&](int i) {
     if (i * kPieceUnits < left) PutComputed(c, to + i * kPieceUnits, parts[i].Rounded(), key);
   });
@@ -358,13 +391,14 @@ EXPERTD_HD bool KeepsOwnRows(const Context& c) {
 }
 
 /// Returns false if the entry is past the last one, or is out of range, which also sets `stray`.
+/// Its owner must be on another node if and only if it is `remote`.
 template <class Context>
 EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Context>& entry,
-                           const Turn& turn, bool& stray) {
+                           const Turn& turn, bool remote, bool& stray) {
   auto& team = c.team;
   Return<Context> to{entry.FindOwner(c)};
   if (to.owner == c.ranks() || !c.admitted()) return false;
-  if (EXPERTD_RARELY(!to.Plan(c, returns, entry))) {
+  if (EXPERTD_RARELY(c.is_remote(to.owner) != remote || !to.Plan(c, returns, entry))) {
     stray = true;
     return false;
   }
@@ -378,7 +412,9 @@ EXPERTD_HD bool ReturnSpan(Context& c, const Returns& returns, const Entry<Conte
   EXPERTD_ROLLED
   for (int run = begin; run < end && !done; run += step) {
     ForEachLane(team, [&](int lane) {
-      if (c.by_token()) return PushUnits(c, to.owner, to.form, entry.number, to.token, run + lane);
+      if (c.by_token()) {
+        return PushUnits(c, to.owner, to.form, entry.number, to.place(c, true), run + lane);
+      }
       EXPERTD_ROLLED
       while (!done && EXPERTD_RARELY(!ReturnUnits(c, to, returns.sums_for(to.owner), run + lane))) {
         done = !AwaitWeightsSlowly(team, to.owner, to.token, to.used);
@@ -413,24 +449,105 @@ EXPERTD_HD Packet AwaitDecision(Context& c) {
   return {c.block.decision};
 }
 
-/// Sends the rows. The closing block has opened the step, or is about to.
-template <class Context>
-EXPERTD_HD void SendCombine(Context& c, Returns& returns) {
+/// The entries of this node's owners, which are consecutive.
+struct LocalEntries {
+  int begin;
+  int end;
+
+  template <class Context>
+  EXPERTD_HD static LocalEntries Of(const Context& c) {
+    const int most = Min(c.geometry.entries, c.ranks() * c.shape().max_tokens);
+    if (!kSpansNodes<Context>) return {0, most};
+    const uint32_t* starts = InHandle<uint32_t>(c, HandleLayout::kStarts) + c.first_local();
+    const uint32_t begin = Min<uint32_t>(starts[0], most);
+    return {static_cast<int>(begin),
+            static_cast<int>(Min<uint32_t>(Max(starts[c.view.locals()], begin), most))};
+  }
+};
+
+/// Sends the entries number(0), number(1) and so on, below `end`. The first loads are under way
+/// while the block calls prepare(), which may complete `returns`.
+template <class Context, class Number, class Prepare>
+EXPERTD_HD void ReturnEntries(Context& c, const Returns& returns, bool remote, int end,
+                              Number number, Prepare prepare) {
   const Spans& spans = c.inbox().sent;
-  const int most = Min(c.geometry.entries, c.ranks() * c.shape().max_tokens);
   Turn turn = Turn::First(c.team, c.movers(c.by_token() || RoundsOnce(c) ? 1 : 2), spans);
-  auto entry = Entry<Context>::Load(c, turn.row);
-  if (returns.decides && c.admitted()) returns.late = AwaitDecision(c);
+  auto entry = Entry<Context>::Load(c, number(turn.row));
+  prepare();
   bool stray = false;
   EXPERTD_ROLLED
-  while (turn.row < most) {
+  while (entry.number < end) {
     const Turn next = turn.Next(spans);
-    const auto ahead = Entry<Context>::Load(c, next.row);
-    if (!ReturnSpan(c, returns, entry, turn, stray)) break;
+    const auto ahead = Entry<Context>::Load(c, number(next.row));
+    if (!ReturnSpan(c, returns, entry, turn, remote, stray)) break;
     turn = next;
     entry = ahead;
   }
   if (EXPERTD_RARELY(stray)) FailOnStrayEntry(c.team);
+}
+
+/// Notes in the Packing the distinct rows of each entry from another node. It ends in a barrier.
+template <class Context>
+EXPERTD_HD void PackEntries(Context& c, int largest_batch) {
+  const Packing packing = Packing::Of(c, Packing::kSent);
+  const int32_t* starts = InHandle<int32_t>(c, HandleLayout::kStarts);
+  const int topk = c.shape().topk;
+  ForEach(c.team, c.ranks() * largest_batch, [&](int i) {
+    const int index = c.geometry.by_ranks.Into(i);
+    const int owner = i - index * c.ranks();
+    const int64_t number = int64_t{starts[owner]} + index;
+    if (!c.is_remote(owner) || !InRange(number, Min(Max(starts[owner + 1], 0), c.geometry.entries)))
+      return;
+    const Received* ids = InHandle<Received>(c, c.geometry.handle.received) + number * topk;
+    uint32_t rest = 0;
+    EXPERTD_ROLLED
+    for (int first = 0; first < topk; first += 8) {
+      Unrolled<8>([&](int n) {
+        if (first + n < topk && ids[first + n].row >= 0) rest |= uint32_t{1} << (first + n);
+      });
+    }
+    // Only the number of an entry's bits matters.
+    EXPERTD_ROLLED
+    for (int rows = 0; rest != 0 && rows < c.geometry.unsummed_rows; ++rows) {
+      const int row = ids[LowestBit(rest)].row;
+      packing.Set(owner, index * topk + rows);
+      rest &= rest - 1;
+      EXPERTD_ROLLED
+      for (uint32_t later = rest; later != 0; later &= later - 1) {
+        if (ids[LowestBit(later)].row == row) rest &= ~(uint32_t{1} << LowestBit(later));
+      }
+    }
+  });
+  c.team.Sync();
+}
+
+/// Stages and puts the rows for the owners of other nodes.
+template <class Context>
+EXPERTD_HD void SendCombineMessages(Context& c, const HandleHeader& handle, Returns returns) {
+  if (c.closes()) OpenReturns(c, handle, returns, true);
+  const LocalEntries local = LocalEntries::Of(c);
+  const int largest = returns.largest_batch;
+  ReturnEntries(
+      c, returns, true, Min(c.geometry.entries, c.ranks() * c.shape().max_tokens),
+      [&](int index) { return index < local.begin ? index : index + (local.end - local.begin); },
+      [&] { c.by_token() ? void() : PackEntries(c, largest); });
+  PostMessages(c, [&](int owner) -> int {
+    const uint32_t* starts = InHandle<uint32_t>(c, HandleLayout::kStarts) + owner;
+    if (c.by_token()) return Min<uint32_t>(starts[1] - starts[0], largest);
+    return Packing::Of(c, Packing::kSent).Before(owner, largest * c.shape().topk);
+  });
+}
+
+/// Sends the rows for the owners of this node. The closing block has opened the step, or is about
+/// to.
+template <class Context>
+EXPERTD_HD void SendCombine(Context& c, Returns& returns) {
+  const LocalEntries local = LocalEntries::Of(c);
+  ReturnEntries(
+      c, returns, false, local.end, [&](int index) { return local.begin + index; },
+      [&] {
+        if (returns.decides && c.admitted()) returns.late = AwaitDecision(c);
+      });
   if (EXPERTD_RARELY(returns.needs_flag()) && c.admitted()) RaiseRowsFlags(c.team);
 }
 

@@ -18,6 +18,7 @@
 //   Eight                              FP32 sums of a unit's BF16 values: Add() and Rounded()
 //   low_latency_memory()               the block's Shared
 //   kQuickPolls                        how many polls come before a wait goes through Await()
+//   port                               only in a group that spans nodes: see WithPort
 //
 // Instruction fetch is a large part of these kernels' time, and a jump over unused code costs as
 // much as a load from L2. So each rare path is an EXPERTD_COLD function that takes little more than
@@ -27,6 +28,17 @@
 #include "kernels/protocol/dispatch.h"
 
 namespace expertd::low_latency {
+
+/// The team of a group that spans nodes. All other teams compile to no code for the network.
+template <class Team, class Port>
+struct WithPort : Team {
+  [[no_unique_address]] Port port;
+};
+
+template <class Context>
+constexpr bool kSpansNodes = requires(Context c) {
+  c.team.port;
+};
 
 /// A source plans so many tokens at a time, with a bit for each.
 constexpr int kTileWords = 4;
@@ -95,6 +107,9 @@ struct alignas(16) Term {
   static constexpr uint16_t kAdds = 4;
   /// Afterwards total += bf16(part), and part = 0.
   static constexpr uint16_t kCloses = 8;
+  /// Across nodes, what the flags above add to the total goes to the sum of a node first. Unless
+  /// this flag says that more of that node follows, total += bf16(node), and node = 0.
+  static constexpr uint16_t kStaysInNode = 16;
 
   Unit* row;
   float weight;
@@ -124,7 +139,7 @@ struct Shared {
   uint32_t answers;
   /// The complement of the index of the first id that is out of range, or 0.
   uint32_t first_bad;
-  /// A bit for each owner that a send half will not wait for.
+  /// A bit for each owner of this node that a send half will not wait for.
   uint32_t late[CeilDiv(kMaxNodeRanks, 32)];
 
   uint64_t finished;
@@ -137,14 +152,16 @@ struct Shared {
   Fault fault;
   RecordStart record;
   Agreement agreement;
-  Source sources[kMaxNodeRanks];
+  Source sources[kMaxLowLatencyRanks];
   /// Combine: LaneControl::late, once it has come.
   Unit decision;
   /// Combine: the first entry of each owner.
-  int32_t starts[kMaxNodeRanks + 1];
+  int32_t starts[kMaxLowLatencyRanks + 1];
+  /// Combine across nodes: for each source, the node whose sum takes its part.
+  uint8_t nodes[kMaxLowLatencyRanks];
 
   union alignas(16) {
-    /// Dispatch: the tables of Tables.
+    /// Dispatch: the tables of Tables. Across nodes, Packings lie behind those or behind `terms`.
     uint32_t words[(kTileWords + 5) * (kMaxExperts + 8) + 2 * kMaxNodeRanks];
     /// Combine: topk + kBiases for each warp.
     Term terms[kLowLatencyWarps * (kMaxTopk + kBiases)];
@@ -171,22 +188,33 @@ struct Shared {
     }
   };
 
+  /// The units of `words` that come before any Packing.
+  EXPERTD_HD static int own_units(Op op, int topk, const InboxLayout& inbox, int ranks) {
+    return op == Op::kCombine ? kLowLatencyWarps * (topk + kBiases)
+                              : CeilDiv(Tables::For(inbox, ranks).end, 4);
+  }
+  /// A combine has one for what it sends, and one for what it receives.
+  EXPERTD_HD static int packings(Op op) { return op == Op::kCombine ? 2 : 1; }
+
   static size_t bytes(const View& view, const Command& command, const Geometry& geometry) {
-    const size_t used = command.op == Op::kCombine
-                            ? kLowLatencyWarps * sizeof(Term) * (command.shape.topk + kBiases)
-                            : Tables::For(geometry.inbox, view.ranks()).end * sizeof(uint32_t);
-    return offsetof(Shared, words) + AlignUp(used, sizeof(Unit));
+    const int units = own_units(command.op, command.shape.topk, geometry.inbox, view.ranks()) +
+                      packings(command.op) * view.ranks() * geometry.inbox.packing_units;
+    return offsetof(Shared, words) + units * sizeof(Unit);
   }
 
   /// What any command of a group of so many ranks needs.
-  static size_t max_bytes(int ranks) {
+  static size_t max_bytes(int ranks, bool spans_nodes) {
     InboxLayout inbox{};
     inbox.columns = CeilDiv(kMaxExperts, ranks) + 1;
     inbox.max_columns = static_cast<int32_t>(AlignUp(inbox.columns, 8));
-    const size_t used = Max(Tables::For(inbox, ranks).end * sizeof(uint32_t), sizeof terms);
-    return offsetof(Shared, words) + AlignUp(used, sizeof(Unit));
+    const auto used = [&](Op op) {
+      return own_units(op, kMaxTopk, inbox, ranks) * sizeof(Unit) +
+             (spans_nodes ? packings(op) * kMaxLowLatencyIds / 8 : 0);
+    };
+    return offsetof(Shared, words) + Max(used(Op::kDispatch), used(Op::kCombine));
   }
 };
+static_assert(sizeof(Term) == sizeof(Unit));
 
 template <class T>
 EXPERTD_HD T* AtAddress(uint64_t address) {
@@ -247,6 +275,8 @@ struct Context : ThreadContext<Team, Shared> {
   EXPERTD_HD bool starts() const { return command.starts != 0; }
   /// Whether the command may wait for peers before it has sent all.
   EXPERTD_HD bool fused() const { return Base::receives() && !starts(); }
+  EXPERTD_HD bool is_remote(int other) const { return kSpansNodes<Base> && !view.is_local(other); }
+  EXPERTD_HD int first_local() const { return kSpansNodes<Base> ? view.first_local() : 0; }
   EXPERTD_HD const InboxLayout& inbox() const { return geometry.inbox; }
   EXPERTD_HD LaneControl& control() const { return *AtAddress<LaneControl>(inbox().control); }
   EXPERTD_HD LaneControl& lane(uint32_t of) const {
@@ -284,23 +314,39 @@ struct Context : ThreadContext<Team, Shared> {
     return rows <= inbox().marked_rows && command.in_place == 0;
   }
 
+  // For a rank of another node, a message stands in for the inbox. See across_nodes.h.
+
   EXPERTD_HD Unit* inbox_to(uint32_t reader) const {
+    if (is_remote(reader)) return message_in_slot(1 - parity(), reader);
     return AtAddress<Unit>(inbox().to + parity() * inbox().parity_bytes +
                            reader * view.window_bytes);
   }
   EXPERTD_HD Unit* inbox_from(uint32_t source) const {
+    if (is_remote(source)) return message_in_slot(parity(), source);
     return AtAddress<Unit>(inbox().from +
                            (parity() * inbox().parity_bytes + source * inbox().bytes));
   }
+  EXPERTD_HD std::byte* slot_to(int reader) const {
+    if (!is_remote(reader)) return Base::slot_to(reader);
+    return reinterpret_cast<std::byte*>(inbox_to(reader)) - kHeaderBytes;
+  }
   /// The first of the rows that this rank writes for `reader`.
   EXPERTD_HD Unit* rows_to(uint32_t reader, bool marked) const {
+    if (is_remote(reader)) return inbox_to(reader) + inbox().message_rows();
     const uint64_t slot = inbox().to_slot + parity() * inbox().slot_parity_bytes;
-    const auto rows = reinterpret_cast<uint64_t>(inbox_to(0) + inbox().marked);
+    const uint64_t rows =
+        inbox().to + parity() * inbox().parity_bytes + inbox().marked * sizeof(Unit);
     return AtAddress<Unit>((marked ? rows : slot) + reader * view.window_bytes);
   }
   /// The units from a marked unit of `source` to its twin in the slot.
   EXPERTD_HD int64_t to_twin(int source) const {
     return inbox().to_twin + (parity() * Base::ranks() + source) * inbox().twin_step;
+  }
+
+ private:
+  EXPERTD_HD Unit* message_in_slot(uint32_t of_parity, uint32_t peer) const {
+    return AtAddress<Unit>(inbox().from_slot + of_parity * inbox().slot_parity_bytes +
+                           peer * view.layout.slot_bytes);
   }
 };
 

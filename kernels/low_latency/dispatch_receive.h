@@ -54,8 +54,10 @@ EXPERTD_HD void AwaitTotals(Context& c, const Totals& totals, bool replays) {
     uint64_t word = 0;
     Packet packet{};
     const bool came = PollBriefly(team, [&] {
-      word = LoadRelaxed(c.opening(source));
-      packet = {team.Get(*at)};
+      word = LoadOpening(c, source);
+      if (!c.is_remote(source) || (IsOpen(c, word) && Opening::In(word).has(Form::kPresent))) {
+        packet = {team.Get(*at)};
+      }
       return IsOpen(c, word) && (word >= kMaskedFlag || packet.is_of(c.state.step));
     });
     Opening opening = Opening::In(word);
@@ -103,14 +105,26 @@ struct Places {
   /// Each id's row in the whole layout, or -1 if it has none.
   typename Context::template PerId<int> rows;
   typename Context::template PerId<Choice> choices;
+  typename Context::template PerId<int> tokens;
 
-  /// Waits for the token's routing, and returns whether its row comes here. A row that has no
-  /// place, for lack of capacity, must still be taken from the inbox.
-  EXPERTD_HD bool Await(Context& c, const Totals& totals, int source, int token) {
+  /// Waits for the routing of a source's row, whose `index` is its token, or in a message its
+  /// entry. Returns whether the row comes here. A row that has no place, for lack of capacity, must
+  /// still be taken from the inbox.
+  EXPERTD_HD bool Await(Context& c, const Totals& totals, int source, int index) {
     const int topk = c.shape().topk;
+    const InboxLayout& inbox = c.inbox();
+    const uint32_t packets =
+        c.is_remote(source) ? inbox.message_rows() + index * inbox.row_stride + inbox.row_packets()
+                            : inbox.routing + index * topk;
     c.team.ForIds(topk, [&](int k) {
-      const Unit* packet = c.inbox_from(source) + (c.inbox().routing + token * topk + k);
-      const Choice choice = choices[k] = Choice::Unpack(AwaitPacket(c, source, packet));
+      Choice choice = Choice::Unpack(AwaitPacket(c, source, c.inbox_from(source) + (packets + k)));
+      tokens[k] = index;
+      if (c.is_remote(source) && choice.entry >= 0) {
+        tokens[k] = choice.entry;
+        choice.entry = index;
+        if (EXPERTD_RARELY(tokens[k] >= c.block.sources[source].count)) NoteUnsound(c, source);
+      }
+      choices[k] = choice;
       const bool leads = c.by_token() ? k == 0 && choice.entry >= 0 : choice.expert >= 0;
       const int column =
           c.by_token() ? totals.experts : Min<uint32_t>(choice.expert, totals.experts);
@@ -152,7 +166,7 @@ EXPERTD_HD void DeliverRowWeights(Context& c, const Places<Context>& places) {
 
 /// Writes a token's routing to the handle and to the optional outputs.
 template <class Context>
-EXPERTD_HD void DeliverRouting(Context& c, const Totals& totals, int source, int token,
+EXPERTD_HD void DeliverRouting(Context& c, const Totals& totals, int source,
                                const Places<Context>& places) {
   const Command& command = c.command;
   const uint64_t received = c.geometry.handle.received;
@@ -166,6 +180,7 @@ EXPERTD_HD void DeliverRouting(Context& c, const Totals& totals, int source, int
     }
     const int index = static_cast<int>(entry) * c.shape().topk + k;
     const int row = places.rows[k];
+    const int token = places.tokens[k];
     if (row >= 0 && command.buffers[kOutTokens] != 0) {
       // Two ids that name one expert lead to one row.
       StoreAlike(c.template buffer<int32_t>(kOutTokens)[row], token);
@@ -253,16 +268,17 @@ EXPERTD_HD Run<kCount> TakeRun(Context& c, int source, bool marked, Unit* at, in
   return run;
 }
 
-/// Delivers a span of a source's token, if its routing says that it comes here. The first span of
+/// Delivers a span of a source's row, if its routing says that it comes here. The first span of
 /// its scales delivers that routing too.
 template <class Context>
-EXPERTD_HD void DeliverSpan(Context& c, const Totals& totals, int source, int token,
+EXPERTD_HD void DeliverSpan(Context& c, const Totals& totals, int source, int index,
                             const Stretch& span) {
   constexpr int kCount = RunPieces::kDeliver;
   const Source from = c.block.sources[source];
   Places<Context> places{};
-  if (token >= from.count || !places.Await(c, totals, source, token)) return;
-  Unit* const row = from.rows + token * c.inbox().row_stride;
+  if (c.is_remote(source) && index >= static_cast<int>(totals.from(source, totals.experts))) return;
+  if (index >= from.count || !places.Await(c, totals, source, index)) return;
+  Unit* const row = from.rows + index * c.inbox().row_stride;
   EXPERTD_ROLLED
   for (int begin = span.begin; begin < span.end; begin += kCount * kPieceUnits) {
     ForEachLane(c.team, [&](int lane) {
@@ -272,7 +288,7 @@ EXPERTD_HD void DeliverSpan(Context& c, const Totals& totals, int source, int to
       DeliverScales(c, run.units[0], span.scales * kPieceUnits + lane, places);
     });
   }
-  if (span.scales == 0) DeliverRouting(c, totals, source, token, places);
+  if (span.scales == 0) DeliverRouting(c, totals, source, places);
 }
 
 /// Writes the counts and the handle's header early. Recover() overwrites them if any block fails.
@@ -300,8 +316,8 @@ EXPERTD_HD void ReceiveDispatch(Context& c, bool replays) {
   EXPERTD_ROLLED
   for (Turn turn = Turn::First(c.team, c.movers(1), spans); turn.row < rows;
        turn = turn.Next(spans)) {
-    const int token = c.geometry.by_ranks.Into(turn.row);
-    DeliverSpan(c, totals, turn.row - token * c.ranks(), token,
+    const int index = c.geometry.by_ranks.Into(turn.row);
+    DeliverSpan(c, totals, turn.row - index * c.ranks(), index,
                 Stretch::Of(turn, spans, c.inbox()));
   }
   if (ByExpert(c)) return;

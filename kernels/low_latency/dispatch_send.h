@@ -10,6 +10,7 @@ namespace expertd::low_latency {
 /// What one id of a token means to a reader, as it travels in a packet. All zeros lead nowhere.
 struct Choice {
   /// The token's number among the source's entries at the reader, or -1 if it does not go there.
+  /// In a message the row's place says that, and this is the token instead.
   int entry;
   /// Local to the reader, or -1.
   int expert;
@@ -105,11 +106,17 @@ EXPERTD_HD void PostTile(Context& c, const Tile& tile, const TileOfReader& of) {
     const bool here = id >= of.first_expert && id < of.first_expert + of.experts;
     const int expert = here ? id - of.first_expert : -1;
     const int entry = tile.Before(token, of.experts);
-    const Choice choice{tile.Has(token, of.experts) ? entry : -1, expert,
-                        c.by_token() ? 0 : tile.Before(token, Max(expert, 0)),
-                        weights != nullptr ? weights[index] : 0.0F};
-    if (of.posts)
+    Choice choice{tile.Has(token, of.experts) ? entry : -1, expert,
+                  c.by_token() ? 0 : tile.Before(token, Max(expert, 0)),
+                  weights != nullptr ? weights[index] : 0.0F};
+    if (of.posts && !c.is_remote(of.reader)) {
       c.team.Put(c.inbox_to(of.reader)[c.inbox().routing + index], choice.Pack(c.state.step));
+    } else if (of.posts && choice.entry >= 0) {
+      Unit* const row = c.rows_to(of.reader, false) + entry * c.inbox().row_stride;
+      choice.entry = c.geometry.by_topk.Into(index);
+      c.team.Put(row[c.inbox().row_packets() + i - token * c.shape().topk],
+                 choice.Pack(c.state.step));
+    }
     if (here || (of.reader == c.rank() && !InRange32(id, c.shape().experts))) {
       InHandle<Sent>(c, c.geometry.handle.sent)[index] = here ? Sent{id, entry} : Sent{-1, -1};
     }
@@ -171,6 +178,18 @@ EXPERTD_HD void PostRouting(Context& c, int reader, uint32_t form) {
   PostOpening(c, reader, Opening::For(form, c.command.tokens));
 }
 
+/// Notes in the Packing which tokens go to each rank of other nodes. It ends in a barrier.
+template <class Context>
+EXPERTD_HD void PackTokens(Context& c) {
+  const Packing packing = Packing::Of(c, Packing::kSent);
+  ForEach(c.team, c.command.tokens * c.shape().topk, [&](int i) {
+    const int id = LoadId32(c, i);
+    if (!InRange32(id, c.shape().experts)) return;
+    packing.Set(c.geometry.experts.rank_of(id), c.geometry.by_topk.Into(i));
+  });
+  c.team.Sync();
+}
+
 /// The ranks that have any of a token's experts.
 template <class Context>
 struct Readers {
@@ -179,6 +198,8 @@ struct Readers {
   typename Context::template PerId<int> ranks;
   /// A bit for the first id that names each rank.
   uint32_t firsts;
+  /// Across nodes: the row's place at each id's rank.
+  typename Context::template PerId<int> places;
 
   EXPERTD_HD void Load(Context& c, int token) {
     const int words = c.command.id_type == IdType::kInt64 ? 2 : 1;
@@ -187,12 +208,15 @@ struct Readers {
     });
   }
 
-  EXPERTD_HD void Find(Context& c, uint32_t form) {
+  EXPERTD_HD void Find(Context& c, uint32_t form, int token) {
     const int topk = c.shape().topk;
     c.team.ForIds(topk, [&](int k) {
       const bool named = InRange32(ranks[k], c.shape().experts);
       const int rank = c.geometry.experts.rank_of(named ? ranks[k] : 0);
       ranks[k] = !named ? -1 : (form & Form::kInOutbox) != 0 ? c.rank() : rank;
+      if constexpr (kSpansNodes<Context>) {
+        places[k] = c.is_remote(rank) ? Packing::Of(c, Packing::kSent).Before(rank, token) : token;
+      }
     });
     const auto alike = c.team.IdsAlike(topk, ranks);
     firsts = c.team.IdsWhere(topk, [&](int k) {
@@ -200,15 +224,23 @@ struct Readers {
     });
   }
 
-  /// Calls send(to) for each reader, with the place there of a `unit` of the token's row.
+  /// Calls send(to, key) for each reader, with the place there of a `unit` of the token's row, and
+  /// the key of PutComputed().
   template <class Send>
   EXPERTD_HD void ForEach(Context& c, uint32_t form, int token, int unit, Send send) const {
-    Unit* const to =
-        c.rows_to(0, (form & Form::kMarked) != 0) + (token * c.inbox().row_stride + unit);
+    const bool marked = (form & Form::kMarked) != 0;
+    const uint32_t key = marked ? kMarkKey : 0;
+    Unit* const to = c.rows_to(0, marked) + (token * c.inbox().row_stride + unit);
     EXPERTD_ROLLED
     for (uint32_t rest = firsts; rest != 0; rest &= rest - 1) {
       const uint32_t reader = ranks.Of(LowestBit(rest));
-      send(AtAddress<Unit>(reinterpret_cast<uint64_t>(to) + reader * c.view.window_bytes));
+      if constexpr (kSpansNodes<Context>) {
+        const int place = places.Of(LowestBit(rest));
+        send(c.rows_to(reader, marked) + (place * c.inbox().row_stride + unit),
+             c.is_remote(reader) ? 0 : key);
+      } else {
+        send(AtAddress<Unit>(reinterpret_cast<uint64_t>(to) + reader * c.view.window_bytes), key);
+      }
     }
   }
 };
@@ -221,7 +253,6 @@ EXPERTD_HD void CastAndSend(Context& c, uint32_t form, const Turn& turn) {
   auto& team = c.team;
   const int token = turn.row;
   const std::byte* row = c.buffer(kX) + int64_t{token} * c.geometry.x_stride;
-  const uint32_t key = (form & Form::kMarked) != 0 ? kMarkKey : 0;
   const int units = c.inbox().value_units;
   const int begin = turn.first(c.inbox().sent);
   const int end = turn.end(c.inbox().sent, units);
@@ -237,11 +268,11 @@ EXPERTD_HD void CastAndSend(Context& c, uint32_t form, const Turn& turn) {
       Unrolled<kCount>([&](int i) {
         loaded[i] = team.LoadToCast(row, first + i * kPieceUnits, c.shape().hidden);
       });
-      if (run == begin && lane == team.lane_id()) readers.Find(c, form);
+      if (run == begin && lane == team.lane_id()) readers.Find(c, form, token);
       Unrolled<kCount>([&](int i) {
         casts[i] = team.CastUnit(loaded[i], c.shape().format == Format::kCastFp8Pow2);
       });
-      readers.ForEach(c, form, token, first, [&](Unit* to) {
+      readers.ForEach(c, form, token, first, [&](Unit* to, uint32_t key) {
         Unrolled<kCount>([&](int i) {
           if (first + i * kPieceUnits >= units) return;
           PutComputed(c, to + i * kPieceUnits, casts[i].values, key);
@@ -292,7 +323,6 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
   const Geometry& g = c.geometry;
   const int token = turn.row;
   const std::byte* row = c.buffer(kX) + int64_t{token} * g.x_stride;
-  const uint32_t key = (form & Form::kMarked) != 0 ? kMarkKey : 0;
   const Stretch span = Stretch::Of(turn, c.inbox().sent, c.inbox());
   const bool odd = HasOddRows(c) || c.command.x_stride % 16 != 0;
   Readers<Context> readers{};
@@ -315,8 +345,8 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
                                      : c.team.Load(row + (first + offset) * sizeof(Unit));
         });
       }
-      if (run == span.begin && lane == c.team.lane_id()) readers.Find(c, form);
-      readers.ForEach(c, form, token, first, [&](Unit* to) {
+      if (run == span.begin && lane == c.team.lane_id()) readers.Find(c, form, token);
+      readers.ForEach(c, form, token, first, [&](Unit* to, uint32_t key) {
         loaded.ForEach([&](int offset, Unit& unit) { PutOpaque(c, to + offset, unit, key); });
       });
     });
@@ -329,7 +359,7 @@ template <class Team>
 EXPERTD_COLD void RaiseRowsFlags(Team team) {
   auto c = ContextOf(team);
   AnnounceOnce(c, [&](int reader) {
-    if (LoadRevocation(c.view)) return;
+    if (c.is_remote(reader) || LoadRevocation(c.view)) return;
     team.Announce(c.lane(reader).flags[c.parity()][c.rank()], FlagAfterRows(c.state.step));
   });
 }
@@ -340,10 +370,13 @@ EXPERTD_HD void SendDispatch(Context& c) {
   const Spans& spans = c.inbox().sent;
   const int tokens = c.command.tokens;
   // A batch too large for the inbox is written once, to the outbox, and pulled. The expert layout
-  // pushes instead, so that its rows travel before a receive hook is called.
+  // pushes instead, so that its rows travel before a receive hook is called. So does a group that
+  // spans nodes, whose next step may use the outbox while neighbours would still pull from it.
+  const bool pushes = ByExpert(c) || kSpansNodes<Context>;
   const uint32_t form = Form::kPresent | (c.may_mark(tokens) ? Form::kMarked
-                                          : ByExpert(c)      ? 0
+                                          : pushes           ? 0
                                                              : Form::kInOutbox);
+  if constexpr (kSpansNodes<Context>) PackTokens(c);
   // The last blocks plan for the readers. The closing block plans only if the others are too few.
   const int first_reader = c.closes() ? team.blocks() - 1 : team.blocks() - 2 - team.block();
   EXPERTD_ROLLED
@@ -358,6 +391,10 @@ EXPERTD_HD void SendDispatch(Context& c) {
   } else {
     EXPERTD_ROLLED
     for (; turn.row < tokens; turn = turn.Next(spans)) CopyAndSend(c, form, turn);
+  }
+  if constexpr (kSpansNodes<Context>) {
+    const Packing packing = Packing::Of(c, Packing::kSent);
+    if (c.admitted()) PostMessages(c, [&](int reader) { return packing.Before(reader, tokens); });
   }
   if (EXPERTD_RARELY((form & Form::kMarked) == 0) && c.admitted()) RaiseRowsFlags(team);
 }

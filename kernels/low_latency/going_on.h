@@ -22,8 +22,7 @@ constexpr uint64_t kPatienceForPeersNs = 15'000;
 template <class Context>
 EXPERTD_HD bool SeesOpenings(Context& c) {
   bool open = true;
-  ForEach(c.team, c.ranks(),
-          [&](int source) { open &= IsOpen(c, LoadRelaxed(c.opening(source))); });
+  ForEach(c.team, c.ranks(), [&](int source) { open &= IsOpen(c, LoadOpening(c, source)); });
   return open;
 }
 
@@ -42,7 +41,7 @@ EXPERTD_COLD bool SettleImpatience(Team team) {
     bool open = true;
     EXPERTD_ROLLED
     for (int source = 0; open && source < c.ranks(); ++source) {
-      open = IsOpen(c, LoadRelaxed(c.opening(source)));
+      open = IsOpen(c, LoadOpening(c, source));
     }
     count = LoadRelaxed<Scope::kGpu>(word);
     goes_on = open && count != all && Replace<Scope::kGpu>(word, count, count - 1);

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "kernels/low_latency/sources.h"
-#include "kernels/protocol/publication.h"
 
 namespace expertd::low_latency {
 
@@ -48,8 +47,8 @@ EXPERTD_HD void PostHeaders(Context& c, const HandleHeader& handle) {
 template <class Context>
 EXPERTD_HD void PostFault(Context& c, int reader, const Fault& fault) {
   if (LoadRevocation(c.view)) return;
-  WriteHeader(c, reader, {Where::kInbox}, fault);
-  PostOpening(c, reader, {});
+  WriteInboxHeader(c, reader, {}, fault);
+  if (!c.is_remote(reader)) PostOpening(c, reader, {});
 }
 
 EXPERTD_HD bool AreEqual(const Packet& a, const Packet& b) {
@@ -93,10 +92,40 @@ EXPERTD_COLD void CheckHeaderSlowly(Team team, int source, int packet, Packet ou
   BlockOr(c.block.trouble, Trouble::kDisagreed);
 }
 
+/// CheckHeaders() for a rank of another node, whose packets come all at once. One thread does it,
+/// so that few poll the signals.
+template <class Context>
+EXPERTD_HD void CheckMessageHeader(Context& c, const HandleHeader& handle, int source) {
+  const uint64_t began = c.team.Now();
+  const uint64_t word = LoadOpening(c, source);
+  Opening opening = Opening::In(word);
+  if (!IsOpen(c, word)) {
+    opening = AwaitOpening(c, source);
+    Accumulate(c.view.control(c.rank()).waited_ns[source], c.team.Now() - began);
+  }
+  if (EXPERTD_RARELY(!opening.has(Form::kPresent))) return;
+  Packet theirs[kAgreementPackets + 1];
+  Unrolled<kAgreementPackets + 1>(
+      [&](int i) { theirs[i] = {c.team.Get(c.inbox_from(source)[i])}; });
+  bool equal = true;
+  Unrolled<kAgreementPackets + 1>(
+      [&](int i) { equal &= AreEqual(theirs[i], {HeaderPacket(c, handle, i)}); });
+  EXPERTD_ROLLED
+  for (int i = 0; EXPERTD_RARELY(!equal) && i <= kAgreementPackets; ++i) {
+    CheckHeaderSlowly(c.team, source, i, {HeaderPacket(c, handle, i)});
+  }
+}
+
 /// Waits for every rank's header, notes those that disagree, and counts the time that each took.
 template <class Context>
 EXPERTD_HD void CheckHeaders(Context& c, const HandleHeader& handle) {
+  if constexpr (kSpansNodes<Context>) {
+    ForEach(c.team, c.ranks(), [&](int source) {
+      if (c.is_remote(source)) CheckMessageHeader(c, handle, source);
+    });
+  }
   ForEachHeaderPacket(c, [&](int source, int packet) {
+    if (c.is_remote(source)) return;
     const Packet ours{HeaderPacket(c, handle, packet)};
     const uint64_t began = c.team.Now();
     Packet theirs;

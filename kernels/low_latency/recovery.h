@@ -14,18 +14,66 @@ struct Alone : Team {
   EXPERTD_HD static int blocks() { return 1; }
 };
 
+/// Whether the Header of `source` for this step is in its slot. The source is not masked.
+template <class Context>
+EXPERTD_HD bool HasHeader(const Context& c, int source) {
+  if constexpr (kSpansNodes<Context>) {
+    // The signal may be that of the next step, from a source that has not failed this one.
+    return HasSignalled(c, source) && At<Header>(c.slot_from(source), 0)->step == Stamp(c);
+  } else {
+    return HasPublished(c, source);
+  }
+}
+
+/// Tells the ranks of this node that its Header is there, as the group's other protocol does.
+template <class Context>
+EXPERTD_HD void AnnounceHeaders(Context& c) {
+  if constexpr (kSpansNodes<Context>) {
+    AnnounceOnce(c, [&](int reader) {
+      if (!c.view.is_local(reader)) return;
+      Deliver(c.team, c.team.port, c.view, {c.command.lane, reader}, Signal::kControlMessage,
+              MessageSignal(c));
+    });
+  } else {
+    RaiseFlagsTo(c, FlagAfter(c.state.step));
+  }
+}
+
+/// Does a relay's duty for the sources that have taken the relay protocol: awaits their node
+/// batches, which must not land on a later step, and passes the signals on to the node.
+template <class Context>
+EXPERTD_HD bool AwaitNodeBatches(Context& c) {
+  return AwaitRanks(c, [&](int source) {
+    if (c.view.is_local(source) || c.lacks(source) || !HasHeader(c, source)) return true;
+    const ControlMessage& control_message = *At<ControlMessage>(c.slot_from(source), 0);
+    const int chunks = control_message.chunks.through(kMaxChunks - 1);
+    if (chunks == 0 || control_message.relay != c.rank()) return true;
+    const uint64_t landed = SignalAt(c.state.step, chunks);
+    if (LoadSignal(c.team.port, c.view, c.command.lane, Signal::kNodeBatch, source) < landed) {
+      return false;
+    }
+    StoreRelease(c.view.control(c.rank()).relay[c.command.lane].landed[source], landed);
+    return true;
+  });
+}
+
 /// Waits until no source has data of this step in flight. Each source has then either failed the
 /// step too, or begun the next step because it had masked the faulty rank and saw no fault.
 template <class Context>
 EXPERTD_HD bool AwaitSilence(Context& c) {
   const LaneControl& lane = c.lane(c.rank());
   const uint64_t next = c.state.step + 1;
-  return AwaitRanks(c, [&](int source) {
+  const bool silent = AwaitRanks(c, [&](int source) {
+    if constexpr (kSpansNodes<Context>) {
+      if (HasSignalled(c, source)) return true;
+    }
     return HasPublished(c, source) ||
            LoadAcquire(lane.openings[next % kDepth][source]) >= Opening::WordOf(next) ||
            LoadAcquire(lane.flags[next % kDepth][source]) >= FlagAfter(next) ||
            LoadAcquire(lane.weight_flags[source]) > next;
   });
+  if constexpr (kSpansNodes<Context>) return silent && AwaitNodeBatches(c);
+  return silent;
 }
 
 /// Finds in the Headers why the step has failed.
@@ -36,27 +84,28 @@ EXPERTD_HD void FailAsHeadersSay(Context& c) {
   for (int source = 0; source < c.ranks(); ++source) {
     const Header& header = *At<Header>(c.slot_from(source), 0);
     if (c.lacks(source)) absent = source;
-    if (c.lacks(source) || LoadAcquire(c.flag_from(source)) < FlagAfter(c.state.step)) continue;
+    if (c.lacks(source) || !HasHeader(c, source)) continue;
     if (const Fault fault = FaultInHeader(c, source, header)) return c.Fail(fault);
   }
   absent >= 0 ? c.Fail({Cause::kPeerMasked, absent}) : FailCorrupt(c, c.rank());
 }
 
-/// Fails a step as the high-throughput protocol does, with a Header and a flag, so that ranks of
-/// both protocols hear the same reason and stay in step. Then it empties the inboxes.
+/// Fails a step as the group's other protocol does, with a Header and a flag or signal, so that
+/// ranks of both hear the same reason and stay in step. Then it empties the inboxes.
 template <class Context>
 EXPERTD_HD void FailStep(Context& c) {
   auto& team = c.team;
   HandleHeader handle;
   const Fault fault = c.op() == Op::kCombine ? OpenHandle(c, handle) : Fault{};
-  // A rank that opened the step with a fault has already written its Headers.
+  // A rank that opened the step with a fault has already written its Headers, and every message has
+  // had one.
   const uint64_t own = LoadRelaxed(c.lane(c.rank()).openings[c.state.step % kDepth][c.rank()]);
   if ((own & Form::kPresent) != 0) {
     ForEach(team, c.ranks(), [&](int reader) {
-      if (!c.lacks(reader)) WriteHeader(c, reader, {Where::kInbox}, fault);
+      if (c.view.is_local(reader) && !c.lacks(reader)) WriteInboxHeader(c, reader, {}, fault);
     });
   }
-  RaiseFlagsTo(c, FlagAfter(c.state.step));
+  AnnounceHeaders(c);
   if (!AwaitSilence(c)) return;
   if (team.thread() == 0) FailAsHeadersSay(c);
   ForEach(team, c.ranks(), [&](int source) {
@@ -66,7 +115,8 @@ EXPERTD_HD void FailStep(Context& c) {
     }
   });
   EXPERTD_ROLLED
-  for (int source = 0; source < c.ranks(); ++source) ClearMarkedRows(c, source);
+  for (int source = c.view.first_local(); c.view.is_local(source); ++source)
+    ClearMarkedRows(c, source);
 }
 
 /// Receives the step again without the dropped sources. The first pass has taken every unit of the

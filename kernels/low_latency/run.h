@@ -1,4 +1,4 @@
-// The low-latency protocol: dispatch and combine on one node, for decode.
+// The low-latency protocol: dispatch and combine for decode.
 // Geometry::ChoosesLowLatency() says which commands take it.
 //
 // Everything that crosses to another rank carries the proof of its own arrival (arrival.h), so an
@@ -16,7 +16,8 @@
 // credit with which its peers write the same inboxes again in step n + 2.
 //
 // A batch that its inbox does not hold goes through the slot, behind a flag. Each source chooses
-// for itself, and its opening says which way. recovery.h handles a step that goes wrong.
+// for itself, and its opening says which way. Ranks of other nodes get their part as one
+// put (across_nodes.h). recovery.h handles a step that goes wrong.
 #pragma once
 
 #include "kernels/low_latency/going_on.h"
@@ -38,6 +39,7 @@ EXPERTD_HD void Prepare(Team& team, const Call& call, Shared& shared) {
   Context<Team> c{{team, call.view, call.known, call.geometry, shared, {}}, call.masks, false};
   ForEach(team, kWords, [&](int word) { reinterpret_cast<uint32_t*>(&shared)[word] = 0; });
   if (c.op() == Op::kDispatch) ClearTables(c);
+  if constexpr (kSpansNodes<Context<Team>>) ClearPackings(c);
   if (team.thread() == team.threads() - 1) {
     shared.view = &call.view;
     shared.command = &call.command;
@@ -243,7 +245,13 @@ EXPERTD_HD bool RunCombine(Context& c) {
   HandleHeader handle;
   if (c.closes()) {
     OpenHandle(c, handle);
-    if (c.sends() && c.admitted()) OpenReturns(c, handle, returns);
+    if (c.sends() && c.admitted()) PostHeaders(c, handle);
+  }
+  if constexpr (kSpansNodes<Context>) {
+    if (c.sends() && c.admitted()) SendCombineMessages(c, handle, returns.InMessages(c));
+  }
+  if (c.closes()) {
+    if (c.sends() && c.admitted()) OpenReturns(c, handle, returns, false);
     LoadForClosing(c);
     if (c.fused() && c.admitted()) CheckHeaders(c, handle);
   }
@@ -256,6 +264,15 @@ EXPERTD_HD bool RunCombine(Context& c) {
   return true;
 }
 
+/// Tells the hosts that this rank has heard from all others, so that a peer which still waits for
+/// it has a bad link.
+template <class Context>
+EXPERTD_HD void PostFinished(const Context& c) {
+  if (!c.receives() || !c.admitted() || BlockLoad(c.block.fault_claimed) != 0) return;
+  StoreRelaxed(c.view.board->lanes[c.command.lane].finished,
+               PackProgress(c.op(), c.state.sequence));
+}
+
 template <Op kOp, class Context>
 EXPERTD_HD void End(Context& c) {
   auto& team = c.team;
@@ -263,6 +280,7 @@ EXPERTD_HD void End(Context& c) {
   team.Sync();
   // A step that has gone wrong still waits for peers, in Recover().
   if (!EXPERTD_RARELY(c.closes() && BlockLoad(c.block.trouble) != 0)) team.NearsEnd();
+  if (kSpansNodes<Context> && c.closes() && team.thread() == 0) PostFinished(c);
   if (team.thread() == team.threads() - 1) CountFinished(c);
   if (c.closes()) Close<kOp>(c);
 }

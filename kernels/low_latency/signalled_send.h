@@ -146,7 +146,10 @@ EXPERTD_HD void ExecuteSignalled(Team& team, const Call& call, const RowSignals&
   HandleHeader handle;
   OpenHandle(c, handle);
   if (c.closes()) {
-    if (c.admitted()) OpenReturns(c, handle, returns);
+    if (c.admitted()) {
+      PostHeaders(c, handle);
+      OpenReturns(c, handle, returns, false);
+    }
     LoadForClosing(c);
   }
   if (c.admitted()) {

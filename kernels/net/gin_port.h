@@ -83,6 +83,7 @@ struct GinPortOver {
     });
   }
 
+  EXPERTD_HD static bool SignalsAreOnGpu() { return true; }
   EXPERTD_HD uint64_t ReadSignal(const View& view, int lane, int source, int index) const {
     return net.ReadSignal(QueueTo(view, lane, source).context, index);
   }

@@ -48,6 +48,7 @@ struct Port {
     return Post(team, view, raise.lane, raise.peer, {Opcode::kFetchAdd, signal, sink, raise.rise});
   }
 
+  EXPERTD_HD static bool SignalsAreOnGpu() { return true; }
   /// A signal needs no flush: the NIC's atomic reads the word before adding to it, and on PCIe a
   /// read pushes earlier writes ahead.
   EXPERTD_HD static uint64_t ReadSignal(const View& view, int, int, int index) {

@@ -42,6 +42,7 @@ struct RingPort {
                 number);
   }
 
+  EXPERTD_HD static bool SignalsAreOnGpu() { return false; }
   EXPERTD_HD static uint64_t ReadSignal(const View& view, int, int, int index) {
     return LoadAcquire(ProxySignal(*view.board, index));
   }

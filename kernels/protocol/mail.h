@@ -23,14 +23,12 @@ struct Mailbox {
   int peer;
   /// Its offset in the peer's window.
   uint64_t there;
-  /// The offset, in this rank's window, of the matching slot or place that the peer fills.
-  uint64_t here;
+  /// Where its contents wait for their put, in this rank's window, if the peer is on another node.
+  uint64_t staged;
 
-  EXPERTD_HD uint64_t staged(const View& view) const { return here + view.layout.mailbox_bytes(); }
-
-  /// Where to write: in a local peer's window, or in the send area from which Ship() puts.
+  /// Where to write.
   EXPERTD_HD std::byte* address(const View& view) const {
-    return view.is_local(peer) ? view.window(peer) + there : view.window(view.rank) + staged(view);
+    return view.is_local(peer) ? view.window(peer) + there : view.window(view.rank) + staged;
   }
 };
 

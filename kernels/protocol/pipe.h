@@ -50,7 +50,7 @@ EXPERTD_HD void PostPipe(Context& c, Port& port, const Mailbox& box, uint64_t me
   if (sends) *At<int64_t>(box.address(view), 0) = c.command.bytes;
   const uint64_t bytes = sends ? kPipeHeaderBytes + AlignUp(c.command.bytes, 16) : 0;
   const Revocation given_up =
-      Deliver(c.team, port, view, {kPipeLane, box.peer, box.there, box.staged(view), bytes},
+      Deliver(c.team, port, view, {kPipeLane, box.peer, box.there, box.staged, bytes},
               sends ? Signal::kPipeData : Signal::kPipeCredit, message + 1);
   if (given_up) PostFailure(view, {given_up.fault(), c.op(), c.command.lane, message});
 }
@@ -68,8 +68,9 @@ EXPERTD_HD void RunPipe(Context& c, Port port) {
   const uint64_t message = LoadRelaxed<Scope::kGpu>(view.control(c.rank()).signalled[own]);
   const uint64_t depth = view.layout.pipe_depth;
   const Mailbox box{peer, view.layout.pipe_offset(c.rank(), message),
-                    view.layout.pipe_offset(peer, message)};
-  std::byte* place = sends ? box.address(view) : view.window(c.rank()) + box.here;
+                    view.layout.pipe_staging_offset(peer, message)};
+  std::byte* place =
+      sends ? box.address(view) : view.window(c.rank()) + view.layout.pipe_offset(peer, message);
   c.state.sequence = message;
 
   BeginRecord(team, view, command.lane, c.block.record);

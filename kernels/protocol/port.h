@@ -4,6 +4,7 @@
 //   Revocation Raise(team, view, const Raise&)
 //   uint64_t ReadSignal(view, lane, source, index)
 //   Revocation Quiet(team, view, lane)
+//   bool SignalsAreOnGpu()             whether signals lie where all blocks can poll them cheaply
 //
 // and many threads may do so at once. A port may also offer PutAndRaise(team, view, put, raise),
 // for one lane and peer, if that is cheaper than two calls. Every wait in these calls goes through

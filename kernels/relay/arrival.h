@@ -19,7 +19,7 @@ EXPERTD_HD void AwaitNodeBatches(Context& c, int last) {
   for (int pass = 0; pass < 2; ++pass) {
     ForEachPresent(c, [&](int source) -> Revocation {
       const ControlMessage& control_message = c.control_message_from(source);
-      const int stage = control_message.chunks_through(last);
+      const int stage = control_message.chunks.through(last);
       const bool local = c.view.is_local(source);
       const bool here = local || control_message.relay == c.rank();
       // A relay outside this node is skipped here, and ReadControlMessages() reports it as corrupt.
@@ -41,8 +41,8 @@ EXPERTD_HD bool NodeBatchIsInBounds(const Context& c, const ControlMessage& cont
   bool sound = c.view.is_local(control_message.relay);
   EXPERTD_ROLLED
   for (int chunk = 0; chunk < kMaxChunks; ++chunk)
-    sound &= control_message.ends[chunk] >= control_message.begin(chunk);
-  const int entries = control_message.ends[kMaxChunks - 1];
+    sound &= control_message.chunks.end(chunk) >= control_message.chunks.begin(chunk);
+  const int entries = control_message.chunks.end(kMaxChunks - 1);
   return sound && entries <= control_message.header.extent.tokens &&
          control_message.header.extent.tokens <= c.geometry.round_tokens;
 }
@@ -91,7 +91,37 @@ EXPERTD_HD bool OpenStep(Context& c, Sound sound) {
   if (ReadControlMessages(c, sound)) return true;
   // Await the failed step's remaining puts, or they could land on top of a later step's.
   if (!c.masks()) AwaitNodeBatches(c, kMaxChunks - 1);
+  EXPERTD_ROLLED
+  for (int source = c.view.first_local(); c.view.is_local(source); ++source) {
+    if (c.lacks(source) || !c.view.layout.has_inboxes()) continue;
+    const Where where = c.control_message_from(source).header.extent.where;
+    if (where == Where::kInbox) ClearMarkedRows(c, source);
+  }
   return false;
+}
+
+/// The leader raises a later `stage` of its control message at the node's ranks, and waits until
+/// they have done the same.
+template <class Context>
+EXPERTD_HD void MeetNode(Context& c, int stage) {
+  ForEachPresent(c, [&](int rank) {
+    return c.view.is_local(rank) ? RaiseStage(c, Signal::kControlMessage, rank, stage)
+                                 : Revocation{};
+  });
+  ForEachPresent(c, [&](int rank) {
+    return c.view.is_local(rank) ? AwaitStage(c, Signal::kControlMessage, rank, stage)
+                                 : Revocation{};
+  });
+}
+
+/// Ends a step that has arrived. The next step stages its puts in this step's slots, so nobody may
+/// still read those: neither neighbours that have `pulled` from them, nor, if the operation
+/// `goes_on` to another round, this rank's own blocks.
+template <class Context>
+EXPERTD_HD void FreeSlots(Context& c, bool pulled, bool goes_on) {
+  if (pulled || goes_on) GridArrive(c);
+  if (pulled) MeetNode(c, kControlMessageStage + 1);
+  if (goes_on) GridRelease(c);
 }
 
 /// Sets block.begins and block.round_starts, for ForEachEntry(), to the entries of the chunks
@@ -103,11 +133,11 @@ EXPERTD_HD bool FindChunk(Context& c, int first, int last, Wanted wanted) {
   ForEach(c.team, c.ranks(), [&](int source) {
     c.block.begins[source] = c.block.ends[source] = 0;
     if (!c.block.sources[source].present) return;
-    const ControlMessage& control_message = c.control_message_from(source);
-    more |= control_message.ends[last] != control_message.ends[kMaxChunks - 1];
+    const ChunkEnds& chunks = c.control_message_from(source).chunks;
+    more |= chunks.end(last) != chunks.end(kMaxChunks - 1);
     if (!wanted(source)) return;
-    c.block.begins[source] = control_message.begin(first);
-    c.block.ends[source] = control_message.ends[last];
+    c.block.begins[source] = chunks.begin(first);
+    c.block.ends[source] = chunks.end(last);
   });
   more = c.team.SyncAny(more);
   PrefixOverRanks(c, c.block.round_starts,

@@ -86,7 +86,7 @@ EXPERTD_HD void SendOwnRows(Context& c, const ReturnRound& round) {
     if (!InRange(token, round.tokens)) return;
     const uint64_t offset = ReturnOffset(c, round, token * c.geometry.unsummed_rows);
     const uint64_t bytes = RowsOfEntry(c, entry) * c.geometry.slot.row_stride;
-    given_up = Ship(c.team, c.port, c.view, PutFromSlot(c, owner, owner, offset, bytes));
+    given_up = Ship(c.team, c.port, c.view, PutToSlot(c, owner, offset, bytes));
   });
   Settle(c, given_up);
 }

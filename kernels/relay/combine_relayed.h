@@ -44,7 +44,7 @@ EXPERTD_HD void OpenNodeSum(Context& c, const ReturnRound& round, int owner, int
       topk, [&](int k) { return warp.ranks[k] >= 0 && TurnOf(c, warp.same_rank[k]) == k; });
   const int terms = PopCount(used);
   if (terms == 1 && own != 0) return;
-  const uint64_t offset = c.mailbox(owner).staged(c.view) + ReturnOffset(c, round, index);
+  const uint64_t offset = c.mailbox(owner).staged + ReturnOffset(c, round, index);
   const auto row_of = [&](int k) {
     return warp.ranks[k] < 0 ? nullptr : c.view.window(warp.ranks[k]) + offset;
   };
@@ -83,29 +83,15 @@ EXPERTD_HD bool SumChunk(Context& c, const ReturnRound& round, int chunk, bool o
   return more;
 }
 
-/// The leader tells the node's ranks that its parts of a chunk are in place, and waits for theirs.
-template <class Context>
-EXPERTD_HD void MeetNode(Context& c, int chunk) {
-  ForEachPresent(c, [&](int rank) {
-    return c.view.is_local(rank) ? RaiseStage(c, Signal::kControlMessage, rank, ReturnStage(chunk))
-                                 : Revocation{};
-  });
-  ForEachPresent(c, [&](int rank) {
-    return c.view.is_local(rank) ? AwaitStage(c, Signal::kControlMessage, rank, ReturnStage(chunk))
-                                 : Revocation{};
-  });
-}
-
 template <class Context>
 EXPERTD_HD void PostSums(Context& c, const ReturnRound& round, int chunk) {
   ForEachPresent(c, [&](int owner) -> Revocation {
     if (!Relays(c, owner)) return {};
-    const ControlMessage& control_message = c.control_message_from(owner);
-    const int entries = control_message.ends[chunk] - control_message.begin(chunk);
+    const ChunkEnds& chunks = c.control_message_from(owner).chunks;
+    const int entries = chunks.end(chunk) - chunks.begin(chunk);
     if (entries == 0) return {};
-    const Put put =
-        PutFromSlot(c, owner, owner, ReturnOffset(c, round, control_message.begin(chunk)),
-                    entries * c.geometry.slot.row_stride);
+    const Put put = PutToSlot(c, owner, ReturnOffset(c, round, chunks.begin(chunk)),
+                              entries * c.geometry.slot.row_stride);
     return DeliverStage(c, put, Signal::kControlMessage, ReturnStage(chunk));
   });
 }
@@ -113,9 +99,9 @@ EXPERTD_HD void PostSums(Context& c, const ReturnRound& round, int chunk) {
 template <class Context>
 EXPERTD_HD void AwaitSums(Context& c, int chunk) {
   ForEachPresent(c, [&](int relay) -> Revocation {
-    if (c.view.is_local(relay)) return {};
-    const ControlMessage& sent = c.control_message_to(relay);
-    if (sent.relay != relay || sent.ends[chunk] == sent.begin(chunk)) return {};
+    if (c.view.is_local(relay) || c.relay_on(c.node_of(relay)) != relay) return {};
+    const ChunkEnds& chunks = c.announced(relay);
+    if (chunks.end(chunk) == chunks.begin(chunk)) return {};
     return AwaitStage(c, Signal::kControlMessage, relay, ReturnStage(chunk));
   });
 }
@@ -131,7 +117,7 @@ EXPERTD_HD void SumThroughRelays(Context& c, const ReturnRound& round) {
       more = SumChunk(c, round, chunk, of_node != 0);
       GridArrive(c);
       if (of_node != 0) break;
-      MeetNode(c, chunk);
+      MeetNode(c, ReturnStage(chunk));
       if (!GridRelease(c)) return;
     }
     PostSums(c, round, chunk);

@@ -77,7 +77,7 @@ EXPERTD_HD void LoadReturns(Context& c, const ReturnRound& round, int token, Ter
     }
     const bool relayed = rank >= 0 && !round.direct && !c.view.is_local(rank);
     order.nodes[k] = rank < 0 ? -1 : c.node_of(rank);
-    order.senders[k] = relayed ? RelayOn(c, order.nodes[k]) : rank;
+    order.senders[k] = relayed ? c.relay_on(order.nodes[k]) : rank;
     warp.experts[k] = expert;
     warp.weights[k] = WeightOf(c, first + k, changed);
   });

@@ -1,4 +1,4 @@
-// The protocol of groups that span nodes: what its threads share.
+// The high-throughput protocol of groups that span nodes: what its threads share.
 //
 // In each step a rank sends every rank a *control message*: a header, and in a dispatch the totals
 // of the reader's experts. The message's signal is also the credit for the step before. The rank's
@@ -15,29 +15,8 @@
 
 namespace expertd {
 
-constexpr int kMaxChunks = 8;
 /// 40 microseconds at 400 Gb/s. The grid barriers for one chunk of a combine take about 20.
 constexpr uint64_t kGpuChunkBytes = 2 << 20;
-
-/// The start of every slot. The block that plans a node writes the messages to all its ranks.
-struct alignas(16) ControlMessage {
-  /// In a combine, `extent.summed` is 0 if the rows have come with the control message.
-  Header header;
-  /// Which rank of the reader's node has the node batch.
-  int32_t relay;
-  /// The node batch's entries up to the end of each chunk.
-  int32_t ends[kMaxChunks];
-
-  EXPERTD_HD int begin(int chunk) const { return chunk == 0 ? 0 : ends[chunk - 1]; }
-  /// How many of the chunks up to `last` to wait for. Empty chunks at the end have no signal.
-  EXPERTD_HD int chunks_through(int last) const {
-    int count = last + 1;
-    EXPERTD_ROLLED
-    while (count > 0 && ends[count - 1] == begin(count - 1)) --count;
-    return count;
-  }
-};
-static_assert(sizeof(ControlMessage) <= kHeaderBytes);
 
 /// What a block keeps of a source's control message. All zeros for a missing source.
 struct Source {
@@ -83,10 +62,6 @@ struct RelayContext : ThreadContext<Team, RelayBlock> {
   }
   EXPERTD_HD bool leads() const { return team.block() == 0; }
   EXPERTD_HD RelayLane& relay_lane(int of) const { return view.control(of).relay[command.lane]; }
-  /// Only the leader changes `missing`, and only before the other blocks first read it in a step.
-  EXPERTD_HD bool lacks(int other) const {
-    return Base::masks() && relay_lane(rank()).missing[other] != 0;
-  }
 
   EXPERTD_HD int nodes() const { return Base::masks() ? view.ranks() : view.layout.nodes; }
   EXPERTD_HD int node_of(int other) const {
@@ -99,7 +74,8 @@ struct RelayContext : ThreadContext<Team, RelayBlock> {
   }
 
   EXPERTD_HD Mailbox mailbox(int peer) const {
-    return {peer, Base::slot_offset(rank()), Base::slot_offset(peer)};
+    return {peer, Base::slot_offset(rank()),
+            view.layout.staging_offset(command.lane, state.step, peer)};
   }
   /// This rank's slot at `peer`, or where it waits to be shipped there.
   EXPERTD_HD std::byte* slot_to(int peer) const { return mailbox(peer).address(view); }
@@ -109,9 +85,11 @@ struct RelayContext : ThreadContext<Team, RelayBlock> {
   EXPERTD_HD const ControlMessage& control_message_from(int source) const {
     return *At<ControlMessage>(Base::slot_from(source), 0);
   }
-  /// The rank whose slot_to() holds the batch for `node`, whichever relay the batch goes to.
-  EXPERTD_HD int node_batch_home(int node) const {
-    return node == node_of(rank()) ? rank() : first_rank(node);
+  EXPERTD_HD ChunkEnds& announced(int reader) const { return relay_lane(rank()).announced[reader]; }
+  /// The rank of `node` that gets this rank's node batch: the one on the same rail.
+  EXPERTD_HD int relay_on(int node) const {
+    const int first = first_rank(node);
+    return first + (rank() - view.first_local()) % (first_rank(node + 1) - first);
   }
 
   /// A combine's node batch has only routing.
@@ -133,12 +111,12 @@ struct RelayContext : ThreadContext<Team, RelayBlock> {
            entry_offset(index);
   }
   /// [tokens of the round][topk]: for each valid id, its token's entry in the batch for its node.
+  /// A rank stages nothing for itself, so that place is free for this.
   EXPERTD_HD int32_t* places() const {
-    return At<int32_t>(view.window(rank()), view.layout.scratch_offset(command.lane, state.step));
+    return At<int32_t>(view.window(rank()), mailbox(rank()).staged);
   }
 
-  /// The value of a signal at a stage of the current step. Stages start at 1.
-  EXPERTD_HD uint64_t at_stage(int stage) const { return state.step * 2 * kMaxChunks + stage; }
+  EXPERTD_HD uint64_t at_stage(int stage) const { return SignalAt(state.step, stage); }
 
  private:
   EXPERTD_HD const NodeTable& table() const { return view.control(rank()).nodes; }

@@ -24,8 +24,7 @@ EXPERTD_HD void ListEntries(Context& c, int token, int index, uint64_t offset) {
     const bool first = LowestBit(c.team.IdsLike(topk, warp.ranks, k)) == k && node >= 0 &&
                        InRange(warp.rows[k], c.geometry.round_tokens);
     warp.terms[k].row =
-        first ? c.slot_to(c.node_batch_home(node)) + c.entry_offset(warp.rows[k]) + offset
-              : nullptr;
+        first ? c.slot_to(c.relay_on(node)) + c.entry_offset(warp.rows[k]) + offset : nullptr;
   });
 }
 
@@ -121,7 +120,11 @@ EXPERTD_HD int RelayDispatch(Context& c) {
       c.team.Sync();
       outcome = OpenDispatch(c);
     }
-    if (arrived) ReceiveNodeBatches(c, outcome.delivers);
+    if (arrived) {
+      ReceiveNodeBatches(c, outcome.delivers);
+      const bool pulled = c.op() == Op::kDispatch && !c.masks() && c.view.locals() > 1;
+      FreeSlots(c, pulled, round + 1 < outcome.rounds);
+    }
     ++c.state.step;
     if (!arrived || c.broken) break;
   }

@@ -2,7 +2,7 @@
 // ranks, so that the whole grid has one view of who is missing.
 #pragma once
 
-#include "kernels/protocol/work.h"
+#include "kernels/protocol/mask.h"
 #include "kernels/relay/context.h"
 
 namespace expertd {
@@ -74,19 +74,9 @@ EXPERTD_HD bool GridRelease(Context& c) {
   return !c.broken;
 }
 
-/// The leader starts an operation without the ranks that are masked.
-template <class Context>
-EXPERTD_HD void LoadMask(Context& c) {
-  if (!c.masks() || !c.leads()) return;
-  RelayLane& lane = c.relay_lane(c.rank());
-  ForEach(c.team, c.ranks(),
-          [&](int rank) { lane.missing[rank] = LoadAlike(c.view.control(c.rank()).masked[rank]); });
-  c.team.Sync();
-}
-
 /// One of the leader's threads waits until the signal of `source` has reached `value`. It polls its
 /// own signal if `via` is the source, and else the copy that the relay `via` forwards. If the
-/// source is masked, the operation goes without it.
+/// source is gone, the lane goes without it, which the other blocks see after the next release.
 template <class Team, class Port>
 EXPERTD_COLD Revocation AwaitSource(Team team, Port& port, const View& view, int lane, Signal kind,
                                     int source, int via, uint64_t value) {
@@ -95,9 +85,7 @@ EXPERTD_COLD Revocation AwaitSource(Team team, Port& port, const View& view, int
                           : LoadAcquire(view.control(via).relay[lane].landed[source])) >= value;
   });
   if (!given_up || LoadRevocation(view)) return given_up;
-  Control& own = view.control(view.rank);
-  own.relay[lane].missing[source] = 1;
-  StoreAlike(own.masked[source], 1);
+  MaskSource(view, lane, source);
   return {};
 }
 

@@ -21,7 +21,7 @@ class NodePlanner {
         experts_(c.geometry.experts.first(first_rank_ + ranks_) - first_expert_),
         unplaced_(c.by_token() || c.op() == Op::kCombine ? experts_ : 0),
         columns_(experts_ + ranks_ + 1 - unplaced_),
-        node_batch_(c.slot_to(c.node_batch_home(node))) {}
+        node_batch_(c.slot_to(c.relay_on(node))) {}
 
   /// Plans the round that `extent` describes, and writes the control messages of the node's ranks.
   /// With `totals` it goes on to count the rest of the batch.
@@ -48,8 +48,10 @@ class NodePlanner {
       Scan(first, rest ? extent.batch_tokens - first : chunks.size(chunk), !rest);
       ForEachOnLastThreads(c_.team, rest ? 0 : ranks_ * kMaxChunks, [&](int i) {
         if (i % kMaxChunks < chunk) return;
-        c_.control_message_to(first_rank_ + i / kMaxChunks).ends[i % kMaxChunks] =
-            static_cast<int32_t>(scratch_.running[experts_ + ranks_]);
+        const int reader = first_rank_ + i / kMaxChunks;
+        const auto end = static_cast<int32_t>(scratch_.running[experts_ + ranks_]);
+        c_.control_message_to(reader).chunks.ends[i % kMaxChunks] = end;
+        c_.announced(reader).ends[i % kMaxChunks] = end;
       });
     }
     if (totals) WriteTotals();

@@ -6,21 +6,11 @@
 
 namespace expertd {
 
-/// The stage of Signal::kControlMessage at which the control message has arrived.
-constexpr int kControlMessageStage = 1;
-
-/// The rank of `node` that gets this rank's node batch: the one on the same rail.
+/// A put of `bytes` at `offset`, from what is staged for `peer` to this rank's slot there.
 template <class Context>
-EXPERTD_HD int RelayOn(const Context& c, int node) {
-  const int first = c.first_rank(node);
-  return first + (c.rank() - c.view.first_local()) % (c.first_rank(node + 1) - first);
-}
-
-/// A put of `bytes` at `offset`, from the send area for `home` to this rank's slot at `peer`.
-template <class Context>
-EXPERTD_HD Put PutFromSlot(const Context& c, int home, int peer, uint64_t offset, uint64_t bytes) {
-  return {c.command.lane, peer, c.mailbox(peer).there + offset,
-          c.mailbox(home).staged(c.view) + offset, bytes};
+EXPERTD_HD Put PutToSlot(const Context& c, int peer, uint64_t offset, uint64_t bytes) {
+  const Mailbox box = c.mailbox(peer);
+  return {c.command.lane, peer, box.there + offset, box.staged + offset, bytes};
 }
 
 template <class Context>
@@ -40,27 +30,28 @@ EXPERTD_HD void WriteBareControlMessages(Context& c, const Fault& fault, ExtentF
   if (c.team.block() != c.team.blocks() - 1) return;
   ForEach(c.team, c.ranks(), [&](int reader) {
     c.control_message_to(reader) = {{Stamp(c), AgreementOf(c), extent(reader), fault}};
+    c.announced(reader) = {};
   });
 }
 
 template <class Context>
 EXPERTD_HD Revocation PostControlMessage(Context& c, int reader, uint64_t bytes) {
-  c.control_message_to(reader).relay = RelayOn(c, c.node_of(reader));
-  return DeliverStage(c, PutFromSlot(c, reader, reader, 0, bytes), Signal::kControlMessage,
+  ControlMessage& control_message = c.control_message_to(reader);
+  control_message.opening = 0;
+  control_message.relay = c.relay_on(c.node_of(reader));
+  return DeliverStage(c, PutToSlot(c, reader, 0, bytes), Signal::kControlMessage,
                       kControlMessageStage);
 }
 
 /// Sends the chunks from `first` to `last` to a relay, or tells a rank of this node of them.
 template <class Context>
 EXPERTD_HD Revocation PostChunks(Context& c, int reader, int first, int last) {
-  const int node = c.node_of(reader);
-  if (!c.view.is_local(reader) && RelayOn(c, node) != reader) return {};
-  const ControlMessage& control_message = c.control_message_to(reader);
-  const int entries = control_message.ends[last] - control_message.begin(first);
+  if (!c.view.is_local(reader) && c.relay_on(c.node_of(reader)) != reader) return {};
+  const ChunkEnds& chunks = c.announced(reader);
+  const int entries = chunks.end(last) - chunks.begin(first);
   if (entries == 0) return {};
   const Put put =
-      PutFromSlot(c, c.node_batch_home(node), reader, c.entry_offset(control_message.begin(first)),
-                  entries * c.entry_bytes());
+      PutToSlot(c, reader, c.entry_offset(chunks.begin(first)), entries * c.entry_bytes());
   return DeliverStage(c, put, Signal::kNodeBatch, last + 1);
 }
 

@@ -31,7 +31,6 @@ EXPERTD_HD void RunRelayed(Team& team, Port& port, const View& view, const Comma
   RelayContext<Team, Port> c{{team, view, command, geometry, block, LoadLaneState(state)}, port};
   if (IsPipe(command.op)) return RunPipe(c, port);
   RunCollective(c, [&]() EXPERTD_INLINED {
-    LoadMask(c);
     const bool dispatches = c.op() == Op::kDispatch || c.op() == Op::kCount;
     const int largest_batch = dispatches ? RelayDispatch(c) : 0;
     if (c.op() == Op::kCombine) RelayCombine(c);
@@ -44,7 +43,7 @@ EXPERTD_HD void RunRelayed(Team& team, Port& port, const View& view, const Comma
   });
 }
 
-/// One generation of a relayed group's persistent kernel.
+/// One generation of the relay protocol's persistent kernel.
 template <class Team, class Port>
 EXPERTD_HD void ServeRelayed(Team& team, Port& port, const View& view, const Service& service,
                              ServeState& state, RelayBlock& block) {

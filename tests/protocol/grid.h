@@ -181,7 +181,6 @@ class GridTeam : public cpu::Team {
   }
 
   static constexpr int kQuickPolls = 2;
-  GridTeam& ForLowLatency() { return *this; }
   bool OwnsId(int k) const { return k % warp_size() == lane_id(); }
   void Put(Unit& to, Unit unit) {
     if (IsRow(to)) Count(traffic_.written, reinterpret_cast<std::byte*>(&to), sizeof unit);

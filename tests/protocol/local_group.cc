@@ -2,9 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include "kernels/cpu/run_across_nodes.h"
 #include "kernels/host/commands.h"
 #include "kernels/host/failures.h"
-#include "kernels/relay/run.h"
 
 namespace expertd::test {
 
@@ -28,14 +28,13 @@ void LocalRank::Run(Command command) {
   ASSERT_EQ(CheckCommand(view_, command), absl::OkStatus());
   if (served_) return RingInWindow(command);
   const Geometry geometry = GeometryToRun(view_, command, grid_.blocks);
-  LaunchGrid(grid_, view_, traffic_, [&](GridTeam& team) {
-    NetworkPort port{network_};
-    if (view_.layout.relayed()) {
-      RunRelayed(team, port, view_, command, geometry, team.memory().relay_block);
-    } else {
-      expertd::Run(team, view_, command, geometry, team.memory().block);
-    }
-  });
+  LaunchGrid(grid_, view_, traffic_, [&](GridTeam& team) { RunOn(team, command, geometry); });
+}
+
+bool LocalRank::RunOn(GridTeam& team, const Command& command, const Geometry& geometry) {
+  if (network_ == nullptr) return expertd::Run(team, view_, command, geometry, team.memory().block);
+  NetworkPort port{network_};
+  return RunAcrossNodes(team, port, view_, command, geometry, team.memory().relay_block);
 }
 
 void LocalRank::Ring(const Command& command, Protocol protocol) {
@@ -84,7 +83,9 @@ LocalRank::Serving::Serving(LocalRank& rank, absl::Duration park_after) : rank_(
         }
         ++generations_;
         LaunchGrid(rank_.grid_, view, rank_.traffic_, [&](GridTeam& team) {
-          Serve(team, view, service, team.memory().serve, team.memory().block);
+          ServeWith(team, view, service, team.memory().serve, [&](const Admitted& admitted) {
+            return rank_.RunOn(team, admitted.command, admitted.geometry);
+          });
         });
         ++service.generation;
       }

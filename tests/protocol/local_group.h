@@ -70,6 +70,7 @@ class LocalRank {
   };
 
  private:
+  bool RunOn(GridTeam& team, const Command& command, const Geometry& geometry);
   void Launch(const Ringing& ringing);
 
   View view_;

@@ -5,6 +5,7 @@
 
 #include "kernels/host/commands.h"
 #include "tests/protocol/dice.h"
+#include "tests/protocol/inboxes.h"
 
 namespace expertd::test {
 namespace {
@@ -13,29 +14,6 @@ using reference::Batch;
 using reference::MakeBatch;
 using reference::Routing;
 using testing::HasSubstr;
-
-std::span<Unit> MarkedPart(const View& view, int parity, int source) {
-  const WindowLayout& layout = view.layout;
-  return {At<Unit>(view.window(view.rank),
-                   layout.inbox_offset(0, parity, source) + layout.packet_bytes()),
-          layout.marked_bytes() / sizeof(Unit)};
-}
-
-/// A unit that stayed behind would pass for one of a later step.
-void ExpectEmptyInbox(const LocalRank& rank, int source) {
-  for (int parity = 0; parity < kDepth; ++parity) {
-    EXPECT_TRUE(
-        std::ranges::all_of(MarkedPart(rank.view(), parity, source),
-                            [](const Unit& unit) { return (unit.words[0] | unit.words[1]) == 0; }))
-        << "rank " << rank.rank() << " keeps a unit of rank " << source;
-  }
-}
-
-void ExpectEmptyInboxes(LocalGroup& group) {
-  const int ranks = group[0].view().ranks();
-  for (int pair = 0; pair < ranks * ranks; ++pair)
-    ExpectEmptyInbox(group[pair / ranks], pair % ranks);
-}
 
 TEST(LowLatency, TheChoiceRestsOnWhatAllRanksGiveAlike) {
   const WindowLayout node{.ranks = 8, .slot_bytes = 512 << 20};
@@ -65,7 +43,6 @@ TEST(LowLatency, TheChoiceRestsOnWhatAllRanksGiveAlike) {
                 tokens == 1 || tokens == most);
     }
   }
-  EXPECT_FALSE(chooses([](Window& w, Command&) { w.nodes = 2; }));
   EXPECT_FALSE(chooses([](Window& w, Command&) { w.high_throughput_only = true; }));
   EXPECT_FALSE(chooses([](Window& w, Command&) { w.slot_bytes = 512 << 10; }));
   EXPECT_FALSE(chooses([](Window&, Command& c) { c.op = Op::kCount; }));

@@ -184,15 +184,11 @@ const auto kLayouts =
 
 INSTANTIATE_TEST_SUITE_P(Layouts, Masks,
                          testing::Combine(kLayouts, testing::Values(Nodes{5}, Nodes{2, 3}),
-                                          testing::Values(false)));
-INSTANTIATE_TEST_SUITE_P(Bulk, Masks,
-                         testing::Combine(kLayouts, testing::Values(Nodes{5}),
-                                          testing::Values(true)));
+                                          testing::Bool()));
 INSTANTIATE_TEST_SUITE_P(Layouts, MasksOnOneNode,
                          testing::Combine(kLayouts, testing::Values(Nodes{5}), testing::Bool()));
 INSTANTIATE_TEST_SUITE_P(Layouts, MasksAcrossNodes,
-                         testing::Combine(kLayouts, testing::Values(Nodes{2, 3}),
-                                          testing::Values(false)));
+                         testing::Combine(kLayouts, testing::Values(Nodes{2, 3}), testing::Bool()));
 
 }  // namespace
 }  // namespace expertd::test

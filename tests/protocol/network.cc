@@ -7,6 +7,15 @@
 namespace expertd::test {
 namespace {
 
+/// Counting must order nothing, or it would hide races from ThreadSanitizer.
+constexpr std::memory_order kRelaxed = std::memory_order_relaxed;
+
+void RaiseTo(std::atomic<int>& count, int value) {
+  for (int old = count.load(kRelaxed);
+       old < value && !count.compare_exchange_weak(old, value, kRelaxed);) {
+  }
+}
+
 void Require(bool condition, const char* rule) {
   if (!condition) throw std::logic_error(rule);
 }
@@ -14,7 +23,11 @@ void Require(bool condition, const char* rule) {
 }  // namespace
 
 Network::Network(std::vector<View> views, uint64_t seed)
-    : views_(std::move(views)), random_(seed), cut_(views_.size()) {
+    : views_(std::move(views)),
+      signals_are_on_gpu_(seed % 2 != 0),
+      random_(seed),
+      cut_(views_.size()),
+      chains_(views_.size()) {
   thread_ = std::jthread([this](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
       if (!DeliverOne()) std::this_thread::sleep_for(std::chrono::microseconds(100));
@@ -25,18 +38,19 @@ Network::Network(std::vector<View> views, uint64_t seed)
 void Network::Send(int source, const Put& put) {
   const WindowLayout& layout = views_[source].layout;
   Require(put.bytes != 0 && (put.to | put.from | put.bytes) % 16 == 0, "a put is aligned");
-  Require(put.from >= kControlBytes + layout.mailbox_bytes() &&
-              put.from + put.bytes <= layout.network_end(),
-          "a put reads what was staged for it");
-  const auto within = [&](uint64_t start, uint64_t bytes) {
-    return put.to >= start && put.to + put.bytes <= start + bytes;
+  const auto within = [&](uint64_t to, uint64_t from, uint64_t bytes) {
+    return put.to >= to && put.to + put.bytes <= to + bytes && put.from - from == put.to - to;
   };
-  Require(within(layout.slot_offset(put.lane, 0, source), layout.slot_bytes) ||
-              within(layout.slot_offset(put.lane, 1, source), layout.slot_bytes) ||
+  const auto within_slot = [&](uint64_t step) {
+    return within(layout.slot_offset(put.lane, step, source),
+                  layout.staging_offset(put.lane, step, put.peer), layout.slot_bytes);
+  };
+  Require(within_slot(0) || within_slot(1) ||
               (layout.pipe_depth != 0 &&
-               within(layout.pipe_offset(source, 0),
+               within(layout.pipe_offset(source, 0), layout.pipe_staging_offset(put.peer, 0),
                       layout.pipe_depth * (kPipeHeaderBytes + layout.pipe_bytes))),
-          "a put stays in its source's slot or pipe");
+          "a put moves what was staged for its peer to its source's slot or pipe");
+  ++counters_.puts;
   counters_.bytes += static_cast<int64_t>(put.bytes);
   Queue({source, put});
 }
@@ -44,7 +58,23 @@ void Network::Send(int source, const Put& put) {
 void Network::Send(int source, const Raise& raise) {
   Require(static_cast<int64_t>(raise.rise) > 0, "a signal rises");
   ++counters_.signals;
-  Queue({source, {raise.lane, raise.peer, static_cast<uint64_t>(raise.index), raise.rise, 0}});
+  Queue({source,
+         {raise.lane, raise.peer, static_cast<uint64_t>(raise.index), raise.rise, 0},
+         chains_[source].read.load(kRelaxed) + 1});
+}
+
+uint64_t Network::ReadSignal(int rank, int index) {
+  const uint64_t value = LoadAcquire(views_[rank].control(rank).signals[index]);
+  RaiseTo(chains_[rank].read, chains_[rank].arrived[index].load(kRelaxed));
+  return value;
+}
+
+void Network::ForgetCrossings() {
+  for (Chains& chains : chains_) {
+    std::fill(chains.arrived.begin(), chains.arrived.end(), 0);
+    chains.read = 0;
+  }
+  counters_.crossings = 0;
 }
 
 void Network::Queue(const Packet& packet) {
@@ -90,6 +120,8 @@ bool Network::DeliverOne() {
   const View& from = views_[packet->source];
   const View& to = views_[put.peer];
   if (put.bytes == 0) {
+    chains_[to.rank].arrived[put.to].store(packet->crossings, kRelaxed);
+    RaiseTo(counters_.crossings, packet->crossings);
     AddRelease(to.control(to.rank).signals[put.to], put.from);
   } else {
     // From the end, and not always all of it.

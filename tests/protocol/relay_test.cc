@@ -1,4 +1,5 @@
-// Groups that span nodes, over a network that delays and reorders.
+// Groups that span nodes, over a network that delays and reorders. direct_test.cc has what is
+// particular to the low-latency protocol there.
 
 #include <gmock/gmock.h>
 
@@ -36,7 +37,8 @@ TEST_P(RandomNodes, EqualTheReference) {
                     .first_sequence = (uint64_t{1} << dice.Between(8, 32)) - 2,
                     .nodes = nodes,
                     .policy = masks ? Policy::kMask : Policy::kFail,
-                    .seed = dice.Bits()});
+                    .seed = dice.Bits(),
+                    .high_throughput_only = GetParam() >= 18});
   for (int trip = 0; trip < 3; ++trip) {
     Batch batch = dice.Batch(dice.Shape(dice.MaxTokens()), ranks);
     if (!masks) batch.node_starts = group.node_starts();
@@ -49,10 +51,18 @@ TEST_P(RandomNodes, EqualTheReference) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Seeds, RandomNodes, testing::Range(0, 18));
+INSTANTIATE_TEST_SUITE_P(Seeds, RandomNodes, testing::Range(0, 36));
+
+/// The parameter is `high_throughput_only`.
+class NodesBy : public testing::TestWithParam<bool> {};
+INSTANTIATE_TEST_SUITE_P(Protocols, NodesBy, testing::Bool());
 
 TEST(Nodes, LargeBatchesGoInChunksAndRounds) {
-  LocalGroup group({.ranks = 4, .grid = {2, 1, 1}, .slot_bytes = 2 << 20, .nodes = {3, 1}});
+  LocalGroup group({.ranks = 4,
+                    .grid = {2, 1, 1},
+                    .slot_bytes = 2 << 20,
+                    .nodes = {3, 1},
+                    .high_throughput_only = true});
   for (const auto layout : {EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT}) {
     const Batch batch = BatchOn(group, {layout, EXPERTD_FORMAT_BF16, 16384, 4, 2, 80},
                                 {80, 3, 0, 45}, Routing::kRagged);
@@ -60,10 +70,11 @@ TEST(Nodes, LargeBatchesGoInChunksAndRounds) {
   }
 }
 
-TEST(Nodes, ATokenHasTheSameBitsOnEveryRank) {
+TEST_P(NodesBy, ATokenHasTheSameBitsOnEveryRank) {
   constexpr int kRanks = 5;
   constexpr int kValues = 6 * 64;
-  LocalGroup group({.ranks = kRanks, .grid = {1, 1, 2}, .nodes = {3, 2}});
+  LocalGroup group(
+      {.ranks = kRanks, .grid = {1, 1, 2}, .nodes = {3, 2}, .high_throughput_only = GetParam()});
   Batch batch = BatchOn(group, {EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 64, 10, 7, 6},
                         std::vector(kRanks, 6));
   std::ranges::fill(batch.ids, std::vector(batch.ids[0]));
@@ -83,23 +94,25 @@ TEST(Nodes, ATokenHasTheSameBitsOnEveryRank) {
   EXPECT_THAT(sums, testing::Each(sums[0]));
 }
 
-TEST(Nodes, AGroupMayHaveMoreRanksThanANode) {
+TEST_P(NodesBy, AGroupMayHaveMoreRanksThanANode) {
   constexpr int kRanks = kMaxNodeRanks + 3;
   LocalGroup group({.ranks = kRanks,
                     .grid = {1, 1, 1},
                     .slot_bytes = kMinSlotBytes,
                     .heap_bytes = 0,
-                    .nodes = {kMaxNodeRanks, 3}});
+                    .nodes = {kMaxNodeRanks, 3},
+                    .high_throughput_only = GetParam()});
   const Batch batch = BatchOn(group, {EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 8, 100, 8, 3},
                               std::vector(kRanks, 3));
   group.OnEachRank([&](LocalRank& rank) { Trip(rank, batch).RunAndCheck(); });
 }
 
-TEST(Nodes, ARowCrossesToANodeOnceEachWay) {
+TEST(Nodes, ARelayedRowCrossesToANodeOnceEachWay) {
   constexpr int kHidden = 7168;
   constexpr int kTopk = 8;
   for (const auto layout : {EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT}) {
-    LocalGroup group({.ranks = 6, .grid = {1, 1, 1}, .nodes = {3, 3}});
+    LocalGroup group(
+        {.ranks = 6, .grid = {1, 1, 1}, .nodes = {3, 3}, .high_throughput_only = true});
     const Batch batch = BatchOn(group, {layout, EXPERTD_FORMAT_CAST_FP8, kHidden, 12, kTopk, 16},
                                 std::vector(6, 16));
     double crossings = 0;
@@ -123,8 +136,8 @@ TEST(Nodes, ARowCrossesToANodeOnceEachWay) {
 }
 
 // So the SMs are free while the network works.
-TEST(Nodes, SendHalvesWaitForNobodyAndShipAllRows) {
-  LocalGroup group({.ranks = 4, .nodes = {2, 2}});
+TEST_P(NodesBy, SendHalvesWaitForNobodyAndShipAllRows) {
+  LocalGroup group({.ranks = 4, .nodes = {2, 2}, .high_throughput_only = GetParam()});
   const Batch batch = BatchOn(
       group, {EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_CAST_FP8, 256, 8, 4, 20}, {20, 9, 1, 20});
   std::deque<Trip> trips;
@@ -157,8 +170,8 @@ TEST(Nodes, ABarrierFollowsAllPutsAndSignalsEachRemoteRankOnce) {
   EXPECT_EQ(group.network().counters().signals, 4);
 }
 
-TEST(Nodes, ABadIdOrShapeFailsEveryRankAndLeavesTheGroupUsable) {
-  LocalGroup group({.ranks = 4, .nodes = {2, 2}});
+TEST_P(NodesBy, ABadIdOrShapeFailsEveryRankAndLeavesTheGroupUsable) {
+  LocalGroup group({.ranks = 4, .nodes = {2, 2}, .high_throughput_only = GetParam()});
   const expertd_shape shape{EXPERTD_LAYOUT_TOKEN, EXPERTD_FORMAT_BF16, 64, 8, 2, 10};
   const Batch batch = BatchOn(group, shape, {10, 10, 10, 10});
   group.OnEachRank([&](LocalRank& rank) {

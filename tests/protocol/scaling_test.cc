@@ -6,8 +6,8 @@
 #include <sstream>
 
 #include "absl/strings/str_format.h"
+#include "kernels/abi/geometry.h"
 #include "kernels/host/commands.h"
-#include "kernels/relay/context.h"
 
 namespace expertd::test {
 namespace {
@@ -20,19 +20,26 @@ int64_t WindowMib(int ranks, uint64_t slot_bytes) {
   return static_cast<int64_t>(layout.bytes() >> 20);
 }
 
+Shape DecodeOn(int ranks) {
+  return {Layout::kExpert, Format::kCastFp8, 7168, std::max(256, ranks), 8, 128};
+}
+
 std::string RowFor(int ranks) {
-  const Shape decode{Layout::kExpert, Format::kCastFp8, 7168, std::max(256, ranks), 8, 128};
+  const Shape decode = DecodeOn(ranks);
   const SlotLayout packed = SlotLayout::For(decode, ranks, false, true);
-  const int remote = ranks - kRanksOfNode;
-  const int node_batches = remote / kRanksOfNode;
-  const int chunks = Chunks::For(decode.max_tokens, packed.token_bytes(1),
-                                 std::min(node_batches, decode.topk), kGpuChunkBytes)
-                         .count();
   const uint64_t default_slot = MakeWindowLayout(ranks, 0, 0).value().slot_bytes;
-  return absl::StrFormat("| %d | %d | %d | %d | %d | %d |\n", ranks, WindowMib(ranks, 0),
+  return absl::StrFormat("| %d | %d | %d | %d |\n", ranks, WindowMib(ranks, 0),
                          packed.tokens_in(default_slot, 1),
-                         WindowMib(ranks, SlotBytesFor(decode, ranks).value()), remote,
-                         remote + node_batches * chunks);
+                         WindowMib(ranks, SlotBytesFor(decode, ranks).value()));
+}
+
+TEST(Scaling, ADecodeWindowIsNoLargerThanDeepEps) {
+  // It has four buffers, with a BF16 row and its scales for each expert and token.
+  constexpr int64_t kDeepEpBytes = int64_t{4} * 256 * 128 * (2 * 7168 + 4 * 7168 / 128);
+  for (const int ranks : {16, 32}) {
+    EXPECT_LE(WindowMib(ranks, SlotBytesFor(DecodeOn(ranks), ranks).value()), kDeepEpBytes >> 20)
+        << ranks;
+  }
 }
 
 TEST(Scaling, TheDocsHaveTheLayoutsFigures) {

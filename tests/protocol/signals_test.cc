@@ -62,7 +62,7 @@ class SignalledTrip : public Trip {
     const View& view = rank_.view();
     const Command half = InPhase(combine, Phase::kSend);
     const Geometry geometry = GeometryToRun(view, half, grid.blocks);
-    if (!geometry.low_latency) return SendBehindGate(grid);
+    if (!geometry.low_latency || view.layout.relayed()) return SendBehindGate(grid);
     std::vector<low_latency::RowList> lists(grid.blocks);
     LaunchGrid(grid, view, rank_.traffic(), [&](GridTeam& team) {
       const low_latency::Call call{view, half, geometry};
@@ -119,7 +119,8 @@ TEST(Signals, NoRowIsReadBeforeItsSignalAndTheBitsAreThoseOfAnyCombine) {
     LocalOptions roomy = options;
     roomy.slot_bytes = 2 << 20;
     LocalGroup group(roomy);
-    for (int trip = 0; trip < (group[0].view().layout.has_inboxes() ? 8 : 3); ++trip) {
+    for (int trip = 0; trip < (options.high_throughput_only || !options.nodes.empty() ? 3 : 8);
+         ++trip) {
       expertd_shape shape = dice.Shape(dice.MaxTokens());
       shape.layout = EXPERTD_LAYOUT_EXPERT;
       Batch batch = dice.Batch(shape, 3);

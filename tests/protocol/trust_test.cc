@@ -13,12 +13,15 @@ namespace {
 using testing::Each;
 using testing::HasSubstr;
 
-class Trust : public testing::TestWithParam<std::tuple<expertd_layout, bool>> {
+/// The parameters are the layout, `high_throughput_only`, and whether each rank is a node.
+class Trust : public testing::TestWithParam<std::tuple<expertd_layout, bool, bool>> {
  protected:
   static bool bulk() { return std::get<1>(GetParam()); }
+  static bool apart() { return std::get<2>(GetParam()); }
   static LocalOptions TwoRanks(LocalOptions options = {}) {
     options.ranks = 2;
     options.high_throughput_only = bulk();
+    if (apart()) options.nodes = {1, 1};
     return options;
   }
   static void ExpectNoRows(const Trip& trip) {
@@ -39,6 +42,8 @@ class Trust : public testing::TestWithParam<std::tuple<expertd_layout, bool>> {
       MakeBatch({std::get<0>(GetParam()), EXPERTD_FORMAT_CAST_FP8, 264, 6, 3, 20}, {20, 17},
                 reference::Routing::kUniform, 11);
 };
+
+class TrustOnOneNode : public Trust {};
 
 TEST_P(Trust, ABadIdFailsTheOperationOnEveryRankAndLeavesTheGroupUsable) {
   LocalGroup group(TwoRanks());
@@ -66,7 +71,7 @@ TEST_P(Trust, ACombineAgainstABarrierEndsWithoutATimeout) {
   });
 }
 
-TEST_P(Trust, ARankThatComesAfterItsPeerGaveUpGetsAnErrorAndNotStaleRows) {
+TEST_P(TrustOnOneNode, ARankThatComesAfterItsPeerGaveUpGetsAnErrorAndNotStaleRows) {
   // A rank waits for its own blocks too, and a busy machine starts them late.
   LocalGroup group(TwoRanks({.timeout = absl::Seconds(1)}));
   for (int rank = 0; rank < 2; ++rank) {
@@ -112,14 +117,16 @@ TEST_P(Trust, GarbageInAPeersRoutingStaysWithinBounds) {
       group[rank].Run(InPhase(trips[rank].dispatch, Phase::kSend));
     const View& view = group[0].view();
     const uint64_t from =
-        bulk() ? view.layout.slot_offset(0, 0, 1) : view.layout.inbox_offset(0, 0, 1);
-    Scribble(view.window(0) + from, attempt % 2 == 0 ? sizeof(Header) : 1024, random);
+        bulk() || apart() ? view.layout.slot_offset(0, 0, 1) : view.layout.inbox_offset(0, 0, 1);
+    while (apart() && !group.network().Delivered(1)) std::this_thread::yield();
+    const uint64_t header = apart() && !bulk() ? kHeaderBytes + sizeof(Header) : sizeof(Header);
+    Scribble(view.window(0) + from, attempt % 2 == 0 ? header : 1024, random);
     group[0].Run(InPhase(trips[0].dispatch, Phase::kReceive));
     if (group[0].TakeError().empty()) continue;
     ++failed;
     ExpectNoRows(trips[0]);
   }
-  EXPECT_GT(failed, 30);
+  EXPECT_GT(failed, apart() ? 10 : 30);
 }
 
 TEST(Agreement, AnIdleRankStaysInStepWhenItsPeersDisagreeOnWeights) {
@@ -160,10 +167,12 @@ TEST(Limits, AnExpertLayoutOfMoreRowsThanAHandleCanNumberIsRefused) {
               HasSubstr("under 2^31 rows"));
 }
 
+const auto kLayouts = testing::Values(EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT);
+
 INSTANTIATE_TEST_SUITE_P(Layouts, Trust,
-                         testing::Combine(testing::Values(EXPERTD_LAYOUT_TOKEN,
-                                                          EXPERTD_LAYOUT_EXPERT),
-                                          testing::Bool()));
+                         testing::Combine(kLayouts, testing::Bool(), testing::Bool()));
+INSTANTIATE_TEST_SUITE_P(Layouts, TrustOnOneNode,
+                         testing::Combine(kLayouts, testing::Bool(), testing::Values(false)));
 
 }  // namespace
 }  // namespace expertd::test

@@ -10,7 +10,7 @@ namespace {
 using reference::Batch;
 using Nodes = std::vector<int>;
 
-class GivenIdsTest : public testing::TestWithParam<std::tuple<Nodes, Policy>> {
+class GivenIdsTest : public testing::TestWithParam<std::tuple<Nodes, Policy, bool>> {
  protected:
   /// The ranks sum early if any has more than kMaxUnsummedTokens.
   Batch BatchOf(int most, expertd_sum sum = EXPERTD_SUM_BIASES_LAST) {
@@ -25,7 +25,8 @@ class GivenIdsTest : public testing::TestWithParam<std::tuple<Nodes, Policy>> {
   LocalGroup group_{{.ranks = 4,
                      .grid = {2, 1, 2},
                      .nodes = std::get<0>(GetParam()),
-                     .policy = std::get<1>(GetParam())}};
+                     .policy = std::get<1>(GetParam()),
+                     .high_throughput_only = std::get<2>(GetParam())}};
 };
 
 TEST_P(GivenIdsTest, RowsThatAreLeftOutNeverCount) {
@@ -60,7 +61,8 @@ TEST_P(GivenIdsTest, AnIdThatWasNotDispatchedFailsItsOwnRankOnce) {
 
 INSTANTIATE_TEST_SUITE_P(Groups, GivenIdsTest,
                          testing::Combine(testing::Values(Nodes{4}, Nodes{2, 2}),
-                                          testing::Values(Policy::kFail, Policy::kMask)));
+                                          testing::Values(Policy::kFail, Policy::kMask),
+                                          testing::Bool()));
 
 }  // namespace
 }  // namespace expertd::test

@@ -41,9 +41,7 @@ class Rig {
 
   /// Where `source` writes in other windows, and where it keeps what goes to `peer`.
   uint64_t inbox(int source, int lane = 0) const { return layout_.slot_offset(lane, 0, source); }
-  uint64_t outbox(int peer, int lane = 0) const {
-    return inbox(peer, lane) + layout_.mailbox_bytes();
-  }
+  uint64_t outbox(int peer, int lane = 0) const { return layout_.staging_offset(lane, 0, peer); }
   std::span<uint64_t> words(int rank, uint64_t offset, uint64_t bytes) const {
     return {At<uint64_t>(view(rank).window(rank), offset), bytes / sizeof(uint64_t)};
   }

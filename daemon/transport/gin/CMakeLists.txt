@@ -17,14 +17,15 @@ target_compile_options(expertd_nccl_headers INTERFACE
 target_include_directories(expertd_nccl_headers SYSTEM INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:${NCCL_INCLUDE_DIR}> ${CUDAToolkit_INCLUDE_DIRS})
 
-# All but the persistent kernel, which takes long to compile.
+# All but the persistent kernels, which take long to compile.
 add_library(expertd_gin_network STATIC
   communicator.cc library.cc link_table.cc members.cc network.cc probe.cc settings.cc
   ${PROJECT_SOURCE_DIR}/kernels/cuda/gin_survey_kernel.cu)
 target_link_libraries(expertd_gin_network PUBLIC
   expertd_nccl_headers expertd_nics)
 
-add_library(expertd_gin STATIC gin.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/gin_kernel.cu)
+add_library(expertd_gin STATIC gin.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/gin_kernel.cu
+  ${PROJECT_SOURCE_DIR}/kernels/cuda/low_latency_gin_kernel.cu)
 target_link_libraries(expertd_gin PRIVATE expertd_gin_network)
 target_compile_options(expertd_gin PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-lineinfo>")
 set_target_properties(expertd_gin expertd_gin_network PROPERTIES CUDA_RUNTIME_LIBRARY None)

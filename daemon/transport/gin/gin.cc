@@ -27,7 +27,10 @@ class GinTransport : public Transport {
   void Configure(ServeOptions& options) override {
     options.launch = [this](const View& view, const Service& service, int sms, Stream stream) {
       if (network() == nullptr) return absl::FailedPreconditionError("gin is not connected");
-      return gpu::Device::Launch(gpu::GinKernel(), sms, static_cast<cudaStream_t>(stream), false,
+      const gpu::Kernel kernel = service.protocol == kLowLatency
+                                     ? gpu::LowLatencyGinKernel(view.ranks())
+                                     : gpu::GinKernel();
+      return gpu::Device::Launch(kernel, sms, static_cast<cudaStream_t>(stream), false,
                                  {&view, &service, &network()->port()});
     };
   }
@@ -69,6 +72,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Open(const TransportContext& context)
   EXPERTD_ASSIGN_OR_RETURN(const auto device, gpu::Device::Open(context.backend.device()));
   const gpu::Device::Scope scope(*device);
   EXPERTD_RETURN_IF_ERROR(gpu::Device::Load(gpu::GinKernel()));
+  EXPERTD_RETURN_IF_ERROR(gpu::Device::Load(gpu::LowLatencyGinKernel(1)));
   EXPERTD_ASSIGN_OR_RETURN(const Library library, Library::Load(settings.library));
   EXPERTD_ASSIGN_OR_RETURN(const ncclUniqueId id, library.NewId());
   return std::make_unique<GinTransport>(context, library, id);

@@ -3,6 +3,7 @@ target_sources(expertd_transport PRIVATE
 
 if(EXPERTD_CUDA)
   add_library(expertd_mlx5_kernels STATIC
+    ${PROJECT_SOURCE_DIR}/kernels/cuda/low_latency_mlx5_kernel.cu
     ${PROJECT_SOURCE_DIR}/kernels/cuda/mlx5_flush_kernel.cu
     ${PROJECT_SOURCE_DIR}/kernels/cuda/mlx5_kernel.cu)
   target_link_libraries(expertd_mlx5_kernels PRIVATE expertd_kernels)

@@ -1,5 +1,5 @@
 #include "daemon/transport/mlx5/poster.h"
-#include "kernels/cpu/relay_server.h"
+#include "kernels/cpu/run_across_nodes.h"
 
 namespace expertd::mlx5 {
 namespace {
@@ -12,7 +12,7 @@ class Threads : public Poster {
 
   absl::Status Launch(const Port& port, const View& view, const Service& service, int,
                       Stream) override {
-    cpu::ServeRelayed(view, service, port);
+    cpu::ServeAcrossNodes(view, service, port);
     return absl::OkStatus();
   }
 

@@ -35,7 +35,10 @@ class Kernels : public Poster {
 
   absl::Status Launch(const Port& port, const View& view, const Service& service, int sms,
                       Stream stream) override {
-    return Device::Launch(gpu::Mlx5Kernel(), sms, static_cast<cudaStream_t>(stream), false,
+    const gpu::Kernel kernel = service.protocol == kLowLatency
+                                   ? gpu::LowLatencyMlx5Kernel(view.ranks())
+                                   : gpu::Mlx5Kernel();
+    return Device::Launch(kernel, sms, static_cast<cudaStream_t>(stream), false,
                           {&view, &service, &port});
   }
 
@@ -57,6 +60,7 @@ absl::StatusOr<std::unique_ptr<Poster>> GpuPoster(Backend& backend) {
   EXPERTD_ASSIGN_OR_RETURN(auto device, Device::Open(backend.device()));
   const Device::Scope scope(*device);
   EXPERTD_RETURN_IF_ERROR(Device::Load(gpu::Mlx5Kernel()));
+  EXPERTD_RETURN_IF_ERROR(Device::Load(gpu::LowLatencyMlx5Kernel(1)));
   EXPERTD_RETURN_IF_ERROR(Device::Load(gpu::Mlx5FlushKernel()));
   return std::make_unique<Kernels>(backend, device);
 }

@@ -1,0 +1,104 @@
+// What the low-latency protocol adds in a group that spans nodes.
+//
+// A network promises nothing of the order in which a put's bytes land, so a rank of another node
+// cannot be sent marked units. It gets one message in each step instead: its header, routing and
+// rows, packed in its staging slot, as one put with a signal behind it. Nothing of a message is
+// read before that signal. So an operation is one crossing, with no relay and no grid barrier.
+//
+// Within a message the protocol is that of one node, with the same packets, planner and sums. Only
+// the rows' places differ. They follow one another without gaps, and a Packing counts them.
+#pragma once
+
+#include "kernels/low_latency/context.h"
+#include "kernels/protocol/mail.h"
+
+namespace expertd::low_latency {
+
+/// For each rank of another node, a bit for each thing that may take a row in a message: a token
+/// in a dispatch, and an id in a combine. The bits before it give a row's place. Every block has
+/// its own copy, and so need not wait for a planner.
+struct Packing {
+  static constexpr int kUnitBits = 8 * sizeof(Unit);
+  enum Way { kSent, kReceived };
+
+  Unit* bits;
+  int units;
+
+  template <class Context>
+  EXPERTD_HD static Packing Of(const Context& c, Way way) {
+    const int units = c.inbox().packing_units;
+    const int first = Shared::own_units(c.op(), c.shape().topk, c.inbox(), c.ranks());
+    return {reinterpret_cast<Unit*>(c.block.words) + first + way * c.ranks() * units, units};
+  }
+
+  EXPERTD_HD void Set(int rank, uint32_t index) const {
+    BlockOr(bits[rank * units + index / kUnitBits].words[index / 32 % 4],
+            uint32_t{1} << index % 32);
+  }
+  EXPERTD_HD int Before(int rank, int index) const {
+    int count = 0;
+    EXPERTD_ROLLED
+    for (const Unit* next = bits + rank * units; index > 0; index -= kUnitBits) {
+      const Unit unit = *next++;
+      Unrolled<4>([&](int i) { count += PopCount(unit.words[i] & BitsBelowAny(index - 32 * i)); });
+    }
+    return count;
+  }
+};
+
+template <class Context>
+EXPERTD_HD void ClearPackings(Context& c) {
+  const Packing packing = Packing::Of(c, Packing::kSent);
+  ForEach(c.team, Shared::packings(c.op()) * c.ranks() * packing.units,
+          [&](int i) { packing.bits[i] = {}; });
+}
+
+template <class Context>
+EXPERTD_HD const ControlMessage& ControlMessageFrom(const Context& c, int source) {
+  const Unit* const message = c.inbox_from(source) - kHeaderBytes / sizeof(Unit);
+  return *reinterpret_cast<const ControlMessage*>(message);
+}
+
+/// The value of a control message's signal in this step.
+template <class Context>
+EXPERTD_HD uint64_t MessageSignal(const Context& c) {
+  return SignalAt(c.state.step, kControlMessageStage);
+}
+
+/// Whether the control message of `source` has come. A rank of this node sends one only if it fails
+/// the step, or runs it by the relay protocol.
+template <class Context>
+EXPERTD_HD bool HasSignalled(const Context& c, int source) {
+  return LoadSignal(c.team.port, c.view, c.command.lane, Signal::kControlMessage, source) >=
+         MessageSignal(c);
+}
+
+/// Puts each message, with rows(reader) rows. Every block calls this once it has staged its part,
+/// and the block that comes last posts, with a thread for each reader. No block waits for another.
+template <class Context, class Rows>
+EXPERTD_HD void PostMessages(Context& c, Rows rows) {
+  auto& team = c.team;
+  uint64_t& staged = c.control().staged;
+  team.DrainRows();
+  team.Sync();
+  const uint64_t others = team.blocks() - 1;
+  if (!team.SyncAny(team.thread() == 0 && AddAcquireRelease<Scope::kGpu>(staged, 1) == others)) {
+    return;
+  }
+  if (team.thread() == team.threads() - 1) StoreRelaxed<Scope::kGpu>(staged, 0);
+  // A rank that has given up may have left rows out.
+  const bool revoked = LoadRelaxed(c.view.control(c.rank()).revocation) != 0;
+  ForEach(team, c.ranks(), [&](int reader) {
+    if (!c.is_remote(reader) || c.skips(reader)) return;
+    const int count = At<ControlMessage>(c.slot_to(reader), 0)->rows = rows(reader);
+    const Put put{c.command.lane, reader, c.slot_offset(c.rank()),
+                  c.view.layout.staging_offset(c.command.lane, c.state.step, reader),
+                  c.inbox().message_bytes(count)};
+    if (revoked) return;
+    const Revocation given_up =
+        Deliver(team, team.port, c.view, put, Signal::kControlMessage, MessageSignal(c));
+    if (EXPERTD_RARELY(given_up)) c.Fail(given_up.fault());
+  });
+}
+
+}  // namespace expertd::low_latency
