@@ -1,6 +1,6 @@
 # What the transports share, and how NICs are found.
 add_library(expertd_nics STATIC
-  common/options.cc common/own_address.cc common/topology.cc
+  common/greeting.cc common/options.cc common/own_address.cc common/topology.cc
   verbs/adapter.cc verbs/library.cc verbs/nccl_settings.cc verbs/ports.cc)
 # The network libraries are loaded at run time, so only their headers are needed here.
 target_include_directories(expertd_nics SYSTEM PUBLIC ${FABRIC_HEADERS} ${VERBS_HEADERS})
