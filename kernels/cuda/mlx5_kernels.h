@@ -10,5 +10,7 @@ Kernel Mlx5Kernel();
 /// Takes an mlx5::Port, the arguments of its Flush() as an int and a uint64_t, and where to put the
 /// result. It runs as one block.
 Kernel Mlx5FlushKernel();
+/// Takes the arguments of mlx5::Greet(). It runs as one block, and never waits.
+Kernel Mlx5GreetingKernel();
 
 }  // namespace expertd::gpu

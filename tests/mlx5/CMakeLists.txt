@@ -12,7 +12,8 @@ gtest_discover_tests(mlx5_queue_test PROPERTIES LABELS mlx5_queue)
 
 # The model as the daemon loads it: in a folder of its own, under the names of rdma-core's libraries.
 set(model_folder ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/mlx5_model)
-add_library(expertd_mlx5_stand_in MODULE model/devx.cc model/unsupported.cc model/verbs.cc)
+add_library(expertd_mlx5_stand_in MODULE
+  model/datagrams.cc model/devx.cc model/unsupported.cc model/verbs.cc)
 target_link_libraries(expertd_mlx5_stand_in PRIVATE expertd_mlx5_model)
 set_target_properties(expertd_mlx5_stand_in PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${model_folder} OUTPUT_NAME ibverbs SUFFIX .so.1)

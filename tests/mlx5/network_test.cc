@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <future>
 
 #include "base/clock.h"
 #include "daemon/transport/mlx5/mlx5.h"
@@ -14,18 +15,24 @@ namespace expertd::test::mlx5 {
 namespace {
 
 using expertd::mlx5::Network;
+using testing::AllOf;
 using testing::HasSubstr;
+using testing::Not;
 
 constexpr WindowLayout kLayout{.ranks = 3, .slot_bytes = 256 << 10, .nodes = 3};
 
-/// A rank that is alone on its node.
+/// A rank, which has only its own window.
 struct Node {
-  Node(int rank, const TransportOptions& options) {
+  Node(int rank, const TransportOptions& options, const WindowLayout& layout = kLayout)
+      : window(backend->Allocate(layout.bytes()).value()),
+        view{.window_bytes = layout.bytes(), .layout = layout, .board = board.get()} {
+    const int locals = layout.ranks / layout.nodes;
     board->timeout_ns = 60'000'000'000;
     view.rank = view.ranks_before = rank;
-    view.ranks_behind = kLayout.ranks - 1 - rank;
     view.SetWindows(window.get());
-    std::memset(window.get(), 0, kLayout.bytes());
+    view.ranks_before = rank - rank % locals;
+    view.ranks_behind = layout.ranks - locals - view.ranks_before;
+    std::memset(window.get(), 0, layout.bytes());
     const auto on_error = [this](int peer, const absl::Status& status) {
       errors.emplace_back(peer, status.message());
       failed.Notify();
@@ -44,9 +51,9 @@ struct Node {
   }
 
   const std::unique_ptr<Backend> backend = Backend::Open(BackendKind::kCpu).value();
-  const Mapping window = backend->Allocate(kLayout.bytes()).value();
+  const Mapping window;
   const std::unique_ptr<Board> board = std::make_unique<Board>();
-  View view{.window_bytes = kLayout.bytes(), .layout = kLayout, .board = board.get()};
+  View view;
   cpu::Team team{nullptr};
   std::vector<std::pair<int, std::string>> errors;
   Notification failed;
@@ -57,23 +64,43 @@ struct Node {
 class Mlx5Network : public testing::Test {
  protected:
   void TearDown() override {
-    unsetenv("EXPERTD_MLX5_MODEL_FAIL");
-    unsetenv("EXPERTD_MLX5_MODEL_INFINIBAND");
-    unsetenv("EXPERTD_MLX5_MODEL_PARTITION");
+    for (const char* name : {"FAIL", "INFINIBAND", "LOSE", "PARTITION", "PATH_MTU", "RAIL"}) {
+      unsetenv((std::string("EXPERTD_MLX5_MODEL_") + name).c_str());
+    }
     unsetenv("NCCL_IB_PKEY");
   }
 
-  void Open() {
+  /// Calls `before(rank)` before it opens each rank's NIC.
+  void Open(
+      const WindowLayout& layout = kLayout, const std::function<void(int)>& before = [](int) {}) {
     setenv("EXPERTD_MLX5_MODEL_SEED", "3", 1);
-    for (int rank = 0; rank < kLayout.ranks; ++rank) {
-      nodes_[rank] = std::make_unique<Node>(rank, TransportOptions{{"mlx5-depth", "64"}});
+    nodes_.resize(layout.ranks);
+    endpoint_addresses_.resize(layout.ranks);
+    for (int rank = 0; rank < layout.ranks; ++rank) {
+      before(rank);
+      nodes_[rank] = std::make_unique<Node>(rank, TransportOptions{{"mlx5-depth", "64"}}, layout);
       endpoint_addresses_[rank] = nodes_[rank]->network->endpoint_address();
     }
   }
+  std::future<absl::Status> Start(int rank, absl::Duration limit = absl::Minutes(1)) {
+    return std::async(std::launch::async, [this, rank, limit] {
+      return nodes_[rank]->network->Connect(endpoint_addresses_, SteadyNow() + limit);
+    });
+  }
+  /// Connects all ranks that have an address at once, and gives each one's result as text.
+  std::vector<std::string> Join(absl::Duration limit = absl::Minutes(1)) {
+    std::vector<std::future<absl::Status>> joins;
+    for (int rank = 0; rank < std::ssize(nodes_); ++rank) {
+      if (!endpoint_addresses_[rank].empty()) joins.push_back(Start(rank, limit));
+    }
+    std::vector<std::string> results;
+    results.reserve(joins.size());
+    for (auto& join : joins) results.push_back(join.get().ToString());
+    return results;
+  }
   void Connect() {
     Open();
-    for (auto& node : nodes_)
-      ASSERT_EQ(node->network->Connect(endpoint_addresses_), absl::OkStatus());
+    ASSERT_THAT(Join(), testing::Each("OK"));
   }
 
   /// Rank 1 sends to the ranks on both sides of it, on both lanes, more than a queue holds.
@@ -108,8 +135,8 @@ class Mlx5Network : public testing::Test {
     }
   }
 
-  std::array<std::unique_ptr<Node>, kLayout.ranks> nodes_;
-  std::array<std::string, kLayout.ranks> endpoint_addresses_;
+  std::vector<std::unique_ptr<Node>> nodes_;
+  std::vector<std::string> endpoint_addresses_;
 };
 
 TEST_F(Mlx5Network, DeliversOverRoce) {
@@ -134,11 +161,12 @@ TEST_F(Mlx5Network, DeliversInAPartitionOfAPortThatDemandsTheGrh) {
 }
 
 TEST_F(Mlx5Network, AnErrorEntryBecomesAStatus) {
-  setenv("EXPERTD_MLX5_MODEL_FAIL", "2,20", 1);
+  // Request 0 is the greeting.
+  setenv("EXPERTD_MLX5_MODEL_FAIL", "3,20", 1);
   Connect();
   for (int i = 0; i < 3; ++i) nodes_[1]->Put(1, 2, kControlBytes, kControlBytes, 16);
   EXPECT_THAT(nodes_[1]->AwaitError(2),
-              testing::ContainsRegex("mlx5_model.* rank 2: the peer's NIC failed .*0x14"));
+              testing::ContainsRegex("rank 2 through mlx5_model.*: the peer's NIC failed .*0x14"));
 }
 
 TEST_F(Mlx5Network, APeerThatIsGoneHoldsUpNothing) {
@@ -165,7 +193,7 @@ TEST_F(Mlx5Network, PutsReachOnlyMailboxes) {
 TEST_F(Mlx5Network, DropsWhatIsForARankWithoutAnAddress) {
   Open();
   endpoint_addresses_[2].clear();
-  ASSERT_EQ(nodes_[0]->network->Connect(endpoint_addresses_), absl::OkStatus());
+  ASSERT_THAT(Join(), testing::ElementsAre("OK", "OK"));
   for (int i = 0; i < 1000; ++i) nodes_[0]->Put(0, 2, kControlBytes, kControlBytes, 16);
   EXPECT_EQ(nodes_[0]->Flush(), absl::OkStatus());
 }
@@ -173,12 +201,89 @@ TEST_F(Mlx5Network, DropsWhatIsForARankWithoutAnAddress) {
 TEST_F(Mlx5Network, RefusesAddressesThatDoNotFit) {
   Open();
   endpoint_addresses_[2].resize(20);
-  EXPECT_THAT(nodes_[0]->network->Connect(endpoint_addresses_).ToString(),
-              HasSubstr("rank 2: it has no queue"));
+  EXPECT_THAT(Start(0).get().ToString(), testing::ContainsRegex("rank 2 .*: it has no queue"));
   setenv("EXPERTD_MLX5_MODEL_INFINIBAND", "1", 1);
   endpoint_addresses_[2] = Node(2, {}).network->endpoint_address();
-  EXPECT_THAT(nodes_[1]->network->Connect(endpoint_addresses_).ToString(),
-              HasSubstr("the other RoCE"));
+  EXPECT_THAT(Start(1).get().ToString(), HasSubstr("the other RoCE"));
+}
+
+constexpr WindowLayout kTwoRails{.ranks = 4, .slot_bytes = kMinSlotBytes, .nodes = 2};
+/// For a join that is to fail, so that the links which work have had time to answer.
+constexpr absl::Duration kShortJoin = absl::Seconds(2);
+
+TEST_F(Mlx5Network, TheGreetingIsAFullPacketBetweenWindowsAndCountsAsNoTraffic) {
+  Open(kTwoRails);
+  for (const auto& node : nodes_) {
+    std::memset(node->window.get() + kTwoRails.network_end() - 4096, 1 + node->view.rank, 4096);
+  }
+  ASSERT_THAT(Join(), testing::Each("OK"));
+  for (const auto& node : nodes_) {
+    for (int source = 0; source < kTwoRails.ranks; ++source) {
+      const std::span slot(node->window.get() + kTwoRails.slot_offset(0, 0, source), kMinSlotBytes);
+      EXPECT_EQ(std::ranges::count(slot, std::byte(1 + source)),
+                node->view.is_local(source) ? 0 : 4096);
+      const LinkCounters sent = node->network->counters()[source];
+      EXPECT_EQ(sent.put_bytes + sent.puts + sent.signals, 0);
+    }
+    EXPECT_EQ(std::ranges::count(node->view.control(node->view.rank).signals, 0), kSignals);
+  }
+}
+
+/// The model breaks a connection on which a packet comes before its queue pair is connected.
+TEST_F(Mlx5Network, NoWriteGoesToAPeerThatHasNotConnectedYet) {
+  Open();
+  std::future<absl::Status> early[] = {Start(0), Start(1)};
+  EXPECT_EQ(early[0].wait_for(std::chrono::milliseconds(300)), std::future_status::timeout);
+  EXPECT_EQ(Start(2).get(), absl::OkStatus());
+  for (auto& join : early) ASSERT_EQ(join.get(), absl::OkStatus());
+  CheckDelivery();
+}
+
+/// Rank 0 hears the others and finishes its join while they have not heard it.
+TEST_F(Mlx5Network, AJoinOutlastsLostDatagrams) {
+  Open(kLayout, [](int rank) { setenv("EXPERTD_MLX5_MODEL_LOSE", rank == 0 ? "12" : "0", 1); });
+  ASSERT_THAT(Join(), testing::Each("OK"));
+  CheckDelivery();
+}
+
+TEST_F(Mlx5Network, AJoinNamesARailOnlyFabric) {
+  Open(kTwoRails,
+       [](int rank) { setenv("EXPERTD_MLX5_MODEL_RAIL", rank % 2 == 0 ? "0" : "1", 1); });
+  const std::vector<std::string> errors = Join(kShortJoin);
+  EXPECT_THAT(errors, testing::Each(HasSubstr("may be rail-only")));
+  EXPECT_THAT(errors[0],
+              HasSubstr("DEADLINE_EXCEEDED: rank 0 cannot reach rank 3 through mlx5_model port 1"));
+}
+
+TEST_F(Mlx5Network, AJoinBlamesNoRailForAPeerOfItsOwn) {
+  Open(kTwoRails, [](int rank) { setenv("EXPERTD_MLX5_MODEL_RAIL", rank == 2 ? "1" : "0", 1); });
+  const std::vector<std::string> errors = Join(kShortJoin);
+  EXPECT_THAT(errors[0], AllOf(HasSubstr("rank 0 cannot reach rank 2"), Not(HasSubstr("rail"))));
+  EXPECT_THAT(errors[2], AllOf(HasSubstr("2 of its 2 peers"), Not(HasSubstr("rail"))));
+}
+
+TEST_F(Mlx5Network, AJoinFailsInTimeWhereOnlySmallPacketsPass) {
+  setenv("EXPERTD_MLX5_MODEL_PATH_MTU", "1024", 1);
+  Open();
+  const absl::Time start = SteadyNow();
+  EXPECT_THAT(Join(kShortJoin), testing::Each(HasSubstr("check the route, the MTU")));
+  EXPECT_LT(SteadyNow() - start, 5 * kShortJoin);
+}
+
+TEST_F(Mlx5Network, AFailedGreetingEndsTheJoinAtOnceWithItsCause) {
+  setenv("EXPERTD_MLX5_MODEL_FAIL", "0,4", 1);
+  Open();
+  const absl::Time start = SteadyNow();
+  EXPECT_THAT(Join(), testing::Each(HasSubstr("the NIC may not read this rank's memory")));
+  EXPECT_LT(SteadyNow() - start, absl::Seconds(30));
+}
+
+TEST_F(Mlx5Network, AJoinDoesNotWaitForAPeerThatTheDaemonCallsGone) {
+  Open();
+  nodes_[2].reset();
+  std::future<absl::Status> joins[] = {Start(0), Start(1)};
+  for (const int rank : {0, 1}) StoreRelease(nodes_[rank]->board->gone[0], 1U << 2);
+  for (auto& join : joins) EXPECT_EQ(join.get(), absl::OkStatus());
 }
 
 TEST(Mlx5Kind, IsNeverChosenByItselfAndSaysThatItIsUntried) {

@@ -21,6 +21,11 @@ class Threads : public Poster {
     *late = port.Flush(team, ranks, limit_ns);
     return absl::OkStatus();
   }
+
+  absl::Status Greet(const Port& port, int ranks, const Greeting& greeting, Stream) override {
+    mlx5::Greet(port, ranks, greeting);
+    return absl::OkStatus();
+  }
 };
 
 }  // namespace

@@ -30,8 +30,19 @@ const char* Meaning(uint8_t syndrome) {
 
 }  // namespace
 
-ErrorWatch::ErrorWatch(const QueueMemory& memory, Report report)
-    : memory_(memory), report_(std::move(report)), thread_([this] { Run(); }) {}
+std::string ErrorWatch::CauseOf(const QueueMemory& memory, int queue, const Completion& entry) {
+  // The copy that showed the error may have read the syndrome before the NIC wrote it.
+  const auto again = memory.ReadCompletions();
+  const Completion& whole = again.ok() ? (*again)[queue] : entry;
+  return absl::StrFormat("%s (syndrome 0x%02x, vendor 0x%02x)", Meaning(whole.syndrome),
+                         whole.syndrome, whole.vendor_syndrome);
+}
+
+ErrorWatch::ErrorWatch(const QueueMemory& memory, Report report, std::function<void()> chore)
+    : memory_(memory),
+      report_(std::move(report)),
+      chore_(std::move(chore)),
+      thread_([this] { Run(); }) {}
 
 ErrorWatch::~ErrorWatch() {
   stopping_.Notify();
@@ -41,15 +52,13 @@ ErrorWatch::~ErrorWatch() {
 void ErrorWatch::Run() const {
   std::set<int> reported;
   while (!stopping_.WaitFor(kInterval)) {
+    chore_();
     // A GPU that cannot be read cannot run kernels either, which the engine reports.
     const auto entries = memory_.ReadCompletions();
     if (!entries.ok()) return;
     for (int queue = 0; queue < std::ssize(*entries); ++queue) {
       if (!IsError((*entries)[queue].tail) || !reported.insert(queue).second) continue;
-      // The first copy may have read the syndrome before the NIC wrote it.
-      const Completion entry = memory_.ReadCompletions().value_or(*entries)[queue];
-      report_(queue, absl::StrFormat("%s (syndrome 0x%02x, vendor 0x%02x)", Meaning(entry.syndrome),
-                                     entry.syndrome, entry.vendor_syndrome));
+      report_(queue, CauseOf(memory_, queue, (*entries)[queue]));
     }
   }
 }

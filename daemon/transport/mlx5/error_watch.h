@@ -14,7 +14,11 @@ class ErrorWatch {
   /// Gets a queue whose entry is an error, and what the entry means, once for each queue.
   using Report = std::function<void(int queue, std::string_view cause)>;
 
-  ErrorWatch(const QueueMemory& memory, Report report);
+  /// What an entry that is an error means.
+  static std::string CauseOf(const QueueMemory& memory, int queue, const Completion& entry);
+
+  /// The thread also calls `chore` each time it looks.
+  ErrorWatch(const QueueMemory& memory, Report report, std::function<void()> chore);
   ~ErrorWatch();
 
  private:
@@ -22,6 +26,7 @@ class ErrorWatch {
 
   const QueueMemory& memory_;
   const Report report_;
+  const std::function<void()> chore_;
   Notification stopping_;
   std::thread thread_;
 };

@@ -46,6 +46,13 @@ class Kernels : public Poster {
                           {&port, &ranks, &limit_ns, &late});
   }
 
+  absl::Status Greet(const Port& port, int ranks, const Greeting& greeting,
+                     Stream stream) override {
+    const Device::Scope scope(*device_);
+    return Device::Launch(gpu::Mlx5GreetingKernel(), 1, static_cast<cudaStream_t>(stream), false,
+                          {&port, &ranks, &greeting});
+  }
+
  private:
   Backend& backend_;
   const std::shared_ptr<Device> device_;
@@ -58,6 +65,7 @@ absl::StatusOr<std::unique_ptr<Poster>> GpuPoster(Backend& backend) {
   const Device::Scope scope(*device);
   EXPERTD_RETURN_IF_ERROR(Device::Load(gpu::Mlx5Kernel()));
   EXPERTD_RETURN_IF_ERROR(Device::Load(gpu::Mlx5FlushKernel()));
+  EXPERTD_RETURN_IF_ERROR(Device::Load(gpu::Mlx5GreetingKernel()));
   return std::make_unique<Kernels>(backend, device);
 }
 

@@ -11,9 +11,9 @@ class Mlx5Transport : public Transport {
       : poster_(std::move(poster)), network_(std::move(network)) {}
 
   std::string endpoint_address() const override { return network_->endpoint_address(); }
-  /// It waits for no peer.
-  absl::Status Connect(std::span<const std::string> endpoint_addresses, absl::Time) override {
-    return network_->Connect(endpoint_addresses);
+  absl::Status Connect(std::span<const std::string> endpoint_addresses,
+                       absl::Time deadline) override {
+    return network_->Connect(endpoint_addresses, deadline);
   }
   void Configure(ServeOptions& options) override {
     options.launch = [this](const View& view, const Service& service, int sms, Stream stream) {

@@ -14,6 +14,15 @@ namespace expertd::mlx5 {
 namespace {
 
 constexpr const char* kUntried = "this transport has not run on a NIC, only against a model of one";
+constexpr absl::Duration kGreetingPoll = absl::Milliseconds(1);
+
+/// The start of an endpoint address.
+struct Whereto {
+  verbs::Address port;
+  /// The number of the queue pair for hails.
+  uint32_t hailer;
+  int32_t rail;
+};
 
 /// What an endpoint address says of a window.
 struct Keys {
@@ -54,12 +63,12 @@ absl::StatusOr<std::unique_ptr<Network>> Network::Open(const TransportContext& c
                                                        Poster& poster) {
   const View& view = context.view;
   EXPERTD_ASSIGN_OR_RETURN(const uint32_t depth, Depth(context.options));
-  EXPERTD_ASSIGN_OR_RETURN(
-      verbs::Adapter adapter,
-      OpenAdapter(context.backend, context.options, context.host, view.rank - view.first_local()));
+  EXPERTD_ASSIGN_OR_RETURN(verbs::Adapter adapter, OpenAdapter(context.backend, context.options,
+                                                               context.host, Rails::RailOf(view)));
   std::unique_ptr<Network> self(new Network(context, poster, std::move(adapter)));
   EXPERTD_RETURN_IF_ERROR(self->RegisterMemory());
   EXPERTD_RETURN_IF_ERROR(self->CreateQueues(depth));
+  EXPERTD_RETURN_IF_ERROR(self->hailer_.Open());
   self->port_ = {
       .peers = self->memory_->peers(),
       .traffic = self->memory_->traffic(),
@@ -109,8 +118,8 @@ absl::Status Network::CreateQueues(uint32_t depth) {
 
 std::string Network::endpoint_address() const {
   AddressWriter writer;
-  writer.Put(address_).Put(
-      Keys{port_.window.address, payload_.region->rkey, signals_.region->rkey});
+  writer.Put(Whereto{address_, hailer_.number(), Rails::RailOf(view())})
+      .Put(Keys{port_.window.address, payload_.region->rkey, signals_.region->rkey});
   for (int peer = 0; peer < view().ranks(); ++peer) {
     for (int lane = 0; lane < kLanes; ++lane) {
       writer.Put<uint32_t>(view().is_local(peer) ? 0 : pairs_[QueueOf(peer, lane)].number);
@@ -121,7 +130,7 @@ std::string Network::endpoint_address() const {
 
 absl::StatusOr<Peer> Network::ConnectTo(int peer, std::string_view endpoint_address) {
   AddressReader reader(endpoint_address);
-  const auto address = reader.Take<verbs::Address>();
+  const auto whereto = reader.Take<Whereto>();
   const auto keys = reader.Take<Keys>();
   std::array<uint32_t, kLanes> numbers{};
   for (int rank = 0; rank <= view().rank; ++rank) numbers = reader.Take<decltype(numbers)>();
@@ -132,41 +141,101 @@ absl::StatusOr<Peer> Network::ConnectTo(int peer, std::string_view endpoint_addr
   for (int lane = 0; lane < kLanes; ++lane) {
     if (numbers[lane] == 0) return absl::InvalidArgumentError("it has no queue pair for this rank");
     const int queue = QueueOf(peer, lane);
-    EXPERTD_RETURN_IF_ERROR(devx_->Connect(pairs_[queue], address_, address, numbers[lane],
+    EXPERTD_RETURN_IF_ERROR(devx_->Connect(pairs_[queue], address_, whereto.port, numbers[lane],
                                            verbs::TimeoutExponent(adapter_.route, context_.board)));
     connected.queues[lane] = SendQueue(memory_->rings(queue, pairs_[queue].number, doorbell));
   }
+  EXPERTD_RETURN_IF_ERROR(hailer_.AddPeer(peer, whereto.port, whereto.hailer));
   return connected;
 }
 
-absl::Status Network::Connect(std::span<const std::string> endpoint_addresses) {
-  std::vector<Peer> peers(view().ranks());
+absl::Status Network::Connect(std::span<const std::string> endpoint_addresses,
+                              absl::Time deadline) {
+  Rails rails(view());
   for (int peer = 0; peer < view().ranks(); ++peer) {
     if (view().is_local(peer) || endpoint_addresses[peer].empty()) continue;
+    rails.Add(peer, AddressReader(endpoint_addresses[peer]).Take<Whereto>().rail);
+  }
+  const std::vector<int> order = rails.InOrder();
+  std::vector<Peer> peers(view().ranks());
+  for (const int peer : order) {
     const absl::StatusOr<Peer> connected = ConnectTo(peer, endpoint_addresses[peer]);
     if (!connected.ok()) {
-      return {connected.status().code(),
-              absl::StrCat(adapter_.route.name(), " cannot connect to rank ", peer, ": ",
-                           connected.status().message())};
+      return {
+          connected.status().code(),
+          Unreachable(peer, std::string(connected.status().message())).append(rails.HintFor(peer))};
     }
     peers[peer] = *connected;
   }
   EXPERTD_RETURN_IF_ERROR(memory_->WritePeers(peers));
+
+  Causes lost = AwaitHails(order, deadline);
+  if (lost.empty()) {
+    EXPERTD_ASSIGN_OR_RETURN(lost, Greet(order, deadline));
+  }
+  for (auto& [peer, cause] : lost) cause = Unreachable(peer, cause);
+  // The supervisor tries again after this kind of error, as the peer may have just died.
+  if (!lost.empty()) return absl::DeadlineExceededError(rails.Explain(lost));
+
   reported_.resize(view().ranks());
-  watch_.emplace(*memory_,
-                 [this](int queue, std::string_view cause) { ReportError(queue, cause); });
+  // A peer whose answer was lost still hails.
+  watch_.emplace(
+      *memory_, [this](int queue, std::string_view cause) { ReportError(queue, cause); },
+      [this] { hailer_.Answer(); });
   return absl::OkStatus();
+}
+
+/// Waits until each peer has said that its queue pairs are connected.
+Network::Causes Network::AwaitHails(std::span<const int> peers, absl::Time deadline) {
+  for (;; absl::SleepFor(kGreetingPoll)) {
+    const bool late = SteadyNow() >= deadline;
+    Causes silent;
+    for (const int peer : peers) {
+      if (!hailer_.Exchange(peer) && !IsGoneByBoard(context_.board, peer)) silent[peer] = kNoAnswer;
+    }
+    hailer_.Answer();
+    if (silent.empty() || late) return silent;
+  }
+}
+
+/// Waits for every queue even after one has failed, since it matters which others do.
+absl::StatusOr<Network::Causes> Network::Greet(std::span<const int> peers, absl::Time deadline) {
+  EXPERTD_RETURN_IF_ERROR(
+      poster_.Greet(port_, view().ranks(), Greeting::Of(view()), memory_->stream()));
+  for (Causes failed;; absl::SleepFor(kGreetingPoll)) {
+    const bool late = SteadyNow() >= deadline;
+    hailer_.Answer();
+    EXPERTD_ASSIGN_OR_RETURN(const std::vector<Completion> entries, memory_->ReadCompletions());
+    bool pending = false;
+    for (const int peer : peers) {
+      const bool gone = IsGoneByBoard(context_.board, peer);
+      if (gone) failed.erase(peer);
+      if (gone || failed.contains(peer)) continue;
+      for (int queue = QueueOf(peer, 0); queue < QueueOf(peer, kLanes); ++queue) {
+        if (IsError(entries[queue].tail)) {
+          failed[peer] = ErrorWatch::CauseOf(*memory_, queue, entries[queue]);
+        } else if (Widen(0, entries[queue].tail) == 0) {
+          pending = true;
+          if (late) failed.emplace(peer, kNoAnswer);
+        }
+      }
+    }
+    if (!pending || late) return failed;
+  }
+}
+
+std::string Network::Unreachable(int peer, std::string_view cause) const {
+  std::string message = CannotReach(view().rank, peer, adapter_.route.name(), cause);
+  const std::vector<std::string> events = adapter_.TakeEvents();
+  if (!events.empty()) absl::StrAppend(&message, "; the NIC last reported: ", events.back());
+  return message;
 }
 
 void Network::ReportError(int queue, std::string_view cause) {
   const int peer = PeerOf(queue);
   if (reported_[peer]) return;
   reported_[peer] = true;
-  std::string message =
-      absl::StrCat(adapter_.route.name(), " does not reach rank ", peer, ": ", std::string(cause));
-  const std::vector<std::string> events = adapter_.TakeEvents();
-  if (!events.empty()) absl::StrAppend(&message, "; the NIC last reported: ", events.back());
-  context_.on_link_error(peer, absl::UnavailableError(message));
+  context_.on_link_error(peer, absl::UnavailableError(Unreachable(peer, cause)));
 }
 
 absl::Status Network::Flush(absl::Time deadline) const {

@@ -2,9 +2,11 @@
 
 #include <optional>
 
+#include "daemon/transport/common/greeting.h"
 #include "daemon/transport/mlx5/devx.h"
 #include "daemon/transport/mlx5/error_watch.h"
 #include "daemon/transport/mlx5/poster.h"
+#include "daemon/transport/verbs/hailer.h"
 #include "daemon/transport/verbs/registration.h"
 
 namespace expertd::mlx5 {
@@ -21,7 +23,7 @@ class Network {
                                                        Poster& poster);
 
   std::string endpoint_address() const;
-  absl::Status Connect(std::span<const std::string> endpoint_addresses);
+  absl::Status Connect(std::span<const std::string> endpoint_addresses, absl::Time deadline);
   absl::Status Flush(absl::Time deadline) const;
   std::string description() const;
   std::vector<LinkCounters> counters() const;
@@ -29,6 +31,9 @@ class Network {
   const Port& port() const { return port_; }
 
  private:
+  /// By peer: why its link is not proved.
+  using Causes = std::map<int, std::string>;
+
   Network(TransportContext context, Poster& poster, verbs::Adapter adapter)
       : context_(std::move(context)), poster_(poster), adapter_(std::move(adapter)) {}
 
@@ -40,6 +45,10 @@ class Network {
   absl::Status RegisterMemory();
   absl::Status CreateQueues(uint32_t depth);
   absl::StatusOr<Peer> ConnectTo(int peer, std::string_view endpoint_address);
+  Causes AwaitHails(std::span<const int> peers, absl::Time deadline);
+  absl::StatusOr<Causes> Greet(std::span<const int> peers, absl::Time deadline);
+  /// Adds to `cause` who and what has failed, and the NIC's last event.
+  std::string Unreachable(int peer, std::string_view cause) const;
   void ReportError(int queue, std::string_view cause);
 
   // Each member needs those above it while it lives.
@@ -47,6 +56,8 @@ class Network {
   Poster& poster_;
   const verbs::Adapter adapter_;
   const verbs::Address address_ = verbs::Address::Of(adapter_.route);
+  /// After Connect(), only the watch's thread uses it.
+  verbs::Hailer hailer_{adapter_, view().rank, view().ranks()};
   uint64_t sink_ = 0;
   verbs::Registration sink_region_;
   verbs::Registration signals_;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/host/backend.h"
-#include "kernels/net/mlx5_port.h"
+#include "kernels/net/mlx5_greeting.h"
 
 namespace expertd::mlx5 {
 
@@ -17,6 +17,9 @@ class Poster {
                               Stream stream) = 0;
   /// Runs Port::Flush() on the stream. `late` is in the device's memory.
   virtual absl::Status Flush(const Port& port, int ranks, uint64_t limit_ns, int* late,
+                             Stream stream) = 0;
+  /// Runs mlx5::Greet() on the stream.
+  virtual absl::Status Greet(const Port& port, int ranks, const Greeting& greeting,
                              Stream stream) = 0;
 };
 

@@ -12,6 +12,8 @@ constexpr int kHailsAwaited = 256;
 constexpr std::chrono::milliseconds kInterval{50};
 /// The Q_Key of both ends. One with the top bit set would need privileges.
 constexpr uint32_t kQueueKey = 0x65787074;
+/// Set beside the sender's rank in an answer, which is not answered in turn.
+constexpr uint32_t kIsAnswer = 1U << 31;
 
 enum Id : uint64_t { kSend, kReceive };
 
@@ -61,8 +63,11 @@ void Hailer::Harvest() {
     if (completion.wr_id == kSend) {
       --in_flight_;
     } else if (completion.status == IBV_WC_SUCCESS) {
-      const uint32_t source = be32toh(completion.imm_data);
-      if (source < peers_.size()) peers_[source].heard = true;
+      const uint32_t immediate = be32toh(completion.imm_data);
+      if (const uint32_t source = immediate & ~kIsAnswer; source < peers_.size()) {
+        peers_[source].heard = true;
+        if (immediate == source) peers_[source].awaits_answer = true;
+      }
       PostReceive();
     }
   }
@@ -74,12 +79,25 @@ bool Hailer::Exchange(int rank) {
   const auto now = std::chrono::steady_clock::now();
   if (peer.heard || now < peer.next_hail || in_flight_ == kHailsInFlight) return peer.heard;
   peer.next_hail = now + kInterval;
+  Send(peer, rank_);
+  return false;
+}
+
+void Hailer::Answer() {
+  Harvest();
+  for (Peer& peer : peers_) {
+    if (!peer.awaits_answer || peer.path == nullptr || in_flight_ == kHailsInFlight) continue;
+    peer.awaits_answer = false;
+    Send(peer, rank_ | kIsAnswer);
+  }
+}
+
+void Hailer::Send(const Peer& peer, uint32_t immediate) {
   ibv_send_wr request{.wr_id = kSend, .opcode = IBV_WR_SEND_WITH_IMM};
-  request.imm_data = htobe32(rank_);
+  request.imm_data = htobe32(immediate);
   request.wr.ud = {peer.path.get(), peer.number, kQueueKey};
   ibv_send_wr* refused = nullptr;
   if (ibv_post_send(pair_.get(), &request, &refused) == 0) ++in_flight_;
-  return false;
 }
 
 }  // namespace expertd::verbs

@@ -25,17 +25,22 @@ class Hailer {
   /// Returns whether the peer's datagram has come. If not, sends one to the peer, at a bounded
   /// rate. Datagrams get lost, so the caller repeats this until it has heard from the peer.
   bool Exchange(int peer);
+  /// Answers the peers that have hailed since the last call. It is for a transport whose writes
+  /// give the peer no completion, so that only a datagram can tell the peer that it may write too.
+  void Answer();
 
  private:
   struct Peer {
     Owned<ibv_ah> path;
     uint32_t number = 0;
     bool heard = false;
+    bool awaits_answer = false;
     std::chrono::steady_clock::time_point next_hail;
   };
 
   int PostReceive();
   void Harvest();
+  void Send(const Peer& peer, uint32_t immediate);
 
   const Adapter& adapter_;
   const int rank_;

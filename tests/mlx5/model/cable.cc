@@ -5,28 +5,38 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <tuple>
 
 namespace expertd::test::mlx5 {
 namespace {
 
-/// `call` is bind or connect.
-bool Name(decltype(connect) call, int socket, Endpoint endpoint) {
+struct Name {
+  Name(Endpoint endpoint, int rail) {
+    std::snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "expertd-mlx5-model/%d/%u/%u",
+                  rail, endpoint.nic, endpoint.pair);
+  }
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
   sockaddr_un address{.sun_family = AF_UNIX};
-  std::snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "expertd-mlx5-model/%u/%u",
-                endpoint.nic, endpoint.pair);
-  return call(socket, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
-}
+};
 
 }  // namespace
 
-std::optional<Cable> Cable::Open(Endpoint own) {
+std::optional<Cable> Cable::Open(Endpoint own, int rail) {
   Fd fd(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!Name(bind, fd.get(), own)) return std::nullopt;
-  return Cable(std::move(fd));
+  if (bind(fd.get(), Name(own, rail).get(), sizeof(sockaddr_un)) != 0) return std::nullopt;
+  return Cable(std::move(fd), rail);
 }
 
 // Like a NIC, it learns that nobody is there only when it sends.
-void Cable::Connect(Endpoint remote) { Name(connect, fd(), remote); }
+void Cable::Connect(Endpoint remote) {
+  std::ignore = connect(fd(), Name(remote, rail_).get(), sizeof(sockaddr_un));
+}
+
+void Cable::SendTo(Endpoint remote, std::span<const std::byte> packet) {
+  sendto(fd(), packet.data(), packet.size(), MSG_NOSIGNAL, Name(remote, rail_).get(),
+         sizeof(sockaddr_un));
+}
 
 void Cable::Send(Packet packet) {
   unsent_.push_back(std::move(packet));

@@ -23,11 +23,13 @@ class Cable {
   using Packet = std::vector<std::byte>;
   static constexpr size_t kMaxPacketBytes = size_t{65} << 10;
 
-  /// Nothing if the endpoint is taken.
-  static std::optional<Cable> Open(Endpoint own);
+  /// Nothing if the endpoint is taken. A cable reaches only the endpoints of its own rail.
+  static std::optional<Cable> Open(Endpoint own, int rail);
 
   void Connect(Endpoint remote);
   void Send(Packet packet);
+  /// For a cable that is not connected. The packet is lost unless it can be sent at once.
+  void SendTo(Endpoint remote, std::span<const std::byte> packet);
   /// Sends what the socket had no room for. Returns whether that was all.
   bool Drain();
   /// The next packet's bytes in `buffer`, or none.
@@ -38,9 +40,10 @@ class Cable {
   bool cut() const { return cut_; }
 
  private:
-  explicit Cable(Fd socket) : socket_(std::move(socket)) {}
+  Cable(Fd socket, int rail) : socket_(std::move(socket)), rail_(rail) {}
 
   Fd socket_;
+  int rail_;
   std::deque<Packet> unsent_;
   bool cut_ = false;
 };

@@ -5,6 +5,9 @@
 //   EXPERTD_MLX5_MODEL_FAIL=REQUEST,CODE  fail that request of each queue with that syndrome
 //   EXPERTD_MLX5_MODEL_INFINIBAND=1       be an InfiniBand port, not a RoCE one
 //   EXPERTD_MLX5_MODEL_PARTITION=N        be a virtual function: demand a GRH and that partition
+//   EXPERTD_MLX5_MODEL_RAIL=N             reach only the NICs with the same number
+//   EXPERTD_MLX5_MODEL_PATH_MTU=N         lose writes of more than N bytes
+//   EXPERTD_MLX5_MODEL_LOSE=N             lose the first N datagrams that it sends
 #pragma once
 
 #include <infiniband/mlx5dv.h>
@@ -36,6 +39,7 @@ struct Context : ibv_context {
   Nic nic;
   const bool ethernet;
   uint32_t partition = 0;
+  int datagrams_to_lose = 0;
   /// It never has an event.
   const Fd events{eventfd(0, EFD_CLOEXEC)};
   /// By number.
@@ -46,6 +50,7 @@ struct Context : ibv_context {
 
 struct AddressHandle : ibv_ah {
   mlx5_wqe_av vector;
+  uint16_t nic;
 };
 
 }  // namespace expertd::test::mlx5

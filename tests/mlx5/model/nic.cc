@@ -56,7 +56,7 @@ uint32_t Nic::CreatePair(const RingAddresses& rings) {
   std::random_device entropy;
   for (int attempt = 0; attempt < 8; ++attempt) {
     const uint32_t number = 1 + entropy() % 0xffffff;
-    std::optional<Cable> cable = Cable::Open({address_, number});
+    std::optional<Cable> cable = Cable::Open({address_, number}, rail());
     if (!cable) continue;
     epoll_event event{EPOLLIN, {.u32 = number}};
     epoll_ctl(events_.get(), EPOLL_CTL_ADD, cable->fd(), &event);

@@ -20,6 +20,7 @@ class Nic {
 
   /// Its LID, from which its GID and MAC follow.
   uint16_t address() const { return address_; }
+  int rail() const { return behaviour_.rail; }
   /// The page that holds the doorbell register.
   std::byte* page() const { return page_; }
   uint64_t* doorbell() const { return reinterpret_cast<uint64_t*>(page_ + kPageBytes / 2); }

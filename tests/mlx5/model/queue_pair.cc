@@ -20,6 +20,7 @@ std::pair<Bus*, std::byte*> QueuePair::Find(uint32_t key, uint64_t address, uint
 
 void QueuePair::Send(const Header& header, std::span<const std::byte> payload) {
   if (neighbour_ != nullptr) return neighbour_->Handle(header, payload);
+  if (behaviour_.path_mtu != 0 && payload.size() > behaviour_.path_mtu) return;
   Cable::Packet packet(sizeof header + payload.size());
   std::memcpy(packet.data(), &header, sizeof header);
   std::ranges::copy(payload, packet.begin() + sizeof header);

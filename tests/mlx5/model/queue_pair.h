@@ -26,6 +26,10 @@ struct Behaviour {
   /// If `syndrome` is not 0, each queue's request of this number fails with it.
   uint64_t failing_request = 0;
   uint8_t syndrome = 0;
+  /// NICs of different rails do not reach one another.
+  int rail = 0;
+  /// If not 0, the network loses writes of more bytes than this, as where a switch's MTU is small.
+  uint64_t path_mtu = 0;
 };
 
 /// Both roles of a reliable connection: it sends its own requests, and performs the other end's.

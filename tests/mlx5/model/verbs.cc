@@ -45,10 +45,13 @@ ibv_context* ibv_open_device(ibv_device* device) {
   std::sscanf(Setting("EXPERTD_MLX5_MODEL_SEED"), "%lu", &behaviour.seed);
   std::sscanf(Setting("EXPERTD_MLX5_MODEL_FAIL"), "%lu,%hhu", &behaviour.failing_request,
               &behaviour.syndrome);
+  std::sscanf(Setting("EXPERTD_MLX5_MODEL_RAIL"), "%d", &behaviour.rail);
+  std::sscanf(Setting("EXPERTD_MLX5_MODEL_PATH_MTU"), "%lu", &behaviour.path_mtu);
   auto* context = new Context(behaviour, *Setting("EXPERTD_MLX5_MODEL_INFINIBAND") == '\0');
   context->device = device;
   context->async_fd = context->events.get();
   std::sscanf(Setting("EXPERTD_MLX5_MODEL_PARTITION"), "%u", &context->partition);
+  std::sscanf(Setting("EXPERTD_MLX5_MODEL_LOSE"), "%d", &context->datagrams_to_lose);
   return context;
 }
 
@@ -113,7 +116,8 @@ int ibv_dereg_mr(ibv_mr* region) {
 ibv_ah* ibv_create_ah(ibv_pd* domain, ibv_ah_attr* path) {
   auto* handle = new AddressHandle{{domain->context, domain}};
   const uint8_t* gid = path->grh.dgid.raw;
-  std::ranges::copy(MacOf(gid[14] << 8 | gid[15]), handle->vector.rmac);
+  handle->nic = Context::Of(domain->context).ethernet ? gid[14] << 8 | gid[15] : path->dlid;
+  std::ranges::copy(MacOf(handle->nic), handle->vector.rmac);
   handle->vector.rlid = path->grh.sgid_index == kRoceV2Gid ? htobe16(0xc123) : 0;
   return handle;
 }
