@@ -1,6 +1,7 @@
-# What the transports share, and how NICs are found.
+# What the transports share, and how NICs are found. gin's greeting is here as it needs no CUDA.
 add_library(expertd_nics STATIC
   common/greeting.cc common/options.cc common/own_address.cc common/topology.cc
+  gin/greeting.cc
   verbs/adapter.cc verbs/library.cc verbs/nccl_settings.cc verbs/ports.cc)
 # The network libraries are loaded at run time, so only their headers are needed here.
 target_include_directories(expertd_nics SYSTEM PUBLIC ${FABRIC_HEADERS} ${VERBS_HEADERS})

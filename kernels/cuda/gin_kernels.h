@@ -9,5 +9,7 @@ namespace expertd::gpu {
 Kernel GinKernel();
 /// Takes a GinPort and its number of links, as an int. It runs as one block, and never waits.
 Kernel GinSurveyKernel();
+/// The same, and then a GinGreeting and the bool of its Step(). It never waits either.
+Kernel GinGreetingKernel();
 
 }  // namespace expertd::gpu

@@ -1,5 +1,5 @@
-add_executable(gin_test port_test.cc)
-target_link_libraries(gin_test PRIVATE expertd_base GTest::gtest_main)
+add_executable(gin_test greeting_test.cc port_test.cc)
+target_link_libraries(gin_test PRIVATE expertd_nics GTest::gmock_main)
 gtest_discover_tests(gin_test PROPERTIES LABELS gin)
 
 if(NOT TARGET expertd_gin_network)

@@ -128,6 +128,16 @@ TEST(GinGpu, ConnectEndsWhenAPeerStaysAway) {
   });
 }
 
+TEST(GinGpu, ConnectNamesAContextThatDoesNotAnswer) {
+  Rig::Run(2, [](Rig& rig) {
+    setenv(loopback::kDelaysVariable, "0,0,600000,0", 1);
+    // The limit includes NCCL's start.
+    EXPECT_TRUE(Fails(rig.Connect(0b11, 0, absl::Seconds(15)), absl::StatusCode::kDeadlineExceeded,
+                      {rig.rank() == 0 ? "reach rank 1" : "reach rank 0", "GIN context 2 ("}));
+    rig.Meet();
+  });
+}
+
 TEST(GinGpu, ProbePassesOnlyWhereGinStarts) {
   Rig::Run(2, [](Rig& rig) {
     if (rig.rank() == 0) {

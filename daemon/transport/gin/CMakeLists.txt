@@ -20,6 +20,7 @@ target_include_directories(expertd_nccl_headers SYSTEM INTERFACE
 # All but the persistent kernel, which takes long to compile.
 add_library(expertd_gin_network STATIC
   communicator.cc library.cc link_table.cc members.cc network.cc probe.cc settings.cc
+  ${PROJECT_SOURCE_DIR}/kernels/cuda/gin_greeting_kernel.cu
   ${PROJECT_SOURCE_DIR}/kernels/cuda/gin_survey_kernel.cu)
 target_link_libraries(expertd_gin_network PUBLIC
   expertd_nccl_headers expertd_nics)

@@ -38,6 +38,7 @@ absl::StatusOr<std::unique_ptr<LinkTable>> LinkTable::Create(Backend& backend,
   EXPERTD_RETURN_IF_ERROR(backend.Copy(table->port_.links, links, bytes, table->stream()));
   EXPERTD_RETURN_IF_ERROR(backend.Synchronize(table->stream()));
   EXPERTD_RETURN_IF_ERROR(Device::Load(gpu::GinSurveyKernel()));
+  EXPERTD_RETURN_IF_ERROR(Device::Load(gpu::GinGreetingKernel()));
   return table;
 }
 
@@ -56,6 +57,21 @@ absl::StatusOr<std::vector<LinkTable::Peer>> LinkTable::Survey(absl::Time deadli
       Device::Launch(gpu::GinSurveyKernel(), 1, stream(), false, {&port_, &links_}));
   EXPERTD_RETURN_IF_ERROR(Read(deadline));
   return peers_;
+}
+
+absl::StatusOr<std::vector<std::vector<int>>> LinkTable::Greet(const GinGreeting& greeting,
+                                                               bool post, absl::Time deadline) {
+  const absl::MutexLock lock(&mutex_);
+  const Device::Scope scope(*device_);
+  EXPERTD_RETURN_IF_ERROR(Device::Launch(gpu::GinGreetingKernel(), 1, stream(), false,
+                                         {&port_, &links_, &greeting, &post}));
+  EXPERTD_RETURN_IF_ERROR(Read(deadline));
+  std::vector<std::vector<int>> unanswered(peers_.size());
+  for (int index = 0; index < links_; ++index) {
+    if (copy_[index].finished != 0) continue;
+    unanswered[index / port_.contexts].push_back(index % port_.contexts);
+  }
+  return unanswered;
 }
 
 absl::Status LinkTable::Read(absl::Time deadline) {

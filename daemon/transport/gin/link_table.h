@@ -8,6 +8,7 @@
 #include "daemon/transport/common/transport.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/gin_port.cuh"
+#include "kernels/net/gin_greeting.h"
 
 namespace expertd::gin {
 
@@ -35,6 +36,9 @@ class LinkTable {
   std::vector<LinkCounters> Counters();
   /// By rank, with Peer::finished up to date.
   absl::StatusOr<std::vector<Peer>> Survey(absl::Time deadline);
+  /// As Greeter::step. No other kernel uses the port yet.
+  absl::StatusOr<std::vector<std::vector<int>>> Greet(const GinGreeting& greeting, bool post,
+                                                      absl::Time deadline);
 
  private:
   LinkTable(Backend& backend, std::shared_ptr<gpu::Device> device, int ranks)

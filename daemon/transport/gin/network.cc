@@ -6,12 +6,33 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/clock.h"
+#include "daemon/transport/common/greeting.h"
+#include "daemon/transport/gin/greeting.h"
+#include "daemon/transport/verbs/adapter.h"
 
 namespace expertd::gin {
 namespace {
 
 /// After an error, a peer whose operations stand still this long is the one that is lost.
 constexpr absl::Duration kStandstill = absl::Milliseconds(500);
+
+absl::StatusOr<NodeTable> ReadNodes(Backend& backend, const View& view) {
+  NodeTable nodes{};
+  EXPERTD_ASSIGN_OR_RETURN(const auto stream, backend.CreateStream());
+  EXPERTD_RETURN_IF_ERROR(backend.Copy(&nodes, view.window(view.rank) + offsetof(Control, nodes),
+                                       sizeof nodes, stream.get()));
+  EXPERTD_RETURN_IF_ERROR(backend.Synchronize(stream.get()));
+  return nodes;
+}
+
+/// NCCL too takes the ports nearest the GPU.
+std::vector<std::string> NearestNics(Backend& backend) {
+  std::vector<std::string> names;
+  const auto adapters = verbs::Adapter::Open({}, Whereabouts::Of(backend.nic_access().pci_address));
+  if (!adapters.ok()) return names;
+  for (const verbs::Adapter& adapter : *adapters) names.push_back(adapter.route.port.nic);
+  return names;
+}
 
 }  // namespace
 
@@ -22,8 +43,8 @@ absl::StatusOr<Communicator::Plan> PlanFor(Backend& backend, int window_fd, uint
   EXPERTD_ASSIGN_OR_RETURN(Mapping window, backend.MapShared({&window_fd, 1}, window_bytes));
   return Communicator::Plan{.window = std::move(window),
                             .window_bytes = window_bytes,
-                            .signals = GinSignals(ranks),
-                            .counters = GinCounters(ranks),
+                            .signals = GinGreeting::Signals(ranks),
+                            .counters = GinGreeting::Counters(ranks),
                             .select_device = [ordinal = device->ordinal()] {
                               return gpu::Device::Check(cudaSetDevice(ordinal), "select the GPU");
                             }};
@@ -55,8 +76,22 @@ absl::StatusOr<std::unique_ptr<Network>> Network::Connect(
       network->links_,
       LinkTable::Create(context.backend, device, network->communicator_->net(),
                         GinCredits::ForDepth(settings.queue_depth), view.ranks(), members.ranks));
+  EXPERTD_RETURN_IF_ERROR(network->Greet(members.ranks, deadline));
   network->watcher_ = std::thread(&Network::Watch, network.get());
   return network;
+}
+
+absl::Status Network::Greet(std::span<const int> members, absl::Time deadline) const {
+  const View& view = context_.view;
+  const Greeter greeter{.step =
+                            [&](bool post) {
+                              return links_->Greet(GinGreeting::Of(view), post,
+                                                   std::max(deadline, SteadyNow() + kStandstill));
+                            },
+                        .nodes = [&] { return ReadNodes(context_.backend, view); },
+                        .nccl_error = [&] { return communicator_->error(); },
+                        .nics = [&] { return NearestNics(context_.backend); }};
+  return ProveLinks(view, context_.board, members, greeter, deadline);
 }
 
 Network::~Network() {
@@ -67,7 +102,7 @@ Network::~Network() {
 std::vector<int> Network::Behind(const std::vector<LinkTable::Peer>& peers) const {
   std::vector<int> behind;
   for (int rank = 0; rank < std::ssize(peers); ++rank) {
-    const bool gone = (LoadAcquire(context_.board.gone[rank / 64]) >> rank % 64 & 1) != 0;
+    const bool gone = IsGoneByBoard(context_.board, rank);
     if (!gone && peers[rank].finished < peers[rank].posted) behind.push_back(rank);
   }
   return behind;

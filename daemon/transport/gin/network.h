@@ -31,6 +31,7 @@ class Network {
  private:
   explicit Network(const TransportContext& context) : context_(context) {}
 
+  absl::Status Greet(std::span<const int> members, absl::Time deadline) const;
   /// The peers that have not acknowledged all that was sent to them, and are not gone.
   std::vector<int> Behind(const std::vector<LinkTable::Peer>& peers) const;
   void Watch();
