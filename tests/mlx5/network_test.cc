@@ -1,6 +1,7 @@
 // The host's side of the transport, with the model in place of rdma-core's libraries.
 #include "daemon/transport/mlx5/network.h"
 
+#include <dlfcn.h>
 #include <gmock/gmock.h>
 
 #include <cstdlib>
@@ -64,7 +65,8 @@ struct Node {
 class Mlx5Network : public testing::Test {
  protected:
   void TearDown() override {
-    for (const char* name : {"FAIL", "INFINIBAND", "LOSE", "PARTITION", "PATH_MTU", "RAIL"}) {
+    for (const char* name :
+         {"BOND", "FAIL", "INFINIBAND", "LOSE", "PARTITION", "PATH_MTU", "RAIL"}) {
       unsetenv((std::string("EXPERTD_MLX5_MODEL_") + name).c_str());
     }
     unsetenv("NCCL_IB_PKEY");
@@ -101,6 +103,18 @@ class Mlx5Network : public testing::Test {
   void Connect() {
     Open();
     ASSERT_THAT(Join(), testing::Each("OK"));
+  }
+
+  /// The port of a bond that each of a rank's queue pairs gets, in the order of their connection.
+  std::vector<int> AffinitiesOf(int rank) {
+    void* model = dlopen("libmlx5.so.1", RTLD_NOW | RTLD_NOLOAD);
+    std::vector<int>& affinities =
+        *reinterpret_cast<std::vector<int>* (*)()>(dlsym(model, "expertd_mlx5_model_affinities"))();
+    dlclose(model);
+    affinities.clear();
+    // It connects its queue pairs, and then gives up on its peers at once.
+    EXPECT_TRUE(absl::IsDeadlineExceeded(Start(rank, absl::ZeroDuration()).get()));
+    return affinities;
   }
 
   /// Rank 1 sends to the ranks on both sides of it, on both lanes, more than a queue holds.
@@ -284,6 +298,29 @@ TEST_F(Mlx5Network, AJoinDoesNotWaitForAPeerThatTheDaemonCallsGone) {
   std::future<absl::Status> joins[] = {Start(0), Start(1)};
   for (const int rank : {0, 1}) StoreRelease(nodes_[rank]->board->gone[0], 1U << 2);
   for (auto& join : joins) EXPECT_EQ(join.get(), absl::OkStatus());
+}
+
+TEST_F(Mlx5Network, LanesPeersAndNeighboursTakeTurnsOnABondsPorts) {
+  setenv("EXPERTD_MLX5_MODEL_BOND", "2,1", 1);
+  Open({.ranks = 6, .slot_bytes = kMinSlotBytes, .nodes = 3});
+  EXPECT_THAT(nodes_[0]->network->description(), HasSubstr("a bond of 2 ports"));
+  // Both lanes of each peer, and first the two peers of the rank's own rail.
+  EXPECT_THAT(AffinitiesOf(0), testing::ElementsAre(1, 2, 2, 1, 1, 2, 2, 1));
+  EXPECT_THAT(AffinitiesOf(1), testing::ElementsAre(2, 1, 1, 2, 2, 1, 1, 2));
+}
+
+TEST_F(Mlx5Network, DeliversOverABond) {
+  setenv("EXPERTD_MLX5_MODEL_BOND", "4,1", 1);
+  Connect();
+  CheckDelivery();
+}
+
+TEST_F(Mlx5Network, SetsNoAffinityWithoutABondThatTakesOne) {
+  for (const char* bond : {"0,1", "2,0"}) {
+    setenv("EXPERTD_MLX5_MODEL_BOND", bond, 1);
+    Open();
+    EXPECT_THAT(AffinitiesOf(0), testing::ElementsAre(0, 0, 0, 0)) << bond;
+  }
 }
 
 TEST(Mlx5Kind, IsNeverChosenByItselfAndSaysThatItIsUntried) {

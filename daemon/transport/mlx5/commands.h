@@ -34,23 +34,38 @@ struct Message {
   }
 };
 
-/// All commands here have one size, and so have their answers.
+/// All commands that make or change a queue have one size, and so have their answers.
 using FirmwareCommand = Message<272>;
 using FirmwareAnswer = Message<16>;
+using FirmwareQuery = Message<16>;
+using Capabilities = Message<16 + 4096>;
 
+constexpr uint64_t kQueryHcaCap = 0x100;
 constexpr uint64_t kCreateCq = 0x400;
 constexpr uint64_t kCreateQp = 0x500;
 constexpr uint64_t kResetToInit = 0x502;
 constexpr uint64_t kInitToReadyToReceive = 0x503;
 constexpr uint64_t kReadyToReceiveToReadyToSend = 0x504;
+constexpr uint64_t kQueryLag = 0x842;
 
 constexpr Field kOpcode{0x00, 16};
+constexpr Field kOpMod{0x30, 16};
 constexpr Field kStatus{0x00, 8};
 constexpr Field kSyndrome{0x20, 32};
 /// Of the queue that an answer has made, or that a command changes.
 constexpr Field kNumber{0x48, 24};
 
-/// CREATE_CQ. The names are the manual's.
+/// The answers to QUERY_HCA_CAP and QUERY_LAG. The names are the manual's, here and below.
+namespace query {
+constexpr Field kInit2LagTxPortAffinity{0x278, 1};
+constexpr Field kNumLagPorts{0x2fc, 4};
+constexpr Field kLagState{0x5d, 3};
+
+/// The kOpMod that asks for the general capabilities as they are now.
+constexpr uint64_t kCurrentGeneral = 1;
+}  // namespace query
+
+/// CREATE_CQ.
 namespace cq {
 constexpr Field kDbrUmemValid{0x86, 1};
 constexpr Field kCc{0x8b, 1};
@@ -68,6 +83,7 @@ constexpr Field kCqUmemValid{0x2e0, 1};
 /// CREATE_QP, and the commands that change a queue pair's state.
 namespace qp {
 constexpr Field kOptParamMask{0x80, 32};
+constexpr Field kLagTxPortAffinity{0xc4, 4};
 constexpr Field kSt{0xc8, 8};
 constexpr Field kPmState{0xd3, 2};
 constexpr Field kPd{0xe8, 24};
@@ -120,6 +136,7 @@ constexpr uint64_t kStandardAtomics = 1;
 /// Bits of kOptParamMask.
 constexpr uint64_t kSetsRae = 1 << 2;
 constexpr uint64_t kSetsRwe = 1 << 3;
+constexpr uint64_t kSetsLagTxPortAffinity = 1 << 15;
 }  // namespace qp
 
 }  // namespace expertd::mlx5

@@ -59,12 +59,33 @@ absl::StatusOr<Devx> Devx::Open(const verbs::Adapter& adapter, Backend& backend,
     return absl::InternalError("the NIC's driver does not answer DEVX queries");
   }
   devx.domain_number_ = inside.pdn;
+  devx.bonded_ports_ = devx.CountBondedPorts();
   // Uncached, so that each store of a kernel is one ring, with no write combining to flush.
   mlx5dv_devx_uar* registers = library->mlx5dv_devx_alloc_uar(context, MLX5DV_UAR_ALLOC_TYPE_NC);
   if (registers == nullptr) return verbs::LastError("allocate a doorbell page");
   devx.registers_.reset(registers, library->mlx5dv_devx_free_uar);
   EXPERTD_RETURN_IF_ERROR(devx.RegisterQueues(backend, memory));
   return devx;
+}
+
+/// The kernel spreads the queue pairs of verbs over a bond's ports, but not those of DEVX. Firmware
+/// that refuses a query, as that of a virtual function may, is left to choose by itself.
+int Devx::CountBondedPorts() const {
+  if (!adapter_->route.port.ethernet) return 0;
+  const auto ask = [&](const FirmwareQuery& question, auto& answer) {
+    return library_->mlx5dv_devx_general_cmd(adapter_->context.get(), &question, sizeof question,
+                                             &answer, sizeof answer) == 0;
+  };
+  FirmwareAnswer bond;
+  if (!ask(FirmwareQuery().Set(kOpcode, kQueryLag), bond) || bond.Get(query::kLagState) == 0) {
+    return 0;
+  }
+  Capabilities can;
+  if (!ask(FirmwareQuery().Set(kOpcode, kQueryHcaCap).Set(kOpMod, query::kCurrentGeneral), can) ||
+      can.Get(query::kInit2LagTxPortAffinity) == 0) {
+    return 0;
+  }
+  return static_cast<int>(can.Get(query::kNumLagPorts));
 }
 
 absl::Status Devx::RegisterQueues(Backend& backend, const QueueMemory& memory) {
@@ -182,8 +203,8 @@ absl::Status Devx::SetAddress(FirmwareCommand& command, const verbs::Address& th
 }
 
 absl::Status Devx::Connect(const QueuePair& own, const verbs::Address& here,
-                           const verbs::Address& there, uint32_t remote,
-                           uint8_t timeout_exponent) const {
+                           const verbs::Address& there, uint32_t remote, uint8_t timeout_exponent,
+                           int turn) const {
   if (here.ethernet != there.ethernet) {
     return absl::FailedPreconditionError(
         "one port is InfiniBand and the other RoCE; choose with --verbs-device");
@@ -195,9 +216,14 @@ absl::Status Devx::Connect(const QueuePair& own, const verbs::Address& here,
       .Set(qp::kLogMsgMax, Log2(kMaxPutBytes))
       .Set(qp::kLogRraMax, Log2(kAdditionsInFlight))
       .Set(qp::kAtomicMode, qp::kStandardAtomics)
-      .Set(qp::kOptParamMask, qp::kSetsRwe | qp::kSetsRae)
       .Set(qp::kRwe, 1)
       .Set(qp::kRae, 1);
+  uint64_t options = qp::kSetsRwe | qp::kSetsRae;
+  if (bonded_ports_ != 0) {
+    options |= qp::kSetsLagTxPortAffinity;
+    receive.Set(qp::kLagTxPortAffinity, 1 + turn % bonded_ports_);
+  }
+  receive.Set(qp::kOptParamMask, options);
   EXPERTD_RETURN_IF_ERROR(SetAddress(receive, there));
   EXPERTD_RETURN_IF_ERROR(Change(own, kInitToReadyToReceive, receive));
 

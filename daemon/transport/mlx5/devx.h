@@ -32,14 +32,19 @@ class Devx {
   }
 
   absl::StatusOr<QueuePair> Create(const QueueMemory::Places& places, uint32_t depth) const;
+  /// On a bond, consecutive values of `turn` send through different ports.
   absl::Status Connect(const QueuePair& own, const verbs::Address& here,
-                       const verbs::Address& there, uint32_t remote,
-                       uint8_t timeout_exponent) const;
+                       const verbs::Address& there, uint32_t remote, uint8_t timeout_exponent,
+                       int turn) const;
+
+  /// The ports of the bond over which it spreads queue pairs, or 0 if it does not.
+  int bonded_ports() const { return bonded_ports_; }
 
  private:
   Devx(const Library* library, const verbs::Adapter& adapter)
       : library_(library), adapter_(&adapter) {}
 
+  int CountBondedPorts() const;
   absl::Status RegisterQueues(Backend& backend, const QueueMemory& memory);
   absl::StatusOr<Owned<mlx5dv_devx_obj>> Make(const FirmwareCommand& command, const char* what,
                                               uint32_t& number) const;
@@ -50,6 +55,7 @@ class Devx {
   const verbs::Adapter* adapter_;
   uint32_t domain_number_ = 0;
   uint32_t event_queue_ = 0;
+  int bonded_ports_ = 0;
   Owned<mlx5dv_devx_uar> registers_;
   Owned<mlx5dv_devx_umem> memory_;
 };

@@ -7,6 +7,7 @@
 #define EXPERTD_MLX5_FUNCTIONS(F) \
   F(mlx5dv_devx_alloc_uar)        \
   F(mlx5dv_devx_free_uar)         \
+  F(mlx5dv_devx_general_cmd)      \
   F(mlx5dv_devx_obj_create)       \
   F(mlx5dv_devx_obj_destroy)      \
   F(mlx5dv_devx_obj_modify)       \

@@ -128,7 +128,7 @@ std::string Network::endpoint_address() const {
   return writer.endpoint_address();
 }
 
-absl::StatusOr<Peer> Network::ConnectTo(int peer, std::string_view endpoint_address) {
+absl::StatusOr<Peer> Network::ConnectTo(int peer, std::string_view endpoint_address, int turn) {
   AddressReader reader(endpoint_address);
   const auto whereto = reader.Take<Whereto>();
   const auto keys = reader.Take<Keys>();
@@ -142,7 +142,8 @@ absl::StatusOr<Peer> Network::ConnectTo(int peer, std::string_view endpoint_addr
     if (numbers[lane] == 0) return absl::InvalidArgumentError("it has no queue pair for this rank");
     const int queue = QueueOf(peer, lane);
     EXPERTD_RETURN_IF_ERROR(devx_->Connect(pairs_[queue], address_, whereto.port, numbers[lane],
-                                           verbs::TimeoutExponent(adapter_.route, context_.board)));
+                                           verbs::TimeoutExponent(adapter_.route, context_.board),
+                                           turn + lane));
     connected.queues[lane] = SendQueue(memory_->rings(queue, pairs_[queue].number, doorbell));
   }
   EXPERTD_RETURN_IF_ERROR(hailer_.AddPeer(peer, whereto.port, whereto.hailer));
@@ -158,8 +159,10 @@ absl::Status Network::Connect(std::span<const std::string> endpoint_addresses,
   }
   const std::vector<int> order = rails.InOrder();
   std::vector<Peer> peers(view().ranks());
-  for (const int peer : order) {
-    const absl::StatusOr<Peer> connected = ConnectTo(peer, endpoint_addresses[peer]);
+  // Most rows travel within a rail. So the peers of this one take a bond's ports in turn, and
+  // neighbouring ranks, which may share the bond, begin on different ports.
+  for (int turn = Rails::RailOf(view()); const int peer : order) {
+    const absl::StatusOr<Peer> connected = ConnectTo(peer, endpoint_addresses[peer], turn++);
     if (!connected.ok()) {
       return {
           connected.status().code(),
@@ -249,7 +252,9 @@ absl::Status Network::Flush(absl::Time deadline) const {
 }
 
 std::string Network::description() const {
-  return absl::StrCat(adapter_.route.name(), ", ", payload_.means, ", ", memory_->depth(),
+  const int ports = devx_->bonded_ports();
+  const std::string bond = ports > 1 ? absl::StrCat(", a bond of ", ports, " ports") : "";
+  return absl::StrCat(adapter_.route.name(), bond, ", ", payload_.means, ", ", memory_->depth(),
                       " slots a queue; ", kUntried);
 }
 

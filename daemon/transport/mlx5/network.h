@@ -44,7 +44,7 @@ class Network {
 
   absl::Status RegisterMemory();
   absl::Status CreateQueues(uint32_t depth);
-  absl::StatusOr<Peer> ConnectTo(int peer, std::string_view endpoint_address);
+  absl::StatusOr<Peer> ConnectTo(int peer, std::string_view endpoint_address, int turn);
   Causes AwaitHails(std::span<const int> peers, absl::Time deadline);
   absl::StatusOr<Causes> Greet(std::span<const int> peers, absl::Time deadline);
   /// Adds to `cause` who and what has failed, and the NIC's last event.

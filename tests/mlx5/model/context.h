@@ -8,6 +8,7 @@
 //   EXPERTD_MLX5_MODEL_RAIL=N             reach only the NICs with the same number
 //   EXPERTD_MLX5_MODEL_PATH_MTU=N         lose writes of more than N bytes
 //   EXPERTD_MLX5_MODEL_LOSE=N             lose the first N datagrams that it sends
+//   EXPERTD_MLX5_MODEL_BOND=N,CAN         be a bond of N ports, which takes an affinity if CAN is 1
 #pragma once
 
 #include <infiniband/mlx5dv.h>
@@ -40,6 +41,9 @@ struct Context : ibv_context {
   const bool ethernet;
   uint32_t partition = 0;
   int datagrams_to_lose = 0;
+  /// 0 if it is no bond.
+  uint32_t bonded_ports = 0;
+  uint32_t takes_affinity = 1;
   /// It never has an event.
   const Fd events{eventfd(0, EFD_CLOEXEC)};
   /// By number.
@@ -54,3 +58,7 @@ struct AddressHandle : ibv_ah {
 };
 
 }  // namespace expertd::test::mlx5
+
+/// The port affinity of each queue pair that this process has connected, in order, or 0 for none. A
+/// test looks it up with dlsym(), and uses it while no other thread connects.
+extern "C" std::vector<int>* expertd_mlx5_model_affinities();

@@ -82,9 +82,43 @@ Endpoint Destination(const Context& context, const FirmwareCommand& in) {
   return {nic, pair};
 }
 
+void RecordAffinity(const Context& context, const FirmwareCommand& in) {
+  const uint64_t port = in.Get(qp::kLagTxPortAffinity);
+  const bool set = (in.Get(qp::kOptParamMask) & qp::kSetsLagTxPortAffinity) != 0;
+  Require(!set || (context.takes_affinity != 0 && port >= 1 && port <= context.bonded_ports),
+          "a queue pair has an affinity that the NIC cannot give it");
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  expertd_mlx5_model_affinities()->push_back(set ? static_cast<int>(port) : 0);
+}
+
 }  // namespace
 
 extern "C" {
+
+std::vector<int>* expertd_mlx5_model_affinities() {
+  static std::vector<int> affinities;
+  return &affinities;
+}
+
+int mlx5dv_devx_general_cmd(ibv_context* context, const void* in, size_t bytes, void* out,
+                            size_t room) {
+  Require(bytes == sizeof(FirmwareQuery), "a query has the wrong size");
+  const auto& question = *static_cast<const FirmwareQuery*>(in);
+  const Context& self = Context::Of(context);
+  if (question.Get(kOpcode) == kQueryLag && room == sizeof(FirmwareAnswer)) {
+    static_cast<FirmwareAnswer*>(out)->Set(query::kLagState, self.bonded_ports != 0 ? 1 : 0);
+    return 0;
+  }
+  Require(question.Get(kOpcode) == kQueryHcaCap && question.Get(kOpMod) == query::kCurrentGeneral &&
+              room == sizeof(Capabilities),
+          "the model cannot answer such a query");
+  // A NIC says how many ports it could bond even while it is no bond.
+  static_cast<Capabilities*>(out)
+      ->Set(query::kInit2LagTxPortAffinity, self.takes_affinity)
+      .Set(query::kNumLagPorts, std::max(self.bonded_ports, 2U));
+  return 0;
+}
 
 bool mlx5dv_is_supported(ibv_device*) { return true; }
 
@@ -151,8 +185,10 @@ int mlx5dv_devx_obj_modify(mlx5dv_devx_obj* pair, const void* in, size_t bytes, 
   Context& context = Context::Of(pair->context);
   Require(next != kResetToInit || command.Get(qp::kPkeyIndex) == context.partition,
           "a queue pair is in another partition");
-  if (next == kInitToReadyToReceive)
+  if (next == kInitToReadyToReceive) {
+    RecordAffinity(context, command);
     context.nic.Connect(pair->number, Destination(context, command));
+  }
   return 0;
 }
 

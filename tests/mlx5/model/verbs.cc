@@ -52,6 +52,8 @@ ibv_context* ibv_open_device(ibv_device* device) {
   context->async_fd = context->events.get();
   std::sscanf(Setting("EXPERTD_MLX5_MODEL_PARTITION"), "%u", &context->partition);
   std::sscanf(Setting("EXPERTD_MLX5_MODEL_LOSE"), "%d", &context->datagrams_to_lose);
+  std::sscanf(Setting("EXPERTD_MLX5_MODEL_BOND"), "%u,%u", &context->bonded_ports,
+              &context->takes_affinity);
   return context;
 }
 
