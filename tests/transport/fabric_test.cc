@@ -1,4 +1,10 @@
 // `fabric` over the providers of real clusters, as far as fabric_model/ stands in for them.
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
+
+#include <cstring>
+
+#include "daemon/transport/fabric/library.h"
 #include "daemon/transport/kinds.h"
 #include "tests/transport/checks.h"
 
@@ -58,15 +64,74 @@ TEST_P(ModelledRule, IsKept) {
   EXPECT_EQ(model_->breaches[GetParam().rule] + model_->breaches[Rule::kBasics], 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(Each, ModelledRule,
-                         testing::Values(Case{"efa_context", "efa", Rule::kCudaContext},
-                                         Case{"efa_cuda_calls", "efa", Rule::kNoCudaCalls},
-                                         Case{"efa_dma_buf", "efa", Rule::kDmaBuf},
-                                         Case{"efa_completions", "efa", Rule::kRoomForCompletions},
-                                         Case{"efa_wait_object", "efa", Rule::kNoWaitObject},
-                                         Case{"cxi_context", "cxi", Rule::kCudaContext},
-                                         Case{"cxi_pinning", "cxi", Rule::kNoPinning},
-                                         Case{"cxi_basics", "cxi", Rule::kBasics}),
+/// Sends from a GPU with the settings of release 0.2.0, as far as the provider lets it. That suits
+/// `tcp`: no CUDA context, a wait object, a queue of fixed size, no option, and a bare address.
+void SendCarelessly(const char* provider) {
+  using expertd::fabric::Info;
+  using expertd::fabric::Owned;
+  const expertd::fabric::Library& library = *expertd::fabric::Library::Load().value();
+  const Info hints(library.dupinfo(nullptr), library.freeinfo);
+  hints->caps = FI_RMA | FI_HMEM;
+  hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
+                                FI_MR_ENDPOINT | FI_MR_HMEM;
+  hints->fabric_attr->prov_name = strdup(provider);
+  fi_info* first = nullptr;
+  if (library.getinfo(FI_VERSION(1, 18), nullptr, nullptr, 0, hints.get(), &first) != 0) return;
+  const Info info(first, library.freeinfo);
+
+  fid_fabric* fabric = nullptr;
+  ASSERT_EQ(library.fabric(first->fabric_attr, &fabric, nullptr), 0);
+  const Owned<fid_fabric> owned_fabric(fabric);
+  fid_domain* domain = nullptr;
+  ASSERT_EQ(fi_domain(fabric, first, &domain, nullptr), 0);
+  const Owned<fid_domain> owned_domain(domain);
+  fi_av_attr ranks{.count = 128};
+  fid_av* table = nullptr;
+  ASSERT_EQ(fi_av_open(domain, &ranks, &table, nullptr), 0);
+  const Owned<fid_av> owned_table(table);
+  fi_cq_attr shape{.size = 8192, .format = FI_CQ_FORMAT_DATA, .wait_obj = FI_WAIT_FD};
+  fid_cq* queue = nullptr;
+  if (fi_cq_open(domain, &shape, &queue, nullptr) != 0) return;
+  const Owned<fid_cq> owned_queue(queue);
+  fid_ep* endpoint = nullptr;
+  ASSERT_EQ(fi_endpoint(domain, first, &endpoint, nullptr), 0);
+  const Owned<fid_ep> owned_endpoint(endpoint);
+  ASSERT_EQ(fi_ep_bind(endpoint, &table->fid, 0), 0);
+  if (fi_ep_bind(endpoint, &queue->fid, FI_TRANSMIT | FI_RECV) != 0) return;
+  ASSERT_EQ(fi_enable(endpoint), 0);
+
+  uint64_t row = 0;
+  const iovec from{&row, sizeof row};
+  const fi_mr_attr memory{
+      .mr_iov = &from, .iov_count = 1, .access = FI_WRITE, .iface = FI_HMEM_CUDA};
+  fid_mr* region = nullptr;
+  if (fi_mr_regattr(domain, &memory, 0, &region) != 0) return;
+  const Owned<fid_mr> owned_region(region);
+  void* descriptor = fi_mr_desc(region);
+  const fi_rma_iov to{.len = sizeof row};
+  const fi_msg_rma write{&from, &descriptor, 1, 0, &to, 1};
+  EXPECT_EQ(fi_writemsg(endpoint, &write, 0), -FI_EINVAL);
+}
+
+class ModelledBreach : public ModelledRule {};
+
+/// Otherwise IsKept could pass because the stand-in notices nothing.
+TEST_P(ModelledBreach, IsNoticed) {
+  model_->enforced = 1 << GetParam().rule;
+  SendCarelessly(GetParam().provider);
+  EXPECT_EQ(model_->breaches[GetParam().rule], 1);
+}
+
+const auto kProvidersRules = testing::Values(
+    Case{"efa_context", "efa", Rule::kCudaContext},
+    Case{"efa_cuda_calls", "efa", Rule::kNoCudaCalls}, Case{"efa_dma_buf", "efa", Rule::kDmaBuf},
+    Case{"efa_completions", "efa", Rule::kRoomForCompletions},
+    Case{"efa_wait_object", "efa", Rule::kNoWaitObject},
+    Case{"cxi_context", "cxi", Rule::kCudaContext}, Case{"cxi_pinning", "cxi", Rule::kNoPinning});
+INSTANTIATE_TEST_SUITE_P(Each, ModelledBreach, kProvidersRules, testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Each, ModelledRule, kProvidersRules, testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Basic, ModelledRule,
+                         testing::Values(Case{"cxi_basics", "cxi", Rule::kBasics}),
                          testing::PrintToStringParamName());
 
 /// A decode step sends a peer less than one large write.
