@@ -276,6 +276,14 @@ TEST_F(Mlx5Network, AJoinBlamesNoRailForAPeerOfItsOwn) {
   EXPECT_THAT(errors[2], AllOf(HasSubstr("2 of its 2 peers"), Not(HasSubstr("rail"))));
 }
 
+TEST_F(Mlx5Network, APeerThatCannotBeConnectedSuggestsRailsOnlyIfItIsOnAnother) {
+  Open(kTwoRails);
+  // What is left names the port and the rail, but no queue pair.
+  endpoint_addresses_[2].resize(40);
+  EXPECT_THAT(Start(0).get().ToString(), AllOf(HasSubstr("reach rank 2"), Not(HasSubstr("rail"))));
+  EXPECT_THAT(Start(1).get().ToString(), AllOf(HasSubstr("reach rank 2"), HasSubstr("rail-only")));
+}
+
 TEST_F(Mlx5Network, AJoinFailsInTimeWhereOnlySmallPacketsPass) {
   setenv("EXPERTD_MLX5_MODEL_PATH_MTU", "1024", 1);
   Open();
