@@ -5,6 +5,7 @@ if(EXPERTD_CUDA)
   add_library(expertd_mlx5_kernels STATIC
     ${PROJECT_SOURCE_DIR}/kernels/cuda/low_latency_mlx5_kernel.cu
     ${PROJECT_SOURCE_DIR}/kernels/cuda/mlx5_flush_kernel.cu
+    ${PROJECT_SOURCE_DIR}/kernels/cuda/mlx5_greeting_kernel.cu
     ${PROJECT_SOURCE_DIR}/kernels/cuda/mlx5_kernel.cu)
   target_link_libraries(expertd_mlx5_kernels PRIVATE expertd_kernels)
   target_compile_options(expertd_mlx5_kernels PRIVATE --fmad=false -lineinfo)
