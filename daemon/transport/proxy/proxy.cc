@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "daemon/transport/common/endpoint_address.h"
 #include "daemon/transport/common/gpu_memory.h"
+#include "daemon/transport/common/greeting.h"
 #include "daemon/transport/common/options.h"
 #include "daemon/transport/proxy/proxy_thread.h"
 #include "daemon/transport/proxy/waker.h"
@@ -20,10 +21,6 @@ namespace {
 constexpr uint32_t kMailVersion = 2;
 /// Extra time for a proxy thread to notice that its greetings have timed out.
 constexpr absl::Duration kGrace = absl::Seconds(1);
-
-constexpr char kRailOnly[] =
-    ". The ranks of its own rail can be reached, so the fabric may be rail-only; expertd needs a "
-    "path from each rank's NICs to those of every rank of other nodes";
 
 struct EndpointAddress {
   int rank;
@@ -80,14 +77,12 @@ class Proxy final : public Transport, Links::Listener {
   absl::Status Connect(std::span<const std::string> endpoint_addresses,
                        absl::Time deadline) override {
     EXPERTD_ASSIGN_OR_RETURN(std::vector<EndpointAddress> peers, Read(endpoint_addresses));
-    // The rank's own rail comes first, so that a failure can tell whether only the others fail.
-    std::ranges::sort(peers, {}, [&](const EndpointAddress& peer) {
-      return std::pair(peer.rail != rail(), peer.rank);
-    });
+    Rails rails(context_.view);
+    for (const EndpointAddress& peer : peers) rails.Add(peer.rank, peer.rail);
     const auto binding = context_.backend.BindThread();
-    for (const EndpointAddress& peer : peers) {
-      const bool other_rail = peers[0].rail == rail() && peer.rail != rail();
-      EXPERTD_RETURN_IF_ERROR(ConnectTo(peer, other_rail ? kRailOnly : ""));
+    for (const int rank : rails.InOrder()) {
+      const EndpointAddress& peer = *std::ranges::find(peers, rank, &EndpointAddress::rank);
+      EXPERTD_RETURN_IF_ERROR(ConnectTo(peer, std::string(rails.HintFor(rank))));
     }
     StartThreads(deadline);
     // The supervisor tries again after this kind of error, as the peer may have just died.
@@ -98,7 +93,7 @@ class Proxy final : public Transport, Links::Listener {
     }
     const absl::MutexLock lock(&mutex_);
     connected_ = ungreeted_.empty();
-    return connected_ ? absl::OkStatus() : absl::DeadlineExceededError(ExplainUngreeted(peers));
+    return connected_ ? absl::OkStatus() : absl::DeadlineExceededError(rails.Explain(ungreeted_));
   }
 
   std::string description() const override {
@@ -123,7 +118,7 @@ class Proxy final : public Transport, Links::Listener {
     guarded = std::move(value);
   }
 
-  int rail() const { return context_.view.rank - context_.view.first_local(); }
+  int rail() const { return Rails::RailOf(context_.view); }
 
   absl::Status ChoosePath(Settings::Memory memory) {
     const absl::StatusOr<std::string> direct = memory == Settings::Memory::kBounce
@@ -203,7 +198,7 @@ class Proxy final : public Transport, Links::Listener {
     return peers;
   }
 
-  absl::Status ConnectTo(const EndpointAddress& peer, const char* hint) {
+  absl::Status ConnectTo(const EndpointAddress& peer, const std::string& hint) {
     const size_t stripes = Min(nics_.size(), peer.nics.size());
     for (size_t nic = 0; nic < stripes; ++nic) {
       const absl::Status status = nics_[nic]->Connect(peer.rank, peer.nics[nic]);
@@ -227,29 +222,7 @@ class Proxy final : public Transport, Links::Listener {
   }
 
   std::string Unreachable(int peer, uint32_t nics, const std::string& cause) const {
-    const int rank = context_.view.rank;
-    const std::string what = peer == rank ? "send" : absl::StrCat("reach rank ", peer);
-    return absl::StrCat("rank ", rank, " cannot ", what, " through ", NamesOf(nics_, nics), ": ",
-                        cause);
-  }
-
-  std::string ExplainUngreeted(std::span<const EndpointAddress> peers) const {
-    std::string text = ungreeted_.begin()->second;
-    if (ungreeted_.size() > 1) {
-      absl::StrAppend(&text, ". It cannot reach ", ungreeted_.size(), " of its ", peers.size(),
-                      " peers");
-    }
-    // Suspect a rail-only fabric if only off-rail peers are lost, and at least half of them. Not
-    // all need be, since ranks that share NICs reach one another's rails.
-    size_t others = 0;
-    size_t others_lost = 0;
-    for (const EndpointAddress& peer : peers) {
-      others += peer.rail != rail() ? 1 : 0;
-      others_lost += peer.rail != rail() && ungreeted_.contains(peer.rank) ? 1 : 0;
-    }
-    const bool rail_only =
-        others < peers.size() && others_lost == ungreeted_.size() && 2 * others_lost >= others;
-    return rail_only ? text + kRailOnly : text;
+    return CannotReach(context_.view.rank, peer, NamesOf(nics_, nics), cause);
   }
 
   void OnLost(int peer, uint32_t nics, const std::string& cause) override {
