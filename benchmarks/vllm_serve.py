@@ -29,9 +29,9 @@ VOCABULARY = 4096
 PROMPT_TOKENS = 4
 # These are left out of a request's time, since other requests' prompts may share their steps.
 FIRST_TOKENS = 16
-# How far a token's logit may lie below the best, in standard deviations of the logits. A token
-# drawn at random lies about 3.6 below.
-TOLERANCE = 0.5
+# How far a token's logit may lie below the best, in standard deviations of the logits. The same
+# model's best tokens in FP32 lie up to 0.55 below, and a token drawn at random about 3.6.
+TOLERANCE = 1.5
 FLAGS = [
     f"--host={vllm_client.HOST}",
     f"--data-parallel-size={RANKS}",

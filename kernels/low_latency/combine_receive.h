@@ -70,10 +70,7 @@ struct Token {
 
   EXPERTD_HD bool summed(int k) const { return sources[k].has(Form::kSummed); }
   /// Whether the id `k` decides where its rank's part comes in the order of the sum.
-  EXPERTD_HD bool leads(const Context& c, int k) const {
-    return SumOrderOf(c) == SumOrder::kBiasesLast ? (same_rank[k] & BitsBelow(k)) == 0
-                                                  : same_rank[k] >> k == 1;
-  }
+  EXPERTD_HD bool leads(const Context& c, int k) const { return TurnOf(c, same_rank[k]) == k; }
   EXPERTD_HD Term term(const Context& c, int k, uint32_t row, float weight, uint32_t flags) const {
     static_assert(Term::kIsMarked == Form::kMarked);
     return {AtAddress<Unit>(reinterpret_cast<uint64_t>(sources[k].rows) +
@@ -147,27 +144,17 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, bool forms_part
     same_node = team.IdsAlike(topk, nodes);
   }
 
-  // Terms are sorted by their node's first or last id, then by their rank's, and then by their own.
+  // As IdsAhead(), but each warp lane holds only its own key.
   typename Context::template PerId<int> keys{};
-  typename Context::template PerId<int> positions{};
-  typename Context::template PerId<uint32_t> later{};
-  const auto turn_of = [&](uint32_t ids) {
-    return RoundsOnce(c)                            ? 0
-           : SumOrderOf(c) == SumOrder::kBiasesLast ? LowestBit(ids)
-                                                    : BitWidth(ids);
-  };
+  typename Context::template PerId<uint32_t> ahead{};
   team.ForIds(topk, [&](int k) {
-    keys[k] =
-        k + 32 * (turn_of(same_rank[k]) + (kSpansNodes<Context> ? 64 * turn_of(same_node[k]) : 0));
+    keys[k] = TermKey(c, k, same_rank[k], kSpansNodes<Context> ? same_node[k] : 1);
   });
   EXPERTD_ROLLED
   for (int first = 0; first < topk; first += 4) {
     Unrolled<4>([&](int i) {
       const int key = keys.Of(first + i);
-      team.ForIds(topk, [&](int k) {
-        positions[k] += (used >> (first + i) & 1) != 0 && key < keys[k] ? 1 : 0;
-        later[k] |= key > keys[k] ? uint32_t{1} << (first + i) : 0;
-      });
+      team.ForIds(topk, [&](int k) { ahead[k] |= key < keys[k] ? used & 1U << (first + i) : 0; });
     });
   }
 
@@ -179,11 +166,11 @@ EXPERTD_HD int ListRows(Context& c, const Token<Context>& token, bool forms_part
       const int within = PopCount(same_rank[k] & distinct & BitsBelow(LowestBit(same_expert[k])));
       row = row * c.geometry.unsummed_rows + Min(within, c.geometry.unsummed_rows - 1);
       const bool closes =
-          RoundsOnce(c) ? positions[k] == PopCount(used) - 1 : same_rank[k] >> k == 1;
+          RoundsOnce(c) ? PopCount(ahead[k]) == PopCount(used) - 1 : same_rank[k] >> k == 1;
       flags = (same_expert[k] >> k == 1 ? Term::kLastUse : 0) | (closes ? Term::kCloses : 0);
     }
-    if ((later[k] & used & same_node[k]) != 0) flags |= Term::kStaysInNode;
-    terms[positions[k]] = token.term(c, k, row, weights[k], flags);
+    if ((used & same_node[k] & ~ahead[k] & ~(1U << k)) != 0) flags |= Term::kStaysInNode;
+    terms[PopCount(ahead[k])] = token.term(c, k, row, weights[k], flags);
   });
   return PopCount(used);
 }

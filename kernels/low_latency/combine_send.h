@@ -173,8 +173,13 @@ EXPERTD_HD void OpenReturns(Context& c, const HandleHeader& handle, Returns& ret
 
 /// A single thread, as a team that can check a handle.
 struct OneThread {
+  /// The check reads back only the last start that it has stored. An array would take more stack
+  /// than CUDA reserves, and the launch that enlarges that waits for all running kernels.
   struct Block {
-    int32_t starts[kMaxLowLatencyRanks + 1];
+    struct {
+      int32_t last;
+      EXPERTD_HD int32_t& operator[](int) { return last; }
+    } starts;
   };
 
   EXPERTD_HD static int thread() { return 0; }

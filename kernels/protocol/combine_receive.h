@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/protocol/combine_send.h"
+#include "kernels/protocol/sum_order.h"
 
 namespace expertd {
 
@@ -79,23 +80,6 @@ EXPERTD_HD Term MakeTerm(Context& c, int token, int k, uint32_t distinct, Part p
   return term;
 }
 
-/// The ids whose terms come before that of the id `k`. `leaders` has the first id of each rank.
-template <class Context>
-EXPERTD_HD uint32_t IdsAhead(const Context& c, int k, uint32_t leaders) {
-  if (RoundsOnce(c)) return BitsBelow(k);
-  const uint32_t* same_rank = c.warp().same_rank;
-  const bool by_first = SumOrderOf(c) == SumOrder::kBiasesLast;
-  uint32_t ahead = same_rank[k] & BitsBelow(k);
-  EXPERTD_ROLLED
-  for (uint32_t ids = by_first ? leaders & BitsBelow(LowestBit(same_rank[k])) : leaders; ids != 0;
-       ids &= ids - 1) {
-    // Of two ranks, the one that the token names last has the larger mask of ids.
-    const uint32_t other = same_rank[LowestBit(ids)];
-    if (by_first || other < same_rank[k]) ahead |= other;
-  }
-  return ahead;
-}
-
 /// Fills `terms` with the loaded token's rows, in the order of the sum. Returns their number.
 template <class Context>
 EXPERTD_HD int ListTerms(Context& c, int token, Part part, Term* terms) {
@@ -105,16 +89,16 @@ EXPERTD_HD int ListTerms(Context& c, int token, Part part, Term* terms) {
     warp.same_rank[k] = c.team.IdsLike(topk, warp.ranks, k);
     warp.first_alike[k] = static_cast<int8_t>(LowestBit(c.team.IdsLike(topk, warp.experts, k)));
   });
-  const uint32_t leaders =
-      c.team.IdsWhere(topk, [&](int k) { return LowestBit(warp.same_rank[k]) == k; });
   const uint32_t distinct = c.team.IdsWhere(topk, [&](int k) { return warp.first_alike[k] == k; });
   const uint32_t used = c.team.IdsWhere(topk, [&](int k) {
     const int rank = warp.ranks[k];
-    return rank >= 0 && ((leaders >> k & 1) != 0 || c.block.sources[rank].summed == 0);
+    return rank >= 0 && (LowestBit(warp.same_rank[k]) == k || c.block.sources[rank].summed == 0);
   });
   ForEachId(c, [&](int k) {
     if ((used >> k & 1) == 0) return;
-    terms[PopCount(used & IdsAhead(c, k, leaders))] = MakeTerm(c, token, k, distinct, part);
+    const uint32_t ahead =
+        IdsAhead(k, used, [&](int id) { return TermKey(c, id, warp.same_rank[id]); });
+    terms[PopCount(ahead)] = MakeTerm(c, token, k, distinct, part);
   });
   return PopCount(used);
 }

@@ -42,22 +42,31 @@ EXPERTD_HD Extent DispatchExtent(const Context& c, int round) {
 template <class Context>
 EXPERTD_HD void PublishRouting(Context& c, int round, Extent extent, int reader, int share,
                                int shares) {
-  Planner planner(c, reader);
-  std::byte* slot = c.slot_to(reader);
+  Planner<false, Context> planner(c, reader);
+  Choice* const entries = At<Choice>(c.slot_to(reader), c.geometry.slot.records);
+  const float* weights = c.command.template buffer<float>(kWeights);
+  const int first_expert = c.geometry.experts.first(reader);
   auto& sent = c.lane(c.rank()).sent;
   const bool last = share == shares - 1;
   const int each = shares == 1 ? extent.tokens : CeilDiv(extent.tokens, shares);
   const int begin = extent.first_token + Min(share * each, extent.tokens);
   const int end = extent.first_token + Min((share + 1) * each, extent.tokens);
 
-  extent.first_entry = planner.Start(round == 0 ? nullptr : sent[(round - 1) % kDepth]);
+  const uint32_t* saved = round == 0 ? nullptr : sent[(round - 1) % kDepth];
+  extent.first_entry = saved ? static_cast<int>(saved[kMaxExperts + reader]) : 0;
+  planner.Start(saved);
   // The three scans are the round's earlier shares, this share, and the later rounds.
   EXPERTD_ROLLED
   for (int scan = share == 0 ? 1 : 0; scan < 3; ++scan) {
     const int from = scan == 0 ? extent.first_token : scan == 1 ? begin : end;
     const int to = scan == 0 ? begin : scan == 1 ? end : extent.batch_tokens;
-    planner.Scan(from, to, scan == 1 ? At<Choice>(slot, c.geometry.slot.records) : nullptr,
-                 extent.first_entry);
+    planner.Scan(
+        from, to, scan == 1,
+        [&](int index) { return !ByExpert(c) && weights != nullptr ? weights[index] : 0.0F; },
+        [&](const PlannedId& id) {
+          entries[(id.place - extent.first_entry) * c.shape().topk + id.k] = {
+              id.token, id.expert < 0 ? -1 : id.expert - first_expert, id.position, id.weight};
+        });
     if (scan != 1) continue;
     if (!last) return;
     extent.entries = planner.entries() - extent.first_entry;
@@ -65,7 +74,7 @@ EXPERTD_HD void PublishRouting(Context& c, int round, Extent extent, int reader,
     if (round != 0 || end == extent.batch_tokens) break;
   }
   extent.batch_entries = planner.entries();
-  if (round == 0) planner.WriteTotals(At<uint32_t>(slot, kHeaderBytes));
+  if (round == 0) planner.WriteTotals();
   if (c.team.thread() == 0) WriteHeader(c, reader, extent, planner.fault());
 }
 

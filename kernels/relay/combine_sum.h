@@ -52,12 +52,6 @@ EXPERTD_HD void MergeCarriedWeights(Context& c, const Term* terms, int count, Ro
   });
 }
 
-/// The sort key, within a sum, of the rank or node that the ids in `ids` name.
-template <class Context>
-EXPERTD_HD int TurnOf(const Context& c, uint32_t ids) {
-  return SumOrderOf(c) == SumOrder::kBiasesLast ? LowestBit(ids) : BitWidth(ids) - 1;
-}
-
 /// Reads a token's ids and weights into the warp's state, and its nodes and senders into `order`.
 template <class Context>
 EXPERTD_HD void LoadReturns(Context& c, const ReturnRound& round, int token, TermOrder& order) {
@@ -108,15 +102,12 @@ EXPERTD_HD Fold FoldOf(const Context& c, bool ends_rank, bool shares_node, bool 
 template <class Context>
 EXPERTD_HD int ListReturns(Context& c, const ReturnRound& round, int token, Part part,
                            TermOrder& order, Term* terms) {
-  constexpr int kIdBits = 5;
   WarpState& warp = c.warp();
   const int topk = c.shape().topk;
   ForEachId(c, [&](int k) {
     warp.same_rank[k] = c.team.IdsLike(topk, order.senders, k);
     warp.first_alike[k] = static_cast<int8_t>(LowestBit(c.team.IdsLike(topk, warp.experts, k)));
-    const int turn =
-        TurnOf(c, c.team.IdsLike(topk, order.nodes, k)) << kIdBits | TurnOf(c, warp.same_rank[k]);
-    order.keys[k] = RoundsOnce(c) ? k : turn << kIdBits | k;
+    order.same_node[k] = c.team.IdsLike(topk, order.nodes, k);
   });
   const bool row_each = round.direct && !c.by_token();
   const uint32_t distinct = c.team.IdsWhere(topk, [&](int k) { return warp.first_alike[k] == k; });
@@ -125,17 +116,11 @@ EXPERTD_HD int ListReturns(Context& c, const ReturnRound& round, int token, Part
   });
   ForEachId(c, [&](int k) {
     if ((used >> k & 1) == 0) return;
-    int position = 0;
-    bool ends_node = true;
-    bool shares_node = false;
-    EXPERTD_ROLLED
-    for (uint32_t ids = used; ids != 0; ids &= ids - 1) {
-      const int other = LowestBit(ids);
-      position += order.keys[other] < order.keys[k] ? 1 : 0;
-      ends_node &= order.keys[other] <= order.keys[k] || order.nodes[other] != order.nodes[k];
-      shares_node |=
-          order.nodes[other] == order.nodes[k] && order.senders[other] != order.senders[k];
-    }
+    const uint32_t ahead = IdsAhead(
+        k, used, [&](int id) { return TermKey(c, id, warp.same_rank[id], order.same_node[id]); });
+    const uint32_t of_node = used & order.same_node[k];
+    const bool ends_node = (of_node & ~ahead) == uint32_t{1} << k;
+    const bool shares_node = (of_node & ~warp.same_rank[k]) != 0;
     Term term{ReturnedRow(c, round, token, k, order.senders[k]) + 2 * part.first, 1.0F, Fold::kAdd};
     if (row_each) {
       const int earlier = PopCount(warp.same_rank[k] & distinct & BitsBelow(warp.first_alike[k]));
@@ -146,7 +131,7 @@ EXPERTD_HD int ListReturns(Context& c, const ReturnRound& round, int token, Part
     }
     if (round.direct || shares_node)
       term.fold = FoldOf(c, (used & warp.same_rank[k]) >> k == 1, shares_node, ends_node);
-    terms[position] = term;
+    terms[PopCount(ahead)] = term;
   });
   return PopCount(used);
 }

@@ -35,7 +35,8 @@ struct TermOrder {
   int32_t nodes[kMaxTopk];
   /// The rank whose slot has its row, or -1 if there is none.
   int32_t senders[kMaxTopk];
-  int32_t keys[kMaxTopk];
+  /// A bit for each id of its node.
+  uint32_t same_node[kMaxTopk];
 };
 
 struct RelayBlock : BlockStateFor<kMaxRanks, Source> {

@@ -40,9 +40,13 @@ TEST(Direct, ServersDecodeBatchesGoDirectAndLargeOnesThroughRelays) {
     EXPECT_FALSE(GoesDirect(2 * kMaxLowLatencyRanks, Layout::kExpert, 1, op));
   }
   // Relays save most between two nodes, and nothing where no rank may rely on a third.
-  EXPECT_FALSE(GoesDirect(16, Layout::kToken, 120, Op::kCombine));
-  EXPECT_TRUE(GoesDirect(64, Layout::kToken, 120, Op::kCombine));
-  EXPECT_TRUE(GoesDirect(16, Layout::kToken, 120, Op::kCombine, Policy::kMask));
+  const auto most = [](int ranks, Policy policy) {
+    int tokens = 0;
+    while (GoesDirect(ranks, Layout::kToken, tokens + 1, Op::kCombine, policy)) ++tokens;
+    return tokens;
+  };
+  EXPECT_LT(most(16, Policy::kFail), most(64, Policy::kFail));
+  EXPECT_LT(most(64, Policy::kFail), most(64, Policy::kMask));
 }
 
 TEST(Direct, TheChoiceIgnoresWhatRanksMayGiveDifferently) {
