@@ -4,6 +4,7 @@
 #include "daemon/transport/gin/network.h"
 #include "daemon/transport/gin/probe.h"
 #include "kernels/cuda/gin_kernels.h"
+#include "kernels/protocol/admit.h"
 
 namespace expertd::gin {
 namespace {

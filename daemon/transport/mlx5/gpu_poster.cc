@@ -1,6 +1,7 @@
 #include "daemon/transport/mlx5/poster.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/mlx5_kernels.h"
+#include "kernels/protocol/admit.h"
 
 namespace expertd::mlx5 {
 namespace {
