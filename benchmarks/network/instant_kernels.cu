@@ -16,6 +16,11 @@ struct InstantPort {
     StoreRelease(view.control(raise.peer).signals[raise.index], raise.value);
     return {};
   }
+  template <class Team>
+  EXPERTD_HD static Revocation PutAndRaise(Team& team, const View& view, const expertd::Put&,
+                                           const expertd::Raise& raise) {
+    return Raise(team, view, raise);
+  }
   EXPERTD_HD static bool SignalsAreOnGpu() { return true; }
   EXPERTD_HD static uint64_t ReadSignal(const View& view, int, int, int index) {
     return LoadAcquire(view.control(view.rank).signals[index]);

@@ -180,6 +180,18 @@ EXPERTD_HD uint32_t BlockAdd(uint32_t& word, uint32_t value) {
 #endif
 }
 
+/// BlockAdd() with acquire and release order among the block's threads.
+EXPERTD_HD uint32_t BlockAddInOrder(uint32_t& word, uint32_t value) {
+#ifdef __CUDA_ARCH__
+  __threadfence_block();
+  const uint32_t old = atomicAdd(&word, value);
+  __threadfence_block();
+  return old;
+#else
+  return std::atomic_ref(word).fetch_add(value, std::memory_order_acq_rel);
+#endif
+}
+
 EXPERTD_HD uint32_t BlockOr(uint32_t& word, uint32_t value) {
 #ifdef __CUDA_ARCH__
   return atomicOr(&word, value);

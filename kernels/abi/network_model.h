@@ -14,7 +14,7 @@ class NetworkModel {
   static constexpr uint64_t kBytesPerNs = 50;
   static constexpr uint64_t kCrossingNs = 8'000;
   /// What an operation of one token takes by each protocol if the network takes no time.
-  static constexpr uint64_t kDirectNs = 15'000;
+  static constexpr uint64_t kDirectNs = 13'000;
   static constexpr uint64_t kRelayedNs = 45'000;
 
   /// A row has `row_bytes` on the wire.

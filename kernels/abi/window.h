@@ -137,7 +137,7 @@ struct LaneControl {
   /// Counts the blocks that have written their part of the current step. In a combine of several
   /// chunks, it counts warps for each chunk. See AnnounceIfLast().
   alignas(128) uint64_t published[kMaxCombineChunks];
-  /// Counts the blocks that have staged their part of a low-latency step for other nodes.
+  /// Counts the blocks that have staged their part of a low-latency step's messages.
   alignas(128) uint64_t staged;
   /// By source: ProgressAfter(step, n) once it has returned all rows for the round's first n
   /// tokens. n = 0 means that it has written its header.

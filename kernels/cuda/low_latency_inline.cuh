@@ -70,10 +70,10 @@ class InlineKernels {
   }
 };
 
-/// The network takes most of the time, so only the calls of servers have forms of their own.
+/// The network takes most of the time, so only the expert layout has forms of its own.
 template <class Port>
-using FormsAcrossNodes = InlineKernels<low_latency::WithPort<LowLatencyTeam, Port>,
-                                       UsualCall<Layout::kExpert, Phase::kSend>,
-                                       UsualCall<Layout::kExpert, Phase::kReceive>, AnyCall>;
+using FormsAcrossNodes = InlineKernels<
+    low_latency::WithPort<LowLatencyTeam, Port>, UsualCall<Layout::kExpert, Phase::kSend>,
+    UsualCall<Layout::kExpert, Phase::kReceive>, UsualCall<Layout::kExpert, Phase::kBoth>, AnyCall>;
 
 }  // namespace expertd::gpu

@@ -3,7 +3,8 @@
 // A network promises nothing of the order in which a put's bytes land, so a rank of another node
 // cannot be sent marked units. It gets one message in each step instead: its header, routing and
 // rows, packed in its staging slot, as one put with a signal behind it. Nothing of a message is
-// read before that signal. So an operation is one crossing, with no relay and no grid barrier.
+// read before that signal. So an operation is one crossing, with no relay and no grid barrier:
+// warps only count what they have staged, and one thread for each reader waits for that count.
 //
 // Within a message the protocol is that of one node, with the same packets, planner and sums. Only
 // the rows' places differ. They follow one another without gaps, and a Packing counts them.
@@ -73,32 +74,55 @@ EXPERTD_HD bool HasSignalled(const Context& c, int source) {
          MessageSignal(c);
 }
 
-/// Puts each message, with rows(reader) rows. Every block calls this once it has staged its part,
-/// and the block that comes last posts, with a thread for each reader. No block waits for another.
-template <class Context, class Rows>
-EXPERTD_HD void PostMessages(Context& c, Rows rows) {
+/// LaneControl::staged counts the blocks that have staged their part, and in its high half those of
+/// them that have given up, and so may have left rows out. The closing block clears it.
+constexpr uint64_t kGaveUp = uint64_t{1} << 32;
+
+/// Each warp calls this once it has staged its part of the messages. It waits for no other.
+template <class Context>
+EXPERTD_HD void CountStaged(Context& c) {
   auto& team = c.team;
-  uint64_t& staged = c.control().staged;
   team.DrainRows();
-  team.Sync();
-  const uint64_t others = team.blocks() - 1;
-  if (!team.SyncAny(team.thread() == 0 && AddAcquireRelease<Scope::kGpu>(staged, 1) == others)) {
-    return;
-  }
-  if (team.thread() == team.threads() - 1) StoreRelaxed<Scope::kGpu>(staged, 0);
-  // A rank that has given up may have left rows out.
-  const bool revoked = LoadRelaxed(c.view.control(c.rank()).revocation) != 0;
-  ForEach(team, c.ranks(), [&](int reader) {
-    if (!c.is_remote(reader) || c.skips(reader)) return;
-    const int count = At<ControlMessage>(c.slot_to(reader), 0)->rows = rows(reader);
-    const Put put{c.command.lane, reader, c.slot_offset(c.rank()),
-                  c.view.layout.staging_offset(c.command.lane, c.state.step, reader),
-                  c.inbox().message_bytes(count)};
-    if (revoked) return;
-    const Revocation given_up =
-        Deliver(team, team.port, c.view, put, Signal::kControlMessage, MessageSignal(c));
-    if (EXPERTD_RARELY(given_up)) c.Fail(given_up.fault());
+  team.SyncWarp();
+  if (team.lane_id() != 0) return;
+  if (static_cast<int>(BlockAddInOrder(c.block.staged_warps, 1)) != team.warps() - 1) return;
+  AddRelease<Scope::kGpu>(c.control().staged,
+                          1 + (BlockLoad(c.block.fault_claimed) != 0 ? kGaveUp : 0));
+}
+
+/// Returns LaneControl::staged once all blocks have staged their part.
+template <class Team>
+EXPERTD_COLD uint64_t AwaitStagedSlowly(Team team) {
+  auto c = ContextOf(team);
+  uint64_t counts = 0;
+  const Revocation given_up = Await(team, c.view, c.command.lane, -1, [&] {
+    counts = LoadAcquire<Scope::kGpu>(c.control().staged);
+    return static_cast<int>(counts % kGaveUp) == team.blocks();
   });
+  if (given_up) c.Fail(given_up.fault());
+  return counts;
+}
+
+/// Returns whether the messages are complete, and not only all that there will be of them.
+template <class Context>
+EXPERTD_HD bool AwaitStaged(Context& c) {
+  const auto complete = static_cast<uint64_t>(c.team.blocks());
+  const auto came = [&] { return LoadAcquire<Scope::kGpu>(c.control().staged) == complete; };
+  return !EXPERTD_RARELY(!PollBriefly(c.team, came)) || AwaitStagedSlowly(c.team) == complete;
+}
+
+/// Puts the message for `reader`, of so many rows, once it is complete. One thread calls this.
+template <class Context>
+EXPERTD_HD void PostMessage(Context& c, int reader, int rows) {
+  const Put put{c.command.lane, reader, c.slot_offset(c.rank()),
+                c.view.layout.staging_offset(c.command.lane, c.state.step, reader),
+                c.inbox().message_bytes(rows)};
+  const bool skips = c.skips(reader);
+  if (!skips) At<ControlMessage>(c.slot_to(reader), 0)->rows = rows;
+  if (!AwaitStaged(c) || skips) return;
+  const Revocation given_up =
+      DeliverInline(c.team, c.team.port, c.view, put, Signal::kControlMessage, MessageSignal(c));
+  if (EXPERTD_RARELY(given_up)) c.Fail(given_up.fault());
 }
 
 }  // namespace expertd::low_latency

@@ -94,16 +94,6 @@ EXPERTD_HD bool AwaitSource(Context& c, int source, Came came) {
   return false;
 }
 
-/// Polls came() for about as long as data in flight takes to arrive, and returns its last result.
-template <class Team, class Came>
-EXPERTD_HD bool PollBriefly(Team& team, Came came) {
-  EXPERTD_ROLLED
-  for (int polls = team.kQuickPolls; EXPERTD_RARELY(!came());) {
-    if (--polls <= 0) return false;
-  }
-  return true;
-}
-
 template <class Team>
 EXPERTD_COLD Packet AwaitPacketSlowly(Team team, int source, const Unit* at) {
   auto c = ContextOf(team);

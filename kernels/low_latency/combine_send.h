@@ -441,54 +441,85 @@ EXPERTD_COLD Packet AwaitDecisionSlowly(Team team) {
   return late;
 }
 
-/// Returns what FindLateOwners() has found, alike for the whole block.
+template <class Context>
+EXPERTD_HD Packet PollDecision(Context& c) {
+  Packet late;
+  const auto came = [&] { return (late = {c.team.Get(c.control().late)}).is_of(c.state.step); };
+  return EXPERTD_RARELY(!PollBriefly(c.team, came)) ? AwaitDecisionSlowly(c.team) : late;
+}
+
+/// Returns what FindLateOwners() has found, alike for the whole block. Across nodes, warps come
+/// here at different times, and each waits for itself.
 template <class Context>
 EXPERTD_HD Packet AwaitDecision(Context& c) {
-  if (c.team.thread() == 0) {
-    Packet late;
-    const auto came = [&] { return (late = {c.team.Get(c.control().late)}).is_of(c.state.step); };
-    if (EXPERTD_RARELY(!PollBriefly(c.team, came))) late = AwaitDecisionSlowly(c.team);
-    c.block.decision = late.unit;
+  if constexpr (kSpansNodes<Context>) {
+    Packet late{};
+    const uint32_t first = c.team.OnOneLane([&] { return (late = PollDecision(c)).first(); });
+    const uint32_t second = c.team.OnOneLane([&] { return late.second(); });
+    return {
+        Packet::Make(c.state.step, first, second, c.team.OnOneLane([&] { return late.small(); }))};
   }
+  if (c.team.thread() == 0) c.block.decision = PollDecision(c).unit;
   c.team.Sync();
   return {c.block.decision};
 }
 
-/// The entries of this node's owners, which are consecutive.
-struct LocalEntries {
-  int begin;
-  int end;
+/// The order in which a rank returns its entries: those of other nodes, and then those of its own,
+/// which are consecutive in the handle.
+struct EntryOrder {
+  int first_local;
+  int remote;
+  int all;
 
   template <class Context>
-  EXPERTD_HD static LocalEntries Of(const Context& c) {
+  EXPERTD_HD static EntryOrder Of(const Context& c) {
     const int most = Min(c.geometry.entries, c.ranks() * c.shape().max_tokens);
-    if (!kSpansNodes<Context>) return {0, most};
-    const uint32_t* starts = InHandle<uint32_t>(c, HandleLayout::kStarts) + c.first_local();
-    const uint32_t begin = Min<uint32_t>(starts[0], most);
-    return {static_cast<int>(begin),
-            static_cast<int>(Min<uint32_t>(Max(starts[c.view.locals()], begin), most))};
+    if (!kSpansNodes<Context>) return {0, 0, most};
+    const auto start = [&](int owner, int least) {
+      return Min(Max(InHandle<int32_t>(c, HandleLayout::kStarts)[owner], least), most);
+    };
+    const int begin = start(c.first_local(), 0);
+    const int end = start(c.first_local() + c.view.locals(), begin);
+    const int all = start(c.ranks(), end);
+    return {begin, all - (end - begin), all};
+  }
+
+  /// The number of the entry whose turn is `index`, among the remote ones or among the rest.
+  EXPERTD_HD int number(int index, bool is_remote) const {
+    if (!is_remote) return first_local + (index - remote);
+    return index < first_local ? index : index + (all - remote);
   }
 };
 
-/// Sends the entries number(0), number(1) and so on, below `end`. The first loads are under way
-/// while the block calls prepare(), which may complete `returns`.
-template <class Context, class Number, class Prepare>
-EXPERTD_HD void ReturnEntries(Context& c, const Returns& returns, bool remote, int end,
-                              Number number, Prepare prepare) {
-  const Spans& spans = c.inbox().sent;
-  Turn turn = Turn::First(c.team, c.movers(c.by_token() || RoundsOnce(c) ? 1 : 2), spans);
-  auto entry = Entry<Context>::Load(c, number(turn.row));
+template <class Context>
+EXPERTD_HD Turn FirstReturn(Context& c) {
+  return Turn::First(c.team,
+                     c.movers(!kSpansNodes<Context> && (c.by_token() || RoundsOnce(c)) ? 1 : 2),
+                     c.inbox().sent);
+}
+
+/// Sends the warp's spans of the `remote` entries or of the rest, from `turn` on, and returns its
+/// next turn. The first loads are under way while it calls prepare(), which may complete `returns`.
+template <class Context, class Prepare>
+EXPERTD_HD Turn ReturnEntries(Context& c, const Returns& returns, bool remote, Turn turn,
+                              Prepare prepare) {
+  const EntryOrder order = EntryOrder::Of(c);
+  auto entry = Entry<Context>::Load(c, order.number(turn.row, remote));
   prepare();
   bool stray = false;
   EXPERTD_ROLLED
-  while (entry.number < end) {
-    const Turn next = turn.Next(spans);
-    const auto ahead = Entry<Context>::Load(c, number(next.row));
-    if (!ReturnSpan(c, returns, entry, turn, remote, stray)) break;
+  while (turn.row < (remote ? order.remote : order.all)) {
+    const Turn next = turn.Next(c.inbox().sent);
+    const auto ahead = Entry<Context>::Load(c, order.number(next.row, remote));
+    if (!ReturnSpan(c, returns, entry, turn, remote, stray)) {
+      turn.row = Turn::kNoRow;
+      break;
+    }
     turn = next;
     entry = ahead;
   }
   if (EXPERTD_RARELY(stray)) FailOnStrayEntry(c.team);
+  return turn;
 }
 
 /// Notes in the Packing the distinct rows of each entry from another node. It ends in a barrier.
@@ -526,34 +557,43 @@ EXPERTD_HD void PackEntries(Context& c, int largest_batch) {
   c.team.Sync();
 }
 
-/// Stages and puts the rows for the owners of other nodes.
+/// Whether this block posts the weights, and any messages. A large grid gives it no rows to move.
 template <class Context>
-EXPERTD_HD void SendCombineMessages(Context& c, const HandleHeader& handle, Returns returns) {
+EXPERTD_HD bool PostsForCombine(const Context& c) {
+  return c.team.block() == Max(c.team.blocks() - 2, 0);
+}
+
+/// Stages and puts the rows for the owners of other nodes. Returns the warp's next turn.
+template <class Context>
+EXPERTD_HD Turn SendCombineMessages(Context& c, const HandleHeader& handle, Returns returns) {
   if (c.closes()) OpenReturns(c, handle, returns, true);
-  const LocalEntries local = LocalEntries::Of(c);
   const int largest = returns.largest_batch;
-  ReturnEntries(
-      c, returns, true, Min(c.geometry.entries, c.ranks() * c.shape().max_tokens),
-      [&](int index) { return index < local.begin ? index : index + (local.end - local.begin); },
-      [&] { c.by_token() ? void() : PackEntries(c, largest); });
-  PostMessages(c, [&](int owner) -> int {
-    const uint32_t* starts = InHandle<uint32_t>(c, HandleLayout::kStarts) + owner;
-    if (c.by_token()) return Min<uint32_t>(starts[1] - starts[0], largest);
-    return Packing::Of(c, Packing::kSent).Before(owner, largest * c.shape().topk);
+  const Turn next = ReturnEntries(c, returns, true, FirstReturn(c), [&] {
+    if (!c.by_token()) PackEntries(c, largest);
   });
+  CountStaged(c);
+  ForEach(c.team, PostsForCombine(c) ? c.ranks() : 0, [&](int owner) {
+    if (!c.is_remote(owner)) return;
+    const uint32_t* starts = InHandle<uint32_t>(c, HandleLayout::kStarts) + owner;
+    PostMessage(c, owner,
+                c.by_token()
+                    ? static_cast<int>(Min<uint32_t>(starts[1] - starts[0], largest))
+                    : Packing::Of(c, Packing::kSent).Before(owner, largest * c.shape().topk));
+  });
+  c.team.SyncWarp();
+  return next;
 }
 
 /// Sends the rows for the owners of this node. The closing block has opened the step, or is about
 /// to.
 template <class Context>
-EXPERTD_HD void SendCombine(Context& c, Returns& returns) {
-  const LocalEntries local = LocalEntries::Of(c);
-  ReturnEntries(
-      c, returns, false, local.end, [&](int index) { return local.begin + index; },
-      [&] {
-        if (returns.decides && c.admitted()) returns.late = AwaitDecision(c);
-      });
-  if (EXPERTD_RARELY(returns.needs_flag()) && c.admitted()) RaiseRowsFlags(c.team);
+EXPERTD_HD void SendCombine(Context& c, Returns& returns, Turn turn) {
+  ReturnEntries(c, returns, false, turn, [&] {
+    if (returns.decides && c.admitted()) returns.late = AwaitDecision(c);
+  });
+  const bool needs_flag =
+      kSpansNodes<Context> ? c.team.SyncAny(returns.needs_flag()) : returns.needs_flag();
+  if (EXPERTD_RARELY(needs_flag) && c.admitted()) RaiseRowsFlags(c.team);
 }
 
 }  // namespace expertd::low_latency

@@ -139,6 +139,8 @@ struct Shared {
   uint32_t answers;
   /// The complement of the index of the first id that is out of range, or 0.
   uint32_t first_bad;
+  /// See CountStaged().
+  uint32_t staged_warps;
   /// A bit for each owner of this node that a send half will not wait for.
   uint32_t late[CeilDiv(kMaxNodeRanks, 32)];
 
@@ -355,6 +357,16 @@ template <class Team>
 EXPERTD_HD Context<Team> ContextOf(Team& team) {
   Shared& shared = team.low_latency_memory();
   return Context<Team>::For(team, {*shared.view, *shared.command, *shared.geometry}, shared);
+}
+
+/// Polls came() for about as long as data in flight takes to arrive, and returns its last result.
+template <class Team, class Came>
+EXPERTD_HD bool PollBriefly(Team& team, Came came) {
+  EXPERTD_ROLLED
+  for (int polls = team.kQuickPolls; EXPERTD_RARELY(!came());) {
+    if (--polls <= 0) return false;
+  }
+  return true;
 }
 
 /// Calls visit(lane) for each unit of a piece. On a GPU each warp lane takes one unit. A host

@@ -353,15 +353,36 @@ EXPERTD_HD void CopyAndSend(Context& c, uint32_t form, const Turn& turn) {
   }
 }
 
-/// Raises the flags that say that this rank's rows in slots are complete. All blocks call this. A
-/// rank that has given up may have left rows out, and raises no flag.
+/// Tells a reader of this node that this rank's rows in its slot are complete.
+template <class Context>
+EXPERTD_HD void RaiseRowsFlag(Context& c, int reader) {
+  c.team.Announce(c.lane(reader).flags[c.parity()][c.rank()], FlagAfterRows(c.state.step));
+}
+
+/// All blocks call this. A rank that has given up may have left rows out, and raises no flag.
 template <class Team>
 EXPERTD_COLD void RaiseRowsFlags(Team team) {
   auto c = ContextOf(team);
   AnnounceOnce(c, [&](int reader) {
-    if (c.is_remote(reader) || LoadRevocation(c.view)) return;
-    team.Announce(c.lane(reader).flags[c.parity()][c.rank()], FlagAfterRows(c.state.step));
+    if (!c.is_remote(reader) && !LoadRevocation(c.view)) RaiseRowsFlag(c, reader);
   });
+}
+
+/// Each block posts the messages of the readers that it has planned for. Those of this node get
+/// their flag at the same time, if the rows need one.
+template <class Context>
+EXPERTD_HD void PostPlanned(Context& c, int first_reader, bool needs_flag) {
+  CountStaged(c);
+  const int stride = c.team.blocks();
+  EXPERTD_ROLLED
+  for (int reader = first_reader + c.team.thread() * stride; reader < c.ranks();
+       reader += c.team.threads() * stride) {
+    if (c.is_remote(reader)) {
+      PostMessage(c, reader, Packing::Of(c, Packing::kSent).Before(reader, c.command.tokens));
+    } else if (needs_flag && AwaitStaged(c)) {
+      RaiseRowsFlag(c, reader);
+    }
+  }
 }
 
 template <class Context>
@@ -392,11 +413,12 @@ EXPERTD_HD void SendDispatch(Context& c) {
     EXPERTD_ROLLED
     for (; turn.row < tokens; turn = turn.Next(spans)) CopyAndSend(c, form, turn);
   }
+  const bool needs_flag = EXPERTD_RARELY((form & Form::kMarked) == 0);
   if constexpr (kSpansNodes<Context>) {
-    const Packing packing = Packing::Of(c, Packing::kSent);
-    if (c.admitted()) PostMessages(c, [&](int reader) { return packing.Before(reader, tokens); });
+    if (c.admitted()) PostPlanned(c, first_reader, needs_flag);
+  } else if (needs_flag && c.admitted()) {
+    RaiseRowsFlags(team);
   }
-  if (EXPERTD_RARELY((form & Form::kMarked) == 0) && c.admitted()) RaiseRowsFlags(team);
 }
 
 }  // namespace expertd::low_latency

@@ -46,7 +46,10 @@ EXPERTD_HD void PostHeaders(Context& c, const HandleHeader& handle) {
 /// word is set posts nothing, since a masked rank must not fail the others.
 template <class Context>
 EXPERTD_HD void PostFault(Context& c, int reader, const Fault& fault) {
-  if (LoadRevocation(c.view)) return;
+  if (const Revocation revoked = LoadRevocation(c.view)) {
+    if (c.is_remote(reader)) c.Fail(revoked.fault());  // This holds back the messages.
+    return;
+  }
   WriteInboxHeader(c, reader, {}, fault);
   if (!c.is_remote(reader)) PostOpening(c, reader, {});
 }
@@ -119,11 +122,6 @@ EXPERTD_HD void CheckMessageHeader(Context& c, const HandleHeader& handle, int s
 /// Waits for every rank's header, notes those that disagree, and counts the time that each took.
 template <class Context>
 EXPERTD_HD void CheckHeaders(Context& c, const HandleHeader& handle) {
-  if constexpr (kSpansNodes<Context>) {
-    ForEach(c.team, c.ranks(), [&](int source) {
-      if (c.is_remote(source)) CheckMessageHeader(c, handle, source);
-    });
-  }
   ForEachHeaderPacket(c, [&](int source, int packet) {
     if (c.is_remote(source)) return;
     const Packet ours{HeaderPacket(c, handle, packet)};
@@ -140,6 +138,11 @@ EXPERTD_HD void CheckHeaders(Context& c, const HandleHeader& handle) {
       Accumulate(c.view.control(c.rank()).waited_ns[source], c.team.Now() - began);
     }
   });
+  if constexpr (kSpansNodes<Context>) {
+    ForEach(c.team, c.ranks(), [&](int source) {
+      if (c.is_remote(source)) CheckMessageHeader(c, handle, source);
+    });
+  }
 }
 
 }  // namespace expertd::low_latency

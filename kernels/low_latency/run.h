@@ -131,6 +131,7 @@ EXPERTD_HD uint64_t AwaitBlocks(Context& c) {
     counts = AwaitBlocksSlowly(c.team);
   }
   StoreRelaxed<Scope::kGpu>(finished, 0);
+  if (kSpansNodes<Context>) StoreRelaxed<Scope::kGpu>(c.control().staged, 0);
   return counts;
 }
 
@@ -237,25 +238,23 @@ EXPERTD_HD bool RunDispatch(Context& c) {
 
 template <class Context>
 EXPERTD_HD bool RunCombine(Context& c) {
-  auto& team = c.team;
   Returns returns = Returns::For(c);
-  if (c.sends() && team.block() == Max(team.blocks() - 2, 0) && !c.by_token() && !RoundsOnce(c)) {
-    PostWeights(c);
-  }
+  if (c.sends() && PostsForCombine(c) && !c.by_token() && !RoundsOnce(c)) PostWeights(c);
   HandleHeader handle;
   if (c.closes()) {
     OpenHandle(c, handle);
     if (c.sends() && c.admitted()) PostHeaders(c, handle);
   }
+  Turn turn{Turn::kNoRow};
   if constexpr (kSpansNodes<Context>) {
-    if (c.sends() && c.admitted()) SendCombineMessages(c, handle, returns.InMessages(c));
+    if (c.sends() && c.admitted()) turn = SendCombineMessages(c, handle, returns.InMessages(c));
   }
   if (c.closes()) {
     if (c.sends() && c.admitted()) OpenReturns(c, handle, returns, false);
     LoadForClosing(c);
     if (c.fused() && c.admitted()) CheckHeaders(c, handle);
   }
-  if (c.sends()) SendCombine(c, returns);
+  if (c.sends()) SendCombine(c, returns, kSpansNodes<Context> ? turn : FirstReturn(c));
   if (c.starts()) {
     if (!GoesOn(c)) return false;
     if (c.closes()) CheckHeaders(c, handle);

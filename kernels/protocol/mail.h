@@ -48,8 +48,8 @@ EXPERTD_COLD Revocation Ship(Team team, Port& port, const View& view, Put put) {
 /// If the peer is on another node and `put` has bytes, `put` is shipped first. Only one thread at a
 /// time may raise a given signal.
 template <class Team, class Port>
-EXPERTD_COLD Revocation Deliver(Team team, Port& port, const View& view, Put put, Signal kind,
-                                uint64_t value) {
+EXPERTD_HD Revocation DeliverInline(Team& team, Port& port, const View& view, const Put& put,
+                                    Signal kind, uint64_t value) {
   uint64_t& last = view.control(view.rank).signalled[SignalIndex(put.lane, kind, put.peer)];
   const Raise raise{put.lane, put.peer, SignalIndex(put.lane, kind, view.rank), value,
                     value - LoadRelaxed<Scope::kGpu>(last)};
@@ -64,6 +64,13 @@ EXPERTD_COLD Revocation Deliver(Team team, Port& port, const View& view, Put put
   }
   const Revocation given_up = Ship(team, port, view, put);
   return given_up ? given_up : port.Raise(team, view, raise);
+}
+
+/// DeliverInline() for all but the one call whose latency counts.
+template <class Team, class Port>
+EXPERTD_COLD Revocation Deliver(Team team, Port& port, const View& view, Put put, Signal kind,
+                                uint64_t value) {
+  return DeliverInline(team, port, view, put, kind, value);
 }
 
 /// Reads a signal from `source`, with acquire order.

@@ -16,11 +16,15 @@ Json Succeed(Outcome outcome) {
   return reports.empty() ? Json() : reports[0];
 }
 
-TEST(BenchOnNodes, SendsOnePackedRowForEachTokenAndNodeEachWay) {
+// The slots are too small for a batch to go direct.
+TEST(BenchOnNodes, RelaysOnePackedRowForEachTokenAndNodeEachWay) {
   for (const std::string layout : {"token", "expert"}) {
     SCOPED_TRACE(layout);
     const Json report = Succeed(
-        Expertctl(kBench + "--nodes 3 --ranks 5 --transport fabric --tokens 32 --layout " + layout)
+        Expertctl(
+            kBench +
+            "--nodes 3 --ranks 5 --transport fabric --tokens 32 --slot-bytes 200000 --layout " +
+            layout)
             .Wait());
     EXPECT_EQ(Text(report, "transport"), "fabric");
     for (const char* ratio : {"dispatch_over_least", "combine_over_least"}) {
@@ -29,6 +33,14 @@ TEST(BenchOnNodes, SendsOnePackedRowForEachTokenAndNodeEachWay) {
     if (layout == "token") {
       EXPECT_GT(Number(report, "provider_gb_per_s"), 0);
     }
+  }
+}
+
+TEST(BenchOnNodes, SendsASmallBatchToEachRankAndNotOnlyToEachNode) {
+  const std::string flags = "--nodes 2 --ranks 4 --transport fabric --tokens 32 --layout token";
+  const Json report = Succeed(Expertctl(kBench + flags).Wait());
+  for (const char* ratio : {"dispatch_over_least", "combine_over_least"}) {
+    EXPECT_NEAR(Number(report, ratio), 1.5, 0.2) << ratio;
   }
 }
 

@@ -47,4 +47,6 @@ add_cluster_test(fabric_2 2 Operations.*/cpu_inline_doorbell Faults.*/cpu_inline
   Long.*/cpu_inline_doorbell ManyRanks.*/cpu_inline_doorbell)
 add_cluster_test(fabric_3 3 Operations.*/cpu_daemon_doorbell_staged Faults.*/cpu_daemon_doorbell)
 add_cluster_test(fabric_5 5 Operations.*/cpu_inline_grpc Faults.*/cpu_inline_doorbell)
+# Most cases are small enough to go direct, so with five daemons all take the relays.
+set_property(TEST operations.fabric_5 APPEND PROPERTY ENVIRONMENT EXPERTD_TEST_HIGH_THROUGHPUT=1)
 add_cluster_test(fabric_64_ranks 8 SixtyFourRanks.*)

@@ -24,13 +24,28 @@ Shape DecodeOn(int ranks) {
   return {Layout::kExpert, Format::kCastFp8, 7168, std::max(256, ranks), 8, 128};
 }
 
+/// The largest `max_tokens` up to which a dispatch, and a combine, goes direct.
+std::string MostDirect(int ranks, Layout layout) {
+  const auto most = [&](Op op) {
+    Shape shape = DecodeOn(ranks);
+    shape.layout = layout;
+    for (shape.max_tokens = 1;; ++shape.max_tokens) {
+      const View view{
+          .layout = {ranks, SlotBytesFor(shape, ranks).value(), 0, ranks / kRanksOfNode}};
+      if (!Geometry::For(view, {.op = op, .shape = shape}).low_latency) return shape.max_tokens - 1;
+    }
+  };
+  return absl::StrFormat("%d / %d", most(Op::kDispatch), most(Op::kCombine));
+}
+
 std::string RowFor(int ranks) {
   const Shape decode = DecodeOn(ranks);
   const SlotLayout packed = SlotLayout::For(decode, ranks, false, true);
   const uint64_t default_slot = MakeWindowLayout(ranks, 0, 0).value().slot_bytes;
-  return absl::StrFormat("| %d | %d | %d | %d |\n", ranks, WindowMib(ranks, 0),
+  return absl::StrFormat("| %d | %d | %d | %d | %s | %s |\n", ranks, WindowMib(ranks, 0),
                          packed.tokens_in(default_slot, 1),
-                         WindowMib(ranks, SlotBytesFor(decode, ranks).value()));
+                         WindowMib(ranks, SlotBytesFor(decode, ranks).value()),
+                         MostDirect(ranks, Layout::kExpert), MostDirect(ranks, Layout::kToken));
 }
 
 TEST(Scaling, ADecodeWindowIsNoLargerThanDeepEps) {
