@@ -148,7 +148,7 @@ absl::StatusOr<Times> Measure(Backend& backend, const Case& measured) {
 
 /// Adds two crossings and all of the wire's time to a measured pair, as if nothing overlapped.
 void PrintEstimates(double measured_us) {
-  // From pplx-garden's docs/fabric-lib.md: dispatch and combine of 128 tokens on ConnectX-7.
+  // From pplx-garden's page on fabric-lib: dispatch and combine of 128 tokens on ConnectX-7.
   constexpr struct {
     int ranks;
     double deep_ep;

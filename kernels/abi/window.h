@@ -187,6 +187,8 @@ EXPERTD_HD constexpr uint64_t SignalAt(uint64_t step, int stage) {
 }
 /// The stage of Signal::kControlMessage at which the control message has arrived.
 constexpr int kControlMessageStage = 1;
+/// Its stage within a node at which the rank reads no more of a dispatch, or of a failed step.
+constexpr int kSlotsFreeStage = 2;
 
 /// A node batch's entries up to the end of each chunk.
 struct ChunkEnds {

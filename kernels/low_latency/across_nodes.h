@@ -74,6 +74,15 @@ EXPERTD_HD bool HasSignalled(const Context& c, int source) {
          MessageSignal(c);
 }
 
+/// Notes whether this rank has been masked. The closing block calls this behind a barrier, once all
+/// messages have come: a source that has masked the rank may have changed what its put had yet to
+/// read.
+template <class Context>
+EXPERTD_HD void LookForOwnMask(Context& c) {
+  if (!EXPERTD_RARELY(c.masks()) || c.team.thread() != c.team.threads() - 1) return;
+  c.block.aborted = LoadRelaxed(c.view.board->abort) != 0 ? 1 : 0;
+}
+
 /// LaneControl::staged counts the blocks that have staged their part, and in its high half those of
 /// them that have given up, and so may have left rows out. The closing block clears it.
 constexpr uint64_t kGaveUp = uint64_t{1} << 32;

@@ -440,6 +440,7 @@ EXPERTD_HD void ReceiveCombine(Context& c, bool replays) {
   AwaitOpenings(c, replays);
   if (c.closes()) ReportOnIds(c);
   if (kSpansNodes<Context> && c.closes() && !c.by_token()) CheckPackedRows(c);
+  if (kSpansNodes<Context> && c.closes() && !replays) LookForOwnMask(c);
   if (StoresInReplay(c) && c.team.thread() == 0) BlockOr(c.block.trouble, Trouble::kDropped);
   EXPERTD_ROLLED
   while (turn.row < c.command.tokens) {

@@ -313,6 +313,7 @@ EXPERTD_HD void ReceiveDispatch(Context& c, bool replays) {
   if (!ByExpert(c) && PacksExperts(c) && (IsExpanded(c) || c.closes())) PackTotals(c, totals);
   const int rows = static_cast<int>(c.block.largest_batch) * c.ranks();
   if (c.closes()) ReportCounts(c, totals);
+  if (kSpansNodes<Context> && c.closes() && !replays) LookForOwnMask(c);
   EXPERTD_ROLLED
   for (Turn turn = Turn::First(c.team, c.movers(1), spans); turn.row < rows;
        turn = turn.Next(spans)) {

@@ -32,7 +32,7 @@ EXPERTD_HD void AnnounceHeaders(Context& c) {
     AnnounceOnce(c, [&](int reader) {
       if (!c.view.is_local(reader)) return;
       Deliver(c.team, c.team.port, c.view, {c.command.lane, reader}, Signal::kControlMessage,
-              MessageSignal(c));
+              SignalAt(c.state.step, kSlotsFreeStage));
     });
   } else {
     RaiseFlagsTo(c, FlagAfter(c.state.step));

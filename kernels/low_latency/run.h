@@ -140,7 +140,7 @@ EXPERTD_HD uint64_t AwaitBlocks(Context& c) {
 template <class Context>
 EXPERTD_HD void LoadForClosing(Context& c) {
   if (c.team.thread() != Max(c.team.threads() - 1 - 2 * c.team.warp_size(), 0)) return;
-  const bool reads_board = EXPERTD_RARELY(c.masks()) && c.receives();
+  const bool reads_board = EXPERTD_RARELY(c.masks()) && c.receives() && !kSpansNodes<Context>;
   const uint64_t abort = reads_board ? LoadRelaxed(c.view.board->abort) : 0;
   const uint64_t revocation = LoadRelaxed(c.view.control(c.rank()).revocation);
   c.block.record.number = LoadRelaxed<Scope::kGpu>(c.view.records().next[c.command.lane]);

@@ -70,7 +70,10 @@ EXPERTD_COLD Opening AwaitOpeningSlowly(Team team, int source) {
   const uint64_t least = Opening::WordOf(c.state.step);
   uint64_t word = 0;
   if (!AwaitSource(c, source, [&] { return (word = LoadOpening(c, source)) >= least; })) {
-    if (LoadRelaxed(c.flag(source)) >= kMaskedFlag) MaskUnlessRaised(c.opening(source), least);
+    // The closing block may yet pass on a message for which this block has stopped waiting.
+    if (LoadRelaxed(c.flag(source)) >= kMaskedFlag || (c.is_remote(source) && c.masks())) {
+      MaskUnlessRaised(c.opening(source), least);
+    }
     word = LoadOpening(c, source);
   }
   if (IsOpen(c, word)) return Opening::In(word);

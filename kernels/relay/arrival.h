@@ -61,7 +61,11 @@ EXPERTD_HD bool ReadControlMessages(Context& c, Sound sound) {
     if (control_message.header.step != Stamp(c)) {
       unsound = source;
     } else if (const Fault fault = FaultInHeader(c, source, control_message.header)) {
-      c.Fail(fault);
+      // A receive half that differs from its own send half would fail a step that its peers go on
+      // with. Only a dispatch's wish for weights may do that, as FreeSlots() allows.
+      const bool alone = source == c.rank() && fault.cause == Cause::kMismatch &&
+                         static_cast<Field>(fault.subject) != Field::kWeights;
+      alone ? FailCorrupt(c, source) : c.Fail(fault);
       bad = true;
     } else if (!NodeBatchIsInBounds(c, control_message) || !sound(extent)) {
       unsound = source;
@@ -78,14 +82,49 @@ EXPERTD_HD bool ReadControlMessages(Context& c, Sound sound) {
   return false;
 }
 
+/// The leader raises a later `stage` of its control message at the node's ranks.
+template <class Context>
+EXPERTD_HD void TellNode(Context& c, int stage) {
+  ForEachPresent(c, [&](int rank) {
+    const bool tells = c.view.is_local(rank) && !LoadRevocation(c.view);
+    return tells ? RaiseStage(c, Signal::kControlMessage, rank, stage) : Revocation{};
+  });
+}
+
+/// TellNode(), and a wait until the node's ranks have done the same.
+template <class Context>
+EXPERTD_HD void MeetNode(Context& c, int stage) {
+  TellNode(c, stage);
+  ForEachPresent(c, [&](int rank) {
+    return c.view.is_local(rank) ? AwaitStage(c, Signal::kControlMessage, rank, stage)
+                                 : Revocation{};
+  });
+}
+
+/// Ends a step. The next one stages its puts in this step's slots, so nobody may still read those.
+/// The rank's own blocks matter if the operation `goes_on` to another round. Its neighbours pull
+/// from the slots in a dispatch, even if this rank alone has failed it. A combine's pulls have
+/// ended at its last meeting.
+template <class Context>
+EXPERTD_HD void FreeSlots(Context& c, bool arrived, bool goes_on) {
+  const bool has_neighbours = !c.masks() && c.view.locals() > 1;
+  const bool pulled = has_neighbours && c.op() == Op::kDispatch;
+  if (arrived && (pulled || goes_on)) GridArrive(c);
+  if (pulled) MeetNode(c, kSlotsFreeStage);
+  // The step may have failed because a neighbour dispatches.
+  if (!pulled && has_neighbours && !arrived) TellNode(c, kSlotsFreeStage);
+  if (arrived && goes_on) GridRelease(c);
+}
+
 /// Starts a step's receive half: waits for all control messages and each node batch's first chunk.
-/// Under the policy `mask` it waits for every chunk, since a source counts wholly or not at all.
+/// Under the policy `mask` it waits for every chunk, since a source counts wholly or not at all. So
+/// it does in a combine, whose node batch is one put, and whose first chunk may be empty.
 template <class Context, class Sound>
 EXPERTD_HD bool OpenStep(Context& c, Sound sound) {
   ForEachPresent(c, [&](int source) {
     return AwaitStage(c, Signal::kControlMessage, source, kControlMessageStage);
   });
-  AwaitNodeBatches(c, c.masks() ? kMaxChunks - 1 : 0);
+  AwaitNodeBatches(c, c.masks() || c.op() == Op::kCombine ? kMaxChunks - 1 : 0);
   ReportMissing(c);
   if (!GridRelease(c)) return false;
   if (ReadControlMessages(c, sound)) return true;
@@ -98,30 +137,6 @@ EXPERTD_HD bool OpenStep(Context& c, Sound sound) {
     if (where == Where::kInbox) ClearMarkedRows(c, source);
   }
   return false;
-}
-
-/// The leader raises a later `stage` of its control message at the node's ranks, and waits until
-/// they have done the same.
-template <class Context>
-EXPERTD_HD void MeetNode(Context& c, int stage) {
-  ForEachPresent(c, [&](int rank) {
-    return c.view.is_local(rank) ? RaiseStage(c, Signal::kControlMessage, rank, stage)
-                                 : Revocation{};
-  });
-  ForEachPresent(c, [&](int rank) {
-    return c.view.is_local(rank) ? AwaitStage(c, Signal::kControlMessage, rank, stage)
-                                 : Revocation{};
-  });
-}
-
-/// Ends a step that has arrived. The next step stages its puts in this step's slots, so nobody may
-/// still read those: neither neighbours that have `pulled` from them, nor, if the operation
-/// `goes_on` to another round, this rank's own blocks.
-template <class Context>
-EXPERTD_HD void FreeSlots(Context& c, bool pulled, bool goes_on) {
-  if (pulled || goes_on) GridArrive(c);
-  if (pulled) MeetNode(c, kControlMessageStage + 1);
-  if (goes_on) GridRelease(c);
 }
 
 /// Sets block.begins and block.round_starts, for ForEachEntry(), to the entries of the chunks

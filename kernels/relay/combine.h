@@ -91,11 +91,8 @@ EXPERTD_HD void RelayCombine(Context& c) {
              (e.first_token == round.first_token && e.tokens == round.tokens &&
               (e.summed != 0 || round.direct || (c.geometry.unsummed_fits && round.whole)));
     });
-    if (arrived) {
-      ReceiveReturns(c, round, own, fault);
-      // Any pulls have ended at the last meeting of SumThroughRelays().
-      FreeSlots(c, false, round.first_token + round.tokens < largest_batch);
-    }
+    if (arrived) ReceiveReturns(c, round, own, fault);
+    FreeSlots(c, arrived, round.first_token + round.tokens < largest_batch);
     ++c.state.step;
     if (!arrived || c.broken) return;
     round.first_token += round.tokens;

@@ -120,11 +120,8 @@ EXPERTD_HD int RelayDispatch(Context& c) {
       c.team.Sync();
       outcome = OpenDispatch(c);
     }
-    if (arrived) {
-      ReceiveNodeBatches(c, outcome.delivers);
-      const bool pulled = c.op() == Op::kDispatch && !c.masks() && c.view.locals() > 1;
-      FreeSlots(c, pulled, round + 1 < outcome.rounds);
-    }
+    if (arrived) ReceiveNodeBatches(c, outcome.delivers);
+    FreeSlots(c, arrived, round + 1 < outcome.rounds);
     ++c.state.step;
     if (!arrived || c.broken) break;
   }

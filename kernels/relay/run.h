@@ -18,7 +18,7 @@ EXPERTD_HD void RelayBarrier(Context& c) {
     Post(c, kHeaderBytes);
   }
   if (!c.receives()) return;
-  OpenStep(c, [](const Extent&) { return true; });
+  FreeSlots(c, OpenStep(c, [](const Extent&) { return true; }), false);
   ++c.state.step;
 }
 

@@ -29,6 +29,12 @@ class Masks : public testing::TestWithParam<std::tuple<expertd_layout, Nodes, bo
       StoreRelease(group_[rank].board().gone[0], 1U << lost);
   }
 
+  void AwaitNetwork() {
+    for (int source = 0; group_[0].view().layout.relayed() && source < kRanks; ++source) {
+      while (!group_.network().Delivered(source)) std::this_thread::yield();
+    }
+  }
+
   static std::vector<int> MissingFrom(const Command& command) {
     std::vector<int> ranks;
     for (int rank = 0; rank < kRanks; ++rank) {
@@ -148,7 +154,8 @@ TEST_P(Masks, ARankThatWakesUpGetsAnErrorAndNoRows) {
     rank.Run(trip.dispatch);
     EXPECT_EQ(trip.CheckDispatch(), absl::OkStatus());
   });
-  // All its control messages and node batches are there, so only the look at its board can stop it.
+  // Once all that is sent to it is there, only the look at its board can stop it.
+  AwaitNetwork();
   Mask(4);
   group_[4].Run(InPhase(late.dispatch, Phase::kReceive));
   EXPECT_THAT(group_[4].TakeError(), HasSubstr("rank 4 is masked"));
@@ -165,6 +172,7 @@ TEST_P(Masks, ARankThatIsMaskedInACombineGetsNan) {
   group_.OnEachRank([&](LocalRank& rank) { rank.Run(trips[rank.rank()].dispatch); });
   for (int rank = 0; rank < kRanks; ++rank)
     group_[rank].Run(InPhase(trips[rank].combine, Phase::kSend));
+  AwaitNetwork();
   StoreRelease(group_[4].board().abort, static_cast<uint64_t>(Abort::kMasked));
   group_[4].Run(InPhase(trips[4].combine, Phase::kReceive));
   EXPECT_THAT(group_[4].TakeError(), HasSubstr("rank 4 is masked"));

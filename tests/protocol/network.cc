@@ -50,6 +50,9 @@ void Network::Send(int source, const Put& put) {
                within(layout.pipe_offset(source, 0), layout.pipe_staging_offset(put.peer, 0),
                       layout.pipe_depth * (kPipeHeaderBytes + layout.pipe_bytes))),
           "a put moves what was staged for its peer to its source's slot or pipe");
+  if (source == slow_ && (put.to - kControlBytes) % layout.slot_bytes != 0) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
   ++counters_.puts;
   counters_.bytes += static_cast<int64_t>(put.bytes);
   Queue({source, put});

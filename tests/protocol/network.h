@@ -33,6 +33,8 @@ class Network {
   void ForgetCrossings();
   /// Whether all that `source` has sent has arrived.
   bool Delivered(int source);
+  /// From now on `source` pauses before each put but those of control messages.
+  void SlowDown(int source) { slow_ = source; }
   /// Nothing more arrives at `rank`.
   void Cut(int rank);
 
@@ -61,6 +63,7 @@ class Network {
 
   const std::vector<View> views_;
   const bool signals_are_on_gpu_;
+  int slow_ = -1;
   std::mutex mutex_;
   std::mt19937_64 random_;
   std::list<Packet> pending_;

@@ -70,6 +70,55 @@ TEST(Nodes, LargeBatchesGoInChunksAndRounds) {
   }
 }
 
+TEST(Nodes, ACombineAwaitsANodeBatchWhoseFirstChunkIsEmpty) {
+  LocalGroup group({.ranks = 4, .grid = {1, 1, 1}, .nodes = {2, 2}, .high_throughput_only = true});
+  group.network().SlowDown(1);
+  for (int trip = 0; trip < 3; ++trip) {
+    Batch batch =
+        BatchOn(group, {EXPERTD_LAYOUT_TOKEN, EXPERTD_FORMAT_BF16, 2048, 4, 1, 8}, {8, 8, 8, 8});
+    batch.seed = trip;
+    // The first chunk has four tokens, which stay at home.
+    for (int i = 0; i < 32; ++i)
+      batch.ids[i / 8][i % 8] = i % 8 < 4 ? i / 8 : (i < 16 ? 2 : 0) + (i + trip) % 2;
+    group.OnEachRank([&](LocalRank& rank) { Trip(rank, batch).RunAndCheck(); });
+  }
+}
+
+TEST(Nodes, ARankThatAloneFailsADispatchLetsItsNeighboursFinishTheirs) {
+  LocalGroup group(
+      {.ranks = 4, .timeout = absl::Seconds(20), .nodes = {2, 2}, .high_throughput_only = true});
+  const Batch batch =
+      BatchOn(group, {EXPERTD_LAYOUT_TOKEN, EXPERTD_FORMAT_BF16, 64, 8, 3, 10}, {0, 10, 10, 10});
+  group.OnEachRank([&](LocalRank& rank) {
+    // A rank without tokens shows only in its receive half that it wants weights.
+    Trip trip(rank, batch);
+    trip.dispatch.buffers[kWeights] = 0;
+    if (rank.rank() != 0) trip.dispatch.buffers[kOutWeights] = 0;
+    rank.Run(InPhase(trip.dispatch, Phase::kSend));
+    rank.Run(InPhase(trip.dispatch, Phase::kReceive));
+    if (rank.rank() == 0) {
+      EXPECT_THAT(rank.TakeError(), HasSubstr("ranks disagree"));
+    } else {
+      EXPECT_EQ(rank.TakeError(), "");
+      EXPECT_EQ(trip.CheckDispatch(), absl::OkStatus());
+    }
+  });
+  group.OnEachRank([&](LocalRank& rank) { Trip(rank, batch).RunAndCheck(); });
+}
+
+TEST_P(NodesBy, AReceiveHalfThatDiffersFromItsSendHalfBreaksTheGroup) {
+  LocalGroup group({.ranks = 2, .nodes = {1, 1}, .high_throughput_only = GetParam()});
+  const Batch batch =
+      BatchOn(group, {EXPERTD_LAYOUT_TOKEN, EXPERTD_FORMAT_BF16, 64, 4, 2, 5}, {5, 5});
+  std::array trips = {Trip(group[0], batch), Trip(group[1], batch)};
+  for (const int rank : {0, 1}) group[rank].Run(InPhase(trips[rank].dispatch, Phase::kSend));
+  while (!group.network().Delivered(1)) std::this_thread::yield();
+  trips[0].dispatch.tag = 1;
+  group[0].Run(InPhase(trips[0].dispatch, Phase::kReceive));
+  EXPECT_NE(group[0].TakeError(), "");
+  EXPECT_EQ(LoadRevocation(group[0].view()).fault().cause, Cause::kCorrupt);
+}
+
 TEST_P(NodesBy, ATokenHasTheSameBitsOnEveryRank) {
   constexpr int kRanks = 5;
   constexpr int kValues = 6 * 64;
