@@ -227,8 +227,12 @@ def test_no_server_is_left_behind(tmp_path, end):
 
 
 @pytest.mark.only("cpu")
-def test_a_rank_that_hangs_up_ends_the_wait_of_its_peers(rank):
+@pytest.mark.parametrize("forked", [False, True])
+def test_a_rank_that_hangs_up_ends_the_wait_of_its_peers(rank, forked):
     group = dist.new_group(backend="gloo")
+    # Like a forked worker, this child holds every socket of its parent.
+    held = [int(fd) for fd in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{fd}")]
+    child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=held if forked else ())
     began = time.monotonic()
     if group.rank() == 0:
         time.sleep(0.2)
@@ -238,4 +242,5 @@ def test_a_rank_that_hangs_up_ends_the_wait_of_its_peers(rank):
             group.recv([torch.zeros(1)], 0, 0).wait(datetime.timedelta(seconds=20))
     assert time.monotonic() - began < 19
     dist.barrier()
+    child.communicate()
     dist.destroy_process_group(group)

@@ -56,13 +56,22 @@ class Strikes:
         return self._strike(victim, signal.SIGSTOP)
 
     def stall(self, victim):
-        """The worker goes on once the others have given up their step."""
+        """The worker goes on once the others have given up their step, or soon after the first has.
+
+        Some may need a second timeout to give up, and a worker that stays away so long is killed.
+        """
         deployment = self._deployment
-        faults = deployment.log().count("status -> UNHEALTHY") + len(self.ports) - 1
+
+        def faults():
+            return deployment.log().count("status -> UNHEALTHY")
+
+        earlier, others = faults(), len(self.ports) - 1
 
         def wake():
             try:
-                until(lambda: deployment.log().count("status -> UNHEALTHY") >= faults)
+                until(lambda: faults() > earlier)
+                latest = time.monotonic() + 2
+                until(lambda: faults() >= earlier + others or time.monotonic() > latest)
                 why = json.loads(deployment.ask("why"))
             finally:
                 os.kill(self._workers[victim], signal.SIGCONT)

@@ -12,7 +12,11 @@ import contextlib
 import datetime
 import functools
 import importlib
+import os
+import socket
+import stat
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,13 +26,41 @@ from expertd.serving import DROPINS
 _UNUSED_TAG = 0x65787064
 
 
+@contextlib.contextmanager
+def _closing_ends_connections() -> Iterator[None]:
+    """A socket that is closed meanwhile is shut down too, since a forked worker also holds it."""
+    copies = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            # The listing's own descriptor is free again, and a copy may have taken its number.
+            if descriptor not in copies.values() and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                copies[descriptor] = os.dup(descriptor)
+    try:
+        yield
+    finally:
+        for descriptor, copy in copies.items():
+            if _same_file(descriptor, copy):
+                os.close(copy)
+                continue
+            with contextlib.suppress(OSError), socket.socket(fileno=copy) as closed:
+                closed.shutdown(socket.SHUT_RDWR)
+
+
+def _same_file(descriptor: int, other: int) -> bool:
+    try:
+        return os.path.sameopenfile(descriptor, other)
+    except OSError:
+        return False
+
+
 def hang_up(group: Any) -> None:
     """Gloo has no call for this, but closes all of a group's connections when a wait times out."""
-    for peer in range(group.size()):
-        if peer != group.rank():
-            with contextlib.suppress(RuntimeError):
-                nothing = group.recv([torch.zeros(1)], peer, _UNUSED_TAG)
-                nothing.wait(datetime.timedelta(milliseconds=1))
+    with _closing_ends_connections():
+        for peer in range(group.size()):
+            if peer != group.rank():
+                with contextlib.suppress(RuntimeError):
+                    nothing = group.recv([torch.zeros(1)], peer, _UNUSED_TAG)
+                    nothing.wait(datetime.timedelta(milliseconds=1))
 
 
 def _hang_up_worker(_: object) -> None:
