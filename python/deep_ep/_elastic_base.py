@@ -18,7 +18,6 @@ from deep_ep._sizes import (
     MAX_PREFILL_HINT,
     MAX_PREFILL_SLOT,
     MAX_TOPK,
-    USUAL_NODE_RANKS,
     Slots,
 )
 from deep_ep._streams import Gpu, Turn, engine_sms, handle_of
@@ -232,7 +231,7 @@ def _bytes_for(slots: Slots, slot: int) -> int:
 
 
 def _hint(ranks: int, slot: int) -> int:
-    return max(_bytes_for(Slots(ranks, spans), slot) for spans in (False, ranks > USUAL_NODE_RANKS))
+    return max(_bytes_for(Slots(ranks, spans), slot) for spans in (False, True))
 
 
 def wait_on(stream: torch.cuda.Stream | None, event: EventHandle | None) -> None:

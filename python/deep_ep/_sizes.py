@@ -21,10 +21,6 @@ MAX_PREFILL_SLOT = 64 << 20
 ENOUGH_PREFILL_SLOT = 8 << 20
 MAX_PREFILL_HINT = 1 << 30
 HINTED_PREFILL_TOKENS = 4096
-# A size hint is not told of nodes. It takes more ranks than this to be on several.
-USUAL_NODE_RANKS = 8
-# DeepEP's low-latency kernels take no more.
-USUAL_TOPK = 11
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -68,14 +64,11 @@ class DecodeShape(NamedTuple):
         return 4 * self.experts * self.max_tokens * 2 * self.hidden
 
     def hint(self) -> int:
-        """It does not depend on `topk`, which the caller of a hint does not give."""
+        """It allows for any `topk` and any nodes, which the caller of a hint does not give."""
         widest = self._replace(topk=MAX_TOPK).slot()
-        spanning = widest
-        if self.ranks <= USUAL_NODE_RANKS:
-            spanning = self._replace(topk=USUAL_TOPK).slot()
         return max(
             Slots(self.ranks, False).window_for(widest),
-            Slots(self.ranks, True).window_for(spanning),
+            Slots(self.ranks, True).window_for(widest),
             self.deep_ep_bytes() + SPARE_BYTES,
         )
 
