@@ -29,7 +29,7 @@ _UNUSED_TAG = 0x65787064
 @contextlib.contextmanager
 def _closing_ends_connections() -> Iterator[None]:
     """A socket that is closed meanwhile is shut down too, since a forked worker also holds it."""
-    copies = {}
+    copies: dict[int, int] = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             # The listing's own descriptor is free again, and a copy may have taken its number.
