@@ -35,8 +35,7 @@ RankSet Wanted(const GroupState& state) {
 /// Whether the epoch would take a rank of another side of a partition, and leave others of that
 /// side behind. The sides must first be weighed, since that one may be the larger.
 bool SplitsAnotherSide(const GroupState& state, const v1::Epoch& next) {
-  RankSet left_out;
-  for (const int rank : next.absent()) left_out[rank] = true;
+  const RankSet left_out = AbsentFrom(next);
   for (int rank = 0; rank < state.ranks(); ++rank) {
     if (left_out[rank] || !state.absent(rank) || state.is_own(rank)) continue;
     const RankSet& side = state.contact(state.site_of(rank)).side;

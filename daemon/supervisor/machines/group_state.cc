@@ -185,8 +185,7 @@ void GroupState::SetEpoch(const v1::Epoch& epoch) {
   highest_entered_ = std::max(highest_entered_, epoch.number());
   findings_.clear();
   accused_.reset();
-  absent_.reset();
-  for (const int rank : epoch_.absent()) absent_[rank] = true;
+  absent_ = AbsentFrom(epoch_);
   left_out_ = absent_;
   lost_.reset();
   last_loss_ = last_stop_ = std::nullopt;

@@ -17,6 +17,12 @@ namespace expertd {
 
 using RankSet = std::bitset<kMaxRanks>;
 
+inline RankSet AbsentFrom(const v1::Epoch& epoch) {
+  RankSet absent;
+  for (const int rank : epoch.absent()) absent[rank] = true;
+  return absent;
+}
+
 /// How many ranks a group with these terms starts with.
 inline int InitialRanks(const v1::JoinRequest& terms) {
   return terms.initial_ranks() == 0 ? terms.ranks() : terms.initial_ranks();

@@ -28,9 +28,7 @@ struct Rift {
 Rift FindRift(const GroupState& state, const RankSet& side, const v1::Report& report) {
   const uint64_t epoch = state.epoch().number();
   if (report.epoch().number() > epoch) {
-    RankSet taken;
-    taken.set();
-    for (const int rank : report.epoch().absent()) taken[rank] = false;
+    const RankSet taken = ~AbsentFrom(report.epoch());
     // A site whose own ranks are all out still belongs to the side that it has given way to.
     return {.by_them = (taken & RanksOf(state, state.own_site())).none() ||
                        (side.any() && (taken & side).none())};
