@@ -11,7 +11,6 @@
 namespace expertd::mlx5 {
 namespace {
 
-constexpr int kRetries = 7;
 constexpr int kLogPacketsForAnAck = 8;
 /// Both ends must allow as many, so it is not taken from either NIC.
 constexpr int kAdditionsInFlight = 16;
@@ -232,7 +231,7 @@ absl::Status Devx::Connect(const QueuePair& own, const verbs::Address& here,
       .Set(qp::kLogAckReqFreq, kLogPacketsForAnAck)
       .Set(qp::kAckTimeout, timeout_exponent)
       .Set(qp::kNextSendPsn, here.first_packet)
-      .Set(qp::kRetryCount, kRetries);
+      .Set(qp::kRetryCount, verbs::kRetries);
   return Change(own, kReadyToReceiveToReadyToSend, send);
 }
 

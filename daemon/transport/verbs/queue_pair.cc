@@ -10,8 +10,6 @@
 namespace expertd::verbs {
 namespace {
 
-/// Not the maximum of 7, which Soft-RoCE takes to mean no limit.
-constexpr uint8_t kRetries = 6;
 /// NCCL's default. A longer timeout would stall a link too long over one lost packet.
 constexpr uint8_t kMaxExponent = 20;
 constexpr uint8_t kLeastExponent = 16;

@@ -22,6 +22,9 @@ ibv_ah_attr PathTo(const Route& route, const Address& peer);
 /// An address handle for PathTo(). On RoCE, resolving the next hop can take the kernel a second.
 absl::StatusOr<Owned<ibv_ah>> HandleTo(const Adapter& adapter, const Address& peer);
 
+/// Not the maximum of 7, which Soft-RoCE takes to mean no limit.
+constexpr uint8_t kRetries = 6;
+
 /// The queue pair's retransmission timeout, as 4 µs times 2 to this power. Unless the route sets
 /// it, the retries last as long as the group would wait for a link, but at most about 30 s.
 uint8_t TimeoutExponent(const Route& route, const Board& board);
