@@ -141,6 +141,7 @@ class Team {
   static Unit LoadOnceIf(bool wanted, const std::byte* from) {
     return wanted ? Load(from) : Unit{};
   }
+  static void PrefetchOnce(const std::byte*, int) {}
   static void Store(std::byte* to, const Unit& unit) { std::memcpy(to, &unit, sizeof unit); }
   struct ToCast {
     const std::byte* row;

@@ -53,6 +53,9 @@ struct LowLatencyTeam : ThreadsOf<kLowLatencyWarps> {
   __device__ static Unit LoadOnceIf(bool wanted, const std::byte* from) {
     return AsUnit(ptx::LoadOnceIf(wanted, from));
   }
+  __device__ static void PrefetchOnce(const std::byte* from, int bytes) {
+    ptx::BulkPrefetchOnce(from, bytes);
+  }
   __device__ static void Store(std::byte* to, Unit unit) { ptx::Store(to, AsVector(unit)); }
 
   __device__ static void ZeroRow(std::byte* to, int bytes, bool) {

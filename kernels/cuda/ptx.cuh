@@ -92,11 +92,16 @@ __device__ __forceinline__ void BulkLoad(uint32_t to, const void* from, uint32_t
       : "memory");
 }
 
-/// BulkLoad() for bytes that nobody reads again, which L2 evicts first.
-__device__ __forceinline__ void BulkLoadOnce(uint32_t to, const void* from, uint32_t bytes,
-                                             uint32_t barrier) {
+/// The L2 policy for bytes that nobody reads again.
+__device__ __forceinline__ uint64_t EvictFirst() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void BulkLoadOnce(uint32_t to, const void* from, uint32_t bytes,
+                                             uint32_t barrier) {
+  const uint64_t policy = EvictFirst();
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(to),
@@ -106,6 +111,11 @@ __device__ __forceinline__ void BulkLoadOnce(uint32_t to, const void* from, uint
 
 __device__ __forceinline__ void BulkPrefetch(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+__device__ __forceinline__ void BulkPrefetchOnce(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(EvictFirst()));
 }
 
 __device__ __forceinline__ void BulkStore(void* to, uint32_t from, uint32_t bytes) {

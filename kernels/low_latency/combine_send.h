@@ -498,17 +498,34 @@ EXPERTD_HD Turn FirstReturn(Context& c) {
                      c.inbox().sent);
 }
 
+/// Starts a span's rows on their way from memory, for the time that a warp takes to find their
+/// places in a Packing.
+template <class Context>
+EXPERTD_HD void PrefetchSpan(Context& c, const Entry<Context>& entry, const Turn& turn) {
+  constexpr int kUnitBytes = sizeof(Unit);
+  const int begin = turn.first(c.inbox().sent);
+  const int end = turn.end(c.inbox().sent, c.inbox().value_units);
+  c.team.ForIds(c.shape().topk, [&](int k) {
+    const int row = entry.ids[k].row;
+    if (!InRange32(row, c.geometry.rows)) return;
+    c.team.PrefetchOnce(c.buffer(kX) + int64_t{row} * c.geometry.x_stride + begin * sizeof(Unit),
+                        (end - begin) * kUnitBytes);
+  });
+}
+
 /// Sends the warp's spans of the `remote` entries or of the rest, from `turn` on, and returns its
 /// next turn. The first loads are under way while it calls prepare(), which may complete `returns`.
 template <class Context, class Prepare>
 EXPERTD_HD Turn ReturnEntries(Context& c, const Returns& returns, bool remote, Turn turn,
                               Prepare prepare) {
   const EntryOrder order = EntryOrder::Of(c);
+  const int end = remote ? order.remote : order.all;
   auto entry = Entry<Context>::Load(c, order.number(turn.row, remote));
+  if (kSpansNodes<Context> && turn.row < end) PrefetchSpan(c, entry, turn);
   prepare();
   bool stray = false;
   EXPERTD_ROLLED
-  while (turn.row < (remote ? order.remote : order.all)) {
+  while (turn.row < end) {
     const Turn next = turn.Next(c.inbox().sent);
     const auto ahead = Entry<Context>::Load(c, order.number(next.row, remote));
     if (!ReturnSpan(c, returns, entry, turn, remote, stray)) {
@@ -517,6 +534,7 @@ EXPERTD_HD Turn ReturnEntries(Context& c, const Returns& returns, bool remote, T
     }
     turn = next;
     entry = ahead;
+    if (kSpansNodes<Context> && turn.row < end) PrefetchSpan(c, entry, turn);
   }
   if (EXPERTD_RARELY(stray)) FailOnStrayEntry(c.team);
   return turn;
@@ -591,9 +609,12 @@ EXPERTD_HD void SendCombine(Context& c, Returns& returns, Turn turn) {
   ReturnEntries(c, returns, false, turn, [&] {
     if (returns.decides && c.admitted()) returns.late = AwaitDecision(c);
   });
-  const bool needs_flag =
-      kSpansNodes<Context> ? c.team.SyncAny(returns.needs_flag()) : returns.needs_flag();
-  if (EXPERTD_RARELY(needs_flag) && c.admitted()) RaiseRowsFlags(c.team);
+  // Inboxes are small in a group that spans nodes, so there the flag is a usual path.
+  if constexpr (kSpansNodes<Context>) {
+    if (c.team.SyncAny(returns.needs_flag()) && c.admitted()) AnnounceRows(c);
+  } else if (EXPERTD_RARELY(returns.needs_flag()) && c.admitted()) {
+    RaiseRowsFlags(c.team);
+  }
 }
 
 }  // namespace expertd::low_latency

@@ -13,6 +13,7 @@
 //   FenceUnits()                       orders Put() and Get() at system scope
 //   Load(from)  Store(to, value)       16 aligned bytes of the caller's memory
 //   LoadOnceIf(wanted, from)           the same, or zeros, for bytes that nobody reads again
+//   PrefetchOnce(from, bytes)          brings whole units of such bytes into L2
 //   LoadToCast(row, unit, values)      the BF16 values that become one unit of FP8
 //   CastUnit(loaded, pow2)             for a whole warp: their Cast
 //   Eight                              FP32 sums of a unit's BF16 values: Add() and Rounded()

@@ -360,12 +360,18 @@ EXPERTD_HD void RaiseRowsFlag(Context& c, int reader) {
 }
 
 /// All blocks call this. A rank that has given up may have left rows out, and raises no flag.
-template <class Team>
-EXPERTD_COLD void RaiseRowsFlags(Team team) {
-  auto c = ContextOf(team);
+template <class Context>
+EXPERTD_HD void AnnounceRows(Context& c) {
   AnnounceOnce(c, [&](int reader) {
     if (!c.is_remote(reader) && !LoadRevocation(c.view)) RaiseRowsFlag(c, reader);
   });
+}
+
+/// AnnounceRows() as a rare path, which it is on one node.
+template <class Team>
+EXPERTD_COLD void RaiseRowsFlags(Team team) {
+  auto c = ContextOf(team);
+  AnnounceRows(c);
 }
 
 /// Each block posts the messages of the readers that it has planned for. Those of this node get
