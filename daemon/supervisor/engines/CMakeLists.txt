@@ -1,5 +1,5 @@
 add_library(expertd_engines STATIC
-  checkpoint.cc children.cc adoption_sockets.cc engine_client.cc engine_handle.cc checkpoint_file.cc member.cc
+  checkpoint.cc children.cc adoption_sockets.cc engine_client.cc engine_handle.cc member.cc
   rank_memory.cc
   ../joining/join_plan.cc ../joining/memory_limit.cc ../joining/transport_choice.cc
   ../../common/link.cc ../../common/process.cc)

@@ -1,13 +1,38 @@
 #pragma once
 
+#include <google/protobuf/message_lite.h>
+
 #include <cstdint>
 
 #include "absl/synchronization/mutex.h"
+#include "base/fd.h"
+#include "base/status.h"
 #include "daemon/common/engine.pb.h"
-#include "daemon/supervisor/engines/checkpoint_file.h"
 #include "daemon/supervisor/engines/heap.h"
 
 namespace expertd {
+
+/// A memfd that holds one message for the supervisor's successor. Engines hold its descriptor, and
+/// no worker does. It is not thread-safe.
+class CheckpointFile {
+ public:
+  static absl::StatusOr<CheckpointFile> Create();
+  explicit CheckpointFile(Fd file) : file_(std::move(file)) {}
+
+  /// Replaces the message atomically: a kill or an error, which is logged, leaves the old message.
+  /// Returns whether the new one is in place.
+  bool Write(const google::protobuf::MessageLite& message) const;
+  /// As Write(), but appends `more`, which Read() merges into the message. Only `more` is written.
+  bool Append(const google::protobuf::MessageLite& more) const;
+  absl::Status Read(google::protobuf::MessageLite& message) const;
+
+  /// The size of the message.
+  uint64_t bytes() const;
+  int fd() const { return file_.get(); }
+
+ private:
+  Fd file_;
+};
 
 /// The size of each buffer by its offset. A later entry for an offset replaces an earlier one.
 Heap::Ranges BuffersOf(const wire::SavedMember& saved);
