@@ -21,11 +21,13 @@ void ConfigureCuda(const v1::JoinRequest& join) {
   setenv("CUDA_MODULE_LOADING", "EAGER", 1);
   // A waiting stream must not share a hardware queue with the stream that releases it. But all
   // clients of an MPS server draw their queues from one pool, so an engine takes only what it
-  // needs. A transport adds streams of its own, and may yet require the daemon placement.
+  // needs. A transport adds streams of its own, and may yet require the daemon placement. Beside
+  // the waiting streams of that placement, each of up to four proxy threads needs a queue.
   const bool may_span = !join.rendezvous().empty();
   const bool may_serve = join.placement() == v1::PLACEMENT_DAEMON ||
                          (may_span && join.placement() == v1::PLACEMENT_UNSPECIFIED);
-  const int queues = (may_serve ? 8 : join.entry() == v1::ENTRY_GRPC ? 4 : 2) + (may_span ? 2 : 0);
+  const int for_transport = !may_span ? 0 : may_serve ? 4 : 2;
+  const int queues = (may_serve ? 8 : join.entry() == v1::ENTRY_GRPC ? 4 : 2) + for_transport;
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", std::to_string(queues).c_str(), 1);
 }
 
