@@ -33,7 +33,7 @@ namespace expertd::low_latency {
 /// The team of a group that spans nodes. All other teams compile to no code for the network.
 template <class Team, class Port>
 struct WithPort : Team {
-  [[no_unique_address]] Port port;
+  Port port;
 };
 
 template <class Context>
