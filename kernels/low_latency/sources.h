@@ -69,7 +69,17 @@ EXPERTD_COLD Opening AwaitOpeningSlowly(Team team, int source) {
   auto c = ContextOf(team);
   const uint64_t least = Opening::WordOf(c.state.step);
   uint64_t word = 0;
-  if (!AwaitSource(c, source, [&] { return (word = LoadOpening(c, source)) >= least; })) {
+  const auto came = [&] {
+    word = LoadOpening(c, source);
+    if constexpr (kSpansNodes<decltype(c)>) {
+      // A source may send its message and leave before the closing block has passed it on.
+      if (word < least && c.is_remote(source) && !c.masks() && IsGone(c.view, source)) {
+        word = OpeningOfMessage(c, source);
+      }
+    }
+    return word >= least;
+  };
+  if (!AwaitSource(c, source, came)) {
     // The closing block may yet pass on a message for which this block has stopped waiting.
     if (LoadRelaxed(c.flag(source)) >= kMaskedFlag || (c.is_remote(source) && c.masks())) {
       MaskUnlessRaised(c.opening(source), least);

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "absl/time/clock.h"
 #include "kernels/cpu/run_across_nodes.h"
 #include "kernels/host/commands.h"
 #include "kernels/host/failures.h"
@@ -28,7 +29,10 @@ void LocalRank::Run(Command command) {
   ASSERT_EQ(CheckCommand(view_, command), absl::OkStatus());
   if (served_) return RingInWindow(command);
   const Geometry geometry = GeometryToRun(view_, command, grid_.blocks);
-  LaunchGrid(grid_, view_, traffic_, [&](GridTeam& team) { RunOn(team, command, geometry); });
+  LaunchGrid(grid_, view_, traffic_, [&](GridTeam& team) {
+    if (team.block() == team.blocks() - 1) absl::SleepFor(last_block_delay_);
+    RunOn(team, command, geometry);
+  });
 }
 
 bool LocalRank::RunOn(GridTeam& team, const Command& command, const Geometry& geometry) {

@@ -52,6 +52,8 @@ class LocalRank {
   void Ring(const Command& command, Protocol protocol = kHighThroughput);
   /// Rings with a checked command whose buffers are addresses in the window.
   void RingInWindow(const Command& command);
+  /// In inline calls from now on the last block starts so much later, as when SMs are busy.
+  void DelayLastBlock(absl::Duration delay) { last_block_delay_ = delay; }
   /// The message of the first failure since the last call, or "".
   std::string TakeError();
 
@@ -80,6 +82,7 @@ class LocalRank {
   Traffic traffic_;
   uint64_t heap_used_ = 0;
   bool served_ = false;
+  absl::Duration last_block_delay_;
   std::vector<std::vector<std::byte>> blocks_;
 };
 
