@@ -32,11 +32,16 @@ struct ServerMemory {
 };
 
 template <class Team>
+constexpr bool kHasPortWithState = requires {
+  requires !std::is_empty_v<decltype(Team::port)>;
+};
+
+template <class Team>
 __device__ __forceinline__ Team TeamWith(const void* port) {
-  if constexpr (std::is_empty_v<Team>) {
-    return {};
-  } else {
+  if constexpr (kHasPortWithState<Team>) {
     return {{}, *static_cast<std::remove_reference_t<decltype(Team::port)>*>(port)};
+  } else {
+    return {};
   }
 }
 
