@@ -14,7 +14,9 @@ set(optimised "^(kernels|reference|tests/(mlx5|protocol))$")
 
 # A precompiled header serves only code with the same addressing.
 # Instrumented code draws false warnings, and the ordinary build has judged the same files.
-set(sanitize_options -fsanitize=${EXPERTD_SANITIZE} -fno-sanitize-recover=all -g1 -fPIC -w)
+# The check of vptrs opens a pipe, so it reports sound objects in a process that has no descriptors.
+set(sanitize_options -fsanitize=${EXPERTD_SANITIZE} -fno-sanitize=vptr -fno-sanitize-recover=all
+  -g1 -fPIC -w)
 set(prelude ${PROJECT_SOURCE_DIR}/tests/sanitizers/prelude.h)
 
 # usage: add_sanitized_headers(NAME LEVEL [HEADER...])
