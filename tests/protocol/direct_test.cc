@@ -250,12 +250,11 @@ TEST(Direct, ARowThatAHandleHasLostShiftsNoOtherToAWrongToken) {
 }
 
 TEST(Direct, ARankThatHasSentItsMessageMayLeaveBeforeTheClosingBlockStarts) {
-  const Batch plain = MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 64, 4, 2, 4}, {4, 4},
-                                Routing::kUniform, 5);
+  Batch batch = MakeBatch({EXPERTD_LAYOUT_EXPERT, EXPERTD_FORMAT_BF16, 64, 4, 2, 4}, {4, 4},
+                          Routing::kUniform, 5);
   for (const Op last : {Op::kDispatch, Op::kCombine}) {
     LocalGroup group({.ranks = 2, .nodes = {1, 1}, .seed = 2});
     ASSERT_FALSE(group.network().signals_are_on_gpu());
-    Batch batch = plain;
     batch.node_starts = group.node_starts();
     std::array trips = {Trip(group[0], batch), Trip(group[1], batch)};
     const auto command = last == Op::kDispatch ? &Trip::dispatch : &Trip::combine;
@@ -265,7 +264,7 @@ TEST(Direct, ARankThatHasSentItsMessageMayLeaveBeforeTheClosingBlockStarts) {
       rank.Run(InPhase(trip.*command, Phase::kSend));
     });
     group[1].Run(InPhase(trips[1].*command, Phase::kReceive));
-    while (!group.network().Delivered(1)) std::this_thread::yield();
+    group.network().AwaitDelivery(1);
     StoreRelease(group[0].board().gone[0], 1U << 1);
     group[0].DelayLastBlock(absl::Milliseconds(100));
     group[0].Run(InPhase(trips[0].*command, Phase::kReceive));

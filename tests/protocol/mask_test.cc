@@ -31,7 +31,7 @@ class Masks : public testing::TestWithParam<std::tuple<expertd_layout, Nodes, bo
 
   void AwaitNetwork() {
     for (int source = 0; group_[0].view().layout.relayed() && source < kRanks; ++source) {
-      while (!group_.network().Delivered(source)) std::this_thread::yield();
+      group_.network().AwaitDelivery(source);
     }
   }
 

@@ -91,6 +91,10 @@ bool Network::Delivered(int source) {
   return std::ranges::count(pending_, source, &Packet::source) == 0;
 }
 
+void Network::AwaitDelivery(int source) {
+  while (!Delivered(source)) std::this_thread::yield();
+}
+
 void Network::Cut(int rank) {
   const std::lock_guard lock(mutex_);
   cut_[rank] = true;

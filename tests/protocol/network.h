@@ -33,6 +33,7 @@ class Network {
   void ForgetCrossings();
   /// Whether all that `source` has sent has arrived.
   bool Delivered(int source);
+  void AwaitDelivery(int source);
   /// From now on `source` pauses before each put but those of control messages.
   void SlowDown(int source) { slow_ = source; }
   /// Nothing more arrives at `rank`.

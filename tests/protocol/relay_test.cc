@@ -112,7 +112,7 @@ TEST_P(NodesBy, AReceiveHalfThatDiffersFromItsSendHalfBreaksTheGroup) {
       BatchOn(group, {EXPERTD_LAYOUT_TOKEN, EXPERTD_FORMAT_BF16, 64, 4, 2, 5}, {5, 5});
   std::array trips = {Trip(group[0], batch), Trip(group[1], batch)};
   for (const int rank : {0, 1}) group[rank].Run(InPhase(trips[rank].dispatch, Phase::kSend));
-  while (!group.network().Delivered(1)) std::this_thread::yield();
+  group.network().AwaitDelivery(1);
   trips[0].dispatch.tag = 1;
   group[0].Run(InPhase(trips[0].dispatch, Phase::kReceive));
   EXPECT_NE(group[0].TakeError(), "");

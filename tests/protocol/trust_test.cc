@@ -118,7 +118,7 @@ TEST_P(Trust, GarbageInAPeersRoutingStaysWithinBounds) {
     const View& view = group[0].view();
     const uint64_t from =
         bulk() || apart() ? view.layout.slot_offset(0, 0, 1) : view.layout.inbox_offset(0, 0, 1);
-    while (apart() && !group.network().Delivered(1)) std::this_thread::yield();
+    if (apart()) group.network().AwaitDelivery(1);
     const uint64_t header = apart() && !bulk() ? kHeaderBytes + sizeof(Header) : sizeof(Header);
     Scribble(view.window(0) + from, attempt % 2 == 0 ? header : 1024, random);
     group[0].Run(InPhase(trips[0].dispatch, Phase::kReceive));
