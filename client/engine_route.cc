@@ -7,24 +7,8 @@
 #include "kernels/host/commands.h"
 #include "kernels/host/failures.h"
 #include "kernels/host/overlaps.h"
-#include "kernels/protocol/doorbell_kernel.h"
 
 namespace expertd::client {
-namespace {
-
-/// Turns a send half into a command that `starts`, if the engine could go on to its receive half.
-/// Returns whether it has, in which case SettleOverlaps() has been applied too.
-bool LetStart(const View& view, Command& command) {
-  if (!GeometryIfAny(view, command).low_latency) return false;
-  Command whole = command;
-  whole.phase = Phase::kBoth;
-  whole.starts = 1;
-  if (!SettleOverlaps(view, whole).ok() || whole.in_place != 0) return false;
-  command = whole;
-  return true;
-}
-
-}  // namespace
 
 EngineRoute::EngineRoute(const GroupMemory& memory, Backend& backend, Session& session,
                          const RegionMap& registered, expertd_entry entry)
@@ -56,7 +40,7 @@ absl::Status EngineRoute::Submit(Command command, const expertd_launch& launch) 
 }
 
 void EngineRoute::AwaitStarted(const Command& command, const expertd_launch& launch) {
-  if (command.phase != Phase::kReceive || !lanes_[command.lane].has_started) return;
+  if (command.phase != Phase::kReceive || !has_started(command.lane)) return;
   // The doorbell kernel will see the same abort as the host, and ends once the engine has stopped.
   Submit(command, launch).IgnoreError();
 }
@@ -124,24 +108,36 @@ absl::Status EngineRoute::StageAndSend(Plan& plan, const expertd_launch& launch)
 
 absl::Status EngineRoute::Send(Plan& plan, const expertd_launch& launch) {
   const bool may_start = by_doorbell_ && plan.unseen.none() && launch.phase == EXPERTD_PHASE_START;
-  if (!may_start || !LetStart(view_, plan.command)) {
+  if (const auto whole = may_start ? WholeOf(view_, plan.command) : std::nullopt) {
+    plan.command = *whole;
+    plan.command.starts = 1;
+  } else {
     EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view_, plan.command));
   }
   Command referenced = plan.command;
   std::ranges::copy(plan.references, referenced.buffers);
   const uint64_t ticket = plan.use ? plan.use->ticket : 0;
+  Lane& lane = lanes_[referenced.lane];
   if (by_doorbell_) {
     Ringing ringing = RingingOf(view_, referenced, plan.command);
     ringing.ticket = ticket;
     NoteRinging(board_, ringing);
     EXPERTD_RETURN_IF_ERROR(backend_.Ring(view_, ringing, launch.stream));
+    if (referenced.starts != 0) lane.started = ringing;
   } else {
     EXPERTD_RETURN_IF_ERROR(session_.Launch(referenced, launch.sms));
     if (ticket != 0) StoreRelaxed(board_.ended[referenced.lane], ticket);
   }
-  Lane& lane = lanes_[referenced.lane];
   if (ticket != 0) lane.ticket = ticket;
-  if (HasShape(referenced.op)) lane.has_started = referenced.starts != 0;
+  if (HasShape(referenced.op) && referenced.starts == 0) lane.started.reset();
+  return absl::OkStatus();
+}
+
+absl::Status EngineRoute::Fuse(int lane, GraphNode node) {
+  Ringing whole = lanes_[lane].started.value();
+  whole.command.starts = 0;
+  EXPERTD_RETURN_IF_ERROR(backend_.RingInstead(view_, whole, node));
+  lanes_[lane].started.reset();
   return absl::OkStatus();
 }
 
@@ -163,7 +159,7 @@ absl::StatusOr<const EngineRoute::Room*> EngineRoute::RoomOf(Lane& lane, uint64_
 }
 
 absl::Status EngineRoute::AcrossReset(absl::FunctionRef<absl::Status()> reset) {
-  for (Lane& lane : lanes_) lane.has_started = false;
+  for (Lane& lane : lanes_) lane.started.reset();
   return shared_.AcrossReset(reset);
 }
 

@@ -8,6 +8,7 @@
 #include "client/regions.h"
 #include "client/session.h"
 #include "client/shared_allocations.h"
+#include "kernels/abi/ringing.h"
 
 namespace expertd::client {
 
@@ -24,6 +25,9 @@ class EngineRoute {
   absl::Status Reserve(uint64_t staging_bytes);
   /// Takes a checked command whose buffers are addresses.
   absl::Status Submit(Command command, const expertd_launch& launch);
+  bool has_started(int lane) const { return lanes_[lane].started.has_value(); }
+  /// Makes `node`, the doorbell kernel of the command that has started, wait for all of it.
+  absl::Status Fuse(int lane, GraphNode node);
   /// For a command that the host refuses because the rank is not served. If it is the receive half
   /// of a command that has started, this still holds the stream until the engine writes no more.
   void AwaitStarted(const Command& command, const expertd_launch& launch);
@@ -39,8 +43,8 @@ class EngineRoute {
   struct Lane {
     /// The last Ringing::ticket.
     uint64_t ticket = 0;
-    /// Whether its last operation `starts`.
-    bool has_started = false;
+    /// Its last operation, if that `starts`.
+    std::optional<Ringing> started;
     /// Staging areas. The last is in use, and the others stay since graphs and queued calls may
     /// refer to them.
     std::vector<Room> rooms;

@@ -15,17 +15,10 @@ constexpr absl::Duration kStreamCheck = absl::Microseconds(20);
 
 }  // namespace
 
-absl::Status Landing::Clear(Streams& streams, int sources, int experts) {
-  if (memory_ == nullptr) {
-    absl::StatusOr<Mapping> memory;
-    streams.BesideCaptures(
-        [&] { memory = streams.AllocateOnHost((kMaxRanks + kMaxExperts) * sizeof(int32_t)); });
-    EXPERTD_ASSIGN_OR_RETURN(memory_, std::move(memory));
-  }
-  words_ = std::span(reinterpret_cast<int32_t*>(memory_.get()), sources + experts);
+void Landing::Clear(std::span<int32_t> room, int sources, int experts) {
+  words_ = room.first(sources + experts);
   sources_ = sources;
   std::ranges::fill(words_, kNotLanded);
-  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Landing::Await(Streams& streams, Stream stream, absl::Duration limit) {

@@ -7,14 +7,14 @@
 
 namespace expertd::client {
 
-/// Host memory to which a count writes its results, and the host's wait for them.
+/// The host's wait for the results that a count writes to host memory.
 ///
 /// A kernel writes each word once, so the host polls the words. Polling needs no event, and does
 /// not wait for work that is queued after the count.
 class Landing {
  public:
-  /// Prepares for a count, which must be the only one under way. The first call allocates.
-  absl::Status Clear(Streams& streams, int sources, int experts);
+  /// Prepares `room` for a count, which must be the only one under way.
+  void Clear(std::span<int32_t> room, int sources, int experts);
   /// Spins until the count has written all its results or `stream` is idle, and returns true.
   /// Returns false after `limit`.
   absl::StatusOr<bool> Await(Streams& streams, Stream stream, absl::Duration limit);
@@ -25,7 +25,6 @@ class Landing {
  private:
   bool HaveLanded() const;
 
-  Mapping memory_;
   std::span<int32_t> words_;
   int sources_ = 0;
 };

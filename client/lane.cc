@@ -103,13 +103,14 @@ absl::Status Lane::Count(Member& member) {
   const Shape shape = ToShape(begun_.shape);
   const bool by_source = shape.layout != Layout::kExpert;
   const auto experts = ExpertMap::For(std::clamp(shape.experts, 1, kMaxExperts), view.ranks());
-  EXPERTD_RETURN_IF_ERROR(
-      landing_.Clear(member.streams(), by_source ? view.ranks() : 0, experts.count(view.rank)));
+  const int lane = begun_.launch.lane;
+  const int sources = by_source ? view.ranks() : 0;
+  landing_.Clear(member.board().counts[lane], sources, experts.count(view.rank));
   expertd_dispatch_args count = begun_;
   count.handle = nullptr;
   count.after_count = 0;
-  count.source_counts = by_source ? landing_.by_source().data() : nullptr;
-  count.expert_counts = landing_.by_expert().data();
+  count.source_counts = by_source ? view.board->counts[lane] : nullptr;
+  count.expert_counts = view.board->counts[lane] + sources;
   return Submit(member, CountCommand(count), count.launch);
 }
 

@@ -42,7 +42,10 @@ absl::StatusOr<std::unique_ptr<Member>> Member::Join(const Settings& settings,
                                             std::move(memory), std::move(files.fds.board)));
   member->streams_ = std::move(streams);
   absl::Status status = member->CheckPeerAccess();
-  if (status.ok() && member->route_) status = member->route_->Reserve(options.staging_bytes);
+  if (status.ok()) {
+    status = member->route_ ? member->route_->Reserve(options.staging_bytes)
+                            : member->backend_->LoadKernels(member->view().layout);
+  }
   if (status.ok()) return member;
   Leave(std::move(member)).IgnoreError();
   return status;
@@ -180,9 +183,26 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch,
     }
     EXPERTD_RETURN_IF_ERROR(backend_->Gate(view, command, signals, launch.stream));
   }
+  Fusion& fusion = fusions_[command.lane];
+  if (const auto fused = fusion.Take(*backend_, view, command, launch.stream)) {
+    return Fuse(fused->whole, launch, fused->node);
+  }
+  EXPERTD_RETURN_IF_ERROR(Queue(command, launch));
+  if (launch.phase == EXPERTD_PHASE_START && (!route_ || route_->has_started(command.lane))) {
+    fusion.Offer(*backend_, command, launch.stream);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Member::Queue(Command command, const expertd_launch& launch) {
   if (route_) return route_->Submit(command, launch);
-  EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view, command));
-  return backend_->Run(view, command, SmsOf(launch), launch.stream);
+  EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view(), command));
+  return backend_->Run(view(), command, SmsOf(launch), launch.stream);
+}
+
+absl::Status Member::Fuse(const Command& whole, const expertd_launch& launch, GraphNode node) {
+  return route_ ? route_->Fuse(whole.lane, node)
+                : backend_->RunInstead(view(), whole, SmsOf(launch), node);
 }
 
 absl::StatusOr<RowSignals> Member::SignalsOf(const expertd_combine_args& args) const {

@@ -10,6 +10,7 @@
 #include "absl/synchronization/mutex.h"
 #include "client/engine_route.h"
 #include "client/failure_inbox.h"
+#include "client/fusion.h"
 #include "client/lane.h"
 #include "client/lifeline.h"
 #include "client/memory.h"
@@ -58,6 +59,8 @@ class Member {
   int Waiting() const;
 
   const View& view() const { return memory_.view(); }
+  /// The host's address of view().board.
+  Board& board() const { return memory_.board(); }
   Streams& streams() const { return *streams_; }
   absl::StatusOr<std::shared_ptr<StreamOrder>> NewOrder() { return StreamOrder::Create(streams_); }
   std::array<Lane, kLanes>& lanes() { return lanes_; }
@@ -68,6 +71,10 @@ class Member {
   Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,
          std::unique_ptr<Session> session, GroupMemory memory, Fd board);
 
+  /// The rest of Submit(), for a command that has passed its checks.
+  absl::Status Queue(Command command, const expertd_launch& launch);
+  /// Makes `node`, which is the send half of `whole`, run all of it.
+  absl::Status Fuse(const Command& whole, const expertd_launch& launch, GraphNode node);
   /// Fails once the board says that this rank can run nothing more.
   absl::Status CheckServed() const;
   /// Maps the windows that the node has gained, as far as this worker needs them.
@@ -79,8 +86,6 @@ class Member {
   }
 
   std::shared_ptr<Streams> streams_;
-  /// Kernels write to a lane's Landing, so the lanes must outlive `memory_`, whose destructor waits
-  /// for the device.
   std::array<Lane, kLanes> lanes_;
   Watcher watcher_;
   const std::string group_;
@@ -101,6 +106,7 @@ class Member {
   RegionMap regions_;
   /// Absent where the worker runs its own commands.
   std::optional<EngineRoute> route_;
+  std::array<Fusion, kLanes> fusions_;
   /// Makes the engine's regions and `regions_` change together. Operations never take it.
   absl::Mutex registration_;
 };

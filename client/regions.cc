@@ -11,7 +11,9 @@ uint64_t StartOf(const void* buffer) { return reinterpret_cast<uintptr_t>(buffer
 
 RegionMap::RegionMap(const View& view)
     : view_(view),
-      heap_{StartOf(view.heap()), StartOf(view.heap()) + view.layout.heap_bytes, kHeapRegion} {}
+      heap_{StartOf(view.heap()), StartOf(view.heap()) + view.layout.heap_bytes, kHeapRegion},
+      counts_{StartOf(view.board) + offsetof(Board, counts),
+              StartOf(view.board) + offsetof(Board, counts) + sizeof(Board::counts), kCountsRegion} {}
 
 absl::Status RegionMap::CheckNew(const void* buffer, uint64_t bytes) const {
   const uint64_t begin = StartOf(buffer);
@@ -63,6 +65,7 @@ absl::StatusOr<uint64_t> RegionMap::Resolve(uint64_t address, uint64_t bytes) co
 
 std::optional<RegionMap::Entry> RegionMap::Find(uint64_t address) const {
   if (heap_.begin <= address && address < heap_.end) return heap_;
+  if (counts_.begin <= address && address < counts_.end) return counts_;
   absl::ReaderMutexLock lock(&mutex_);
   const auto found = registered_.upper_bound(address);
   if (found == registered_.end() || address < found->second.begin) return std::nullopt;

@@ -16,7 +16,7 @@ namespace expertd::client {
 using BufferSet = std::bitset<kBuffers>;
 
 /// The memory that a worker has explicitly given its engine, at the worker's addresses: the heap,
-/// and registered buffers. No two regions overlap. Any thread may call any method.
+/// Board::counts and registered buffers. No two regions overlap. Any thread may call any method.
 class RegionMap {
  public:
   explicit RegionMap(const View& view);
@@ -43,6 +43,7 @@ class RegionMap {
 
   const View view_;
   const Entry heap_;
+  const Entry counts_;
   mutable absl::Mutex mutex_;
   /// By `end`, so that the first entry above an address is the only one that can hold it.
   std::map<uint64_t, Entry> registered_ ABSL_GUARDED_BY(mutex_);

@@ -40,7 +40,7 @@ bool IsAboutMemory(const absl::Status& status) {
 SharedAllocations::SharedAllocations(Backend& backend, Sharer& sharer, const Board& board,
                                      Limits limits)
     : backend_(backend), sharer_(sharer), board_(board), limits_(limits) {
-  for (uint32_t region = kFirstSharedRegion; region < kMaxRegions; ++region)
+  for (uint32_t region = kFirstSharedRegion; region < kEndOfSharedRegions; ++region)
     free_.push_back(region);
 }
 

@@ -14,10 +14,6 @@ absl::Status Streams::Copy(void* to, const void* from, uint64_t bytes, Stream /*
   return absl::OkStatus();
 }
 
-absl::StatusOr<Mapping> Streams::AllocateOnHost(uint64_t bytes) {
-  return Mapping(new std::byte[bytes], std::default_delete<std::byte[]>());
-}
-
 #if EXPERTD_CUDA
 namespace {
 
@@ -73,13 +69,6 @@ class CudaStreams final : public Streams {
     const Device::Scope scope(*device_);
     return Device::Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, Native(stream)),
                          "copy a handle");
-  }
-
-  absl::StatusOr<Mapping> AllocateOnHost(uint64_t bytes) override {
-    const Device::Scope scope(*device_);
-    void* memory = nullptr;
-    EXPERTD_RETURN_IF_ERROR(Device::Check(cudaMallocHost(&memory, bytes), "pin host memory"));
-    return Own<std::byte>(memory, cudaFreeHost);
   }
 
   void BesideCaptures(absl::FunctionRef<void()> work) override {

@@ -32,8 +32,6 @@ class Streams {
   virtual absl::StatusOr<bool> IsIdle(Stream /*stream*/) { return true; }
   virtual absl::Status AwaitDevice() { return absl::OkStatus(); }
   virtual absl::Status Copy(void* to, const void* from, uint64_t bytes, Stream stream);
-  /// Host memory that kernels can write to at the same address.
-  virtual absl::StatusOr<Mapping> AllocateOnHost(uint64_t bytes);
   /// Runs `work`, which may map and pin memory although some thread is capturing a graph.
   virtual void BesideCaptures(absl::FunctionRef<void()> work) { work(); }
 };

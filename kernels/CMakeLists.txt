@@ -8,7 +8,8 @@ set_source_files_properties(cpu/rows.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-tra
 
 if(EXPERTD_CUDA)
   target_sources(expertd_kernels PRIVATE
-    cuda/allocations.cc cuda/backend.cc cuda/device.cc cuda/memory.cc cuda/server.cc
+    cuda/allocations.cc cuda/backend.cc cuda/capture.cc cuda/device.cc cuda/memory.cc
+    cuda/server.cc
     cuda/inline_kernel.cu cuda/low_latency_kernels.cu cuda/persistent_kernel.cu cuda/doorbell_kernel.cu
     cuda/relay_inline_kernel.cu cuda/relay_persistent_kernel.cu
     cuda/low_latency_persistent_kernel.cu cuda/stage_kernel.cu cuda/tally_kernel.cu

@@ -21,6 +21,7 @@ absl::StatusOr<std::unique_ptr<Rig>> Rig::Create(Backend& backend, const RigOpti
                       .nodes = static_cast<int>(rig->node_starts_.size()) - 1,
                       .high_throughput_only = options.relays};
   layout.heap_bytes = AlignUp(layout.heap_offset(), layout.slot_bytes) - layout.heap_offset();
+  EXPERTD_RETURN_IF_ERROR(backend.LoadKernels(layout));
   EXPERTD_RETURN_IF_ERROR(rig->MapWindows(layout));
   for (int rank = 0; rank < options.ranks; ++rank) {
     EXPERTD_RETURN_IF_ERROR(rig->AddRank(layout, rank));

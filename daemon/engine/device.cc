@@ -65,7 +65,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const wire::Open& request, 
   return device;
 }
 
-void Device::Settle(const wire::Settle& terms) {
+absl::Status Device::Settle(const wire::Settle& terms) {
   view_.layout = FromProto(terms.layout());
   view_.window_bytes = view_.layout.bytes();
   node_starts_.assign(terms.node_starts().begin(), terms.node_starts().end());
@@ -73,6 +73,7 @@ void Device::Settle(const wire::Settle& terms) {
   view_.ranks_before = *std::prev(next);
   view_.ranks_behind = view_.ranks() - *next;
   if (terms.serves()) serve_options_ = {.sms = sms_, .park_after = park_after_};
+  return backend_->LoadKernels(view_.layout);
 }
 
 absl::Status Device::MapWindows(const wire::Windows& windows, std::span<const Fd> files) {

@@ -17,7 +17,7 @@ class Device {
   static absl::StatusOr<std::unique_ptr<Device>> Open(const wire::Open& request, int board);
 
   /// Takes the layout and the placement, which depend on the whole group.
-  void Settle(const wire::Settle& terms);
+  absl::Status Settle(const wire::Settle& terms);
   absl::StatusOr<Fd> CreateWindow() const { return backend_->CreateShared(view_.window_bytes); }
   /// The first call completes view(), and later ones map the windows that are new.
   absl::Status MapWindows(const wire::Windows& windows, std::span<const Fd> files);

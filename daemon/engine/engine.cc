@@ -44,7 +44,7 @@ absl::Status Engine::Start() {
     EXPERTD_ASSIGN_OR_RETURN(lane.stream, device_.backend().CreateStream());
   }
   const absl::MutexLock lock(&mutex_);
-  table_.SetHeap(device_.view());
+  table_.SetOwn(device_.view());
   return absl::OkStatus();
 }
 
@@ -115,7 +115,7 @@ absl::Status Engine::Quiesce() {
   });
   {
     const absl::MutexLock lock(&mutex_);
-    for (uint32_t region = kFirstSharedRegion; region < kMaxRegions; ++region)
+    for (uint32_t region = kFirstSharedRegion; region < kEndOfSharedRegions; ++region)
       table_.Retire(region);
   }
   CloseRetired(absl::InfiniteDuration());

@@ -6,8 +6,9 @@
 
 namespace expertd {
 
-void RegionTable::SetHeap(const View& view) {
+void RegionTable::SetOwn(const View& view) {
   regions_[kHeapRegion] = {reinterpret_cast<uint64_t>(view.heap()), view.layout.heap_bytes};
+  regions_[kCountsRegion] = {reinterpret_cast<uint64_t>(view.board->counts), sizeof(Board::counts)};
 }
 
 absl::StatusOr<uint32_t> RegionTable::NextRegistered(uint32_t wanted) {
@@ -23,9 +24,9 @@ absl::StatusOr<uint32_t> RegionTable::NextRegistered(uint32_t wanted) {
 }
 
 absl::Status RegionTable::CheckFreeToShare(uint32_t region) const {
-  if (region < kFirstSharedRegion || region >= kMaxRegions) {
+  if (region < kFirstSharedRegion || region >= kEndOfSharedRegions) {
     return absl::InvalidArgumentError(absl::StrFormat("`region` is %d, but must be from %d to %d",
-                                                      region, kFirstSharedRegion, kMaxRegions - 1));
+                                                      region, kFirstSharedRegion, kEndOfSharedRegions - 1));
   }
   if (!taken_[region]) return absl::OkStatus();
   return absl::AlreadyExistsError(absl::StrFormat("region %d has not been closed", region));

@@ -15,7 +15,8 @@ namespace expertd {
 /// use is *retired*, and keeps its region number until TakeRetired().
 class RegionTable {
  public:
-  void SetHeap(const View& view);
+  /// Enters the regions that every rank has: its heap and Board::counts.
+  void SetOwn(const View& view);
 
   /// Picks a number for a registered buffer, round robin, so that a stale reference is more likely
   /// to be refused than to reach another buffer. The search starts at `wanted` unless that is 0.

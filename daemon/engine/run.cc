@@ -93,7 +93,7 @@ class Life {
 
   absl::Status Settle(Step& step) {
     terms_ = step.request.settle();
-    device_->Settle(terms_);
+    EXPERTD_RETURN_IF_ERROR(device_->Settle(terms_));
     if (!terms_.create()) return absl::OkStatus();
     EXPERTD_ASSIGN_OR_RETURN(step.result, device_->CreateWindow());
     return absl::OkStatus();

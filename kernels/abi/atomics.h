@@ -102,6 +102,12 @@ EXPERTD_HD void Accumulate(uint64_t& word, uint64_t value) {
                  "red.relaxed", ".add.u64 [%0], %1;", : : "l"(&word), "l"(value));
 }
 
+template <Scope kScope = Scope::kSystem>
+EXPERTD_HD void OrRelaxed(uint64_t& word, uint64_t bits) {
+  EXPERTD_ATOMIC(atom.fetch_or(bits, std::memory_order_relaxed),
+                 "red.relaxed", ".or.b64 [%0], %1;", : : "l"(&word), "l"(bits));
+}
+
 /// Returns the old value.
 template <Scope kScope = Scope::kSystem>
 EXPERTD_HD uint64_t AddRelaxed(uint64_t& word, uint64_t value) {

@@ -78,6 +78,10 @@ struct Board {
 
   /// Between the engine and the supervisor. A reset leaves it alone.
   RecordsCopy copy;
+
+  /// By lane: where a count puts the results for which the worker's host waits. These are plain
+  /// outputs, but the kernels of worker and engine can both reach them with no copy.
+  alignas(128) int32_t counts[kLanes][kMaxRanks + kMaxExperts];
 };
 
 constexpr uint64_t kBoardBytes = AlignUp(sizeof(Board), 4096);

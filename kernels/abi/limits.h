@@ -21,12 +21,14 @@ constexpr int kMaxCapacity = kMaxTokens * kMaxNodeRanks;
 constexpr int64_t kMaxStride = int64_t{1} << 26;
 constexpr int kMaxSms = 256;
 constexpr int kLanes = 2;
-/// An engine's region table has an unused entry 0, the heap, the worker's registered buffers, and
-/// from this index on the allocations that libexpertd shares automatically.
+/// An engine's region table has an unused entry 0, the heap, the worker's registered buffers, from
+/// this index on the allocations that libexpertd shares automatically, and last Board::counts.
 constexpr int kFirstSharedRegion = 1024;
 /// The most allocations that a library keeps shared. As many again may be waiting to be closed.
 constexpr int kMaxSharedAllocations = 2048;
-constexpr int kMaxRegions = kFirstSharedRegion + 2 * kMaxSharedAllocations;
+constexpr int kEndOfSharedRegions = kFirstSharedRegion + 2 * kMaxSharedAllocations;
+constexpr int kCountsRegion = kEndOfSharedRegions;
+constexpr int kMaxRegions = kCountsRegion + 1;
 /// The most VMM allocations in one region, whose descriptors must fit one message of a socket.
 constexpr int kMaxRegionPieces = 250;
 constexpr uint64_t kMinSlotBytes = uint64_t{32} << 10;

@@ -45,8 +45,10 @@ struct Doorbell {
   /// The low bits are the generation of the kernel that serves the next command. The high bits
   /// count the commands that have been rung, and wrap.
   alignas(128) uint64_t bell;
-  /// The kernel of generation n waits for this to reach n.
+  /// The kernel of generation n waits for this to reach WakeOf(n).
   alignas(128) uint64_t wake;
+  /// Nonzero from a doorbell kernel's knock until its command is taken.
+  uint64_t knocked;
   /// Grows by a Headway with each command.
   alignas(128) uint64_t done;
   /// Each word is four bytes of the command under a tag that names the ring it belongs to.

@@ -28,7 +28,7 @@ class ThreadServer : public Server {
           .kept = &kept_[i]};
       Doorbell& doorbell = DoorbellOf(view_, service);
       service.generation = GenerationOf(LoadRelaxed(doorbell.bell));
-      StoreRelaxed(doorbell.wake, service.generation);
+      StoreRelaxed(doorbell.wake, WakeOf(service.generation));
       threads_.emplace_back([this, service] { ServeDoorbell(service); });
     }
   }
@@ -74,7 +74,7 @@ class ThreadServer : public Server {
     AbandonWatch watch(view_.control(view_.rank).lanes[service.lane].abandoned);
     uint64_t& wake = DoorbellOf(view_, service).wake;
     for (uint64_t seen = LoadAcquire(wake); !ending_; seen = LoadAcquire(wake)) {
-      if (seen < service.generation) {
+      if (seen < WakeOf(service.generation)) {
         Team::Sleep(wake, seen);
         continue;
       }

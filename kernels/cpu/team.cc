@@ -22,8 +22,8 @@ void Team::Pause(uint64_t waited_ns) {
 }
 
 void Team::Wake(uint64_t& word, uint64_t value) {
-  if (LoadRelaxed(word) == value) return;
-  StoreRelease(word, value);
+  if (LoadRelaxed(word) >= value) return;
+  RaiseRelease(word, value);
   WakeSleepers(word);
 }
 

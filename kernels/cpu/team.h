@@ -54,6 +54,7 @@ class Team {
   /// Yields, and sleeps once a wait is long, so that many ranks can share few cores.
   static void Pause(uint64_t waited_ns);
 
+  static constexpr bool kStartsEarly = false;
   static void PublishWord(uint64_t& word, uint64_t value) { StoreRelease(word, value); }
   static void Wake(uint64_t& word, uint64_t value);
   /// Sleeps until Wake(), unless `word` is no longer `seen`. It may return early.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/allocations.h"
+#include "kernels/cuda/capture.h"
 #include "kernels/cuda/server.h"
 #include "kernels/host/tally.h"
 #include "kernels/protocol/signals.h"
@@ -96,6 +97,15 @@ class CudaBackend : public Backend {
     return Device::Check(cudaStreamSynchronize(Native(stream)), "wait for the stream");
   }
 
+  absl::Status LoadKernels(const WindowLayout& layout) override {
+    const Device::Scope scope(*device_);
+    const bool spans_nodes = layout.relayed();
+    for (const Kernel& kernel : spans_nodes ? LowLatencyRingKernels() : LowLatencyKernels()) {
+      EXPERTD_RETURN_IF_ERROR(Device::Load(kernel));
+    }
+    return Device::Load(spans_nodes ? RelayInlineKernel() : InlineKernel());
+  }
+
   absl::Status Run(const View& view, const Command& command, int sms, Stream stream) override {
     const Device::Scope scope(*device_);
     const Geometry geometry = GeometryToRun(view, command, sms);
@@ -103,6 +113,15 @@ class CudaBackend : public Backend {
     EXPERTD_RETURN_IF_ERROR(device_->CheckResident(blocks, Native(stream)));
     return Device::Launch(InlineKernelFor(view, command, geometry), blocks, Native(stream), true,
                           {&view, &command, &geometry});
+  }
+
+  absl::Status RunInstead(const View& view, const Command& command, int sms,
+                          GraphNode node) override {
+    const Device::Scope scope(*device_);
+    const Geometry geometry = GeometryToRun(view, command, sms);
+    EXPERTD_RETURN_IF_ERROR(device_->CheckResident(sms, Native(node.stream)));
+    return ReplaceKernel(node, InlineKernelFor(view, command, geometry), sms,
+                         {&view, &command, &geometry});
   }
 
   absl::Status RunSignalled(const View& view, const Command& command, const RowSignals& signals,
@@ -125,6 +144,15 @@ class CudaBackend : public Backend {
   absl::Status Ring(const View& view, const Ringing& ringing, Stream stream) override {
     const Device::Scope scope(*device_);
     return Device::Launch(RingKernel(), 1, Native(stream), true, {&view, &ringing});
+  }
+
+  absl::Status RingInstead(const View& view, const Ringing& ringing, GraphNode node) override {
+    const Device::Scope scope(*device_);
+    return ReplaceKernel(node, RingKernel(), 1, {&view, &ringing});
+  }
+
+  std::optional<GraphNode> LastCaptured(Stream stream) override {
+    return gpu::LastCaptured(*device_, stream);
   }
 
   absl::Status Stage(const StagePlan& plan, Stream stream) override {

@@ -1,7 +1,5 @@
 #include "kernels/cuda/device.h"
 
-#include <algorithm>
-
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 
@@ -33,7 +31,7 @@ absl::StatusOr<std::shared_ptr<Device>> Device::Open(std::string_view uuid) {
   EXPERTD_RETURN_IF_ERROR(
       device->Check(driver.cuDeviceGet(&device->handle_, device->ordinal_), "find the GPU"));
   EXPERTD_RETURN_IF_ERROR(device->RetainContext());
-  EXPERTD_RETURN_IF_ERROR(device->LoadKernels());
+  EXPERTD_RETURN_IF_ERROR(device->LoadSmallKernels());
   return device;
 }
 
@@ -104,21 +102,19 @@ absl::Status Device::LoadDriver() {
   };
 #define EXPERTD_LOAD(name) EXPERTD_RETURN_IF_ERROR(load(#name, driver_.name));
   EXPERTD_DRIVER_FUNCTIONS(EXPERTD_LOAD)
+  EXPERTD_LOAD(cuGraphNodeGetDependentNodes)
+  EXPERTD_LOAD(cuStreamGetCaptureInfo)
 #undef EXPERTD_LOAD
   return absl::OkStatus();
 }
 
-/// Loads all kernels now. Lazy loading can wait for running kernels, which may in turn be waiting
-/// for the kernel being loaded.
-absl::Status Device::LoadKernels() const {
+/// Loads the kernels that a worker may launch in any placement.
+absl::Status Device::LoadSmallKernels() const {
   const Scope scope(*this);
-  std::vector<Kernel> kernels = LowLatencyKernels();
-  std::ranges::copy(LowLatencyRingKernels(), std::back_inserter(kernels));
-  kernels.insert(kernels.end(),
-                 {InlineKernel(), PersistentKernel(), RelayInlineKernel(), RelayPersistentKernel(),
-                  LowLatencyPersistentKernel(1), LowLatencyRingPersistentKernel(1), RingKernel(),
-                  StageKernel(), TallyKernel(), SignalledSendKernel(), SignalGateKernel()});
-  for (const Kernel& kernel : kernels) EXPERTD_RETURN_IF_ERROR(Load(kernel));
+  for (const Kernel& kernel :
+       {RingKernel(), StageKernel(), TallyKernel(), SignalledSendKernel(), SignalGateKernel()}) {
+    EXPERTD_RETURN_IF_ERROR(Load(kernel));
+  }
   return absl::OkStatus();
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
 
 #include <memory>
@@ -47,6 +48,9 @@ struct Driver {
 #define EXPERTD_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT
   EXPERTD_DRIVER_FUNCTIONS(EXPERTD_DECLARE)
 #undef EXPERTD_DECLARE
+  // The headers of CUDA 12 give these names to older versions than the driver is asked for.
+  PFN_cuGraphNodeGetDependentNodes_v12030 cuGraphNodeGetDependentNodes = nullptr;  // NOLINT
+  PFN_cuStreamGetCaptureInfo_v12030 cuStreamGetCaptureInfo = nullptr;              // NOLINT
 };
 
 /// Holds a GPU's primary context, the one that the CUDA runtime and PyTorch use too.
@@ -100,7 +104,8 @@ class Device {
   absl::Status Check(CUresult result, const char* what) const;
   static absl::Status Check(cudaError_t error, const char* what);
 
-  /// Prepares a kernel that is not the backend's own for its first launch. The device is current.
+  /// Prepares a kernel for its first launch. Lazy loading can wait for running kernels, which may
+  /// in turn be waiting for the kernel being loaded. The device is current.
   static absl::Status Load(const Kernel& kernel);
   /// `early` is programmatic dependent launch: the kernel may start before the stream's previous
   /// kernel ends, and must call ptx::AwaitEarlierKernel(). The device is current.
@@ -111,7 +116,7 @@ class Device {
   absl::Status LoadDriver();
   absl::Status Select(std::string_view uuid);
   absl::Status RetainContext();
-  absl::Status LoadKernels() const;
+  absl::Status LoadSmallKernels() const;
 
   Driver driver_;
   int ordinal_ = 0;

@@ -6,22 +6,23 @@ namespace expertd::gpu {
 namespace {
 
 struct Warp : ThreadsOf<1> {
+  static constexpr bool kStartsEarly = true;
+
+  __device__ static void AwaitTurn() { ptx::AwaitEarlierKernel(); }
   __device__ static void Sync() { __syncwarp(); }
 
   /// Relaxed order suffices: the stream's earlier writes are already visible on this GPU.
   __device__ static void PublishWord(uint64_t& word, uint64_t value) {
     StoreRelaxed<Scope::kGpu>(word, value);
   }
-  __device__ static void Wake(uint64_t& word, uint64_t value) { StoreRelaxed(word, value); }
+  __device__ static void Wake(uint64_t& word, uint64_t value) { RaiseRelaxed(word, value); }
 };
 
 __global__ void __launch_bounds__(kWarpSize)
     expertd_ring(const __grid_constant__ View view, const __grid_constant__ Ringing ringing) {
   __shared__ RingState state;
   Warp team;
-  DoorbellKernel doorbell_kernel(team, view, ringing, state);
-  ptx::AwaitEarlierKernel();
-  doorbell_kernel.Run();
+  DoorbellKernel(team, view, ringing, state).Run();
 }
 
 }  // namespace

@@ -48,6 +48,8 @@ class KernelServer : public Server {
                        .regions = regions_.data(),
                        .region_count = regions_.size(),
                        .kept = kept + i};
+      EXPERTD_RETURN_IF_ERROR(
+          Device::Load(PersistentKernelFor(view_.layout, chain.service.protocol)));
       EXPERTD_ASSIGN_OR_RETURN(chain.stream, CreateStream(device_));
       for (cudaEvent_t& event : chain.used_up) {
         EXPERTD_RETURN_IF_ERROR(Device::Check(
@@ -78,7 +80,7 @@ class KernelServer : public Server {
   }
 
   bool WhileIdle(absl::Duration patience, absl::FunctionRef<void()> change) override {
-    constexpr uint64_t kEveryGeneration = kOneRing;
+    constexpr uint64_t kEveryGeneration = WakeOf(kOneRing);
     const Device::Scope scope(*device_);
     const absl::Time deadline = SteadyNow() + patience;
     const absl::MutexLock lock(&mutex_);
@@ -86,11 +88,10 @@ class KernelServer : public Server {
     for (Chain& chain : chains_) chain.runs_out = true;
     StoreRelaxed(board_.draining, 1);
     const auto busy = [](const Chain& chain) { return chain.stocked; };
+    for (const Chain& chain : chains_) {
+      if (chain.stocked) WriteNow(doorbell(chain).wake, kEveryGeneration).IgnoreError();
+    }
     while (std::ranges::any_of(chains_, busy) && SteadyNow() < deadline) {
-      // A doorbell kernel may lower `wake` again, so it is written on every pass.
-      for (const Chain& chain : chains_) {
-        if (chain.stocked) WriteNow(doorbell(chain).wake, kEveryGeneration).IgnoreError();
-      }
       mutex_.Unlock();
       absl::SleepFor(absl::Microseconds(200));
       mutex_.Lock();
@@ -142,7 +143,7 @@ class KernelServer : public Server {
     const auto wake = reinterpret_cast<CUdeviceptr>(&doorbell(chain).wake);
     EXPERTD_RETURN_IF_ERROR(
         device_->Check(device_->driver().cuStreamWaitValue64(
-                           chain.native(), wake, service.generation, CU_STREAM_WAIT_VALUE_GEQ),
+                           chain.native(), wake, WakeOf(service.generation), CU_STREAM_WAIT_VALUE_GEQ),
                        "queue a stream wait"));
     if (options_.launch) return options_.launch(view_, service, options_.sms, chain.native());
     return Device::Launch(PersistentKernelFor(view_.layout, service.protocol), options_.sms,
@@ -168,7 +169,7 @@ class KernelServer : public Server {
     chain.stocked = true;
     // The first kernel starts at once, in case a command was rung while the chain was empty. If
     // none was, it must not linger on SMs that another chain may need.
-    EXPERTD_RETURN_IF_ERROR(WriteNow(doorbell(chain).wake, chain.service.generation));
+    EXPERTD_RETURN_IF_ERROR(WriteNow(doorbell(chain).wake, WakeOf(chain.service.generation)));
     EXPERTD_RETURN_IF_ERROR(Arm(chain, absl::ZeroDuration()));
     for (int batch = 0; batch < kBatches; ++batch) EXPERTD_RETURN_IF_ERROR(ArmBatch(chain, batch));
     return absl::OkStatus();

@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -30,6 +31,15 @@ using Mapping = std::shared_ptr<std::byte>;
 
 /// A cudaStream_t. The CPU backend ignores streams: its calls end before they return.
 using Stream = void*;
+
+/// A kernel in a CUDA graph that a stream is capturing.
+struct GraphNode {
+  Stream stream;
+  uint64_t capture;
+  void* node;
+
+  bool operator==(const GraphNode&) const = default;
+};
 
 /// cudaMalloc memory, as another process can open it.
 struct IpcHandle {
@@ -152,6 +162,8 @@ class Backend {
   /// Refuses a stream that is being captured.
   virtual absl::Status Synchronize(Stream stream) = 0;
 
+  /// Loads the kernels of Run() for groups like this one, which takes some MiB of the device.
+  virtual absl::Status LoadKernels(const WindowLayout& /*layout*/) { return absl::OkStatus(); }
   /// Runs a command on the stream. Its buffers are addresses, and it has passed CheckCommand().
   virtual absl::Status Run(const View& view, const Command& command, int sms, Stream stream) = 0;
   /// Run() for the send half of a low-latency combine whose rows are signalled, on `signals.sms`.
@@ -165,6 +177,17 @@ class Backend {
   virtual absl::Status Ring(const View& view, const Ringing& ringing, Stream stream) = 0;
   virtual absl::Status Stage(const StagePlan& plan, Stream stream) = 0;
   virtual absl::Status Tally(const TallyJob& job, Stream stream) = 0;
+
+  /// The last work that the stream has captured, if that is one node on which nothing depends yet.
+  virtual std::optional<GraphNode> LastCaptured(Stream /*stream*/) { return std::nullopt; }
+  /// Run() and Ring(), in the place of a kernel that LastCaptured() has given.
+  virtual absl::Status RunInstead(const View&, const Command&, int /*sms*/, GraphNode) {
+    return absl::UnimplementedError("the CPU has no graphs");
+  }
+  virtual absl::Status RingInstead(const View&, const Ringing&, GraphNode) {
+    return absl::UnimplementedError("the CPU has no graphs");
+  }
+
   /// Starts the persistent kernels. `regions` is indexed by region and is copied. `board` is the
   /// host's address of view.board.
   virtual absl::StatusOr<std::unique_ptr<Server>> Serve(const View& view, Board& board,

@@ -7,8 +7,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "base/futex.h"
+#include "kernels/abi/atomics.h"
+#include "kernels/abi/check.h"
+#include "kernels/abi/ringing.h"
 #include "kernels/host/failures.h"
-#include "kernels/protocol/doorbell_kernel.h"
 
 namespace expertd {
 namespace {

@@ -89,4 +89,11 @@ absl::Status SettleOverlaps(const View& view, Command& command) {
                        {Cause::kInPlaceRounds, -1, 0, command.tokens, geometry.round_tokens});
 }
 
+std::optional<Command> WholeOf(const View& view, Command half) {
+  half.phase = Phase::kBoth;
+  const Geometry geometry = GeometryIfAny(view, half);
+  if (!geometry.low_latency || FindInPlace(view, half, geometry).value_or(true)) return std::nullopt;
+  return half;
+}
+
 }  // namespace expertd

@@ -7,6 +7,10 @@
 // ring belongs to exactly one generation, and the addition tells the doorbell kernel which. It tags
 // the command's words accordingly, and wakes that generation in case it has not started. A block
 // that sees the right tag on every word has the whole command, with no second read.
+//
+// A doorbell kernel starts before the stream's previous kernel has quite ended, and *knocks* then.
+// A knock wakes a parked kernel ahead of the ring, and keeps an idle one from parking. It is only a
+// hint, and may be lost or come to nothing.
 #pragma once
 
 #include <cstring>
@@ -18,6 +22,14 @@ namespace expertd {
 constexpr uint64_t kOneRing = uint64_t{1} << Doorbell::kGenerationBits;
 
 EXPERTD_HD constexpr uint64_t GenerationOf(uint64_t bell) { return bell % kOneRing; }
+
+/// The value of Doorbell::wake that starts a generation. The one before leaves the word 1 below
+/// this, so a knock can set the lowest bit without knowing the generation.
+EXPERTD_HD constexpr uint64_t WakeOf(uint64_t generation) { return 2 * generation + 1; }
+
+/// How long a kernel awaits the ring that follows a knock. Meanwhile it holds SMs as an inline
+/// kernel does that has been launched early.
+constexpr uint64_t kPatienceForRingNs = 200'000;
 
 /// The tag of the command that made the bell read `bell`.
 EXPERTD_HD constexpr uint64_t TagOf(uint64_t bell) {
@@ -55,11 +67,13 @@ class Parker {
   /// Starts the loads of ParkIfIdle(), so that they add nothing to the time of a poll.
   EXPERTD_HD void Look() {
     done_ = LoadRelaxed<Scope::kGpu>(doorbell_.done);
+    knocked_ = LoadRelaxed<Scope::kGpu>(doorbell_.knocked);
     last_rung_ = LoadRelaxed<Scope::kGpu>(view_.control(view_.rank).last_rung);
   }
 
-  /// Parks once all blocks have been idle for `park_after_ns`. An idle kernel parks at once if the
-  /// engine drains, or if another of the rank's kernels has been rung and may need the SMs.
+  /// Parks once all blocks have been idle for `park_after_ns`, or later after a knock. An idle
+  /// kernel parks at once if the engine drains, or if another of the rank's kernels has been rung
+  /// and may need the SMs.
   EXPERTD_HD void ParkIfIdle(uint64_t bell, uint64_t now) {
     const uint64_t served = state_.served;
     const bool at_work = done_ % kWhole != 0;
@@ -70,8 +84,10 @@ class Parker {
     if (bell != served || (at_work && !state_.draining)) return;
     if (idle_since_ == 0) idle_since_ = now;
     const bool in_the_way = last_rung_ != 0 && last_rung_ != OffsetOf(view_, doorbell_);
-    if (state_.draining || in_the_way || now - idle_since_ >= service_.park_after_ns) {
-      Replace<Scope::kGpu>(doorbell_.bell, served, served + 1);
+    const uint64_t stay_ns = Max(service_.park_after_ns, knocked_ != 0 ? kPatienceForRingNs : 0);
+    if ((state_.draining || in_the_way || now - idle_since_ >= stay_ns) &&
+        Replace<Scope::kGpu>(doorbell_.bell, served, served + 1)) {
+      RaiseRelaxed(doorbell_.wake, WakeOf(GenerationOf(served + 1)) - 1);
     }
   }
 
@@ -97,6 +113,7 @@ class Parker {
   ServeState& state_;
   Doorbell& doorbell_;
   uint64_t done_ = 0;
+  uint64_t knocked_ = 0;
   uint64_t last_rung_ = 0;
   uint64_t idle_since_ = 0;
   uint64_t rung_ = 0;
@@ -136,7 +153,9 @@ EXPERTD_HD bool AwaitCommand(Team& team, const View& view, const Service& servic
       team.Pause(now - start);
     }
   }
-  return !team.SyncAny(parked);
+  if (team.SyncAny(parked)) return false;
+  if (team.block() == 0 && team.thread() == 0) StoreRelaxed<Scope::kGpu>(doorbell.knocked, 0);
+  return true;
 }
 
 template <class Team>

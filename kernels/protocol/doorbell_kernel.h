@@ -6,24 +6,11 @@
 // that half undone.
 #pragma once
 
+#include "kernels/abi/ringing.h"
 #include "kernels/protocol/abandon.h"
 #include "kernels/protocol/doorbell.h"
 
 namespace expertd {
-
-/// What a doorbell kernel is launched with.
-struct Ringing {
-  /// Its buffers are references to regions, not addresses.
-  Command command;
-  int32_t lane;
-  Protocol protocol;
-  /// The buffers' addresses in the worker, for marking the results of a command that is not served.
-  uint64_t addresses[kBuffers];
-  /// Not 0, and the same for a command that `starts` and for its receive half.
-  uint64_t fingerprint;
-  /// Stored in Board::ended when the command ends, unless it is 0.
-  uint64_t ticket;
-};
 
 /// A doorbell kernel's shared memory.
 struct RingState {
@@ -46,16 +33,18 @@ class DoorbellKernel {
         command_(ringing.command),
         state_(state),
         lane_(view.control(view.rank).lanes[ringing.lane]),
-        doorbell_(lane_.doorbells[ringing.protocol]) {
-    // Reading kernel parameters goes word by word, so it is done here, while the stream's previous
-    // kernel may still run.
-    ForEach(team, Doorbell::kWords, [&](int i) { state.words[i] = WordOf<uint32_t>(command_, i); });
-  }
+        doorbell_(lane_.doorbells[ringing.protocol]) {}
 
-  /// One block calls this. team.PublishWord() stores a word, ordered after the stream's earlier
-  /// writes. team.Wake() stores a word that a parked kernel may be waiting on.
+  /// One block calls this. team.AwaitTurn() waits for the stream's previous kernel, which only a
+  /// team that kStartsEarly must. team.PublishWord() stores a word, ordered after the stream's
+  /// earlier writes. team.Wake() raises a word that a parked kernel may be waiting on.
   EXPERTD_HD void Run() {
     const bool leads = team_.thread() == 0;
+    if (leads && Team::kStartsEarly) Knock();
+    // Reading kernel parameters goes word by word, so it is done early too.
+    ForEach(team_, Doorbell::kWords,
+            [&](int i) { state_.words[i] = WordOf<uint32_t>(command_, i); });
+    if constexpr (Team::kStartsEarly) team_.AwaitTurn();
     if (leads) state_.next = Approach();
     team_.Sync();
     if (state_.next == RingState::kRing) {
@@ -78,6 +67,19 @@ class DoorbellKernel {
   /// kMayRing is kEnded where another ring will follow, so the stream's next kernel must not launch
   /// early.
   enum Until { kSent, kEnded, kMayRing };
+
+  /// The engine has usually run a low-latency receive half already, so that does not knock.
+  EXPERTD_HD void Knock() {
+    if (ringing_.protocol == kLowLatency && command_.phase == Phase::kReceive) return;
+    OrRelaxed(doorbell_.wake, 1);
+    StoreRelaxed<Scope::kGpu>(doorbell_.knocked, 1);
+    ClaimSms();
+  }
+
+  /// Makes the rank's other persistent kernels park as soon as they are idle.
+  EXPERTD_HD void ClaimSms() {
+    StoreRelaxed<Scope::kGpu>(view_.control(view_.rank).last_rung, OffsetOf(view_, doorbell_));
+  }
 
   /// Adds a ring to the bell, unless the lane must refuse the command or the engine has run it.
   EXPERTD_HD RingState::Next Approach() {
@@ -137,8 +139,8 @@ class DoorbellKernel {
 
   EXPERTD_HD void Publish() {
     if (team_.thread() == 0) {
-      StoreRelaxed<Scope::kGpu>(view_.control(view_.rank).last_rung, OffsetOf(view_, doorbell_));
-      team_.Wake(doorbell_.wake, GenerationOf(state_.bell));
+      ClaimSms();
+      team_.Wake(doorbell_.wake, WakeOf(GenerationOf(state_.bell)));
     }
     for (int i = team_.thread(); i < Doorbell::kWords; i += team_.threads()) {
       team_.PublishWord(doorbell_.command[i], TagOf(state_.bell) | state_.words[i]);

@@ -123,10 +123,8 @@ class WaitForCounts : public testing::Test {
  protected:
   /// Two sources and three experts, in memory that holds an earlier count.
   void SetUp() override {
-    ASSERT_OK(landing_.Clear(streams_, 2, 3));
-    streams_.words = landing_.by_source().data();
-    std::fill_n(streams_.words, 5, 9);
-    ASSERT_OK(landing_.Clear(streams_, 2, 3));
+    streams_.words = room_.data();
+    landing_.Clear(room_, 2, 3);
   }
 
   bool Await(absl::Duration limit = absl::Hours(1)) {
@@ -135,6 +133,7 @@ class WaitForCounts : public testing::Test {
   std::vector<int32_t> words() const { return {streams_.words, streams_.words + 5}; }
 
   ScriptedStreams streams_;
+  std::vector<int32_t> room_ = std::vector<int32_t>(5, 9);
   Landing landing_;
 };
 

@@ -146,7 +146,7 @@ TEST_P(RequestTest, SharingWaitsForNoCommandAndClosingGivesWayToOne) {
       "command { operation: OPERATION_PING lane: 1 } wait: true "
       "writes { buffer { region: 1024 offset: 4095 } data: 'xy' }";
   EXPECT_TRUE(Fails(share(2), {"`region`", "1024"}));
-  EXPECT_TRUE(Fails(share(kMaxRegions), {"`region`"}));
+  EXPECT_TRUE(Fails(share(kEndOfSharedRegions), {"`region`"}));
   EXPECT_TRUE(Fails(share(1024, 4097), {"2 descriptors", "4097"}));
 
   // Lane 0 waits for the other rank throughout.

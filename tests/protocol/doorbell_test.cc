@@ -79,7 +79,7 @@ TEST(Doorbell, LosesNoRingThatRacesWithParkingOrWrapsItsCount) {
 
 TEST(Doorbell, AFreshWindowHoldsNoCommandWhenTheFirstTagIsZero) {
   LocalGroup group({.ranks = 1, .first_sequence = 65535});
-  StoreRelaxed(group[0].doorbell().wake, 65536);
+  StoreRelaxed(group[0].doorbell().wake, WakeOf(65536));
   const LocalRank::Serving serving(group[0], absl::Hours(1));
   absl::SleepFor(absl::Milliseconds(100));
   group[0].Run({Op::kBarrier});

@@ -68,6 +68,10 @@ struct BlockMemory {
 /// One thread's place in the grid.
 class GridTeam : public cpu::Team {
  public:
+  /// Doorbell kernels knock, as on a GPU.
+  static constexpr bool kStartsEarly = true;
+  static void AwaitTurn() { Pause(0); }
+
   GridTeam(const GridShape& shape, int block, int thread, BlockMemory& memory, const View& view,
            Traffic& traffic)
       : cpu::Team(&memory.scratch),

@@ -81,7 +81,7 @@ LocalRank::Serving::Serving(LocalRank& rank, absl::Duration park_after) : rank_(
                       .region_count = 2,
                       .kept = &kept_[protocol]};
       while (!stop.stop_requested()) {
-        if (LoadAcquire(rank_.doorbell(protocol).wake) < service.generation) {
+        if (LoadAcquire(rank_.doorbell(protocol).wake) < WakeOf(service.generation)) {
           std::this_thread::yield();
           continue;
         }

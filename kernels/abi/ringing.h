@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/abi/window.h"
+
+namespace expertd {
+
+/// What a doorbell kernel is launched with.
+struct Ringing {
+  /// Its buffers are references to regions, not addresses.
+  Command command;
+  int32_t lane;
+  Protocol protocol;
+  /// The buffers' addresses in the worker, for marking the results of a command that is not served.
+  uint64_t addresses[kBuffers];
+  /// Not 0, and the same for a command that `starts` and for its receive half.
+  uint64_t fingerprint;
+  /// Stored in Board::ended when the command ends, unless it is 0.
+  uint64_t ticket;
+};
+
+}  // namespace expertd
