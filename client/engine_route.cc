@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/staging.h"
+#include "kernels/abi/check.h"
 #include "kernels/host/commands.h"
 #include "kernels/host/failures.h"
 #include "kernels/host/overlaps.h"

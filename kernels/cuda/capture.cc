@@ -37,4 +37,24 @@ absl::Status ReplaceKernel(GraphNode node, const Kernel& kernel, int blocks,
       "change a captured kernel");
 }
 
+Replay::~Replay() {
+  if (executable_ != nullptr) cudaGraphExecDestroy(executable_);
+}
+
+absl::Status Replay::Launch(cudaStream_t stream, absl::FunctionRef<absl::Status()> queue) {
+  EXPERTD_RETURN_IF_ERROR(Device::Check(
+      cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capture a graph"));
+  absl::Status captured = queue();
+  cudaGraph_t graph = nullptr;
+  captured.Update(Device::Check(cudaStreamEndCapture(stream, &graph), "capture a graph"));
+  const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owned(graph, cudaGraphDestroy);
+  EXPERTD_RETURN_IF_ERROR(captured);
+  cudaGraphExecUpdateResultInfo result{};
+  EXPERTD_RETURN_IF_ERROR(Device::Check(executable_ == nullptr
+                                            ? cudaGraphInstantiate(&executable_, graph)
+                                            : cudaGraphExecUpdate(executable_, graph, &result),
+                                        "prepare a graph"));
+  return Device::Check(cudaGraphLaunch(executable_, stream), "launch a graph");
+}
+
 }  // namespace expertd::gpu

@@ -1,4 +1,4 @@
-// Looks into a CUDA graph, and changes it, while a stream is capturing it.
+// CUDA graphs: the caller's, while a stream is capturing them, and the engine's own.
 #pragma once
 
 #include "kernels/cuda/device.h"
@@ -13,5 +13,20 @@ std::optional<GraphNode> LastCaptured(const Device& device, Stream stream);
 /// The device is current.
 absl::Status ReplaceKernel(GraphNode node, const Kernel& kernel, int blocks,
                            std::initializer_list<const void*> arguments);
+
+/// Queues work as a graph, again and again. Only the arguments of the work may change.
+class Replay {
+ public:
+  Replay() = default;
+  Replay(const Replay&) = delete;
+  ~Replay();
+
+  /// Captures what `queue` puts on the stream, and launches that. The device is current, and the
+  /// last launch has ended.
+  absl::Status Launch(cudaStream_t stream, absl::FunctionRef<absl::Status()> queue);
+
+ private:
+  cudaGraphExec_t executable_ = nullptr;
+};
 
 }  // namespace expertd::gpu

@@ -10,6 +10,7 @@
 #include "absl/time/clock.h"
 #include "base/clock.h"
 #include "base/futex.h"
+#include "kernels/cuda/capture.h"
 #include "kernels/host/commands.h"
 #include "kernels/protocol/doorbell.h"
 
@@ -17,6 +18,7 @@ namespace expertd::gpu {
 namespace {
 
 /// Generations are queued in batches, so the host wakes once for each batch that is used up.
+/// A batch is a graph, whose kernels the GPU starts sooner than those of a stream if several wake.
 constexpr int kBatches = 4;
 constexpr int kGenerationsOfBatch = 16;
 
@@ -71,6 +73,7 @@ class KernelServer : public Server {
       for (cudaEvent_t event : chain.used_up)
         if (event != nullptr) cudaEventDestroy(event);
     }
+    chains_.clear();
   }
 
   absl::Status SetRegion(uint32_t number, Region region) override {
@@ -109,6 +112,7 @@ class KernelServer : public Server {
     /// service.generation is the next generation to queue.
     Service service;
     std::shared_ptr<void> stream;
+    std::array<Replay, kBatches> batches;
     std::array<cudaEvent_t, kBatches> used_up{};
     /// Whether to let the queued generations run out. It stays set until they have, even if
     /// WhileIdle() has timed out, since they may all have been woken.
@@ -151,8 +155,11 @@ class KernelServer : public Server {
   }
 
   absl::Status ArmBatch(Chain& chain, int batch) {
-    for (int i = 0; i < kGenerationsOfBatch; ++i)
-      EXPERTD_RETURN_IF_ERROR(Arm(chain, options_.park_after));
+    EXPERTD_RETURN_IF_ERROR(chain.batches[batch].Launch(chain.native(), [&] {
+      for (int i = 0; i < kGenerationsOfBatch; ++i)
+        EXPERTD_RETURN_IF_ERROR(Arm(chain, options_.park_after));
+      return absl::OkStatus();
+    }));
     return Device::Check(cudaEventRecord(chain.used_up[batch], chain.native()), "queue an event");
   }
 

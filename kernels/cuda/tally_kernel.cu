@@ -105,6 +105,8 @@ __device__ void TallyOf(const TallyJob& job, const ExpertMap& map) {
 
 __global__ void __launch_bounds__(kTallyThreads)
     expertd_tally_ids(const __grid_constant__ TallyJob job, const __grid_constant__ ExpertMap map) {
+  // A count usually follows, whose doorbell kernel can then keep or wake the engine's kernel.
+  ptx::LetNextKernelStart();
   job.id_type == IdType::kInt64 ? TallyOf<int64_t>(job, map) : TallyOf<int32_t>(job, map);
 }
 
