@@ -14,7 +14,7 @@ if(EXPERTD_CUDA)
     cuda/relay_inline_kernel.cu cuda/relay_persistent_kernel.cu
     cuda/low_latency_persistent_kernel.cu cuda/stage_kernel.cu cuda/tally_kernel.cu
     cuda/low_latency_ring_kernels.cu cuda/low_latency_ring_persistent_kernel.cu
-    cuda/signal_kernels.cu)
+    cuda/server_tables.cu cuda/signal_kernels.cu)
   target_compile_options(expertd_kernels PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-lineinfo>")
   set_target_properties(expertd_kernels PROPERTIES CUDA_RUNTIME_LIBRARY None)

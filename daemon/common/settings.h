@@ -20,7 +20,7 @@ struct Settings : PeerSettings {
   std::vector<uid_t> allowed_uids;
   bool mix_users = false;
   absl::Duration timeout = absl::Seconds(100);
-  absl::Duration park_after = absl::Microseconds(5);
+  absl::Duration park_after = absl::Microseconds(2);
   LogLevel log_level = LogLevel::kInfo;
   LogFormat log_format = LogFormat::kText;
   std::vector<uid_t> admin_uids;

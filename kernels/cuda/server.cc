@@ -11,6 +11,7 @@
 #include "base/clock.h"
 #include "base/futex.h"
 #include "kernels/cuda/capture.h"
+#include "kernels/cuda/server_tables.h"
 #include "kernels/host/commands.h"
 #include "kernels/protocol/doorbell.h"
 
@@ -38,10 +39,11 @@ class KernelServer : public Server {
     const Device::Scope scope(*device_);
     const int chains = kLanes * view_.layout.protocols();
     EXPERTD_ASSIGN_OR_RETURN(control_, CreateStream(device_));
-    EXPERTD_ASSIGN_OR_RETURN(memory_,
-                             Allocate(device_, chains * sizeof(Admissions) + regions.size_bytes()));
-    auto* const kept = At<Admissions>(memory_.get(), 0);
-    regions_ = {At<Region>(memory_.get(), chains * sizeof(Admissions)), regions.size()};
+    void* address = nullptr;
+    EXPERTD_RETURN_IF_ERROR(Device::Check(cudaGetSymbolAddress(&address, ServerTablesSymbol()),
+                                          "find the persistent kernels' tables"));
+    auto* const tables = static_cast<ServerTables*>(address);
+    regions_ = {tables->regions, regions.size()};
     EXPERTD_RETURN_IF_ERROR(CopyNow(regions_.data(), regions.data(), regions.size_bytes()));
     for (int i = 0; i < chains; ++i) {
       Chain& chain = chains_.emplace_back();
@@ -49,7 +51,7 @@ class KernelServer : public Server {
                        .protocol = static_cast<Protocol>(i / kLanes),
                        .regions = regions_.data(),
                        .region_count = regions_.size(),
-                       .kept = kept + i};
+                       .kept = tables->kept + i};
       EXPERTD_RETURN_IF_ERROR(
           Device::Load(PersistentKernelFor(view_.layout, chain.service.protocol)));
       EXPERTD_ASSIGN_OR_RETURN(chain.stream, CreateStream(device_));
@@ -229,8 +231,6 @@ class KernelServer : public Server {
   Board& board_;
   const ServeOptions options_;
   std::shared_ptr<void> control_;
-  /// Each chain's Admissions, and then the region table.
-  Mapping memory_;
   std::span<Region> regions_;
   absl::Mutex mutex_;
   /// Whether empty chains are to stay so.

@@ -188,8 +188,8 @@ class Backend {
     return absl::UnimplementedError("the CPU has no graphs");
   }
 
-  /// Starts the persistent kernels. `regions` is indexed by region and is copied. `board` is the
-  /// host's address of view.board.
+  /// Starts the persistent kernels, which a process can have once at a time. `regions` has up to
+  /// kMaxRegions entries and is copied. `board` is the host's address of view.board.
   virtual absl::StatusOr<std::unique_ptr<Server>> Serve(const View& view, Board& board,
                                                         std::span<const Region> regions,
                                                         const ServeOptions& options) = 0;

@@ -464,8 +464,18 @@ EXPERTD_HD Packet AwaitDecision(Context& c) {
   return {c.block.decision};
 }
 
-/// The order in which a rank returns its entries: those of other nodes, and then those of its own,
-/// which are consecutive in the handle.
+/// Whether a warp of a group on one node is likely to have several spans to return.
+template <class Context>
+EXPERTD_HD bool TakesTurns(const Context& c) {
+  constexpr int kMostTokensOfOneTurn = 32;
+  return !kSpansNodes<Context> && c.command.tokens > kMostTokensOfOneTurn;
+}
+
+/// The order in which a rank returns its entries. The handle has them by owner.
+///
+/// Across nodes, those of other nodes come first. On one node, a rank that TakesTurns() begins with
+/// its own and goes round. So the ranks do not all write to one owner at once, or all wait for the
+/// weights of the same one.
 struct EntryOrder {
   int first_local;
   int remote;
@@ -474,10 +484,14 @@ struct EntryOrder {
   template <class Context>
   EXPERTD_HD static EntryOrder Of(const Context& c) {
     const int most = Min(c.geometry.entries, c.ranks() * c.shape().max_tokens);
-    if (!kSpansNodes<Context>) return {0, 0, most};
     const auto start = [&](int owner, int least) {
       return Min(Max(InHandle<int32_t>(c, HandleLayout::kStarts)[owner], least), most);
     };
+    if (!kSpansNodes<Context>) {
+      if (!TakesTurns(c)) return {0, 0, most};
+      const int own = start(c.rank(), 0);
+      return {own, 0, start(c.ranks(), own)};
+    }
     const int begin = start(c.first_local(), 0);
     const int end = start(c.first_local() + c.view.locals(), begin);
     const int all = start(c.ranks(), end);
@@ -486,7 +500,10 @@ struct EntryOrder {
 
   /// The number of the entry whose turn is `index`, among the remote ones or among the rest.
   EXPERTD_HD int number(int index, bool is_remote) const {
-    if (!is_remote) return first_local + (index - remote);
+    if (!is_remote) {
+      const int number = first_local + (index - remote);
+      return number < all ? number : number - all;
+    }
     return index < first_local ? index : index + (all - remote);
   }
 };
@@ -498,8 +515,8 @@ EXPERTD_HD Turn FirstReturn(Context& c) {
                      c.inbox().sent);
 }
 
-/// Starts a span's rows on their way from memory, for the time that a warp takes to find their
-/// places in a Packing.
+/// Starts a span's rows on their way from memory: for the time that a warp takes to find their
+/// places in a Packing or, on one node, to return the span before.
 template <class Context>
 EXPERTD_HD void PrefetchSpan(Context& c, const Entry<Context>& entry, const Turn& turn) {
   constexpr int kUnitBytes = sizeof(Unit);
@@ -528,6 +545,7 @@ EXPERTD_HD Turn ReturnEntries(Context& c, const Returns& returns, bool remote, T
   while (turn.row < end) {
     const Turn next = turn.Next(c.inbox().sent);
     const auto ahead = Entry<Context>::Load(c, order.number(next.row, remote));
+    if (TakesTurns(c) && next.row < end) PrefetchSpan(c, ahead, next);
     if (!ReturnSpan(c, returns, entry, turn, remote, stray)) {
       turn.row = Turn::kNoRow;
       break;
