@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Decoder:
 
     def __init__(self, case: Case) -> None:
         self.case = case
+        self.before_hook: Step = lambda: None
         self.capacity = max(128, *case.tokens)
         size = deep_ep.Buffer.get_low_latency_rdma_size_hint(
             self.capacity, case.hidden, case.ranks, case.experts
@@ -51,6 +53,7 @@ class Decoder:
             return_recv_hook=hooked,
         )
         if hook is not None:
+            self.before_hook()
             hook()
         return rows, counts, handle
 
@@ -62,6 +65,7 @@ class Decoder:
             y, batch.ids, batch.weights, handle, zero_copy=zero_copy, return_recv_hook=hooked
         )
         if hook is not None:
+            self.before_hook()
             hook()
         return out
 
@@ -113,10 +117,18 @@ def time_calls(decoder: Decoder, batch: Batch) -> dict[str, float]:
     def added_to(work: Step, samples: int) -> float:
         return added_time(lambda: pair(True, work), lambda: (work(), work()), samples)
 
+    def apart() -> float:
+        work = partial(ballast[:1].add_, 0)
+        at_once, decoder.before_hook = decoder.before_hook, work
+        added = added_time(lambda: pair(True), lambda: (work(), work()), samples=21)
+        decoder.before_hook = at_once
+        return added
+
     return {
         **graph_time(lambda: pair(True)).named("hooked"),
+        "hooked_apart": apart(),
         "hooked_cold": added_to(ballast.sum, samples=21),
-        "hooked_late": added_to(come_late, samples=5),
+        "hooked_late": added_to(come_late, samples=9),
         "hooked_eager": eager_time(lambda: pair(True)).p50,
         **graph_time(lambda: pair(False)).named("fused"),
         **graph_time(lambda: decoder.dispatch(batch)).named("fused_dispatch"),

@@ -2,7 +2,8 @@
 
   decode      Buffer's FP8 low-latency dispatch and its BF16 combine, as a pair, in a CUDA graph:
                 hooked        with receive hooks, as vLLM and SGLang call them
-                hooked_cold   what that pair adds to kernels that flush L2 around each call
+                hooked_apart  what that pair adds to a tiny kernel between each call and its hook
+                hooked_cold   what it adds to kernels that flush L2 around each call
                 hooked_late   what it adds when rank 0 comes half a millisecond late to each call
                 hooked_eager  that pair with no graph, where the host sets the pace
                 fused         without hooks; fused_dispatch is the dispatch alone

@@ -15,6 +15,7 @@ class Row(NamedTuple):
 
 
 HOOKED = Row("Decode with receive hooks", cases.DECODE, "hooked")
+APART = Row("Decode with hooks, a kernel before each hook", cases.DECODE, "hooked_apart")
 COLD = Row("Decode with hooks, cold cache", cases.DECODE, "hooked_cold")
 LATE = Row("Decode with hooks, one rank late", cases.DECODE, "hooked_late")
 EAGER = Row("Decode with hooks, no graph", cases.DECODE, "hooked_eager")
@@ -37,6 +38,7 @@ HEADLINE = (
 )
 DECODE = (
     HOOKED,
+    APART,
     COLD,
     LATE,
     Row("Decode with hooks and `enable_shrink`", cases.DECODE_SHRINK, "hooked"),
@@ -57,7 +59,7 @@ CALLS = (
     Row("Layout and dispatch, as vLLM calls them", cases.CALLS, "dispatch_vllm"),
     Row("Layout and dispatch, as SGLang calls them", cases.CALLS, "dispatch_sglang"),
 )
-DAEMON = tuple(row._replace(case=cases.DECODE_DAEMON) for row in (HOOKED, COLD, LATE, FUSED))
+DAEMON = tuple(row._replace(case=cases.DECODE_DAEMON) for row in (HOOKED, APART, COLD, LATE))
 DAEMON_PREFILL = tuple(
     row._replace(case=cases.PREFILL_DAEMON) for row in (PREFILL_DISPATCH, PREFILL_COMBINE)
 )

@@ -5,11 +5,18 @@
 #include "absl/strings/str_format.h"
 #include "client/staging.h"
 #include "kernels/abi/check.h"
+#include "kernels/abi/ringing.h"
 #include "kernels/host/commands.h"
 #include "kernels/host/failures.h"
 #include "kernels/host/overlaps.h"
 
 namespace expertd::client {
+
+Command EngineRoute::Plan::Referenced() const {
+  Command referenced = command;
+  std::ranges::copy(references, referenced.buffers);
+  return referenced;
+}
 
 EngineRoute::EngineRoute(const GroupMemory& memory, Backend& backend, Session& session,
                          const RegionMap& registered, expertd_entry entry)
@@ -41,7 +48,7 @@ absl::Status EngineRoute::Submit(Command command, const expertd_launch& launch) 
 }
 
 void EngineRoute::AwaitStarted(const Command& command, const expertd_launch& launch) {
-  if (command.phase != Phase::kReceive || !has_started(command.lane)) return;
+  if (command.phase != Phase::kReceive || !lanes_[command.lane].has_started) return;
   // The doorbell kernel will see the same abort as the host, and ends once the engine has stopped.
   Submit(command, launch).IgnoreError();
 }
@@ -115,31 +122,30 @@ absl::Status EngineRoute::Send(Plan& plan, const expertd_launch& launch) {
   } else {
     EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view_, plan.command));
   }
-  Command referenced = plan.command;
-  std::ranges::copy(plan.references, referenced.buffers);
+  const Command referenced = plan.Referenced();
   const uint64_t ticket = plan.use ? plan.use->ticket : 0;
-  Lane& lane = lanes_[referenced.lane];
   if (by_doorbell_) {
     Ringing ringing = RingingOf(view_, referenced, plan.command);
     ringing.ticket = ticket;
     NoteRinging(board_, ringing);
     EXPERTD_RETURN_IF_ERROR(backend_.Ring(view_, ringing, launch.stream));
-    if (referenced.starts != 0) lane.started = ringing;
   } else {
     EXPERTD_RETURN_IF_ERROR(session_.Launch(referenced, launch.sms));
     if (ticket != 0) StoreRelaxed(board_.ended[referenced.lane], ticket);
   }
+  Lane& lane = lanes_[referenced.lane];
   if (ticket != 0) lane.ticket = ticket;
-  if (HasShape(referenced.op) && referenced.starts == 0) lane.started.reset();
+  if (HasShape(referenced.op)) lane.has_started = referenced.starts != 0;
   return absl::OkStatus();
 }
 
-absl::Status EngineRoute::Fuse(int lane, GraphNode node) {
-  Ringing whole = lanes_[lane].started.value();
-  whole.command.starts = 0;
-  EXPERTD_RETURN_IF_ERROR(backend_.RingInstead(view_, whole, node));
-  lanes_[lane].started.reset();
-  return absl::OkStatus();
+absl::StatusOr<bool> EngineRoute::Fuse(const Command& whole, GraphNode node) {
+  Plan plan{whole};
+  if (!Resolve(plan, node.stream).ok() || plan.unseen.any()) return false;
+  EXPERTD_RETURN_IF_ERROR(
+      backend_.RingInstead(view_, RingingOf(view_, plan.Referenced(), whole), node));
+  lanes_[whole.lane].has_started = false;
+  return true;
 }
 
 absl::StatusOr<const EngineRoute::Room*> EngineRoute::RoomOf(Lane& lane, uint64_t bytes) {
@@ -160,7 +166,7 @@ absl::StatusOr<const EngineRoute::Room*> EngineRoute::RoomOf(Lane& lane, uint64_
 }
 
 absl::Status EngineRoute::AcrossReset(absl::FunctionRef<absl::Status()> reset) {
-  for (Lane& lane : lanes_) lane.started.reset();
+  for (Lane& lane : lanes_) lane.has_started = false;
   return shared_.AcrossReset(reset);
 }
 

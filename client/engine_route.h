@@ -8,7 +8,6 @@
 #include "client/regions.h"
 #include "client/session.h"
 #include "client/shared_allocations.h"
-#include "kernels/abi/ringing.h"
 
 namespace expertd::client {
 
@@ -25,9 +24,9 @@ class EngineRoute {
   absl::Status Reserve(uint64_t staging_bytes);
   /// Takes a checked command whose buffers are addresses.
   absl::Status Submit(Command command, const expertd_launch& launch);
-  bool has_started(int lane) const { return lanes_[lane].started.has_value(); }
-  /// Makes `node`, the doorbell kernel of the command that has started, wait for all of it.
-  absl::Status Fuse(int lane, GraphNode node);
+  /// Makes `node`, the doorbell kernel of a send half, ring for the `whole` call. Returns false if
+  /// that would need staging.
+  absl::StatusOr<bool> Fuse(const Command& whole, GraphNode node);
   /// For a command that the host refuses because the rank is not served. If it is the receive half
   /// of a command that has started, this still holds the stream until the engine writes no more.
   void AwaitStarted(const Command& command, const expertd_launch& launch);
@@ -43,8 +42,8 @@ class EngineRoute {
   struct Lane {
     /// The last Ringing::ticket.
     uint64_t ticket = 0;
-    /// Its last operation, if that `starts`.
-    std::optional<Ringing> started;
+    /// Whether its last operation `starts`.
+    bool has_started = false;
     /// Staging areas. The last is in use, and the others stay since graphs and queued calls may
     /// refer to them.
     std::vector<Room> rooms;
@@ -58,6 +57,9 @@ class EngineRoute {
     BufferSet unseen;
     /// Present once a buffer lies outside the heap and the registered ones.
     std::optional<SharedAllocations::Use> use;
+
+    /// The command as the engine gets it.
+    Command Referenced() const;
   };
 
   absl::Status Resolve(Plan& plan, Stream stream);

@@ -20,7 +20,7 @@ class Fusion {
     GraphNode node;
   };
 
-  /// Notes a send half that has just been queued as one kernel.
+  /// Notes a send half that has just been queued.
   void Offer(Backend& backend, const Command& send, Stream stream);
   /// Every command of the lane must pass here before it is queued. Gives the fused call that is to
   /// stand for it, if it is the receive half that directly follows the offered send half.

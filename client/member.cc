@@ -184,13 +184,13 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch,
     EXPERTD_RETURN_IF_ERROR(backend_->Gate(view, command, signals, launch.stream));
   }
   Fusion& fusion = fusions_[command.lane];
-  if (const auto fused = fusion.Take(*backend_, view, command, launch.stream)) {
-    return Fuse(fused->whole, launch, fused->node);
+  if (const auto offer = fusion.Take(*backend_, view, command, launch.stream)) {
+    if (!route_) return backend_->RunInstead(view, offer->whole, SmsOf(launch), offer->node);
+    EXPERTD_ASSIGN_OR_RETURN(const bool fused, route_->Fuse(offer->whole, offer->node));
+    if (fused) return absl::OkStatus();
   }
   EXPERTD_RETURN_IF_ERROR(Queue(command, launch));
-  if (launch.phase == EXPERTD_PHASE_START && (!route_ || route_->has_started(command.lane))) {
-    fusion.Offer(*backend_, command, launch.stream);
-  }
+  if (command.phase == Phase::kSend) fusion.Offer(*backend_, command, launch.stream);
   return absl::OkStatus();
 }
 
@@ -198,11 +198,6 @@ absl::Status Member::Queue(Command command, const expertd_launch& launch) {
   if (route_) return route_->Submit(command, launch);
   EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view(), command));
   return backend_->Run(view(), command, SmsOf(launch), launch.stream);
-}
-
-absl::Status Member::Fuse(const Command& whole, const expertd_launch& launch, GraphNode node) {
-  return route_ ? route_->Fuse(whole.lane, node)
-                : backend_->RunInstead(view(), whole, SmsOf(launch), node);
 }
 
 absl::StatusOr<RowSignals> Member::SignalsOf(const expertd_combine_args& args) const {

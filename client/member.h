@@ -73,8 +73,6 @@ class Member {
 
   /// The rest of Submit(), for a command that has passed its checks.
   absl::Status Queue(Command command, const expertd_launch& launch);
-  /// Makes `node`, which is the send half of `whole`, run all of it.
-  absl::Status Fuse(const Command& whole, const expertd_launch& launch, GraphNode node);
   /// Fails once the board says that this rank can run nothing more.
   absl::Status CheckServed() const;
   /// Maps the windows that the node has gained, as far as this worker needs them.

@@ -13,7 +13,8 @@ RegionMap::RegionMap(const View& view)
     : view_(view),
       heap_{StartOf(view.heap()), StartOf(view.heap()) + view.layout.heap_bytes, kHeapRegion},
       counts_{StartOf(view.board) + offsetof(Board, counts),
-              StartOf(view.board) + offsetof(Board, counts) + sizeof(Board::counts), kCountsRegion} {}
+              StartOf(view.board) + offsetof(Board, counts) + sizeof(Board::counts),
+              kCountsRegion} {}
 
 absl::Status RegionMap::CheckNew(const void* buffer, uint64_t bytes) const {
   const uint64_t begin = StartOf(buffer);

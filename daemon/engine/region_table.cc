@@ -26,7 +26,8 @@ absl::StatusOr<uint32_t> RegionTable::NextRegistered(uint32_t wanted) {
 absl::Status RegionTable::CheckFreeToShare(uint32_t region) const {
   if (region < kFirstSharedRegion || region >= kEndOfSharedRegions) {
     return absl::InvalidArgumentError(absl::StrFormat("`region` is %d, but must be from %d to %d",
-                                                      region, kFirstSharedRegion, kEndOfSharedRegions - 1));
+                                                      region, kFirstSharedRegion,
+                                                      kEndOfSharedRegions - 1));
   }
   if (!taken_[region]) return absl::OkStatus();
   return absl::AlreadyExistsError(absl::StrFormat("region %d has not been closed", region));

@@ -27,11 +27,12 @@ std::optional<GraphNode> LastCaptured(const Device& device, Stream stream) {
 
 absl::Status ReplaceKernel(GraphNode node, const Kernel& kernel, int blocks,
                            std::initializer_list<const void*> arguments) {
-  const cudaKernelNodeParams parameters{.func = const_cast<void*>(kernel.function),
-                                        .gridDim = dim3(blocks),
-                                        .blockDim = dim3(kernel.threads),
-                                        .sharedMemBytes = static_cast<unsigned>(kernel.shared_bytes),
-                                        .kernelParams = const_cast<void**>(arguments.begin())};
+  const cudaKernelNodeParams parameters{
+      .func = const_cast<void*>(kernel.function),
+      .gridDim = dim3(blocks),
+      .blockDim = dim3(kernel.threads),
+      .sharedMemBytes = static_cast<unsigned>(kernel.shared_bytes),
+      .kernelParams = const_cast<void**>(arguments.begin())};
   return Device::Check(
       cudaGraphKernelNodeSetParams(static_cast<cudaGraphNode_t>(node.node), &parameters),
       "change a captured kernel");

@@ -147,10 +147,10 @@ class KernelServer : public Server {
     ++chain.service.generation;
     service.park_after_ns = absl::ToInt64Nanoseconds(park_after);
     const auto wake = reinterpret_cast<CUdeviceptr>(&doorbell(chain).wake);
-    EXPERTD_RETURN_IF_ERROR(
-        device_->Check(device_->driver().cuStreamWaitValue64(
-                           chain.native(), wake, WakeOf(service.generation), CU_STREAM_WAIT_VALUE_GEQ),
-                       "queue a stream wait"));
+    EXPERTD_RETURN_IF_ERROR(device_->Check(
+        device_->driver().cuStreamWaitValue64(chain.native(), wake, WakeOf(service.generation),
+                                              CU_STREAM_WAIT_VALUE_GEQ),
+        "queue a stream wait"));
     if (options_.launch) return options_.launch(view_, service, options_.sms, chain.native());
     return Device::Launch(PersistentKernelFor(view_.layout, service.protocol), options_.sms,
                           chain.native(), false, {&view_, &service});

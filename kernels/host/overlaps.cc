@@ -92,7 +92,8 @@ absl::Status SettleOverlaps(const View& view, Command& command) {
 std::optional<Command> WholeOf(const View& view, Command half) {
   half.phase = Phase::kBoth;
   const Geometry geometry = GeometryIfAny(view, half);
-  if (!geometry.low_latency || FindInPlace(view, half, geometry).value_or(true)) return std::nullopt;
+  if (!geometry.low_latency || FindInPlace(view, half, geometry).value_or(true))
+    return std::nullopt;
   return half;
 }
 

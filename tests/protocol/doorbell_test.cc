@@ -51,6 +51,25 @@ TEST(Doorbell, AResidentKernelMakesWayForTheOtherProtocol) {
   EXPECT_TRUE(Eventually([&] { return GenerationOf(LoadRelaxed(bell)) == generation + 1; }));
 }
 
+TEST(Doorbell, AKnockWakesOneGenerationWhichParksAgainIfNoRingFollows) {
+  LocalGroup group({.ranks = 1});
+  const LocalRank::Serving serving(group[0], absl::ZeroDuration());
+  Doorbell& doorbell = group[0].doorbell();
+  const auto awaits_knock = [&] {
+    return LoadRelaxed(doorbell.wake) + 1 == WakeOf(GenerationOf(LoadRelaxed(doorbell.bell)));
+  };
+  group[0].Run({Op::kBarrier});
+  ASSERT_TRUE(Eventually(awaits_knock));
+  const int before = serving.generations();
+  StoreRelaxed(doorbell.knocked, 1);
+  OrRelaxed(doorbell.wake, 1);
+  ASSERT_TRUE(Eventually([&] { return serving.generations() > before && awaits_knock(); }));
+  EXPECT_EQ(serving.generations(), before + 1);
+  group[0].Run({Op::kBarrier});
+  EXPECT_EQ(group[0].TakeError(), "");
+  EXPECT_EQ(LoadRelaxed(doorbell.knocked), 0);
+}
+
 TEST(Doorbell, ARefusedCommandHasNoResult) {
   LocalGroup group({.ranks = 1});
   const LocalRank::Serving serving(group[0], absl::Hours(1));

@@ -12,8 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SUITE = runpy.run_path(str(ROOT / "benchmarks" / "case.py"))["SUITE"]
-TIMES = """hooked hooked_cold hooked_late hooked_eager fused plain expanded dispatch combine
-layout_vllm layout_sglang dispatch_vllm dispatch_sglang"""
+TIMES = """hooked hooked_apart hooked_cold hooked_late hooked_eager fused plain expanded dispatch
+combine layout_vllm layout_sglang dispatch_vllm dispatch_sglang"""
 PAGES = ("README.md", "docs/using/performance.md", "docs/using/deep_ep_ratio.svg")
 
 

@@ -153,7 +153,8 @@ typedef enum expertd_sum {
 typedef enum expertd_phase {
   EXPERTD_PHASE_BOTH = 0,
   /** Publishes this rank's rows and waits for nobody. `x` is free once it has run. The lane's next
-   * operation must be the receive half, with the same arguments.
+   * operation must be the receive half, with the same arguments. If a graph captures the halves of
+   * a low-latency call on one stream with nothing in between, it gets one kernel for both.
    *
    * On one node under EXPERTD_POLICY_FAIL, a token-layout dispatch needs no `max_tokens` for this
    * if its own batch fits a slot. Its send half may have a `capacity` of 0 and no outputs, and its
