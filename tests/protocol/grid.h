@@ -70,7 +70,7 @@ class GridTeam : public cpu::Team {
  public:
   /// Doorbell kernels knock, as on a GPU.
   static constexpr bool kStartsEarly = true;
-  static void AwaitTurn() { Pause(0); }
+  static void AwaitTurn() { cpu::Team::Pause(0); }
 
   GridTeam(const GridShape& shape, int block, int thread, BlockMemory& memory, const View& view,
            Traffic& traffic)
