@@ -7,13 +7,13 @@ find_path(dlpack dlpack/dlpack.h PATH_SUFFIXES tvm_ffi/include HINTS ${Python_SI
   REQUIRED NO_CACHE NO_CMAKE_SYSTEM_PATH)
 
 add_library(expertd_binding MODULE
-  call.cc combine.cc dispatch.cc errors.cc handle.cc member.cc module.cc package.cc payload.cc
-  sizes.cc tally.cc tensors.cc waits.cc)
+  allocation.cc call.cc combine.cc dispatch.cc errors.cc handle.cc member.cc module.cc package.cc
+  payload.cc sizes.cc tally.cc tensors.cc waits.cc)
 target_compile_definitions(expertd_binding PRIVATE Py_LIMITED_API=0x030A0000)
 target_include_directories(expertd_binding PRIVATE
   ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/client/include)
 target_include_directories(expertd_binding SYSTEM PRIVATE ${dlpack})
-target_link_libraries(expertd_binding PRIVATE Python::Module Threads::Threads)
+target_link_libraries(expertd_binding PRIVATE Python::Module Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(expertd_binding PRIVATE LINKER:--strip-all)
 set_target_properties(expertd_binding PROPERTIES
   PREFIX ""

@@ -76,9 +76,9 @@ Tensor Call::WithoutGradients(const Tensor& tensor) const {
   return tensor;
 }
 
-Output Call::NewMissing() const {
-  if (member.info.policy != EXPERTD_POLICY_MASK) return {};
-  return device.Allocate(Type::kInt32, {member.info.ranks});
+void Call::AddMissing(Allocation& allocation, Output& missing) const {
+  if (member.info.policy != EXPERTD_POLICY_MASK) return;
+  allocation.Add(missing, Type::kInt32, {member.info.ranks});
 }
 
 void Call::RecordUse(const Object& tensor) const {

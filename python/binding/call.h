@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "python/binding/allocation.h"
 #include "python/binding/member.h"
 
 namespace expertd::binding {
@@ -15,8 +16,8 @@ class Call {
 
   /// Refuses a tensor whose gradients the operation would drop, and otherwise returns it.
   Tensor WithoutGradients(const Tensor& tensor) const;
-  /// The output `missing`, which only a group that masks has.
-  Output NewMissing() const;
+  /// Adds the output `missing`, which only a group that masks has.
+  void AddMissing(Allocation& allocation, Output& missing) const;
   void AwaitTorch(bool prepared = false) const {
     device.AwaitTorch(stream, launch.stream, prepared);
   }

@@ -47,11 +47,10 @@ Object ReadBiases(const Call& call, Arg given, expertd_combine_args& args) {
   return biases;
 }
 
-/// Returns the tensor for their sums, if `row_weights` are given.
-Output ReadRowWeights(const Call& call, Arg given, const HandleForm& form,
-                      expertd_combine_args& args) {
+void ReadRowWeights(const Call& call, Arg given, const HandleForm& form,
+                    expertd_combine_args& args) {
   const Tensor weights = call.WithoutGradients(call.device.Read("row_weights", given));
-  if (weights.absent()) return {};
+  if (weights.absent()) return;
   if (form.layout == EXPERTD_LAYOUT_EXPERT) weights.Refuse("None in the expert layout");
   const int64_t rows = std::max<int64_t>(RowsOf(weights, form), args.capacity);
   if (form.layout == EXPERTD_LAYOUT_TOKEN) {
@@ -59,10 +58,7 @@ Output ReadRowWeights(const Call& call, Arg given, const HandleForm& form,
   } else {
     call.device.Require(weights, Type::kFloat32, {rows});
   }
-  Output sums = call.device.Allocate(Type::kFloat32, {form.tokens, form.topk});
   args.x_weights = reinterpret_cast<const float*>(weights.data);
-  args.out_weights = sums.as<float>();
-  return sums;
 }
 
 /// Takes None or an expertd.Signals.
@@ -127,14 +123,17 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
   args.weights = reinterpret_cast<const float*>(call.WithoutGradients(factors).data);
   args.out = call.WithoutGradients(given_out).data;
   const Object biases = ReadBiases(call, biases_given, args);
-  const Output sums = ReadRowWeights(call, row_weights, form, args);
+  ReadRowWeights(call, row_weights, form, args);
   if (tokens != form.tokens || topk != form.topk) return ToPython(call.launch.lane);
 
-  const Output out = given_out.absent()
-                         ? device.Allocate(Type::kBfloat16, {tokens, args.shape.hidden})
-                         : Output{Object::Share(out_given), given_out.data};
-  const Output missing = call.NewMissing();
+  Allocation allocation(device);
+  Output out{Object::Share(out_given), given_out.data}, sums, missing;
+  if (given_out.absent()) allocation.Add(out, Type::kBfloat16, {tokens, args.shape.hidden});
+  if (row_weights != Py_None) allocation.Add(sums, Type::kFloat32, {tokens, topk});
+  call.AddMissing(allocation, missing);
+  allocation.Make();
   args.out = out.data;
+  args.out_weights = sums.as<float>();
   args.missing = missing.as<int32_t>();
   call.AwaitTorch(handle.copied);
   Object receive;

@@ -51,13 +51,15 @@ bool AlwaysFits(const Member& member, const expertd_dispatch_args& args, int64_t
 Object DispatchWithin(const Request& request, int64_t capacity, const Tensor& out) {
   auto& [call, payload, args, tally, has_weights] = request;
   // The library would fill the rows that align the columns, and the caller would never see those.
-  if (Delivery::RoomFor(payload, capacity) != capacity &&
-      !AlwaysFits(call.member, args, capacity)) {
+  const int64_t room = Delivery::RoomFor(payload, capacity);
+  if (room != capacity && !AlwaysFits(call.member, args, capacity)) {
     Refuse("capacity", ToPython(capacity).get(),
            "a multiple of 4 for the scale layout aligned_column");
   }
-  const Delivery delivery(call, payload, capacity, out, true, has_weights, args);
-  NewHandle handle(call, args, SizesOf(call.member, args), delivery.room, tally.spare_bytes());
+  args.capacity = Narrow(room);
+  Allocation allocation(call.device);
+  NewHandle handle(allocation, call, args, SizesOf(call.member, args), room, tally.spare_bytes());
+  const Delivery delivery(allocation, call, payload, capacity, out, true, has_weights, args);
   handle.form.capacity = Narrow(capacity);
   handle.GiveTo(args);
   Object result = delivery.ToResult({}, handle.ToHandle());
@@ -82,8 +84,10 @@ Object DispatchExactly(const Request& request) {
   // The first handle has room for what is likely to come, in sizes that recur.
   const int64_t likely = int64_t{std::min(call.member.info.ranks, args.shape.topk)} * args.tokens;
   const uint64_t room = std::bit_ceil<uint64_t>(std::max(likely, call.member.last_received) + 1);
-  const NewHandle first(call, args, sizes, by_token ? Narrow(static_cast<int64_t>(room)) : 0,
-                        request.tally.spare_bytes());
+  Allocation before(call.device);
+  NewHandle first(before, call, args, sizes, by_token ? Narrow(static_cast<int64_t>(room)) : 0,
+                  request.tally.spare_bytes());
+  before.Make();
   args.handle = args.alignment == 0 ? first.memory.data : nullptr;
   call.AwaitTorch();
   request.tally.Run(first, args);
@@ -99,10 +103,12 @@ Object DispatchExactly(const Request& request) {
   std::optional<Delivery> delivery;
   std::optional<NewHandle> handle;
   exact.End(args, [&] {
-    delivery.emplace(call, request.payload, exact.counts.rows, Tensor{"out", Py_None}, true,
+    const int64_t rows = Delivery::RoomFor(request.payload, exact.counts.rows);
+    const bool fits = rows <= first.form.room;
+    Allocation after(call.device);
+    fits ? handle.emplace(first) : handle.emplace(after, call, args, sizes, rows);
+    delivery.emplace(after, call, request.payload, exact.counts.rows, Tensor{"out", Py_None}, true,
                      request.has_weights, args);
-    const bool fits = delivery->room <= first.form.room;
-    handle = fits ? first : NewHandle(call, args, sizes, delivery->room);
     if (!fits) call.RecordUse(first.memory.tensor);
     handle->form.capacity = Narrow(delivery->capacity);
     call.member.last_received = handle->form.received = exact.counts.tokens;
@@ -122,12 +128,14 @@ Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tok
   const Payload payload(call, x, scales, cast, scale_layout, args);
   if (payload.aligns_columns()) Refuse("scale_layout", scale_layout, "another in this layout");
   const expertd_sizes sizes = SizesOf(member, args);
-  const Output rows = payload.NewRows(sizes, EXPERTD_LAYOUT_EXPERT);
-  const Output row_scales = payload.NewScales(sizes);
-  const Output missing = call.NewMissing();
-  const NewHandle handle(call, args, sizes, sizes.rows);
-  const Object counts =
-      handle.memory.Part(handle.tables.expert_counts / kWord, {sizes.local_experts});
+  Allocation allocation(call.device);
+  Output rows, row_scales, missing, counts;
+  payload.AddRows(allocation, rows, sizes, EXPERTD_LAYOUT_EXPERT);
+  payload.AddScales(allocation, row_scales, sizes);
+  call.AddMissing(allocation, missing);
+  NewHandle handle(allocation, call, args, sizes, sizes.rows);
+  allocation.AddPart(counts, handle.tables.expert_counts, Type::kInt32, {sizes.local_experts});
+  allocation.Make();
   handle.GiveTo(args);
   args.out = rows.data;
   args.out_scales = row_scales.data;
@@ -141,7 +149,8 @@ Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tok
   } else {
     call.Run(expertd_dispatch, args);
   }
-  const Object fields = Tuple(rows.tensor, row_scales.tensor, counts, handle.ToHandle(), receive);
+  const Object fields =
+      Tuple(rows.tensor, row_scales.tensor, counts.tensor, handle.ToHandle(), receive);
   return NewResult(Package::Get().expert_rows, fields, missing.tensor);
 }
 
@@ -201,8 +210,9 @@ Object Redispatch(Member& member, Arg layout, Arg x, Arg handle_given, Arg weigh
   const Tensor factors =
       call.device.ReadOptional("weights", weights, Type::kFloat32, {form.tokens, form.topk});
   args.weights = reinterpret_cast<const float*>(call.WithoutGradients(factors).data);
-  const Delivery delivery(call, payload, form.capacity, {"out", Py_None}, id_type != Py_None,
-                          !factors.absent(), args);
+  Allocation allocation(call.device);
+  const Delivery delivery(allocation, call, payload, form.capacity, {"out", Py_None},
+                          id_type != Py_None, !factors.absent(), args);
   Object result = delivery.ToResult({}, Object::Share(handle_given));
   call.AwaitTorch(handle.copied);
   call.Run(expertd_dispatch, args);

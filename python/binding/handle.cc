@@ -12,9 +12,30 @@ using Fields = std::array<int32_t, sizeof(HandleForm) / sizeof(int32_t)>;
 /// The library rounds the size of its part up to this.
 constexpr int64_t kHandleAlignment = 16;
 
+/// The form of the latest dispatch. The next handle that a call gets is mostly that dispatch's, and
+/// in decode every layer has the same form. The GIL guards it.
+struct Latest {
+  Fields fields{};
+  Object tuple;
+  /// Of the library's part of the memory, or 0 until a call has needed it.
+  int64_t bytes = 0;
+};
+
+/// It is never destroyed, since the interpreter ends before this library's statics do.
+Latest& latest = *new Latest;
+
+int64_t LibrarysBytes(const HandleForm& form) {
+  const bool is_latest = std::bit_cast<Fields>(form) == latest.fields;
+  if (is_latest && latest.bytes != 0) return latest.bytes;
+  const auto bytes = static_cast<int64_t>(form.Sizes(form.ranks).handle_bytes);
+  if (is_latest) latest.bytes = bytes;
+  return bytes;
+}
+
 }  // namespace
 
 HandleForm HandleForm::FromPython(Arg form) {
+  if (latest.tuple && form == latest.tuple.get()) return std::bit_cast<HandleForm>(latest.fields);
   Fields fields{};
   if (!PyTuple_Check(form) || PyTuple_Size(form) != std::ssize(fields)) {
     Refuse("handle", "damaged", "as a dispatch has returned it");
@@ -29,7 +50,8 @@ Object HandleForm::ToHandle(const Object& memory) const {
   const Object& type = alignment == 0 ? Package::Get().handle : Package::Get().packed_handle;
   Object handle = Object::Own(PyType_GenericAlloc(type.as_type(), 0));
   const auto fields = std::bit_cast<Fields>(*this);
-  Set<"_form">(handle, ToPython(std::span(fields.data(), fields.size())));
+  if (fields != latest.fields) latest = {fields, ToPython(std::span(fields.data(), fields.size()))};
+  Set<"_form">(handle, latest.tuple);
   Set<"memory">(handle, memory);
   return handle;
 }
@@ -74,7 +96,7 @@ Handle Handle::Read(const Call& call, Arg given) {
   }
   Handle handle{HandleForm::FromPython(Get<"_form">(given).get()), Get<"memory">(given)};
   const Tensor memory = call.device.Read("handle", handle.memory.get());
-  const auto bytes = static_cast<int64_t>(handle.form.Sizes(handle.form.ranks).handle_bytes);
+  const int64_t bytes = LibrarysBytes(handle.form);
   if (!memory.here || memory.type != Type::kInt32 || !memory.contiguous ||
       memory.elements * kWord < bytes || handle.form.capacity > handle.form.room) {
     memory.Refuse(call.device.On("as a dispatch has returned it,"));

@@ -213,6 +213,7 @@ PyMODINIT_FUNC PyInit__binding() {
   return ForPython(nullptr, [] {
     Package::Import();
     ImportTorch();
+    Allocation::Import();
     return Object::Own(PyModule_Create(&definition));
   });
 }

@@ -124,6 +124,10 @@ Object Get(const Object& object) {
   return Get<kName>(object.get());
 }
 
+inline Object Get(const Object& object, const char* name) {
+  return Object::Own(PyObject_GetAttrString(object.get(), name));
+}
+
 template <Name kName>
 void Set(const Object& object, const Object& value) {
   if (PyObject_SetAttr(object.get(), Interned<kName>(), value.get()) != 0) throw Raised();

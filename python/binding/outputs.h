@@ -19,9 +19,9 @@ inline expertd_sizes SizesOf(const Member& member, const expertd_dispatch_args& 
 
 /// The handle that a dispatch is about to fill.
 struct NewHandle {
-  /// The memory has `spare` bytes more, at an address that suits any ids.
-  NewHandle(const Call& call, const expertd_dispatch_args& args, const expertd_sizes& sizes,
-            int64_t room, int64_t spare = 0)
+  /// Adds the memory to `allocation`. It has `spare` bytes more, at an address that suits any ids.
+  NewHandle(Allocation& allocation, const Call& call, const expertd_dispatch_args& args,
+            const expertd_sizes& sizes, int64_t room, int64_t spare = 0)
       : form{.layout = args.shape.layout,
              .hidden = args.shape.hidden,
              .experts = args.shape.experts,
@@ -35,8 +35,9 @@ struct NewHandle {
              .alignment = args.alignment,
              .received = -1},
         tables(form.TablesFor(sizes)),
-        spare_at(spare == 0 ? tables.bytes : RoundUp(tables.bytes, sizeof(int64_t))),
-        memory(call.device.Allocate(Type::kInt32, {(spare_at + spare) / kWord})) {}
+        spare_at(spare == 0 ? tables.bytes : RoundUp(tables.bytes, sizeof(int64_t))) {
+    allocation.Add(memory, Type::kInt32, {(spare_at + spare) / kWord});
+  }
 
   void GiveTo(expertd_dispatch_args& args) const {
     const auto table = [this](int64_t at) { return reinterpret_cast<int32_t*>(memory.data + at); };
@@ -57,26 +58,30 @@ struct NewHandle {
 
 /// The outputs of a dispatch in the token layout or the expanded one.
 struct Delivery {
-  /// Allocates for `capacity` rows, and enters the outputs in `args`. `out` may be absent.
-  Delivery(const Call& call, const Payload& payload, int64_t capacity, const Tensor& out,
-           bool has_ids, bool has_weights, expertd_dispatch_args& args)
+  /// Adds outputs of `capacity` rows to `allocation`, makes that, and enters them in `args`. `out`
+  /// may be absent.
+  Delivery(Allocation& allocation, const Call& call, const Payload& payload, int64_t capacity,
+           const Tensor& out, bool has_ids, bool has_weights, expertd_dispatch_args& args)
       : by_token(args.shape.layout == EXPERTD_LAYOUT_TOKEN),
         capacity(capacity),
         room(RoomFor(payload, capacity)) {
     args.capacity = Narrow(room);
     const expertd_sizes sizes = SizesOf(call.member, args);
     const int64_t topk = args.shape.topk;
-    x = out.absent() ? payload.NewRows(sizes, args.shape.layout) : payload.GivenRows(out, sizes);
-    scales = payload.NewScales(sizes);
+    if (out.absent()) {
+      payload.AddRows(allocation, x, sizes, args.shape.layout);
+    } else {
+      x = payload.GivenRows(out, sizes);
+    }
+    payload.AddScales(allocation, scales, sizes);
     if (has_ids && by_token) {
       const Type type = args.id_type == EXPERTD_IDS_INT64 ? Type::kInt64 : Type::kInt32;
-      ids = call.device.Allocate(type, {room, topk});
+      allocation.Add(ids, type, {room, topk});
     }
-    if (has_weights) {
-      weights = by_token ? call.device.Allocate(Type::kFloat32, {room, topk})
-                         : call.device.Allocate(Type::kFloat32, {room});
-    }
-    missing = call.NewMissing();
+    if (has_weights && by_token) allocation.Add(weights, Type::kFloat32, {room, topk});
+    if (has_weights && !by_token) allocation.Add(weights, Type::kFloat32, {room});
+    call.AddMissing(allocation, missing);
+    allocation.Make();
     args.out = x.data;
     args.out_scales = scales.data;
     args.out_ids = ids.data;

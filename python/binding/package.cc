@@ -7,8 +7,7 @@ namespace {
 const Package* package = nullptr;
 
 Object From(const char* module, const char* name) {
-  return Object::Own(
-      PyObject_GetAttrString(Object::Own(PyImport_ImportModule(module)).get(), name));
+  return Get(Object::Own(PyImport_ImportModule(module)), name);
 }
 
 }  // namespace

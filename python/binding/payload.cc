@@ -85,10 +85,11 @@ void Payload::ReadOpaque(const Tensor& x, const Tensor& scales, expertd_dispatch
   args.tag = ReadCount("tag", Package::Get().tag_of(row_dtype_, scale_dtype_).get());
 }
 
-Output Payload::NewRows(const expertd_sizes& sizes, expertd_layout layout) const {
+void Payload::AddRows(Allocation& allocation, Output& rows, const expertd_sizes& sizes,
+                      expertd_layout layout) const {
   const int64_t width = sizes.row_bytes / row_item_bytes_;
-  if (layout != EXPERTD_LAYOUT_EXPERT) return device_.Allocate(row_dtype_, {sizes.rows, width});
-  return device_.Allocate(row_dtype_, {sizes.local_experts, sizes.rows, width});
+  if (layout != EXPERTD_LAYOUT_EXPERT) return allocation.Add(rows, row_dtype_, {sizes.rows, width});
+  allocation.Add(rows, row_dtype_, {sizes.local_experts, sizes.rows, width});
 }
 
 Output Payload::GivenRows(const Tensor& out, const expertd_sizes& sizes) const {
@@ -103,10 +104,11 @@ Output Payload::GivenRows(const Tensor& out, const expertd_sizes& sizes) const {
 
 // The library describes words. Scales of single bytes keep their type where a word's bytes are
 // neighbours in the tensor's last dimension, and otherwise come as int32.
-Output Payload::NewScales(const expertd_sizes& sizes) const {
+void Payload::AddScales(Allocation& allocation, Output& scales, const expertd_sizes& sizes) const {
   size_t dims = sizes.scale_dims;
-  if (dims == 0) return {};
+  if (dims == 0) return;
   std::array<int64_t, std::size(expertd_sizes{}.scale_shape) + 1> shape{};
+  static_assert(shape.size() <= Allocation::kMostDims);
   auto strides = shape;
   std::ranges::copy(sizes.scale_shape, shape.begin());
   std::ranges::copy(sizes.scale_strides, strides.begin());
@@ -119,8 +121,8 @@ Output Payload::NewScales(const expertd_sizes& sizes) const {
     shape[dims - 1] *= kWord;
     strides[dims - 1] = 1;
   }
-  return device_.Allocate(as_words ? DtypeOf(Type::kInt32) : scale_dtype_,
-                          std::span(shape).first(dims), std::span(strides).first(dims));
+  allocation.Add(scales, as_words ? DtypeOf(Type::kInt32) : scale_dtype_,
+                 std::span(shape).first(dims), std::span(strides).first(dims));
 }
 
 }  // namespace expertd::binding

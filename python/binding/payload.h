@@ -15,11 +15,12 @@ class Payload {
   /// Whether each column of scales must start at a multiple of 16 bytes, as tensor maps need.
   bool aligns_columns() const { return aligns_columns_; }
 
-  Output NewRows(const expertd_sizes& sizes, expertd_layout layout) const;
+  void AddRows(Allocation& allocation, Output& rows, const expertd_sizes& sizes,
+               expertd_layout layout) const;
   /// The caller's own tensor for the rows.
   Output GivenRows(const Tensor& out, const expertd_sizes& sizes) const;
-  /// None if the rows have no scales.
-  Output NewScales(const expertd_sizes& sizes) const;
+  /// Adds nothing if the rows have no scales.
+  void AddScales(Allocation& allocation, Output& scales, const expertd_sizes& sizes) const;
 
  private:
   void ReadOpaque(const Tensor& x, const Tensor& scales, expertd_dispatch_args& args);

@@ -21,7 +21,6 @@ struct Torch {
   const DLPackExchangeAPI* exchange;
   Object tensor_type;
   Object cuda;
-  Object empty_strided;
   Object is_grad_enabled;
   Object is_deterministic;
   std::array<Object, kTypes.size()> dtypes;
@@ -30,7 +29,7 @@ struct Torch {
 /// It is never destroyed, since the interpreter ends before this library's statics do.
 const Torch* torch = nullptr;
 
-Type TypeOf(DLDataType type) {
+Type FromDlpack(DLDataType type) {
   const auto* found = std::ranges::find_if(kTypes, [&](const KnownType& known) {
     return known.dlpack.code == type.code && known.dlpack.bits == type.bits && type.lanes == 1;
   });
@@ -43,15 +42,6 @@ std::string ListText(const Object& sequence) {
 
 std::byte* DataOf(const DLTensor& view) {
   return static_cast<std::byte*>(view.data) + view.byte_offset;
-}
-
-std::array<int64_t, Tensor::kDims> DenseStrides(Extents shape) {
-  std::array<int64_t, Tensor::kDims> strides{};
-  int64_t stride = 1;
-  for (auto dim = std::ssize(shape) - 1; dim >= 0; stride *= shape.begin()[dim--]) {
-    strides[dim] = stride;
-  }
-  return strides;
 }
 
 /// What a tensor over foreign memory keeps.
@@ -75,7 +65,6 @@ void ImportTorch() {
   const Object module = Object::Own(PyImport_ImportModule("torch"));
   Torch found{.tensor_type = Get<"Tensor">(module),
               .cuda = Get<"cuda">(module),
-              .empty_strided = Get<"empty_strided">(module),
               .is_grad_enabled = Get<"is_grad_enabled">(module),
               .is_deterministic = Get<"are_deterministic_algorithms_enabled">(module)};
   const Object capsule = Get<"__dlpack_c_exchange_api__">(found.tensor_type);
@@ -86,13 +75,25 @@ void ImportTorch() {
     PyErr_SetString(PyExc_ImportError, "PyTorch has another major version of DLPack");
     throw Raised();
   }
-  std::ranges::transform(kTypes, found.dtypes.begin(), [&](const KnownType& type) {
-    return Object::Own(PyObject_GetAttrString(module.get(), type.name));
-  });
+  std::ranges::transform(kTypes, found.dtypes.begin(),
+                         [&](const KnownType& type) { return Get(module, type.name); });
   torch = new Torch(std::move(found));
 }
 
 const Object& DtypeOf(Type type) { return torch->dtypes[static_cast<int>(type)]; }
+
+const char* NameOf(Type type) { return kTypes[static_cast<int>(type)].name; }
+
+Type TypeOf(Arg dtype) {
+  return static_cast<Type>(std::ranges::find(torch->dtypes, dtype, &Object::get) -
+                           torch->dtypes.begin());
+}
+
+std::byte* AddressOf(const Object& tensor) {
+  DLTensor view{};
+  if (torch->exchange->dltensor_from_py_object_no_sync(tensor.get(), &view) != 0) throw Raised();
+  return DataOf(view);
+}
 
 bool RecordsGradients() { return torch->is_grad_enabled().get() == Py_True; }
 
@@ -106,13 +107,6 @@ void Tensor::Refuse(const std::string& wanted) const {
                       Text(Get<"device">(object));
   if (!contiguous) found += " with strides " + ListText(Get<"stride">(object)());
   binding::Refuse(name, found, wanted);
-}
-
-Object Output::Part(int64_t first, Extents shape) const {
-  const auto strides = DenseStrides(shape);
-  // `data` has a version of its own, so autograd does not take a write to one part for one to all.
-  return Get<"data">(Get<"as_strided">(tensor)(std::span(shape.begin(), shape.end()),
-                                               std::span(strides).first(shape.size()), first));
 }
 
 Device::Device(Arg device) : object_(Object::Share(device)) {
@@ -161,7 +155,7 @@ Tensor Device::Read(const char* name, Arg given) const {
   tensor.here = view.device.device_type == device_.device_type &&
                 (!is_gpu() || view.device.device_id == device_.device_id);
   tensor.data = DataOf(view);
-  tensor.type = TypeOf(view.dtype);
+  tensor.type = FromDlpack(view.dtype);
   tensor.item_bytes = view.dtype.bits * view.dtype.lanes / 8;
   tensor.dims = view.ndim;
   tensor.elements = 1;
@@ -198,25 +192,6 @@ Tensor Device::ReadIds(Arg given) const {
 }
 
 std::string Device::On(const std::string& wanted) const { return wanted + " on " + Text(object_); }
-
-Output Device::Allocate(const Object& dtype, std::span<const int64_t> shape,
-                        std::span<const int64_t> strides) const {
-  const Object keywords = Object::Own(PyDict_New());
-  if (PyDict_SetItem(keywords.get(), Interned<"dtype">(), dtype.get()) != 0 ||
-      PyDict_SetItem(keywords.get(), Interned<"device">(), object_.get()) != 0) {
-    throw Raised();
-  }
-  Object tensor = Object::Own(
-      PyObject_Call(torch->empty_strided.get(), Tuple(shape, strides).get(), keywords.get()));
-  DLTensor view{};
-  if (torch->exchange->dltensor_from_py_object_no_sync(tensor.get(), &view) != 0) throw Raised();
-  return {std::move(tensor), DataOf(view)};
-}
-
-Output Device::Allocate(const Object& dtype, Extents shape) const {
-  const auto strides = DenseStrides(shape);
-  return Allocate(dtype, {shape.begin(), shape.end()}, std::span(strides).first(shape.size()));
-}
 
 Object Device::Wrap(const void* data, Type type, int64_t count, Object owner) const {
   auto* foreign = new Foreign{std::move(owner), count};

@@ -24,6 +24,12 @@ using Extents = std::initializer_list<int64_t>;
 /// Finds PyTorch. The module calls it once, before all else.
 void ImportTorch();
 const Object& DtypeOf(Type type);
+/// As in torch.int32.
+const char* NameOf(Type type);
+/// Of a torch.dtype.
+Type TypeOf(Arg dtype);
+/// Of the first element of a tensor that a call has allocated.
+std::byte* AddressOf(const Object& tensor);
 
 /// A caller's tensor as it is at one moment. It is `absent` for None.
 struct Tensor {
@@ -48,21 +54,6 @@ struct Tensor {
   bool contiguous = true;
 };
 
-/// A tensor that a call has allocated, or none.
-struct Output {
-  template <class Element>
-  Element* as() const {
-    return reinterpret_cast<Element*>(data);
-  }
-
-  /// A contiguous view of the tensor, from its element `first` on. A view takes half the time of an
-  /// allocation, and needs no event of its own when it has been used on another stream.
-  Object Part(int64_t first, Extents shape) const;
-
-  Object tensor;
-  std::byte* data = nullptr;
-};
-
 /// The device on which a group's tensors lie.
 class Device {
  public:
@@ -70,6 +61,10 @@ class Device {
   explicit Device(Arg device);
 
   bool is_gpu() const { return device_.device_type == kDLCUDA; }
+  /// -1 for the CPU.
+  int32_t index() const { return is_gpu() ? device_.device_id : -1; }
+  /// The torch.device.
+  const Object& object() const { return object_; }
   /// As the library names it. Empty for the CPU.
   std::string Uuid() const;
 
@@ -91,12 +86,6 @@ class Device {
   /// Completes "it must be ..." with the device's name.
   std::string On(const std::string& wanted) const;
 
-  /// Allocates on the current stream. DLPack's own allocator will not do: its tensors ignore
-  /// record_stream(), and their storage cannot be resized.
-  Output Allocate(const Object& dtype, std::span<const int64_t> shape,
-                  std::span<const int64_t> strides) const;
-  Output Allocate(const Object& dtype, Extents shape) const;
-  Output Allocate(Type type, Extents shape) const { return Allocate(DtypeOf(type), shape); }
   /// `count` elements of foreign memory as a tensor, whose last view releases `owner`.
   Object Wrap(const void* data, Type type, int64_t count, Object owner) const;
 

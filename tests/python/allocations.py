@@ -13,6 +13,7 @@ class after_each_allocation(TorchFunctionMode):
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         result = function(*arguments, **keywords or {})
-        if function is torch.empty_strided:
-            self._action(result)
+        if function is torch.empty_strided or str(function).startswith("expertd_binding."):
+            for tensor in result if isinstance(result, tuple) else (result,):
+                self._action(tensor)
         return result

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import deep_ep
 import expertd
@@ -61,6 +62,37 @@ def test_outputs_are_ordinary_tensors(rank):
     for tensor in (got.x, got.scales, got.ids):
         assert type(tensor) is torch.Tensor and not tensor.is_inference()
         assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
+def test_the_parts_of_a_storage_are_no_views(rank):
+    """Autograd has saved one of them here, and would refuse to go on after a write to a view."""
+    by_rank, by_expert, in_rank = rank.group.tally(Batch(rank).ids, EXPERTS)
+    assert all(part.data_ptr() % 16 == 0 for part in (by_rank, by_expert, in_rank))
+    factors = torch.ones(EXPERTS, device=rank.device, requires_grad=True)
+    total = (factors * by_expert).sum()
+    by_rank.zero_()
+    total.backward()
+    assert_same(factors.grad, by_expert.float().cpu())
+
+
+@pytest.mark.parametrize("mode", ["inference", "dispatch", "function"])
+def test_outputs_are_allocated_under_pytorchs_modes(rank, mode):
+    batch, counter = Batch(rank), FlopCounterMode(display=False)
+    modes = {"inference": torch.inference_mode(), "dispatch": counter}
+    with modes.get(mode, torch.device("meta")):
+        got = rank.group.dispatch_by_expert(batch.x, batch.ids, EXPERTS, MAX_TOKENS)
+    assert got.x.is_inference() == got.counts.is_inference() == (mode == "inference")
+    batch.assert_by_expert(got.x, got.counts)
+
+
+def test_a_lack_of_memory_raises_pytorchs_own_error(rank):
+    batch = Batch(rank, hidden=16384)
+    with pytest.raises(RuntimeError, match="ried to allocate"):
+        rank.group.dispatch(batch.x, batch.ids, EXPERTS, capacity=1 << 25)
+    with pytest.raises(RuntimeError, match="only expertd itself"):
+        torch.ops.expertd_binding.allocate1()
+    batch = Batch(rank)
+    assert_close(token_layer(rank.group, batch)[1], batch.layer_output())
 
 
 @pytest.mark.only("cuda")

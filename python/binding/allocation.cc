@@ -1,0 +1,185 @@
+#include "python/binding/allocation.h"
+
+#include <stdexcept>
+
+#include "python/binding/stable_abi.h"
+
+namespace expertd::binding {
+namespace {
+
+/// PyTorch 2.11, as TORCH_ABI_VERSION has it. It tells how the operators' stack is to be read.
+constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{11} << 48;
+constexpr char kNamespace[] = "expertd_binding";
+
+using Kernel = void (*)(uint64_t* stack, uint64_t arguments, uint64_t results);
+
+struct Torch {
+  StableFunction<int32_t(int64_t dims, const int64_t* shape, const int64_t* strides, int32_t dtype,
+                         int32_t device_type, int32_t device_index, void** tensor)>
+      allocate{"aoti_torch_empty_strided"};
+  StableFunction<int32_t(void* whole, int64_t offset, int32_t dtype, int64_t dims,
+                         const int64_t* shape, const int64_t* strides, void** tensor)>
+      part_of{"aoti_torch__alloc_from_pool"};
+  StableFunction<int32_t(void* tensor)> release{"aoti_torch_delete_tensor_object"};
+  int32_t cpu = StableFunction<int32_t()>("aoti_torch_device_type_cpu")();
+  int32_t cuda = StableFunction<int32_t()>("aoti_torch_device_type_cuda")();
+  std::array<int32_t, static_cast<size_t>(Type::kOther)> dtypes{};
+  /// By their number of results, from one on. A list would take longer to convert than a tuple.
+  std::array<Object, Allocation::kMostTensors> operators;
+  Object empty_strided;
+};
+
+/// It is never destroyed, since the interpreter ends before this library's statics do.
+const Torch* torch = nullptr;
+
+/// The list whose operator this thread is calling.
+thread_local Allocation* current = nullptr;
+
+Object DefineOperator(const Object& module, size_t results, Kernel kernel) {
+  const StableFunction<int32_t(const char* space, const char* file, uint32_t line, void** library)>
+      open("aoti_torch_library_init_fragment");
+  const StableFunction<int32_t(void* library, const char* schema)> define("aoti_torch_library_def");
+  const StableFunction<int32_t(void* library, const char* name, Kernel, uint64_t version)>
+      implement("torch_library_impl");
+  const std::string name = "allocate" + std::to_string(results);
+  std::string schema = name + "() -> (Tensor";
+  for (size_t result = 1; result < results; ++result) schema += ", Tensor";
+  void* library = nullptr;
+  if (open(kNamespace, "allocation.cc", __LINE__, &library) != 0 ||
+      define(library, (schema + ")").c_str()) != 0 ||
+      implement(library, name.c_str(), kernel, kAbiVersion) != 0) {
+    PyErr_Format(PyExc_ImportError, "PyTorch refuses the operator %s", name.c_str());
+    throw Raised();
+  }
+  return Get<"default">(Get(Get(Get<"ops">(module), kNamespace), name.c_str()));
+}
+
+}  // namespace
+
+void Allocation::Import() {
+  const Object module = Object::Own(PyImport_ImportModule("torch"));
+  Torch found{.empty_strided = Get<"empty_strided">(module)};
+  for (size_t type = 0; type < found.dtypes.size(); ++type) {
+    const std::string name = NameOf(static_cast<Type>(type));
+    found.dtypes[type] = StableFunction<int32_t()>("aoti_torch_dtype_" + name)();
+  }
+  for (size_t index = 0; index < found.operators.size(); ++index) {
+    found.operators[index] = DefineOperator(module, index + 1, RunOperator);
+  }
+  torch = new Torch(std::move(found));
+}
+
+Allocation::Wanted& Allocation::Append(Output* output, Arg dtype, int64_t offset,
+                                       std::span<const int64_t> shape) {
+  Wanted& wanted = wanted_.at(count_++) = {output, dtype, TypeOf(dtype), offset, shape.size()};
+  int64_t stride = 1;
+  for (size_t dim = shape.size(); dim-- > 0; stride *= shape[dim]) {
+    wanted.shape[dim] = shape[dim];
+    wanted.strides[dim] = stride;
+  }
+  if (output != nullptr && wanted.type != Type::kOther) ++results_;
+  return wanted;
+}
+
+void Allocation::Add(Output& output, const Object& dtype, std::span<const int64_t> shape,
+                     std::span<const int64_t> strides) {
+  std::ranges::copy(strides, Append(&output, dtype.get(), kWhole, shape).strides.begin());
+}
+
+void Allocation::Add(Output& output, const Object& dtype, Extents shape) {
+  Append(&output, dtype.get(), kWhole, shape);
+}
+
+void Allocation::AddStorage(int64_t bytes) {
+  Append(nullptr, DtypeOf(Type::kUint8).get(), kWhole, {&bytes, 1});
+}
+
+void Allocation::AddPart(Output& output, int64_t offset, Type type, Extents shape) {
+  Append(&output, DtypeOf(type).get(), offset, shape);
+}
+
+void Allocation::Make() {
+  const Object results = results_ == 0 ? Object() : CallOperator();
+  Py_ssize_t next = 0;
+  for (const Wanted& wanted : std::span(wanted_).first(count_)) {
+    if (wanted.output == nullptr) continue;
+    Object& tensor = wanted.output->tensor;
+    if (wanted.type == Type::kOther) {
+      tensor = EmptyStrided(wanted);
+    } else {
+      tensor = results_ == 1 ? results : Object::Own(PySequence_GetItem(results.get(), next++));
+    }
+    wanted.output->data = AddressOf(tensor);
+  }
+}
+
+Object Allocation::CallOperator() {
+  // A signal handler may make a call of its own in here.
+  struct Current {
+    ~Current() { current = outer; }
+    Allocation* outer;
+  } const scope{std::exchange(current, this)};
+  for (int attempts = 3;; failed_ = false) {
+    try {
+      return torch->operators[results_ - 1]();
+    } catch (const Raised&) {
+      if (!failed_ || --attempts == 0) throw;
+    }
+    // The ABI does not tell why it has failed. The same allocations from Python raise the reason,
+    // such as torch.OutOfMemoryError, unless memory has been freed meanwhile.
+    std::array<Object, kMostTensors> tensors;
+    for (size_t index = 0; index < count_; ++index) {
+      if (wanted_[index].offset == kWhole) tensors[index] = EmptyStrided(wanted_[index]);
+    }
+  }
+}
+
+// PyTorch calls it without the GIL, and turns its exceptions into Python's.
+void Allocation::RunOperator(uint64_t* stack, uint64_t /*arguments*/, uint64_t results) {
+  if (current == nullptr || current->results_ != results) {
+    throw std::runtime_error("only expertd itself can call this operator");
+  }
+  current->failed_ = !current->Allocate(stack);
+  if (current->failed_) throw std::runtime_error("PyTorch cannot allocate the outputs of a call");
+}
+
+bool Allocation::Allocate(uint64_t* stack) const {
+  std::array<void*, kMostTensors> tensors{};
+  void* whole = nullptr;
+  bool succeeded = true;
+  for (size_t index = 0; succeeded && index < count_; ++index) {
+    const auto& [output, dtype, type, offset, dims, shape, strides] = wanted_[index];
+    if (type == Type::kOther) continue;
+    const int32_t code = torch->dtypes[static_cast<size_t>(type)];
+    const auto rank = static_cast<int64_t>(dims);
+    void** const tensor = &tensors[index];
+    if (offset != kWhole) {
+      succeeded =
+          torch->part_of(whole, offset, code, rank, shape.data(), strides.data(), tensor) == 0;
+      continue;
+    }
+    const int32_t device_type = device_.is_gpu() ? torch->cuda : torch->cpu;
+    succeeded = torch->allocate(rank, shape.data(), strides.data(), code, device_type,
+                                device_.index(), tensor) == 0;
+    whole = *tensor;
+  }
+  for (size_t index = 0; index < count_; ++index) {
+    if (tensors[index] == nullptr) continue;
+    if (succeeded && wanted_[index].output != nullptr) {
+      *stack++ = reinterpret_cast<uintptr_t>(tensors[index]);
+    } else {
+      torch->release(tensors[index]);
+    }
+  }
+  return succeeded;
+}
+
+Object Allocation::EmptyStrided(const Wanted& wanted) const {
+  const Object keywords =
+      Object::Own(Py_BuildValue("{sOsO}", "dtype", wanted.dtype, "device", device_.object().get()));
+  const Object sizes = Tuple(std::span(wanted.shape).first(wanted.dims),
+                             std::span(wanted.strides).first(wanted.dims));
+  return Object::Own(PyObject_Call(torch->empty_strided.get(), sizes.get(), keywords.get()));
+}
+
+}  // namespace expertd::binding

@@ -1,0 +1,79 @@
+// The tensors that a call allocates.
+//
+// In a call of torch.empty, parsing the arguments takes longer than allocating. PyTorch's stable C
+// ABI allocates without that, but in 2.11 its tensors reach Python only as an operator's results.
+// So one call of an operator of ours makes all tensors that are needed at one moment. DLPack's own
+// allocator will not do: its tensors ignore record_stream(), and their storage cannot be resized.
+#pragma once
+
+#include "python/binding/tensors.h"
+
+namespace expertd::binding {
+
+/// A tensor that a call has allocated, or none.
+struct Output {
+  template <class Element>
+  Element* as() const {
+    return reinterpret_cast<Element*>(data);
+  }
+
+  Object tensor;
+  std::byte* data = nullptr;
+};
+
+/// A list of tensors, which Make() allocates on the current stream. Their Outputs must stay where
+/// they are until then.
+class Allocation {
+ public:
+  static constexpr size_t kMostTensors = 6;
+  static constexpr size_t kMostDims = 6;
+
+  /// Registers the operators. The module calls it once, after ImportTorch().
+  static void Import();
+
+  explicit Allocation(const Device& device) : device_(device) {}
+  Allocation(const Allocation&) = delete;
+
+  /// `dtype` is a torch.dtype that outlasts Make().
+  void Add(Output& output, const Object& dtype, std::span<const int64_t> shape,
+           std::span<const int64_t> strides);
+  void Add(Output& output, const Object& dtype, Extents shape);
+  void Add(Output& output, Type type, Extents shape) { Add(output, DtypeOf(type), shape); }
+  /// Adds storage that only parts refer to.
+  void AddStorage(int64_t bytes);
+  /// Adds a tensor in the storage of the last one that is no part, from that one's byte `offset`
+  /// on. It is no view, so autograd does not take a write to one part for a write to all.
+  void AddPart(Output& output, int64_t offset, Type type, Extents shape);
+
+  void Make();
+
+ private:
+  static constexpr int64_t kWhole = -1;
+
+  struct Wanted {
+    /// Null for mere storage.
+    Output* output;
+    Arg dtype;
+    Type type;
+    int64_t offset;
+    size_t dims;
+    std::array<int64_t, kMostDims> shape;
+    std::array<int64_t, kMostDims> strides;
+  };
+
+  static void RunOperator(uint64_t* stack, uint64_t arguments, uint64_t results);
+
+  Wanted& Append(Output* output, Arg dtype, int64_t offset, std::span<const int64_t> shape);
+  /// Puts a handle for each output on an operator's stack, unless it fails.
+  bool Allocate(uint64_t* stack) const;
+  Object CallOperator();
+  Object EmptyStrided(const Wanted& wanted) const;
+
+  const Device& device_;
+  std::array<Wanted, kMostTensors> wanted_;
+  size_t count_ = 0;
+  size_t results_ = 0;
+  bool failed_ = false;
+};
+
+}  // namespace expertd::binding
