@@ -82,7 +82,7 @@ void Call::AddMissing(Allocation& allocation, Output& missing) const {
 }
 
 void Call::RecordUse(const Object& tensor) const {
-  if (stream != Py_None && device.is_gpu()) Get<"record_stream">(tensor)(stream);
+  if (stream != Py_None && device.is_gpu()) CallMethod<"record_stream">(tensor.get(), stream);
 }
 
 void Call::CheckOnCpu() const {

@@ -75,7 +75,7 @@ Object DispatchWithin(const Request& request, int64_t capacity, const Tensor& ou
   return result;
 }
 
-Object DispatchExactly(const Request& request) {
+Object DispatchExactly(const Request& request, Arg when_counted) {
   Call& call = request.call;
   expertd_dispatch_args& args = request.args;
   const expertd_sizes sizes = SizesOf(call.member, args);
@@ -103,6 +103,7 @@ Object DispatchExactly(const Request& request) {
   std::optional<Delivery> delivery;
   std::optional<NewHandle> handle;
   exact.End(args, [&] {
+    if (when_counted != Py_None) Object::Share(when_counted)();
     const int64_t rows = Delivery::RoomFor(request.payload, exact.counts.rows);
     const bool fits = rows <= first.form.room;
     Allocation after(call.device);
@@ -156,7 +157,8 @@ Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tok
 
 Object Dispatch(Member& member, Arg layout, Arg x, Arg ids, Arg experts, Arg max_tokens,
                 Arg weights, Arg scales, Arg cast, Arg scale_layout, Arg alignment, Arg padding,
-                Arg capacity, Arg out_given, Arg tally_given, Arg lane, Arg sms, Arg stream) {
+                Arg capacity, Arg out_given, Arg tally_given, Arg counted, Arg lane, Arg sms,
+                Arg stream) {
   Call call(member, lane, sms, stream);
   expertd_dispatch_args args =
       ArgsFor(ReadLayout(layout), call.device.ReadIds(ids), experts, max_tokens);
@@ -177,7 +179,7 @@ Object Dispatch(Member& member, Arg layout, Arg x, Arg ids, Arg experts, Arg max
 
   if (capacity != Py_None) return DispatchWithin(request, ReadCount("capacity", capacity), out);
   if (!out.absent()) return DispatchWithin(request, Narrow(out.shape[0]), out);
-  if (member.info.policy != EXPERTD_POLICY_MASK) return DispatchExactly(request);
+  if (member.info.policy != EXPERTD_POLICY_MASK) return DispatchExactly(request, counted);
   // Counts would not outlast the loss of a rank.
   if (!by_token) Refuse("capacity", capacity, "given under the policy mask");
   if (args.shape.max_tokens == 0) Refuse("max_tokens", max_tokens, "given under the policy mask");

@@ -11,8 +11,6 @@ namespace expertd::binding {
 namespace {
 
 constexpr int kWatcherExitStatus = 70;
-/// cudaStreamPerThread, which names another stream in each thread.
-constexpr uintptr_t kPerThreadStream = 2;
 
 /// The members whose watcher runs. Like them, it is guarded by the GIL.
 std::map<expertd_group*, Member*>& Watched() {
@@ -224,7 +222,7 @@ void Member::Quiet(void* stream, std::optional<int> lane) {
   const auto quiet = [group = group, lane, stream] {
     return lane ? expertd_quiet_lane(group, *lane, stream) : expertd_quiet(group, stream);
   };
-  if (reinterpret_cast<uintptr_t>(stream) == kPerThreadStream) return Succeed(WithoutGil(quiet));
+  if (IsPerThread(stream)) return Succeed(WithoutGil(quiet));
   Wait(quiet, Unfinished::kLeft);
 }
 

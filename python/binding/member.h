@@ -8,18 +8,10 @@
 #include <optional>
 #include <vector>
 
-#include "python/binding/tensors.h"
+#include "python/binding/order.h"
 #include "python/binding/waits.h"
 
 namespace expertd::binding {
-
-using OrderPtr = std::shared_ptr<expertd_order>;
-
-/// What a StreamOrder is in Python.
-struct Order {
-  Device device;
-  OrderPtr shared;
-};
 
 /// A rank in its group, as Python's threads and signal handlers see it. The GIL guards all fields.
 /// Any method may race with Close(), which therefore waits for no lock that a call holds.

@@ -3,9 +3,11 @@
 #include <type_traits>
 
 #include "python/binding/call.h"
+#include "python/binding/event.h"
 #include "python/binding/operations.h"
 #include "python/binding/package.h"
 #include "python/binding/sizes.h"
+#include "python/binding/turn.h"
 
 namespace expertd::binding {
 namespace {
@@ -106,29 +108,20 @@ void Pipe(Member& member, Arg given, Arg peer, Arg lane, Arg sms, Arg stream) {
   call.Run(kOperation, args);
 }
 
-Object CreateOrder(Arg given) {
-  const Device device(given);
-  expertd_order* order = nullptr;
-  Succeed(expertd_create_order(device.Uuid().c_str(), &order));
-  return Box(Order{device, OrderPtr(order, expertd_destroy_order)});
-}
+Object CreateOrder(Arg device) { return Box(Order(device)); }
 
 void Follow(Arg box, Arg stream) {
   const Order& order = Unbox<Order>(box);
-  void* const follower = order.device.StreamOf(stream);
-  Succeed(WithoutGil([&] { return expertd_follow(order.shared.get(), follower); }));
+  order.Follow(order.device.StreamOf(stream));
 }
 
 void Fork(Arg box, Arg stream) {
   const Order& order = Unbox<Order>(box);
-  void* const forked = order.device.StreamOf(stream);
-  void* const current = order.device.StreamOf(Py_None);
-  Succeed(WithoutGil([&] { return expertd_fork(order.shared.get(), forked, current); }));
+  order.Fork(order.device.StreamOf(stream), order.device.StreamOf(Py_None));
 }
 
-Object CurrentStream(Arg box) {
-  return Object::Own(PyLong_FromVoidPtr(Unbox<Order>(box).device.StreamOf(Py_None)));
-}
+Object CurrentStream(Arg box) { return Unbox<Order>(box).CurrentStream(); }
+Object SideStream(Arg box) { return Unbox<Order>(box).SideStream(); }
 
 /// Python's function for one above, whose arguments are all positional.
 template <auto kFunction, class = decltype(kFunction)>
@@ -198,6 +191,11 @@ PyMethodDef functions[] = {Define<Join>("join"),
                            Define<Follow>("follow"),
                            Define<Fork>("fork"),
                            Define<CurrentStream>("current_stream"),
+                           Define<SideStream>("side_stream"),
+                           Define<NewTurn>("turn"),
+                           Define<RecordEvent>("record_event"),
+                           Define<AwaitEvent>("await_event"),
+                           Define<LendEvent>("lend_event"),
                            Define<SlotBytes>("slot_bytes"),
                            Define<StagingBytes>("staging_bytes"),
                            Define<WindowBytes>("window_bytes"),

@@ -128,6 +128,12 @@ inline Object Get(const Object& object, const char* name) {
   return Object::Own(PyObject_GetAttrString(object.get(), name));
 }
 
+/// It makes no bound method, as calling the result of Get() would.
+template <Name kName, class... Arguments>
+Object CallMethod(Arg object, Arguments... arguments) {
+  return Object::Own(PyObject_CallMethodObjArgs(object, Interned<kName>(), arguments..., nullptr));
+}
+
 template <Name kName>
 void Set(const Object& object, const Object& value) {
   if (PyObject_SetAttr(object.get(), Interned<kName>(), value.get()) != 0) throw Raised();

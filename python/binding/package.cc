@@ -21,6 +21,7 @@ void Package::Import() {
                         .combined = From("expertd.results", "Combined"),
                         .counts = From("expertd.results", "Counts"),
                         .tally = From("expertd.results", "Tally"),
+                        .event = From("expertd.devices", "Event"),
                         .error_of = From("expertd._wording", "error_of"),
                         .tag_of = From("expertd._wording", "tag_of")};
 }

@@ -18,6 +18,7 @@ struct Package {
   Object combined;
   Object counts;
   Object tally;
+  Object event;
   Object error_of;
   Object tag_of;
 };

@@ -121,12 +121,19 @@ std::string Device::Uuid() const {
 }
 
 void* Device::StreamOf(Arg stream) const {
+  if (!is_gpu()) return nullptr;
+  return stream == Py_None ? CurrentStreamOn(device_.device_id) : ReadStream(stream);
+}
+
+const Object& TorchCuda() { return torch->cuda; }
+
+void* CurrentStreamOn(int32_t gpu) {
   void* raw = nullptr;
-  if (!is_gpu()) return raw;
-  if (stream == Py_None) {
-    if (torch->exchange->current_work_stream(kDLCUDA, device_.device_id, &raw) != 0) throw Raised();
-    return raw;
-  }
+  if (torch->exchange->current_work_stream(kDLCUDA, gpu, &raw) != 0) throw Raised();
+  return raw;
+}
+
+void* ReadStream(Arg stream) {
   PyObject* number = PyObject_GetAttr(stream, Interned<"cuda_stream">());
   if (number == nullptr) {
     PyErr_Clear();

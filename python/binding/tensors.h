@@ -109,4 +109,12 @@ inline int32_t Narrow(int64_t extent) {
 
 bool RecordsGradients();
 
+/// The module torch.cuda.
+const Object& TorchCuda();
+/// These two give a cudaStream_t.
+void* CurrentStreamOn(int32_t gpu);
+void* ReadStream(Arg stream);
+/// Whether it is cudaStreamPerThread, which names another stream in each thread.
+inline bool IsPerThread(void* stream) { return reinterpret_cast<uintptr_t>(stream) == 2; }
+
 }  // namespace expertd::binding

@@ -50,7 +50,7 @@ class Calls:
             gpu = self._gpus[expertd.resolve_device(None)]
             if gpu is None:
                 raise expertd.Error("there is no communication stream without a GPU")
-            return gpu.comm_stream
+            return gpu.comm_stream()
 
     def get_local_buffer_tensor(
         self,

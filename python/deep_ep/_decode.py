@@ -245,8 +245,14 @@ def _fork(
         raise expertd.ArgumentError("give `async_finish` or `return_recv_hook`, not both")
     if gpu is None:
         return None
-    # The stream of the Buffer's last call has the down product by now, which a fork would wait for.
-    return gpu.branch() if overlap else gpu.fork()
+    stream = gpu.order.side_stream
+    if overlap:
+        # The stream of the Buffer's last call has the down product by now, which a fork would wait
+        # for. The call finds its own place in the order.
+        stream.wait_stream(gpu.order.current_stream())
+    else:
+        gpu.order.fork(stream)
+    return stream
 
 
 def _event_holding(stream: torch.cuda.Stream | None, *held: object) -> EventOverlap:

@@ -20,7 +20,7 @@ from deep_ep._sizes import (
     MAX_TOPK,
     Slots,
 )
-from deep_ep._streams import Gpu, Turn, engine_sms, handle_of
+from deep_ep._streams import Gpu, engine_sms, handle_of
 from deep_ep.events import EventHandle
 
 # Enough to fill the links while other kernels run beside a call.
@@ -158,7 +158,7 @@ class ElasticBase:
         """The stream of calls with `previous_event` or `async_with_compute_stream`."""
         if self._gpu is None:
             raise expertd.Error("there is no communication stream without a GPU")
-        return self._gpu.comm_stream
+        return self._gpu.comm_stream()
 
     def get_physical_domain_size(self) -> tuple[int, int]:
         return self.num_rdma_ranks, self.num_nvlink_ranks
@@ -199,10 +199,12 @@ class ElasticBase:
             return 0
         return min(wanted or self.get_theoretical_num_sms(0, 0), self._gpu.max_sms)
 
-    def _turn(self, previous: EventHandle | None, is_async: bool, allocates_there: bool) -> Turn:
+    def _turn(
+        self, previous: EventHandle | None, is_async: bool, allocates_there: bool
+    ) -> expertd.Turn:
         # Behind an event, memory from the caller's stream could still be in use.
-        started = handle_of(previous)
-        return Turn(self._gpu, started, is_async, allocates_there or started is not None)
+        started, order = handle_of(previous), self._gpu.order if self._gpu else None
+        return expertd.turn(order, started, is_async, allocates_there or started is not None)
 
 
 def _slot_for_one_round(

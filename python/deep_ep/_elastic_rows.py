@@ -20,7 +20,6 @@ from deep_ep._arguments import (
 from deep_ep._elastic_base import ElasticBase, wait_on
 from deep_ep._sizes import MAX_TOKENS, round_up
 from deep_ep._statistics import add_to
-from deep_ep._streams import Turn
 from deep_ep.ep_handle import EPHandle
 from deep_ep.events import EventHandle, EventOverlap
 
@@ -111,10 +110,10 @@ class ElasticRows(ElasticBase):
                 (rows, scales, topk_idx, topk_weights, stats, memory), (*out, memory)
             )
         if handle is None:
-            result._filled = event.event
+            result._filled = event
         delivered = out.x if out.x.dtype is rows.dtype else as_type(out.x, rows.dtype)
         received = delivered if out.scales is None else (delivered, out.scales)
-        return received, out.ids, out.weights, result, event
+        return received, out.ids, out.weights, result, EventOverlap(event)
 
     @naming_wrong_types
     def combine(
@@ -158,7 +157,7 @@ class ElasticRows(ElasticBase):
                 weights.masked_fill_(ids < 0, 0)
             inputs = x, topk_weights, ids, *biases, handle._routing.memory
             event = turn.finish(inputs, (out, weights))
-        return out, weights, event
+        return out, weights, EventOverlap(event)
 
     def _own(self, handle: object) -> EPHandle:
         if not isinstance(handle, EPHandle) or handle._processes != self._processes:
@@ -213,7 +212,7 @@ class ElasticRows(ElasticBase):
         handle: EPHandle,
         changed_ids: torch.Tensor | None,
         expands: bool,
-        turn: Turn,
+        turn: expertd.Turn,
         options: dict[str, Any],
     ) -> _Delivery:
         group, routing = self._joined, handle._cut_routing()

@@ -14,8 +14,8 @@ from deep_ep._arguments import (
     Rows,
     as_type,
     list_biases,
-    naming_wrong_types,
     refusal,
+    refuse_wrong_types,
     require,
     require_even,
 )
@@ -23,10 +23,14 @@ from deep_ep._base import BufferBase
 from deep_ep._handles import PrefillHandle
 from deep_ep._layout import Layout
 from deep_ep._sizes import MAX_TOPK
-from deep_ep._streams import Gpu, Turn
+from deep_ep._streams import Gpu, handle_of
 from deep_ep._windows import Route
 from deep_ep.config import Config
-from deep_ep.events import EventOverlap
+from deep_ep.events import EventHandle, EventOverlap
+
+# On one node, a dispatch of so many bytes ends about as soon after its counts as the host, which has
+# waited for those, could queue work to overlap with it.
+BRIEF_BYTES = 4 << 20
 
 LayoutTensors = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 Dispatched = tuple[
@@ -40,7 +44,6 @@ Dispatched = tuple[
 
 
 class PrefillCalls(BufferBase):
-    @naming_wrong_types
     def get_dispatch_layout(
         self,
         topk_idx: torch.Tensor,
@@ -53,25 +56,30 @@ class PrefillCalls(BufferBase):
 
         On one node the second is None.
         """
-        require_even(num_experts, self.group_size)
-        device, spans_nodes = topk_idx.device, len(self._node_sizes) > 1
-        with self._lock:
-            group, gpu = self._windows.any_on(device), self._gpus[device]
-            # Without a group, and across nodes, it takes torch operations on the current stream.
-            switches = allocate_on_comm_stream or group is None or spans_nodes
-            with Turn(gpu, previous_event, async_finish, switches) as turn:
-                if group is None:
-                    tally = _layout.tally(topk_idx, num_experts, self.group_size)
-                    allocated: tuple[torch.Tensor, ...] = tally
-                else:
-                    tally = group.tally(topk_idx, num_experts, stream=turn.stream)
-                    allocated = tally[:1]
-                by_rank, by_expert, in_rank = tally
-                by_node = _layout.by_node(in_rank, self._node_sizes) if spans_nodes else None
-                event = turn.finish((topk_idx,), (by_node, *allocated))
-        return by_rank, by_node, by_expert, in_rank, event
+        try:
+            require_even(num_experts, self.group_size)
+            device, by_node, spans_nodes = topk_idx.device, None, len(self._node_sizes) > 1
+            with self._lock:
+                group, gpu, _ = self._routes.get(device) or (None, self._windows.gpus[device], None)
+                order, previous = gpu.order if gpu else None, handle_of(previous_event)
+                # Without a group, and across nodes, it takes torch operations.
+                switches = allocate_on_comm_stream or group is None or spans_nodes
+                with expertd.turn(order, previous, async_finish, switches) as turn:
+                    if group is None:
+                        tally = _layout.tally(topk_idx, num_experts, self.group_size)
+                    else:
+                        tally = group.tally(topk_idx, num_experts, stream=turn.stream)
+                    by_rank, by_expert, in_rank = tally
+                    if spans_nodes:
+                        by_node = _layout.by_node(in_rank, self._node_sizes)
+                    # A group's three results have one storage.
+                    outputs = (by_node, by_rank) if group else (by_node, *tally)
+                    event = turn.finish((topk_idx,), outputs)
+        except (AttributeError, TypeError):
+            refuse_wrong_types(locals())
+            raise
+        return by_rank, by_node, by_expert, in_rank, EventOverlap(event)
 
-    @naming_wrong_types
     def dispatch(
         self,
         x: Rows,
@@ -95,51 +103,77 @@ class PrefillCalls(BufferBase):
         are set. With `num_worst_tokens` the outputs have that many rows, the list is empty, and the
         host does not wait.
         """
-        rows, scales = x if isinstance(x, tuple) else (x, None)
-        dtype, ids, weights = rows.dtype, topk_idx, topk_weights
-        if rows.dim() != 2:
-            raise refusal("x", rows, "[tokens, hidden]")
-        if scales is None and dtype is not torch.bfloat16:
-            rows = as_type(rows, torch.bfloat16)  # A dispatch only copies.
-        if ids is None and (weights is not None or (num_worst_tokens > 0 and handle is None)):
-            raise expertd.ArgumentError("`topk_weights` and `num_worst_tokens` need `topk_idx`")
-        if operator.index(expert_alignment) < 1:
-            raise expertd.ArgumentError(f"`expert_alignment` is {expert_alignment}; the least is 1")
-        if handle is not None:
-            if ids is not None:
-                raise expertd.ArgumentError("give `handle` or `topk_idx`, not both")
-            started = previous_event, async_finish, allocate_on_comm_stream
-            out, out_scales, event = self._redispatch(rows, scales, handle, config, *started)
-            return _received(out, out_scales, dtype), None, None, None, None, event
-        tensors = num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
-        capacity = max(num_worst_tokens, 0)
-        with self._lock:
-            route = self._windows.prefill_on(rows.device)
-            group, gpu, _ = route or self._first_route(rows, ids, weights, tensors, config)
-            sms = self._prefill_sms(gpu, config)
-            with Turn(gpu, previous_event, async_finish, allocate_on_comm_stream) as turn:
-                # Once the counts have come, the device has done with the ids and with the layout.
-                got, inputs = None, [rows, scales, weights]
-                if ids is not None and not capacity:
-                    got = _dispatch_by_ids(group, rows, scales, ids, weights, tensors, sms, turn)
-                if got is None:
-                    layout, _ = _checked(rows, ids, weights, tensors, group.ranks)
-                    turn.switch()
-                    got = _by_layout.dispatch(
-                        group, rows, scales, ids, weights, layout, capacity, sms
+        try:
+            rows, scales = x if isinstance(x, tuple) else (x, None)
+            dtype, ids, weights = rows.dtype, topk_idx, topk_weights
+            if rows.dim() != 2:
+                raise refusal("x", rows, "[tokens, hidden]")
+            if scales is None and dtype is not torch.bfloat16:
+                rows = as_type(rows, torch.bfloat16)  # A dispatch only copies.
+            if ids is None and (weights is not None or (num_worst_tokens > 0 and handle is None)):
+                raise expertd.ArgumentError("`topk_weights` and `num_worst_tokens` need `topk_idx`")
+            if operator.index(expert_alignment) < 1:
+                raise expertd.ArgumentError(
+                    f"`expert_alignment` is {expert_alignment}; the least is 1"
+                )
+            started = handle_of(previous_event), async_finish, allocate_on_comm_stream
+            if handle is not None:
+                if ids is not None:
+                    raise expertd.ArgumentError("give `handle` or `topk_idx`, not both")
+                out, out_scales, event = self._redispatch(rows, scales, handle, config, *started)
+                return (
+                    _received(out, out_scales, dtype),
+                    None,
+                    None,
+                    None,
+                    None,
+                    EventOverlap(event),
+                )
+            tensors = num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
+            capacity = max(num_worst_tokens, 0)
+            with self._lock:
+                route = self._windows.prefill_on(rows.device)
+                group, gpu, _ = route or self._first_route(rows, ids, weights, tensors, config)
+                sms, order = self._prefill_sms(gpu, config), gpu.order if gpu else None
+                brief = gpu is not None and not gpu.stream_is_known and group.nodes == 1
+                brief = brief and ids is not None and not capacity and rows.nbytes <= BRIEF_BYTES
+                with expertd.turn(order, *started, brief) as turn:
+                    # Once the counts have come, the device has done with the ids and with the layout.
+                    got, inputs = None, [rows, scales, weights]
+                    if ids is not None and not capacity:
+                        got = _dispatch_by_ids(
+                            group, rows, scales, ids, weights, tensors, sms, turn
+                        )
+                    if got is None:
+                        layout, _ = _checked(rows, ids, weights, tensors, group.ranks)
+                        turn.switch()
+                        got = _by_layout.dispatch(
+                            group, rows, scales, ids, weights, layout, capacity, sms
+                        )
+                        inputs += ids, *layout
+                    out, out_scales, out_ids, out_weights, counts, routed = got
+                    inputs.append(routed.memory)
+                    event = turn.finish(
+                        inputs, (out, out_scales, out_ids, out_weights, routed.memory)
                     )
-                    inputs += ids, *layout
-                out, out_scales, out_ids, out_weights, counts, routed = got
-                event = turn.finish(inputs, (out, out_scales, out_ids, out_weights, routed.memory))
+        except (AttributeError, TypeError):
+            refuse_wrong_types(locals())
+            raise
         assert is_token_in_rank is not None
         if counts is None:
             counts = []
         elif expert_alignment != 1:
             counts = [count + -count % expert_alignment for count in counts]
         handle = PrefillHandle(group, self._processes, routed, is_token_in_rank)
-        return _received(out, out_scales, dtype), out_ids, out_weights, counts, handle, event
+        return (
+            _received(out, out_scales, dtype),
+            out_ids,
+            out_weights,
+            counts,
+            handle,
+            EventOverlap(event),
+        )
 
-    @naming_wrong_types
     def combine(
         self,
         x: torch.Tensor,
@@ -152,30 +186,37 @@ class PrefillCalls(BufferBase):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
         """Returns each token's unweighted sum plus biases, the sums of `topk_weights`, event."""
-        biases = list_biases(bias)
-        with self._lock:
-            gpu, sms, group, routing = self._resume(handle, config)
-            with Turn(gpu, previous_event, async_finish, allocate_on_comm_stream) as turn:
-                row_weights, width = topk_weights, routing.topk
-                if topk_weights is not None and topk_weights.shape[1:] != (width,):
-                    if topk_weights.dim() != 2 or topk_weights.shape[1] > width:
-                        raise refusal("topk_weights", topk_weights, f"[{len(x)}, at most {width}]")
-                    turn.switch()
-                    width = topk_weights.shape[1]
-                    row_weights = F.pad(topk_weights.detach(), (0, routing.topk - width))
-                out, weights, _ = group.combine(
-                    x,
-                    routing,
-                    biases=biases,
-                    row_weights=row_weights,
-                    order=self._order,
-                    sms=sms,
-                    stream=turn.stream,
-                )
-                if weights is not None and row_weights is not topk_weights:
-                    weights = weights[:, :width].contiguous()
-                event = turn.finish((x, topk_weights, *biases, routing.memory), (out, weights))
-        return out, weights, event
+        try:
+            biases = list_biases(bias)
+            with self._lock:
+                order, sms, group, routing = self._resume(handle, config)
+                previous = handle_of(previous_event)
+                with expertd.turn(order, previous, async_finish, allocate_on_comm_stream) as turn:
+                    row_weights, width = topk_weights, routing.topk
+                    if topk_weights is not None and topk_weights.shape[1:] != (width,):
+                        if topk_weights.dim() != 2 or topk_weights.shape[1] > width:
+                            raise refusal(
+                                "topk_weights", topk_weights, f"[{len(x)}, at most {width}]"
+                            )
+                        turn.switch()
+                        width = topk_weights.shape[1]
+                        row_weights = F.pad(topk_weights.detach(), (0, routing.topk - width))
+                    out, weights, _ = group.combine(
+                        x,
+                        routing,
+                        biases=biases,
+                        row_weights=row_weights,
+                        order=self._order,
+                        sms=sms,
+                        stream=turn.stream,
+                    )
+                    if weights is not None and row_weights is not topk_weights:
+                        weights = weights[:, :width].contiguous()
+                    event = turn.finish((x, topk_weights, *biases, routing.memory), (out, weights))
+        except (AttributeError, TypeError):
+            refuse_wrong_types(locals())
+            raise
+        return out, weights, EventOverlap(event)
 
     def internode_dispatch(
         self,
@@ -233,19 +274,19 @@ class PrefillCalls(BufferBase):
         scales: torch.Tensor | None,
         handle: PrefillHandle,
         config: Config | None,
-        previous_event: EventOverlap | None,
+        previous: EventHandle | None,
         async_finish: bool,
         allocate_on_comm_stream: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
+    ) -> tuple[torch.Tensor, torch.Tensor | None, EventHandle | None]:
         with self._lock:
-            gpu, sms, group, routing = self._resume(handle, config)
-            with Turn(gpu, previous_event, async_finish, allocate_on_comm_stream) as turn:
+            order, sms, group, routing = self._resume(handle, config)
+            with expertd.turn(order, previous, async_finish, allocate_on_comm_stream) as turn:
                 got = group.redispatch(rows, routing, scales=scales, sms=sms, stream=turn.stream)
                 return got.x, got.scales, turn.finish((rows, scales, routing.memory), got[:2])
 
     def _resume(
         self, handle: PrefillHandle, config: Config | None
-    ) -> tuple[Gpu | None, int, expertd.Group, expertd.Handle]:
+    ) -> tuple[expertd.StreamOrder | None, int, expertd.Group, expertd.Handle]:
         """What a call with `handle` runs on. It may be the first call of this Buffer."""
         routing = self._own(handle, PrefillHandle, "dispatch").routing
         device = routing.memory.device
@@ -254,7 +295,7 @@ class PrefillCalls(BufferBase):
         route = self._windows.prefill_on(device) or self._windows.for_prefill(
             device, routing.hidden, routing.experts, routing.topk, sms
         )
-        return gpu, sms, route.group, routing
+        return gpu.order if gpu else None, sms, route.group, routing
 
     def _prefill_sms(self, gpu: Gpu | None, config: Config | None) -> int:
         if gpu is None:
@@ -291,7 +332,7 @@ def _dispatch_by_ids(
     weights: torch.Tensor | None,
     tensors: LayoutTensors,
     sms: int,
-    turn: Turn,
+    turn: expertd.Turn,
 ) -> expertd.TokenRows | None:
     """The usual way. It returns None on all ranks if any has a layout that is not its ids'.
 
@@ -310,6 +351,7 @@ def _dispatch_by_ids(
             weights=weights,
             scales=scales,
             tally=tally,
+            counted=turn.counted,
             sms=sms,
             stream=turn.stream,
         )

@@ -53,7 +53,7 @@ class Windows:
     ) -> None:
         self.groups: list[expertd.Group] = []
         self.routes: dict[object, Route] = {}
-        """By device and shape."""
+        """By device and decode shape. Under a device alone is any route that has its tensors."""
         self.gpus = Gpus(roster.gpu_sharers)
         self._joined: dict[tuple[torch.device, bool], Route] = {}
         """By device, and by whether it is for decode. One group may be there under both."""
@@ -66,12 +66,6 @@ class Windows:
             self._prefill_bytes += rdma_bytes
         self._nvl_bytes = nvl_bytes
         self._shared_bytes = max(self._prefill_bytes, nvl_bytes + self._decode_bytes)
-
-    def any_on(self, device: torch.device) -> expertd.Group | None:
-        for group in self.groups:
-            if group.device == device:
-                return group
-        return None
 
     def masking(self) -> list[expertd.Group]:
         return [group for group in self.groups if group.policy == "mask"]
@@ -164,7 +158,8 @@ class Windows:
                 "ranks disagree: some have called `low_latency_dispatch`, and others `dispatch`"
             )
         self.groups.append(group)
-        return Route(group, self.gpus[device], True)
+        route = self.routes[device] = Route(group, self.gpus[device], True)
+        return route
 
     def _group(
         self, device: torch.device, slot: int, masks: bool, sms: int

@@ -4,25 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
+from expertd import Error, Event
 
-from expertd import Error
-
-
-class EventHandle:
-    """Marks the work queued so far on `stream`, or on the current stream."""
-
-    def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
-        self.cuda_event: torch.Event | None = None
-        # A process that has not touched CUDA has queued nothing.
-        if stream is not None or torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            # It takes the current stream by itself, and far sooner than a torch.cuda.Event does.
-            self.cuda_event = event = torch.Event()
-            event.record(stream)
-
-    def current_stream_wait(self) -> None:
-        if self.cuda_event is not None:
-            self.cuda_event.wait()
+EventHandle = Event
 
 
 class EventOverlap:

@@ -4,7 +4,7 @@ Importing loads no native code and starts nothing. See `Group`.
 """
 
 from expertd._settings import timeout as resolve_timeout
-from expertd.devices import StreamOrder, on_stream, resolve_device
+from expertd.devices import Event, StreamOrder, Turn, on_stream, resolve_device, turn
 from expertd.errors import ArgumentError, Disagreement, Error, OperationError
 from expertd.group import Group
 from expertd.handle import Handle, PackedHandle
@@ -19,6 +19,7 @@ __all__ = [
     "Counts",
     "Disagreement",
     "Error",
+    "Event",
     "ExpandedRows",
     "ExpertRows",
     "Group",
@@ -31,10 +32,12 @@ __all__ = [
     "StreamOrder",
     "Tally",
     "TokenRows",
+    "Turn",
     "on_stream",
     "resolve_device",
     "resolve_timeout",
     "slot_bytes",
     "staging_bytes",
+    "turn",
     "window_bytes",
 ]

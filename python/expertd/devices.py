@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 
@@ -44,7 +46,11 @@ class StreamOrder:
         if self.device.type != "cuda":
             raise ArgumentError(f"`device` is {self.device}; only a GPU has streams")
         self._order = native.create_order(self.device)
-        self._streams: dict[int, torch.cuda.Stream] = {}
+
+    @property
+    def side_stream(self) -> torch.cuda.Stream:
+        """A stream of high priority, on which a `turn` runs beside the caller's work."""
+        return native.side_stream(self._order)
 
     def follow(self, stream: torch.cuda.Stream | None = None) -> None:
         """Orders `stream`, or the current one, behind the stream of the last call."""
@@ -56,7 +62,70 @@ class StreamOrder:
 
     def current_stream(self) -> torch.cuda.Stream:
         """What torch.cuda.current_stream returns, without the microseconds of a new object."""
-        raw = native.current_stream(self._order)
-        if raw not in self._streams:
-            self._streams[raw] = torch.cuda.current_stream(self.device)
-        return self._streams[raw]
+        return native.current_stream(self._order)
+
+
+class Event:
+    """Marks the work queued so far on `stream`, or on the current stream."""
+
+    __slots__ = ("__weakref__", "_point")
+
+    def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
+        # A process that has not touched CUDA has queued nothing.
+        queued = stream is not None or torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        self._point = native.record_event(stream) if queued else None
+
+    def current_stream_wait(self) -> None:
+        if self._point is not None:
+            native.await_event(self._point)
+
+    @property
+    def cuda_event(self) -> torch.Event | None:
+        return None if self._point is None else native.lend_event(self._point)
+
+
+class Turn(Protocol):
+    """The span of one call. It ends with the caller's stream behind the call, unless `finish` has
+    left that in the background."""
+
+    @property
+    def stream(self) -> torch.cuda.Stream | None:
+        """What to give the call: the order's side stream, or None for the caller's."""
+
+    def __enter__(self) -> Turn: ...
+
+    def __exit__(self, kind: object, failure: object, trace: object, /) -> None: ...
+
+    def switch(self) -> None:
+        """Makes `stream` the current one for the rest of the turn, for torch operations."""
+
+    def counted(self) -> None:
+        """Give it to the dispatch of a `brief` turn. That dispatch's handle is then an input."""
+
+    def finish(
+        self, inputs: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor | None], /
+    ) -> Event | None:
+        """Keeps the allocator from reusing the call's tensors while another stream needs them.
+
+        It returns the call's end if the turn is in the `background`.
+        """
+
+
+def turn(
+    order: StreamOrder | None,
+    previous_event: Event | None = None,
+    background: bool = False,
+    allocates_there: bool = False,
+    brief: bool = False,
+) -> Turn:
+    """Chooses the stream of a call in a `with` block. `order` is None on the CPU.
+
+    A call that starts at `previous_event`, or that ends in the `background`, runs on the side
+    stream. With `allocates_there` that is also the current one. Any other call can overlap with
+    nothing, and stays on the caller's stream.
+
+    A `brief` call is a dispatch that waits for its counts and ends soon after, so that a second
+    stream costs more than it could hide. It needs the side stream only to start at an event, and
+    then holds up the caller's stream if that is idle once the counts have come.
+    """
+    return native.turn(order and order._order, previous_event, background, allocates_there, brief)

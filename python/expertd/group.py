@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import torch
@@ -213,6 +213,7 @@ class Group:
         max_tokens: int = 0,
         alignment: int | None = None,
         tally: tuple[Tensor, Tensor, Tensor] | None = None,
+        counted: Callable[[], object] | None = None,
         lane: int | None = None,
         sms: int = 0,
         stream: torch.cuda.Stream | None = None,
@@ -226,11 +227,12 @@ class Group:
         default `capacity` of ranks * max_tokens: counts would not outlast the loss of a rank.
 
         With `alignment` the handle is a PackedHandle. With `tally` the call fails on all ranks, as
-        for an id out of range, unless that is what `tally` gives for `ids`.
+        for an id out of range, unless that is what `tally` gives for `ids`. A dispatch that
+        waits for its counts calls `counted` when they have come, before it allocates the outputs.
         """
         return native.dispatch(
             self._member, "token", x, ids, experts, max_tokens, weights, scales, cast, scale_layout,
-            alignment, "none", capacity, out, tally, lane, sms, stream,
+            alignment, "none", capacity, out, tally, counted, lane, sms, stream,
         )  # fmt: skip
 
     def redispatch(
@@ -305,7 +307,7 @@ class Group:
         """
         return native.dispatch(
             self._member, "expanded", x, ids, experts, max_tokens, weights, scales, cast,
-            scale_layout, alignment, padding, capacity, None, None, lane, sms, stream,
+            scale_layout, alignment, padding, capacity, None, None, None, lane, sms, stream,
         )  # fmt: skip
 
     def redispatch_expanded(
