@@ -27,6 +27,10 @@ struct Torch {
   /// By their number of results, from one on. A list would take longer to convert than a tuple.
   std::array<Object, Allocation::kMostTensors> operators;
   Object empty_strided;
+  Object has_torch_function;
+  /// Null before PyTorch 2.14.
+  int32_t (*to_python)(void* tensor, void* type, void** object) =
+      reinterpret_cast<decltype(to_python)>(FindStable("torch_tensor_to_pyobject"));
 };
 
 /// It is never destroyed, since the interpreter ends before this library's statics do.
@@ -58,7 +62,8 @@ Object DefineOperator(const Object& module, size_t results, Kernel kernel) {
 
 void Allocation::Import() {
   const Object module = Object::Own(PyImport_ImportModule("torch"));
-  Torch found{.empty_strided = Get<"empty_strided">(module)};
+  Torch found{.empty_strided = Get<"empty_strided">(module),
+              .has_torch_function = Get<"has_torch_function_unary">(Get<"overrides">(module))};
   for (size_t type = 0; type < found.dtypes.size(); ++type) {
     const std::string name = NameOf(static_cast<Type>(type));
     found.dtypes[type] = StableFunction<int32_t()>("aoti_torch_dtype_" + name)();
@@ -99,38 +104,75 @@ void Allocation::AddPart(Output& output, int64_t offset, Type type, Extents shap
 }
 
 void Allocation::Make() {
-  const Object results = results_ == 0 ? Object() : CallOperator();
-  Py_ssize_t next = 0;
+  if (count_ == 0) return;
+  // A TorchFunctionMode sees only the calls that go through Python.
+  const bool direct =
+      torch->to_python != nullptr && torch->has_torch_function(Py_None).get() != Py_True;
+  if (!direct && count_ == 1) {
+    // An operator would take longer.
+    wanted_[0].type = Type::kOther;
+    results_ = 0;
+  }
+  Results results;
+  for (int attempts = 3; results_ != 0; --attempts) {
+    if (attempts == 0) throw std::bad_alloc();
+    results = direct ? Directly() : ByOperator();
+    if (!std::exchange(failed_, false)) break;
+    RaiseReason();
+  }
+  auto* result = results.begin();
   for (const Wanted& wanted : std::span(wanted_).first(count_)) {
     if (wanted.output == nullptr) continue;
-    Object& tensor = wanted.output->tensor;
-    if (wanted.type == Type::kOther) {
-      tensor = EmptyStrided(wanted);
-    } else {
-      tensor = results_ == 1 ? results : Object::Own(PySequence_GetItem(results.get(), next++));
-    }
+    Object tensor = wanted.type == Type::kOther ? EmptyStrided(wanted) : std::move(*result++);
     wanted.output->data = AddressOf(tensor);
+    wanted.output->tensor = std::move(tensor);
   }
 }
 
-Object Allocation::CallOperator() {
+Allocation::Results Allocation::Directly() {
+  std::array<uint64_t, kMostTensors> handles{};
+  // The allocator may wait for the device.
+  if (!WithoutGil([&] { return Allocate(handles.data()); })) return {};
+  Results results;
+  for (size_t index = 0; index < results_; ++index) {
+    void* const handle = reinterpret_cast<void*>(handles[index]);
+    void* object = nullptr;
+    failed_ = failed_ || torch->to_python(handle, nullptr, &object) != 0;
+    torch->release(handle);
+    if (!failed_) results[index] = Object::Own(static_cast<PyObject*>(object));
+  }
+  if (failed_) PyErr_Clear();
+  return results;
+}
+
+Allocation::Results Allocation::ByOperator() {
   // A signal handler may make a call of its own in here.
   struct Current {
     ~Current() { current = outer; }
     Allocation* outer;
   } const scope{std::exchange(current, this)};
-  for (int attempts = 3;; failed_ = false) {
-    try {
-      return torch->operators[results_ - 1]();
-    } catch (const Raised&) {
-      if (!failed_ || --attempts == 0) throw;
-    }
-    // The ABI does not tell why it has failed. The same allocations from Python raise the reason,
-    // such as torch.OutOfMemoryError, unless memory has been freed meanwhile.
-    std::array<Object, kMostTensors> tensors;
-    for (size_t index = 0; index < count_; ++index) {
-      if (wanted_[index].offset == kWhole) tensors[index] = EmptyStrided(wanted_[index]);
-    }
+  Object returned;
+  try {
+    returned = torch->operators[results_ - 1]();
+  } catch (const Raised& raised) {
+    if (!failed_ || !raised.Is(PyExc_RuntimeError)) throw;
+    return {};
+  }
+  if (results_ == 1) return {returned};
+  Results results;
+  for (size_t index = 0; index < results_; ++index) {
+    results[index] =
+        Object::Own(PySequence_GetItem(returned.get(), static_cast<Py_ssize_t>(index)));
+  }
+  return results;
+}
+
+// The same allocations from Python raise such as torch.OutOfMemoryError, unless memory has been
+// freed meanwhile.
+void Allocation::RaiseReason() const {
+  Results tensors;
+  for (size_t index = 0; index < count_; ++index) {
+    if (wanted_[index].offset == kWhole) tensors[index] = EmptyStrided(wanted_[index]);
   }
 }
 
@@ -139,11 +181,10 @@ void Allocation::RunOperator(uint64_t* stack, uint64_t /*arguments*/, uint64_t r
   if (current == nullptr || current->results_ != results) {
     throw std::runtime_error("only expertd itself can call this operator");
   }
-  current->failed_ = !current->Allocate(stack);
-  if (current->failed_) throw std::runtime_error("PyTorch cannot allocate the outputs of a call");
+  if (!current->Allocate(stack)) throw std::runtime_error("PyTorch cannot allocate the outputs");
 }
 
-bool Allocation::Allocate(uint64_t* stack) const {
+bool Allocation::Allocate(uint64_t* handles) {
   std::array<void*, kMostTensors> tensors{};
   void* whole = nullptr;
   bool succeeded = true;
@@ -166,17 +207,21 @@ bool Allocation::Allocate(uint64_t* stack) const {
   for (size_t index = 0; index < count_; ++index) {
     if (tensors[index] == nullptr) continue;
     if (succeeded && wanted_[index].output != nullptr) {
-      *stack++ = reinterpret_cast<uintptr_t>(tensors[index]);
+      *handles++ = reinterpret_cast<uintptr_t>(tensors[index]);
     } else {
       torch->release(tensors[index]);
     }
   }
+  failed_ = !succeeded;
   return succeeded;
 }
 
 Object Allocation::EmptyStrided(const Wanted& wanted) const {
-  const Object keywords =
-      Object::Own(Py_BuildValue("{sOsO}", "dtype", wanted.dtype, "device", device_.object().get()));
+  const Object keywords = Object::Own(PyDict_New());
+  if (PyDict_SetItem(keywords.get(), Interned<"dtype">(), wanted.dtype) != 0 ||
+      PyDict_SetItem(keywords.get(), Interned<"device">(), device_.object().get()) != 0) {
+    throw Raised();
+  }
   const Object sizes = Tuple(std::span(wanted.shape).first(wanted.dims),
                              std::span(wanted.strides).first(wanted.dims));
   return Object::Own(PyObject_Call(torch->empty_strided.get(), sizes.get(), keywords.get()));

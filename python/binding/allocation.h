@@ -1,9 +1,9 @@
 // The tensors that a call allocates.
 //
 // In a call of torch.empty, parsing the arguments takes longer than allocating. PyTorch's stable C
-// ABI allocates without that, but in 2.11 its tensors reach Python only as an operator's results.
-// So one call of an operator of ours makes all tensors that are needed at one moment. DLPack's own
-// allocator will not do: its tensors ignore record_stream(), and their storage cannot be resized.
+// ABI allocates without that, but before 2.14 its tensors reach Python only as an operator's
+// results. So one call of an operator of ours makes all tensors that are needed at one moment.
+// DLPack's allocator will not do: its tensors ignore record_stream(), and cannot be resized.
 #pragma once
 
 #include "python/binding/tensors.h"
@@ -50,6 +50,8 @@ class Allocation {
  private:
   static constexpr int64_t kWhole = -1;
 
+  using Results = std::array<Object, kMostTensors>;
+
   struct Wanted {
     /// Null for mere storage.
     Output* output;
@@ -64,9 +66,14 @@ class Allocation {
   static void RunOperator(uint64_t* stack, uint64_t arguments, uint64_t results);
 
   Wanted& Append(Output* output, Arg dtype, int64_t offset, std::span<const int64_t> shape);
-  /// Puts a handle for each output on an operator's stack, unless it fails.
-  bool Allocate(uint64_t* stack) const;
-  Object CallOperator();
+  /// Enters an owned handle for each output of a known type, and returns true unless it sets
+  /// `failed_`.
+  bool Allocate(uint64_t* handles);
+  /// Each of these gives those outputs, unless it sets `failed_`.
+  Results Directly();
+  Results ByOperator();
+  /// Mostly raises the reason why the ABI has failed, which does not tell that itself.
+  void RaiseReason() const;
   Object EmptyStrided(const Wanted& wanted) const;
 
   const Device& device_;

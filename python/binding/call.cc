@@ -44,7 +44,9 @@ void Receive(Half& half, Arg stream) {
 PyObject* ReceiveFromPython(PyObject* box, PyObject* arguments, PyObject* keywords) {
   static const char* names[] = {"stream", nullptr};
   Arg stream = Py_None;
-  if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|O", const_cast<char**>(names), &stream)) {
+  const bool has_any = keywords != nullptr || PyTuple_Size(arguments) != 0;
+  if (has_any &&
+      !PyArg_ParseTupleAndKeywords(arguments, keywords, "|O", const_cast<char**>(names), &stream)) {
     return nullptr;
   }
   Half& half = Unbox<Half>(box);

@@ -90,7 +90,7 @@ void ReadSignals(const Call& call, Arg given, const HandleForm& form, expertd_co
 
 Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weights,
                Arg biases_given, Arg row_weights, Arg out_given, Arg order, Arg signals, Arg split,
-               Arg lane, Arg sms, Arg stream) {
+               Arg lane, Arg sms, Arg stream, Arg only) {
   Call call(member, lane, sms, stream);
   const Device& device = call.device;
   const Handle handle = Handle::Read(call, handle_given);
@@ -106,6 +106,7 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
                             .sum = ReadOrder(order),
                             .whole_weights = member.options.whole_weights};
   ReadRows(call, x, form, args);
+  if (IsOtherShape(only, args.shape)) return {};
   ReadSignals(call, signals, form, args);
   // Ids of another shape than the dispatch's set that of the weights and of the result.
   const Tensor ids = ids_given == Py_None ? Tensor{"ids", ids_given} : device.ReadIds(ids_given);
@@ -145,8 +146,8 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
   } else {
     call.Run(expertd_combine, args);
   }
-  return NewResult(Package::Get().combined, Tuple(out.tensor, sums.tensor, receive),
-                   missing.tensor);
+  const Object fields = Tuple(out.tensor, sums.tensor, receive);
+  return only != Py_None ? fields : NewResult(Package::Get().combined, fields, missing.tensor);
 }
 
 }  // namespace expertd::binding

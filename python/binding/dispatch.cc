@@ -122,11 +122,13 @@ Object DispatchExactly(const Request& request, Arg when_counted) {
 }  // namespace
 
 Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tokens, Arg scales,
-                        Arg cast, Arg scale_layout, Arg split, Arg lane, Arg sms, Arg stream) {
+                        Arg cast, Arg scale_layout, Arg split, Arg lane, Arg sms, Arg stream,
+                        Arg only) {
   Call call(member, lane, sms, stream);
   expertd_dispatch_args args =
       ArgsFor(EXPERTD_LAYOUT_EXPERT, call.device.ReadIds(ids), experts, max_tokens);
   const Payload payload(call, x, scales, cast, scale_layout, args);
+  if (IsOtherShape(only, args.shape)) return {};
   if (payload.aligns_columns()) Refuse("scale_layout", scale_layout, "another in this layout");
   const expertd_sizes sizes = SizesOf(member, args);
   Allocation allocation(call.device);
@@ -152,7 +154,7 @@ Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tok
   }
   const Object fields =
       Tuple(rows.tensor, row_scales.tensor, counts.tensor, handle.ToHandle(), receive);
-  return NewResult(Package::Get().expert_rows, fields, missing.tensor);
+  return only != Py_None ? fields : NewResult(Package::Get().expert_rows, fields, missing.tensor);
 }
 
 Object Dispatch(Member& member, Arg layout, Arg x, Arg ids, Arg experts, Arg max_tokens,

@@ -9,16 +9,24 @@
 
 namespace expertd::binding {
 
-/// One function, which is looked up in a library that PyTorch has loaded.
+constexpr char kCpuLibrary[] = "libtorch_cpu.so";
+constexpr char kCudaLibrary[] = "libtorch_cuda.so";
+
+/// Null unless PyTorch has loaded that library, and it has that function.
+inline void* FindStable(const std::string& name, const char* library = kCpuLibrary) {
+  void* const loaded = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+  return loaded == nullptr ? nullptr : dlsym(loaded, name.c_str());
+}
+
+/// A function that every supported PyTorch has.
 template <class Signature>
 class StableFunction;
 
 template <class Result, class... Values>
 class StableFunction<Result(Values...)> {
  public:
-  explicit StableFunction(const std::string& name, const char* library = "libtorch_cpu.so") {
-    void* const loaded = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-    if (loaded != nullptr) function_ = reinterpret_cast<Pointer>(dlsym(loaded, name.c_str()));
+  explicit StableFunction(const std::string& name, const char* library = kCpuLibrary)
+      : function_(reinterpret_cast<Pointer>(FindStable(name, library))) {
     if (function_ != nullptr) return;
     PyErr_Format(PyExc_ImportError, "PyTorch has no %s with %s", library, name.c_str());
     throw Raised();
@@ -28,7 +36,7 @@ class StableFunction<Result(Values...)> {
 
  private:
   using Pointer = Result (*)(Values...);
-  Pointer function_ = nullptr;
+  Pointer function_;
 };
 
 }  // namespace expertd::binding

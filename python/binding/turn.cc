@@ -13,9 +13,9 @@ using StreamGuard = std::unique_ptr<void, void (*)(void*)>;
 
 StreamGuard MakeCurrent(const Device& device, void* stream) {
   static const StableFunction<int32_t(void* stream, int32_t device, void** guard)> create(
-      "aoti_torch_create_cuda_stream_guard", "libtorch_cuda.so");
+      "aoti_torch_create_cuda_stream_guard", kCudaLibrary);
   static const StableFunction<int32_t(void* guard)> destroy("aoti_torch_delete_cuda_stream_guard",
-                                                            "libtorch_cuda.so");
+                                                            kCudaLibrary);
   void* guard = nullptr;
   if (create(stream, device.index(), &guard) != 0) {
     throw Failure{EXPERTD_INTERNAL, "PyTorch cannot change the current stream"};

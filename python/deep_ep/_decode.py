@@ -24,6 +24,9 @@ Hook = Callable[[], None]
 
 
 class DecodeCalls(Calls):
+    _latest: tuple[expertd.Shortcut, expertd.Group, Shape] | None = None
+    """Of the last dispatch that had no rare option. A model's layers repeat its shape."""
+
     def low_latency_dispatch(
         self,
         x: torch.Tensor,
@@ -54,7 +57,17 @@ class DecodeCalls(Calls):
         if use_nvfp4:
             global_scale = _nvfp4.global_scale(x_global_scale, use_fp8)
             cast, scale_layout = "nvfp4", "tiled"
+        plain = stats is None and waits is None and not async_finish and not use_nvfp4
         with self._lock:
+            if plain and self._latest:
+                shortcut, group, shape = self._latest
+                if got := shortcut.dispatch(
+                    x, topk_idx, num_experts, max_tokens, cast, scale_layout, return_recv_hook
+                ):
+                    out, scales, counts, routing, receive = got
+                    rows = out if scales is None else (out, scales)
+                    handle = DecodeHandle(group, self._processes, routing, shape)
+                    return rows, counts, handle, EventOverlap(), receive
             try:
                 shape = x.device, x.shape[1], num_experts, topk_idx.shape[1], max_tokens
                 route = self._routes.get(shape)
@@ -68,6 +81,7 @@ class DecodeCalls(Calls):
                     )
                 route = self._new_route(shape)
             group, gpu, splits = route
+            sms = gpu.decode_sms if gpu else 0
             stream = _fork(gpu, return_recv_hook) if async_finish else None
             if stats is not None or waits is not None:
                 refuse_wrong_types(locals())
@@ -84,9 +98,11 @@ class DecodeCalls(Calls):
                 cast=cast,
                 scale_layout=scale_layout,
                 split=splits and return_recv_hook,
-                sms=gpu.decode_sms if gpu else 0,
+                sms=sms,
                 stream=stream,
             )
+            if plain and splits:
+                self._latest = group.shortcut(*shape[1:], order=self._order, sms=sms), group, shape
             if statistics:
                 receive = statistics.after(receive, counts)
             if async_finish:
@@ -134,6 +150,11 @@ class DecodeCalls(Calls):
         waits, statistics = combine_wait_recv_cost_stats, None
         with self._lock:
             shape = self._own(handle, DecodeHandle, "low_latency_dispatch").shape
+            if self._latest and waits is None and not (zero_copy or async_finish or overlap):
+                combine = self._latest[0].combine
+                if got := combine(x, handle.routing, topk_idx, topk_weights, out, return_recv_hook):
+                    handle.combine_buffer = None
+                    return got[0], EventOverlap(), got[2]
             if zero_copy:
                 if handle.combine_buffer is None:
                     raise expertd.ArgumentError(

@@ -18,7 +18,7 @@ class Buffer(PrefillCalls, DecodeCalls, MaskCalls):
     def destroy(self) -> None:
         """Waits for the device, frees the windows, and raises a failure not yet raised."""
         with self._lock:
-            windows, self._open = self._open, None
+            windows, self._open, self._latest = self._open, None, None
             if windows is not None:
                 windows.close()
 

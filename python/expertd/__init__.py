@@ -6,7 +6,7 @@ Importing loads no native code and starts nothing. See `Group`.
 from expertd._settings import timeout as resolve_timeout
 from expertd.devices import Event, StreamOrder, Turn, on_stream, resolve_device, turn
 from expertd.errors import ArgumentError, Disagreement, Error, OperationError
-from expertd.group import Group
+from expertd.group import Group, Shortcut
 from expertd.handle import Handle, PackedHandle
 from expertd.results import Combined, Counts, ExpandedRows, ExpertRows, Tally, TokenRows
 from expertd.roster import Invitation, Roster
@@ -28,6 +28,7 @@ __all__ = [
     "OperationError",
     "PackedHandle",
     "Roster",
+    "Shortcut",
     "Signals",
     "StreamOrder",
     "Tally",

@@ -11,7 +11,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,7 @@ from expertd._wording import Reword
 from expertd.devices import StreamOrder, resolve_device
 from expertd.errors import ArgumentError, Error
 from expertd.handle import Handle, PackedHandle
-from expertd.results import Combined, Counts, ExpandedRows, ExpertRows, Tally, TokenRows
+from expertd.results import Combined, Counts, ExpandedRows, ExpertRows, Receive, Tally, TokenRows
 from expertd.roster import Roster
 from expertd.signals import Signals
 from expertd.sizes import Layout, Order
@@ -38,6 +38,22 @@ ScaleLayout = Literal["row", "column", "aligned_column", "ue8m0", "tiled"]
 Padding = Literal["none", "zero", "zero_all"]
 
 _Self = TypeVar("_Self", bound="Group")
+_Rows = tuple[Tensor, Tensor | None, Tensor, Handle, Receive | None]
+_Sums = tuple[Tensor, Tensor | None, Receive | None]
+
+
+class Shortcut(NamedTuple):
+    """A group's calls in the expert layout for one shape, which run no Python.
+
+    They take the current stream and the free lane. Their arguments go by position, and their
+    results are plain tuples of the usual fields. For another shape, and in place of an
+    ArgumentError, they do nothing and return None.
+    """
+
+    dispatch: Callable[[Tensor, Tensor, int, int, Cast | None, ScaleLayout, bool], _Rows | None]
+    """Takes `x`, `ids`, `experts`, `max_tokens`, `cast`, `scale_layout` and `split`."""
+    combine: Callable[[Tensor, Handle, Tensor, Tensor, Tensor | None, bool], _Sums | None]
+    """Takes `x`, `handle`, `ids`, `weights`, `out` and `split`."""
 
 
 class Group:
@@ -279,7 +295,7 @@ class Group:
         """
         return native.dispatch_by_expert(
             self._member, x, ids, experts, max_tokens, scales, cast, scale_layout, split, lane, sms,
-            stream,
+            stream, None,
         )  # fmt: skip
 
     def dispatch_expanded(
@@ -359,7 +375,7 @@ class Group:
         """
         got = native.combine(
             self._member, x, handle, ids, weights, biases, row_weights, out, order, signals, split,
-            lane, sms, stream,
+            lane, sms, stream, None,
         )  # fmt: skip
         if not isinstance(got, int):
             return got
@@ -369,6 +385,23 @@ class Group:
         )
         return _given_ids.combine(
             self, run, got, x, handle, ids, weights, biases, out, split, stream
+        )
+
+    def shortcut(
+        self,
+        hidden: int,
+        experts: int,
+        topk: int,
+        max_tokens: int,
+        *,
+        order: Order = "biases_last",
+        sms: int = 0,
+    ) -> Shortcut:
+        """For a caller that repeats `dispatch_by_expert` and `combine`. Keep the group too."""
+        bound = self._member, native.shortcut(hidden, experts, topk, max_tokens, order, sms)
+        return Shortcut(
+            functools.partial(native.dispatch_by_shortcut, *bound),
+            functools.partial(native.combine_by_shortcut, *bound),
         )
 
     def send(

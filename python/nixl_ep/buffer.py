@@ -85,6 +85,7 @@ class Buffer(DecodeCalls):
         with self._lock:
             members, self._members, self._destroyed = self._members, None, True
             self._routes.clear()
+            self._latest = None
             if members is not None:
                 members.close()
 

@@ -14,7 +14,7 @@ import deep_ep
 import expertd
 from allocations import after_each_allocation
 from layers import decode_layer, expert_layer, prefill_layer, token_layer
-from reference import EXPERTS, MAX_TOKENS, Batch, assert_close, assert_same
+from reference import EXPERTS, HIDDEN, MAX_TOKENS, TOPK, Batch, assert_close, assert_same
 
 
 def trees_of(package):
@@ -107,6 +107,32 @@ def test_the_fill_of_the_deterministic_mode_comes_before_the_call(rank):
         torch.use_deterministic_algorithms(False)
     torch.cuda.synchronize()
     assert_same(got.x, batch.delivered(batch.all_x))
+
+
+def test_a_shortcut_serves_only_its_shape(rank):
+    batch, narrow = Batch(rank), Batch(rank, hidden=256)
+    dispatch, combine = rank.group.shortcut(HIDDEN, EXPERTS, TOPK, MAX_TOKENS)
+    for x, experts in ((narrow.x, EXPERTS), (batch.x, 2 * EXPERTS), (batch.x.float(), EXPERTS)):
+        assert dispatch(x, batch.ids, experts, MAX_TOKENS, None, "row", False) is None
+    rows, _, counts, handle, receive = dispatch(
+        batch.x, batch.ids, EXPERTS, MAX_TOKENS, None, "row", True
+    )
+    receive()
+    batch.assert_by_expert(rows, counts)
+    rows = batch.run_experts(rows)
+    fewer = batch.ids[:2], batch.weights[:2]
+    assert combine(rows, handle, *fewer, None, False) is None
+    assert combine(rows[..., :256].clone(), handle, batch.ids, batch.weights, None, False) is None
+    out, _, _ = combine(rows, handle, batch.ids, batch.weights, None, False)
+    assert_close(out, batch.layer_output())
+
+
+def test_counted_is_called_before_the_outputs_are_allocated(rank):
+    batch, steps = Batch(rank), []
+    with after_each_allocation(steps.append):
+        got = rank.group.dispatch(batch.x, batch.ids, EXPERTS, counted=lambda: steps.append(None))
+    order = [*map(id, steps)]
+    assert order.index(id(None)) < order.index(id(got.x))
 
 
 def test_a_count_foretells_its_dispatch(rank):

@@ -164,6 +164,22 @@ def test_sums_that_are_rounded_once_do_not_depend_on_where_the_experts_lie(rank)
     buffer.destroy()
 
 
+def test_shapes_may_alternate_between_a_dispatch_and_its_combine(rank):
+    """Calls of the last dispatch's shape take a shortcut, and no other call may."""
+    buffer, usual = rank.new_buffer(), Batch(rank)
+    others = Batch(rank, hidden=256), Batch(rank, topk=2), Batch(rank, experts=2 * EXPERTS)
+    for batch, most in [*((other, MAX_TOKENS) for other in others), (usual, 2 * MAX_TOKENS)]:
+        for _ in range(2):
+            rows, _, handle, _, _ = decode_dispatch(buffer, usual)
+        for _ in range(2):
+            assert_close(decode_layer(buffer, batch, most), batch.layer_output())
+        out = buffer.low_latency_combine(usual.run_experts(rows), usual.ids, usual.weights, handle)
+        assert_close(out[0], usual.layer_output())
+    buffer.destroy()
+    with pytest.raises(RuntimeError, match="has been destroyed"):
+        decode_dispatch(buffer, usual, 2 * MAX_TOKENS)
+
+
 def test_global_scales_are_checked_again_after_a_write(rank):
     batch, scales = Batch(rank), torch.ones(LOCAL, device=rank.device)
     decode_dispatch(rank.buffer, batch, use_nvfp4=True, x_global_scale=scales)

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+import deep_ep
 from layers import decode_dispatch, decode_layer, dispatch, prefill_layer
 from ranks import RANKS
-from reference import EXPERTS, MAX_TOKENS, Batch, assert_close
+from reference import EXPERTS, MAX_TOKENS, Batch, assert_close, assert_same
 
 pytestmark = pytest.mark.only("cuda")
 
@@ -98,6 +99,105 @@ def test_an_asynchronous_call_runs_on_the_comm_stream(rank):
     assert not event.event.cuda_event.query()
     event.current_stream_wait()
     batch.assert_by_expert(rows, counts)
+
+
+def dispatch_from(event, buffer, batch, **overrides):
+    """As SGLang does."""
+    options = {"async_finish": True, "allocate_on_comm_stream": True}
+    by_rank, _, by_expert, in_rank, event = buffer.get_dispatch_layout(
+        batch.ids, EXPERTS, event, **options
+    )
+    layout = by_rank, None, in_rank, by_expert, batch.ids, batch.weights
+    return buffer.dispatch(
+        overrides.pop("x", batch.x), None, *layout, previous_event=event, **options, **overrides
+    )
+
+
+def warm_buffer(rank):
+    """One whose stream nobody knows, and whose calls need not wait for a join or for a kernel."""
+    buffer, batch = rank.new_buffer(), Batch(rank)
+    dispatch(buffer, batch)
+    for _ in range(2):
+        dispatch_from(buffer.capture(), buffer, batch)
+        torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+    return buffer
+
+
+def test_a_dispatch_from_an_event_overlaps_with_later_work(rank):
+    buffer, batch, reader = warm_buffer(rank), Batch(rank), torch.cuda.Stream()
+    event = buffer.capture()
+    torch.cuda._sleep(2_000_000_000)
+    rows, *_, event = dispatch_from(event, buffer, batch)
+    with torch.cuda.stream(reader):
+        event.current_stream_wait()
+    reader.synchronize()
+    assert not torch.cuda.current_stream().query()
+    assert_same(rows, batch.delivered(batch.all_x))
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("from_event", [False, True])
+@pytest.mark.parametrize("busy", [False, True])
+def test_the_tensors_of_a_small_dispatch_may_be_dropped_at_once(rank, from_event, busy):
+    buffer, caller, reader = warm_buffer(rank), torch.cuda.current_stream(), torch.cuda.Stream()
+    for seed in range(8):
+        batch = Batch(rank, seed)
+        x, event = batch.x.clone(), buffer.capture()
+        if busy:
+            torch.cuda._sleep(5_000_000)
+        if from_event:
+            rows, *others, event = dispatch_from(event, buffer, batch, x=x)
+        else:
+            rows, *others, event = dispatch(buffer, batch, x=x, async_finish=True)
+        assert torch.cuda.current_stream() == caller
+        del x, others
+        canaries = [torch.full_like(like, 7) for like in (batch.x, batch.ids, batch.weights) * 2]
+        with torch.cuda.stream(reader if seed % 2 else caller):
+            event.current_stream_wait()
+            assert_same(rows, batch.delivered(batch.all_x))
+        assert all((canary == 7).all() for canary in canaries)
+    buffer.destroy()
+
+
+def test_a_small_dispatch_follows_the_callers_work_on_the_comm_stream(rank):
+    buffer, batch = warm_buffer(rank), Batch(rank)
+    x = torch.zeros_like(batch.x)
+    torch.cuda.synchronize()
+    by_rank, _, by_expert, in_rank, _ = buffer.get_dispatch_layout(batch.ids, EXPERTS)
+    with torch.cuda.stream(buffer.get_comm_stream()):
+        torch.cuda._sleep(50_000_000)
+        x.copy_(batch.x)
+    layout = by_rank, None, in_rank, by_expert, batch.ids
+    rows, *_, event = buffer.dispatch(x, None, *layout, async_finish=True)
+    event.current_stream_wait()
+    assert_same(rows, batch.delivered(batch.all_x))
+    buffer.destroy()
+
+
+def test_a_refused_call_leaves_the_current_stream_as_it_was(rank):
+    buffer, batch = rank.buffer, Batch(rank)
+    dispatch(buffer, batch)
+    with torch.cuda.stream(caller := torch.cuda.Stream()):
+        with pytest.raises(ValueError, match="topk_idx"):
+            buffer.get_dispatch_layout(batch.ids.float(), EXPERTS, buffer.capture(), True, True)
+        assert torch.cuda.current_stream() == caller
+
+
+def test_a_wait_outlasts_its_event(rank):
+    number, reader = torch.zeros(1, device="cuda"), torch.cuda.Stream()
+    number.clone().fill_(0)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(500_000_000)
+    number.fill_(1)
+    kept, event = deep_ep.EventHandle().cuda_event, deep_ep.EventHandle()
+    with torch.cuda.stream(reader):
+        event.current_stream_wait()
+    del event
+    later = [deep_ep.EventHandle(torch.cuda.Stream(priority=-2)) for _ in range(2)]
+    assert not any(event.cuda_event is kept for event in later)
+    with torch.cuda.stream(reader):
+        assert number.item() == 1
 
 
 def test_a_green_context_that_cannot_hold_the_grid_is_refused(rank):
