@@ -103,8 +103,3 @@ def as_type(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return rows.view(dtype)
     width = rows.shape[1] * rows.dtype.itemsize // dtype.itemsize
     return rows.new_empty(len(rows), width, dtype=dtype)
-
-
-def writes_to(tensor: torch.Tensor) -> int | None:
-    """How often a tensor has been written to in place. One from inference mode does not count."""
-    return None if tensor.is_inference() else tensor._version

@@ -1,4 +1,4 @@
-"""An EPHandle whose `topk_idx` the caller has written to since the dispatch.
+"""An EPHandle whose `topk_idx` the caller may have written to since the dispatch.
 
 DeepEP's combine reads that tensor, and ours the routing that the dispatch has kept. So a row that
 the tensor no longer names gets a weight of -0, which leaves it out. All of this runs on the current

@@ -20,7 +20,7 @@ from deep_ep._sizes import (
     MAX_TOPK,
     Slots,
 )
-from deep_ep._streams import Gpu, engine_sms, handle_of
+from deep_ep._streams import Gpu, engine_sms
 from deep_ep.events import EventHandle
 
 # Enough to fill the links while other kernels run beside a call.
@@ -198,13 +198,6 @@ class ElasticBase:
         if self._gpu is None:
             return 0
         return min(wanted or self.get_theoretical_num_sms(0, 0), self._gpu.max_sms)
-
-    def _turn(
-        self, previous: EventHandle | None, is_async: bool, allocates_there: bool
-    ) -> expertd.Turn:
-        # Behind an event, memory from the caller's stream could still be in use.
-        started, order = handle_of(previous), self._gpu.order if self._gpu else None
-        return expertd.turn(order, started, is_async, allocates_there or started is not None)
 
 
 def _slot_for_one_round(

@@ -20,6 +20,7 @@ from deep_ep._arguments import (
 from deep_ep._elastic_base import ElasticBase, wait_on
 from deep_ep._sizes import MAX_TOKENS, round_up
 from deep_ep._statistics import add_to
+from deep_ep._streams import handle_of
 from deep_ep.ep_handle import EPHandle
 from deep_ep.events import EventHandle, EventOverlap
 
@@ -73,8 +74,8 @@ class ElasticRows(ElasticBase):
         columns = use_tma_aligned_col_major_sf and scales is not None
         stats = cumulative_local_expert_recv_stats
         given = num_experts, num_max_tokens_per_rank, expert_alignment
-        switched = allocate_on_comm_stream
-        with self._lock, self._turn(previous_event, async_with_compute_stream, switched) as turn:
+        started = previous_event, async_with_compute_stream, allocate_on_comm_stream
+        with self._lock, self._turn(handle, *started) as turn:
             wait_on(turn.stream, previous_event_before_epilogue)
             # The options that all of a Group's dispatches take.
             options: dict[str, Any] = {
@@ -94,7 +95,7 @@ class ElasticRows(ElasticBase):
                     payload, topk_idx, stats, do_expand, syncs, num_experts, *given[1:], options
                 )
                 if not do_handle_copy:
-                    result.topk_idx = result._watch(topk_idx)
+                    result.topk_idx = topk_idx
             else:
                 if topk_idx is not None or stats is not None or do_cpu_sync:
                     raise expertd.ArgumentError(
@@ -131,8 +132,8 @@ class ElasticRows(ElasticBase):
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
         """Returns each token's unweighted sum plus biases, `topk_weights` by token, and event."""
         biases = list_biases(bias)
-        switched = allocate_on_comm_stream
-        with self._lock, self._turn(previous_event, async_with_compute_stream, switched) as turn:
+        started = previous_event, async_with_compute_stream, allocate_on_comm_stream
+        with self._lock, self._turn(handle, *started) as turn:
             wait_on(turn.stream, previous_event_before_epilogue)
             routing = self._own(handle)._routing
             if handle.do_expand and x.dim() == 2 and x.shape[0] > routing.capacity:
@@ -158,6 +159,17 @@ class ElasticRows(ElasticBase):
             inputs = x, topk_weights, ids, *biases, handle._routing.memory
             event = turn.finish(inputs, (out, weights))
         return out, weights, EventOverlap(event)
+
+    def _turn(
+        self, handle: object, previous: EventHandle | None, is_async: bool, allocates_there: bool
+    ) -> expertd.Turn:
+        started, order = handle_of(previous), self._gpu.order if self._gpu else None
+        if order and isinstance(handle, EPHandle) and handle._copied_late:
+            # DeepEP's dispatch makes that copy, so `previous` need not be behind it.
+            handle._copied_late = False
+            order.follow()
+        # Behind an event, memory from the caller's stream could still be in use.
+        return expertd.turn(order, started, is_async, allocates_there or started is not None)
 
     def _own(self, handle: object) -> EPHandle:
         if not isinstance(handle, EPHandle) or handle._processes != self._processes:

@@ -6,7 +6,6 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 import expertd
-from deep_ep._arguments import writes_to
 
 _uniform = WeakIdKeyDictionary()
 
@@ -14,22 +13,22 @@ _uniform = WeakIdKeyDictionary()
 def global_scale(given: torch.Tensor | None, use_fp8: bool) -> torch.Tensor:
     """A token is cast once for all its experts, so scales by expert must all be the same.
 
-    Finding that out waits for the device, so it is done once for each tensor and each write to it
-    that PyTorch counts. A capture cannot wait, and takes NaN for scales that differ.
+    DeepEP reads the first and ignores the others. Comparing them waits for the device, so it is done
+    once for each tensor. A capture cannot wait, and takes NaN for scales that differ.
     """
     if given is None or given.numel() == 0 or use_fp8:
         raise expertd.ArgumentError("`use_nvfp4` needs `x_global_scale`, and `use_fp8=False`")
     if given.numel() == 1:
         return given
-    first, version = given[(0,) * given.dim()], writes_to(given)
-    if given in _uniform and _uniform[given] == version:
+    first = given[(0,) * given.dim()]
+    if given in _uniform:
         return first
     equal = (given == first).all()
     if given.is_cuda and torch.cuda.is_current_stream_capturing():
         return torch.where(equal, first, torch.nan)
     if not equal:
         raise expertd.ArgumentError("`x_global_scale` has several values; they must be equal")
-    _uniform[given] = version
+    _uniform[given] = True
     return first
 
 

@@ -6,7 +6,6 @@ import functools
 
 import torch
 
-from deep_ep._arguments import writes_to
 from deep_ep.events import EventHandle
 from expertd import ArgumentError, PackedHandle
 
@@ -20,7 +19,8 @@ class EPHandle:
 
     token_metadata_at_forward = None
     channel_linked_list = None
-    _watched: tuple[torch.Tensor, int] | None = None
+    _copied_late = False
+    """Whether `topk_idx` has been made since the last call with this handle."""
 
     def __init__(
         self,
@@ -65,9 +65,10 @@ class EPHandle:
 
     @functools.cached_property
     def topk_idx(self) -> torch.Tensor:
-        # Only a tensor from outside inference mode counts the writes to it.
+        self._copied_late = True
+        # The caller may write to it in either mode.
         with torch.inference_mode(False):
-            return self._watch(self._dispatched_ids())
+            return self._dispatched_ids()
 
     @functools.cached_property
     def recv_src_metadata(self) -> torch.Tensor:
@@ -98,19 +99,9 @@ class EPHandle:
             raise ArgumentError(f"`handle.{name}` is {rows}; the most is {routing.capacity}")
         return routing.cut(rows)
 
-    def _watch(self, ids: torch.Tensor) -> torch.Tensor:
-        """Notes that `ids` are the dispatch's, as they are now."""
-        if (writes := writes_to(ids)) is not None:
-            self._watched = ids, writes
-        return ids
-
     def _changed_ids(self) -> torch.Tensor | None:
-        """Returns `topk_idx`, unless it is known to be as the dispatch had it."""
-        ids: torch.Tensor | None = self.__dict__.get("topk_idx")
-        watched = self._watched
-        if watched and ids is watched[0] and writes_to(watched[0]) == watched[1]:
-            return None
-        return ids
+        """Returns `topk_idx` if the caller has had it. The host cannot see every write to it."""
+        return self.__dict__.get("topk_idx")
 
     def _dispatched_ids(self) -> torch.Tensor:
         self._await_dispatch()

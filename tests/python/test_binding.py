@@ -43,6 +43,12 @@ def test_no_private_name_of_pytorch_is_imported():
     assert private_names_from("torch", expertd) | private_names_from("torch", deep_ep) == set()
 
 
+def test_no_private_attribute_of_a_tensor_is_used():
+    private = {name for name in dir(torch.Tensor) if name[0] == "_" != name[1]}
+    nodes = [node for package in (expertd, deep_ep) for _, node in trees_of(package)]
+    assert not private & {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+
+
 def test_deep_ep_uses_only_the_public_interface():
     assert private_names_from("expertd", deep_ep) == set()
 

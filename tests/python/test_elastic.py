@@ -241,6 +241,21 @@ def test_the_ids_are_copied_unless_the_caller_says_otherwise(rank):
     assert_same(copied.topk_idx, batch.all_ids[rank.index])
 
 
+@pytest.mark.parametrize("sums_parts", [False, True])
+@pytest.mark.parametrize("expand", [False, True])
+def test_ids_that_the_caller_has_left_alone_change_no_bit(rank, expand, sums_parts):
+    buffer, batch = rank.new_elastic(allow_multiple_reduction=sums_parts), Batch(rank)
+    batch.ids[5, 1] = batch.ids[5, 0]
+    x, _, weights, handle, _ = dispatch(buffer, batch, do_expand=expand)
+    x = torch.randn_like(x)
+    want, event = buffer.combine(x, handle, weights, batch.x), buffer.capture()
+    assert handle.topk_idx.shape == batch.ids.shape
+    got = buffer.combine(x, handle, weights, batch.x, previous_event=event)
+    assert_same(got[0], want[0])
+    assert_same(got[1], want[1])
+    buffer.destroy()
+
+
 @pytest.mark.parametrize(("expand", "sums_parts"), [(False, True), (True, True), (True, False)])
 def test_combine_reads_the_ids_of_the_handle(rank, expand, sums_parts):
     with environment(EXPERTD_WATCH="0"):
@@ -254,7 +269,8 @@ def test_combine_reads_the_ids_of_the_handle(rank, expand, sums_parts):
                 buffer, batch, do_expand=expand, do_handle_copy=copies
             )
             if rank.index != 2:
-                handle.topk_idx[:, 1], handle.topk_idx[::4] = -1, -1
+                # Like a kernel's, these writes are ones that PyTorch does not count.
+                handle.topk_idx.data[:, 1], handle.topk_idx.data[::4] = -1, -1
             out, returned, _ = buffer.combine(x, handle, weights)
         ids, named = batch.all_ids[rank.index], handle.topk_idx.cpu() >= 0
         on_rank = (batch.owners[ids][:, :, None] == torch.arange(RANKS)) & (ids >= 0)[:, :, None]
