@@ -13,8 +13,8 @@ _uniform = WeakIdKeyDictionary()
 def global_scale(given: torch.Tensor | None, use_fp8: bool) -> torch.Tensor:
     """A token is cast once for all its experts, so scales by expert must all be the same.
 
-    DeepEP reads the first and ignores the others. Comparing them waits for the device, so it is done
-    once for each tensor. A capture cannot wait, and takes NaN for scales that differ.
+    DeepEP reads the first and ignores the others. Comparing them waits for the device, so it is
+    done once for each tensor. A capture cannot wait, and takes NaN for scales that differ.
     """
     if given is None or given.numel() == 0 or use_fp8:
         raise expertd.ArgumentError("`use_nvfp4` needs `x_global_scale`, and `use_fp8=False`")

@@ -14,6 +14,7 @@ from deep_ep._arguments import (
     Rows,
     as_type,
     list_biases,
+    naming_wrong_types,
     refusal,
     refuse_wrong_types,
     require,
@@ -27,10 +28,6 @@ from deep_ep._streams import Gpu, handle_of
 from deep_ep._windows import Route
 from deep_ep.config import Config
 from deep_ep.events import EventHandle, EventOverlap
-
-# On one node, a dispatch of so many bytes ends about as soon after its counts as the host, which has
-# waited for those, could queue work to overlap with it.
-BRIEF_BYTES = 4 << 20
 
 LayoutTensors = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 Dispatched = tuple[
@@ -80,6 +77,7 @@ class PrefillCalls(BufferBase):
             raise
         return by_rank, by_node, by_expert, in_rank, EventOverlap(event)
 
+    @naming_wrong_types
     def dispatch(
         self,
         x: Rows,
@@ -103,77 +101,55 @@ class PrefillCalls(BufferBase):
         are set. With `num_worst_tokens` the outputs have that many rows, the list is empty, and the
         host does not wait.
         """
-        try:
-            rows, scales = x if isinstance(x, tuple) else (x, None)
-            dtype, ids, weights = rows.dtype, topk_idx, topk_weights
-            if rows.dim() != 2:
-                raise refusal("x", rows, "[tokens, hidden]")
-            if scales is None and dtype is not torch.bfloat16:
-                rows = as_type(rows, torch.bfloat16)  # A dispatch only copies.
-            if ids is None and (weights is not None or (num_worst_tokens > 0 and handle is None)):
-                raise expertd.ArgumentError("`topk_weights` and `num_worst_tokens` need `topk_idx`")
-            if operator.index(expert_alignment) < 1:
-                raise expertd.ArgumentError(
-                    f"`expert_alignment` is {expert_alignment}; the least is 1"
-                )
-            started = handle_of(previous_event), async_finish, allocate_on_comm_stream
-            if handle is not None:
-                if ids is not None:
-                    raise expertd.ArgumentError("give `handle` or `topk_idx`, not both")
-                out, out_scales, event = self._redispatch(rows, scales, handle, config, *started)
-                return (
-                    _received(out, out_scales, dtype),
-                    None,
-                    None,
-                    None,
-                    None,
-                    EventOverlap(event),
-                )
-            tensors = num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
-            capacity = max(num_worst_tokens, 0)
-            with self._lock:
-                route = self._windows.prefill_on(rows.device)
-                group, gpu, _ = route or self._first_route(rows, ids, weights, tensors, config)
-                sms, order = self._prefill_sms(gpu, config), gpu.order if gpu else None
-                brief = gpu is not None and not gpu.stream_is_known and group.nodes == 1
-                brief = brief and ids is not None and not capacity and rows.nbytes <= BRIEF_BYTES
-                with expertd.turn(order, *started, brief) as turn:
-                    # Once the counts have come, the device has done with the ids and with the layout.
-                    got, inputs = None, [rows, scales, weights]
-                    if ids is not None and not capacity:
-                        got = _dispatch_by_ids(
-                            group, rows, scales, ids, weights, tensors, sms, turn
-                        )
-                    if got is None:
-                        layout, _ = _checked(rows, ids, weights, tensors, group.ranks)
-                        turn.switch()
-                        got = _by_layout.dispatch(
-                            group, rows, scales, ids, weights, layout, capacity, sms
-                        )
-                        inputs += ids, *layout
-                    out, out_scales, out_ids, out_weights, counts, routed = got
-                    inputs.append(routed.memory)
-                    event = turn.finish(
-                        inputs, (out, out_scales, out_ids, out_weights, routed.memory)
+        rows, scales = x if isinstance(x, tuple) else (x, None)
+        dtype, ids, weights = rows.dtype, topk_idx, topk_weights
+        if rows.dim() != 2:
+            raise refusal("x", rows, "[tokens, hidden]")
+        if scales is None and dtype is not torch.bfloat16:
+            rows = as_type(rows, torch.bfloat16)  # A dispatch only copies.
+        if ids is None and (weights is not None or (num_worst_tokens > 0 and handle is None)):
+            raise expertd.ArgumentError("`topk_weights` and `num_worst_tokens` need `topk_idx`")
+        if operator.index(expert_alignment) < 1:
+            raise expertd.ArgumentError(f"`expert_alignment` is {expert_alignment}; the least is 1")
+        started = handle_of(previous_event), async_finish, allocate_on_comm_stream
+        if handle is not None:
+            if ids is not None:
+                raise expertd.ArgumentError("give `handle` or `topk_idx`, not both")
+            out, out_scales, end = self._redispatch(rows, scales, handle, config, *started)
+            return _received(out, out_scales, dtype), None, None, None, None, EventOverlap(end)
+        tensors = num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
+        capacity = max(num_worst_tokens, 0)
+        with self._lock:
+            route = self._windows.prefill_on(rows.device)
+            group, gpu, _ = route or self._first_route(rows, ids, weights, tensors, config)
+            sms, order = self._prefill_sms(gpu, config), gpu.order if gpu else None
+            exact = ids is not None and not capacity
+            brief = exact and group.nodes == 1 and rows.nbytes <= (gpu.brief_bytes if gpu else 0)
+            with expertd.turn(order, *started, brief) as turn:
+                # Once the counts have come, the device has done with the ids and with the layout.
+                got, inputs = None, [rows, scales, weights]
+                if ids is not None and not capacity:
+                    got = _dispatch_by_ids(group, rows, scales, ids, weights, tensors, sms, turn)
+                if got is None:
+                    layout, _ = _checked(rows, ids, weights, tensors, group.ranks)
+                    turn.switch()
+                    got = _by_layout.dispatch(
+                        group, rows, scales, ids, weights, layout, capacity, sms
                     )
-        except (AttributeError, TypeError):
-            refuse_wrong_types(locals())
-            raise
+                    inputs += ids, *layout
+                out, out_scales, out_ids, out_weights, counts, routed = got
+                inputs.append(routed.memory)
+                end = turn.finish(inputs, (out, out_scales, out_ids, out_weights, routed.memory))
         assert is_token_in_rank is not None
         if counts is None:
             counts = []
         elif expert_alignment != 1:
             counts = [count + -count % expert_alignment for count in counts]
         handle = PrefillHandle(group, self._processes, routed, is_token_in_rank)
-        return (
-            _received(out, out_scales, dtype),
-            out_ids,
-            out_weights,
-            counts,
-            handle,
-            EventOverlap(event),
-        )
+        received = _received(out, out_scales, dtype)
+        return received, out_ids, out_weights, counts, handle, EventOverlap(end)
 
+    @naming_wrong_types
     def combine(
         self,
         x: torch.Tensor,
@@ -186,36 +162,30 @@ class PrefillCalls(BufferBase):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
         """Returns each token's unweighted sum plus biases, the sums of `topk_weights`, event."""
-        try:
-            biases = list_biases(bias)
-            with self._lock:
-                order, sms, group, routing = self._resume(handle, config)
-                previous = handle_of(previous_event)
-                with expertd.turn(order, previous, async_finish, allocate_on_comm_stream) as turn:
-                    row_weights, width = topk_weights, routing.topk
-                    if topk_weights is not None and topk_weights.shape[1:] != (width,):
-                        if topk_weights.dim() != 2 or topk_weights.shape[1] > width:
-                            raise refusal(
-                                "topk_weights", topk_weights, f"[{len(x)}, at most {width}]"
-                            )
-                        turn.switch()
-                        width = topk_weights.shape[1]
-                        row_weights = F.pad(topk_weights.detach(), (0, routing.topk - width))
-                    out, weights, _ = group.combine(
-                        x,
-                        routing,
-                        biases=biases,
-                        row_weights=row_weights,
-                        order=self._order,
-                        sms=sms,
-                        stream=turn.stream,
-                    )
-                    if weights is not None and row_weights is not topk_weights:
-                        weights = weights[:, :width].contiguous()
-                    event = turn.finish((x, topk_weights, *biases, routing.memory), (out, weights))
-        except (AttributeError, TypeError):
-            refuse_wrong_types(locals())
-            raise
+        biases = list_biases(bias)
+        with self._lock:
+            order, sms, group, routing = self._resume(handle, config)
+            previous = handle_of(previous_event)
+            with expertd.turn(order, previous, async_finish, allocate_on_comm_stream) as turn:
+                row_weights, width = topk_weights, routing.topk
+                if topk_weights is not None and topk_weights.shape[1:] != (width,):
+                    if topk_weights.dim() != 2 or topk_weights.shape[1] > width:
+                        raise refusal("topk_weights", topk_weights, f"[{len(x)}, at most {width}]")
+                    turn.switch()
+                    width = topk_weights.shape[1]
+                    row_weights = F.pad(topk_weights.detach(), (0, routing.topk - width))
+                out, weights, _ = group.combine(
+                    x,
+                    routing,
+                    biases=biases,
+                    row_weights=row_weights,
+                    order=self._order,
+                    sms=sms,
+                    stream=turn.stream,
+                )
+                if weights is not None and row_weights is not topk_weights:
+                    weights = weights[:, :width].contiguous()
+                event = turn.finish((x, topk_weights, *biases, routing.memory), (out, weights))
         return out, weights, EventOverlap(event)
 
     def internode_dispatch(

@@ -9,6 +9,9 @@ from deep_ep.events import EventHandle, EventOverlap
 
 # Left to other kernels when a decode call takes the whole GPU.
 SPARE_SMS = 4
+# On one node a dispatch of so many bytes ends about as soon after its counts as the host, which has
+# waited for those, could queue work to overlap with it.
+BRIEF_BYTES = 4 << 20
 
 
 class Gpu:
@@ -25,12 +28,11 @@ class Gpu:
         self.decode_sms = max((sms - SPARE_SMS) // sharers, 1)
         # A persistent kernel has its SMs to itself, and each rank's doorbell kernel needs another.
         self.max_engine_sms = max((sms - max(SPARE_SMS, sharers)) // sharers, 1)
-        # A caller who knows the communication stream may queue work there that calls must follow.
-        self.stream_is_known = False
+        self.brief_bytes = BRIEF_BYTES
 
     def comm_stream(self) -> torch.cuda.Stream:
-        """For the Buffer's caller."""
-        self.stream_is_known = True
+        """For the Buffer's caller, who may queue work there that every later call must follow."""
+        self.brief_bytes = -1
         return self.order.side_stream
 
 
