@@ -115,7 +115,10 @@ void Allocation::Make() {
   }
   Results results;
   for (int attempts = 3; results_ != 0; --attempts) {
-    if (attempts == 0) throw std::bad_alloc();
+    if (attempts == 0) {
+      PyErr_SetString(PyExc_MemoryError, "PyTorch cannot allocate the outputs of a call");
+      throw Raised();
+    }
     results = direct ? Directly() : ByOperator();
     if (!std::exchange(failed_, false)) break;
     RaiseReason();
@@ -167,8 +170,6 @@ Allocation::Results Allocation::ByOperator() {
   return results;
 }
 
-// The same allocations from Python raise such as torch.OutOfMemoryError, unless memory has been
-// freed meanwhile.
 void Allocation::RaiseReason() const {
   Results tensors;
   for (size_t index = 0; index < count_; ++index) {

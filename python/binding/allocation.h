@@ -72,7 +72,8 @@ class Allocation {
   /// Each of these gives those outputs, unless it sets `failed_`.
   Results Directly();
   Results ByOperator();
-  /// Mostly raises the reason why the ABI has failed, which does not tell that itself.
+  /// The ABI does not tell why it has failed. The same allocations from Python raise the reason,
+  /// such as torch.OutOfMemoryError, unless memory has been freed meanwhile.
   void RaiseReason() const;
   Object EmptyStrided(const Wanted& wanted) const;
 
