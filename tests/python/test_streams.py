@@ -205,11 +205,13 @@ def test_a_green_context_that_cannot_hold_the_grid_is_refused(rank):
     batch, context = Batch(rank), torch.cuda.GreenContext.create(32)
     arguments = batch.x, batch.ids, EXPERTS, MAX_TOKENS
     torch.cuda.synchronize()
-    with torch.cuda.stream(context.Stream()):
-        with pytest.raises(ValueError, match=r"64 SMs at once, but .* green context has only"):
-            rank.group.dispatch_by_expert(*arguments, sms=64)
-        got = rank.group.dispatch_by_expert(*arguments, sms=4)
-        out = rank.group.combine(batch.run_experts(got.x), got.handle, weights=batch.weights, sms=4)
-        assert_close(out.x, batch.layer_output())
-    rank.group.barrier()
-    torch.cuda.synchronize()
+    # An engine's kernels are not in the worker's green context.
+    with rank.join(placement="inline") as group:
+        with torch.cuda.stream(context.Stream()):
+            with pytest.raises(ValueError, match=r"64 SMs at once, but .* green context has only"):
+                group.dispatch_by_expert(*arguments, sms=64)
+            got = group.dispatch_by_expert(*arguments, sms=4)
+            out = group.combine(batch.run_experts(got.x), got.handle, weights=batch.weights, sms=4)
+            assert_close(out.x, batch.layer_output())
+        group.barrier()
+        torch.cuda.synchronize()
