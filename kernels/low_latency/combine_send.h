@@ -464,11 +464,12 @@ EXPERTD_HD Packet AwaitDecision(Context& c) {
   return {c.block.decision};
 }
 
-/// Whether a warp of a group on one node is likely to have several spans to return.
+/// Whether a warp of a group on one node is likely to have several spans to sum. The token layout
+/// only copies, and is slower with what this turns on.
 template <class Context>
 EXPERTD_HD bool TakesTurns(const Context& c) {
   constexpr int kMostTokensOfOneTurn = 32;
-  return !kSpansNodes<Context> && c.command.tokens > kMostTokensOfOneTurn;
+  return !kSpansNodes<Context> && !c.by_token() && c.command.tokens > kMostTokensOfOneTurn;
 }
 
 /// The order in which a rank returns its entries. The handle has them by owner.

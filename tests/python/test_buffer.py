@@ -179,14 +179,18 @@ def test_set_num_sms_caps_prefill_and_not_decode(rank):
     with (
         mock.patch.object(deep_ep.Buffer, "num_sms", deep_ep.Buffer.num_sms),
         mock.patch.object(group, "combine", wraps=group.combine) as combine,
+        mock.patch.object(group, "shortcut", wraps=group.shortcut) as shortcut,
     ):
         deep_ep.Buffer.set_num_sms(2)
-        for layer, sms in (
-            (prefill_layer, 2),
-            (decode_layer, buffer._gpus[group.device].decode_sms),
+        buffer._latest = None
+        decode_sms = buffer._gpus[group.device].decode_sms
+        for layer, options, call, sms in (
+            (prefill_layer, {}, combine, 2),
+            (decode_layer, {"async_finish": True}, combine, decode_sms),
+            (decode_layer, {}, shortcut, decode_sms),
         ):
-            assert_close(layer(buffer, batch), batch.layer_output())
-            assert combine.call_args.kwargs["sms"] == sms
+            assert_close(layer(buffer, batch, **options), batch.layer_output())
+            assert call.call_args.kwargs["sms"] == sms
 
 
 def test_deep_eps_paths_lead_to_the_same_classes():

@@ -1,5 +1,7 @@
 """deep_ep on several streams and in CUDA graphs."""
 
+import os
+
 import pytest
 import torch
 
@@ -200,18 +202,20 @@ def test_a_wait_outlasts_its_event(rank):
         assert number.item() == 1
 
 
+@pytest.mark.skipif(
+    os.environ.get("EXPERTD_TEST_PLACEMENT") == "daemon",
+    reason="an engine's kernels are not in the worker's green context",
+)
 def test_a_green_context_that_cannot_hold_the_grid_is_refused(rank):
     # Under MPS the ranks' contexts may have the same SMs, which must hold all of their grids.
     batch, context = Batch(rank), torch.cuda.GreenContext.create(32)
     arguments = batch.x, batch.ids, EXPERTS, MAX_TOKENS
     torch.cuda.synchronize()
-    # An engine's kernels are not in the worker's green context.
-    with rank.join(placement="inline") as group:
-        with torch.cuda.stream(context.Stream()):
-            with pytest.raises(ValueError, match=r"64 SMs at once, but .* green context has only"):
-                group.dispatch_by_expert(*arguments, sms=64)
-            got = group.dispatch_by_expert(*arguments, sms=4)
-            out = group.combine(batch.run_experts(got.x), got.handle, weights=batch.weights, sms=4)
-            assert_close(out.x, batch.layer_output())
-        group.barrier()
-        torch.cuda.synchronize()
+    with torch.cuda.stream(context.Stream()):
+        with pytest.raises(ValueError, match=r"64 SMs at once, but .* green context has only"):
+            rank.group.dispatch_by_expert(*arguments, sms=64)
+        got = rank.group.dispatch_by_expert(*arguments, sms=4)
+        out = rank.group.combine(batch.run_experts(got.x), got.handle, weights=batch.weights, sms=4)
+        assert_close(out.x, batch.layer_output())
+    rank.group.barrier()
+    torch.cuda.synchronize()
