@@ -75,6 +75,11 @@ def test_one_wheel_serves_every_python_on_systems_as_old_as_this_one(
         assert int(matched[1]) <= int(platform.libc_ver()[1].split(".")[1])
 
 
+def test_it_asks_for_what_ranks_need_to_meet(wheel: importlib.metadata.Distribution) -> None:
+    """Every environment of the tests has NumPy anyway, so no other test would miss it."""
+    assert {re.match(r"\w+", line)[0] for line in wheel.requires} == {"numpy", "torch"}
+
+
 @pytest.mark.parametrize(
     "file", ["bin/expertd", "bin/expertctl", "lib/libexpertd.so", "../_binding.abi3.so"]
 )
