@@ -4,6 +4,7 @@
 #   server  SERVER, an image of vLLM or SGLang, with the wheel in place of DeepEP
 # The argument JOBS limits the compilers that run at once. WHEEL_CUDA is the major release of CUDA
 # that the wheel is built with: 13 needs a driver of 580 or later, so give 12 for a SERVER of CUDA 12.
+# CMAKE_OPTIONS go to the build of `cuda`: -DCMAKE_CUDA_ARCHITECTURES=90 leaves out Blackwell's code.
 ARG BASE=debian:bookworm-slim
 ARG SERVER=vllm/vllm-openai
 ARG WHEEL_CUDA=13
@@ -26,8 +27,9 @@ RUN bash -c '. scripts/common.sh && provide_nvcc'
 ENV EXPERTD_CUDA=ON CUDACXX=/src/build-tools/cuda/nvidia/cu13/bin/nvcc
 
 FROM toolchain-cuda AS build-cuda
+ARG CMAKE_OPTIONS
 COPY . .
-RUN --mount=type=cache,target=/var/cache/ccache scripts/package
+RUN --mount=type=cache,target=/var/cache/ccache scripts/package $CMAKE_OPTIONS
 
 FROM toolchain-cuda AS toolchain-wheel-13
 
