@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/host/commands.h"
 #include "kernels/low_latency/signalled_send.h"
 #include "kernels/protocol/signal_gate.h"
