@@ -5,3 +5,8 @@ target_compile_definitions(expertd_base INTERFACE
 target_link_libraries(expertd_base INTERFACE
   absl::cleanup absl::hash absl::status absl::statusor absl::str_format absl::strings absl::synchronization
   absl::time Threads::Threads)
+
+# As an object, since nothing refers to it and the linker would leave it in an archive.
+add_library(expertd_mutex_checks OBJECT mutex_checks.cc)
+target_link_libraries(expertd_mutex_checks PRIVATE absl::synchronization)
+target_link_libraries(expertd_base INTERFACE $<TARGET_OBJECTS:expertd_mutex_checks>)
