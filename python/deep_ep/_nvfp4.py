@@ -13,18 +13,19 @@ _uniform = WeakIdKeyDictionary()
 def global_scale(given: torch.Tensor | None, use_fp8: bool) -> torch.Tensor:
     """A token is cast once for all its experts, so scales by expert must all be the same.
 
-    DeepEP reads the first and ignores the others. Comparing them waits for the device, so it is
-    done once for each tensor. A capture cannot wait, and takes NaN for scales that differ.
+    Refusing others waits for the device, so that is done once for each tensor. Later calls, and a
+    capture, take NaN for scales that differ. A capture trusts a tensor that has passed.
     """
     if given is None or given.numel() == 0 or use_fp8:
         raise expertd.ArgumentError("`use_nvfp4` needs `x_global_scale`, and `use_fp8=False`")
     if given.numel() == 1:
         return given
     first = given[(0,) * given.dim()]
-    if given in _uniform:
+    passed, captures = given in _uniform, given.is_cuda and torch.cuda.is_current_stream_capturing()
+    if passed and captures:
         return first
     equal = (given == first).all()
-    if given.is_cuda and torch.cuda.is_current_stream_capturing():
+    if passed or captures:
         return torch.where(equal, first, torch.nan)
     if not equal:
         raise expertd.ArgumentError("`x_global_scale` has several values; they must be equal")

@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 
+from deep_ep._nvfp4 import global_scale
 from expanded import cast_to_nvfp4
 from layers import decode_dispatch, decode_layer, failing, finish, prefill_layer
 from ranks import RANKS, environment
@@ -181,13 +182,15 @@ def test_shapes_may_alternate_between_a_dispatch_and_its_combine(rank):
         decode_dispatch(buffer, usual, 2 * MAX_TOKENS)
 
 
-def test_global_scales_that_were_equal_stand_for_their_first(rank):
+def test_global_scales_are_checked_again_after_a_write(rank):
     batch, scales = Batch(rank), torch.ones(LOCAL, device=rank.device)
     options = {"use_nvfp4": True, "x_global_scale": scales}
     decode_dispatch(rank.buffer, batch, **options)
-    scales[0] = first = torch.tensor(300.0)
+    scales[:] = first = torch.tensor(300.0)
     (rows, _), counts, *_ = decode_dispatch(rank.buffer, batch, **options)
     batch.assert_by_expert(rows.permute(2, 0, 1), counts, lambda x: cast_to_nvfp4(x, first)[0])
+    scales[1] = 2
+    assert global_scale(scales, use_fp8=False).isnan()
 
 
 def test_wait_statistics_grow_for_a_late_rank(rank):
