@@ -93,10 +93,11 @@ class KernelServer : public Server {
     for (Chain& chain : chains_) chain.runs_out = true;
     StoreRelaxed(board_.draining, 1);
     const auto busy = [](const Chain& chain) { return chain.stocked; };
-    for (const Chain& chain : chains_) {
-      if (chain.stocked) WriteNow(doorbell(chain).wake, kEveryGeneration).IgnoreError();
-    }
     while (std::ranges::any_of(chains_, busy) && SteadyNow() < deadline) {
+      // A stray store of the worker's may lower `wake` again, so it is written on every pass.
+      for (const Chain& chain : chains_) {
+        if (chain.stocked) WriteNow(doorbell(chain).wake, kEveryGeneration).IgnoreError();
+      }
       mutex_.Unlock();
       absl::SleepFor(absl::Microseconds(200));
       mutex_.Lock();
