@@ -28,7 +28,10 @@ class CudaStreams final : public Streams {
     cudaEvent_t event = nullptr;
     EXPERTD_RETURN_IF_ERROR(
         Device::Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event"));
-    return Own<void>(event, cudaEventDestroy);
+    return Event(event, [device = device_](cudaEvent_t owned) {
+      const Device::Scope inner(*device);
+      cudaEventDestroy(owned);
+    });
   }
 
   absl::Status Record(const Event& event, Stream stream) override {
@@ -82,14 +85,6 @@ class CudaStreams final : public Streams {
  private:
   static cudaStream_t Native(Stream stream) { return static_cast<cudaStream_t>(stream); }
   static cudaEvent_t Native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
-
-  template <class As, class Resource>
-  std::shared_ptr<As> Own(Resource resource, cudaError_t (*release)(Resource)) const {
-    return {static_cast<As*>(resource), [device = device_, resource, release](As* /*same*/) {
-              const Device::Scope scope(*device);
-              release(resource);
-            }};
-  }
 
   const gpu::DevicePtr device_;
 };
