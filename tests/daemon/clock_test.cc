@@ -26,7 +26,7 @@ class ClockTest : public DaemonTest, public testing::WithParamInterface<int> {
       return node == 1 ? clock_.Prefix() : std::vector<std::string>();
     };
     EXPERTD_ASSIGN_OR_RETURN(
-        cluster_, Cluster::Start(2, {.flags = {"--adopt-within", "10m"}, .prefix = prefix}));
+        cluster_, Cluster::Start(2, {.flags = {"--adopt-within", "1m"}, .prefix = prefix}));
     return absl::OkStatus();
   }
   void Step() { clock_.Step(absl::Hours(GetParam())); }
@@ -81,7 +81,8 @@ TEST_P(ClockTest, ASilentPeerIsMissedAndFoundAgainAfterAStep) {
   ASSERT_OK(Begin());
   ASSERT_OK_AND_ASSIGN(const auto ranks, Form("g"));
   Step();
-  EXPECT_OK(Form("later"));
+  // The engine of a rank that is leaving when its supervisor dies waits out --adopt-within.
+  ASSERT_OK_AND_ASSIGN(const auto later, Form("later"));
   kill(cluster_->node(0).pid(), SIGSTOP);
   EXPECT_TRUE(Finds(1, false));
   cluster_->node(0).Kill();
