@@ -252,7 +252,7 @@ TEST_F(ReportsTest, ARankThatRunsVouchesForALostNodeThatHadConnected) {
   }
   sites_[2].SetStage(4, v1::STAGE_CALLED);
   Turn turn{sites_[2], now_};
-  Gossip gossip(3, now_);
+  Gossip gossip(3);
   Meeting meeting(turn, 4, {Purpose::kJoin, absl::Seconds(1), now_ + absl::Seconds(1)});
   // It prepares, and then connects.
   for (int task = 0; task < 2; ++task) {

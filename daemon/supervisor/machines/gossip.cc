@@ -59,14 +59,13 @@ bool Gossip::HasSpread(const GroupState& state, uint64_t revision) const {
 void Gossip::Tick(Turn& turn) {
   GroupState& state = turn.state;
   state.NoteTime(turn.now);
-  // If this supervisor was itself stalled, the time that calls have taken says nothing of peers.
-  const bool held_up = turn.now - std::exchange(last_tick_, turn.now) > kSilence / 2;
   const absl::Time stale = turn.now - Shared(kHeartbeat, state.sites() - 1);
   int silent = 0;
   for (int site = 0; site < state.sites(); ++site) {
     const GroupState::Contact& contact = state.contact(site);
     Line& line = lines_[site];
-    if (line.busy_since && held_up) line.busy_since = turn.now;
+    // The time for which this supervisor was itself stalled says nothing of its peers.
+    if (line.busy_since) line.busy_since = std::max(*line.busy_since, state.awake_since());
     if (line.busy_since && !contact.silence &&
         turn.now - std::max(*line.busy_since, contact.heard) > kSilence) {
       state.SetSilence(site, {{*line.busy_since,

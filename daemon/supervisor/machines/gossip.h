@@ -16,7 +16,7 @@ constexpr int kHeartbeatsOfASecond = 8;
 /// one call to a site is under way at a time.
 class Gossip {
  public:
-  Gossip(int sites, absl::Time now) : lines_(sites), last_tick_(now) {}
+  explicit Gossip(int sites) : lines_(sites) {}
 
   /// Has the next Flush() call `site`, unless a call is under way or has begun within `interval`.
   void Ask(int site, absl::Duration interval);
@@ -45,7 +45,6 @@ class Gossip {
   void TickSilent(Turn& turn);
 
   std::vector<Line> lines_;
-  absl::Time last_tick_;
   absl::Time last_notice_ = absl::InfinitePast();
 };
 

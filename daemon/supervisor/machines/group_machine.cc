@@ -23,7 +23,7 @@ bool IsDeserted(const GroupState& state) {
 }  // namespace
 
 GroupMachine::GroupMachine(v1::Table table, int site, absl::Time now)
-    : state_(std::move(table), site, now), gossip_(state_.sites(), now) {}
+    : state_(std::move(table), site, now), gossip_(state_.sites()) {}
 
 Actions GroupMachine::Attach(const std::map<int, int>& workers, bool newcomers, absl::Time now) {
   for (const auto& worker : workers) {

@@ -288,18 +288,20 @@ void GroupState::TakeOrders(const v1::Orders& orders) {
 
 void GroupState::NoteTime(absl::Time now) {
   constexpr absl::Duration kLongestGap = absl::Milliseconds(500);
-  // After a stall, the first reports are stale, having waited in the socket.
-  constexpr absl::Duration kBacklog = absl::Milliseconds(200);
-  if (now - std::exchange(last_noted_, now) > kLongestGap) current_from_ = now + kBacklog;
+  if (now - std::exchange(last_noted_, now) > kLongestGap) awake_since_ = now;
+}
+
+bool GroupState::IsBacklog(absl::Time heard) const {
+  return heard < awake_since_ + absl::Milliseconds(200);
 }
 
 bool GroupState::outdated(int site) const {
-  return site != site_ && (!contacts_[site].ever_heard || contacts_[site].heard < current_from_);
+  return site != site_ && (!contacts_[site].ever_heard || IsBacklog(contacts_[site].heard));
 }
 
 void GroupState::Hear(int site, uint64_t version, const RankSet& side, absl::Time now) {
   Contact& contact = contacts_[site];
-  if (contact.heard < current_from_ && now >= current_from_) ++changes_;
+  if (IsBacklog(contact.heard) && !IsBacklog(now)) ++changes_;
   if (std::exchange(contact.side, side) != side && (side & absent_).any()) ++changes_;
   contact.version = version;
   contact.heard = now;

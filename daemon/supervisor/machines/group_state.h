@@ -198,6 +198,8 @@ class GroupState {
   const Contact& contact(int site) const { return contacts_[site]; }
   /// Called at each tick and for each report, so that a gap shows that this supervisor was held up.
   void NoteTime(absl::Time now);
+  /// The end of the last such gap.
+  absl::Time awake_since() const { return awake_since_; }
   /// Whether the site has never reported, or not since this supervisor was last stalled.
   bool outdated(int site) const;
   void Hear(int site, uint64_t version, const RankSet& side, absl::Time now);
@@ -232,6 +234,9 @@ class GroupState {
   uint64_t Revise();
   void SetEpoch(const v1::Epoch& epoch);
   bool IsLost(int rank) const;
+  /// Whether a report is from before the last stall, or so soon after it that it may have waited in
+  /// the socket.
+  bool IsBacklog(absl::Time heard) const;
 
   v1::Table table_;
   const int site_;
@@ -266,7 +271,7 @@ class GroupState {
   uint64_t version_ = 0;
   bool unsaved_ = true;
   absl::Time last_noted_;
-  absl::Time current_from_ = absl::InfinitePast();
+  absl::Time awake_since_ = absl::InfinitePast();
 
   /// side() and hub(), as of `side_changes_`.
   mutable RankSet side_;
