@@ -23,7 +23,7 @@ add_dependencies(client_confined_test expertctl expertd expertd_client)
 
 if(EXPERTD_CUDA)
   add_executable(cuda_errors_test cuda_errors_test.cc)
-  target_link_libraries(cuda_errors_test PRIVATE expertd_kernels GTest::gtest_main)
+  target_link_libraries(cuda_errors_test PRIVATE expertd_engine_device GTest::gtest_main)
   foreach(name DeviceGetP2PAttribute DeviceSynchronize FuncSetAttribute GetDevice GetDeviceCount
           GetDeviceProperties GetDeviceProperties_v2 GetDriverEntryPointByVersion GetLastError)
     target_link_options(cuda_errors_test PRIVATE LINKER:--wrap=cuda${name})

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 
+#include "daemon/engine/device.h"
 #include "kernels/cuda/memory.h"
 #include "tests/support/status.h"
 
@@ -84,6 +85,16 @@ TEST_F(CudaRefusals, ToNameTheOwnerOfAWindowFailNothing) {
 TEST_F(CudaRefusals, ToShowAGpuNameWhatMayHideIt) {
   EXPECT_TRUE(Fails(gpu::Device::Open("GPU-other"), absl::StatusCode::kNotFound,
                     {"GPU-other", "CUDA_VISIBLE_DEVICES", "container", "Slurm"}));
+}
+
+TEST_F(CudaRefusals, ToShowAnEngineItsGpuNameTheRankAndTheRemedies) {
+  wire::Open request;
+  request.mutable_join()->set_backend(v1::BACKEND_CUDA);
+  request.mutable_join()->set_device("GPU-other");
+  request.mutable_join()->set_rank(3);
+  ASSERT_OK_AND_ASSIGN(const Fd board, BoardPage::CreateFile());
+  EXPECT_TRUE(Fails(Device::Open(request, board.get()), absl::StatusCode::kNotFound,
+                    {"rank 3", "GPU-other", "EXPERTD_SOCKET", "--gpus-per-node"}));
 }
 
 }  // namespace
