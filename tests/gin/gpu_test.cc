@@ -1,4 +1,4 @@
-// The port and the engine's side of it, on the real NCCL. Run these without MPS: ranks die in them.
+// The port and the engine's side of it, on the real NCCL.
 #include <unistd.h>
 
 #include <cstdlib>

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "tests/support/daemon.h"
+#include "tests/support/mps.h"
 #include "tests/support/status.h"
 
 namespace expertd::test {
@@ -20,6 +21,8 @@ std::shared_ptr<void> SharedPages(size_t bytes) {
 }  // namespace
 
 void Rig::Run(int ranks, const std::function<void(Rig&)>& body) {
+  // Ranks die in these tests.
+  if (UsesMps()) GTEST_SKIP() << "skipped: no GPU without MPS";
   const std::shared_ptr<void> endpoint_addresses = SharedPages(sizeof(EndpointAddresses));
   RunWorkers(ranks,
              [&](Worker& worker) {

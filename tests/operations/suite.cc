@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tests/operations/cluster_options.h"
+#include "tests/support/mps.h"
 
 namespace expertd::test {
 namespace {
@@ -53,6 +54,11 @@ void Suite::RunCases(const GroupOptions& group, const std::vector<Case>& cases) 
       }
     }
   });
+}
+
+void SuiteWithoutMps::SetUp() {
+  // With the words for a missing GPU, CTest would call the whole run skipped, failures and all.
+  if (GetParam().cuda() && UsesMps()) GTEST_SKIP() << "run this without MPS";
 }
 
 Batch BatchOf(expertd_shape shape, const std::vector<int>& tokens, Routing routing, uint64_t seed) {

@@ -44,16 +44,22 @@ class Suite : public testing::TestWithParam<Mode> {
 
 #define CASE(function) Case(#function, function)
 
+/// A suite that skips its GPU tests under MPS.
+class SuiteWithoutMps : public Suite {
+ protected:
+  void SetUp() override;
+};
+
 /// Short, with at most 8 ranks and no fault that breaks a group.
 class Operations : public Suite {};
-/// More than 8 ranks.
-class ManyRanks : public Suite {};
+/// More than 8 ranks, whose workers and engines would fill an MPS server.
+class ManyRanks : public SuiteWithoutMps {};
 /// Groups that span daemons whatever the environment says.
 class Nodes : public Suite {};
 /// Thousands of operations, many joins or gigabytes: on a GPU, too slow without MPS.
 class Long : public Suite {};
-/// Timeouts and other faults that break a group: on a GPU, never under MPS.
-class Faults : public Suite {};
+/// Timeouts and other faults that break a group.
+class Faults : public SuiteWithoutMps {};
 
 /// A batch with `shape.max_tokens` set to the largest of `tokens`, unless it is given. Where
 /// the environment asks for more ranks, the counts repeat.

@@ -8,6 +8,7 @@ import torch
 import ranks
 from crew import Crew
 from expertd.serving import DROPINS
+from mps import uses_mps
 
 # Of an installed wheel, only `expertctl run` offers nixl_ep.
 sys.path.append(str(DROPINS))
@@ -18,6 +19,12 @@ CUDA = pytest.param("cuda", marks=NO_GPU)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only(device): the test applies to this device alone")
+    config.addinivalue_line("markers", "kills: a worker or an engine dies, so not under MPS")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("kills") and item.callspec.params["device"] == "cuda" and uses_mps():
+        pytest.skip("run this without MPS")
 
 
 def pytest_generate_tests(metafunc):
@@ -38,8 +45,8 @@ def pool(tmp_path_factory):
 
 
 @pytest.fixture
-def crew(tmp_path):
-    crew = Crew(tmp_path)
+def crew(tmp_path, request):
+    crew = Crew(tmp_path, may_kill=request.node.get_closest_marker("kills") is not None)
     yield crew
     crew.stop()
 

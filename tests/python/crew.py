@@ -38,8 +38,8 @@ class Failed(Exception):
 
 
 class Crew:
-    def __init__(self, folder):
-        self._folder, self._workers, self._stores = folder, {}, []
+    def __init__(self, folder, may_kill):
+        self._folder, self._may_kill, self._workers, self._stores = folder, may_kill, {}, []
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["torch", "torch.distributed", "unittest.mock"])
 
@@ -78,6 +78,7 @@ class Crew:
         return self.end(ranks)
 
     def kill(self, rank):
+        assert self._may_kill, "the test lacks the mark `kills`"
         process, _ = self._workers.pop(rank)
         process.kill()
         process.join()

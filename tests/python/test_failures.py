@@ -169,6 +169,7 @@ for _ in range(3000):
 
 
 @pytest.mark.only("cuda")
+@pytest.mark.kills
 def test_the_watcher_ends_a_process_that_misses_a_failure(device, tmp_path):
     ended = run_python(f"name, device = {str(tmp_path)!r}, {device!r}" + UNSEEN_FAILURE, tmp_path)
     assert ended.returncode == 70, ended.stderr

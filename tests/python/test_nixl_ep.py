@@ -78,6 +78,7 @@ def test_it_grows_shrinks_and_grows_again(crew, device):
     fleet.grow([0], [1, 2])
 
 
+@pytest.mark.kills
 def test_it_serves_on_past_a_killed_worker_and_then_replaces_it(crew, device):
     fleet = Fleet(crew, device)
     fleet.found(3)
@@ -163,6 +164,7 @@ def test_a_retry_readmits_a_rank_that_was_only_slow(crew, device):
 
 @cpu_only
 @pytest.mark.parametrize("moment", ["expertd.Roster.invited", "expertd.Group.reset"])
+@pytest.mark.kills
 def test_members_serve_on_when_a_rank_is_killed_while_it_joins(crew, device, moment):
     fleet = Fleet(crew, device)
     fleet.found(2)
@@ -186,6 +188,7 @@ def test_members_serve_on_when_a_rank_is_killed_while_it_joins(crew, device, mom
 
 
 @cpu_only
+@pytest.mark.kills
 def test_a_commit_goes_on_without_a_rank_that_was_killed_while_it_waited(crew, device):
     fleet = Fleet(crew, device)
     fleet.found(1)

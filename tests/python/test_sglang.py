@@ -22,6 +22,7 @@ def test_deepep_prefills_and_decodes(crew, device, fp8):
             crew.call(ALL, "forward", seed, prefills=prefills)
 
 
+@pytest.mark.kills
 def test_nixl_survives_a_rank_and_retires_it(crew, device):
     launch(crew, device, crew.new_store(), ALL, True)
     for hook in (False, True):

@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 
+from mps import uses_mps
 from programs import daemon_at, start_python
 from ranks import RANKS, environment
 
@@ -15,7 +16,6 @@ pytestmark = pytest.mark.only("cuda")
 
 TOKENS, HIDDEN = 8, 512
 NOBODY = 65534
-UNDER_MPS = "CUDA_MPS_PIPE_DIRECTORY" in os.environ
 
 
 def churn(folder, expandable, calls, **settings):
@@ -27,11 +27,12 @@ def churn(folder, expandable, calls, **settings):
 
 @pytest.mark.parametrize("expandable", [False, True])
 def test_memory_comes_and_goes_between_calls(device, tmp_path, expandable):
-    churn(tmp_path, expandable, 10_000 if UNDER_MPS else 600)
+    churn(tmp_path, expandable, 10_000 if uses_mps() else 600)
 
 
-@pytest.mark.skipif(os.geteuid() != 0 or UNDER_MPS, reason="it needs root, and no MPS")
+@pytest.mark.skipif(os.geteuid() != 0, reason="it needs root")
 @pytest.mark.parametrize("expandable", [False, True])
+@pytest.mark.kills
 def test_the_daemon_may_be_another_user_in_other_namespaces(device, tmp_path, expandable):
     prefix = f"""unshare --pid --ipc --fork --kill-child --mount-proc
         setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups --pdeathsig=KILL"""

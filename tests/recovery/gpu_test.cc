@@ -1,13 +1,11 @@
-// Recovery of workers that replay CUDA graphs. Never under MPS, where killing a process that has a
-// kernel running faults all other clients.
-
-#include <unistd.h>
+// Recovery of workers that replay CUDA graphs.
 
 #include <csignal>
 #include <cstdlib>
 
 #include "kernels/host/backend.h"
 #include "tests/recovery/fixture.h"
+#include "tests/support/mps.h"
 
 namespace expertd::test {
 namespace {
@@ -15,14 +13,10 @@ namespace {
 class Gpu : public StageTest {
  protected:
   void SetUp() override {
+    if (UsesMps()) GTEST_SKIP() << "skipped: no GPU without MPS";
     if (const auto gpu = Backend::Open(BackendKind::kCuda); !gpu.ok()) {
       if (std::getenv("EXPERTD_REQUIRE_GPU") != nullptr) FAIL() << gpu.status();
       GTEST_SKIP() << "skipped: no GPU: " << gpu.status().message();
-    }
-    const char* pipes = std::getenv("CUDA_MPS_PIPE_DIRECTORY");
-    if (access(absl::StrCat(pipes != nullptr ? pipes : "/tmp/nvidia-mps", "/control").c_str(),
-               F_OK) == 0) {
-      GTEST_SKIP() << "skipped: no GPU without MPS";
     }
   }
 

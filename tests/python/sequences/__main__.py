@@ -9,8 +9,9 @@ import sys
 import time
 from pathlib import Path
 
+from mps import uses_mps
 from sequences import traces
-from sequences.launch import Launch, uses_mps
+from sequences.launch import Launch
 from sequences.record import differences
 from sequences.traces import KINDS, Sequence
 

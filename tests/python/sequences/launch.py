@@ -10,19 +10,16 @@ import tempfile
 import time
 import traceback
 from multiprocessing.connection import wait
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from mps import uses_mps
 
 # After a failure, the other ranks have this long to say what they saw.
 GRACE_SECONDS = 2
 # The least time that ranks get to import their module and make the buffers.
 START_SECONDS = 90
-
-
-def uses_mps():
-    return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
 
 
 class Launch:
@@ -55,7 +52,6 @@ class Launch:
                 yield from self._listen(pipes)
             finally:
                 for process in processes:
-                    # To kill a client of MPS while its kernel runs can fault the other clients.
                     if not uses_mps():
                         process.kill()
                     process.join()
