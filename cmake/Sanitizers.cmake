@@ -1,5 +1,8 @@
 # Applies EXPERTD_SANITIZE to every target, file by file. A file that is left out keeps the command
 # of an ordinary build, so a compiler cache supplies it.
+#
+# Most of the time goes into instrumenting the same templates for each file, so a target's files are
+# compiled as one. If two of them define the same private name, rename one.
 
 # Generated code, and what no test under a sanitizer is about.
 set(left_out "\\.pb\\.cc$" "^cli/" "^examples/" "^daemon/flags\\.cc$"
@@ -29,6 +32,19 @@ function(add_sanitized_headers name level)
   set_target_properties(${name} PROPERTIES CXX_COMPILER_LAUNCHER "")
 endfunction()
 
+# Replaces those files of the target with one that includes them, and compiles it with `options`.
+# CMake's UNITY_BUILD would give the joined files the same options as those that are left out.
+function(join_sources target options sources paths)
+  set(joined ${PROJECT_BINARY_DIR}/joined/${target}.cc)
+  list(TRANSFORM paths REPLACE "(.+)" "#include \"\\1\"\n")
+  list(JOIN paths "" text)
+  file(CONFIGURE OUTPUT ${joined} CONTENT "${text}")
+  get_target_property(all ${target} SOURCES)
+  list(REMOVE_ITEM all ${sources})
+  set_property(TARGET ${target} PROPERTY SOURCES ${joined} ${all})
+  set_property(SOURCE ${joined} TARGET_DIRECTORY ${target} PROPERTY COMPILE_OPTIONS ${options})
+endfunction()
+
 function(sanitize_target target)
   get_target_property(folder ${target} SOURCE_DIR)
   get_target_property(libraries ${target} LINK_LIBRARIES)
@@ -46,22 +62,32 @@ function(sanitize_target target)
   get_target_property(sources ${target} SOURCES)
   list(FILTER sources INCLUDE REGEX "\\.cc?$")
   set(instrumented OFF)
+  set(plain_sources)
+  set(plain_paths)
   foreach(source IN LISTS sources)
-    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder} NORMALIZE)
-    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE name)
-    set(file SOURCE ${source} TARGET_DIRECTORY ${target})
+    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder} NORMALIZE OUTPUT_VARIABLE path)
+    cmake_path(RELATIVE_PATH path BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE name)
+    set(file SOURCE ${path} TARGET_DIRECTORY ${target})
     if(name MATCHES "${left_out}|\\.c$")
       set_property(${file} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
       continue()
     endif()
+    set(instrumented ON)
     get_property(own ${file} PROPERTY COMPILE_OPTIONS)
+    get_property(definitions ${file} PROPERTY COMPILE_DEFINITIONS)
     # GCC 12 crashes on a header that was precompiled with other options for arithmetic.
     if("${own};${target_options}" MATCHES "-math")
       set_property(${file} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+    elseif(NOT own AND NOT definitions)
+      list(APPEND plain_sources ${source})
+      list(APPEND plain_paths ${path})
+      continue()
     endif()
     set_property(${file} PROPERTY COMPILE_OPTIONS ${sanitize_options} ${level} ${own})
-    set(instrumented ON)
   endforeach()
+  if(plain_sources)
+    join_sources(${target} "${sanitize_options};${level}" "${plain_sources}" "${plain_paths}")
+  endif()
 
   if(instrumented)
     target_precompile_headers(${target} REUSE_FROM ${headers})

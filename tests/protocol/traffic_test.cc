@@ -11,18 +11,18 @@
 namespace expertd::test {
 namespace {
 
-constexpr int kRanks = 3;
+constexpr int kFewRanks = 3;
 constexpr int kHidden = 1024;
 
 reference::Batch BatchOf(expertd_layout layout, int tokens) {
   return MakeBatch({layout, EXPERTD_FORMAT_CAST_FP8, kHidden, 12, 6, tokens},
-                   std::vector(kRanks, tokens), reference::Routing::kUniform, 7);
+                   std::vector(kFewRanks, tokens), reference::Routing::kUniform, 7);
 }
 
 /// Pairs of a token and another rank that has any of its experts.
 int64_t RemoteVisits(const reference::Batch& batch) {
   int64_t visits = 0;
-  for (int rank = 0; rank < kRanks; ++rank) {
+  for (int rank = 0; rank < kFewRanks; ++rank) {
     for (int token = 0; token < batch.tokens(rank); ++token) {
       std::set<int> ranks = {rank};
       for (const int id : batch.IdsOf(rank, token)) ranks.insert(batch.RankOf(id));
@@ -35,21 +35,21 @@ int64_t RemoteVisits(const reference::Batch& batch) {
 class Crossings : public testing::Test {
  protected:
   explicit Crossings(bool high_throughput_only = false)
-      : group_({.ranks = kRanks,
+      : group_({.ranks = kFewRanks,
                 .grid = {2, 2, 1},
                 .timeout = absl::Seconds(20),
                 .high_throughput_only = high_throughput_only}) {}
 
   void Prepare(const reference::Batch& batch, const TripOptions& options) {
     trips_.clear();
-    for (int rank = 0; rank < kRanks; ++rank) trips_.emplace_back(group_[rank], batch, options);
+    for (int rank = 0; rank < kFewRanks; ++rank) trips_.emplace_back(group_[rank], batch, options);
   }
 
   /// Runs a command on all ranks, and returns the bytes written and read across the links.
   std::pair<int64_t, int64_t> Cost(Command Trip::*command) {
     group_.OnEachRank([&](LocalRank& rank) { rank.Run(trips_[rank.rank()].*command); });
     std::pair<int64_t, int64_t> cost;
-    for (int rank = 0; rank < kRanks; ++rank) {
+    for (int rank = 0; rank < kFewRanks; ++rank) {
       EXPECT_EQ(group_[rank].TakeError(), "");
       cost.first += group_[rank].traffic().written.exchange(0);
       cost.second += group_[rank].traffic().read.exchange(0);
@@ -82,11 +82,11 @@ TEST_F(Crossings, TheLastRankToSendSumsEarlyAndTheFirstDoesNotWait) {
   const auto batch = BatchOf(EXPERTD_LAYOUT_EXPERT, 32);
   Prepare(batch, {});
   Cost(&Trip::dispatch);
-  for (int rank = 0; rank < kRanks; ++rank)
+  for (int rank = 0; rank < kFewRanks; ++rank)
     group_[rank].Run(InPhase(trips_[rank].combine, Phase::kSend));
   const auto rows_for_others = [&](int rank, bool summed) {
     int64_t rows = 0;
-    for (int owner = 0; owner < kRanks; ++owner) {
+    for (int owner = 0; owner < kFewRanks; ++owner) {
       for (int token = 0; token < batch.tokens(owner) && owner != rank; ++token) {
         const auto here = std::ranges::count_if(batch.IdsOf(owner, token),
                                                 [&](int id) { return batch.RankOf(id) == rank; });
@@ -123,8 +123,8 @@ TEST_F(BulkCrossings, ADispatchWritesEachFlagOnceAndHasSeveralShortRowsInFlight)
   const auto batch = BatchOf(EXPERTD_LAYOUT_TOKEN, 40);
   Prepare(batch, {});
   Cost(&Trip::dispatch);
-  for (int rank = 0; rank < kRanks; ++rank) {
-    EXPECT_EQ(group_[rank].traffic().announced, kRanks - 1);
+  for (int rank = 0; rank < kFewRanks; ++rank) {
+    EXPECT_EQ(group_[rank].traffic().announced, kFewRanks - 1);
     EXPECT_EQ(group_[rank].traffic().max_fetched, kMaxRowsInFlight);
     EXPECT_EQ(trips_[rank].CheckDispatch(), absl::OkStatus());
   }
@@ -136,11 +136,11 @@ TEST_F(BulkCrossings, ACombineSumsWhileItsLinkIsBusy) {
   const auto batch = BatchOf(EXPERTD_LAYOUT_TOKEN, 128);
   Prepare(batch, {});
   Cost(&Trip::dispatch);
-  for (int rank = 0; rank < kRanks; ++rank)
+  for (int rank = 0; rank < kFewRanks; ++rank)
     group_[rank].traffic().link_delay = std::chrono::milliseconds(1);
   Cost(&Trip::combine);
   int64_t most = 0;
-  for (int rank = 0; rank < kRanks; ++rank) {
+  for (int rank = 0; rank < kFewRanks; ++rank) {
     EXPECT_EQ(trips_[rank].CheckCombine(), absl::OkStatus());
     most = std::max<int64_t>(most, group_[rank].traffic().summed_while_sending);
   }
@@ -154,7 +154,7 @@ TEST_F(Crossings, ASplitDecodeCallHasOneDependentCrossing) {
   Prepare(batch, {});
   for (const auto command : {&Trip::dispatch, &Trip::combine}) {
     for (const Phase phase : {Phase::kSend, Phase::kReceive}) {
-      for (int rank = 0; rank < kRanks; ++rank) {
+      for (int rank = 0; rank < kFewRanks; ++rank) {
         group_[rank].Run(InPhase(trips_[rank].*command, phase));
         ASSERT_EQ(group_[rank].TakeError(), "");
         EXPECT_EQ(group_[rank].traffic().read, 0);

@@ -167,12 +167,12 @@ TEST(Limits, AnExpertLayoutOfMoreRowsThanAHandleCanNumberIsRefused) {
               HasSubstr("under 2^31 rows"));
 }
 
-const auto kLayouts = testing::Values(EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT);
+const auto kPlainLayouts = testing::Values(EXPERTD_LAYOUT_TOKEN, EXPERTD_LAYOUT_EXPERT);
 
 INSTANTIATE_TEST_SUITE_P(Layouts, Trust,
-                         testing::Combine(kLayouts, testing::Bool(), testing::Bool()));
+                         testing::Combine(kPlainLayouts, testing::Bool(), testing::Bool()));
 INSTANTIATE_TEST_SUITE_P(Layouts, TrustOnOneNode,
-                         testing::Combine(kLayouts, testing::Bool(), testing::Values(false)));
+                         testing::Combine(kPlainLayouts, testing::Bool(), testing::Values(false)));
 
 }  // namespace
 }  // namespace expertd::test
