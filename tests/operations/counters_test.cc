@@ -45,6 +45,7 @@ TEST_P(Long, MoreThan65536Pings) {
   if (!mode.doorbell() && mode.placement == EXPERTD_PLACEMENT_INLINE) {
     GTEST_SKIP() << "gRPC reaches the engine in either placement, so the other one covers this";
   }
+  if (mode.staged) GTEST_SKIP() << "a ping has no memory to stage";
   RunGroups(mode, {{.ranks = 1, .park_after_us = 5'000'000}}, [](Rank& rank) {
     for (int ping = 0; ping < 66'000 && !rank.worker().overdue(); ++ping) {
       ASSERT_OK(rank.group().Ping(rank.launch()));

@@ -56,17 +56,15 @@ endforeach()
 set_tests_properties(transport.stand_in operations.efa_stand_in operations.cxi_stand_in PROPERTIES
   ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${model_folder})
 
-# An emulated machine takes one core, so two share the suite. These tests are half of its time.
-set(heavy ExpandedLayout Formats Rounds Shapes)
+# These tests vary the rows' layout, which is the kernels' concern, and emulation makes them slow.
+set(heavy ExpandedLayout Formats Shapes)
 list(TRANSFORM heavy REPLACE "(.+)" "Operations.\\1/cpu_inline_doorbell")
 list(JOIN heavy ":" heavy)
-add_test(NAME operations.soft_roce_1
-  COMMAND ${soft_roce} $<TARGET_FILE:operations_test> --gtest_filter=${heavy})
-add_test(NAME operations.soft_roce_2
+add_test(NAME operations.soft_roce
   COMMAND ${soft_roce} $<TARGET_FILE:operations_test> --gtest_filter=${suite}-${heavy})
-# COST has CTest start them first. The script ends a machine sooner than TIMEOUT, and says why.
-set_tests_properties(operations.soft_roce_1 operations.soft_roce_2 PROPERTIES
+# COST has CTest start it first. The script ends a machine sooner than TIMEOUT, and says why.
+set_tests_properties(operations.soft_roce PROPERTIES
   COST 300 TIMEOUT 960 ENVIRONMENT
   "EXPERTD_TEST_NODES=2;EXPERTD_TEST_DAEMON_HOST=192.0.2.{};EXPERTD_TEST_DAEMON_FLAGS=--transport verbs")
-set_tests_properties(operations.namespaces operations.soft_roce_1 operations.soft_roce_2 PROPERTIES
+set_tests_properties(operations.namespaces operations.soft_roce PROPERTIES
   LABELS "operations;cluster" SKIP_RETURN_CODE 77)
