@@ -1,5 +1,5 @@
-# Applies EXPERTD_SANITIZE to every target, file by file. A file that is left out keeps the command
-# of an ordinary build, so a compiler cache supplies it.
+# Applies EXPERTD_SANITIZE to every target. A file that is left out keeps the command of an ordinary
+# build, so a compiler cache supplies it.
 #
 # Most of the time goes into instrumenting the same templates for each file, so a target's files are
 # compiled as one. If two of them define the same private name, rename one.
@@ -34,10 +34,14 @@ endfunction()
 
 # Replaces those files of the target with one that includes them, and compiles it with `options`.
 # CMake's UNITY_BUILD would give the joined files the same options as those that are left out.
-function(join_sources target options sources paths)
+function(join_sources target options sources)
   set(joined ${PROJECT_BINARY_DIR}/joined/${target}.cc)
-  list(TRANSFORM paths REPLACE "(.+)" "#include \"\\1\"\n")
-  list(JOIN paths "" text)
+  get_target_property(folder ${target} SOURCE_DIR)
+  set(text)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder} NORMALIZE)
+    string(APPEND text "#include \"${source}\"\n")
+  endforeach()
   file(CONFIGURE OUTPUT ${joined} CONTENT "${text}")
   get_target_property(all ${target} SOURCES)
   list(REMOVE_ITEM all ${sources})
@@ -63,7 +67,6 @@ function(sanitize_target target)
   list(FILTER sources INCLUDE REGEX "\\.cc?$")
   set(instrumented OFF)
   set(plain_sources)
-  set(plain_paths)
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder} NORMALIZE OUTPUT_VARIABLE path)
     cmake_path(RELATIVE_PATH path BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE name)
@@ -80,13 +83,12 @@ function(sanitize_target target)
       set_property(${file} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
     elseif(NOT own AND NOT definitions)
       list(APPEND plain_sources ${source})
-      list(APPEND plain_paths ${path})
       continue()
     endif()
     set_property(${file} PROPERTY COMPILE_OPTIONS ${sanitize_options} ${level} ${own})
   endforeach()
   if(plain_sources)
-    join_sources(${target} "${sanitize_options};${level}" "${plain_sources}" "${plain_paths}")
+    join_sources(${target} "${sanitize_options};${level}" "${plain_sources}")
   endif()
 
   if(instrumented)
