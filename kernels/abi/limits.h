@@ -5,7 +5,7 @@
 namespace expertd {
 
 /// Changes whenever a struct in shared memory does. A client that maps memory needs the daemon's.
-constexpr uint32_t kProtocolVersion = 8;
+constexpr uint32_t kProtocolVersion = 9;
 
 constexpr int kMaxRanks = 1024;
 constexpr int kMaxNodeRanks = 72;

@@ -16,6 +16,11 @@ struct Ringing {
   uint64_t fingerprint;
   /// Stored in Board::ended when the command ends, unless it is 0.
   uint64_t ticket;
+
+  /// Whether a CUDA graph starts the kernel beside the previous one. See Knocker.
+  EXPERTD_HD bool starts_early() const {
+    return protocol == kLowLatency && command.phase != Phase::kReceive;
+  }
 };
 
 }  // namespace expertd

@@ -225,6 +225,8 @@ struct NodeTable {
   int16_t of[kMaxRanks];
 };
 
+constexpr int kNotedWaits = 512;
+
 struct Control {
   /// The abort word: nonzero once any rank has given up a wait. See Revoke().
   alignas(128) uint64_t revocation;
@@ -237,6 +239,8 @@ struct Control {
   alignas(128) uint64_t waited_ns[kMaxRanks];
   /// The offset in this struct of the doorbell that was rung last.
   alignas(128) uint64_t last_rung;
+  /// How long doorbell kernels have waited for their turn, by a hash of the call. See Knocker.
+  alignas(128) uint64_t waits_for_turn[kNotedWaits];
   LaneControl lanes[kLanes];
 
   /// `signals` is what has arrived, by the sender's SignalIndex(). `signalled` is what this rank

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/abi/ringing.h"
 #include "kernels/cuda/allocations.h"
 #include "kernels/cuda/capture.h"
 #include "kernels/cuda/server.h"
@@ -143,6 +144,8 @@ class CudaBackend : public Backend {
 
   absl::Status Ring(const View& view, const Ringing& ringing, Stream stream) override {
     const Device::Scope scope(*device_);
+    if (ringing.starts_early())
+      return LaunchAhead(*device_, RingKernel(), stream, {&view, &ringing});
     return Device::Launch(RingKernel(), 1, Native(stream), true, {&view, &ringing});
   }
 

@@ -9,6 +9,12 @@ namespace expertd::gpu {
 /// As Backend::LastCaptured().
 std::optional<GraphNode> LastCaptured(const Device& device, Stream stream);
 
+/// Launches one block of a kernel that calls ptx::AwaitEarlierKernel(), to start as early as it
+/// can. In a graph that is when all blocks of the previous kernel have started, unless that kernel
+/// is of its own kind. The device is current.
+absl::Status LaunchAhead(const Device& device, const Kernel& kernel, Stream stream,
+                         std::initializer_list<const void*> arguments);
+
 /// Gives a kernel's node another kernel. It keeps its edges, and so starts early if it did before.
 /// The device is current.
 absl::Status ReplaceKernel(GraphNode node, const Kernel& kernel, int blocks,

@@ -104,6 +104,7 @@ absl::Status Device::LoadDriver() {
   EXPERTD_DRIVER_FUNCTIONS(EXPERTD_LOAD)
   EXPERTD_LOAD(cuGraphNodeGetDependentNodes)
   EXPERTD_LOAD(cuStreamGetCaptureInfo)
+  EXPERTD_LOAD(cuStreamUpdateCaptureDependencies)
 #undef EXPERTD_LOAD
   return absl::OkStatus();
 }

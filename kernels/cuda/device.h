@@ -22,6 +22,8 @@
   F(cuDevicePrimaryCtxRetain)               \
   F(cuFlushGPUDirectRDMAWrites)             \
   F(cuGetErrorString)                       \
+  F(cuGraphKernelNodeGetParams)             \
+  F(cuGraphNodeGetType)                     \
   F(cuGreenCtxGetDevResource)               \
   F(cuMemAddressFree)                       \
   F(cuMemAddressReserve)                    \
@@ -51,6 +53,8 @@ struct Driver {
   // The headers of CUDA 12 give these names to older versions than the driver is asked for.
   PFN_cuGraphNodeGetDependentNodes_v12030 cuGraphNodeGetDependentNodes = nullptr;  // NOLINT
   PFN_cuStreamGetCaptureInfo_v12030 cuStreamGetCaptureInfo = nullptr;              // NOLINT
+  PFN_cuStreamUpdateCaptureDependencies_v12030 cuStreamUpdateCaptureDependencies =
+      nullptr;  // NOLINT
 };
 
 /// Holds a GPU's primary context, the one that the CUDA runtime and PyTorch use too.

@@ -8,7 +8,7 @@
 // the command's words accordingly, and wakes that generation in case it has not started. A block
 // that sees the right tag on every word has the whole command, with no second read.
 //
-// A doorbell kernel starts before the stream's previous kernel has quite ended, and *knocks* then.
+// A doorbell kernel starts before the stream's previous kernel has ended, and *knocks* (knock.h).
 // A knock wakes a parked kernel ahead of the ring, and keeps an idle one from parking. It is only a
 // hint, and may be lost or come to nothing.
 #pragma once

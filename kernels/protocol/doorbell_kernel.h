@@ -6,9 +6,8 @@
 // that half undone.
 #pragma once
 
-#include "kernels/abi/ringing.h"
 #include "kernels/protocol/abandon.h"
-#include "kernels/protocol/doorbell.h"
+#include "kernels/protocol/knock.h"
 
 namespace expertd {
 
@@ -17,6 +16,8 @@ struct RingState {
   enum Next : int32_t { kEnd, kRing, kMarkResults };
 
   Next next;
+  /// For Knocker. The caller zeroes it.
+  uint32_t knocked;
   uint64_t bell;
   /// The lane's state before this command, which becomes LaneControl::started if it `starts`.
   Started before;
@@ -40,11 +41,14 @@ class DoorbellKernel {
   /// earlier writes. team.Wake() raises a word that a parked kernel may be waiting on.
   EXPERTD_HD void Run() {
     const bool leads = team_.thread() == 0;
-    if (leads && Team::kStartsEarly) Knock();
-    // Reading kernel parameters goes word by word, so it is done early too.
+    const uint64_t start = team_.Now();
+    // Reading kernel parameters goes word by word, so it is done before the turn.
     ForEach(team_, Doorbell::kWords,
             [&](int i) { state_.words[i] = WordOf<uint32_t>(command_, i); });
-    if constexpr (Team::kStartsEarly) team_.AwaitTurn();
+    if constexpr (Team::kStartsEarly) {
+      team_.AwaitTurn();
+      if (leads) Knocker(view_, ringing_, state_.knocked).NoteTurn(team_.Now() - start);
+    }
     if (leads) state_.next = Approach();
     team_.Sync();
     if (state_.next == RingState::kRing) {
@@ -67,19 +71,6 @@ class DoorbellKernel {
   /// kMayRing is kEnded where another ring will follow, so the stream's next kernel must not launch
   /// early.
   enum Until { kSent, kEnded, kMayRing };
-
-  /// The engine has usually run a low-latency receive half already, so that does not knock.
-  EXPERTD_HD void Knock() {
-    if (ringing_.protocol == kLowLatency && command_.phase == Phase::kReceive) return;
-    OrRelaxed(doorbell_.wake, 1);
-    StoreRelaxed<Scope::kGpu>(doorbell_.knocked, 1);
-    ClaimSms();
-  }
-
-  /// Makes the rank's other persistent kernels park as soon as they are idle.
-  EXPERTD_HD void ClaimSms() {
-    StoreRelaxed<Scope::kGpu>(view_.control(view_.rank).last_rung, OffsetOf(view_, doorbell_));
-  }
 
   /// Adds a ring to the bell, unless the lane must refuse the command or the engine has run it.
   EXPERTD_HD RingState::Next Approach() {
@@ -139,7 +130,7 @@ class DoorbellKernel {
 
   EXPERTD_HD void Publish() {
     if (team_.thread() == 0) {
-      ClaimSms();
+      ClaimSms(view_, doorbell_);
       team_.Wake(doorbell_.wake, WakeOf(GenerationOf(state_.bell)));
     }
     for (int i = team_.thread(); i < Doorbell::kWords; i += team_.threads()) {

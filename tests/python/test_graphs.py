@@ -1,4 +1,4 @@
-"""Receive hooks in a CUDA graph, where one that follows its call at once adds no kernel."""
+"""Decode in a CUDA graph, where calls change the nodes and edges that the capture would give."""
 
 import ctypes
 
@@ -74,3 +74,54 @@ def test_a_hook_is_fused_unless_work_lies_before_it(rank, placement, shrinks):
     assert out.isnan().all()
     rank.gather(None)
     buffer.destroy()
+
+
+def count_early_edges(graph):
+    """How many nodes may start once all blocks of the kernel before them have."""
+    get = ctypes.CDLL("libcuda.so.1").cuGraphGetEdges_v2
+    raw, count = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t()
+    assert get(raw, None, None, None, ctypes.byref(count)) == 0
+    origins, ends, data = ((ctypes.c_uint64 * count.value)() for _ in range(3))
+    assert get(raw, origins, ends, data, ctypes.byref(count)) == 0
+    launch_order_port = 2
+    return sum(edge & 0xFF == launch_order_port for edge in data)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_doorbell_kernel_starts_beside_the_kernel_that_writes_its_rows(rank, hooked):
+    batch = Batch(rank)
+    with environment(EXPERTD_PLACEMENT="daemon"):
+        buffer = rank.new_buffer()
+        decode_layer(buffer, batch)
+    y = batch.run_experts(decode_dispatch(buffer, batch)[0])
+
+    def slow_writer(tensor):
+        """Clears the tensor, and restores it by one kernel that reads 128 MiB first."""
+        terms = tensor.new_zeros(((128 << 20) // tensor.nbytes, *tensor.shape))
+        terms[-1] = tensor
+        return lambda: (tensor.zero_(), torch.sum(terms, 0, out=tensor))
+
+    write_x, write_y = slow_writer(batch.x), slow_writer(y)
+
+    def dispatch():
+        rows, counts, handle, _, hook = decode_dispatch(buffer, batch, return_recv_hook=hooked)
+        if hooked:
+            hook()
+        return rows, counts, handle
+
+    def layer():
+        write_x()
+        rows, counts, handle = dispatch()
+        write_y()
+        out = buffer.low_latency_combine(y, batch.ids, batch.weights, handle)[0]
+        dispatch()  # This one follows a doorbell kernel.
+        return rows, counts, out
+
+    graph, _, (rows, counts, out) = captured(layer)
+    assert count_early_edges(graph) == 2
+    for _ in range(5):
+        for tensor in (rows, counts, out):
+            tensor.zero_()
+        graph.replay()
+        batch.assert_by_expert(rows, counts)
+        assert_close(out, batch.layer_output())
