@@ -44,7 +44,8 @@ EXPERTD_HD void PublishRouting(Context& c, int round, Extent extent, int reader,
                                int shares) {
   Planner<false, Context> planner(c, reader);
   Choice* const entries = At<Choice>(c.slot_to(reader), c.geometry.slot.records);
-  const float* weights = c.command.template buffer<float>(kWeights);
+  const float* weights = ByExpert(c) ? nullptr : c.command.template buffer<float>(kWeights);
+  const int topk = c.shape().topk;
   const int first_expert = c.geometry.experts.first(reader);
   auto& sent = c.lane(c.rank()).sent;
   const bool last = share == shares - 1;
@@ -61,10 +62,9 @@ EXPERTD_HD void PublishRouting(Context& c, int round, Extent extent, int reader,
     const int from = scan == 0 ? extent.first_token : scan == 1 ? begin : end;
     const int to = scan == 0 ? begin : scan == 1 ? end : extent.batch_tokens;
     planner.Scan(
-        from, to, scan == 1,
-        [&](int index) { return !ByExpert(c) && weights != nullptr ? weights[index] : 0.0F; },
+        from, to, scan == 1, [&](int index) { return weights != nullptr ? weights[index] : 0.0F; },
         [&](const PlannedId& id) {
-          entries[(id.place - extent.first_entry) * c.shape().topk + id.k] = {
+          entries[(id.place - extent.first_entry) * topk + id.k] = {
               id.token, id.expert < 0 ? -1 : id.expert - first_expert, id.position, id.weight};
         });
     if (scan != 1) continue;

@@ -123,13 +123,14 @@ class Planner {
   template <class Weight, class Write>
   EXPERTD_HD void Emit(int first, int tokens, Weight weight_of, Write write) {
     const int topk = c_.shape().topk;
+    const Divisor by_topk = c_.geometry.by_topk;
     Sent* sent = InHandle<Sent>(c_, c_.geometry.handle.sent) + first * topk;
     const bool fills_handle = !c_.reuses_handle();
     const bool has_own_rank = InRange32(c_.rank() - first_rank_, ranks_);
     ForEachLoaded(
         c_, tokens * topk, [&](int i) { return weight_of(first * topk + i); },
         [&](uint32_t i, float weight) {
-          const uint32_t token = c_.geometry.by_topk.Into(i);
+          const uint32_t token = by_topk.Into(i);
           const int id = scratch_.experts[i];
           if (id < 0 && fills_handle && has_own_rank) sent[i] = {-1, -1};
           if (!bitmap().Has(token, last_column())) return;

@@ -19,16 +19,19 @@ EXPERTD_HD int64_t LoadId(const Context& c, int index) {
 template <class Context, class Visitor>
 EXPERTD_HD void ForEachIdOfTile(Context& c, PlanScratch& scratch, int first, int tokens,
                                 Visitor visit) {
+  // In a persistent kernel these lie in shared memory, where a load waits for the earlier stores.
   const int topk = c.shape().topk;
+  const int experts = c.shape().experts;
+  const Divisor by_topk = c.geometry.by_topk;
   uint32_t first_bad = 0;
   ForEachLoaded<true>(
       c, tokens * topk, [&](int i) { return LoadId(c, first * topk + i); },
       [&](uint32_t i, int64_t id) {
-        const bool valid = id >= -1 && id < c.shape().experts;
+        const bool valid = id >= -1 && id < experts;
         first_bad = Max(first_bad, valid ? 0 : ~(first * topk + i));
         const int kept = valid ? static_cast<int>(id) : -1;
         scratch.experts[i] = static_cast<int16_t>(kept);
-        visit(c.geometry.by_topk.Into(i), kept);
+        visit(by_topk.Into(i), kept);
       });
   if (EXPERTD_RARELY(first_bad != 0)) BlockMax(scratch.first_bad, first_bad);
   c.team.Sync();
