@@ -107,7 +107,8 @@ def serving(folder: Path, flags: Sequence[str], seconds: float) -> Iterator[Sequ
         idle = True
     finally:
         # vLLM kills its workers as it ends, and under MPS one with a kernel running faults the GPU.
-        if idle or "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
+        pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+        if idle or not Path(pipes, "control").exists():
             for server in servers:
                 server.terminate()
             for server in servers:
