@@ -13,6 +13,25 @@ constexpr char kNamespace[] = "expertd_binding";
 
 using Kernel = void (*)(uint64_t* stack, uint64_t arguments, uint64_t results);
 
+using ToPythonFunction = int32_t (*)(void* tensor, void* type, void** object);
+
+/// The stable ABI has this function from PyTorch 2.14 on. The three releases before it export the
+/// same as THPVariable_Wrap(), whose `const at::TensorBase&` is what their handles point to.
+ToPythonFunction FindToPython() {
+  if (void* const stable = FindStable("torch_tensor_to_pyobject")) {
+    return reinterpret_cast<ToPythonFunction>(stable);
+  }
+  static const StableFunction<PyObject*(void* tensor)> wrap(
+      "_Z16THPVariable_WrapRKN2at10TensorBaseE", kPythonLibrary);
+  return [](void* tensor, void* /*type*/, void** object) -> int32_t {
+    try {
+      return (*object = wrap(tensor)) == nullptr ? 1 : 0;
+    } catch (const std::exception&) {
+      return 1;
+    }
+  };
+}
+
 struct Torch {
   StableFunction<int32_t(int64_t dims, const int64_t* shape, const int64_t* strides, int32_t dtype,
                          int32_t device_type, int32_t device_index, void** tensor)>
@@ -28,9 +47,7 @@ struct Torch {
   std::array<Object, Allocation::kMostTensors> operators;
   Object empty_strided;
   Object has_torch_function;
-  /// Null before PyTorch 2.14.
-  int32_t (*to_python)(void* tensor, void* type, void** object) =
-      reinterpret_cast<decltype(to_python)>(FindStable("torch_tensor_to_pyobject"));
+  ToPythonFunction to_python = FindToPython();
 };
 
 /// It is never destroyed, since the interpreter ends before this library's statics do.
@@ -106,13 +123,7 @@ void Allocation::AddPart(Output& output, int64_t offset, Type type, Extents shap
 void Allocation::Make() {
   if (count_ == 0) return;
   // A TorchFunctionMode sees only the calls that go through Python.
-  const bool direct =
-      torch->to_python != nullptr && torch->has_torch_function(Py_None).get() != Py_True;
-  if (!direct && count_ == 1) {
-    // An operator would take longer.
-    wanted_[0].type = Type::kOther;
-    results_ = 0;
-  }
+  const bool direct = torch->has_torch_function(Py_None).get() != Py_True;
   Results results;
   for (int attempts = 3; results_ != 0; --attempts) {
     if (attempts == 0) {

@@ -1,8 +1,8 @@
 // The tensors that a call allocates.
 //
 // In a call of torch.empty, parsing the arguments takes longer than allocating. PyTorch's stable C
-// ABI allocates without that, but before 2.14 its tensors reach Python only as an operator's
-// results. So one call of an operator of ours makes all tensors that are needed at one moment.
+// ABI allocates without that. A TorchFunctionMode would not see those tensors, so under one, a call
+// of an operator of ours makes all tensors that are needed at one moment.
 // DLPack's allocator will not do: its tensors ignore record_stream(), and cannot be resized.
 #pragma once
 

@@ -41,14 +41,15 @@ void Receive(Half& half, Arg stream) {
   if (!member.device.is_gpu()) Succeed(expertd_check_lane(member.group, launch.lane));
 }
 
-PyObject* ReceiveFromPython(PyObject* box, PyObject* arguments, PyObject* keywords) {
-  static const char* names[] = {"stream", nullptr};
-  Arg stream = Py_None;
-  const bool has_any = keywords != nullptr || PyTuple_Size(arguments) != 0;
-  if (has_any &&
-      !PyArg_ParseTupleAndKeywords(arguments, keywords, "|O", const_cast<char**>(names), &stream)) {
-    return nullptr;
+PyObject* ReceiveFromPython(PyObject* box, PyObject* const* arguments, Py_ssize_t count,
+                            PyObject* keywords) {
+  if (keywords != nullptr) count += PyTuple_Size(keywords);
+  if (count > 1 ||
+      (keywords != nullptr && PyTuple_Size(keywords) == 1 &&
+       PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, 0), "stream") != 0)) {
+    return PyErr_Format(PyExc_TypeError, "receive() takes only `stream`");
   }
+  const Arg stream = count == 0 ? Py_None : arguments[0];
   Half& half = Unbox<Half>(box);
   return ForPython(half.member.get(), [&] {
     Receive(half, stream);
@@ -94,7 +95,7 @@ void Call::CheckOnCpu() const {
 Object Call::Split(Submit submit, Object tensors, bool may_start) {
   static PyMethodDef function{
       "receive", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(ReceiveFromPython)),
-      METH_VARARGS | METH_KEYWORDS,
+      METH_FASTCALL | METH_KEYWORDS,
       "Runs the receive half, for `stream` or for the current stream."};
   const Object box = Box(Half{member.shared_from_this(),
                               std::move(submit),

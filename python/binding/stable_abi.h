@@ -11,6 +11,7 @@ namespace expertd::binding {
 
 constexpr char kCpuLibrary[] = "libtorch_cpu.so";
 constexpr char kCudaLibrary[] = "libtorch_cuda.so";
+constexpr char kPythonLibrary[] = "libtorch_python.so";
 
 /// Null unless PyTorch has loaded that library, and it has that function.
 inline void* FindStable(const std::string& name, const char* library = kCpuLibrary) {

@@ -58,6 +58,11 @@ class PrefillCalls(BufferBase):
             device, by_node, spans_nodes = topk_idx.device, None, len(self._node_sizes) > 1
             with self._lock:
                 group, gpu, _ = self._routes.get(device) or (None, self._windows.gpus[device], None)
+                if group and gpu and previous_event is None and not (async_finish or spans_nodes):
+                    # This is vLLM's call. A turn would be a tenth of its time.
+                    gpu.order.follow()
+                    by_rank, by_expert, in_rank = group.tally(topk_idx, num_experts)
+                    return by_rank, None, by_expert, in_rank, EventOverlap()
                 order, previous = gpu.order if gpu else None, handle_of(previous_event)
                 # Without a group, and across nodes, it takes torch operations.
                 switches = allocate_on_comm_stream or group is None or spans_nodes

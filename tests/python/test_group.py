@@ -167,10 +167,13 @@ def test_two_split_calls_overlap_and_a_third_is_refused(rank):
     with pytest.raises(expertd.Error, match="receive half"):
         group.barrier()
     for batch, got in reversed(list(zip(batches, sent, strict=True))):
+        for by_position, by_name in [((None, None), {}), ((), {"lane": 0})]:
+            with pytest.raises(TypeError, match="only `stream`"):
+                got.receive(*by_position, **by_name)
         got.receive()
         rows = batch.run_experts(got.x)
         out = group.combine(rows, got.handle, weights=batch.weights, split=True)
-        out.receive()
+        out.receive(stream=None)
         assert_close(out.x, batch.layer_output())
     with pytest.raises(expertd.Error, match="already"):
         sent[0].receive()
