@@ -48,9 +48,14 @@ def device_time(step: Step, samples: int = SAMPLES, calls: int = 1) -> Time:
     return Time(*(over_ranks(times[(samples - 1) * share // 100], max) for share in (50, 99)))
 
 
-def eager_time(step: Step, calls: int = 20, samples: int = 9) -> Time:
-    """A sample is the mean over `calls` steps, which the host queues as fast as it can."""
-    return device_time(lambda: [step() for _ in range(calls)], samples, calls)
+def eager_time(step: Step, calls: int = 20, samples: int = 5, rounds: int = 25) -> Time:
+    """A sample is the mean over `calls` steps, which the host queues as fast as it can.
+
+    The best round counts, since a virtual machine's cores change speed by half within a second.
+    """
+    return min(
+        device_time(lambda: [step() for _ in range(calls)], samples, calls) for _ in range(rounds)
+    )
 
 
 def graph_time(step: Step, calls: int = 20, samples: int = SAMPLES) -> Time:
