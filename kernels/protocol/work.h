@@ -169,16 +169,17 @@ EXPERTD_HD void ForEachLoaded(Context& c, int count, Load load, Use use) {
   }
 }
 
-/// Prefetches the start of the handle, weights and ids, whose loads would otherwise be serial.
+/// Prefetches the handle, weights and ids, whose loads would otherwise be serial. Of a large buffer
+/// it takes lines throughout, so that the misses of the TLB overlap.
 template <class Context>
 EXPERTD_HD void PrefetchRouting(Context& c) {
   auto& team = c.team;
   const Command& command = c.command;
   constexpr uint64_t kLineBytes = 128;
-  constexpr uint64_t kMaxBytes = 8192;
+  constexpr int kMaxLines = 64;
   const auto prefetch = [&](Buffer buffer, uint64_t bytes) {
-    const uint64_t at = team.thread() * kLineBytes;
-    if (command.buffers[buffer] == 0 || at >= Min(bytes, kMaxBytes)) return;
+    const uint64_t at = team.thread() * Max(kLineBytes, bytes / kMaxLines);
+    if (command.buffers[buffer] == 0 || at >= bytes) return;
     team.Prefetch(command.buffer(buffer) + at);
   };
   const uint64_t ids = static_cast<uint64_t>(command.tokens) * command.shape.topk;
