@@ -68,7 +68,7 @@ struct Board {
 
   // Written by kernels.
   alignas(64) Lane lanes[kLanes];
-  /// By lane: the Ringing::ticket of the last command that has ended.
+  /// By lane: the Ringing::ticket of the last command that has ended or is running to its end.
   uint64_t ended[kLanes];
   /// Failure n is in entry n % kFailures.
   Entry failures[kFailures];

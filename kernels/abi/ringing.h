@@ -14,7 +14,8 @@ struct Ringing {
   uint64_t addresses[kBuffers];
   /// Not 0, and the same for a command that `starts` and for its receive half.
   uint64_t fingerprint;
-  /// Stored in Board::ended when the command ends, unless it is 0.
+  /// Unless it is 0, it goes to Board::ended once the engine, when next idle, will have done with
+  /// the command. Only then may the worker ask it to close the command's regions.
   uint64_t ticket;
 
   /// Whether a CUDA graph starts the kernel beside the previous one. See Knocker.

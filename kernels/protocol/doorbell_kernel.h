@@ -61,9 +61,7 @@ class DoorbellKernel {
       MarkUnserved(view_, command_, ringing_.addresses, team_.thread(), team_.threads());
     }
     // The engine may still be at work on a command that has started.
-    if (leads && ringing_.ticket != 0 && lane_.started.fingerprint == 0) {
-      StoreRelaxed(view_.board->ended[ringing_.lane], ringing_.ticket);
-    }
+    if (leads && owes_ticket_ && lane_.started.fingerprint == 0) PostTicket();
   }
 
  private:
@@ -71,6 +69,11 @@ class DoorbellKernel {
   /// kMayRing is kEnded where another ring will follow, so the stream's next kernel must not launch
   /// early.
   enum Until { kSent, kEnded, kMayRing };
+
+  EXPERTD_HD void PostTicket() {
+    StoreRelaxed(view_.board->ended[ringing_.lane], ringing_.ticket);
+    owes_ticket_ = false;
+  }
 
   /// Adds a ring to the bell, unless the lane must refuse the command or the engine has run it.
   EXPERTD_HD RingState::Next Approach() {
@@ -94,6 +97,7 @@ class DoorbellKernel {
     }
     if (started.fingerprint != 0) return Follow(started);
     if (may_follow) TakeRing();
+    posts_early_ = command_.starts == 0;
     return RingState::kRing;
   }
 
@@ -162,6 +166,7 @@ class DoorbellKernel {
           (until_sent || headway.goes_on() || (headway.ended_shares() != 0 && !headway.halted()))) {
         team_.NearsEnd();
       }
+      if (posts_early_ && owes_ticket_ && headway.begun()) PostTicket();
       return headway.ended() || (until_sent && headway.sent());
     });
     if (EXPERTD_RARELY(given_up)) Abandon(team_, lane_, given_up, [&] { return look().ended(); });
@@ -180,6 +185,10 @@ class DoorbellKernel {
   RingState& state_;
   LaneControl& lane_;
   Doorbell& doorbell_;
+  bool owes_ticket_ = ringing_.ticket != 0;
+  /// Whether the ticket is due once the command has begun, since the engine closes no region until
+  /// its kernels have ended. At this kernel's end, a store across PCIe would delay the next kernel.
+  bool posts_early_ = false;
 };
 
 }  // namespace expertd
