@@ -76,6 +76,12 @@ absl::Status Device::Select(std::string_view uuid) {
 absl::Status Device::RetainContext() {
   absl::Status status =
       Check(driver_.cuDevicePrimaryCtxRetain(&context_, handle_), "create a CUDA context");
+  if (absl::IsResourceExhausted(status) && attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) != 0) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        status.message(),
+        ". Under MPS that also happens when its clients have taken all connections; close other "
+        "groups, or lower the workers' CUDA_DEVICE_MAX_CONNECTIONS"));
+  }
   if (status.ok() || absl::IsResourceExhausted(status)) return status;
   const int mode = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE);
   if (mode == CU_COMPUTEMODE_DEFAULT) return status;

@@ -14,6 +14,7 @@ namespace {
 
 struct Answers {
   int compute_mode = CU_COMPUTEMODE_DEFAULT;
+  int under_mps = 0;
   CUresult context = CUDA_SUCCESS;
   CUresult import = CUDA_SUCCESS;
   CUresult inspection = CUDA_SUCCESS;
@@ -26,6 +27,7 @@ CUresult Succeed() { return CUDA_SUCCESS; }
 
 CUresult GetAttribute(int* value, CUdevice_attribute which, CUdevice /*device*/) {
   *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE ? answers.compute_mode : 0;
+  if (which == CU_DEVICE_ATTRIBUTE_MPS_ENABLED) *value = answers.under_mps;
   return CUDA_SUCCESS;
 }
 
@@ -67,6 +69,14 @@ TEST_F(CudaRefusals, OfAContextInExclusiveProcessModeComeWithTheRemedy) {
   answers = {.context = CUDA_ERROR_DEVICE_UNAVAILABLE};
   EXPECT_EQ(gpu::Device::Open("").status().message(),
             "cannot create a CUDA context: busy or unavailable");
+}
+
+TEST_F(CudaRefusals, OfAContextForLackOfMemoryNameConnectionsOnlyUnderMps) {
+  answers.context = CUDA_ERROR_OUT_OF_MEMORY;
+  EXPECT_EQ(gpu::Device::Open("").status().message().find("MPS"), std::string::npos);
+  answers.under_mps = 1;
+  EXPECT_TRUE(Fails(gpu::Device::Open(""), absl::StatusCode::kResourceExhausted,
+                    {"MPS", "CUDA_DEVICE_MAX_CONNECTIONS"}));
 }
 
 TEST_F(CudaRefusals, OfAnImportKeepTheDriversWords) {

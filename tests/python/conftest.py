@@ -1,5 +1,6 @@
 """Runs each test that takes `rank` on all processes of one gloo group, for each device."""
 
+import os
 import sys
 
 import pytest
@@ -20,10 +21,13 @@ CUDA = pytest.param("cuda", marks=NO_GPU)
 def pytest_configure(config):
     config.addinivalue_line("markers", "only(device): the test applies to this device alone")
     config.addinivalue_line("markers", "kills: a worker or an engine dies, so not under MPS")
+    config.addinivalue_line("markers", "crowds: its groups' engines may need more than MPS admits")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("kills") and item.callspec.params["device"] == "cuda" and uses_mps():
+    serves = os.environ.get("EXPERTD_TEST_PLACEMENT") == "daemon"
+    unfit = item.get_closest_marker("kills") or (serves and item.get_closest_marker("crowds"))
+    if unfit and uses_mps() and "cuda" in item.name:
         pytest.skip("run this without MPS")
 
 

@@ -17,6 +17,7 @@ from programs import eventually, run_python
 from ranks import RANKS, environment
 from reference import EXPERTS, HIDDEN, MAX_TOKENS, Batch, assert_close, assert_same
 
+pytestmark = pytest.mark.crowds
 cpu_only = pytest.mark.only("cpu")
 
 

@@ -123,7 +123,9 @@ def test_bad_recovery_calls_are_refused(rank):
 
 
 @pytest.mark.only("cuda")
-def test_a_graph_outlives_a_mask_and_a_reset(rank):
+@pytest.mark.parametrize("masked_first", [False, True])
+def test_a_graph_outlives_a_mask_and_a_reset(rank, masked_first):
+    """A replay of the masked rank's sends before it learns of the mask, and those rows may count."""
     batch = Batch(rank)
     with rank.join(policy="mask") as group:
         graph = torch.cuda.CUDAGraph()
@@ -131,12 +133,17 @@ def test_a_graph_outlives_a_mask_and_a_reset(rank):
             got, out = expert_layer(group, batch)
         rank.gather(None)
         group.mask(1)
-        graph.replay()
+        for of_masked in (masked_first, not masked_first):
+            if of_masked == (rank.index == 1):
+                graph.replay()
+                torch.cuda.synchronize()
+            rank.gather(None)
         if rank.index == 1:
             assert out.isnan().all() and group.masked()[1] == 1
         else:
             assert_close(out, batch.without(1).layer_output())
-            assert got.missing.tolist() == [0, 1, 0]
+            assert got.missing.tolist() == [0, int(not masked_first), 0]
+            (batch if masked_first else batch.without(1)).assert_by_expert(got.x, got.counts)
         rank.gather(None)
         group.reset(wait=30)
         graph.replay()

@@ -12,6 +12,7 @@ from sequences.traces import Sequence
 SEQUENCES = [Sequence(seed) for seed in range(120)]
 
 
+@pytest.mark.crowds
 @pytest.mark.parametrize("variant", [False, True])
 def test_sequences_agree_with_the_reference(rank, variant):
     buffers = Buffers(rank.device, variant)
