@@ -37,11 +37,13 @@ absl::Status EngineRoute::Reserve(uint64_t staging_bytes) {
   return absl::OkStatus();
 }
 
-absl::Status EngineRoute::Submit(Command command, const expertd_launch& launch) {
+absl::Status EngineRoute::Submit(Command command, const expertd_launch& launch,
+                                 absl::FunctionRef<absl::Status()> first) {
   // Synchronize() refuses a stream that is being captured, before its graph gains a kernel.
   if (!by_doorbell_) EXPERTD_RETURN_IF_ERROR(backend_.Synchronize(launch.stream));
   Plan plan{command};
   absl::Status status = Resolve(plan, launch.stream);
+  if (status.ok()) status = first();
   if (status.ok()) status = plan.unseen.any() ? StageAndSend(plan, launch) : Send(plan, launch);
   if (plan.use && plan.use->ticket > lanes_[command.lane].ticket) shared_.Retract(*plan.use);
   return status;

@@ -22,8 +22,10 @@ class EngineRoute {
 
   /// Allocates `staging_bytes` of staging memory now, half for each lane.
   absl::Status Reserve(uint64_t staging_bytes);
-  /// Takes a checked command whose buffers are addresses.
-  absl::Status Submit(Command command, const expertd_launch& launch);
+  /// Takes a checked command whose buffers are addresses. `first` queues what must precede it, and
+  /// is called only if the engine can be given those buffers.
+  absl::Status Submit(Command command, const expertd_launch& launch,
+                      absl::FunctionRef<absl::Status()> first = absl::OkStatus);
   /// Makes `node`, the doorbell kernel of a send half, ring for the `whole` call. Returns false if
   /// that would need staging.
   absl::StatusOr<bool> Fuse(const Command& whole, GraphNode node);

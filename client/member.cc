@@ -179,7 +179,15 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch,
     // A signalled send writes to peers from the worker's own stream, in either placement.
     if (by_doorbell_ && memory_.peer_access().ok() && CanSendAsSignalled(view, command)) {
       needs_peers_.store(true, std::memory_order_relaxed);
-      return SendAsSignalled(*backend_, view, command, signals, SmsOf(launch), launch.stream);
+      const auto send = [&] {
+        return SendAsSignalled(*backend_, view, command, signals, SmsOf(launch), launch.stream);
+      };
+      if (!route_ || command.phase != Phase::kBoth) return send();
+      // This worker has no kernel for the receive half, so the engine runs that.
+      Command receive = command;
+      receive.phase = Phase::kReceive;
+      command.phase = Phase::kSend;
+      return route_->Submit(receive, launch, send);
     }
     EXPERTD_RETURN_IF_ERROR(backend_->Gate(view, command, signals, launch.stream));
   }

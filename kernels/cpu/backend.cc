@@ -104,7 +104,14 @@ class CpuBackend : public Backend {
 
   absl::Status Synchronize(Stream) override { return absl::OkStatus(); }
 
+  absl::Status LoadKernels(const WindowLayout&) override {
+    has_kernels_ = true;
+    return absl::OkStatus();
+  }
+
   absl::Status Run(const View& view, const Command& command, int, Stream) override {
+    // A GPU would load the kernel now, which can deadlock. This shows that without one.
+    if (!has_kernels_) return absl::InternalError("the inline kernels have not been loaded");
     if (view.layout.relayed()) {
       RunOverRings(view, command);
       return absl::OkStatus();
@@ -156,6 +163,9 @@ class CpuBackend : public Backend {
                                                 const ServeOptions& options) override {
     return StartServer(view, regions, options);
   }
+
+ private:
+  bool has_kernels_ = false;
 };
 
 }  // namespace

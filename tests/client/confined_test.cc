@@ -76,6 +76,9 @@ class ConfinedBackend final : public Backend {
     return cpu_->Fill(to, value, bytes, stream);
   }
   absl::Status Synchronize(Stream stream) override { return cpu_->Synchronize(stream); }
+  absl::Status LoadKernels(const WindowLayout& layout) override {
+    return cpu_->LoadKernels(layout);
+  }
   absl::Status Run(const View& view, const Command& command, int sms, Stream stream) override {
     return cpu_->Run(view, command, sms, stream);
   }
