@@ -125,7 +125,7 @@ def test_bad_recovery_calls_are_refused(rank):
 @pytest.mark.only("cuda")
 @pytest.mark.parametrize("masked_first", [False, True])
 def test_a_graph_outlives_a_mask_and_a_reset(rank, masked_first):
-    """A replay of the masked rank's sends before it learns of the mask, and those rows may count."""
+    """The masked rank's replay sends before it learns of the mask, and those rows may count."""
     batch = Batch(rank)
     with rank.join(policy="mask") as group:
         graph = torch.cuda.CUDAGraph()
