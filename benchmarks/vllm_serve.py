@@ -107,8 +107,8 @@ def serving(folder: Path, flags: Sequence[str], seconds: float) -> Iterator[Sequ
         idle = True
     finally:
         # vLLM kills its workers as it ends, and under MPS one with a kernel running faults the GPU.
-        pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
-        if idle or not Path(pipes, "control").exists():
+        mps = "CUDA_MPS_PIPE_DIRECTORY" in os.environ or Path("/tmp/nvidia-mps/control").exists()
+        if idle or not mps:
             for server in servers:
                 server.terminate()
             for server in servers:
