@@ -8,5 +8,6 @@ target_link_libraries(expertd_base INTERFACE
 
 # As an object, since nothing refers to it and the linker would leave it in an archive.
 add_library(expertd_mutex_checks OBJECT mutex_checks.cc)
+target_compile_definitions(expertd_mutex_checks PRIVATE EXPERTD_TESTS=$<BOOL:${EXPERTD_TESTS}>)
 target_link_libraries(expertd_mutex_checks PRIVATE absl::synchronization)
 target_link_libraries(expertd_base INTERFACE $<TARGET_OBJECTS:expertd_mutex_checks>)

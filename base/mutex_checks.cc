@@ -1,14 +1,15 @@
-// Turns off Abseil's detector of deadlocks where it would report ones that do not exist.
+// Turns off Abseil's detector of deadlocks, which Debian's builds of it leave on. It takes a global
+// lock at each use of a mutex, so only a build with the tests keeps it, and only on Debian 12.
 //
-// Debian 13 builds Abseil without NDEBUG, so the library records the order in which mutexes are
-// taken, by their addresses. But under NDEBUG its header gives our code a destructor that does not
-// take a mutex out of that record. A later mutex at the same address then closes a cycle, and the
-// process aborts. Debian 12's release has no such destructor.
+// The detector records the order in which mutexes are taken, by their addresses. Under NDEBUG the
+// header of later releases gives our code a destructor that does not take a mutex out of that
+// record. A later mutex at the same address then closes a cycle, and the process aborts.
 
 #include "absl/base/config.h"
 #include "absl/synchronization/mutex.h"
 
-#if defined(NDEBUG) && (!defined(ABSL_LTS_RELEASE_VERSION) || ABSL_LTS_RELEASE_VERSION > 20220623)
+#if defined(NDEBUG) && \
+    (!EXPERTD_TESTS || !defined(ABSL_LTS_RELEASE_VERSION) || ABSL_LTS_RELEASE_VERSION > 20220623)
 namespace {
 
 [[gnu::constructor]] void IgnoreLockOrder() {

@@ -17,8 +17,8 @@ set_source_files_properties(${lite_sources} PROPERTIES COMPILE_OPTIONS -w)
 # All that needs no connection to a daemon, which the tests link directly.
 add_library(expertd_client_core STATIC
   arguments.cc await_daemon.cc commands.cc copies.cc errors.cc failure_inbox.cc fusion.cc
-  landing.cc regions.cc settings.cc shared_allocations.cc sizes.cc staging.cc stream_order.cc
-  streams.cc signals.cc tally.cc ${proto}/trust.cc ${proto}/unix_socket.cc)
+  landing.cc precedents.cc regions.cc settings.cc shared_allocations.cc sizes.cc staging.cc
+  stream_order.cc streams.cc signals.cc tally.cc ${proto}/trust.cc ${proto}/unix_socket.cc)
 target_include_directories(expertd_client_core PUBLIC include)
 target_link_libraries(expertd_client_core PUBLIC expertd_kernels absl::cord)
 

@@ -9,6 +9,7 @@
 #include "client/group_table.h"
 #include "client/member.h"
 #include "client/profile.h"
+#include "client/signals.h"
 #include "client/sizes.h"
 #include "client/staging.h"
 #include "expertd/expertd.h"
@@ -65,16 +66,24 @@ absl::Status Submit(Member& member, const Command& command, const expertd_launch
 }
 
 template <class Args>
+absl::Status SubmitArgs(Member& member, const Args& args, Command (*make)(const Args&)) {
+  if constexpr (std::is_same_v<Args, expertd_combine_args>) {
+    if (NamesSignals(args)) {
+      EXPERTD_ASSIGN_OR_RETURN(const RowSignals signals, member.SignalsOf(args));
+      return Submit(member, make(args), args.launch, signals);
+    }
+  }
+  return Submit(member, make(args), args.launch);
+}
+
+template <class Args>
 expertd_code SubmitBatch(const char* name, expertd_group* group, const Args* theirs,
                          Command (*make)(const Args&)) {
   const ProfileRange range(name);
   return CallMember(group, [&](Member& member) {
-    EXPERTD_ASSIGN_OR_RETURN(const Args args, ReadSized(theirs, "args"));
-    RowSignals signals{};
-    if constexpr (std::is_same_v<Args, expertd_combine_args>) {
-      EXPERTD_ASSIGN_OR_RETURN(signals, member.SignalsOf(args));
-    }
-    return Submit(member, make(args), args.launch, signals);
+    if (theirs != nullptr && theirs->size == sizeof(Args)) return SubmitArgs(member, *theirs, make);
+    EXPERTD_ASSIGN_OR_RETURN(const Args ours, ReadSized(theirs, "args"));
+    return SubmitArgs(member, ours, make);
   });
 }
 

@@ -22,8 +22,7 @@ absl::StatusOr<size_t> SizeOf(const void* theirs, const char* name) {
 
 }  // namespace
 
-absl::Status CheckNotNull(const void* pointer, const char* name) {
-  if (pointer != nullptr) return absl::OkStatus();
+absl::Status RefuseNull(const char* name) {
   return absl::InvalidArgumentError(absl::StrFormat("`%s` is NULL", name));
 }
 

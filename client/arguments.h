@@ -9,7 +9,10 @@
 
 namespace expertd::client {
 
-absl::Status CheckNotNull(const void* pointer, const char* name);
+[[gnu::cold]] absl::Status RefuseNull(const char* name);
+inline absl::Status CheckNotNull(const void* pointer, const char* name) {
+  return pointer != nullptr ? absl::OkStatus() : RefuseNull(name);
+}
 absl::Status CheckRange(const char* name, int64_t value, int64_t least, int64_t most);
 
 /// Copies the bits of a caller's enum, which C lets hold values that C++ may not load.

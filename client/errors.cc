@@ -50,11 +50,11 @@ absl::Status WithFailure(absl::Status status, const Failure& failure, int own_ra
   return status;
 }
 
-expertd_code Report(const absl::Status& status) {
-  if (status.ok()) return EXPERTD_OK;
-  last.message = std::string(status.message());
-  last.error = {static_cast<expertd_code>(status.code()), last.message.c_str(), "", -1, -1, -1, ""};
-  if (const auto bytes = status.GetPayload(kFailurePayload)) {
+expertd_code ReportFailure(const absl::Status& failure) {
+  last.message = std::string(failure.message());
+  last.error = {
+      static_cast<expertd_code>(failure.code()), last.message.c_str(), "", -1, -1, -1, ""};
+  if (const auto bytes = failure.GetPayload(kFailurePayload)) {
     Payload payload{};
     std::string(*bytes).copy(reinterpret_cast<char*>(&payload), sizeof payload);
     NoteFailure(payload);

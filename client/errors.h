@@ -11,8 +11,11 @@ namespace expertd::client {
 /// is the rank whose board held the failure.
 absl::Status WithFailure(absl::Status status, const Failure& failure, int own_rank);
 
-/// Returns the code of `status`. A failure also becomes the calling thread's last error.
-expertd_code Report(const absl::Status& status);
+/// Makes `failure` the calling thread's last error, and returns its code.
+expertd_code ReportFailure(const absl::Status& failure);
+inline expertd_code Report(const absl::Status& status) {
+  return status.ok() ? EXPERTD_OK : ReportFailure(status);
+}
 
 const expertd_error& LastError();
 

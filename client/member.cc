@@ -165,29 +165,22 @@ absl::Status Member::Unregister(void* buffer) {
   return session_->Unregister(region);
 }
 
-absl::Status Member::Submit(Command command, const expertd_launch& launch,
+absl::Status Member::Submit(const Command& command, const expertd_launch& launch,
                             const RowSignals& signals) {
   const View& view = memory_.view();
-  EXPERTD_RETURN_IF_ERROR(CheckRange("sms", launch.sms, 0, max_sms_));
-  EXPERTD_RETURN_IF_ERROR(CheckCommand(view, command));
-  if (absl::Status served = CheckServed(); !served.ok()) {
+  const Prepared* const prepared = precedents_.Find(command, SmsOf(launch));
+  if (prepared == nullptr) {
+    EXPERTD_RETURN_IF_ERROR(CheckRange("sms", launch.sms, 0, max_sms_));
+    EXPERTD_RETURN_IF_ERROR(CheckCommand(view, command));
+  }
+  if (const Abort abort = AbortOfRank(); abort != Abort::kNone) {
     if (route_) route_->AwaitStarted(command, launch);
-    return served;
+    return StatusOf(abort);
   }
   if (signals.words != nullptr) {
     EXPERTD_RETURN_IF_ERROR(CheckOverlaps(view, command));
-    // A signalled send writes to peers from the worker's own stream, in either placement.
     if (by_doorbell_ && memory_.peer_access().ok() && CanSendAsSignalled(view, command)) {
-      needs_peers_.store(true, std::memory_order_relaxed);
-      const auto send = [&] {
-        return SendAsSignalled(*backend_, view, command, signals, SmsOf(launch), launch.stream);
-      };
-      if (!route_ || command.phase != Phase::kBoth) return send();
-      // This worker has no kernel for the receive half, so the engine runs that.
-      Command receive = command;
-      receive.phase = Phase::kReceive;
-      command.phase = Phase::kSend;
-      return route_->Submit(receive, launch, send);
+      return SendAsSignalled(command, launch, signals);
     }
     EXPERTD_RETURN_IF_ERROR(backend_->Gate(view, command, signals, launch.stream));
   }
@@ -197,7 +190,9 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch,
     EXPERTD_ASSIGN_OR_RETURN(const bool fused, route_->Fuse(offer->whole, offer->node));
     if (fused) return absl::OkStatus();
   }
-  EXPERTD_RETURN_IF_ERROR(Queue(command, launch));
+  EXPERTD_RETURN_IF_ERROR(prepared != nullptr
+                              ? backend_->RunPrepared(view, command, *prepared, launch.stream)
+                              : Queue(command, launch));
   if (command.phase == Phase::kSend) fusion.Offer(*backend_, command, launch.stream);
   return absl::OkStatus();
 }
@@ -205,7 +200,28 @@ absl::Status Member::Submit(Command command, const expertd_launch& launch,
 absl::Status Member::Queue(Command command, const expertd_launch& launch) {
   if (route_) return route_->Submit(command, launch);
   EXPERTD_RETURN_IF_ERROR(SettleOverlaps(view(), command));
-  return backend_->Run(view(), command, SmsOf(launch), launch.stream);
+  EXPERTD_ASSIGN_OR_RETURN(const Prepared prepared,
+                           backend_->Prepare(view(), command, SmsOf(launch)));
+  precedents_.Add(view(), command, prepared);
+  return backend_->RunPrepared(view(), command, prepared, launch.stream);
+}
+
+absl::Status Member::SendAsSignalled(Command command, expertd_launch launch,
+                                     const RowSignals& signals) {
+  // The send half writes to peers from the worker's own stream, in either placement.
+  needs_peers_.store(true, std::memory_order_relaxed);
+  Command receive = command;
+  const bool receives = std::exchange(command.phase, Phase::kSend) == Phase::kBoth;
+  const auto send = [&] { return backend_->RunSignalled(view(), command, signals, launch.stream); };
+  if (!receives) return send();
+  receive.phase = Phase::kReceive;
+  if (route_) return route_->Submit(receive, launch, send);
+  EXPERTD_RETURN_IF_ERROR(send());
+  if (Queue(receive, launch).ok()) return absl::OkStatus();
+  // The stream's green context has too few SMs. The send half is already queued, so the call cannot
+  // be refused, and the receive half takes the send half's SM count.
+  launch.sms = signals.sms;
+  return Queue(receive, launch);
 }
 
 absl::StatusOr<RowSignals> Member::SignalsOf(const expertd_combine_args& args) const {
@@ -228,7 +244,7 @@ absl::Status Member::Quiet(Stream stream, int lane) {
 absl::Status Member::Check(int lane) {
   EXPERTD_RETURN_IF_ERROR(TakeFailure(lane));
   EXPERTD_RETURN_IF_ERROR(watcher_.TakeUntold(lane));
-  return CheckServed();
+  return StatusOf(AbortOfRank());
 }
 
 absl::Status Member::TakeFailure(int lane) {
@@ -244,10 +260,12 @@ absl::Status Member::TakeFailure(int lane) {
                      *failure, names.rank);
 }
 
-absl::Status Member::CheckServed() const {
-  const auto abort = session_->interruption().raised()
-                         ? Abort::kCancelled
-                         : static_cast<Abort>(LoadRelaxed(memory_.board().abort));
+Abort Member::AbortOfRank() const {
+  if (session_->interruption().raised()) return Abort::kCancelled;
+  return static_cast<Abort>(LoadRelaxed(memory_.board().abort));
+}
+
+absl::Status Member::StatusOf(Abort abort) const {
   if (abort == Abort::kNone) return absl::OkStatus();
   const std::string who = absl::StrFormat("rank %d of group \"%s\"", memory_.view().rank, group_);
   if (abort == Abort::kCancelled) {

@@ -14,6 +14,7 @@
 #include "client/lane.h"
 #include "client/lifeline.h"
 #include "client/memory.h"
+#include "client/precedents.h"
 #include "client/regions.h"
 #include "client/session.h"
 #include "client/watcher.h"
@@ -45,7 +46,8 @@ class Member {
 
   /// Takes a command whose buffers are addresses. By doorbell it makes no RPC, system call or
   /// allocation unless it refuses, or the engine has yet to see a buffer.
-  absl::Status Submit(Command command, const expertd_launch& launch, const RowSignals& signals);
+  absl::Status Submit(const Command& command, const expertd_launch& launch,
+                      const RowSignals& signals);
   absl::StatusOr<RowSignals> SignalsOf(const expertd_combine_args& args) const;
   absl::Status Tally(const expertd_tally_args& args);
   /// `lane` may be kAllLanes.
@@ -71,10 +73,13 @@ class Member {
   Member(const expertd_join_options& options, std::unique_ptr<Backend> backend,
          std::unique_ptr<Session> session, GroupMemory memory, Fd board);
 
-  /// The rest of Submit(), for a command that has passed its checks.
+  /// The rest of Submit(), for a command that has passed CheckCommand().
   absl::Status Queue(Command command, const expertd_launch& launch);
-  /// Fails once the board says that this rank can run nothing more.
-  absl::Status CheckServed() const;
+  /// The same for a combine that CanSendAsSignalled(). It splits a fused call.
+  absl::Status SendAsSignalled(Command command, expertd_launch launch, const RowSignals& signals);
+  /// Why this rank can run nothing more, and the error that says so.
+  Abort AbortOfRank() const;
+  absl::Status StatusOf(Abort abort) const;
   /// Maps the windows that the node has gained, as far as this worker needs them.
   absl::Status UpdateWindows();
   /// Fails with the remedy if the worker needs its peers' windows and does not map them.
@@ -105,6 +110,7 @@ class Member {
   /// Absent where the worker runs its own commands.
   std::optional<EngineRoute> route_;
   std::array<Fusion, kLanes> fusions_;
+  Precedents precedents_;
   /// Makes the engine's regions and `regions_` change together. Operations never take it.
   absl::Mutex registration_;
 };

@@ -11,7 +11,6 @@ namespace {
 
 absl::Status CheckSignals(const expertd_combine_args& args, int max_sms) {
   if (args.signals == nullptr) {
-    if ((args.signal_rows | args.signal_value | args.signal_sms) == 0) return absl::OkStatus();
     return absl::InvalidArgumentError(
         "`signals` is NULL, but `signal_rows`, `signal_value` or `signal_sms` is given");
   }
@@ -32,9 +31,7 @@ absl::Status CheckSignals(const expertd_combine_args& args, int max_sms) {
 absl::StatusOr<RowSignals> ReadSignals(const expertd_combine_args& args, int ranks, int sms,
                                        int max_sms) {
   EXPERTD_RETURN_IF_ERROR(CheckSignals(args, max_sms));
-  if (args.signals == nullptr || ReadEnum<Phase>(args.launch.phase) == Phase::kReceive) {
-    return RowSignals{};
-  }
+  if (ReadEnum<Phase>(args.launch.phase) == Phase::kReceive) return RowSignals{};
   // The command's own checks refuse a `max_tokens` that is out of range.
   const int capacity = ranks * std::clamp(args.shape.max_tokens, 1, kMaxTokens);
   const int rows = args.signal_rows == 0 ? capacity : Min(args.signal_rows, capacity);
@@ -48,18 +45,6 @@ absl::StatusOr<RowSignals> ReadSignals(const expertd_combine_args& args, int ran
 bool CanSendAsSignalled(const View& view, const Command& command) {
   const Geometry geometry = Geometry::For(view, command);
   return geometry.low_latency && geometry.unsummed_fits && !view.layout.relayed();
-}
-
-absl::Status SendAsSignalled(Backend& backend, const View& view, Command command,
-                             const RowSignals& signals, int sms, Stream stream) {
-  const bool receives = command.phase == Phase::kBoth;
-  command.phase = Phase::kSend;
-  EXPERTD_RETURN_IF_ERROR(backend.RunSignalled(view, command, signals, stream));
-  command.phase = Phase::kReceive;
-  if (!receives || backend.Run(view, command, sms, stream).ok()) return absl::OkStatus();
-  // The stream's green context has too few SMs. The send half is already queued, so the call cannot
-  // be refused, and the receive half takes the send half's SM count.
-  return backend.Run(view, command, signals.sms, stream);
 }
 
 }  // namespace expertd::client

@@ -6,6 +6,7 @@
 #include "kernels/cuda/allocations.h"
 #include "kernels/cuda/capture.h"
 #include "kernels/cuda/server.h"
+#include "kernels/host/prepared.h"
 #include "kernels/host/tally.h"
 #include "kernels/protocol/signals.h"
 #include "kernels/staging/plan.h"
@@ -108,12 +109,43 @@ class CudaBackend : public Backend {
   }
 
   absl::Status Run(const View& view, const Command& command, int sms, Stream stream) override {
+    EXPERTD_ASSIGN_OR_RETURN(const Prepared prepared, Prepare(view, command, sms));
+    return RunPrepared(view, command, prepared, stream);
+  }
+
+  absl::StatusOr<Prepared> Prepare(const View& view, const Command& command, int sms) override {
     const Device::Scope scope(*device_);
     const Geometry geometry = GeometryToRun(view, command, sms);
+    const Kernel kernel = InlineKernelFor(view, command, geometry);
+    cudaFunction_t function = nullptr;
+    EXPERTD_RETURN_IF_ERROR(
+        Device::Check(cudaGetFuncBySymbol(&function, kernel.function), "find a kernel"));
     const int blocks = HasShape(command.op) || IsPipe(command.op) ? sms : 1;
-    EXPERTD_RETURN_IF_ERROR(device_->CheckResident(blocks, Native(stream)));
-    return Device::Launch(InlineKernelFor(view, command, geometry), blocks, Native(stream), true,
-                          {&view, &command, &geometry});
+    return Prepared{sms, geometry, function, blocks, kernel.threads, kernel.shared_bytes};
+  }
+
+  // It calls the driver, since the runtime would look the kernel up again.
+  absl::Status RunPrepared(const View& view, const Command& command, const Prepared& prepared,
+                           Stream stream) override {
+    const Device::Scope scope(*device_);
+    EXPERTD_RETURN_IF_ERROR(device_->CheckResident(prepared.blocks, Native(stream)));
+    CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                            .value = {.programmaticStreamSerializationAllowed = 1}};
+    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(prepared.blocks),
+                                .gridDimY = 1,
+                                .gridDimZ = 1,
+                                .blockDimX = static_cast<unsigned>(prepared.threads),
+                                .blockDimY = 1,
+                                .blockDimZ = 1,
+                                .sharedMemBytes = static_cast<unsigned>(prepared.shared_bytes),
+                                .hStream = Native(stream),
+                                .attrs = &early,
+                                .numAttrs = 1};
+    const void* arguments[] = {&view, &command, &prepared.geometry};
+    return device_->Check(
+        device_->driver().cuLaunchKernelEx(&config, static_cast<CUfunction>(prepared.function),
+                                           const_cast<void**>(arguments), nullptr),
+        "launch a kernel");
   }
 
   absl::Status RunInstead(const View& view, const Command& command, int sms,

@@ -33,6 +33,7 @@ bool IsOtherKernel(const Driver& driver, CUgraphNode node, const Kernel& of_one_
 }  // namespace
 
 std::optional<GraphNode> LastCaptured(const Device& device, Stream stream) {
+  if (stream == nullptr) return std::nullopt;
   const Device::Scope scope(device);
   const std::optional<GraphNode> last = SoleDependency(device.driver(), stream);
   size_t followers = 0;

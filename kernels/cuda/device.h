@@ -25,6 +25,7 @@
   F(cuGraphKernelNodeGetParams)             \
   F(cuGraphNodeGetType)                     \
   F(cuGreenCtxGetDevResource)               \
+  F(cuLaunchKernelEx)                       \
   F(cuMemAddressFree)                       \
   F(cuMemAddressReserve)                    \
   F(cuMemCreate)                            \

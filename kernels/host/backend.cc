@@ -2,9 +2,19 @@
 
 #include <algorithm>
 
+#include "kernels/host/prepared.h"
 #include "kernels/protocol/doorbell.h"
 
 namespace expertd {
+
+absl::StatusOr<Prepared> Backend::Prepare(const View& view, const Command& command, int sms) {
+  return Prepared{sms, GeometryToRun(view, command, sms)};
+}
+
+absl::Status Backend::RunPrepared(const View& view, const Command& command,
+                                  const Prepared& prepared, Stream stream) {
+  return Run(view, command, prepared.sms, stream);
+}
 
 absl::Status InitializeWindow(Backend& backend, const View& view, uint64_t first_sequence,
                               const WindowStart& start) {

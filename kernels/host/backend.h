@@ -18,6 +18,7 @@
 
 namespace expertd {
 
+struct Prepared;
 struct Ringing;
 struct RowSignals;
 struct Service;
@@ -166,6 +167,10 @@ class Backend {
   virtual absl::Status LoadKernels(const WindowLayout& /*layout*/) { return absl::OkStatus(); }
   /// Runs a command on the stream. Its buffers are addresses, and it has passed CheckCommand().
   virtual absl::Status Run(const View& view, const Command& command, int sms, Stream stream) = 0;
+  /// Run() in two steps, for a caller that repeats the second.
+  virtual absl::StatusOr<Prepared> Prepare(const View& view, const Command& command, int sms);
+  virtual absl::Status RunPrepared(const View& view, const Command& command,
+                                   const Prepared& prepared, Stream stream);
   /// Run() for the send half of a low-latency combine whose rows are signalled, on `signals.sms`.
   virtual absl::Status RunSignalled(const View& view, const Command& command,
                                     const RowSignals& signals, Stream stream) = 0;

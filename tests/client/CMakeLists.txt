@@ -1,6 +1,7 @@
 add_executable(client_unit_test
-  arguments_test.cc errors_test.cc failure_inbox_test.cc fusion_test.cc regions_test.cc
-  settings_test.cc shared_allocations_test.cc staging_test.cc streams_test.cc trust_test.cc)
+  arguments_test.cc errors_test.cc failure_inbox_test.cc fusion_test.cc precedents_test.cc
+  regions_test.cc settings_test.cc shared_allocations_test.cc staging_test.cc streams_test.cc
+  trust_test.cc)
 target_link_libraries(client_unit_test PRIVATE
   expertd_client_core expertd_test_support GTest::gmock GTest::gtest_main)
 
