@@ -39,6 +39,7 @@ struct Torch {
   StableFunction<int32_t(void* whole, int64_t offset, int32_t dtype, int64_t dims,
                          const int64_t* shape, const int64_t* strides, void** tensor)>
       part_of{"aoti_torch__alloc_from_pool"};
+  StableFunction<int32_t(void* tensor, void** data)> address_of{"aoti_torch_get_data_ptr"};
   StableFunction<int32_t(void* tensor)> release{"aoti_torch_delete_tensor_object"};
   int32_t cpu = StableFunction<int32_t()>("aoti_torch_device_type_cpu")();
   int32_t cuda = StableFunction<int32_t()>("aoti_torch_device_type_cuda")();
@@ -137,9 +138,10 @@ void Allocation::Make() {
   auto* result = results.begin();
   for (const Wanted& wanted : std::span(wanted_).first(count_)) {
     if (wanted.output == nullptr) continue;
-    Object tensor = wanted.type == Type::kOther ? EmptyStrided(wanted) : std::move(*result++);
-    wanted.output->data = AddressOf(tensor);
-    wanted.output->tensor = std::move(tensor);
+    Output& output = *wanted.output;
+    output.tensor = wanted.type == Type::kOther ? EmptyStrided(wanted) : std::move(*result++);
+    // A mode may have put another tensor in the place of ours.
+    if (!direct || wanted.type == Type::kOther) output.data = AddressOf(output.tensor);
   }
 }
 
@@ -219,6 +221,7 @@ bool Allocation::Allocate(uint64_t* handles) {
   for (size_t index = 0; index < count_; ++index) {
     if (tensors[index] == nullptr) continue;
     if (succeeded && wanted_[index].output != nullptr) {
+      torch->address_of(tensors[index], reinterpret_cast<void**>(&wanted_[index].output->data));
       *handles++ = reinterpret_cast<uintptr_t>(tensors[index]);
     } else {
       torch->release(tensors[index]);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <functional>
+#include <type_traits>
 
 #include "python/binding/allocation.h"
 #include "python/binding/member.h"
@@ -10,8 +10,6 @@ namespace expertd::binding {
 /// One operation from Python: its lane, which it holds while it lives, its stream and its outputs.
 class Call {
  public:
-  using Submit = std::function<expertd_code(const expertd_launch&)>;
-
   Call(Member& member, Arg lane, Arg sms, Arg stream);
 
   /// Refuses a tensor whose gradients the operation would drop, and otherwise returns it.
@@ -30,20 +28,6 @@ class Call {
     CheckOnCpu();
   }
 
-  /// Queues the send half, and returns the Python function for the other. Until that has run, the
-  /// lane keeps `tensors`. With `may_start` the call has no output or bias of the caller's, so a
-  /// group with `hooks` lets the engine finish it before that half.
-  template <class Args>
-  Object Split(expertd_code (*operation)(expertd_group*, const Args*), const Args& args,
-               Object tensors, bool may_start) {
-    const auto submit = [operation, group = member.group, args](const expertd_launch& half) {
-      Args whole = args;
-      whole.launch = half;
-      return operation(group, &whole);
-    };
-    return Split(submit, std::move(tensors), may_start);
-  }
-
   /// Keeps PyTorch from reusing a tensor that the call's stream uses, and the caller never sees.
   void RecordUse(const Object& tensor) const;
   void CheckOnCpu() const;
@@ -55,13 +39,16 @@ class Call {
   const expertd_launch launch;
 
  private:
-  Object Split(Submit submit, Object tensors, bool may_start);
-
   const Member::Turn turn_;
   const bool refuses_gradients_;
 };
 
-/// Runs the body of a function that Python has called. `member` may be null, or be set by it.
+inline PyObject* RefuseCount(size_t needed) {
+  return PyErr_Format(PyExc_TypeError, "%zu arguments are needed", needed);
+}
+
+/// Runs the body of a function that Python has called, which returns an Object or nothing. `member`
+/// may be null, or be set by it.
 template <class Body>
 PyObject* ForPython(Member* const& member, Body body) {
   const auto raise = [&member](const Failure& failure) {
@@ -71,7 +58,12 @@ PyObject* ForPython(Member* const& member, Body body) {
     failure.Raise(member->options.reword);
   };
   try {
-    return body().release();
+    if constexpr (std::is_void_v<decltype(body())>) {
+      body();
+      return Py_NewRef(Py_None);
+    } else {
+      return body().release();
+    }
   } catch (const Raised& raised) {
     raised.Restore();
   } catch (const Failure& failure) {

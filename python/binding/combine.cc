@@ -1,6 +1,7 @@
 #include "python/binding/handle.h"
 #include "python/binding/operations.h"
 #include "python/binding/package.h"
+#include "python/binding/split.h"
 
 namespace expertd::binding {
 namespace {
@@ -31,6 +32,7 @@ void ReadRows(const Call& call, Arg given, const HandleForm& form, expertd_combi
 
 /// Returns the tensors, in a tuple that the caller cannot change.
 Object ReadBiases(const Call& call, Arg given, expertd_combine_args& args) {
+  if (PyTuple_CheckExact(given) && Py_SIZE(given) == 0) return Object::Share(given);
   if (!PyTuple_Check(given) && !PySequence_Check(given)) {
     Refuse("biases", given, "a sequence of tensors");
   }
@@ -88,9 +90,9 @@ void ReadSignals(const Call& call, Arg given, const HandleForm& form, expertd_co
 
 }  // namespace
 
-Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weights,
-               Arg biases_given, Arg row_weights, Arg out_given, Arg order, Arg signals, Arg split,
-               Arg lane, Arg sms, Arg stream, Arg only) {
+Object CombineOnly(const OnlyFor* only, Member& member, Arg x, Arg handle_given, Arg ids_given,
+                   Arg weights, Arg biases_given, Arg row_weights, Arg out_given, Arg order,
+                   Arg signals, Arg split, Arg lane, Arg sms, Arg stream) {
   Call call(member, lane, sms, stream);
   const Device& device = call.device;
   const Handle handle = Handle::Read(call, handle_given);
@@ -106,7 +108,7 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
                             .sum = ReadOrder(order),
                             .whole_weights = member.options.whole_weights};
   ReadRows(call, x, form, args);
-  if (IsOtherShape(only, args.shape)) return {};
+  if (only != nullptr && !only->Admits(args.shape)) return {};
   ReadSignals(call, signals, form, args);
   // Ids of another shape than the dispatch's set that of the weights and of the result.
   const Tensor ids = ids_given == Py_None ? Tensor{"ids", ids_given} : device.ReadIds(ids_given);
@@ -125,7 +127,9 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
   args.out = call.WithoutGradients(given_out).data;
   const Object biases = ReadBiases(call, biases_given, args);
   ReadRowWeights(call, row_weights, form, args);
-  if (tokens != form.tokens || topk != form.topk) return ToPython(call.launch.lane);
+  if (tokens != form.tokens || topk != form.topk) {
+    return only != nullptr ? Object() : ToPython(call.launch.lane);
+  }
 
   Allocation allocation(device);
   Output out{Object::Share(out_given), given_out.data}, sums, missing;
@@ -139,15 +143,15 @@ Object Combine(Member& member, Arg x, Arg handle_given, Arg ids_given, Arg weigh
   call.AwaitTorch(handle.copied);
   Object receive;
   if (splits) {
-    const Object held =
-        Tuple(x, handle.memory, ids_given, weights, biases, signals, out.tensor, missing.tensor);
-    receive = call.Split(expertd_combine, args, held,
-                         given_out.absent() && PyTuple_Size(biases.get()) == 0);
+    receive = Split(call, args,
+                    {x, handle.memory.get(), ids_given, weights, biases.get(), signals,
+                     out.tensor.get(), missing.tensor.get()},
+                    given_out.absent() && Py_SIZE(biases.get()) == 0);
   } else {
     call.Run(expertd_combine, args);
   }
-  const Object fields = Tuple(out.tensor, sums.tensor, receive);
-  return only != Py_None ? fields : NewResult(Package::Get().combined, fields, missing.tensor);
+  Object fields = Tuple(out.tensor, sums.tensor, receive);
+  return only != nullptr ? fields : NewResult(Package::Get().combined, fields, missing.tensor);
 }
 
 }  // namespace expertd::binding

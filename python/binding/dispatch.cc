@@ -3,6 +3,7 @@
 #include "python/binding/exact.h"
 #include "python/binding/operations.h"
 #include "python/binding/outputs.h"
+#include "python/binding/split.h"
 #include "python/binding/tally_check.h"
 
 namespace expertd::binding {
@@ -26,7 +27,7 @@ int32_t ReadAlignment(Arg alignment) {
 }
 
 expertd_padding ReadPadding(Arg padding) {
-  return static_cast<expertd_padding>(ReadChoice("padding", padding, {"none", "zero", "zero_all"}));
+  return static_cast<expertd_padding>(ReadChoice<"none", "zero", "zero_all">("padding", padding));
 }
 
 /// The arguments of Dispatch() that both of its ways need.
@@ -121,14 +122,14 @@ Object DispatchExactly(const Request& request, Arg when_counted) {
 
 }  // namespace
 
-Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tokens, Arg scales,
-                        Arg cast, Arg scale_layout, Arg split, Arg lane, Arg sms, Arg stream,
-                        Arg only) {
+Object DispatchByExpertOnly(const OnlyFor* only, Member& member, Arg x, Arg ids, Arg experts,
+                            Arg max_tokens, Arg scales, Arg cast, Arg scale_layout, Arg split,
+                            Arg lane, Arg sms, Arg stream) {
   Call call(member, lane, sms, stream);
   expertd_dispatch_args args =
       ArgsFor(EXPERTD_LAYOUT_EXPERT, call.device.ReadIds(ids), experts, max_tokens);
   const Payload payload(call, x, scales, cast, scale_layout, args);
-  if (IsOtherShape(only, args.shape)) return {};
+  if (only != nullptr && !only->Admits(args.shape)) return {};
   if (payload.aligns_columns()) Refuse("scale_layout", scale_layout, "another in this layout");
   const expertd_sizes sizes = SizesOf(member, args);
   Allocation allocation(call.device);
@@ -146,15 +147,17 @@ Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tok
   call.AwaitTorch();
   Object receive;
   if (IsTrue(split)) {
-    const Object held =
-        Tuple(x, scales, ids, rows.tensor, row_scales.tensor, handle.memory.tensor, missing.tensor);
-    receive = call.Split(expertd_dispatch, args, held, true);
+    receive = Split(call, args,
+                    {x, scales, ids, rows.tensor.get(), row_scales.tensor.get(),
+                     handle.memory.tensor.get(), missing.tensor.get()},
+                    true);
   } else {
     call.Run(expertd_dispatch, args);
   }
-  const Object fields =
-      Tuple(rows.tensor, row_scales.tensor, counts.tensor, handle.ToHandle(), receive);
-  return only != Py_None ? fields : NewResult(Package::Get().expert_rows, fields, missing.tensor);
+  const Object& type = only != nullptr ? only->handle_type : Package::Get().handle;
+  Object fields = Tuple(rows.tensor, row_scales.tensor, counts.tensor,
+                        handle.form.ToHandle(handle.memory.tensor, type), receive);
+  return only != nullptr ? fields : NewResult(Package::Get().expert_rows, fields, missing.tensor);
 }
 
 Object Dispatch(Member& member, Arg layout, Arg x, Arg ids, Arg experts, Arg max_tokens,

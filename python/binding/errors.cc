@@ -81,16 +81,16 @@ int64_t ReadInteger(const char* name, Arg given, int64_t least, int64_t most) {
   return value;
 }
 
-int ReadChoice(const char* name, Arg given, std::initializer_list<const char*> choices) {
+int FindChoice(const char* name, Arg given, std::initializer_list<const char*> choices) {
   const char* text = Utf8(given);
   const auto* found = std::ranges::find_if(choices, [&](const char* choice) {
-    return choice == nullptr ? given == Py_None : text && std::strcmp(choice, text) == 0;
+    return *choice == 0 ? given == Py_None : text && std::strcmp(choice, text) == 0;
   });
   if (found != choices.end()) return static_cast<int>(found - choices.begin());
   std::string wanted;
   for (const char* choice : choices) {
     wanted += wanted.empty() ? "one of " : ", ";
-    wanted += choice == nullptr ? "None" : "'" + std::string(choice) + "'";
+    wanted += *choice == 0 ? "None" : "'" + std::string(choice) + "'";
   }
   Refuse(name, given, wanted);
 }

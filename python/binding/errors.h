@@ -52,17 +52,26 @@ inline int32_t ReadCount(const char* name, Arg given) {
 inline uint64_t ReadBytes(const char* name, Arg given) {
   return ReadInteger(name, given, 0, INT64_MAX);
 }
-/// The place of a string among `choices`, in which a null stands for None.
-int ReadChoice(const char* name, Arg given, std::initializer_list<const char*> choices);
+int FindChoice(const char* name, Arg given, std::initializer_list<const char*> choices);
+/// The place of a string among `kChoices`, in which an empty one stands for None.
+template <Name... kChoices>
+int ReadChoice(const char* name, Arg given) {
+  // Python interns a program's literals, so their text need not be read.
+  int place = -1;
+  if (((++place, given == (kChoices.text[0] == 0 ? Py_None : Interned<kChoices>())) || ...)) {
+    return place;
+  }
+  return FindChoice(name, given, {kChoices.text...});
+}
 /// Null for None. The text lasts as long as `given`.
 const char* ReadText(const char* name, Arg given);
 
 inline expertd_layout ReadLayout(Arg given) {
-  return static_cast<expertd_layout>(ReadChoice("layout", given, {"token", "expert", "expanded"}));
+  return static_cast<expertd_layout>(ReadChoice<"token", "expert", "expanded">("layout", given));
 }
 inline expertd_sum ReadOrder(Arg given) {
   return static_cast<expertd_sum>(
-      ReadChoice("order", given, {"biases_last", "biases_first", "round_once"}));
+      ReadChoice<"biases_last", "biases_first", "round_once">("order", given));
 }
 
 }  // namespace expertd::binding

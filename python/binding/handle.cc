@@ -46,8 +46,7 @@ HandleForm HandleForm::FromPython(Arg form) {
   return std::bit_cast<HandleForm>(fields);
 }
 
-Object HandleForm::ToHandle(const Object& memory) const {
-  const Object& type = alignment == 0 ? Package::Get().handle : Package::Get().packed_handle;
+Object HandleForm::ToHandle(const Object& memory, const Object& type) const {
   Object handle = Object::Own(PyType_GenericAlloc(type.as_type(), 0));
   const auto fields = std::bit_cast<Fields>(*this);
   if (fields != latest.fields) latest = {fields, ToPython(std::span(fields.data(), fields.size()))};

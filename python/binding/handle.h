@@ -17,8 +17,8 @@ struct HandleForm {
   };
 
   static HandleForm FromPython(Arg form);
-  /// A Handle of this form over `memory`, or with an alignment a PackedHandle.
-  Object ToHandle(const Object& memory) const;
+  /// A Handle of this form over `memory`. `type` is that class, or one derived from it.
+  Object ToHandle(const Object& memory, const Object& type) const;
 
   expertd_shape shape() const;
   /// `sizes` are the library's for this dispatch, at any capacity.

@@ -172,6 +172,8 @@ int Member::PickLane(Arg lane) {
   RequireOpen();
   int32_t number = 0;
   if (lane == Py_None) {
+    // Calls with hooks have one order. Which lane is free shows only once the last has returned.
+    if (options.hooks && lanes[0].holder != 0) const Turn awaited(*this, 0);
     Succeed(expertd_free_lane(group, &number));
   } else {
     number = ReadLane(lane);

@@ -29,6 +29,9 @@ class Member : public std::enable_shared_from_this<Member> {
     bool hooks;
   };
 
+  /// As many tensors as a split call can have.
+  using Held = std::array<Object, 8>;
+
   struct Lane {
     /// A call holds it until it has taken its own failure, where it waits for one.
     std::timed_mutex mutex;
@@ -37,7 +40,7 @@ class Member : public std::enable_shared_from_this<Member> {
     /// A weak reference to the threading.Thread of the last call that asked for this lane.
     Object named_by;
     /// The tensors of a split call, which stay although the caller may drop its receive half.
-    Object held;
+    Held held;
   };
 
   /// Holds a lane for the calling thread.

@@ -22,8 +22,8 @@ Object Join(Arg device, Arg socket, Arg name, Arg rank, Arg window, Arg placemen
   options.group = ReadText("name", name);
   options.rank = ReadCount("rank", rank);
   options.placement = static_cast<expertd_placement>(
-      ReadChoice("placement", placement, {"auto", "inline", "daemon"}));
-  options.policy = static_cast<expertd_policy>(ReadChoice("policy", policy, {"fail", "mask"}));
+      ReadChoice<"auto", "inline", "daemon">("placement", placement));
+  options.policy = static_cast<expertd_policy>(ReadChoice<"fail", "mask">("policy", policy));
   options.sms = ReadCount("sms", sms);
   options.timeout_ms = ReadInteger("timeout", timeout_ms, 0, INT64_MAX);
   options.regroup_ms = ReadInteger("regroup", regroup_ms, 0, INT64_MAX);
@@ -132,9 +132,7 @@ struct Entry<kFunction, Result (*)(First, Others...)> {
   static constexpr bool kOfMember = std::is_same_v<First, Member&>;
 
   static PyObject* Run(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
-    if (count != 1 + sizeof...(Others)) {
-      return PyErr_Format(PyExc_TypeError, "%zu arguments are needed", 1 + sizeof...(Others));
-    }
+    if (count != 1 + sizeof...(Others)) return RefuseCount(1 + sizeof...(Others));
     Member* member = nullptr;
     return ForPython(member, [&] {
       if constexpr (kOfMember) member = Unbox<MemberPtr>(arguments[0]).get();
@@ -143,20 +141,12 @@ struct Entry<kFunction, Result (*)(First, Others...)> {
   }
 
   template <size_t... kIndices>
-  static Object Invoke(Member* member, PyObject* const* arguments,
+  static Result Invoke(Member* member, PyObject* const* arguments,
                        std::index_sequence<kIndices...> /*indices*/) {
-    const auto invoke = [&] {
-      if constexpr (kOfMember) {
-        return kFunction(*member, arguments[kIndices + 1]...);
-      } else {
-        return kFunction(arguments[0], arguments[kIndices + 1]...);
-      }
-    };
-    if constexpr (std::is_void_v<Result>) {
-      invoke();
-      return {};
+    if constexpr (kOfMember) {
+      return kFunction(*member, arguments[kIndices + 1]...);
     } else {
-      return invoke();
+      return kFunction(arguments[0], arguments[kIndices + 1]...);
     }
   }
 };
@@ -188,8 +178,6 @@ PyMethodDef functions[] = {Define<Join>("join"),
                            Define<Tally>("tally"),
                            Define<Combine>("combine"),
                            Define<NewShortcut>("shortcut"),
-                           Define<DispatchByShortcut>("dispatch_by_shortcut"),
-                           Define<CombineByShortcut>("combine_by_shortcut"),
                            Define<CreateOrder>("create_order"),
                            Define<Follow>("follow"),
                            Define<Fork>("fork"),

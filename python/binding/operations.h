@@ -5,9 +5,28 @@
 
 namespace expertd::binding {
 
-Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tokens, Arg scales,
-                        Arg cast, Arg scale_layout, Arg split, Arg lane, Arg sms, Arg stream,
-                        Arg only);
+/// What a shortcut is bound to. With it an operation gives a plain tuple, and for another shape
+/// does nothing and gives None.
+struct OnlyFor {
+  bool Admits(const expertd_shape& other) const;
+
+  expertd_shape shape;
+  Object handle_type;
+};
+
+Object NewShortcut(Member& member, Arg hidden, Arg experts, Arg topk, Arg max_tokens, Arg order,
+                   Arg sms, Arg handle_type);
+
+/// `only` may be null.
+Object DispatchByExpertOnly(const OnlyFor* only, Member& member, Arg x, Arg ids, Arg experts,
+                            Arg max_tokens, Arg scales, Arg cast, Arg scale_layout, Arg split,
+                            Arg lane, Arg sms, Arg stream);
+inline Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg max_tokens,
+                               Arg scales, Arg cast, Arg scale_layout, Arg split, Arg lane, Arg sms,
+                               Arg stream) {
+  return DispatchByExpertOnly(nullptr, member, x, ids, experts, max_tokens, scales, cast,
+                              scale_layout, split, lane, sms, stream);
+}
 /// In the token layout or the expanded one.
 Object Dispatch(Member& member, Arg layout, Arg x, Arg ids, Arg experts, Arg max_tokens,
                 Arg weights, Arg scales, Arg cast, Arg scale_layout, Arg alignment, Arg padding,
@@ -18,16 +37,15 @@ Object Count(Member& member, Arg layout, Arg ids, Arg experts, Arg max_tokens, A
              Arg alignment, Arg lane, Arg sms, Arg stream);
 Object Tally(Member& member, Arg ids, Arg experts, Arg stream);
 
-Object Combine(Member& member, Arg x, Arg handle, Arg ids, Arg weights, Arg biases, Arg row_weights,
-               Arg out, Arg order, Arg signals, Arg split, Arg lane, Arg sms, Arg stream, Arg only);
-
-/// `only` is None, or else the shape of a shortcut. With that an operation gives a plain tuple, and
-/// for another shape does nothing and gives None.
-bool IsOtherShape(Arg only, const expertd_shape& shape);
-Object NewShortcut(Arg hidden, Arg experts, Arg topk, Arg max_tokens, Arg order, Arg sms);
-Object DispatchByShortcut(Member& member, Arg box, Arg x, Arg ids, Arg experts, Arg max_tokens,
-                          Arg cast, Arg scale_layout, Arg split);
-Object CombineByShortcut(Member& member, Arg box, Arg x, Arg handle, Arg ids, Arg weights, Arg out,
-                         Arg split);
+/// `only` may be null.
+Object CombineOnly(const OnlyFor* only, Member& member, Arg x, Arg handle, Arg ids, Arg weights,
+                   Arg biases, Arg row_weights, Arg out, Arg order, Arg signals, Arg split,
+                   Arg lane, Arg sms, Arg stream);
+inline Object Combine(Member& member, Arg x, Arg handle, Arg ids, Arg weights, Arg biases,
+                      Arg row_weights, Arg out, Arg order, Arg signals, Arg split, Arg lane,
+                      Arg sms, Arg stream) {
+  return CombineOnly(nullptr, member, x, handle, ids, weights, biases, row_weights, out, order,
+                     signals, split, lane, sms, stream);
+}
 
 }  // namespace expertd::binding

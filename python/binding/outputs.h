@@ -48,7 +48,11 @@ struct NewHandle {
     args.expert_ends = form.alignment == 0 ? nullptr : table(tables.expert_ends);
   }
 
-  Object ToHandle() const { return form.ToHandle(memory.tensor); }
+  Object ToHandle() const {
+    const Package& package = Package::Get();
+    return form.ToHandle(memory.tensor,
+                         form.alignment == 0 ? package.handle : package.packed_handle);
+  }
 
   HandleForm form;
   HandleForm::Tables tables;

@@ -14,9 +14,9 @@ constexpr int kAlignedColumns = EXPERTD_SCALES_TILED + 1;
 Payload::Payload(const Call& call, Arg x_given, Arg scales_given, Arg cast, Arg scale_layout,
                  expertd_dispatch_args& args)
     : device_(call.device) {
-  const expertd_format format = kCasts[ReadChoice("cast", cast, {{}, "fp8", "fp8_pow2", "nvfp4"})];
-  const int layout = ReadChoice("scale_layout", scale_layout,
-                                {"row", "column", "ue8m0", "tiled", "aligned_column"});
+  const expertd_format format = kCasts[ReadChoice<"", "fp8", "fp8_pow2", "nvfp4">("cast", cast)];
+  const int layout =
+      ReadChoice<"row", "column", "ue8m0", "tiled", "aligned_column">("scale_layout", scale_layout);
   aligns_columns_ = layout == kAlignedColumns;
   scale_layout_ =
       aligns_columns_ ? EXPERTD_SCALES_BY_COLUMN : static_cast<expertd_scale_layout>(layout);

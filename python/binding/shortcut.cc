@@ -1,18 +1,13 @@
-// The calls of an expertd.Shortcut.
+// expertd.Shortcut.
 
 #include <tuple>
 
+#include "python/binding/native_type.h"
 #include "python/binding/operations.h"
+#include "python/binding/package.h"
 
 namespace expertd::binding {
 namespace {
-
-struct Shortcut {
-  /// The box of an expertd_shape.
-  Object shape;
-  Object order;
-  Object sms;
-};
 
 /// Gives None for a refusal, which has changed nothing.
 template <class Operation>
@@ -25,9 +20,61 @@ Object UnlessRefused(Operation operation) {
   }
 }
 
+class Shortcut {
+ public:
+  static constexpr const char* kTypeName = "expertd.Shortcut";
+
+  static std::vector<PyType_Slot> Slots() {
+    using Type = NativeType<Shortcut>;
+    static PyMethodDef methods[] = {Type::Method<&Shortcut::Dispatch>("dispatch"),
+                                    Type::Method<&Shortcut::Combine>("combine"),
+                                    {}};
+    return {{Py_tp_methods, methods}};
+  }
+
+  Shortcut(MemberPtr&& member, OnlyFor&& only, Arg order, Arg sms, Object&& no_biases) noexcept
+      : member_(std::move(member)),
+        only_(std::move(only)),
+        order_(Object::Share(order)),
+        sms_(Object::Share(sms)),
+        no_biases_(std::move(no_biases)) {}
+
+  Member& member() const { return *member_; }
+
+ private:
+  Object Dispatch(Arg x, Arg ids, Arg experts, Arg max_tokens, Arg cast, Arg scale_layout,
+                  Arg split) {
+    return UnlessRefused([&] {
+      return DispatchByExpertOnly(&only_, *member_, x, ids, experts, max_tokens, Py_None, cast,
+                                  scale_layout, split, Py_None, sms_.get(), Py_None);
+    });
+  }
+
+  Object Combine(Arg x, Arg handle, Arg ids, Arg weights, Arg out, Arg split) {
+    return UnlessRefused([&] {
+      return CombineOnly(&only_, *member_, x, handle, ids, weights, no_biases_.get(), Py_None, out,
+                         order_.get(), Py_None, split, Py_None, sms_.get(), Py_None);
+    });
+  }
+
+  const MemberPtr member_;
+  const OnlyFor only_;
+  const Object order_;
+  const Object sms_;
+  const Object no_biases_;
+};
+
 }  // namespace
 
-Object NewShortcut(Arg hidden, Arg experts, Arg topk, Arg max_tokens, Arg order, Arg sms) {
+bool OnlyFor::Admits(const expertd_shape& other) const {
+  const auto sizes = [](const expertd_shape& of) {
+    return std::tuple(of.layout, of.hidden, of.experts, of.topk, of.max_tokens);
+  };
+  return sizes(shape) == sizes(other);
+}
+
+Object NewShortcut(Member& member, Arg hidden, Arg experts, Arg topk, Arg max_tokens, Arg order,
+                   Arg sms, Arg handle_type) {
   const expertd_shape shape{.layout = EXPERTD_LAYOUT_EXPERT,
                             .hidden = ReadCount("hidden", hidden),
                             .experts = ReadCount("experts", experts),
@@ -35,35 +82,13 @@ Object NewShortcut(Arg hidden, Arg experts, Arg topk, Arg max_tokens, Arg order,
                             .max_tokens = ReadCount("max_tokens", max_tokens)};
   ReadOrder(order);
   ReadCount("sms", sms);
-  return Box(Shortcut{Box(shape), Object::Share(order), Object::Share(sms)});
-}
-
-bool IsOtherShape(Arg only, const expertd_shape& shape) {
-  if (only == Py_None) return false;
-  const auto sizes = [](const expertd_shape& of) {
-    return std::tuple(of.layout, of.hidden, of.experts, of.topk, of.max_tokens);
-  };
-  return sizes(Unbox<expertd_shape>(only)) != sizes(shape);
-}
-
-Object DispatchByShortcut(Member& member, Arg box, Arg x, Arg ids, Arg experts, Arg max_tokens,
-                          Arg cast, Arg scale_layout, Arg split) {
-  const Shortcut& shortcut = Unbox<Shortcut>(box);
-  return UnlessRefused([&] {
-    return DispatchByExpert(member, x, ids, experts, max_tokens, Py_None, cast, scale_layout, split,
-                            Py_None, shortcut.sms.get(), Py_None, shortcut.shape.get());
-  });
-}
-
-Object CombineByShortcut(Member& member, Arg box, Arg x, Arg handle, Arg ids, Arg weights, Arg out,
-                         Arg split) {
-  const Shortcut& shortcut = Unbox<Shortcut>(box);
-  const Object result = UnlessRefused([&] {
-    return Combine(member, x, handle, ids, weights, Tuple().get(), Py_None, out,
-                   shortcut.order.get(), Py_None, split, Py_None, shortcut.sms.get(), Py_None,
-                   shortcut.shape.get());
-  });
-  return PyLong_CheckExact(result.get()) ? Object() : result;
+  Object type = Object::Share(handle_type);
+  if (!PyType_Check(handle_type) ||
+      PyType_IsSubtype(type.as_type(), Package::Get().handle.as_type()) == 0) {
+    Refuse("handle_type", handle_type, "expertd.Handle or a class derived from it");
+  }
+  return NativeType<Shortcut>::New(member.shared_from_this(), OnlyFor{shape, std::move(type)},
+                                   order, sms, Tuple());
 }
 
 }  // namespace expertd::binding

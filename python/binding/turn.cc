@@ -1,7 +1,7 @@
 #include "python/binding/turn.h"
 
-#include "python/binding/call.h"
 #include "python/binding/event.h"
+#include "python/binding/native_type.h"
 #include "python/binding/package.h"
 #include "python/binding/stable_abi.h"
 
@@ -33,6 +33,9 @@ void RecordUses(Arg tensors, const Object& stream) {
 
 class Turn {
  public:
+  static constexpr const char* kTypeName = "expertd.Turn";
+  static std::vector<PyType_Slot> Slots();
+
   Turn(Arg order, Arg previous_event, bool background, bool allocates_there, bool brief)
       : box_(Object::Share(order)),
         order_(order == Py_None ? nullptr : &Unbox<Order>(order)),
@@ -108,10 +111,10 @@ class Turn {
     end.Block(order_->device.index(), caller_.object.get(), caller_.raw);
   }
 
-  const Object box_;
+  Object box_;
   Order* const order_;
   /// The box of an Event, or none.
-  const Object previous_;
+  Object previous_;
   /// Whether the call runs on the order's side stream.
   const bool aside_;
   const bool background_;
@@ -125,76 +128,30 @@ class Turn {
   bool finished_in_background_ = false;
 };
 
-struct PythonTurn {
-  PyObject head;
-  Turn turn;
-};
-
-Turn& TurnOf(PyObject* self) { return reinterpret_cast<PythonTurn*>(self)->turn; }
-
-/// Python's method for one of Turn's, whose arguments are all positional.
-template <auto kMethod, size_t... kIndices>
-PyMethodDef Method(const char* name) {
-  const auto run = +[](PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
-    if (count != sizeof...(kIndices)) {
-      return PyErr_Format(PyExc_TypeError, "%zu arguments are needed", sizeof...(kIndices));
-    }
-    return ForPython(nullptr, [&] {
-      const auto invoke = [&] { return (TurnOf(self).*kMethod)(arguments[kIndices]...); };
-      if constexpr (std::is_void_v<decltype(invoke())>) {
-        invoke();
-        return Object();
-      } else {
-        return invoke();
-      }
+std::vector<PyType_Slot> Turn::Slots() {
+  using Type = NativeType<Turn>;
+  const auto enter = [](PyObject* self, PyObject* /*none*/) {
+    return Type::Run(self, [self](Turn& turn) {
+      turn.Enter();
+      return Object::Share(self);
     });
   };
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run)), METH_FASTCALL};
-}
-
-PyObject* EnterTurn(PyObject* self, PyObject* /*none*/) {
-  return ForPython(nullptr, [self] {
-    TurnOf(self).Enter();
-    return Object::Share(self);
-  });
-}
-
-PyObject* StreamOfTurn(PyObject* self, void* /*closure*/) {
-  return TurnOf(self).stream().release();
-}
-
-void DestroyTurn(PyObject* self) {
-  PyTypeObject* const type = Py_TYPE(self);
-  TurnOf(self).~Turn();
-  PyObject_Free(self);
-  Py_DECREF(type);
-}
-
-PyTypeObject* TurnType() {
+  const auto stream = [](PyObject* self, void* /*closure*/) {
+    return Type::Of(self).stream().release();
+  };
   static PyMethodDef methods[] = {
-      {"__enter__", EnterTurn, METH_NOARGS}, Method<&Turn::Exit, 0, 1, 2>("__exit__"),
-      Method<&Turn::Switch>("switch"),       Method<&Turn::Counted>("counted"),
-      Method<&Turn::Finish, 0, 1>("finish"), {}};
-  static PyGetSetDef attributes[] = {{"stream", StreamOfTurn}, {}};
-  static PyType_Slot slots[] = {{Py_tp_methods, methods},
-                                {Py_tp_getset, attributes},
-                                {Py_tp_dealloc, reinterpret_cast<void*>(DestroyTurn)},
-                                {}};
-  static PyType_Spec spec{"expertd.Turn", sizeof(PythonTurn), 0,
-                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-  // The GIL guards it. A static's own guard could deadlock, since making a type may release that.
-  static PyObject* type = nullptr;
-  if (type == nullptr) type = Object::Own(PyType_FromSpec(&spec)).release();
-  return reinterpret_cast<PyTypeObject*>(type);
+      {"__enter__", enter, METH_NOARGS},     Type::Method<&Turn::Exit>("__exit__"),
+      Type::Method<&Turn::Switch>("switch"), Type::Method<&Turn::Counted>("counted"),
+      Type::Method<&Turn::Finish>("finish"), {}};
+  static PyGetSetDef attributes[] = {{"stream", stream}, {}};
+  return {{Py_tp_methods, methods}, {Py_tp_getset, attributes}};
 }
 
 }  // namespace
 
 Object NewTurn(Arg order, Arg previous_event, Arg background, Arg allocates_there, Arg brief) {
-  Turn turn(order, previous_event, IsTrue(background), IsTrue(allocates_there), IsTrue(brief));
-  Object self = Object::Own(PyType_GenericAlloc(TurnType(), 0));
-  new (&TurnOf(self.get())) Turn(std::move(turn));
-  return self;
+  return NativeType<Turn>::New(
+      Turn(order, previous_event, IsTrue(background), IsTrue(allocates_there), IsTrue(brief)));
 }
 
 }  // namespace expertd::binding

@@ -22,10 +22,17 @@ from expertd.results import Receive
 
 Hook = Callable[[], None]
 
+# It makes an instance without running Python. An EventOverlap's fields default to None.
+_blank = object.__new__
+
 
 class DecodeCalls(Calls):
-    _latest: tuple[expertd.Shortcut, expertd.Group, Shape] | None = None
-    """Of the last dispatch that had no rare option. A model's layers repeat its shape."""
+    _latest: expertd.Shortcut[DecodeHandle] | None = None
+    """Of the last dispatch that had no rare option. A model's layers repeat its shape.
+
+    The host bounds such calls, so they run as little Python as they can. Each is one step of the
+    library's, which needs no lock of ours.
+    """
 
     def low_latency_dispatch(
         self,
@@ -48,26 +55,27 @@ class DecodeCalls(Calls):
         With `return_recv_hook` the call only sends, and the hook fills the outputs. With
         `use_nvfp4` rows and scales are as FlashInfer's masked grouped product takes them.
         """
+        cast: Cast | None = ("fp8_pow2" if round_scale else "fp8") if use_fp8 else None
+        scale_layout: ScaleLayout = "ue8m0" if use_ue8m0 and use_fp8 else "column"
+        max_tokens, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
+        waits = dispatch_wait_recv_cost_stats
+        plain = stats is None and waits is None and not async_finish and not use_nvfp4
+        if plain and (latest := self._latest) is not None:
+            sent = latest.dispatch(
+                x, topk_idx, num_experts, max_tokens, cast, scale_layout, return_recv_hook
+            )
+            if sent is not None:
+                out, scales, counts, handle, receive = sent
+                handle.processes, handle.combine_buffer = self._processes, None
+                rows = out if scales is None else (out, scales)
+                return rows, counts, handle, _blank(EventOverlap), receive
         if use_fp8 and use_ue8m0 and not round_scale:
             raise expertd.ArgumentError("`use_ue8m0` needs `round_scale`")
-        max_tokens, stats = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
-        waits, statistics, global_scale = dispatch_wait_recv_cost_stats, None, None
-        cast: Cast | None = ("fp8_pow2" if round_scale else "fp8") if use_fp8 else None
-        scale_layout: ScaleLayout = "ue8m0" if use_fp8 and use_ue8m0 else "column"
+        statistics, global_scale = None, None
         if use_nvfp4:
             global_scale = _nvfp4.global_scale(x_global_scale, use_fp8)
             cast, scale_layout = "nvfp4", "tiled"
-        plain = stats is None and waits is None and not async_finish and not use_nvfp4
         with self._lock:
-            if plain and self._latest:
-                shortcut, group, shape = self._latest
-                if got := shortcut.dispatch(
-                    x, topk_idx, num_experts, max_tokens, cast, scale_layout, return_recv_hook
-                ):
-                    out, scales, counts, routing, receive = got
-                    rows = out if scales is None else (out, scales)
-                    handle = DecodeHandle(group, self._processes, routing, shape)
-                    return rows, counts, handle, EventOverlap(), receive
             try:
                 shape = x.device, x.shape[1], num_experts, topk_idx.shape[1], max_tokens
                 route = self._routes.get(shape)
@@ -102,7 +110,9 @@ class DecodeCalls(Calls):
                 stream=stream,
             )
             if plain and splits:
-                self._latest = group.shortcut(*shape[1:], order=self._order, sms=sms), group, shape
+                self._latest = group.shortcut(
+                    *shape[1:], order=self._order, sms=sms, handle_type=DecodeHandle
+                )
             if statistics:
                 receive = statistics.after(receive, counts)
             if async_finish:
@@ -113,7 +123,8 @@ class DecodeCalls(Calls):
                 receive = self._hook(gpu, receive)
         if use_nvfp4 and scales is not None:
             out, scales = _nvfp4.with_experts_last(out, scales)
-        handle = DecodeHandle(group, self._processes, routing, shape)
+        handle = DecodeHandle.of(routing)
+        handle.processes, handle.combine_buffer = self._processes, None
         return out if scales is None else (out, scales), counts, handle, event, receive
 
     def low_latency_combine(
@@ -147,14 +158,21 @@ class DecodeCalls(Calls):
             raise NotImplementedError("`use_logfmt` is not supported: rows return as BF16")
         if topk_idx is None or topk_weights is None:
             raise expertd.ArgumentError("`topk_idx` and `topk_weights` cannot be None")
-        waits, statistics = combine_wait_recv_cost_stats, None
+        waits = combine_wait_recv_cost_stats
+        if (
+            waits is None
+            and not (zero_copy or async_finish or overlap)
+            and type(handle) is DecodeHandle
+            and handle.processes is self._processes
+            and (latest := self._latest) is not None
+        ):
+            sent = latest.combine(x, handle, topk_idx, topk_weights, out, return_recv_hook)
+            if sent is not None:
+                handle.combine_buffer = None
+                return sent[0], _blank(EventOverlap), sent[2]
+        statistics = None
         with self._lock:
-            shape = self._own(handle, DecodeHandle, "low_latency_dispatch").shape
-            if self._latest and waits is None and not (zero_copy or async_finish or overlap):
-                combine = self._latest[0].combine
-                if got := combine(x, handle.routing, topk_idx, topk_weights, out, return_recv_hook):
-                    handle.combine_buffer = None
-                    return got[0], EventOverlap(), got[2]
+            self._own(handle, DecodeHandle, "low_latency_dispatch")
             if zero_copy:
                 if handle.combine_buffer is None:
                     raise expertd.ArgumentError(
@@ -163,16 +181,16 @@ class DecodeCalls(Calls):
                 x = handle.combine_buffer
             try:
                 # The dispatch may have had another hidden size, and another Buffer.
-                if (hidden := x.shape[2]) != shape[1]:
-                    shape = shape[0], hidden, *shape[2:]
+                hidden = x.shape[2]
             except (AttributeError, IndexError):
                 refuse_wrong_types(locals())
                 raise refusal("x", x, "[local experts, ranks * most tokens, hidden]") from None
+            shape = handle.memory.device, hidden, handle.experts, handle.topk, handle.max_tokens
             group, gpu, splits = self._routes.get(shape) or self._new_route(shape)
             signals = None
             if overlap:
                 signals = _overlap.signals_for(
-                    handle.routing,
+                    handle,
                     gpu,
                     packed_recv_count=packed_recv_count,
                     comp_signal=comp_signal,
@@ -190,7 +208,7 @@ class DecodeCalls(Calls):
                 statistics = Statistics(group, gpu, stream, waits)
             out, _, receive = got = group.combine(
                 x,
-                handle.routing,
+                handle,
                 ids=topk_idx,
                 weights=topk_weights,
                 out=out,
@@ -202,7 +220,7 @@ class DecodeCalls(Calls):
             )
             if statistics:
                 receive = statistics.after(receive)
-            inputs = x, topk_idx, topk_weights, handle.routing, signals
+            inputs = x, topk_idx, topk_weights, handle, signals
             if async_finish:
                 event = _event_holding(stream, *inputs, got, statistics)
             else:
@@ -215,10 +233,10 @@ class DecodeCalls(Calls):
 
     def get_next_low_latency_combine_buffer(self, handle: DecodeHandle) -> torch.Tensor:
         """The rows that the handle's next `zero_copy` combine sends, for the caller to fill."""
-        routing = self._own(handle, DecodeHandle, "low_latency_dispatch").routing
+        self._own(handle, DecodeHandle, "low_latency_dispatch")
         if handle.combine_buffer is None:
-            shape = routing.local_experts, routing.capacity, routing.hidden
-            handle.combine_buffer = routing.memory.new_empty(shape, dtype=torch.bfloat16)
+            shape = handle.local_experts, handle.capacity, handle.hidden
+            handle.combine_buffer = handle.memory.new_empty(shape, dtype=torch.bfloat16)
         # Another object, since callers empty the tensors that they are done with in place.
         return handle.combine_buffer.detach()
 

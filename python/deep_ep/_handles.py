@@ -13,13 +13,9 @@ Shape = tuple[torch.device, int, int, int, int]
 """Of a low-latency call: the device, hidden size, experts, top-k and most tokens."""
 
 
-class _Handle(Sequence[Any]):
-    __slots__ = ("group", "processes", "routing")
+class _Entries(Sequence[Any]):
+    __slots__ = ()
     _ENTRIES: tuple[str | None, ...] = ()
-
-    group: expertd.Group
-    processes: tuple[str, ...]
-    routing: expertd.Handle
 
     def __len__(self) -> int:
         return len(self._ENTRIES)
@@ -30,15 +26,11 @@ class _Handle(Sequence[Any]):
         name = self._ENTRIES[index]
         return name and getattr(self, name)
 
-    @property
-    def source_tokens(self) -> torch.Tensor:
-        return self.routing.source_tokens
 
-
-class PrefillHandle(_Handle):
+class PrefillHandle(_Entries):
     """The entries that are None describe DeepEP's channels, which expertd does not have."""
 
-    __slots__ = ("is_token_in_rank",)
+    __slots__ = ("group", "is_token_in_rank", "processes", "routing")
     _ENTRIES = ("rank_prefix_matrix", None, None, "source_tokens", "is_token_in_rank", None)
 
     def __init__(
@@ -52,6 +44,10 @@ class PrefillHandle(_Handle):
         self.is_token_in_rank = is_token_in_rank
 
     @property
+    def source_tokens(self) -> torch.Tensor:
+        return self.routing.source_tokens
+
+    @property
     def rank_prefix_matrix(self) -> torch.Tensor:
         """[source, this rank] is where the source's rows end. The other columns are 0."""
         counts = self.routing.source_counts
@@ -60,34 +56,15 @@ class PrefillHandle(_Handle):
         return matrix
 
 
-class DecodeHandle(_Handle):
-    __slots__ = ("combine_buffer", "shape")
+class DecodeHandle(expertd.Handle, _Entries):
+    __slots__ = ("combine_buffer", "processes")
     _ENTRIES = ("source_tokens", "layout_range", "max_tokens", "hidden", "experts")
 
-    def __init__(
-        self,
-        group: expertd.Group,
-        processes: tuple[str, ...],
-        routing: expertd.Handle,
-        shape: Shape,
-    ) -> None:
-        self.group, self.processes, self.routing, self.shape = group, processes, routing, shape
-        self.combine_buffer: torch.Tensor | None = None
+    processes: tuple[str, ...]
+    combine_buffer: torch.Tensor | None
 
     @property
     def layout_range(self) -> torch.Tensor:
         """[local expert, source]: the first row in the high 32 bits, the count in the low."""
-        counts = self.routing.source_counts.long()
+        counts = self.source_counts.long()
         return (counts.cumsum(1) - counts) << 32 | counts
-
-    @property
-    def max_tokens(self) -> int:
-        return self.routing.max_tokens
-
-    @property
-    def hidden(self) -> int:
-        return self.routing.hidden
-
-    @property
-    def experts(self) -> int:
-        return self.routing.experts

@@ -15,6 +15,8 @@ class EventOverlap:
     As a context manager it waits on exit. `extra_tensors` are kept alive with it.
     """
 
+    event: EventHandle | None = None
+    extra_tensors: tuple[object, ...] | None = None
     hook_after_wait: Callable[[], object] | None = None
     _release_on_exit = False
 

@@ -11,7 +11,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -38,22 +38,38 @@ ScaleLayout = Literal["row", "column", "aligned_column", "ue8m0", "tiled"]
 Padding = Literal["none", "zero", "zero_all"]
 
 _Self = TypeVar("_Self", bound="Group")
-_Rows = tuple[Tensor, Tensor | None, Tensor, Handle, Receive | None]
-_Sums = tuple[Tensor, Tensor | None, Receive | None]
+_Handle_co = TypeVar("_Handle_co", bound=Handle, covariant=True)
 
 
-class Shortcut(NamedTuple):
+class Shortcut(Protocol[_Handle_co]):
     """A group's calls in the expert layout for one shape, which run no Python.
 
-    They take the current stream and the free lane. Their arguments go by position, and their
-    results are plain tuples of the usual fields. For another shape, and in place of an
-    ArgumentError, they do nothing and return None.
+    They take the current stream and the free lane, and their results are plain tuples of the usual
+    fields. For another shape, and in place of an ArgumentError, they do nothing and return None.
     """
 
-    dispatch: Callable[[Tensor, Tensor, int, int, Cast | None, ScaleLayout, bool], _Rows | None]
-    """Takes `x`, `ids`, `experts`, `max_tokens`, `cast`, `scale_layout` and `split`."""
-    combine: Callable[[Tensor, Handle, Tensor, Tensor, Tensor | None, bool], _Sums | None]
-    """Takes `x`, `handle`, `ids`, `weights`, `out` and `split`."""
+    def dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        experts: int,
+        max_tokens: int,
+        cast: Cast | None,
+        scale_layout: ScaleLayout,
+        split: bool,
+        /,
+    ) -> tuple[Tensor, Tensor | None, Tensor, _Handle_co, Receive | None] | None: ...
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: Handle,
+        ids: Tensor,
+        weights: Tensor,
+        out: Tensor | None,
+        split: bool,
+        /,
+    ) -> tuple[Tensor, None, Receive | None] | None: ...
 
 
 class Group:
@@ -295,7 +311,7 @@ class Group:
         """
         return native.dispatch_by_expert(
             self._member, x, ids, experts, max_tokens, scales, cast, scale_layout, split, lane, sms,
-            stream, None,
+            stream,
         )  # fmt: skip
 
     def dispatch_expanded(
@@ -375,7 +391,7 @@ class Group:
         """
         got = native.combine(
             self._member, x, handle, ids, weights, biases, row_weights, out, order, signals, split,
-            lane, sms, stream, None,
+            lane, sms, stream,
         )  # fmt: skip
         if not isinstance(got, int):
             return got
@@ -396,13 +412,14 @@ class Group:
         *,
         order: Order = "biases_last",
         sms: int = 0,
-    ) -> Shortcut:
-        """For a caller that repeats `dispatch_by_expert` and `combine`. Keep the group too."""
-        bound = self._member, native.shortcut(hidden, experts, topk, max_tokens, order, sms)
-        return Shortcut(
-            functools.partial(native.dispatch_by_shortcut, *bound),
-            functools.partial(native.combine_by_shortcut, *bound),
-        )
+        handle_type: type[Handle] = Handle,
+    ) -> Shortcut[Any]:
+        """For a caller that repeats `dispatch_by_expert` and `combine`. Keep the group too.
+
+        Its handles are of the class `handle_type`, whose `__init__` is not called.
+        """
+        shape = hidden, experts, topk, max_tokens
+        return native.shortcut(self._member, *shape, order, sms, handle_type)
 
     def send(
         self,

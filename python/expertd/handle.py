@@ -83,6 +83,11 @@ class Handle:
     def __init__(self, memory: torch.Tensor, form: tuple[int, ...]) -> None:
         self.memory, self._form = memory, form
 
+    @classmethod
+    def of(cls: type[_Handle], other: Handle) -> _Handle:
+        """The same routing, for a class that is derived from this one."""
+        return cls(other.memory, other._form)
+
     @property
     def layout(self) -> Layout:
         return LAYOUTS[self._form[0]]

@@ -14,6 +14,7 @@ import deep_ep
 import expertd
 from allocations import after_each_allocation
 from layers import decode_layer, expert_layer, prefill_layer, token_layer
+from ranks import RANKS
 from reference import EXPERTS, HIDDEN, MAX_TOKENS, TOPK, Batch, assert_close, assert_same
 
 
@@ -117,7 +118,8 @@ def test_the_fill_of_the_deterministic_mode_comes_before_the_call(rank):
 
 def test_a_shortcut_serves_only_its_shape(rank):
     batch, narrow = Batch(rank), Batch(rank, hidden=256)
-    dispatch, combine = rank.group.shortcut(HIDDEN, EXPERTS, TOPK, MAX_TOKENS)
+    shortcut = rank.group.shortcut(HIDDEN, EXPERTS, TOPK, MAX_TOKENS)
+    dispatch, combine = shortcut.dispatch, shortcut.combine
     for x, experts in ((narrow.x, EXPERTS), (batch.x, 2 * EXPERTS), (batch.x.float(), EXPERTS)):
         assert dispatch(x, batch.ids, experts, MAX_TOKENS, None, "row", False) is None
     rows, _, counts, handle, receive = dispatch(
@@ -208,3 +210,41 @@ def test_calls_leak_no_object(rank):
     later_blocks, later_references = in_use(repeats)
     assert later_references == references
     assert later_blocks - blocks < repeats
+
+
+def test_a_shortcut_makes_handles_of_the_callers_class(rank):
+    class Own(expertd.Handle):
+        __slots__ = ()
+
+    batch, shape = Batch(rank), (HIDDEN, EXPERTS, TOPK, MAX_TOKENS)
+    with pytest.raises(expertd.ArgumentError, match="`handle_type`"):
+        rank.group.shortcut(*shape, handle_type=tuple)
+    shortcut = rank.group.shortcut(*shape, handle_type=Own)
+    rows, _, _, handle, receive = shortcut.dispatch(
+        batch.x, batch.ids, EXPERTS, MAX_TOKENS, None, "row", True
+    )
+    for wrong, options in (((None, None), {}), ((), {"lane": 0})):
+        with pytest.raises(TypeError, match="only `stream`"):
+            receive(*wrong, **options)
+    receive(stream=None)
+    assert type(handle) is Own
+    got = rank.group.combine(batch.run_experts(rows), handle, weights=batch.weights)
+    assert_close(got.x, batch.layer_output())
+
+
+def test_a_repeated_call_is_still_checked_for_its_addresses(rank):
+    batch, group = Batch(rank, tokens=(4,) * RANKS), rank.group
+    got = group.dispatch_by_expert(batch.x, batch.ids, EXPERTS, MAX_TOKENS)
+    rows = batch.run_experts(got.x)
+    room = rows.new_empty(batch.x.numel() + 8)
+
+    def combine(out, weights=batch.weights):
+        return group.combine(rows, got.handle, weights=weights, out=out.view_as(batch.x)).x
+
+    assert_close(combine(room[8:]), batch.layer_output())
+    with pytest.raises(expertd.ArgumentError, match="aligned"):
+        combine(room[1:-7])
+    within = room[8:].view(torch.float32)[: batch.weights.numel()].view_as(batch.weights)
+    with pytest.raises(expertd.ArgumentError, match="overlap"):
+        combine(room[8:], within)
+    assert_close(combine(room[:-8]), batch.layer_output())

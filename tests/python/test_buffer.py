@@ -94,7 +94,8 @@ def test_decode_takes_what_its_shape_needs_and_destroy_frees_it(rank):
     hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, RANKS, 192)
     buffer = rank.new_buffer(1 << 30, hint)
     batch = Batch(rank, tokens=(1, 1, 1), hidden=7168, experts=192, topk=8)
-    group = decode_dispatch(buffer, batch, 128)[2].group
+    decode_dispatch(buffer, batch, 128)
+    (group,) = buffer._windows.groups
     assert group.window_bytes < hint / 3.5
     folder = os.path.dirname(buffer._windows._roster.daemon.socket)
     buffer.destroy()
@@ -176,7 +177,8 @@ def test_set_num_sms_reaches_the_configs(monkeypatch):
 @pytest.mark.only("cuda")
 def test_set_num_sms_caps_prefill_and_not_decode(rank):
     buffer, batch = rank.buffer, Batch(rank)
-    group = decode_dispatch(buffer, batch)[2].group
+    decode_dispatch(buffer, batch)
+    (group,) = buffer._windows.groups
     with (
         mock.patch.object(deep_ep.Buffer, "num_sms", deep_ep.Buffer.num_sms),
         mock.patch.object(group, "combine", wraps=group.combine) as combine,
