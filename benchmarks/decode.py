@@ -129,7 +129,8 @@ def time_calls(decoder: Decoder, batch: Batch) -> dict[str, float]:
         "hooked_apart": apart(),
         "hooked_cold": added_to(ballast.sum, samples=21),
         "hooked_late": added_to(come_late, samples=9),
-        "hooked_eager": eager_time(lambda: pair(True)).p50,
+        # DeepEP's run has no such case to take turns with.
+        **({} if decoder.case.placement else {"hooked_eager": eager_time(lambda: pair(True)).p50}),
         **graph_time(lambda: pair(False)).named("fused"),
         **graph_time(lambda: decoder.dispatch(batch)).named("fused_dispatch"),
     }

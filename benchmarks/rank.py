@@ -54,7 +54,7 @@ def run_cases(rank: int, cases: Sequence[Case], store: str, output: Path) -> Non
     if not torch.cuda.is_available():
         raise SystemExit("there is no GPU; `expertctl bench` measures the CPU backend")
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store, timedelta(minutes=2), cases[0].ranks, rank)
+    dist.init_process_group("gloo", store, timedelta(minutes=5), cases[0].ranks, rank)
     torch.cuda.set_device(rank % torch.cuda.device_count())
     usual_placement = os.environ.get("EXPERTD_PLACEMENT", "auto")
     try:

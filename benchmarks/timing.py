@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from turns import on_own_core, pass_turn
+
 SAMPLES = 100
 LEAD_IN = 3
 
@@ -48,14 +50,14 @@ def device_time(step: Step, samples: int = SAMPLES, calls: int = 1) -> Time:
     return Time(*(over_ranks(times[(samples - 1) * share // 100], max) for share in (50, 99)))
 
 
-def eager_time(step: Step, calls: int = 20, samples: int = 5, rounds: int = 25) -> Time:
-    """A sample is the mean over `calls` steps, which the host queues as fast as it can.
-
-    The best round counts, since a virtual machine's cores change speed by half within a second.
-    """
-    return min(
-        device_time(lambda: [step() for _ in range(calls)], samples, calls) for _ in range(rounds)
-    )
+def eager_time(step: Step, calls: int = 20, samples: int = 3, rounds: int = 41) -> Time:
+    """The median round. A sample is the mean over `calls` steps, queued as fast as the host can."""
+    times = []
+    with on_own_core():
+        for _ in range(rounds):
+            pass_turn()
+            times.append(device_time(lambda: [step() for _ in range(calls)], samples, calls))
+    return statistics.median_low(times)
 
 
 def graph_time(step: Step, calls: int = 20, samples: int = SAMPLES) -> Time:

@@ -1,0 +1,55 @@
+"""Lets two runs of the suite take turns, so that their eager calls meet the same host.
+
+The cores of a virtual machine change speed by half within a second, which would otherwise decide a
+ratio. Only the run that has the turn uses the GPU. Each passes it on after every short round.
+"""
+
+import contextlib
+import errno
+import os
+import socket
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+_other: socket.socket | None = None
+
+
+def meet(name: str) -> None:
+    """Waits for the other run of this name, and then for the first turn. Ranks inherit the link."""
+    global _other
+    address = f"\0expertd-suite-{name}"
+    own = socket.socket(socket.AF_UNIX)
+    try:
+        own.bind(address)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        own.connect(address)
+        own.recv(1)
+        _other = own
+    else:
+        with own:
+            own.listen()
+            _other = own.accept()[0]
+
+
+def pass_turn() -> None:
+    """Collective. It returns with the next turn, or at once if there is no other run any more."""
+    dist.barrier()
+    if _other is not None and dist.get_rank() == 0:
+        with contextlib.suppress(ConnectionError):
+            _other.send(b".")
+            _other.recv(1)
+    dist.barrier()
+
+
+@contextlib.contextmanager
+def on_own_core() -> Iterator[None]:
+    """Keeps the calling thread on a core that its rank has in both runs."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[dist.get_rank() * len(cores) // dist.get_world_size() - 1]})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
