@@ -12,12 +12,11 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-_other: socket.socket | None = None
+_links: list[socket.socket] = []
 
 
 def meet(name: str) -> None:
     """Waits for the other run of this name, and then for the first turn. Ranks inherit the link."""
-    global _other
     address = f"\0expertd-suite-{name}"
     own = socket.socket(socket.AF_UNIX)
     try:
@@ -27,20 +26,20 @@ def meet(name: str) -> None:
             raise
         own.connect(address)
         own.recv(1)
-        _other = own
+        _links.append(own)
     else:
         with own:
             own.listen()
-            _other = own.accept()[0]
+            _links.append(own.accept()[0])
 
 
 def pass_turn() -> None:
     """Collective. It returns with the next turn, or at once if there is no other run any more."""
     dist.barrier()
-    if _other is not None and dist.get_rank() == 0:
+    if _links and dist.get_rank() == 0:
         with contextlib.suppress(ConnectionError):
-            _other.send(b".")
-            _other.recv(1)
+            _links[0].send(b".")
+            _links[0].recv(1)
     dist.barrier()
 
 
