@@ -57,6 +57,9 @@ const Torch* torch = nullptr;
 /// The list whose operator this thread is calling.
 thread_local Allocation* current = nullptr;
 
+/// A TorchFunctionMode sees only the calls that go through Python.
+bool HasFunctionMode() { return torch->has_torch_function(Py_None).get() == Py_True; }
+
 Object DefineOperator(const Object& module, size_t results, Kernel kernel) {
   const StableFunction<int32_t(const char* space, const char* file, uint32_t line, void** library)>
       open("aoti_torch_library_init_fragment");
@@ -121,10 +124,19 @@ void Allocation::AddPart(Output& output, int64_t offset, Type type, Extents shap
   Append(&output, DtypeOf(type).get(), offset, shape);
 }
 
+Allocation::~Allocation() {
+  for (void* const storage : storages_) {
+    if (storage != nullptr) torch->release(storage);
+  }
+}
+
+void Allocation::Reserve() {
+  if (!HasFunctionMode()) WithoutGil([this] { return AllocateEach(storages_); });
+}
+
 void Allocation::Make() {
   if (count_ == 0) return;
-  // A TorchFunctionMode sees only the calls that go through Python.
-  const bool direct = torch->has_torch_function(Py_None).get() != Py_True;
+  const bool direct = !HasFunctionMode();
   Results results;
   for (int attempts = 3; results_ != 0; --attempts) {
     if (attempts == 0) {
@@ -198,26 +210,31 @@ void Allocation::RunOperator(uint64_t* stack, uint64_t /*arguments*/, uint64_t r
   if (!current->Allocate(stack)) throw std::runtime_error("PyTorch cannot allocate the outputs");
 }
 
-bool Allocation::Allocate(uint64_t* handles) {
-  std::array<void*, kMostTensors> tensors{};
+bool Allocation::AllocateEach(Handles& tensors) const {
+  const int32_t device_type = device_.is_gpu() ? torch->cuda : torch->cpu;
   void* whole = nullptr;
-  bool succeeded = true;
-  for (size_t index = 0; succeeded && index < count_; ++index) {
+  for (size_t index = 0; index < count_; ++index) {
     const auto& [output, dtype, type, offset, dims, shape, strides] = wanted_[index];
     if (type == Type::kOther) continue;
     const int32_t code = torch->dtypes[static_cast<size_t>(type)];
     const auto rank = static_cast<int64_t>(dims);
     void** const tensor = &tensors[index];
-    if (offset != kWhole) {
-      succeeded =
-          torch->part_of(whole, offset, code, rank, shape.data(), strides.data(), tensor) == 0;
-      continue;
-    }
-    const int32_t device_type = device_.is_gpu() ? torch->cuda : torch->cpu;
-    succeeded = torch->allocate(rank, shape.data(), strides.data(), code, device_type,
-                                device_.index(), tensor) == 0;
-    whole = *tensor;
+    const bool is_part = offset != kWhole;
+    void* const storage = is_part ? whole : reserved_ ? reserved_->storages_[index] : nullptr;
+    const int32_t error = storage != nullptr
+                              ? torch->part_of(storage, is_part ? offset : 0, code, rank,
+                                               shape.data(), strides.data(), tensor)
+                              : torch->allocate(rank, shape.data(), strides.data(), code,
+                                                device_type, device_.index(), tensor);
+    if (error != 0) return false;
+    if (!is_part) whole = *tensor;
   }
+  return true;
+}
+
+bool Allocation::Allocate(uint64_t* handles) {
+  Handles tensors{};
+  const bool succeeded = AllocateEach(tensors);
   for (size_t index = 0; index < count_; ++index) {
     if (tensors[index] == nullptr) continue;
     if (succeeded && wanted_[index].output != nullptr) {

@@ -33,6 +33,7 @@ class Allocation {
 
   explicit Allocation(const Device& device) : device_(device) {}
   Allocation(const Allocation&) = delete;
+  ~Allocation();
 
   /// `dtype` is a torch.dtype that outlasts Make().
   void Add(Output& output, const Object& dtype, std::span<const int64_t> shape,
@@ -46,6 +47,13 @@ class Allocation {
   void AddPart(Output& output, int64_t offset, Type type, Extents shape);
 
   void Make();
+
+  /// In place of Make(): allocates only the storages, for another list to take. It does nothing
+  /// under a TorchFunctionMode, or if memory is short.
+  void Reserve();
+  /// Make() will use the storages of `reserved`, which has the same list with sizes no smaller, was
+  /// reserved on the same stream, and outlasts that call.
+  void TakeStoragesOf(const Allocation& reserved) { reserved_ = &reserved; }
 
  private:
   static constexpr int64_t kWhole = -1;
@@ -66,6 +74,9 @@ class Allocation {
   static void RunOperator(uint64_t* stack, uint64_t arguments, uint64_t results);
 
   Wanted& Append(Output* output, Arg dtype, int64_t offset, std::span<const int64_t> shape);
+  /// The ABI's handle of each wanted tensor, or null.
+  using Handles = std::array<void*, kMostTensors>;
+  bool AllocateEach(Handles& tensors) const;
   /// Enters an owned handle for each output of a known type, and returns true unless it sets
   /// `failed_`.
   bool Allocate(uint64_t* handles);
@@ -82,6 +93,8 @@ class Allocation {
   size_t count_ = 0;
   size_t results_ = 0;
   bool failed_ = false;
+  Handles storages_{};
+  const Allocation* reserved_ = nullptr;
 };
 
 }  // namespace expertd::binding

@@ -60,7 +60,8 @@ Object DispatchWithin(const Request& request, int64_t capacity, const Tensor& ou
   args.capacity = Narrow(room);
   Allocation allocation(call.device);
   NewHandle handle(allocation, call, args, SizesOf(call.member, args), room, tally.spare_bytes());
-  const Delivery delivery(allocation, call, payload, capacity, out, true, has_weights, args);
+  Delivery delivery(allocation, call, payload, capacity, out, true, has_weights, args);
+  delivery.Make(allocation, call, args);
   handle.form.capacity = Narrow(capacity);
   handle.GiveTo(args);
   Object result = delivery.ToResult({}, handle.ToHandle());
@@ -76,7 +77,39 @@ Object DispatchWithin(const Request& request, int64_t capacity, const Tensor& ou
   return result;
 }
 
-Object DispatchExactly(const Request& request, Arg when_counted) {
+/// Storage for a small dispatch's outputs, which is allocated while its counts are on their way.
+/// From then on all ranks wait for this host, and a tensor over storage takes a fifth of the time.
+class LikelyOutputs {
+ public:
+  explicit LikelyOutputs(const Device& device) : allocation_(device) {}
+
+  /// The guess is a little more than the last dispatch has received.
+  void Reserve(const Request& request, const expertd_sizes& sizes) {
+    constexpr int64_t kMostBytes = 32 << 20;
+    constexpr int64_t kLeastRowBytes = 128;
+    const int64_t last = request.call.member.last_received;
+    const int64_t rows = last + last / 4 + kSpareRows;
+    const int64_t bytes = rows * std::max<int64_t>(sizes.row_bytes, kLeastRowBytes);
+    if (request.args.shape.layout != EXPERTD_LAYOUT_TOKEN || bytes > kMostBytes) return;
+    const Delivery unmade(allocation_, request.call, request.payload, rows, {"out", Py_None}, true,
+                          request.has_weights, request.args);
+    allocation_.Reserve();
+    rows_ = rows;
+  }
+
+  /// Gives the storage to a list of the outputs alone, unless it is too small or half of it spare.
+  void OfferTo(Allocation& outputs, int64_t rows) const {
+    if (rows <= rows_ && rows_ <= 2 * rows + kSpareRows) outputs.TakeStoragesOf(allocation_);
+  }
+
+ private:
+  static constexpr int64_t kSpareRows = 16;
+
+  Allocation allocation_;
+  int64_t rows_ = 0;
+};
+
+Object DispatchExactly(const Request& request, Arg choose_stream) {
   Call& call = request.call;
   expertd_dispatch_args& args = request.args;
   const expertd_sizes sizes = SizesOf(call.member, args);
@@ -93,9 +126,15 @@ Object DispatchExactly(const Request& request, Arg when_counted) {
   call.AwaitTorch();
   request.tally.Run(first, args);
 
+  LikelyOutputs likely_outputs(call.device);
+  bool chosen = choose_stream == Py_None;
+  const auto choose = [&] { chosen = chosen || IsTrue(Object::Share(choose_stream)().get()); };
   std::optional<Exact> counted;
   try {
-    counted.emplace(call, args, sizes.local_experts);
+    counted.emplace(call, args, sizes.local_experts, [&] {
+      choose();
+      if (chosen) likely_outputs.Reserve(request, sizes);
+    });
   } catch (...) {
     call.RecordUse(first.memory.tensor);
     throw;
@@ -104,13 +143,15 @@ Object DispatchExactly(const Request& request, Arg when_counted) {
   std::optional<Delivery> delivery;
   std::optional<NewHandle> handle;
   exact.End(args, [&] {
-    if (when_counted != Py_None) Object::Share(when_counted)();
+    choose();
     const int64_t rows = Delivery::RoomFor(request.payload, exact.counts.rows);
     const bool fits = rows <= first.form.room;
     Allocation after(call.device);
+    if (fits) likely_outputs.OfferTo(after, rows);
     fits ? handle.emplace(first) : handle.emplace(after, call, args, sizes, rows);
     delivery.emplace(after, call, request.payload, exact.counts.rows, Tensor{"out", Py_None}, true,
                      request.has_weights, args);
+    delivery->Make(after, call, args);
     if (!fits) call.RecordUse(first.memory.tensor);
     handle->form.capacity = Narrow(delivery->capacity);
     call.member.last_received = handle->form.received = exact.counts.tokens;
@@ -162,7 +203,7 @@ Object DispatchByExpertOnly(const OnlyFor* only, Member& member, Arg x, Arg ids,
 
 Object Dispatch(Member& member, Arg layout, Arg x, Arg ids, Arg experts, Arg max_tokens,
                 Arg weights, Arg scales, Arg cast, Arg scale_layout, Arg alignment, Arg padding,
-                Arg capacity, Arg out_given, Arg tally_given, Arg counted, Arg lane, Arg sms,
+                Arg capacity, Arg out_given, Arg tally_given, Arg choose_stream, Arg lane, Arg sms,
                 Arg stream) {
   Call call(member, lane, sms, stream);
   expertd_dispatch_args args =
@@ -184,7 +225,7 @@ Object Dispatch(Member& member, Arg layout, Arg x, Arg ids, Arg experts, Arg max
 
   if (capacity != Py_None) return DispatchWithin(request, ReadCount("capacity", capacity), out);
   if (!out.absent()) return DispatchWithin(request, Narrow(out.shape[0]), out);
-  if (member.info.policy != EXPERTD_POLICY_MASK) return DispatchExactly(request, counted);
+  if (member.info.policy != EXPERTD_POLICY_MASK) return DispatchExactly(request, choose_stream);
   // Counts would not outlast the loss of a rank.
   if (!by_token) Refuse("capacity", capacity, "given under the policy mask");
   if (args.shape.max_tokens == 0) Refuse("max_tokens", max_tokens, "given under the policy mask");
@@ -218,8 +259,9 @@ Object Redispatch(Member& member, Arg layout, Arg x, Arg handle_given, Arg weigh
       call.device.ReadOptional("weights", weights, Type::kFloat32, {form.tokens, form.topk});
   args.weights = reinterpret_cast<const float*>(call.WithoutGradients(factors).data);
   Allocation allocation(call.device);
-  const Delivery delivery(allocation, call, payload, form.capacity, {"out", Py_None},
-                          id_type != Py_None, !factors.absent(), args);
+  Delivery delivery(allocation, call, payload, form.capacity, {"out", Py_None}, id_type != Py_None,
+                    !factors.absent(), args);
+  delivery.Make(allocation, call, args);
   Object result = delivery.ToResult({}, Object::Share(handle_given));
   call.AwaitTorch(handle.copied);
   call.Run(expertd_dispatch, args);
@@ -234,7 +276,7 @@ Object Count(Member& member, Arg layout, Arg ids, Arg experts, Arg max_tokens, A
   args.shape.hidden = ReadCount("hidden", hidden);
   args.alignment = ReadAlignment(alignment);
   const expertd_sizes sizes = SizesOf(member, args);
-  Exact exact(call, args, sizes.local_experts);
+  Exact exact(call, args, sizes.local_experts, [] {});
   exact.EndWithoutDispatch();
   return NewResult(Package::Get().counts, Tuple(exact.counts.rows, exact.ExpertCounts()));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <vector>
 
 #include "python/binding/call.h"
@@ -10,13 +11,24 @@ namespace expertd::binding {
 /// same.
 class Exact {
  public:
-  Exact(const Call& call, expertd_dispatch_args args, int local_experts)
+  /// Runs `meanwhile` once the count is queued, and then waits for the counts. End() throws what
+  /// that has thrown.
+  template <class Meanwhile>
+  Exact(const Call& call, expertd_dispatch_args args, int local_experts, Meanwhile meanwhile)
       : member_(call.member),
         lane_(call.launch.lane),
         stream_(call.launch.stream),
         expert_counts_(local_experts) {
     args.launch = call.launch;
     member_.Queue([&] { return expertd_begin_exact(member_.group, &args); });
+    try {
+      meanwhile();
+    } catch (const Raised& raised) {
+      if (!raised.Is(PyExc_Exception)) Interrupted(raised);
+      postponed_ = std::current_exception();
+    } catch (const Failure&) {
+      postponed_ = std::current_exception();
+    }
     constexpr int64_t kWaitUs = std::chrono::microseconds(kSignalCheck).count();
     const auto await = [this] {
       return expertd_await_counts(member_.group, lane_, kWaitUs, &counts, expert_counts_.data());
@@ -35,6 +47,7 @@ class Exact {
   template <class Prepare>
   void End(const expertd_dispatch_args& args, Prepare prepare) {
     try {
+      if (postponed_) std::rethrow_exception(postponed_);
       prepare();
     } catch (const Raised& raised) {
       // Ctrl-C must not wait for the peers to be in step.
@@ -94,6 +107,7 @@ class Exact {
   const int lane_;
   void* const stream_;
   std::vector<int32_t> expert_counts_;
+  std::exception_ptr postponed_;
 };
 
 }  // namespace expertd::binding

@@ -30,7 +30,7 @@ inline Object DispatchByExpert(Member& member, Arg x, Arg ids, Arg experts, Arg 
 /// In the token layout or the expanded one.
 Object Dispatch(Member& member, Arg layout, Arg x, Arg ids, Arg experts, Arg max_tokens,
                 Arg weights, Arg scales, Arg cast, Arg scale_layout, Arg alignment, Arg padding,
-                Arg capacity, Arg out, Arg tally, Arg counted, Arg lane, Arg sms, Arg stream);
+                Arg capacity, Arg out, Arg tally, Arg choose_stream, Arg lane, Arg sms, Arg stream);
 Object Redispatch(Member& member, Arg layout, Arg x, Arg handle, Arg weights, Arg scales, Arg cast,
                   Arg scale_layout, Arg padding, Arg id_type, Arg lane, Arg sms, Arg stream);
 Object Count(Member& member, Arg layout, Arg ids, Arg experts, Arg max_tokens, Arg hidden,

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <tuple>
 
 #include "python/binding/tensors.h"
 
@@ -37,10 +38,13 @@ class Order {
   const Object& SideStream() {
     if (side_) return side_;
     Object made = Get<"Stream">(TorchCuda())(device.object(), -1);
+    void* const raw = ReadStream(made.get());
     // Another thread may have made one meanwhile.
-    if (!side_) side_ = std::move(made);
+    if (!side_) std::tie(side_, raw_side_) = std::pair(std::move(made), raw);
     return side_;
   }
+  /// Its cudaStream_t, once it has been made.
+  void* raw_side() const { return raw_side_; }
 
   const Device device;
   OrderPtr shared;
@@ -48,6 +52,7 @@ class Order {
  private:
   std::map<void*, Object> known_;
   Object side_;
+  void* raw_side_ = nullptr;
 };
 
 }  // namespace expertd::binding

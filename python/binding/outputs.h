@@ -62,10 +62,9 @@ struct NewHandle {
 
 /// The outputs of a dispatch in the token layout or the expanded one.
 struct Delivery {
-  /// Adds outputs of `capacity` rows to `allocation`, makes that, and enters them in `args`. `out`
-  /// may be absent.
+  /// Adds outputs of `capacity` rows to `allocation`. `out` may be absent.
   Delivery(Allocation& allocation, const Call& call, const Payload& payload, int64_t capacity,
-           const Tensor& out, bool has_ids, bool has_weights, expertd_dispatch_args& args)
+           const Tensor& out, bool has_ids, bool has_weights, expertd_dispatch_args args)
       : by_token(args.shape.layout == EXPERTD_LAYOUT_TOKEN),
         capacity(capacity),
         room(RoomFor(payload, capacity)) {
@@ -85,7 +84,12 @@ struct Delivery {
     if (has_weights && by_token) allocation.Add(weights, Type::kFloat32, {room, topk});
     if (has_weights && !by_token) allocation.Add(weights, Type::kFloat32, {room});
     call.AddMissing(allocation, missing);
+  }
+
+  /// Makes that allocation, and enters the outputs in `args`.
+  void Make(Allocation& allocation, const Call& call, expertd_dispatch_args& args) const {
     allocation.Make();
+    args.capacity = Narrow(room);
     args.out = x.data;
     args.out_scales = scales.data;
     args.out_ids = ids.data;

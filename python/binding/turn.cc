@@ -53,7 +53,7 @@ class Turn {
     if (aside_ || background_) caller_.object = order_->CurrentStream();
     if (!aside_) return order_->Follow(caller_.raw);
     const Object& side = order_->SideStream();
-    side_ = {side, device.StreamOf(side.get())};
+    side_ = {side, order_->raw_side()};
     if (previous_) {
       Unbox<Event>(previous_.get()).Block(device.index(), side.get(), side_.raw);
       order_->Follow(side_.raw);
@@ -79,20 +79,23 @@ class Turn {
 
   // No kernel uses the free memory of an idle stream, so the outputs can come from there. Neither
   // they nor the inputs then cost the allocator an event when they are dropped.
-  void Counted() {
-    if (!side_.object || !background_ || !brief_) return;
+  Object ChooseStream() {
+    if (!side_.object || !background_ || !brief_) return Chosen();
     rejoins_ = IsTrue(CallMethod<"query">(caller_.object.get()).get());
-    if (rejoins_) guard_.reset();
+    if (!rejoins_) return {};
+    guard_.reset();
+    return Chosen();
   }
+
+  void Hold(Arg inputs) { inputs_ = Object::Share(inputs); }
 
   Object Finish(Arg inputs, Arg outputs) {
     if (guard_ != nullptr) RecordUses(outputs, caller_.object);
     if (!background_) return {};
     if (order_ == nullptr) return Package::Get().event();
-    const bool overlaps = aside_ && !rejoins_;
-    if (overlaps && guard_ == nullptr) RecordUses(outputs, side_.object);
-    // An input may come from any stream. For its own, this costs nothing later.
-    RecordUses(inputs, overlaps ? side_.object : caller_.object);
+    if (overlaps() && guard_ == nullptr) RecordUses(outputs, side_.object);
+    RecordInputs(std::exchange(inputs_, {}).get());
+    RecordInputs(inputs);
     Event end = EndOf(aside_ ? side_ : caller_);
     if (rejoins_) Join(end);
     Object event = std::move(end).ToPython();
@@ -105,6 +108,18 @@ class Turn {
     Object object;
     void* raw = nullptr;
   };
+
+  bool overlaps() const { return aside_ && !rejoins_; }
+
+  // An input may come from any stream. For its own, this costs nothing later.
+  void RecordInputs(Arg inputs) const {
+    if (inputs != Py_None) RecordUses(inputs, overlaps() ? side_.object : caller_.object);
+  }
+
+  Object Chosen() {
+    if (order_ != nullptr && background_) RecordInputs(std::exchange(inputs_, {}).get());
+    return Object::Share(Py_True);
+  }
 
   Event EndOf(const Stream& of) const { return {order_->device.index(), of.object.get(), of.raw}; }
   void Join(Event& end) const {
@@ -120,6 +135,8 @@ class Turn {
   const bool background_;
   const bool allocates_there_;
   const bool brief_;
+  /// What Hold() was given, until that is recorded.
+  Object inputs_;
   Stream caller_;
   Stream side_;
   StreamGuard guard_{nullptr, nullptr};
@@ -139,10 +156,13 @@ std::vector<PyType_Slot> Turn::Slots() {
   const auto stream = [](PyObject* self, void* /*closure*/) {
     return Type::Of(self).stream().release();
   };
-  static PyMethodDef methods[] = {
-      {"__enter__", enter, METH_NOARGS},     Type::Method<&Turn::Exit>("__exit__"),
-      Type::Method<&Turn::Switch>("switch"), Type::Method<&Turn::Counted>("counted"),
-      Type::Method<&Turn::Finish>("finish"), {}};
+  static PyMethodDef methods[] = {{"__enter__", enter, METH_NOARGS},
+                                  Type::Method<&Turn::Exit>("__exit__"),
+                                  Type::Method<&Turn::Switch>("switch"),
+                                  Type::Method<&Turn::ChooseStream>("choose_stream"),
+                                  Type::Method<&Turn::Hold>("hold"),
+                                  Type::Method<&Turn::Finish>("finish"),
+                                  {}};
   static PyGetSetDef attributes[] = {{"stream", stream}, {}};
   return {{Py_tp_methods, methods}, {Py_tp_getset, attributes}};
 }

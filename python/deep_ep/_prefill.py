@@ -30,6 +30,7 @@ from deep_ep.config import Config
 from deep_ep.events import EventHandle, EventOverlap
 
 LayoutTensors = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
+LaidOut = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor, EventOverlap]
 Dispatched = tuple[
     Rows,
     torch.Tensor | None,
@@ -48,41 +49,32 @@ class PrefillCalls(BufferBase):
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
-    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor, EventOverlap]:
+    ) -> LaidOut:
         """Returns tokens for each rank, node and expert, is_token_in_rank, and the event.
 
         On one node the second is None.
         """
         try:
             require_even(num_experts, self.group_size)
-            device, by_node, spans_nodes = topk_idx.device, None, len(self._node_sizes) > 1
-            with self._lock:
-                group, gpu, _ = self._routes.get(device) or (None, self._windows.gpus[device], None)
-                if group and gpu and previous_event is None and not (async_finish or spans_nodes):
-                    # This is vLLM's call. A turn would be a tenth of its time.
-                    gpu.order.follow()
-                    by_rank, by_expert, in_rank = group.tally(topk_idx, num_experts)
-                    return by_rank, None, by_expert, in_rank, EventOverlap()
-                order, previous = gpu.order if gpu else None, handle_of(previous_event)
-                # Without a group, and across nodes, it takes torch operations.
-                switches = allocate_on_comm_stream or group is None or spans_nodes
-                with expertd.turn(order, previous, async_finish, switches) as turn:
-                    if group is None:
-                        tally = _layout.tally(topk_idx, num_experts, self.group_size)
-                    else:
-                        tally = group.tally(topk_idx, num_experts, stream=turn.stream)
-                    by_rank, by_expert, in_rank = tally
-                    if spans_nodes:
-                        by_node = _layout.by_node(in_rank, self._node_sizes)
-                    # A group's three results have one storage.
-                    outputs = (by_node, by_rank) if group else (by_node, *tally)
-                    event = turn.finish((topk_idx,), outputs)
+            route = self._routes.get(topk_idx.device)
+            if route is None or route.gpu is None or len(self._node_sizes) > 1:
+                return self._layout_by_torch(topk_idx, num_experts, previous_event, async_finish)
+            group, order = route.group, route.gpu.order
+            if previous_event is None and not async_finish:
+                # This is vLLM's call. A turn would be a tenth of its time.
+                order.follow()
+                by_rank, by_expert, in_rank = group.tally(topk_idx, num_experts)
+                return by_rank, None, by_expert, in_rank, EventOverlap()
+            previous = handle_of(previous_event)
+            with expertd.turn(order, previous, async_finish, allocate_on_comm_stream) as turn:
+                by_rank, by_expert, in_rank = group.tally(topk_idx, num_experts, stream=turn.stream)
+                # The three have one storage.
+                event = turn.finish((topk_idx,), (by_rank,))
         except (AttributeError, TypeError):
             refuse_wrong_types(locals())
             raise
-        return by_rank, by_node, by_expert, in_rank, EventOverlap(event)
+        return by_rank, None, by_expert, in_rank, EventOverlap(event)
 
-    @naming_wrong_types
     def dispatch(
         self,
         x: Rows,
@@ -106,46 +98,35 @@ class PrefillCalls(BufferBase):
         are set. With `num_worst_tokens` the outputs have that many rows, the list is empty, and the
         host does not wait.
         """
-        rows, scales = x if isinstance(x, tuple) else (x, None)
-        dtype, ids, weights = rows.dtype, topk_idx, topk_weights
-        if rows.dim() != 2:
-            raise refusal("x", rows, "[tokens, hidden]")
-        if scales is None and dtype is not torch.bfloat16:
-            rows = as_type(rows, torch.bfloat16)  # A dispatch only copies.
-        if ids is None and (weights is not None or (num_worst_tokens > 0 and handle is None)):
-            raise expertd.ArgumentError("`topk_weights` and `num_worst_tokens` need `topk_idx`")
-        if operator.index(expert_alignment) < 1:
-            raise expertd.ArgumentError(f"`expert_alignment` is {expert_alignment}; the least is 1")
-        started = handle_of(previous_event), async_finish, allocate_on_comm_stream
-        if handle is not None:
-            if ids is not None:
-                raise expertd.ArgumentError("give `handle` or `topk_idx`, not both")
-            out, out_scales, end = self._redispatch(rows, scales, handle, config, *started)
-            return _received(out, out_scales, dtype), None, None, None, None, EventOverlap(end)
-        tensors = num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
-        capacity = max(num_worst_tokens, 0)
-        with self._lock:
-            route = self._windows.prefill_on(rows.device)
-            group, gpu, _ = route or self._first_route(rows, ids, weights, tensors, config)
-            sms, order = self._prefill_sms(gpu, config), gpu.order if gpu else None
-            exact = ids is not None and not capacity
-            brief = exact and group.nodes == 1 and rows.nbytes <= (gpu.brief_bytes if gpu else 0)
-            with expertd.turn(order, *started, brief) as turn:
-                # Once the counts have come, the device has done with the ids and with the layout.
-                got, inputs = None, [rows, scales, weights]
-                if ids is not None and not capacity:
-                    got = _dispatch_by_ids(group, rows, scales, ids, weights, tensors, sms, turn)
-                if got is None:
-                    layout, _ = _checked(rows, ids, weights, tensors, group.ranks)
-                    turn.switch()
-                    got = _by_layout.dispatch(
-                        group, rows, scales, ids, weights, layout, capacity, sms
-                    )
-                    inputs += ids, *layout
-                out, out_scales, out_ids, out_weights, counts, routed = got
-                inputs.append(routed.memory)
-                end = turn.finish(inputs, (out, out_scales, out_ids, out_weights, routed.memory))
+        # As naming_wrong_types, whose passing on of the keywords would take microseconds.
+        try:
+            rows, scales = x if isinstance(x, tuple) else (x, None)
+            dtype, ids, weights = rows.dtype, topk_idx, topk_weights
+            if rows.dim() != 2:
+                raise refusal("x", rows, "[tokens, hidden]")
+            if scales is None and dtype is not torch.bfloat16:
+                rows = as_type(rows, torch.bfloat16)  # A dispatch only copies.
+            if ids is None and (weights is not None or (num_worst_tokens > 0 and handle is None)):
+                raise expertd.ArgumentError("`topk_weights` and `num_worst_tokens` need `topk_idx`")
+            if operator.index(expert_alignment) < 1:
+                raise expertd.ArgumentError(
+                    f"`expert_alignment` is {expert_alignment}; the least is 1"
+                )
+            started = handle_of(previous_event), async_finish, allocate_on_comm_stream
+            if handle is not None:
+                if ids is not None:
+                    raise expertd.ArgumentError("give `handle` or `topk_idx`, not both")
+                out, out_scales, end = self._redispatch(rows, scales, handle, config, *started)
+                return _received(out, out_scales, dtype), None, None, None, None, EventOverlap(end)
+            tensors = num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
+            group, got, end = self._dispatch_anew(
+                rows, scales, ids, weights, tensors, max(num_worst_tokens, 0), config, started
+            )
+        except (AttributeError, TypeError):
+            refuse_wrong_types(locals())
+            raise
         assert is_token_in_rank is not None
+        out, out_scales, out_ids, out_weights, counts, routed = got
         if counts is None:
             counts = []
         elif expert_alignment != 1:
@@ -228,6 +209,59 @@ class PrefillCalls(BufferBase):
         )
 
     internode_combine = combine
+
+    def _layout_by_torch(
+        self, ids: torch.Tensor, experts: int, previous: EventOverlap | None, async_finish: bool
+    ) -> LaidOut:
+        """Before the Buffer has a group, and across nodes, a layout takes torch operations."""
+        with self._lock:
+            device, by_node = ids.device, None
+            group, gpu, _ = self._routes.get(device) or (None, self._windows.gpus[device], None)
+            order = gpu.order if gpu else None
+            with expertd.turn(order, handle_of(previous), async_finish, True) as turn:
+                if group is None:
+                    tally = _layout.tally(ids, experts, self.group_size)
+                else:
+                    tally = group.tally(ids, experts, stream=turn.stream)
+                by_rank, by_expert, in_rank = tally
+                if len(self._node_sizes) > 1:
+                    by_node = _layout.by_node(in_rank, self._node_sizes)
+                event = turn.finish((ids,), (by_node, *tally))
+        return by_rank, by_node, by_expert, in_rank, EventOverlap(event)
+
+    def _dispatch_anew(
+        self,
+        rows: torch.Tensor,
+        scales: torch.Tensor | None,
+        ids: torch.Tensor | None,
+        weights: torch.Tensor | None,
+        tensors: LayoutTensors,
+        capacity: int,
+        config: Config | None,
+        started: tuple[EventHandle | None, bool, bool],
+    ) -> tuple[expertd.Group, expertd.TokenRows, EventHandle | None]:
+        with self._lock:
+            route = self._windows.prefill_on(rows.device)
+            group, gpu, _ = route or self._first_route(rows, ids, weights, tensors, config)
+            sms, order = self._prefill_sms(gpu, config), gpu.order if gpu else None
+            exact = ids is not None and not capacity
+            brief = exact and group.nodes == 1 and rows.nbytes <= (gpu.brief_bytes if gpu else 0)
+            with expertd.turn(order, *started, brief) as turn:
+                # Once the counts have come, the device has done with the ids and with the layout.
+                turn.hold((rows, scales, weights))
+                got = None
+                inputs: tuple[torch.Tensor | None, ...] = ()
+                if ids is not None and not capacity:
+                    got = _dispatch_by_ids(group, rows, scales, ids, weights, tensors, sms, turn)
+                if got is None:
+                    layout, _ = _checked(rows, ids, weights, tensors, group.ranks)
+                    turn.switch()
+                    got = _by_layout.dispatch(
+                        group, rows, scales, ids, weights, layout, capacity, sms
+                    )
+                    inputs = ids, *layout
+                memory = got.handle.memory
+                return group, got, turn.finish((*inputs, memory), (*got[:4], memory))
 
     def _first_route(
         self,
@@ -326,7 +360,7 @@ def _dispatch_by_ids(
             weights=weights,
             scales=scales,
             tally=tally,
-            counted=turn.counted,
+            choose_stream=turn.choose_stream,
             sms=sms,
             stream=turn.stream,
         )

@@ -99,8 +99,11 @@ class Turn(Protocol):
     def switch(self) -> None:
         """Makes `stream` the current one for the rest of the turn, for torch operations."""
 
-    def counted(self) -> None:
+    def choose_stream(self) -> bool | None:
         """Give it to the dispatch of a `brief` turn. That dispatch's handle is then an input."""
+
+    def hold(self, inputs: Sequence[torch.Tensor | None], /) -> None:
+        """Names inputs ahead of `finish`, so that their cost falls into the wait for counts."""
 
     def finish(
         self, inputs: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor | None], /
@@ -126,6 +129,6 @@ def turn(
 
     A `brief` call is a dispatch that waits for its counts and ends soon after, so that a second
     stream costs more than it could hide. It needs the side stream only to start at an event, and
-    then holds up the caller's stream if that is idle once the counts have come.
+    then holds up the caller's stream if that is idle by the time the counts have come.
     """
     return native.turn(order and order._order, previous_event, background, allocates_there, brief)

@@ -245,7 +245,7 @@ class Group:
         max_tokens: int = 0,
         alignment: int | None = None,
         tally: tuple[Tensor, Tensor, Tensor] | None = None,
-        counted: Callable[[], object] | None = None,
+        choose_stream: Callable[[], object] | None = None,
         lane: int | None = None,
         sms: int = 0,
         stream: torch.cuda.Stream | None = None,
@@ -259,12 +259,14 @@ class Group:
         default `capacity` of ranks * max_tokens: counts would not outlast the loss of a rank.
 
         With `alignment` the handle is a PackedHandle. With `tally` the call fails on all ranks, as
-        for an id out of range, unless that is what `tally` gives for `ids`. A dispatch that
-        waits for its counts calls `counted` when they have come, before it allocates the outputs.
+        for an id out of range, unless that is what `tally` gives for `ids`.
+
+        A dispatch that waits for its counts calls `choose_stream` meanwhile, and again when they
+        have come unless it has returned true. It allocates the outputs on the then current stream.
         """
         return native.dispatch(
             self._member, "token", x, ids, experts, max_tokens, weights, scales, cast, scale_layout,
-            alignment, "none", capacity, out, tally, counted, lane, sms, stream,
+            alignment, "none", capacity, out, tally, choose_stream, lane, sms, stream,
         )  # fmt: skip
 
     def redispatch(

@@ -135,10 +135,12 @@ def test_a_shortcut_serves_only_its_shape(rank):
     assert_close(out, batch.layer_output())
 
 
-def test_counted_is_called_before_the_outputs_are_allocated(rank):
+def test_the_stream_is_chosen_before_the_outputs_are_allocated(rank):
     batch, steps = Batch(rank), []
     with after_each_allocation(steps.append):
-        got = rank.group.dispatch(batch.x, batch.ids, EXPERTS, counted=lambda: steps.append(None))
+        got = rank.group.dispatch(
+            batch.x, batch.ids, EXPERTS, choose_stream=lambda: steps.append(None)
+        )
     order = [*map(id, steps)]
     assert order.index(id(None)) < order.index(id(got.x))
 
@@ -248,3 +250,32 @@ def test_a_repeated_call_is_still_checked_for_its_addresses(rank):
     with pytest.raises(expertd.ArgumentError, match="overlap"):
         combine(room[8:], within)
     assert_close(combine(room[:-8]), batch.layer_output())
+
+
+@pytest.mark.parametrize("cast", [None, "fp8"])
+def test_outputs_that_were_allocated_ahead_fit_any_next_batch(rank, cast):
+    """The storage for a dispatch is guessed from the one before it."""
+    for tokens in (20, 20, 22, 24, 1, 0, 24, 12, 13):
+        batch = Batch(rank, tokens=(tokens,) * RANKS)
+        options = {"weights": batch.weights, "cast": cast, "scale_layout": "aligned_column"}
+        got = rank.group.dispatch(batch.x, batch.ids, EXPERTS, **options)
+        with after_each_allocation(lambda _: None):  # Under a mode nothing is allocated ahead.
+            exact = rank.group.dispatch(batch.x, batch.ids, EXPERTS, **options)
+        outputs = [each for each in zip(got[:4], exact[:4], strict=True) if each[0] is not None]
+        for output, wanted in outputs:
+            assert (output.shape, output.stride()) == (wanted.shape, wanted.stride())
+            assert torch.equal(output.float(), wanted.float())
+            has, needs = (each.untyped_storage().nbytes() for each in (output, wanted))
+            assert needs <= has <= 2 * needs + 20 * output.shape[1] * output.itemsize
+
+
+def test_a_failure_in_choosing_the_stream_leaves_the_ranks_in_step(rank):
+    batch = Batch(rank)
+
+    def fail():
+        raise LookupError
+
+    with pytest.raises(LookupError):
+        rank.group.dispatch(batch.x, batch.ids, EXPERTS, choose_stream=fail)
+    got = rank.group.dispatch(batch.x, batch.ids, EXPERTS)
+    assert_same(got.x, batch.delivered(batch.all_x))
