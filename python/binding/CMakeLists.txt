@@ -8,7 +8,7 @@ find_path(dlpack dlpack/dlpack.h PATH_SUFFIXES tvm_ffi/include HINTS ${Python_SI
 
 add_library(expertd_binding MODULE
   allocation.cc call.cc combine.cc dispatch.cc errors.cc event.cc handle.cc member.cc module.cc
-  package.cc payload.cc shortcut.cc sizes.cc split.cc tally.cc tensors.cc turn.cc waits.cc)
+  package.cc payload.cc shortcut.cc sizes.cc slab.cc split.cc tally.cc tensors.cc turn.cc waits.cc)
 target_compile_definitions(expertd_binding PRIVATE Py_LIMITED_API=0x030A0000)
 target_include_directories(expertd_binding PRIVATE
   ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/client/include)

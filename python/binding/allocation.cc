@@ -134,6 +134,12 @@ void Allocation::Reserve() {
   if (!HasFunctionMode()) WithoutGil([this] { return AllocateEach(storages_); });
 }
 
+const void* Allocation::ReservedAddress() const {
+  void* address = nullptr;
+  if (storages_[0] != nullptr) torch->address_of(storages_[0], &address);
+  return address;
+}
+
 void Allocation::Make() {
   if (count_ == 0) return;
   const bool direct = !HasFunctionMode();

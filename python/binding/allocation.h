@@ -51,6 +51,8 @@ class Allocation {
   /// In place of Make(): allocates only the storages, for another list to take. It does nothing
   /// under a TorchFunctionMode, or if memory is short.
   void Reserve();
+  /// Of the first storage that Reserve() has allocated, or null.
+  const void* ReservedAddress() const;
   /// Make() will use the storages of `reserved`, which has the same list with sizes no smaller, was
   /// reserved on the same stream, and outlasts that call.
   void TakeStoragesOf(const Allocation& reserved) { reserved_ = &reserved; }

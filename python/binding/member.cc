@@ -143,6 +143,7 @@ void Member::Leave() {
   Wait(leave, Unfinished::kLeft);
   window_ = {};
   daemon_ = {};
+  slab = {};
   for (Lane& lane : lanes) lane.held = {};
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "python/binding/order.h"
+#include "python/binding/slab.h"
 #include "python/binding/waits.h"
 
 namespace expertd::binding {
@@ -102,6 +103,8 @@ class Member : public std::enable_shared_from_this<Member> {
   OrderPtr order;
   expertd_group_info info{.size = sizeof info};
   std::array<Lane, kLanes> lanes;
+  /// For the outputs of tallies that run on another stream than their users.
+  Slab slab;
   int resets = 0;
   /// The tokens that the last exact dispatch has received, from which the next one sizes its
   /// handle.

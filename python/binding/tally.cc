@@ -14,12 +14,15 @@ Object Tally(Member& member, Arg ids_given, Arg experts_given, Arg stream) {
   // Parts of one storage need one allocation, and one event if another stream has used them.
   const int64_t experts_at = RoundUp(tokens * ranks, kTensorAlignment);
   const int64_t ranks_at = experts_at + RoundUp(experts * kWord, kTensorAlignment);
+  const int64_t bytes = ranks_at + ranks * kWord;
+  const auto [slab, start] = stream == Py_None ? Slab::Piece() : member.slab.Take(device, bytes);
   Allocation allocation(device);
+  if (slab != nullptr) allocation.TakeStoragesOf(*slab);
   Output by_rank, by_expert, in_rank;
-  allocation.AddStorage(ranks_at + ranks * kWord);
-  allocation.AddPart(by_rank, ranks_at, Type::kInt32, {ranks});
-  allocation.AddPart(by_expert, experts_at, Type::kInt32, {experts});
-  allocation.AddPart(in_rank, 0, Type::kBool, {tokens, ranks});
+  allocation.AddStorage(start + bytes);
+  allocation.AddPart(by_rank, start + ranks_at, Type::kInt32, {ranks});
+  allocation.AddPart(by_expert, start + experts_at, Type::kInt32, {experts});
+  allocation.AddPart(in_rank, start, Type::kBool, {tokens, ranks});
   allocation.Make();
   const expertd_tally_args args{.size = sizeof args,
                                 .stream = device.StreamOf(stream),

@@ -210,7 +210,10 @@ class Group:
         native.barrier(self._member, lane, stream)
 
     def tally(self, ids: Tensor, experts: int, *, stream: torch.cuda.Stream | None = None) -> Tally:
-        """Counts this rank's own ids, into parts of one allocation. It involves no peer."""
+        """Counts this rank's own ids, into parts of one allocation. It involves no peer.
+
+        With `stream`, small tallies also share that allocation with one another, unless captured.
+        """
         return native.tally(self._member, ids, experts, stream)
 
     def count(

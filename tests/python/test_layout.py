@@ -162,3 +162,38 @@ def test_a_token_may_go_to_32_of_many_ranks(device):
         set(range(18, 78, 2)),
         {_wording.TOO_MANY_RANKS},
     ]
+
+
+def on_a_stream(rank):
+    """A stream to give a call. The CPU ignores it."""
+    return torch.cuda.current_stream() if rank.device.type == "cuda" else object()
+
+
+def test_tallies_that_share_storage_leave_one_another_alone(rank):
+    batches = [Batch(rank, tokens=(tokens,) * RANKS) for tokens in (24, 0, 7)]
+    wanted = [rank.group.tally(batch.ids, EXPERTS) for batch in batches]
+    storages = set()
+    for _ in range(2):
+        got = [
+            rank.group.tally(batches[n % 3].ids, EXPERTS, stream=on_a_stream(rank))
+            for n in range(3000)
+        ]
+        for kind, tally in enumerate(wanted):
+            for index, right in enumerate(tally):
+                assert (torch.stack([each[index] for each in got[kind::3]]) == right).all()
+        storages |= {each.rank_counts.untyped_storage().data_ptr() for each in got}
+        got[-1].rank_counts.untyped_storage().resize_(0)  # As Megatron frees tensors.
+    assert 2 < len(storages) < 30
+
+
+@pytest.mark.only("cuda")
+def test_a_captured_tally_shares_no_storage_with_eager_ones(rank):
+    batch, graph, side = Batch(rank), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        eager = rank.group.tally(batch.ids, EXPERTS, stream=side)
+    with torch.cuda.graph(graph, stream=side):
+        captured = rank.group.tally(batch.ids, EXPERTS, stream=side)
+    graph.replay()
+    assert all(map(torch.equal, captured, eager))
+    assert len({each[0].untyped_storage().data_ptr() for each in (captured, eager)}) == 2
