@@ -130,8 +130,10 @@ Allocation::~Allocation() {
   }
 }
 
-void Allocation::Reserve() {
-  if (!HasFunctionMode()) WithoutGil([this] { return AllocateEach(storages_); });
+bool Allocation::Reserve() {
+  const auto is_other = [](const Wanted& wanted) { return wanted.type == Type::kOther; };
+  if (std::ranges::any_of(std::span(wanted_).first(count_), is_other)) return false;
+  return !HasFunctionMode() && WithoutGil([this] { return AllocateEach(storages_); });
 }
 
 const void* Allocation::ReservedAddress() const {

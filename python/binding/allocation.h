@@ -48,9 +48,9 @@ class Allocation {
 
   void Make();
 
-  /// In place of Make(): allocates only the storages, for another list to take. It does nothing
-  /// under a TorchFunctionMode, or if memory is short.
-  void Reserve();
+  /// In place of Make(): allocates only the storages, for another list to take. It returns false
+  /// under a TorchFunctionMode, for a type that only Python can allocate, or if memory is short.
+  bool Reserve();
   /// Of the first storage that Reserve() has allocated, or null.
   const void* ReservedAddress() const;
   /// Make() will use the storages of `reserved`, which has the same list with sizes no smaller, was

@@ -93,20 +93,21 @@ class LikelyOutputs {
     if (request.args.shape.layout != EXPERTD_LAYOUT_TOKEN || bytes > kMostBytes) return;
     const Delivery unmade(allocation_, request.call, request.payload, rows, {"out", Py_None}, true,
                           request.has_weights, request.args);
-    allocation_.Reserve();
-    rows_ = rows;
+    if (allocation_.Reserve()) rows_ = rows;
   }
 
   /// Gives the storage to a list of the outputs alone, unless it is too small or half of it spare.
-  void OfferTo(Allocation& outputs, int64_t rows) const {
-    if (rows <= rows_ && rows_ <= 2 * rows + kSpareRows) outputs.TakeStoragesOf(allocation_);
+  bool OfferTo(Allocation& outputs, int64_t rows) const {
+    const bool suits = rows <= rows_ && rows_ <= 2 * rows + kSpareRows;
+    if (suits) outputs.TakeStoragesOf(allocation_);
+    return suits;
   }
 
  private:
   static constexpr int64_t kSpareRows = 16;
 
   Allocation allocation_;
-  int64_t rows_ = 0;
+  int64_t rows_ = -1;
 };
 
 Object DispatchExactly(const Request& request, Arg choose_stream) {
@@ -127,13 +128,13 @@ Object DispatchExactly(const Request& request, Arg choose_stream) {
   request.tally.Run(first, args);
 
   LikelyOutputs likely_outputs(call.device);
-  bool chosen = choose_stream == Py_None;
-  const auto choose = [&] { chosen = chosen || IsTrue(Object::Share(choose_stream)().get()); };
+  const auto choose = [choose_stream] {
+    return choose_stream == Py_None || IsTrue(Object::Share(choose_stream)().get());
+  };
   std::optional<Exact> counted;
   try {
     counted.emplace(call, args, sizes.local_experts, [&] {
-      choose();
-      if (chosen) likely_outputs.Reserve(request, sizes);
+      if (choose()) likely_outputs.Reserve(request, sizes);
     });
   } catch (...) {
     call.RecordUse(first.memory.tensor);
@@ -143,11 +144,10 @@ Object DispatchExactly(const Request& request, Arg choose_stream) {
   std::optional<Delivery> delivery;
   std::optional<NewHandle> handle;
   exact.End(args, [&] {
-    choose();
     const int64_t rows = Delivery::RoomFor(request.payload, exact.counts.rows);
     const bool fits = rows <= first.form.room;
     Allocation after(call.device);
-    if (fits) likely_outputs.OfferTo(after, rows);
+    if (!fits || !likely_outputs.OfferTo(after, rows)) choose();
     fits ? handle.emplace(first) : handle.emplace(after, call, args, sizes, rows);
     delivery.emplace(after, call, request.payload, exact.counts.rows, Tensor{"out", Py_None}, true,
                      request.has_weights, args);

@@ -23,8 +23,7 @@ Slab::Piece Slab::Take(const Device& device, int64_t bytes) {
       next_.storage->ReservedAddress() != address_) {
     const auto storage = std::make_shared<Allocation>(device);
     storage->AddStorage(kSlabBytes);
-    storage->Reserve();
-    if (storage->ReservedAddress() == nullptr) return {};
+    if (!storage->Reserve()) return {};
     stream_ = stream;
     address_ = storage->ReservedAddress();
     next_ = {storage, 0};

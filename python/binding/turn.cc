@@ -79,22 +79,32 @@ class Turn {
 
   // No kernel uses the free memory of an idle stream, so the outputs can come from there. Neither
   // they nor the inputs then cost the allocator an event when they are dropped.
+  // Another thread may give that stream work, so the answer holds only for what is allocated at
+  // once.
   Object ChooseStream() {
-    if (!side_.object || !background_ || !brief_) return Chosen();
-    rejoins_ = IsTrue(CallMethod<"query">(caller_.object.get()).get());
-    if (!rejoins_) return {};
-    guard_.reset();
-    return Chosen();
+    if (side_.object && background_ && brief_) {
+      rejoins_ = IsTrue(CallMethod<"query">(caller_.object.get()).get());
+      if (!rejoins_) {
+        if (allocates_there_) Switch();
+        return {};
+      }
+      guard_.reset();
+    }
+    if (order_ != nullptr && background_) RecordHeld();
+    return Object::Share(Py_True);
   }
 
-  void Hold(Arg inputs) { inputs_ = Object::Share(inputs); }
+  void Hold(Arg inputs) {
+    held_ = Object::Share(inputs);
+    held_for_overlap_.reset();
+  }
 
   Object Finish(Arg inputs, Arg outputs) {
     if (guard_ != nullptr) RecordUses(outputs, caller_.object);
     if (!background_) return {};
     if (order_ == nullptr) return Package::Get().event();
     if (overlaps() && guard_ == nullptr) RecordUses(outputs, side_.object);
-    RecordInputs(std::exchange(inputs_, {}).get());
+    RecordHeld();
     RecordInputs(inputs);
     Event end = EndOf(aside_ ? side_ : caller_);
     if (rejoins_) Join(end);
@@ -116,9 +126,8 @@ class Turn {
     if (inputs != Py_None) RecordUses(inputs, overlaps() ? side_.object : caller_.object);
   }
 
-  Object Chosen() {
-    if (order_ != nullptr && background_) RecordInputs(std::exchange(inputs_, {}).get());
-    return Object::Share(Py_True);
+  void RecordHeld() {
+    if (std::exchange(held_for_overlap_, overlaps()) != overlaps()) RecordInputs(held_.get());
   }
 
   Event EndOf(const Stream& of) const { return {order_->device.index(), of.object.get(), of.raw}; }
@@ -135,8 +144,9 @@ class Turn {
   const bool background_;
   const bool allocates_there_;
   const bool brief_;
-  /// What Hold() was given, until that is recorded.
-  Object inputs_;
+  /// What Hold() was given, and what overlaps() said when that was last recorded.
+  Object held_;
+  std::optional<bool> held_for_overlap_;
   Stream caller_;
   Stream side_;
   StreamGuard guard_{nullptr, nullptr};

@@ -264,8 +264,9 @@ class Group:
         With `alignment` the handle is a PackedHandle. With `tally` the call fails on all ranks, as
         for an id out of range, unless that is what `tally` gives for `ids`.
 
-        A dispatch that waits for its counts calls `choose_stream` meanwhile, and again when they
-        have come unless it has returned true. It allocates the outputs on the then current stream.
+        A dispatch that waits for its counts calls `choose_stream` meanwhile, and if that returns
+        true it guesses and allocates its outputs at once, on the stream that is then current. If it
+        has to allocate them once the counts have come, it calls `choose_stream` again first.
         """
         return native.dispatch(
             self._member, "token", x, ids, experts, max_tokens, weights, scales, cast, scale_layout,

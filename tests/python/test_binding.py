@@ -269,6 +269,18 @@ def test_outputs_that_were_allocated_ahead_fit_any_next_batch(rank, cast):
             assert needs <= has <= 2 * needs + 20 * output.shape[1] * output.itemsize
 
 
+def test_the_stream_is_chosen_again_for_outputs_that_come_later(rank):
+    def choices(tokens, answer):
+        batch, calls = Batch(rank, tokens=(tokens,) * RANKS), []
+        rank.group.dispatch(
+            batch.x, batch.ids, EXPERTS, choose_stream=lambda: calls.append(None) or answer
+        )
+        return len(calls)
+
+    choices(24, True)
+    assert [choices(24, True), choices(24, False), choices(1, True)] == [1, 2, 2]
+
+
 def test_a_failure_in_choosing_the_stream_leaves_the_ranks_in_step(rank):
     batch = Batch(rank)
 
