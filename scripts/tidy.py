@@ -36,6 +36,13 @@ class Target:
     flags: tuple[str, ...]
 
 
+def sources_in(file: Path) -> list[Path]:
+    """The file itself, or those that it includes if it is one of CMake's unity files."""
+    if file.parent.name != "Unity":
+        return [file]
+    return [Path(name).resolve() for name in re.findall(r'#include "(.+)"', file.read_text())]
+
+
 def read_targets(build: Path) -> dict[Path, Target]:
     """The first target that compiles each file."""
     targets: dict[Path, Target] = {}
@@ -45,7 +52,9 @@ def read_targets(build: Path) -> dict[Path, Target]:
         flags = shlex.split(re.sub(r" -include \S*cmake_pch\S*| -fpch-preprocess", "", command))
         file = Path(entry["file"]).resolve()
         name = output.partition(".dir/")[0]
-        targets.setdefault(file, Target(name, entry["directory"], file.suffix, tuple(flags[1:])))
+        for source in sources_in(file):
+            target = Target(name, entry["directory"], source.suffix, tuple(flags[1:]))
+            targets.setdefault(source, target)
     return targets
 
 
