@@ -15,6 +15,7 @@
 #include "kernels/cpu/stage.h"
 #include "kernels/cpu/tally.h"
 #include "kernels/cpu/thread_memory.h"
+#include "kernels/host/prepared.h"
 #include "kernels/low_latency/signalled_send.h"
 #include "kernels/protocol/doorbell_kernel.h"
 #include "kernels/protocol/signal_gate.h"
@@ -109,16 +110,17 @@ class CpuBackend : public Backend {
     return absl::OkStatus();
   }
 
-  absl::Status Run(const View& view, const Command& command, int, Stream) override {
+  absl::Status RunPrepared(const View& view, const Command& command, const Prepared& prepared,
+                           Stream) override {
     // A GPU would load the kernel now, which can deadlock. This shows that without one.
     if (!has_kernels_) return absl::InternalError("the inline kernels have not been loaded");
     if (view.layout.relayed()) {
-      RunOverRings(view, command);
+      RunOverRings(view, command, prepared.geometry);
       return absl::OkStatus();
     }
     auto& memory = ThreadMemory<BlockState>::Own();
     Team team(&memory.scratch);
-    expertd::Run(team, view, command, GeometryToRun(view, command, 1), memory.block);
+    expertd::Run(team, view, command, prepared.geometry, memory.block);
     return absl::OkStatus();
   }
 

@@ -5,11 +5,11 @@
 
 namespace expertd::cpu {
 
-void RunOverRings(const View& view, const Command& command) {
+void RunOverRings(const View& view, const Command& command, const Geometry& geometry) {
   auto& memory = ThreadMemory<RelayBlock>::Own();
   Team team(&memory.scratch);
   RingPort port;
-  RunAcrossNodes(team, port, view, command, GeometryToRun(view, command, 1), memory.block);
+  RunAcrossNodes(team, port, view, command, geometry, memory.block);
 }
 
 void ServeOverRings(const View& view, const Service& service) {

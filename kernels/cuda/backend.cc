@@ -108,11 +108,6 @@ class CudaBackend : public Backend {
     return Device::Load(spans_nodes ? RelayInlineKernel() : InlineKernel());
   }
 
-  absl::Status Run(const View& view, const Command& command, int sms, Stream stream) override {
-    EXPERTD_ASSIGN_OR_RETURN(const Prepared prepared, Prepare(view, command, sms));
-    return RunPrepared(view, command, prepared, stream);
-  }
-
   absl::StatusOr<Prepared> Prepare(const View& view, const Command& command, int sms) override {
     const Device::Scope scope(*device_);
     const Geometry geometry = GeometryToRun(view, command, sms);

@@ -7,13 +7,13 @@
 
 namespace expertd {
 
-absl::StatusOr<Prepared> Backend::Prepare(const View& view, const Command& command, int sms) {
-  return Prepared{sms, GeometryToRun(view, command, sms)};
+absl::Status Backend::Run(const View& view, const Command& command, int sms, Stream stream) {
+  EXPERTD_ASSIGN_OR_RETURN(const Prepared prepared, Prepare(view, command, sms));
+  return RunPrepared(view, command, prepared, stream);
 }
 
-absl::Status Backend::RunPrepared(const View& view, const Command& command,
-                                  const Prepared& prepared, Stream stream) {
-  return Run(view, command, prepared.sms, stream);
+absl::StatusOr<Prepared> Backend::Prepare(const View& view, const Command& command, int sms) {
+  return Prepared{sms, GeometryToRun(view, command, 1)};
 }
 
 absl::Status InitializeWindow(Backend& backend, const View& view, uint64_t first_sequence,

@@ -166,11 +166,12 @@ class Backend {
   /// Loads the kernels of Run() for groups like this one, which takes some MiB of the device.
   virtual absl::Status LoadKernels(const WindowLayout& /*layout*/) { return absl::OkStatus(); }
   /// Runs a command on the stream. Its buffers are addresses, and it has passed CheckCommand().
-  virtual absl::Status Run(const View& view, const Command& command, int sms, Stream stream) = 0;
-  /// Run() in two steps, for a caller that repeats the second.
+  absl::Status Run(const View& view, const Command& command, int sms, Stream stream);
+  /// The two steps of Run(), for a caller that repeats the second. The CPU has one block, whatever
+  /// `sms` is.
   virtual absl::StatusOr<Prepared> Prepare(const View& view, const Command& command, int sms);
   virtual absl::Status RunPrepared(const View& view, const Command& command,
-                                   const Prepared& prepared, Stream stream);
+                                   const Prepared& prepared, Stream stream) = 0;
   /// Run() for the send half of a low-latency combine whose rows are signalled, on `signals.sms`.
   virtual absl::Status RunSignalled(const View& view, const Command& command,
                                     const RowSignals& signals, Stream stream) = 0;

@@ -79,8 +79,9 @@ class ConfinedBackend final : public Backend {
   absl::Status LoadKernels(const WindowLayout& layout) override {
     return cpu_->LoadKernels(layout);
   }
-  absl::Status Run(const View& view, const Command& command, int sms, Stream stream) override {
-    return cpu_->Run(view, command, sms, stream);
+  absl::Status RunPrepared(const View& view, const Command& command, const Prepared& prepared,
+                           Stream stream) override {
+    return cpu_->RunPrepared(view, command, prepared, stream);
   }
   absl::Status Gate(const View& view, const Command& command, const RowSignals& signals,
                     Stream stream) override {

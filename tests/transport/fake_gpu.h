@@ -62,7 +62,9 @@ class FakeGpu : public Backend {
   absl::StatusOr<IpcHandle> ExportIpc(void*, uint64_t) override { return No(); }
   absl::StatusOr<Mapping> OpenIpc(const IpcHandle&) override { return No(); }
   absl::Status Fill(void*, uint8_t, uint64_t, Stream) override { return No(); }
-  absl::Status Run(const View&, const Command&, int, Stream) override { return No(); }
+  absl::Status RunPrepared(const View&, const Command&, const Prepared&, Stream) override {
+    return No();
+  }
   absl::Status RunSignalled(const View&, const Command&, const RowSignals&, Stream) override {
     return No();
   }
