@@ -44,6 +44,13 @@ std::byte* DataOf(const DLTensor& view) {
   return static_cast<std::byte*>(view.data) + view.byte_offset;
 }
 
+/// Trainers free a tensor by resizing its storage to nothing. The address of each tensor in that
+/// storage is then its mere offset, which this tells from a real one up to 4 MiB.
+bool IsFreed(const Tensor& tensor) {
+  constexpr uintptr_t kLowestAddress = 4 << 20;
+  return tensor.elements != 0 && reinterpret_cast<uintptr_t>(tensor.data) < kLowestAddress;
+}
+
 /// What a tensor over foreign memory keeps.
 struct Foreign {
   static void Release(DLManagedTensorVersioned* managed) {
@@ -174,6 +181,9 @@ Tensor Device::Read(const char* name, Arg given) const {
     tensor.strides[dim] = view.strides[dim];
   }
   tensor.contiguous |= tensor.elements == 0;
+  if (tensor.here && IsFreed(tensor)) {
+    Refuse(name, "a tensor whose storage has been freed", "one that still has its memory");
+  }
   return tensor;
 }
 

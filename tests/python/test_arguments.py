@@ -99,3 +99,37 @@ def test_an_elastic_buffers_calls(rank):
     rows, _, _, handle, _ = buffer.dispatch(**good)
     assert_named(buffer.combine, {"x": rows, "handle": handle}, x=NO_TENSORS, bias=NO_TENSORS)
     assert_close(buffer.combine(rows, handle)[0], batch.sum_of_copies())
+
+
+def freed(tensor):
+    """Like `tensor`, in the second half of a storage that is freed as Megatron frees one."""
+    half = torch.stack([tensor, tensor])[1]
+    half.untyped_storage().resize_(0)
+    return half
+
+
+def test_a_tensor_whose_storage_is_freed(rank):
+    group, buffer, batch = rank.group, rank.buffer, Batch(rank)
+
+    def assert_refused(call, good, *names):
+        for name in names:
+            with pytest.raises(expertd.ArgumentError, match="storage has been freed"):
+                call(**good | {name: freed(good[name])})
+
+    good = {"x": batch.x, "ids": batch.ids, "experts": EXPERTS, "weights": batch.weights}
+    assert_refused(group.dispatch, good, "x", "ids", "weights")
+    got = group.dispatch(**good)
+    assert_refused(group.combine, {"x": got.x, "handle": got.handle}, "x")
+
+    rows, _, handle, _, _ = decode_dispatch(buffer, batch)
+    good = {"x": rows, "topk_idx": batch.ids, "topk_weights": batch.weights, "handle": handle}
+    assert_refused(buffer.low_latency_combine, good, "x", "topk_weights")
+
+    assert_close(prefill_layer(buffer, batch), batch.layer_output())
+    by_rank, _, by_expert, in_rank, _ = buffer.get_dispatch_layout(batch.ids, EXPERTS)
+    layout = {"num_tokens_per_rank": by_rank, "num_tokens_per_expert": by_expert}
+    layout |= {"is_token_in_rank": in_rank}
+    good = {"x": batch.x, "topk_idx": batch.ids, "topk_weights": batch.weights}
+    assert_refused(buffer.dispatch, good | layout, "x", *layout)
+    assert_close(prefill_layer(buffer, batch), batch.layer_output())
+    assert_close(decode_layer(buffer, batch), batch.layer_output())
