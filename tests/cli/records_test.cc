@@ -97,7 +97,7 @@ TEST(Metrics, CountExactlyAndKeepANameText) {
     EXPECT_FALSE(Dispatch(group, /*third=*/4).ok());
     if (worker.rank() == 1) {
       EXPECT_TRUE(Eventually([&] { return Ask(*daemon, {"why", kHostileName}).exit_code == 5; }));
-      absl::SleepFor(absl::Milliseconds(100));
+      absl::SleepFor(absl::Milliseconds(500));
     }
     ASSERT_OK(group.Barrier());
     worker.Meet();
@@ -115,8 +115,9 @@ TEST(Metrics, CountExactlyAndKeepANameText) {
       EXPECT_EQ(value("expert_tokens_total", R"(,expert="0")"), 10);
       EXPECT_EQ(value("expert_tokens_total", R"(,expert="2")"), 0);
       EXPECT_EQ(value("expert_tokens_total", R"(,expert="3")"), 20);
-      EXPECT_GE(value("peer_wait_seconds_total", R"(,rank="0",peer="1")"), 0.09);
-      EXPECT_GE(value("operation_seconds", R"(,rank="0",operation="barrier",quantile="1")"), 0.1);
+      // A wait counts up to its last poll in vain, and a busy host may put off the next one.
+      EXPECT_GE(value("peer_wait_seconds_total", R"(,rank="0",peer="1")"), 0.25);
+      EXPECT_GE(value("operation_seconds", R"(,rank="0",operation="barrier",quantile="1")"), 0.5);
       EXPECT_EQ(value("group_ranks", R"(,state="active")"), 2);
     }
     worker.Meet();
