@@ -56,12 +56,13 @@ endforeach()
 set_tests_properties(transport.stand_in operations.efa_stand_in operations.cxi_stand_in PROPERTIES
   ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${model_folder})
 
-# These tests vary the rows' layout, which is the kernels' concern, and emulation makes them slow.
-set(heavy ExpandedLayout Formats Shapes)
-list(TRANSFORM heavy REPLACE "(.+)" "Operations.\\1/cpu_inline_doorbell")
-list(JOIN heavy ":" heavy)
+# Emulation is slow, so it leaves out the tests of what is no transport's concern: the rows' layout,
+# overlapping buffers, the engine's parking, refusals, and calls that stay on one rank.
+set(left_out ExpandedLayout* Formats Shapes KernelsThat* Overlaps RandomOnOneRank Refusals Tally)
+list(TRANSFORM left_out REPLACE "(.+)" "Operations.\\1/cpu_inline_doorbell")
+list(JOIN left_out ":" left_out)
 add_test(NAME operations.soft_roce
-  COMMAND ${soft_roce} $<TARGET_FILE:operations_test> --gtest_filter=${suite}-${heavy})
+  COMMAND ${soft_roce} $<TARGET_FILE:operations_test> --gtest_filter=${suite}-${left_out})
 # COST has CTest start it first. The script ends a machine sooner than TIMEOUT, and says why.
 set_tests_properties(operations.soft_roce PROPERTIES
   COST 300 TIMEOUT 960 ENVIRONMENT
