@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import expertd
-from reference import MAX_TOKENS
+from reference import EXPERTS, MAX_TOKENS
 
 
 @contextlib.contextmanager
@@ -19,17 +19,19 @@ def failing(buffer, words):
         buffer.check()
 
 
-def dispatch(buffer, batch, **overrides):
-    by_rank, _, by_expert, in_rank, _ = buffer.get_dispatch_layout(batch.ids, batch.experts)
-    arguments = {
-        "x": batch.x,
+def layout_of(buffer, ids, experts=EXPERTS):
+    by_rank, _, by_expert, in_rank, _ = buffer.get_dispatch_layout(ids, experts)
+    return {
         "num_tokens_per_rank": by_rank,
-        "is_token_in_rank": in_rank,
         "num_tokens_per_expert": by_expert,
-        "topk_idx": batch.ids,
-        "topk_weights": batch.weights,
+        "is_token_in_rank": in_rank,
     }
-    return buffer.dispatch(**{**arguments, **overrides})
+
+
+def dispatch(buffer, batch, **overrides):
+    layout = layout_of(buffer, batch.ids, batch.experts)
+    rows = {"x": batch.x, "topk_idx": batch.ids, "topk_weights": batch.weights}
+    return buffer.dispatch(**rows | layout | overrides)
 
 
 def prefill_layer(buffer, batch, options=dict, **overrides):

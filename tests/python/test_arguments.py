@@ -5,7 +5,7 @@ import torch
 
 import deep_ep
 import expertd
-from layers import decode_dispatch, decode_layer, dispatch, prefill_layer, token_layer
+from layers import decode_dispatch, decode_layer, dispatch, layout_of, prefill_layer, token_layer
 from ranks import RANKS
 from reference import EXPERTS, HIDDEN, MAX_TOKENS, TOPK, Batch, assert_close
 
@@ -126,9 +126,7 @@ def test_a_tensor_whose_storage_is_freed(rank):
     assert_refused(buffer.low_latency_combine, good, "x", "topk_weights")
 
     assert_close(prefill_layer(buffer, batch), batch.layer_output())
-    by_rank, _, by_expert, in_rank, _ = buffer.get_dispatch_layout(batch.ids, EXPERTS)
-    layout = {"num_tokens_per_rank": by_rank, "num_tokens_per_expert": by_expert}
-    layout |= {"is_token_in_rank": in_rank}
+    layout = layout_of(buffer, batch.ids)
     good = {"x": batch.x, "topk_idx": batch.ids, "topk_weights": batch.weights}
     assert_refused(buffer.dispatch, good | layout, "x", *layout)
     assert_close(prefill_layer(buffer, batch), batch.layer_output())

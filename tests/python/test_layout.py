@@ -8,7 +8,7 @@ import torch
 
 import expertd
 from deep_ep import _by_layout, _layout, _wording
-from layers import dispatch, failing, finish, prefill_layer
+from layers import dispatch, failing, finish, layout_of, prefill_layer
 from ranks import RANKS, environment
 from reference import EXPERTS, MAX_TOKENS, Batch, assert_close, assert_same, cast_to_fp8
 
@@ -35,15 +35,6 @@ def changed(batch, change):
         change(ids, source)
     other.ids = other.mine(other.all_ids)
     return other
-
-
-def layout_of(buffer, ids):
-    by_rank, _, by_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
-    return {
-        "num_tokens_per_rank": by_rank,
-        "num_tokens_per_expert": by_expert,
-        "is_token_in_rank": in_rank,
-    }
 
 
 def assert_dispatched(buffer, got, laid_out, batch, worst=0):
